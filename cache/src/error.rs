@@ -1,0 +1,90 @@
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+/// Why the store refused a module, or could not do its work.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The bytes are neither a valid module nor a valid component.
+    #[error("not valid WebAssembly: {reason} (near byte {offset})")]
+    #[non_exhaustive]
+    Invalid {
+        /// What is wrong.
+        reason: String,
+        /// About where.
+        offset: u64,
+    },
+    /// The module is over [`Limits::max_module_size`](crate::Limits).
+    #[error("the module is larger than the limit of {limit} bytes")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The limit, in bytes.
+        limit: u64,
+    },
+    /// A part that can only be validated whole is over its limit.
+    #[error("{part} of the module is larger than the limit of {limit} bytes")]
+    #[non_exhaustive]
+    PartTooLarge {
+        /// The kind of part.
+        part: &'static str,
+        /// The limit, in bytes.
+        limit: u64,
+    },
+    /// Eviction cannot make enough room.
+    #[error(
+        "a module of {needed} bytes does not fit in a cache of {limit} bytes, \
+         where {kept} bytes are pinned or were used in the last minute"
+    )]
+    #[non_exhaustive]
+    Full {
+        /// The size of the new module.
+        needed: u64,
+        /// The bytes that may not be evicted.
+        kept: u64,
+        /// The size of the cache.
+        limit: u64,
+    },
+    /// The caller's reader failed.
+    #[error("cannot read the module: {0}")]
+    Read(io::Error),
+    /// The file system failed.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Disk {
+        /// What was being done.
+        action: &'static str,
+        /// To which file.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// Whether the directory may not be written at all, as opposed to being full.
+    pub fn is_read_only(&self) -> bool {
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+        matches!(self, Self::Disk { cause, .. } if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem))
+    }
+}
+
+/// Names the step and the file in an I/O error.
+pub(crate) trait DiskResult<T>: Sized {
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, Error>;
+
+    /// For files that another process may have removed.
+    fn if_present(self, action: &'static str, path: &Path) -> Result<Option<T>, Error> {
+        match self.doing(action, path) {
+            Err(Error::Disk { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => other.map(Some),
+        }
+    }
+}
+
+impl<T> DiskResult<T> for io::Result<T> {
+    fn doing(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Disk { action, path: path.to_owned(), cause })
+    }
+}

@@ -1,0 +1,134 @@
+//! Where each file lives. `docs/cache.md` describes the format.
+
+use std::{
+    fs::{self, File, Metadata},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{Digest, Error, error::DiskResult};
+
+const FORMAT: &str = "v1";
+
+pub(crate) struct Layout {
+    root: PathBuf,
+    pub(crate) modules: Shelf,
+    pub(crate) records: Shelf,
+    pub(crate) aliases: Shelf,
+    pub(crate) leases: Shelf,
+    pub(crate) pins: Shelf,
+    pub(crate) claims: Shelf,
+    pub(crate) temp: PathBuf,
+    pub(crate) lock: PathBuf,
+}
+
+impl Layout {
+    pub(crate) fn new(dir: &Path) -> Self {
+        let root = dir.join(FORMAT);
+        let shelf = |name: &str, suffix| Shelf { dir: root.join(name), suffix };
+        Self {
+            modules: shelf("modules", ".wasm"),
+            records: shelf("records", ".json"),
+            aliases: shelf("aliases", ".json"),
+            leases: shelf("leases", ".used"),
+            pins: shelf("pins", ".pin"),
+            claims: shelf("claims", ".lock"),
+            temp: root.join("tmp"),
+            lock: root.join("lock"),
+            root,
+        }
+    }
+
+    /// Runs before every write, so that a cache deleted under a live process comes back.
+    pub(crate) fn create(&self) -> Result<(), Error> {
+        let shelves =
+            [&self.modules, &self.records, &self.aliases, &self.leases, &self.pins, &self.claims];
+        let mut created = false;
+        for dir in shelves.map(|shelf| &shelf.dir).into_iter().chain([&self.temp]) {
+            if !dir.is_dir() {
+                fs::create_dir_all(dir).doing("create", dir)?;
+                created = true;
+            }
+        }
+        if created {
+            self.root.ancestors().take(2).try_for_each(sync_dir)?;
+        }
+        Ok(())
+    }
+}
+
+/// A directory whose files are named by a digest.
+pub(crate) struct Shelf {
+    dir: PathBuf,
+    suffix: &'static str,
+}
+
+impl Shelf {
+    pub(crate) fn path(&self, key: &Digest) -> PathBuf {
+        self.dir.join(key.hex() + self.suffix)
+    }
+
+    pub(crate) fn metadata(&self, key: &Digest) -> Result<Option<Metadata>, Error> {
+        let path = self.path(key);
+        fs::metadata(&path).if_present("examine", &path)
+    }
+
+    /// Files with other names are not ours, and are left alone.
+    pub(crate) fn keys(&self) -> Result<Vec<Digest>, Error> {
+        let key_of = |path: &Path| {
+            let stem = path.file_name()?.to_str()?.strip_suffix(self.suffix)?;
+            stem.parse().ok().filter(|key: &Digest| key.hex() == stem)
+        };
+        Ok(files_in(&self.dir)?.iter().filter_map(|path| key_of(path)).collect())
+    }
+
+    /// Returns whether the file was there.
+    pub(crate) fn remove(&self, key: &Digest) -> Result<bool, Error> {
+        let path = self.path(key);
+        Ok(fs::remove_file(&path).if_present("remove", &path)?.is_some())
+    }
+
+    pub(crate) fn sync(&self) -> Result<(), Error> {
+        sync_dir(&self.dir)
+    }
+}
+
+pub(crate) fn files_in(dir: &Path) -> Result<Vec<PathBuf>, Error> {
+    let entries = fs::read_dir(dir).if_present("list", dir)?;
+    entries.into_iter().flatten().map(|entry| Ok(entry.doing("list", dir)?.path())).collect()
+}
+
+/// Opens a file that is only ever locked or stamped, creating it if need be.
+pub(crate) fn open_marker(path: &Path) -> Result<File, Error> {
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)
+        .doing("open", path)
+}
+
+fn sync_dir(dir: &Path) -> Result<(), Error> {
+    File::open(dir).and_then(|dir| dir.sync_all()).doing("sync", dir)
+}
+
+/// Changes whenever a file is written or replaced, even if its mtime is put back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+    changed: (i64, i64),
+}
+
+impl From<&Metadata> for Stamp {
+    fn from(metadata: &Metadata) -> Self {
+        Self {
+            inode: metadata.ino(),
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Recency, shared between processes as the mtime of one marker for each module.
+//!
+//! A lookup stamps the marker under a shared lock and then looks for the
+//! module. Eviction reads it and removes the module under an exclusive lock.
+//! So a path that was handed out stays until the lease ends.
+
+use std::{
+    fs::{File, Metadata},
+    time::{Duration, SystemTime},
+};
+
+use crate::{
+    Digest, Error,
+    error::DiskResult,
+    layout::{Layout, open_marker},
+};
+
+const RENEW_AFTER: Duration = Duration::from_secs(1);
+const LEASE: Duration = Duration::from_secs(60).saturating_add(RENEW_AFTER);
+
+pub(crate) fn renew(layout: &Layout, digest: &Digest) -> Result<(), Error> {
+    let path = layout.leases.path(digest);
+    let marker =
+        open_marker(&path).or_else(|_| layout.create().and_then(|()| open_marker(&path)))?;
+    // Truncating stamps the file, and unlike setting the time needs no ownership.
+    marker.lock_shared().and_then(|()| marker.set_len(1)).doing("stamp", &path)
+}
+
+/// Blocks renewals for as long as the file is held. `None` if the module is leased.
+pub(crate) fn take_if_free(layout: &Layout, digest: &Digest) -> Result<Option<File>, Error> {
+    let path = layout.leases.path(digest);
+    let marker = open_marker(&path)?;
+    let free = marker.try_lock().is_ok()
+        && !stamped(&marker.metadata().doing("examine", &path)?).is_some_and(is_live);
+    Ok(free.then_some(marker))
+}
+
+pub(crate) fn last_used(layout: &Layout, digest: &Digest) -> Result<Option<SystemTime>, Error> {
+    Ok(layout.leases.metadata(digest)?.as_ref().and_then(stamped))
+}
+
+pub(crate) fn is_live(used: SystemTime) -> bool {
+    distance(used) < LEASE
+}
+
+pub(crate) fn is_due(renewed: SystemTime) -> bool {
+    distance(renewed) >= RENEW_AFTER
+}
+
+/// An empty marker was only created to be locked.
+fn stamped(marker: &Metadata) -> Option<SystemTime> {
+    marker.modified().ok().filter(|_| marker.len() > 0)
+}
+
+/// Counts both ways, so that a clock set back does not lease everything until it catches up.
+fn distance(time: SystemTime) -> Duration {
+    time.elapsed().unwrap_or_else(|ahead| ahead.duration())
+}

@@ -1,0 +1,34 @@
+//! The lock that orders commits and removals. Hits and downloads never take it.
+
+use std::{fs::File, os::unix::fs::FileExt, path::Path};
+
+use crate::{Error, Store, error::DiskResult, layout::open_marker};
+
+pub(crate) struct StoreLock<'a> {
+    file: File,
+    path: &'a Path,
+}
+
+impl Store {
+    pub(crate) fn lock(&self) -> Result<StoreLock<'_>, Error> {
+        self.layout.create()?;
+        let path = &self.layout.lock;
+        let file = open_marker(path)?;
+        file.lock().doing("lock", path)?;
+        Ok(StoreLock { file, path })
+    }
+}
+
+/// The lock file also holds an upper bound on the bytes of all modules, which
+/// spares a commit from listing them while the cache has room.
+impl StoreLock<'_> {
+    pub(crate) fn tally(&self) -> Option<u64> {
+        let mut digits = [0; 20];
+        self.file.read_exact_at(&mut digits, 0).ok()?;
+        str::from_utf8(&digits).ok()?.parse().ok()
+    }
+
+    pub(crate) fn set_tally(&self, bytes: u64) -> Result<(), Error> {
+        self.file.write_all_at(format!("{bytes:020}").as_bytes(), 0).doing("write", self.path)
+    }
+}

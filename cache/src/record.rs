@@ -1,0 +1,152 @@
+//! Records say which module a name resolved to.
+
+use std::{fs, path::Path};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+
+/// What a module is filed under, such as its URL.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Name {
+    pub(crate) key: Digest,
+    scope: Digest,
+    label: String,
+}
+
+impl Name {
+    /// A name that is stored and listed as it is.
+    pub fn new(text: &str) -> Self {
+        let key = Digest::of(text);
+        Self { key, scope: key, label: text.to_owned() }
+    }
+
+    /// Stores and lists `label` in place of a name that holds a secret.
+    pub fn labelled(self, label: String) -> Self {
+        Self { label, ..self }
+    }
+
+    /// Names in one scope find each other's modules through
+    /// [`Store::entry_by_digest`](crate::Store::entry_by_digest).
+    pub fn scoped(self, scope: &str) -> Self {
+        Self { scope: Digest::of(scope), ..self }
+    }
+
+    /// The hash of the name, which suits [`Store::try_claim`](crate::Store::try_claim).
+    pub fn key(&self) -> Digest {
+        self.key
+    }
+
+    pub(crate) fn alias(&self, digest: &Digest) -> Digest {
+        Digest::of(format!("{}@{digest}", self.scope))
+    }
+}
+
+/// What the source said about a module.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Provenance {
+    /// The manifests that led to the module, byte for byte, outermost first.
+    pub manifests: Vec<String>,
+    /// See [`Entry::etag`].
+    pub etag: Option<String>,
+    /// See [`Entry::last_modified`].
+    pub last_modified: Option<String>,
+    /// See [`Entry::version`].
+    pub version: Option<String>,
+}
+
+/// What a [`Name`] resolved to. The module itself may be gone.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    pub(crate) key: Digest,
+    /// The name, as it is listed.
+    pub label: String,
+    /// The digest of the module.
+    pub module: Digest,
+    /// The digest of the innermost manifest.
+    pub manifest: Option<Digest>,
+    /// The digest of the outermost manifest, if there were several.
+    pub index: Option<Digest>,
+    /// The source's validator.
+    pub etag: Option<String>,
+    /// The source's date of change, in its own spelling.
+    pub last_modified: Option<String>,
+    /// The caller's version string when the source was last asked.
+    pub version: Option<String>,
+}
+
+impl Entry {
+    /// The entry that committing `module` under `name` would make.
+    pub fn new(name: &Name, module: Digest, provenance: &Provenance) -> Self {
+        Record::new(name, module, provenance.clone()).into()
+    }
+
+    /// Whether this entry was filed under `name`.
+    pub fn is_of(&self, name: &Name) -> bool {
+        self.key == name.key
+    }
+
+    /// Whether `digest` is that of the index, the manifest or the module.
+    pub fn has_digest(&self, digest: &Digest) -> bool {
+        self.digests().any(|own| own == *digest)
+    }
+
+    pub(crate) fn digests(&self) -> impl Iterator<Item = Digest> {
+        [self.index, self.manifest, Some(self.module)].into_iter().flatten()
+    }
+
+    pub(crate) fn read(path: &Path) -> Option<Self> {
+        Record::read(path).map(Self::from)
+    }
+}
+
+impl From<Record> for Entry {
+    fn from(record: Record) -> Self {
+        let manifests = &record.manifests;
+        Self {
+            key: record.key,
+            label: record.label,
+            module: record.module,
+            manifest: manifests.last().map(Digest::of),
+            index: manifests.first().filter(|_| manifests.len() > 1).map(Digest::of),
+            etag: record.etag,
+            last_modified: record.last_modified,
+            version: record.version,
+        }
+    }
+}
+
+/// The file format. Later releases must read it, so fields are only ever added.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Record {
+    key: Digest,
+    label: String,
+    pub(crate) module: Digest,
+    manifests: Vec<String>,
+    etag: Option<String>,
+    last_modified: Option<String>,
+    pub(crate) version: Option<String>,
+}
+
+impl Record {
+    /// A record that cannot be read counts as absent, and the next commit replaces it.
+    pub(crate) fn read(path: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(path).ok()?).ok()
+    }
+
+    pub(crate) fn new(name: &Name, module: Digest, provenance: Provenance) -> Self {
+        let Provenance { manifests, etag, last_modified, version } = provenance;
+        Self {
+            key: name.key,
+            label: name.label.clone(),
+            module,
+            manifests,
+            etag,
+            last_modified,
+            version,
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Opening a store, and looking modules up in it.
+
+use std::{
+    fs::File,
+    io::{self, BufReader},
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::{Arc, atomic::AtomicU64},
+    time::{Duration, SystemTime},
+};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::{
+    Digest, Entry, Error, Hasher, Name,
+    error::DiskResult,
+    layout::{Layout, Shelf, Stamp},
+    lease,
+};
+
+/// A cache directory. Clones share what this process has learnt about it.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) layout: Arc<Layout>,
+    pub(crate) limits: Limits,
+    pub(crate) memory: Arc<Memory>,
+}
+
+/// Bounds on a [`Store`].
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The bytes of all modules together. The default is 1 GiB.
+    pub max_cache_size: u64,
+    /// The bytes of one module. The default is 256 MiB.
+    pub max_module_size: u64,
+    /// [`Store::sweep`] drops modules that were unused for this long.
+    pub expiry: Option<Duration>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { max_cache_size: 1 << 30, max_module_size: 256 << 20, expiry: None }
+    }
+}
+
+/// A valid module on disk.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Module {
+    /// The digest of its bytes.
+    pub digest: Digest,
+    /// Its size in bytes.
+    pub size: u64,
+    /// The absolute path of a read-only file, which never holds other bytes.
+    pub path: PathBuf,
+}
+
+impl Store {
+    /// Opens `dir` without touching it. The first write creates it.
+    pub fn open(dir: impl AsRef<Path>, limits: Limits) -> Result<Self, Error> {
+        let dir = std::path::absolute(&dir).doing("locate", dir.as_ref())?;
+        let memory = Memory {
+            entries: Mutex::new(LruCache::sparse(REMEMBERED)),
+            modules: Mutex::new(LruCache::sparse(REMEMBERED)),
+            evictions: AtomicU64::new(0),
+        };
+        Ok(Self { layout: Arc::new(Layout::new(&dir)), limits, memory: Arc::new(memory) })
+    }
+
+    /// The bounds that the store was opened with.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// What `name` last resolved to, in any process.
+    pub fn entry(&self, name: &Name) -> Option<Arc<Entry>> {
+        self.read_entry(&self.layout.records, name.key).filter(|entry| entry.is_of(name))
+    }
+
+    /// An entry, current or replaced, in the scope of `name` whose index,
+    /// manifest or module has `digest`.
+    pub fn entry_by_digest(&self, name: &Name, digest: &Digest) -> Option<Arc<Entry>> {
+        self.read_entry(&self.layout.aliases, name.alias(digest))
+            .filter(|entry| entry.has_digest(digest))
+    }
+
+    /// Hands a module out: checks it, and keeps it from eviction for a minute.
+    ///
+    /// The file is hashed the first time and after any change. A damaged one
+    /// is dropped and counts as absent.
+    pub fn module(&self, digest: &Digest) -> Result<Option<Module>, Error> {
+        let Some(mut metadata) = self.layout.modules.metadata(digest)? else {
+            return Ok(None);
+        };
+        // Held throughout, so that many callers of one module hash it once.
+        let slot = self.memory.slot(digest);
+        let mut seen = slot.lock();
+        if seen.leased.is_none_or(lease::is_due) {
+            seen.leased = Some(SystemTime::now());
+            if let Err(error) = lease::renew(&self.layout, digest) {
+                tracing::debug!(%error, "serving without a lease");
+            }
+            // An eviction may have come just before the lease.
+            match self.layout.modules.metadata(digest)? {
+                Some(current) => metadata = current,
+                None => return Ok(None),
+            }
+        }
+        let stamp = Stamp::from(&metadata);
+        if seen.intact != Some(stamp) {
+            if !self.is_intact(digest)? {
+                if let Err(error) = self.drop_damaged(digest, stamp) {
+                    tracing::warn!(%error, "cannot drop a damaged module");
+                }
+                return Ok(None);
+            }
+            seen.intact = Some(stamp);
+        }
+        Ok(Some(self.describe(digest, metadata.len())))
+    }
+
+    /// Like [`module`](Self::module), but writes nothing: no lease, and no repair.
+    pub fn inspect(&self, digest: &Digest) -> Result<Option<Module>, Error> {
+        match self.layout.modules.metadata(digest)? {
+            Some(metadata) if self.is_intact(digest)? => {
+                Ok(Some(self.describe(digest, metadata.len())))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn describe(&self, digest: &Digest, size: u64) -> Module {
+        Module { digest: *digest, size, path: self.layout.modules.path(digest) }
+    }
+
+    pub(crate) fn is_intact(&self, digest: &Digest) -> Result<bool, Error> {
+        let path = self.layout.modules.path(digest);
+        let Some(file) = File::open(&path).if_present("open", &path)? else {
+            return Ok(false);
+        };
+        let mut hasher = Hasher::default();
+        // A block that cannot be read is damage too.
+        let read = io::copy(&mut BufReader::with_capacity(128 << 10, file), &mut hasher);
+        Ok(read.is_ok() && hasher.finish() == *digest)
+    }
+
+    /// Records, lease and pin stay, so that the module comes back as it was.
+    pub(crate) fn drop_damaged(&self, digest: &Digest, damaged: Stamp) -> Result<(), Error> {
+        tracing::warn!(module = %digest, "the cached file does not match its digest");
+        let _lock = self.lock()?;
+        // Another process may have put a good copy there meanwhile.
+        if self.layout.modules.metadata(digest)?.as_ref().map(Stamp::from) == Some(damaged) {
+            self.layout.modules.remove(digest)?;
+        }
+        Ok(())
+    }
+
+    fn read_entry(&self, shelf: &Shelf, key: Digest) -> Option<Arc<Entry>> {
+        let stamp = Stamp::from(&shelf.metadata(&key).ok()??);
+        if let Some((known, entry)) = self.memory.entries.lock().get(&key)
+            && *known == stamp
+        {
+            return Some(entry.clone());
+        }
+        let entry = Arc::new(Entry::read(&shelf.path(&key))?);
+        self.memory.entries.lock().put(key, (stamp, entry.clone()));
+        Some(entry)
+    }
+}
+
+/// Spares repeated work. The files are the truth: a [`Stamp`] guards each fact here.
+pub(crate) struct Memory {
+    entries: Mutex<LruCache<Digest, (Stamp, Arc<Entry>)>>,
+    modules: Mutex<LruCache<Digest, Arc<Mutex<Seen>>>>,
+    pub(crate) evictions: AtomicU64,
+}
+
+impl Memory {
+    pub(crate) fn slot(&self, digest: &Digest) -> Arc<Mutex<Seen>> {
+        self.modules.lock().get_or_insert(*digest, Arc::default).clone()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Seen {
+    pub(crate) intact: Option<Stamp>,
+    pub(crate) leased: Option<SystemTime>,
+}
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(8192).unwrap();

@@ -1,0 +1,73 @@
+//! Which repositories a docker config's key covers. The rules are kubelet's,
+//! except that a path must end at a `/`.
+
+use std::cmp::Reverse;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Key {
+    host: String,
+    port: Option<String>,
+    path: String,
+}
+
+impl Key {
+    pub(crate) fn parse(text: &str) -> Self {
+        let text = text.trim().to_ascii_lowercase();
+        let rest = text.split_once("://").map_or(text.as_str(), |(_, rest)| rest);
+        let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let path = match path.split_once('/') {
+            Some(("v1" | "v2", below)) => below,
+            _ if matches!(path, "v1" | "v2") => "",
+            _ => path,
+        };
+        let (host, port) = split_authority(authority);
+        Self {
+            host: host.to_owned(),
+            port: port.map(str::to_owned),
+            path: path.trim_end_matches('/').to_owned(),
+        }
+    }
+
+    pub(crate) fn covers(&self, registry: &str, repository: &str) -> bool {
+        let (host, port) = split_authority(registry);
+        let below = repository.strip_prefix(&self.path);
+        port == self.port.as_deref()
+            && (self.path.is_empty()
+                || below.is_some_and(|rest| rest.is_empty() || rest.starts_with('/')))
+            && host.split('.').count() == self.host.split('.').count()
+            && self
+                .host
+                .split('.')
+                .zip(host.split('.'))
+                .all(|(pattern, label)| glob(pattern, label))
+    }
+
+    /// Sorts the most specific key first.
+    pub(crate) fn rank(&self) -> impl Ord + use<> {
+        (Reverse(self.path.len()), self.host.matches('*').count(), Reverse(self.host.len()))
+    }
+}
+
+fn split_authority(authority: &str) -> (&str, Option<&str>) {
+    let (host, port) = match authority.rsplit_once(':') {
+        Some((host, port)) if !port.ends_with(']') => (host, Some(port)),
+        _ => (authority, None),
+    };
+    match host {
+        "index.docker.io" | "registry-1.docker.io" => ("docker.io", port),
+        _ => (host, port),
+    }
+}
+
+fn glob(pattern: &str, label: &str) -> bool {
+    let mut pieces = pattern.split('*');
+    let Some(rest) = pieces.next().and_then(|first| label.strip_prefix(first)) else {
+        return false;
+    };
+    let Some(last) = pieces.next_back() else {
+        return rest.is_empty();
+    };
+    pieces
+        .try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
+        .is_some_and(|rest| rest.ends_with(last))
+}

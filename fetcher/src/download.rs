@@ -1,0 +1,257 @@
+//! Streams a body into a [`LayerReader`], across cuts and retries.
+
+use std::io::{self, Read};
+
+use bytes::{Buf, Bytes};
+use larder_cache::{Digest, Hasher};
+use reqwest::{
+    StatusCode,
+    header::{CONTENT_RANGE, HeaderMap, RANGE, TRANSFER_ENCODING},
+};
+use tokio::{sync::mpsc, task::JoinHandle};
+
+use crate::{
+    Code, Error, Event,
+    net::{Attempts, Reply, with_header},
+    pull::Pull,
+    unpack::{Layer, LayerReader, is_html},
+};
+
+pub(crate) trait Resource {
+    /// Requests the body. `range` is empty or asks for the rest, and may be ignored.
+    fn open(&mut self, range: HeaderMap) -> impl Future<Output = Result<Reply, Error>> + Send;
+}
+
+/// What a descriptor says of a body.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Expected {
+    pub(crate) digest: Option<Digest>,
+    pub(crate) size: Option<u64>,
+}
+
+pub(crate) async fn download(
+    pull: &Pull<'_>,
+    resource: &mut impl Resource,
+    expected: Expected,
+    reader: LayerReader,
+    mut attempts: Attempts,
+) -> Result<Layer, Error> {
+    reader.admit(expected.size.unwrap_or(0))?;
+    let mut download = Download { pull, expected, reader, transfer: None };
+    let mut furthest = 0;
+    loop {
+        let Err(error) = download.attempt(resource).await else {
+            return download.finish().await;
+        };
+        // Failures count only while nothing is gained, so a flaky link still finishes.
+        if download.received() >= furthest + WORTHWHILE_PROGRESS {
+            (furthest, attempts) = (download.received(), Attempts::default());
+        }
+        if let Err(error) = attempts.pause(error).await {
+            download.discard().await;
+            return Err(error);
+        }
+    }
+}
+
+struct Download<'a> {
+    pull: &'a Pull<'a>,
+    expected: Expected,
+    reader: LayerReader,
+    transfer: Option<Transfer>,
+}
+
+impl Download<'_> {
+    async fn attempt(&mut self, resource: &mut impl Resource) -> Result<(), Error> {
+        let range = match self.received() {
+            0 => HeaderMap::new(),
+            received => with_header(HeaderMap::new(), RANGE, &format!("bytes={received}-")),
+        };
+        let mut reply = resource.open(range).await?;
+        let span = Span::of(&reply, self.expected)
+            .filter(|span| span.start == 0 || span.start == self.received());
+        if span.is_none_or(|span| span.start == 0) {
+            self.discard().await;
+        }
+        let Some(span) = span else {
+            return Err(Error::temporary(format!(
+                "{} answered {} without the bytes asked for",
+                reply.host(),
+                reply.status()
+            )));
+        };
+        self.reader.admit(span.total.unwrap_or(0))?;
+
+        let transfer = self.transfer.get_or_insert_with(|| {
+            self.pull.notify(Event::Downloading { size: span.total.or(self.expected.size) });
+            Transfer::start(self.reader.clone())
+        });
+        while let Some(chunk) = reply.chunk().await? {
+            self.pull.patience.renew();
+            self.pull.notify(Event::Received { bytes: chunk.len() as u64 });
+            transfer.push(chunk, self.expected).await?;
+            self.reader.admit(transfer.received)?;
+        }
+        match span.total {
+            Some(total) if transfer.received < total => Err(Error::temporary(format!(
+                "the download ended after {} of {total} bytes",
+                transfer.received
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// A wrong digest explains whatever else is wrong, so it is reported first.
+    async fn finish(self) -> Result<Layer, Error> {
+        let Transfer { unpacker, hasher, html, .. } =
+            self.transfer.unwrap_or_else(|| Transfer::start(self.reader));
+        let layer = unpacker.finish().await;
+        let actual = hasher.finish();
+        // A layer that is the module itself proves itself, even if it was compressed on the way.
+        let proven =
+            |digest| actual == digest || layer.as_ref().is_ok_and(|layer| layer.is_module(digest));
+        match self.expected.digest {
+            Some(digest) if !proven(digest) => {
+                tokio::task::spawn_blocking(|| drop(layer)).await?;
+                let what = if html { "an HTML page, perhaps a login page," } else { "bytes" };
+                Err(mismatch(format!("the server sent {what} with the digest {actual} instead")))
+            }
+            _ => layer,
+        }
+    }
+
+    async fn discard(&mut self) {
+        if let Some(transfer) = self.transfer.take() {
+            let layer = transfer.unpacker.finish().await;
+            let _ = tokio::task::spawn_blocking(|| drop(layer)).await;
+        }
+    }
+
+    fn received(&self) -> u64 {
+        self.transfer.as_ref().map_or(0, |transfer| transfer.received)
+    }
+}
+
+/// Which part of the body a reply carries.
+#[derive(Clone, Copy)]
+struct Span {
+    start: u64,
+    total: Option<u64>,
+}
+
+impl Span {
+    fn of(reply: &Reply, expected: Expected) -> Option<Self> {
+        match reply.status() {
+            StatusCode::PARTIAL_CONTENT => {
+                let (range, total) =
+                    reply.header(CONTENT_RANGE)?.strip_prefix("bytes")?.split_once('/')?;
+                let start = range.split_once('-')?.0.trim_matches([' ', '=']).parse().ok()?;
+                Some(Self { start, total: total.parse().ok() })
+            }
+            status if status.is_success() => {
+                // A body that ends with its connection can be cut without a sign.
+                let unframed = expected.size.filter(|_| reply.header(TRANSFER_ENCODING).is_none());
+                Some(Self { start: 0, total: reply.content_length().or(unframed) })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The bytes so far.
+struct Transfer {
+    unpacker: Unpacker,
+    hasher: Hasher,
+    received: u64,
+    html: bool,
+}
+
+impl Transfer {
+    fn start(reader: LayerReader) -> Self {
+        let (chunks, receiver) = mpsc::channel(2);
+        let task = tokio::task::spawn_blocking(move || {
+            reader.read(&mut Chunks { receiver, rest: Bytes::new() })
+        });
+        Self {
+            unpacker: Unpacker::Running { chunks, task },
+            hasher: Hasher::default(),
+            received: 0,
+            html: false,
+        }
+    }
+
+    async fn push(&mut self, chunk: Bytes, expected: Expected) -> Result<(), Error> {
+        self.html |= self.received == 0 && is_html(&chunk);
+        self.received += chunk.len() as u64;
+        // Some tools write a size that is a little off, and the digest still proves the bytes.
+        if let Some(size) =
+            expected.size.filter(|size| self.received / 2 > size.saturating_add(1 << 20))
+        {
+            return Err(mismatch(format!(
+                "the server sent far more than the {size} bytes of the descriptor"
+            )));
+        }
+        if expected.digest.is_some() {
+            self.hasher.update(&chunk);
+        }
+        if let Unpacker::Running { chunks, task } = &mut self.unpacker
+            && chunks.send(chunk).await.is_err()
+        {
+            self.unpacker =
+                Unpacker::Done(Box::new(task.await.unwrap_or_else(|failed| Err(failed.into()))));
+        }
+        // A verdict on the content stands only once the rest has proved that it is the content.
+        match &self.unpacker {
+            Unpacker::Done(result) => match &**result {
+                Err(error) if expected.digest.is_none() || error.code() != Code::InvalidModule => {
+                    Err(error.clone())
+                }
+                _ => Ok(()),
+            },
+            Unpacker::Running { .. } => Ok(()),
+        }
+    }
+}
+
+enum Unpacker {
+    Running { chunks: mpsc::Sender<Bytes>, task: JoinHandle<Result<Layer, Error>> },
+    Done(Box<Result<Layer, Error>>),
+}
+
+impl Unpacker {
+    async fn finish(self) -> Result<Layer, Error> {
+        match self {
+            Self::Running { chunks, task } => {
+                drop(chunks);
+                task.await?
+            }
+            Self::Done(result) => *result,
+        }
+    }
+}
+
+struct Chunks {
+    receiver: mpsc::Receiver<Bytes>,
+    rest: Bytes,
+}
+
+impl Read for Chunks {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.rest.is_empty() {
+            match self.receiver.blocking_recv() {
+                Some(chunk) => self.rest = chunk,
+                None => return Ok(0),
+            }
+        }
+        let count = buffer.len().min(self.rest.len());
+        self.rest.copy_to_slice(&mut buffer[..count]);
+        Ok(count)
+    }
+}
+
+fn mismatch(detail: String) -> Error {
+    Error::new(Code::ChecksumMismatch, detail)
+        .noting("push the image again, or check any proxy in between")
+}
+
+const WORTHWHILE_PROGRESS: u64 = 1 << 20;

@@ -1,0 +1,171 @@
+use std::{fmt, time::Duration};
+
+/// Why a module could not be had. It prints the step, the cause and what to
+/// try, and never a secret.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{detail}")]
+pub struct Error {
+    code: Code,
+    detail: String,
+    pub(crate) recourse: Recourse,
+}
+
+/// The kind of an [`Error`]. It prints as the stable name that the HTTP API uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Code {
+    /// The URL, policy or pin is malformed.
+    InvalidRequest,
+    /// The source, or a place that it points to, may not be used.
+    ForbiddenSource,
+    /// The source refused every credential.
+    AccessDenied,
+    /// The source has no such thing.
+    NotFound,
+    /// It is not in the cache, and the policy forbids a pull.
+    NotCached,
+    /// The bytes differ from the pin or from their descriptor.
+    ChecksumMismatch,
+    /// The image or archive holds no module, or several.
+    NoModule,
+    /// The bytes are not valid WebAssembly.
+    InvalidModule,
+    /// Something is over its limit.
+    TooLarge,
+    /// The source is unreachable or failing.
+    Unavailable,
+    /// The cache or its disk cannot take the module.
+    CacheFull,
+}
+
+/// What can still be done about an error.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Recourse {
+    None,
+    /// Serve the cached copy.
+    Stale,
+    /// Try again, no sooner than this, and then serve the cached copy.
+    Retry(Duration),
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
+    pub(crate) fn new(code: Code, detail: impl Into<String>) -> Self {
+        let recourse = if code == Code::Unavailable { Recourse::Stale } else { Recourse::None };
+        Self { code, detail: detail.into(), recourse }
+    }
+
+    pub(crate) fn temporary(detail: impl Into<String>) -> Self {
+        Self { recourse: Recourse::Retry(Duration::ZERO), ..Self::new(Code::Unavailable, detail) }
+    }
+
+    /// An error of ours that passed through a reader, or else a decoder's complaint.
+    pub(crate) fn from_stream(error: &std::io::Error) -> Self {
+        error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()).cloned().unwrap_or_else(
+            || {
+                let cause = printable(&error.to_string(), 200);
+                Self::new(
+                    Code::InvalidModule,
+                    format!("unpacking: the archive is damaged or truncated ({cause})"),
+                )
+                .noting("publish it again")
+            },
+        )
+    }
+
+    /// Names the step that failed.
+    pub(crate) fn during(self, step: impl fmt::Display) -> Self {
+        Self { detail: format!("{step}: {}", self.detail), ..self }
+    }
+
+    /// Adds what a server said.
+    pub(crate) fn quoting(self, words: &str) -> Self {
+        Self { detail: format!("{} ({})", self.detail, printable(words, 200)), ..self }
+    }
+
+    pub(crate) fn noting(self, note: impl fmt::Display) -> Self {
+        Self { detail: format!("{}; {note}", self.detail), ..self }
+    }
+}
+
+impl From<larder_cache::Error> for Error {
+    fn from(error: larder_cache::Error) -> Self {
+        use larder_cache::Error::{Full, Invalid, PartTooLarge, Read, TooLarge};
+        let (code, step, advice) = match &error {
+            Read(cause) => return Self::from_stream(cause),
+            Invalid { .. } => {
+                (Code::InvalidModule, "validating", "build and publish the module again")
+            }
+            TooLarge { .. } => {
+                (Code::TooLarge, "storing", "raise maxModuleSize if that is expected")
+            }
+            PartTooLarge { .. } => (Code::TooLarge, "validating", "check how the module was built"),
+            Full { .. } => {
+                (Code::CacheFull, "storing", "raise maxCacheSize, or unpin or remove modules")
+            }
+            _ if error.is_read_only() => {
+                (Code::CacheFull, "storing", "cacheDir must be writable to pull")
+            }
+            _ => (
+                Code::CacheFull,
+                "storing",
+                "check cacheDir's disk, and free space with `larder prune --all`",
+            ),
+        };
+        // The validator quotes names from the module.
+        let mut converted =
+            Self::new(code, printable(&error.to_string(), 600)).during(step).noting(advice);
+        if error.is_read_only() {
+            converted.recourse = Recourse::Stale;
+        }
+        converted
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::new(Code::Unavailable, format!("the pull was cut short: {error}"))
+    }
+}
+
+impl Code {
+    /// The stable name, such as `not_found`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InvalidRequest => "invalid_request",
+            Self::ForbiddenSource => "forbidden_source",
+            Self::AccessDenied => "access_denied",
+            Self::NotFound => "not_found",
+            Self::NotCached => "not_cached",
+            Self::ChecksumMismatch => "checksum_mismatch",
+            Self::NoModule => "no_module",
+            Self::InvalidModule => "invalid_module",
+            Self::TooLarge => "too_large",
+            Self::Unavailable => "unavailable",
+            Self::CacheFull => "cache_full",
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// Makes others' text short, and safe for a log line or a terminal.
+pub(crate) fn printable(text: &str, max_chars: usize) -> String {
+    let mut shown = String::new();
+    for (index, c) in text.chars().enumerate() {
+        match c {
+            _ if index == max_chars => return shown + "…",
+            '"' | '\'' | '\\' => shown.push(c),
+            _ => shown.extend(c.escape_debug()),
+        }
+    }
+    shown
+}

@@ -1,0 +1,109 @@
+//! One pull for all the callers in this process that want the same thing.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
+
+use crate::{Answer, Code, Error, Request, fetcher::Shared, pull::Pull};
+
+#[derive(Default)]
+pub(crate) struct Flights(Mutex<HashMap<Request, Flight>>);
+
+impl Flights {
+    /// Starts the pull, unless it is under way. It runs as a task of its own.
+    pub(crate) fn join(&self, shared: &Arc<Shared>, request: &Request) -> Result<Flight, Error> {
+        let mut flights = self.0.lock();
+        if let Some(flight) = flights.get(request) {
+            return Ok(flight.clone());
+        }
+        if flights.len() >= MAX_FLIGHTS {
+            let detail =
+                format!("starting the pull: {MAX_FLIGHTS} others are under way; try again later");
+            return Err(Error::new(Code::Unavailable, detail));
+        }
+        let failing = shared.setbacks.is_recent(request.source.name());
+        let patience = Patience::new(if failing { PATIENCE_WHEN_FAILING } else { PATIENCE });
+        let (sender, result) = watch::channel(None);
+        let flight = Flight { result, patience: patience.clone() };
+        flights.insert(request.clone(), flight.clone());
+        drop(flights);
+
+        let landing = Landing { shared: shared.clone(), request: request.clone() };
+        tokio::spawn(async move {
+            let result =
+                Pull { shared: &landing.shared, request: &landing.request, patience }.run().await;
+            // First, so that a caller who has the result never finds this flight again.
+            drop(landing);
+            sender.send_replace(Some(result));
+        });
+        Ok(flight)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Flight {
+    result: watch::Receiver<Option<Result<Answer, Error>>>,
+    patience: Patience,
+}
+
+impl Flight {
+    pub(crate) async fn result(&mut self) -> Result<Answer, Error> {
+        let result =
+            self.result.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(Error::new(Code::Unavailable, "the pull was cut short")))
+    }
+
+    /// Gives up once the pull has stalled. The pull itself goes on.
+    pub(crate) async fn result_while_moving(&mut self) -> Result<Answer, Error> {
+        loop {
+            match timeout_at(self.patience.deadline(), self.result()).await {
+                Ok(result) => return result,
+                Err(_) if self.patience.deadline() > Instant::now() => {}
+                Err(_) => {
+                    return Err(Error::new(Code::Unavailable, "the source is slow to answer"));
+                }
+            }
+        }
+    }
+}
+
+/// Until when callers who could take a stale copy wait.
+#[derive(Clone)]
+pub(crate) struct Patience(Arc<Mutex<Instant>>);
+
+impl Patience {
+    fn new(initial: Duration) -> Self {
+        Self(Arc::new(Mutex::new(Instant::now() + initial)))
+    }
+
+    /// A download that moves is worth waiting for.
+    pub(crate) fn renew(&self) {
+        *self.0.lock() = Instant::now() + PATIENCE;
+    }
+
+    fn deadline(&self) -> Instant {
+        *self.0.lock()
+    }
+}
+
+/// Takes the flight off the list, also after a panic.
+struct Landing {
+    shared: Arc<Shared>,
+    request: Request,
+}
+
+impl Drop for Landing {
+    fn drop(&mut self) {
+        self.shared.flights.0.lock().remove(&self.request);
+    }
+}
+
+/// Each holds a few file descriptors, of which a process often has 1,024.
+const MAX_FLIGHTS: usize = 128;
+/// Leaves time to answer `stale` within five seconds.
+const PATIENCE: Duration = Duration::from_millis(3500);
+const PATIENCE_WHEN_FAILING: Duration = Duration::from_millis(500);

@@ -1,0 +1,52 @@
+//! Pulls Wasm modules from OCI registries, HTTP servers and files into a
+//! [`larder_cache::Store`], under a pull policy.
+//!
+//! ```
+//! use larder_cache::{Limits, Store};
+//! use larder_fetcher::{Fetcher, Options, Outcome, Request};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let dir = tempfile::tempdir()?;
+//! # let file = dir.path().join("plugin.wasm");
+//! # std::fs::write(&file, b"\0asm\x01\0\0\0")?;
+//! # let url = format!("file://{}", file.display());
+//! let fetcher = Fetcher::new(Store::open(dir.path(), Limits::default())?, Options::default());
+//! let answer = fetcher.fetch(&Request::new(url.parse()?)).await?;
+//! assert_eq!(answer.outcome, Outcome::Pulled);
+//! println!("{}", answer.module.path.display());
+//! # Ok(())
+//! # }
+//! ```
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod cached;
+mod download;
+mod error;
+mod fetcher;
+mod file;
+mod flight;
+mod net;
+mod oci;
+mod options;
+mod policy;
+mod pull;
+mod request;
+mod setback;
+mod source;
+mod unpack;
+mod web;
+
+pub use error::{Code, Error};
+pub use fetcher::Fetcher;
+pub use options::{Event, Observer, Options, RegistryOptions};
+pub use policy::Policy;
+pub use request::{Answer, Outcome, Plan, Request};
+pub use source::Source;
+
+/// Runs disk or CPU work off the async runtime.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await?
+}

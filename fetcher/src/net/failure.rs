@@ -1,0 +1,69 @@
+//! Says in plain words why a connection failed, and whether to try again.
+
+use std::{error::Error as StdError, io, iter};
+
+use rustls::CertificateError;
+
+use crate::{Code, Error, error::printable};
+
+pub(super) fn explain(error: reqwest::Error, host: &str) -> Error {
+    // The URL may be a signed one.
+    let error = error.without_url();
+    let causes =
+        || iter::successors(Some(&error as &(dyn StdError + 'static)), |cause| beneath(*cause));
+    if let Some(refusal) = causes().find_map(|cause| cause.downcast_ref::<Error>()) {
+        return refusal.clone().during(host);
+    }
+    if let Some(tls) = causes().find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
+        return Error::new(
+            Code::Unavailable,
+            format!("TLS with {host} failed: {}", tls_cause(tls, host)),
+        );
+    }
+    let cause = printable(&causes().last().map(ToString::to_string).unwrap_or_default(), 200);
+    Error::temporary(match (error.is_connect(), error.is_timeout()) {
+        (true, true) => format!("connecting to {host} timed out"),
+        (true, false) => format!("cannot connect to {host}: {cause}"),
+        (false, true) => format!("{host} stayed silent for too long"),
+        (false, false) => format!("the connection to {host} broke: {cause}"),
+    })
+}
+
+/// `io::Error::source` skips the error that it wraps.
+fn beneath<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdError + 'static)> {
+    match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    }
+}
+
+fn tls_cause(error: &rustls::Error, host: &str) -> String {
+    use CertificateError as Bad;
+    let said = printable(&error.to_string(), 400);
+    match error {
+        rustls::Error::InvalidCertificate(Bad::UnknownIssuer | Bad::BadSignature) => {
+            format!(
+                "its certificate's issuer is not trusted; set caFile under registries.\"{host}\""
+            )
+        }
+        rustls::Error::InvalidCertificate(
+            Bad::NotValidForName | Bad::NotValidForNameContext { .. },
+        ) => {
+            format!("its certificate is for another name ({said})")
+        }
+        rustls::Error::InvalidCertificate(
+            Bad::Expired
+            | Bad::ExpiredContext { .. }
+            | Bad::NotValidYet
+            | Bad::NotValidYetContext { .. },
+        ) => format!(
+            "its certificate is not valid at this date ({said}); check it and this machine's clock"
+        ),
+        rustls::Error::InvalidMessage(_) => {
+            format!(
+                "it does not speak TLS; if it is a plain HTTP registry, set plainHttp under registries.\"{host}\""
+            )
+        }
+        _ => said,
+    }
+}

@@ -1,0 +1,124 @@
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use reqwest::{
+    Response, StatusCode,
+    header::{HeaderMap, HeaderName, RETRY_AFTER},
+};
+use url::Position;
+
+use super::{Referrer, failure::explain};
+use crate::{Code, Error, error::Recourse};
+
+/// The answer at the end of a chain of redirects.
+pub(crate) struct Reply {
+    pub(super) response: Response,
+    /// Who answered.
+    pub(crate) sender: Referrer,
+    /// Whether the chain left the origin, and with it any credentials.
+    pub(crate) elsewhere: bool,
+    pub(super) document_timeout: Duration,
+}
+
+impl Reply {
+    pub(crate) fn status(&self) -> StatusCode {
+        self.response.status()
+    }
+
+    pub(crate) fn headers(&self) -> &HeaderMap {
+        self.response.headers()
+    }
+
+    pub(crate) fn header(&self, name: HeaderName) -> Option<&str> {
+        self.headers().get(name)?.to_str().ok()
+    }
+
+    pub(crate) fn content_length(&self) -> Option<u64> {
+        self.response.content_length()
+    }
+
+    /// The only part of the URL that is always safe to show.
+    pub(crate) fn host(&self) -> &str {
+        &self.sender.url[Position::BeforeHost..Position::AfterPort]
+    }
+
+    pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        self.response.chunk().await.map_err(|error| explain(error, self.host()))
+    }
+
+    /// The whole of a small body, within bounds on size and time.
+    pub(crate) async fn document(&mut self, limit: usize) -> Result<Vec<u8>, Error> {
+        let too_large = || {
+            Error::new(
+                Code::TooLarge,
+                format!("the answer is larger than the limit of {limit} bytes"),
+            )
+        };
+        if self.content_length().is_some_and(|length| length > limit as u64) {
+            return Err(too_large());
+        }
+        let mut body = Vec::new();
+        tokio::time::timeout(self.document_timeout, async {
+            while let Some(chunk) = self.chunk().await? {
+                if body.len() + chunk.len() > limit {
+                    return Err(too_large());
+                }
+                body.extend_from_slice(&chunk);
+            }
+            Ok(())
+        })
+        .await
+        .map_err(|_| Error::temporary(format!("{} sends its answer too slowly", self.host())))??;
+        Ok(body)
+    }
+
+    /// Reads a short body, which lets the connection be used again. Gives what it read.
+    pub(crate) async fn drain(&mut self) -> Vec<u8> {
+        let body = tokio::time::timeout(Duration::from_secs(1), self.document(16 << 10)).await;
+        body.ok().and_then(Result::ok).unwrap_or_default()
+    }
+
+    pub(crate) fn unless_failed(self) -> Result<Self, Error> {
+        self.failure().map_or(Ok(self), Err)
+    }
+
+    /// What the status means. 304 and 416 are left to whoever sent the condition or the range.
+    pub(crate) fn failure(&self) -> Option<Error> {
+        let detail = || format!("{} answered {}", self.host(), self.status());
+        Some(match self.status().as_u16() {
+            200..=299 | 304 | 416 => return None,
+            401 | 403 => Error::new(Code::AccessDenied, detail()),
+            404 | 410 => Error::new(Code::NotFound, detail()),
+            408 | 429 | 499 | 500.. => {
+                let mut error = Error::temporary(detail());
+                error.recourse = Recourse::Retry(
+                    self.header(RETRY_AFTER).and_then(retry_after).unwrap_or_default(),
+                );
+                error
+            }
+            _ => Error::new(Code::Unavailable, detail()),
+        })
+    }
+}
+
+fn retry_after(value: &str) -> Option<Duration> {
+    match value.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        assert_eq!(retry_after("2"), Some(Duration::from_secs(2)));
+        let in_an_hour = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(3600));
+        assert!((3000..=3600).contains(&retry_after(&in_an_hour).unwrap().as_secs()));
+        for useless in ["-1", "NaN", "1e99", "soon", "Sun, 06 Nov 1994 08:49:37 GMT"] {
+            assert_eq!(retry_after(useless), None, "{useless}");
+        }
+    }
+}

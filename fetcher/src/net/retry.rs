@@ -1,0 +1,76 @@
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+use crate::{Error, error::Recourse};
+
+/// The attempts that are left for one step of a pull.
+pub(crate) struct Attempts(ExponentialBackoff);
+
+impl Default for Attempts {
+    fn default() -> Self {
+        let pauses =
+            ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(MAX_ATTEMPTS - 1);
+        Self(pauses.with_jitter().build())
+    }
+}
+
+impl Attempts {
+    /// Waits until the next attempt is due, or gives the error back if there is to be none.
+    pub(crate) async fn pause(&mut self, error: Error) -> Result<(), Error> {
+        let Recourse::Retry(asked) = error.recourse else {
+            return Err(error);
+        };
+        if asked > MAX_RETRY_AFTER {
+            return Err(
+                error.noting(format_args!("it asks to be left alone for {} s", asked.as_secs()))
+            );
+        }
+        let Some(pause) = self.0.next() else {
+            return Err(error.noting(format_args!(
+                "gave up after {MAX_ATTEMPTS} attempts, so try again later"
+            )));
+        };
+        tracing::debug!(%error, "trying again");
+        // Added, so that all who were told the same time do not return together.
+        tokio::time::sleep(asked + pause).await;
+        Ok(())
+    }
+}
+
+const MAX_ATTEMPTS: usize = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(30);
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn pauses_grow_and_end_after_five_attempts() {
+        let mut attempts = Attempts::default();
+        for least in [100, 200, 400, 800] {
+            let start = Instant::now();
+            attempts.pause(Error::temporary("reset")).await.unwrap();
+            assert!((least..=2 * least + 1).contains(&start.elapsed().as_millis()));
+        }
+        assert!(attempts.pause(Error::temporary("reset")).await.is_err());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn retry_after_is_awaited_up_to_a_bound() {
+        let asking = |seconds| {
+            let mut error = Error::temporary("429");
+            error.recourse = Recourse::Retry(Duration::from_secs(seconds));
+            error
+        };
+        let start = Instant::now();
+        Attempts::default().pause(asking(30)).await.unwrap();
+        assert_eq!(start.elapsed().as_secs(), 30);
+        assert!(
+            Attempts::default().pause(asking(31)).await.unwrap_err().to_string().contains("31 s")
+        );
+    }
+}

@@ -1,0 +1,236 @@
+//! Sends one request and follows its redirects.
+
+use std::{net::IpAddr, sync::Arc};
+
+use hyper_util::client::proxy::matcher::Matcher;
+use larder_credentials::Authorities;
+use reqwest::{
+    Method, Request,
+    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION},
+};
+use secrecy::{ExposeSecret, SecretString};
+use url::{Host, Position, Url};
+
+use super::{
+    Reply,
+    clients::{Clients, Profile, Route},
+    failure::explain,
+    guard,
+    tls::Trust,
+};
+use crate::{Code, Error, Options, RegistryOptions, blocking};
+
+pub(crate) struct Transport {
+    options: Arc<Options>,
+    clients: Clients,
+    proxies: Matcher,
+}
+
+pub(crate) struct Call {
+    pub(crate) url: Url,
+    pub(crate) headers: HeaderMap,
+    /// Sent to the origin of `url`, and never once a redirect has left it.
+    pub(crate) authorization: Option<SecretString>,
+    /// Makes it a POST. It is kept like `authorization`.
+    pub(crate) form: Option<SecretString>,
+    /// The server that named `url`, unless the user did.
+    pub(crate) referrer: Option<Referrer>,
+}
+
+impl Call {
+    pub(crate) fn get(url: Url) -> Self {
+        Self { url, headers: HeaderMap::new(), authorization: None, form: None, referrer: None }
+    }
+}
+
+/// A server that answered, and so may point to another.
+#[derive(Clone)]
+pub(crate) struct Referrer {
+    pub(crate) url: Url,
+    /// Whether the way here allowed loopback.
+    loopback_allowed: bool,
+    on_loopback: bool,
+    /// Token services and blob stores tend to share their registry's private CA.
+    trust: Trust,
+}
+
+impl Transport {
+    pub(crate) fn new(options: Arc<Options>) -> Self {
+        Self { clients: Clients::new(options.clone()), options, proxies: Matcher::from_env() }
+    }
+
+    /// The settings for the host of `url`, whether or not their key spells out a default port.
+    pub(crate) fn settings(&self, url: &Url) -> Option<&RegistryOptions> {
+        let (host, port) = (url.host_str()?, url.port_or_known_default()?);
+        let registries = &self.options.registries;
+        let bare = || match host {
+            "registry-1.docker.io" => registries.get(host).or_else(|| registries.get("docker.io")),
+            _ => registries.get(host),
+        };
+        registries
+            .get(&format!("{host}:{port}"))
+            .or_else(|| bare().filter(|_| url.port().is_none()))
+    }
+
+    pub(crate) async fn send(&self, mut call: Call) -> Result<Reply, Error> {
+        let origin = call.url.origin();
+        let mut elsewhere = false;
+        for _ in 0..=MAX_REDIRECTS {
+            let mut reply = self.hop(&call, elsewhere).await?;
+            let status = reply.status().as_u16();
+            if !matches!(status, 301..=303 | 307 | 308) {
+                return Ok(reply);
+            }
+            let location = reply
+                .headers()
+                .get(LOCATION)
+                .and_then(|value| str::from_utf8(value.as_bytes()).ok());
+            call.url =
+                location.and_then(|location| call.url.join(location).ok()).ok_or_else(|| {
+                    Error::new(
+                        Code::Unavailable,
+                        format!("{} redirects without a valid Location", reply.host()),
+                    )
+                })?;
+            elsewhere |= call.url.origin() != origin;
+            call.authorization.take_if(|_| elsewhere);
+            call.form.take_if(|_| elsewhere || status < 307);
+            reply.drain().await;
+            call.referrer = Some(reply.sender);
+        }
+        Err(Error::new(
+            Code::Unavailable,
+            format!("there were more than {MAX_REDIRECTS} redirects"),
+        ))
+    }
+
+    async fn hop(&self, call: &Call, elsewhere: bool) -> Result<Reply, Error> {
+        let url = &call.url;
+        let loopback_allowed = check_hop(url, call.referrer.as_ref(), &self.options)?;
+        let proxied = !literal_address(url).is_some_and(guard::is_loopback)
+            && url.as_str().parse().is_ok_and(|uri| self.proxies.intercept(&uri).is_some());
+        let route =
+            if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
+        let trust = self.trust(url, call.referrer.as_ref()).await?;
+        let profile =
+            Profile { trust: (proxied || url.scheme() == "https").then(|| trust.clone()), route };
+
+        let host = &url[Position::BeforeHost..Position::AfterPort];
+        let client = self.clients.get(profile).await?;
+        let response =
+            client.execute(request(call)?).await.map_err(|error| explain(error, host))?;
+        tracing::trace!(host, status = response.status().as_u16(), "answered");
+        let on_loopback =
+            !proxied && response.remote_addr().is_some_and(|peer| guard::is_loopback(peer.ip()));
+        let sender = Referrer { url: url.clone(), loopback_allowed, on_loopback, trust };
+        Ok(Reply {
+            response,
+            sender,
+            elsewhere,
+            document_timeout: self.options.silence_timeout.saturating_mul(4),
+        })
+    }
+
+    /// Read for each request, so that a renewed file needs no restart.
+    async fn trust(&self, url: &Url, referrer: Option<&Referrer>) -> Result<Trust, Error> {
+        let Some(path) = self.settings(url).and_then(|settings| settings.ca_file.clone()) else {
+            return Ok(referrer.map(|referrer| referrer.trust.clone()).unwrap_or_default());
+        };
+        let load = move || {
+            Authorities::load(path)
+                .map_err(|error| Error::new(Code::Unavailable, format!("loading caFile: {error}")))
+        };
+        Ok(Trust { authorities: blocking(load).await? })
+    }
+}
+
+/// All that can be judged before a name is resolved. Says whether the hop may reach loopback.
+fn check_hop(url: &Url, referrer: Option<&Referrer>, options: &Options) -> Result<bool, Error> {
+    let refuse = |reason: &str| {
+        Err(Error::new(Code::ForbiddenSource, format!("refusing to follow {reason}")))
+    };
+    let loopback_allowed = match referrer {
+        _ if !matches!(url.scheme(), "http" | "https") => return refuse("a link that is not HTTP"),
+        Some(from) if from.url.scheme() == "https" && url.scheme() == "http" => {
+            return refuse("a link from https to http; correct the server's external URL");
+        }
+        Some(from) if from.url.origin() == url.origin() => from.loopback_allowed,
+        Some(from) => from.on_loopback,
+        None => true,
+    };
+    if let Some(address) = literal_address(url) {
+        guard::check(address, loopback_allowed, &options.deny_networks)?;
+    }
+    Ok(loopback_allowed)
+}
+
+fn literal_address(url: &Url) -> Option<IpAddr> {
+    match url.host()? {
+        Host::Ipv4(address) => Some(address.into()),
+        Host::Ipv6(address) => Some(address.into()),
+        Host::Domain(name) => (name.trim_end_matches('.').rsplit('.').next() == Some("localhost"))
+            .then_some([127, 0, 0, 1].into()),
+    }
+}
+
+fn request(call: &Call) -> Result<Request, Error> {
+    let mut url = call.url.clone();
+    // These fail only for URLs without a host, which `check_hop` has refused.
+    let _ = (url.set_username(""), url.set_password(None));
+    let mut request = Request::new(Method::GET, url);
+    *request.headers_mut() = call.headers.clone();
+    request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    if let Some(authorization) = &call.authorization {
+        let mut value = HeaderValue::from_str(authorization.expose_secret()).map_err(|_| {
+            Error::new(Code::AccessDenied, "the token holds characters that a header cannot")
+        })?;
+        value.set_sensitive(true);
+        request.headers_mut().insert(AUTHORIZATION, value);
+    }
+    if let Some(form) = &call.form {
+        *request.method_mut() = Method::POST;
+        *request.body_mut() = Some(form.expose_secret().to_owned().into());
+        request
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"));
+    }
+    Ok(request)
+}
+
+const MAX_REDIRECTS: usize = 10;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hops_are_judged_by_where_they_come_from() {
+        let from = |url: &str, on_loopback| Referrer {
+            url: url.parse().unwrap(),
+            loopback_allowed: true,
+            on_loopback,
+            trust: Trust::default(),
+        };
+        let (remote, local) =
+            (from("https://registry.example", false), from("http://127.0.0.1:5000", true));
+        for (referrer, url, verdict) in [
+            (None, "http://127.0.0.1/", Some(true)),
+            (None, "http://169.254.169.254/", None),
+            (None, "http://0xa9fea9fe/", None),
+            (Some(&remote), "https://registry.example/other", Some(true)),
+            (Some(&remote), "https://storage.example/", Some(false)),
+            (Some(&remote), "http://storage.example/", None),
+            (Some(&remote), "https://127.0.0.1/", None),
+            (Some(&remote), "https://[::1]/", None),
+            (Some(&remote), "https://admin.localhost./", None),
+            (Some(&local), "http://127.0.0.1:5001/", Some(true)),
+            (Some(&local), "file:///etc/hostname", None),
+        ] {
+            assert_eq!(
+                check_hop(&url.parse().unwrap(), referrer, &Options::default()).ok(),
+                verdict,
+                "{url}"
+            );
+        }
+    }
+}

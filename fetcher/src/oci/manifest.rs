@@ -1,0 +1,210 @@
+//! Reads manifests and indexes by their shape, whatever media type they claim,
+//! and chooses what to download.
+
+use larder_cache::Digest;
+use serde::Deserialize;
+use serde_json::Number;
+
+use crate::{
+    Code, Error,
+    download::Expected,
+    error::printable,
+    unpack::{Role, is_html},
+};
+
+pub(super) enum Manifest {
+    /// An index, and the digest of the entry to follow.
+    Index(Digest),
+    /// An image, and the layers that may hold the module, topmost first.
+    Image(Vec<Blob>),
+}
+
+pub(super) struct Blob {
+    pub(super) digest: Digest,
+    pub(super) size: Option<u64>,
+    pub(super) role: Role,
+}
+
+impl Blob {
+    pub(super) fn expected(&self) -> Expected {
+        Expected { digest: Some(self.digest), size: self.size }
+    }
+}
+
+impl Manifest {
+    pub(super) fn parse(text: &str, max_module_size: u64) -> Result<Self, Error> {
+        let document: Document = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| unintelligible(text.as_bytes(), &error.to_string()))?;
+        match document {
+            Document { layers: Some(layers), .. } if !layers.is_empty() => {
+                choose_layers(&layers, max_module_size).map(Self::Image)
+            }
+            Document { manifests: Some(entries), .. } => choose_entry(&entries).map(Self::Index),
+            Document { schema_version: Some(1), .. } => Err(no_module(
+                "the manifest has the obsolete schema 1; push the image again with a current tool",
+            )),
+            Document { schema_version: Some(_), .. } => Err(no_module("the image has no layers")),
+            _ => Err(unintelligible(text.as_bytes(), "it lists neither layers nor manifests")),
+        }
+    }
+}
+
+/// Something stands in for the registry, which is an outage like any other.
+pub(super) fn unintelligible(body: &[u8], problem: &str) -> Error {
+    let detail = if is_html(body) {
+        "the answer is an HTML page, perhaps a login page; check the host, and any proxy in between"
+            .to_owned()
+    } else {
+        format!("the answer is not a manifest: {}", printable(problem, 200))
+    };
+    Error::new(Code::Unavailable, detail)
+}
+
+fn choose_entry(entries: &[Descriptor]) -> Result<Digest, Error> {
+    let images = || entries.iter().filter(|entry| !entry.is_attestation());
+    match images().find(|entry| entry.is_for_wasm()).or_else(|| images().next()) {
+        Some(entry) => entry.digest(),
+        None => {
+            Err(no_module(format!("the index lists no image, and {} attestations", entries.len())))
+        }
+    }
+}
+
+fn choose_layers(layers: &[Descriptor], max_module_size: u64) -> Result<Vec<Blob>, Error> {
+    if layers.len() > MAX_LAYERS {
+        return Err(Error::new(
+            Code::TooLarge,
+            format!("the image has more than {MAX_LAYERS} layers"),
+        ));
+    }
+    let mut modules: Vec<&Descriptor> =
+        layers.iter().filter(|layer| layer.is_typed_as_module()).collect();
+    if modules.is_empty() {
+        modules = layers.iter().filter(|layer| layer.file_name().ends_with(".wasm")).collect();
+    }
+    if modules.iter().any(|layer| layer.file_name() == "plugin.wasm") {
+        modules.retain(|layer| layer.file_name() == "plugin.wasm");
+    }
+    modules.dedup_by_key(|layer| &layer.digest);
+    match modules[..] {
+        [] => layers.iter().rev().map(|layer| layer.blob(Role::Layer(layer.label()))).collect(),
+        [module] => match module.size() {
+            Some(size) if size > max_module_size && module.is_typed_as_module() => Err(Error::new(
+                Code::TooLarge,
+                format!(
+                    "the module has {size} bytes, and the limit is {max_module_size}; raise maxModuleSize if that is expected"
+                ),
+            )),
+            _ => Ok(vec![module.blob(Role::Module)?]),
+        },
+        _ => {
+            let labels = printable(
+                &modules.iter().map(|layer| layer.label()).collect::<Vec<_>>().join(", "),
+                1000,
+            );
+            Err(no_module(format!(
+                "the image holds several modules ({labels}); name one plugin.wasm, or push them apart"
+            )))
+        }
+    }
+}
+
+fn no_module(detail: impl Into<String>) -> Error {
+    Error::new(Code::NoModule, detail)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Document {
+    schema_version: Option<u64>,
+    manifests: Option<Vec<Descriptor>>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Descriptor {
+    /// Parsed only if chosen, since other entries may use other algorithms.
+    digest: String,
+    media_type: Option<String>,
+    size: Option<Number>,
+    platform: Option<Box<Platform>>,
+    annotations: Option<Box<Annotations>>,
+}
+
+#[derive(Deserialize)]
+struct Platform {
+    os: Option<String>,
+    architecture: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Annotations {
+    #[serde(rename = "org.opencontainers.image.title")]
+    title: Option<String>,
+    #[serde(rename = "vnd.docker.reference.type")]
+    reference_type: Option<String>,
+}
+
+impl Descriptor {
+    fn digest(&self) -> Result<Digest, Error> {
+        self.digest.parse().map_err(|_| {
+            no_module(format!(
+                "the manifest names `{}`, which is not a SHA-256 digest",
+                printable(&self.digest, 80)
+            ))
+        })
+    }
+
+    fn size(&self) -> Option<u64> {
+        self.size.as_ref()?.as_u64().filter(|size| *size > 0)
+    }
+
+    fn blob(&self, role: Role) -> Result<Blob, Error> {
+        Ok(Blob { digest: self.digest()?, size: self.size(), role })
+    }
+
+    fn title(&self) -> Option<&str> {
+        self.annotations.as_ref()?.title.as_deref()
+    }
+
+    fn file_name(&self) -> &str {
+        self.title().and_then(|title| title.rsplit('/').next()).unwrap_or_default()
+    }
+
+    fn label(&self) -> String {
+        self.title().map_or_else(|| format!("layer {}", self.digest), str::to_owned)
+    }
+
+    fn is_typed_as_module(&self) -> bool {
+        self.media_type.as_deref().is_some_and(|media_type| MODULE_TYPES.contains(&media_type))
+    }
+
+    fn platform(&self) -> (&str, &str) {
+        self.platform.as_ref().map_or(("", ""), |platform| {
+            (
+                platform.os.as_deref().unwrap_or_default(),
+                platform.architecture.as_deref().unwrap_or_default(),
+            )
+        })
+    }
+
+    fn is_for_wasm(&self) -> bool {
+        let (os, architecture) = self.platform();
+        os.starts_with("wasi") || architecture.starts_with("wasm")
+    }
+
+    fn is_attestation(&self) -> bool {
+        let kind =
+            self.annotations.as_ref().and_then(|annotations| annotations.reference_type.as_deref());
+        self.platform() == ("unknown", "unknown") || kind == Some("attestation-manifest")
+    }
+}
+
+const MODULE_TYPES: [&str; 3] = [
+    "application/wasm",
+    "application/vnd.module.wasm.content.layer.v1+wasm",
+    "application/vnd.wasm.content.layer.v1+wasm",
+];
+/// Docker stops at 127.
+const MAX_LAYERS: usize = 256;

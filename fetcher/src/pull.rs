@@ -1,0 +1,173 @@
+//! What every pull does, whatever its source: take turns, check the pin, commit.
+
+use std::time::Duration;
+
+use larder_cache::{Claim, Digest, Entry, Module, Provenance, Staged, Store};
+use tokio::{
+    sync::SemaphorePermit,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    Answer, Code, Error, Event, Outcome, Request, blocking,
+    cached::{Cached, answer, check_pin},
+    error::printable,
+    fetcher::Shared,
+    file,
+    flight::Patience,
+    oci,
+    policy::Action,
+    source::Location,
+    web,
+};
+
+pub(crate) struct Pull<'a> {
+    pub(crate) shared: &'a Shared,
+    pub(crate) request: &'a Request,
+    pub(crate) patience: Patience,
+}
+
+/// What a source has to offer.
+pub(crate) enum Offer {
+    /// A module that the cache holds, perhaps under another name.
+    Held(Module),
+    New(Staged),
+}
+
+impl Pull<'_> {
+    pub(crate) async fn run(&self) -> Result<Answer, Error> {
+        let (arrived, name) = (Instant::now(), self.request.source.name());
+        self.exclusively(name.key(), async {
+            // Whoever had the turn before may have done the work.
+            let cached = match self.shared.look(self.request, Store::module).await? {
+                (Action::Serve, Some(cached)) => {
+                    return Ok(cached.answer(self.request, Outcome::Hit));
+                }
+                (_, cached) => cached,
+            };
+            self.shared.setbacks.wait_out(name, arrived).await?;
+            let started = Instant::now();
+            let result = self.ask_source(cached.as_ref()).await;
+            self.shared.setbacks.note(name, result.as_ref().err());
+            self.report(&result, started.elapsed());
+            result
+        })
+        .await
+    }
+
+    /// Ends a pull whose source still has what is cached.
+    pub(crate) async fn keep(&self, cached: &Cached) -> Result<Answer, Error> {
+        check_pin(&cached.entry, self.request)?;
+        if let Some(version) = self.request.version.clone()
+            && cached.entry.version.as_ref() != Some(&version)
+        {
+            let (module, name) = (cached.module.clone(), self.request.source.name().clone());
+            // Forgetting the version only costs a request, so a full disk is no failure here.
+            if let Err(error) =
+                self.on_store(move |store| Ok(store.confirm(&module, &name, &version)?)).await
+            {
+                tracing::debug!(%error, "the version is not recorded");
+            }
+        }
+        Ok(cached.answer(self.request, Outcome::Revalidated))
+    }
+
+    /// Ends a pull by pointing the URL at what the source offers, if the pin allows.
+    pub(crate) async fn accept(
+        &self,
+        offer: Offer,
+        mut provenance: Provenance,
+        cached: Option<&Cached>,
+    ) -> Result<Answer, Error> {
+        let before = cached.map(|cached| cached.entry.clone());
+        provenance.version =
+            self.request.version.clone().or_else(|| before.as_ref()?.version.clone());
+        let request = self.request.clone();
+        self.on_store(move |store| {
+            let name = request.source.name();
+            let digest = match &offer {
+                Offer::Held(module) => module.digest,
+                Offer::New(staged) => staged.digest(),
+            };
+            let entry = Entry::new(name, digest, &provenance);
+            check_pin(&entry, &request)?;
+            let module = match offer {
+                Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,
+                Offer::New(staged) => store.commit(staged, name, provenance)?,
+            };
+            let digests = |entry: &Entry| (entry.module, entry.manifest, entry.index);
+            let same = before.is_some_and(|before| digests(&before) == digests(&entry));
+            Ok(answer(&entry, module, if same { Outcome::Revalidated } else { Outcome::Pulled }))
+        })
+        .await
+    }
+
+    /// Runs `work` while no other task or process works on `key`.
+    ///
+    /// The claim only saves effort. So `work` also runs if the directory is
+    /// read-only, or if the holder seems to be frozen.
+    pub(crate) async fn exclusively<T>(&self, key: Digest, work: impl Future<Output = T>) -> T {
+        let give_up = Instant::now() + MAX_CLAIM_WAIT;
+        let mut pause = Duration::from_millis(2);
+        let claim: Option<Claim> = loop {
+            match self.on_store(move |store| Ok(store.try_claim(&key)?)).await {
+                Ok(None) if Instant::now() < give_up => sleep(pause).await,
+                other => break other.ok().flatten(),
+            }
+            pause = (pause * 2).min(Duration::from_millis(50));
+        };
+        let output = work.await;
+        let _ = tokio::task::spawn_blocking(|| drop(claim)).await;
+        output
+    }
+
+    /// Bounds parallel downloads. Hold it until the commit, so that shutdown waits for that too.
+    pub(crate) async fn download_slot(&self) -> Option<SemaphorePermit<'_>> {
+        self.shared.downloads.acquire().await.ok()
+    }
+
+    pub(crate) async fn on_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let store = self.shared.store.clone();
+        blocking(move || work(&store)).await
+    }
+
+    pub(crate) fn notify(&self, event: Event) {
+        if let Some(observer) = &self.shared.options.observer {
+            observer(&self.request.source, event);
+        }
+    }
+
+    async fn ask_source(&self, cached: Option<&Cached>) -> Result<Answer, Error> {
+        if let Some(secret) = &self.request.secret {
+            let detail = format!(
+                "finding credentials: the Secret `{}` is missing, as no source of Secrets is configured; \
+                 name none to use the docker config",
+                printable(secret, 253)
+            );
+            return Err(Error::new(Code::AccessDenied, detail));
+        }
+        match &self.request.source.location {
+            Location::Registry(reference) => oci::pull(self, reference, cached).await,
+            Location::Web(url) => web::pull(self, url, cached).await,
+            Location::File(path) => file::pull(self, path, cached).await,
+        }
+    }
+
+    fn report(&self, result: &Result<Answer, Error>, elapsed: Duration) {
+        let url = &self.request.source;
+        match result {
+            Ok(Answer { outcome: Outcome::Pulled, module, .. }) => {
+                tracing::info!(%url, module = %module.digest, size = module.size, ?elapsed, "pulled");
+            }
+            Ok(_) => tracing::debug!(%url, ?elapsed, "revalidated"),
+            Err(error) => tracing::warn!(%url, code = %error.code(), %error, "pull failed"),
+        }
+        let result = result.as_ref().map(|answer| answer.outcome).map_err(Error::code);
+        self.notify(Event::Finished { result, elapsed });
+    }
+}
+
+const MAX_CLAIM_WAIT: Duration = Duration::from_secs(120);

@@ -1,0 +1,88 @@
+use std::fmt;
+
+use larder_cache::{Digest, Module};
+
+use crate::{Error, Policy, Source};
+
+/// Which module is wanted, and on what terms.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Request {
+    /// Where it comes from.
+    pub source: Source,
+    /// When to ask the source. `None` is [`Source::default_policy`].
+    pub policy: Option<Policy>,
+    /// The digest that the index, the manifest or the module must have.
+    pub pin: Option<Digest>,
+    /// The name of the only Secret whose credentials may be used.
+    pub secret: Option<String>,
+    /// `Always` is a hit while this equals the version last confirmed with the source.
+    pub version: Option<String>,
+}
+
+impl Request {
+    /// A request with the default policy and no pin.
+    pub fn new(source: Source) -> Self {
+        Self { source, policy: None, pin: None, secret: None, version: None }
+    }
+}
+
+/// A module that is ready to load.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Answer {
+    /// What it took.
+    pub outcome: Outcome,
+    /// The module. Its path stays valid for at least a minute.
+    pub module: Module,
+    /// The digest of its manifest, if it came from a registry.
+    pub manifest: Option<Digest>,
+    /// The digest of the index that led to the manifest, if there was one.
+    pub index: Option<Digest>,
+    /// Why the outcome is [`Outcome::Stale`].
+    pub failure: Option<Error>,
+}
+
+/// How an [`Answer`] came about. It prints as the name that the HTTP API uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It was cached, and the source was not asked.
+    Hit,
+    /// The source gave something new.
+    Pulled,
+    /// The source confirmed the cached copy.
+    Revalidated,
+    /// The source should have been asked, but is failing.
+    Stale,
+}
+
+impl Outcome {
+    /// The stable name, such as `hit`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Hit => "hit",
+            Self::Pulled => "pulled",
+            Self::Revalidated => "revalidated",
+            Self::Stale => "stale",
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// What [`Fetcher::fetch`](crate::Fetcher::fetch) would do.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Plan {
+    /// Give this, without a request.
+    Hit(Answer),
+    /// Ask the source whether the cached copy is current.
+    Revalidate,
+    /// Pull the module.
+    Pull,
+}

@@ -1,0 +1,159 @@
+use std::{fmt, path::PathBuf, str::FromStr};
+
+use larder_cache::{Digest, Name};
+use url::{Position, Url};
+
+use crate::{Code, Error, Policy, error::printable, oci::Reference};
+
+/// Where a module comes from: `oci://`, `https://`, `http://` or `file://`.
+///
+/// No scheme means `oci://`. It prints normalised, without password or query.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub(crate) location: Location,
+    shown: String,
+    name: Name,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Location {
+    Registry(Reference),
+    Web(Url),
+    File(PathBuf),
+}
+
+impl Source {
+    /// `Always` for `latest`, no tag or a file, and otherwise `IfNotPresent`.
+    pub fn default_policy(&self) -> Policy {
+        match &self.location {
+            Location::Registry(reference) if reference.is_latest() => Policy::Always,
+            Location::File(_) => Policy::Always,
+            _ => Policy::IfNotPresent,
+        }
+    }
+
+    /// Whether it names a local file, which remote callers must not be able to do.
+    pub fn is_file(&self) -> bool {
+        matches!(self.location, Location::File(_))
+    }
+
+    /// What the cache files it under.
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// Makes text that did not parse safe to show.
+    pub fn redact(text: &str) -> String {
+        let (scheme, rest) = text.find("://").map_or(("", text), |at| text.split_at(at + 3));
+        let is_digest =
+            |after: &str| after.starts_with("sha") && after.contains(':') && !after.contains('/');
+        let login_end =
+            rest.rmatch_indices('@').map(|(at, _)| at).find(|at| !is_digest(&rest[at + 1..]));
+        let shown = match (login_end, rest.find('?')) {
+            // Either may be the secret's own character.
+            (Some(at), Some(query)) if query < at => MASK.to_owned(),
+            (login_end, query) => format!(
+                "{}{}{}",
+                login_end.map_or("", |_| MASK),
+                &rest[login_end.unwrap_or(0)..query.map_or(rest.len(), |at| at + 1)],
+                query.map_or("", |_| MASK),
+            ),
+        };
+        printable(&format!("{scheme}{shown}"), 300)
+    }
+
+    pub(crate) fn digest(&self) -> Option<Digest> {
+        match &self.location {
+            Location::Registry(reference) => reference.digest,
+            _ => None,
+        }
+    }
+
+    fn new(location: Location, shown: String, identity: &str, scope: &str) -> Self {
+        Self { name: Name::new(identity).scoped(scope).labelled(shown.clone()), location, shown }
+    }
+
+    fn registry(text: &str) -> Result<Self, String> {
+        let reference = Reference::parse(text)?;
+        let scope = format!("oci://{}/{}", reference.registry, reference.repository);
+        let tag = reference.tag.as_ref().map(|tag| format!(":{tag}")).unwrap_or_default();
+        let digest = reference.digest.map(|digest| format!("@{digest}"));
+        let shown = format!("{scope}{tag}{}", digest.as_deref().unwrap_or_default());
+        let identity = format!("{scope}{}", digest.unwrap_or(tag));
+        Ok(Self::new(Location::Registry(reference), shown, &identity, &scope))
+    }
+
+    fn web(text: &str) -> Result<Self, String> {
+        let mut url = Url::parse(text).map_err(|error| error.to_string())?;
+        url.set_fragment(None);
+        // A new password is the same module, and no hash of one should lie on disk.
+        let user = url.password().map(|_| format!("{}@", url.username())).unwrap_or_default();
+        let identity = format!("{}://{user}{}", url.scheme(), &url[Position::BeforeHost..]);
+        let scope =
+            format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath]);
+        let shown = redacted(&url);
+        Ok(Self::new(Location::Web(url), shown, &identity, &scope))
+    }
+
+    fn file(text: &str) -> Result<Self, String> {
+        let url =
+            Url::parse(text).ok().filter(|url| url.query().is_none() && url.fragment().is_none());
+        let parsed = url.and_then(|url| Some((url.to_file_path().ok()?, url)));
+        let (path, url) =
+            parsed.ok_or("a file is file:///absolute/path, with `?` and `#` percent-encoded")?;
+        Ok(Self::new(Location::File(path), url.to_string(), url.as_str(), url.as_str()))
+    }
+}
+
+impl FromStr for Source {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let (scheme, rest) = text.split_once("://").unwrap_or(("oci", text));
+        let parsed = match scheme.to_ascii_lowercase().as_str() {
+            _ if text.len() > MAX_LENGTH => Err(format!("it is longer than {MAX_LENGTH} bytes")),
+            _ if text.contains(char::is_control) => Err("it holds a control character".to_owned()),
+            _ if text.starts_with(['/', '.', '~']) => {
+                Err("name a local file as file:///absolute/path".to_owned())
+            }
+            "oci" => Self::registry(rest),
+            "http" | "https" => Self::web(text),
+            "file" => Self::file(text),
+            _ => Err("the scheme must be oci, https, http or file".to_owned()),
+        };
+        parsed.map_err(|problem| {
+            Error::new(
+                Code::InvalidRequest,
+                format!("parsing the URL `{}`: {problem}", Self::redact(text)),
+            )
+        })
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.shown)
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.shown, f)
+    }
+}
+
+/// A user name with no password is often a token, so it goes too.
+fn redacted(url: &Url) -> String {
+    let login = match (url.username(), url.password()) {
+        ("", None) => String::new(),
+        (_, None) => format!("{MASK}@"),
+        (user, Some(_)) => format!("{user}:{MASK}@"),
+    };
+    let query = url.query().map(|_| format!("?{MASK}")).unwrap_or_default();
+    format!("{}://{login}{}{query}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath])
+}
+
+const MASK: &str = "REDACTED";
+/// Signed URLs reach about 2,000.
+const MAX_LENGTH: usize = 8192;

@@ -1,0 +1,111 @@
+//! Walks a tar stream as a layer of a file system.
+
+use std::{
+    cell::Cell,
+    io::{self, Read},
+};
+
+use tar::{Archive, EntryType};
+
+use super::{
+    Layer, LayerReader,
+    layer::{Metered, broken},
+    search::Candidate,
+};
+use crate::{Code, Error};
+
+pub(super) fn read(
+    reader: &LayerReader,
+    bytes: &mut dyn Read,
+    layer: &mut Layer,
+) -> Result<(), Error> {
+    // `tar` holds long names and extended headers in memory, whatever their size.
+    let left = Cell::new(MAX_HEADERS);
+    let excess = too_large(format!("an entry has more than {MAX_HEADERS} bytes of headers"));
+    let mut archive = Archive::new(Metered { bytes, left: &left, excess });
+    for entry in archive.entries().map_err(broken)? {
+        let mut entry = entry.map_err(broken)?;
+        left.set(u64::MAX);
+        let remaining = layer.allowance.entries.checked_sub(1);
+        layer.allowance.entries =
+            remaining.ok_or_else(|| too_large("there are more than 250,000 entries".into()))?;
+        if entry.path_bytes().len() > MAX_PATH {
+            return Err(too_large(format!("an entry's name is longer than {MAX_PATH} bytes")));
+        }
+        reader.admit(entry.size())?;
+        visit(reader, &mut entry, layer)?;
+        // The holes of a sparse file would pass no meter, so `tar` is left to skip it.
+        if entry.header().entry_type() != EntryType::GNUSparse {
+            io::copy(&mut entry, &mut io::sink()).map_err(broken)?;
+            left.set(MAX_HEADERS);
+        } else {
+            left.set(MAX_HEADERS.saturating_add(entry.header().entry_size().map_err(broken)?));
+        }
+    }
+    Ok(())
+}
+
+fn visit(
+    reader: &LayerReader,
+    entry: &mut tar::Entry<'_, impl Read>,
+    layer: &mut Layer,
+) -> Result<(), Error> {
+    let path = normalised(&String::from_utf8_lossy(&entry.path_bytes()));
+    let (dir, name) = path.rsplit_once('/').unwrap_or(("", &path));
+    let kind = entry.header().entry_type();
+    // macOS adds a `._` twin to files with extended attributes.
+    let is_module = name.ends_with(".wasm") && !name.starts_with("._");
+
+    if name == ".wh..wh..opq" {
+        layer.shadow.cast(dir);
+    } else if let Some(deleted) = name.strip_prefix(".wh.") {
+        layer.shadow.cast(&normalised(&format!("{dir}/{deleted}")));
+    } else if kind.is_dir() || kind.is_pax_global_extensions() || path.is_empty() {
+        if is_module {
+            layer.shadow.cast(&path);
+        }
+    } else if !reader.above.covers(&path) {
+        layer.shadow.cast(&path);
+        let link =
+            entry.link_name_bytes().map(|target| String::from_utf8_lossy(&target).into_owned());
+        let candidate = match (kind, link) {
+            _ if !is_module => None,
+            (EntryType::Symlink, Some(target)) if !target.starts_with('/') => {
+                Some(Candidate::Link(normalised(&format!("{dir}/{target}"))))
+            }
+            (EntryType::Symlink | EntryType::Link, Some(target)) => {
+                Some(Candidate::Link(normalised(&target)))
+            }
+            (EntryType::Regular | EntryType::Continuous, _) if layer.findings.wants(&path) => {
+                Some(Candidate::File(reader.stage(entry)?))
+            }
+            (EntryType::Regular | EntryType::Continuous, _) => Some(Candidate::Rival),
+            _ => None,
+        };
+        match candidate {
+            Some(candidate) => layer.findings.offer(&path, candidate),
+            None => layer.findings.list(&path),
+        }
+    }
+    Ok(())
+}
+
+/// Without `.`, `..` or a leading slash.
+fn normalised(path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    parts.join("/")
+}
+
+fn too_large(problem: String) -> Error {
+    Error::new(Code::TooLarge, format!("unpacking: {problem}; publish the module alone"))
+}
+
+const MAX_HEADERS: u64 = 1 << 20;
+const MAX_PATH: usize = 4096;

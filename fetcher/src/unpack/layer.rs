@@ -1,0 +1,175 @@
+//! Reads one layer, or one whole file or download.
+
+use std::{
+    cell::Cell,
+    io::{self, Read},
+    sync::Arc,
+};
+
+use larder_cache::{Digest, Staged, Store};
+
+use super::{
+    archive,
+    format::{self, Content, Format},
+    search::{Candidate, Findings},
+    shadow::Shadow,
+};
+use crate::{Code, Error};
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It is said to be the module, or an archive that holds it.
+    Module,
+    /// One layer of an image, with a name to show.
+    Layer(String),
+}
+
+/// Changes nothing but its result, so a download that starts over can simply read again.
+#[derive(Clone)]
+pub(crate) struct LayerReader {
+    pub(super) store: Store,
+    pub(super) role: Role,
+    pub(super) above: Arc<Shadow>,
+    pub(super) allowance: Allowance,
+}
+
+pub(crate) struct Layer {
+    pub(super) findings: Findings,
+    pub(super) shadow: Shadow,
+    /// What is left for the layers below.
+    pub(super) allowance: Allowance,
+    bare_module: Option<Digest>,
+}
+
+/// How much more one pull may read.
+#[derive(Clone, Copy)]
+pub(super) struct Allowance {
+    pub(super) bytes: u64,
+    pub(super) entries: u32,
+}
+
+impl Allowance {
+    /// Images hold more than their module, but not many times more.
+    pub(super) fn new(store: &Store) -> Self {
+        Self {
+            bytes: store.limits().max_module_size.saturating_mul(4).saturating_add(16 << 20),
+            entries: 250_000,
+        }
+    }
+}
+
+impl Layer {
+    pub(crate) fn is_module(&self, digest: Digest) -> bool {
+        self.bare_module == Some(digest)
+    }
+}
+
+impl LayerReader {
+    /// Refuses a download of `size` bytes that is past the allowance.
+    pub(crate) fn admit(&self, size: u64) -> Result<(), Error> {
+        if size > self.allowance.bytes { Err(self.too_much()) } else { Ok(()) }
+    }
+
+    /// This blocks.
+    pub(crate) fn read(&self, source: &mut dyn Read) -> Result<Layer, Error> {
+        let (packed, unpacked) = (Cell::new(self.allowance.bytes), Cell::new(self.allowance.bytes));
+        let source = Metered { bytes: source, left: &packed, excess: self.too_much() };
+        let Content { format, compressed, bytes } =
+            format::open(Box::new(source)).map_err(broken)?;
+        let mut bytes = Metered { bytes, left: &unpacked, excess: self.too_much() };
+        let mut layer = Layer {
+            findings: Findings::default(),
+            shadow: self.above.sibling(),
+            allowance: self.allowance,
+            bare_module: None,
+        };
+        match (format, &self.role) {
+            (Format::Tar, _) => archive::read(self, &mut bytes, &mut layer)?,
+            (Format::Wasm, Role::Module) => {
+                let staged = self.store.stage(&mut bytes)?;
+                layer.bare_module = Some(staged.digest());
+                layer.findings.offer("plugin.wasm", Candidate::File(Ok(staged)));
+            }
+            (Format::Wasm, Role::Layer(name)) => {
+                layer.findings.offer(name, Candidate::File(self.stage(&mut bytes)?))
+            }
+            (Format::Other(kind), Role::Module) => {
+                return Err(self.not_a_module(kind, compressed, &mut bytes));
+            }
+            (Format::Other(kind), Role::Layer(name)) => {
+                layer.findings.list(&format!("{name} ({kind})"))
+            }
+        }
+        // Decompressors check their checksums only at the end.
+        io::copy(&mut bytes, &mut io::sink()).map_err(broken)?;
+        layer.allowance.bytes = packed.get().min(unpacked.get());
+        Ok(layer)
+    }
+
+    /// The inner error is this file's own fault, and matters only if the file is chosen.
+    pub(super) fn stage(&self, bytes: &mut dyn Read) -> Result<Result<Staged, Error>, Error> {
+        use larder_cache::Error::{Invalid, PartTooLarge, TooLarge};
+        let mut head = Vec::new();
+        bytes.take(512).read_to_end(&mut head).map_err(broken)?;
+        match self.store.stage(head.chain(bytes)) {
+            Ok(staged) => Ok(Ok(staged)),
+            Err(Invalid { .. }) if format::is_html(&head) => {
+                Ok(Err(self.not_a_module("an HTML page", false, &mut io::empty())))
+            }
+            Err(error @ (Invalid { .. } | TooLarge { .. } | PartTooLarge { .. })) => {
+                Ok(Err(error.into()))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn not_a_module(&self, kind: &str, compressed: bool, bytes: &mut dyn Read) -> Error {
+        let limit = self.store.limits().max_module_size;
+        match compressed
+            .then(|| io::copy(&mut bytes.take(limit.saturating_add(1)), &mut io::sink()))
+        {
+            Some(Ok(size)) if size > limit => Error::new(
+                Code::TooLarge,
+                format!(
+                    "unpacking: it grows past maxModuleSize ({limit} bytes), and is not WebAssembly"
+                ),
+            ),
+            Some(Err(error)) => broken(error),
+            _ => Error::new(
+                Code::InvalidModule,
+                format!(
+                    "validating: it is {kind}, not a Wasm module; check that the URL names the module itself"
+                ),
+            ),
+        }
+    }
+
+    fn too_much(&self) -> Error {
+        let limit = Allowance::new(&self.store).bytes;
+        Error::new(
+            Code::TooLarge,
+            format!("unpacking: the content is larger than the limit of {limit} bytes"),
+        )
+        .noting("raise maxModuleSize, which that limit follows, or publish the module alone")
+    }
+}
+
+/// Fails with `excess` once more than `left` has been read.
+pub(super) struct Metered<'a, R> {
+    pub(super) bytes: R,
+    pub(super) left: &'a Cell<u64>,
+    pub(super) excess: Error,
+}
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.bytes.read(buffer)?;
+        let left = self.left.get().checked_sub(count as u64);
+        self.left.set(left.ok_or_else(|| io::Error::other(self.excess.clone()))?);
+        Ok(count)
+    }
+}
+
+pub(super) fn broken(error: io::Error) -> Error {
+    Error::from_stream(&error)
+}

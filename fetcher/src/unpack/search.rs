@@ -1,0 +1,169 @@
+//! Chooses the module among the files of all layers, which come topmost first.
+//!
+//! `plugin.wasm` at the root wins, then a lone `plugin.wasm` in a folder, then
+//! a lone `*.wasm`.
+
+use std::sync::Arc;
+
+use larder_cache::{Staged, Store};
+
+use super::{Layer, LayerReader, Role, layer::Allowance, shadow::Shadow};
+use crate::{Code, Error, error::printable};
+
+pub(crate) struct Search {
+    store: Store,
+    shadow: Arc<Shadow>,
+    allowance: Allowance,
+    findings: Findings,
+}
+
+impl Search {
+    pub(crate) fn new(store: &Store) -> Self {
+        Self {
+            store: store.clone(),
+            shadow: Arc::default(),
+            allowance: Allowance::new(store),
+            findings: Findings::default(),
+        }
+    }
+
+    /// A reader for the next layer down.
+    pub(crate) fn reader(&self, role: Role) -> LayerReader {
+        LayerReader {
+            store: self.store.clone(),
+            role,
+            above: self.shadow.clone(),
+            allowance: self.allowance,
+        }
+    }
+
+    pub(crate) fn add(&mut self, layer: Layer) {
+        Arc::make_mut(&mut self.shadow).extend(layer.shadow);
+        self.allowance = layer.allowance;
+        for (ours, theirs) in self.findings.ranks.iter_mut().zip(layer.findings.ranks) {
+            ours.names.append(theirs.names);
+            ours.first = ours.first.take().or(theirs.first);
+        }
+        self.findings.others.append(layer.findings.others);
+    }
+
+    /// Whether no lower layer can change the choice.
+    pub(crate) fn is_decided(&self) -> bool {
+        matches!(self.findings.ranks[0].first, Some((_, Candidate::File(_))))
+    }
+
+    pub(crate) fn finish(self) -> Result<Staged, Error> {
+        let refuse = |problem: String| {
+            Err(Error::new(Code::NoModule, format!("finding the module: {problem}")))
+        };
+        let Findings { ranks, others } = self.findings;
+        let mut ranks = ranks.into_iter().filter(|rank| rank.names.count > 0);
+        let Some(best) = ranks.next() else {
+            return refuse(format!(
+                "there is no plugin.wasm or other *.wasm; it holds {}",
+                others.show()
+            ));
+        };
+        match best.first.filter(|_| best.names.count == 1) {
+            Some((_, Candidate::File(staged))) => staged,
+            Some((path, Candidate::Link(target))) => {
+                match ranks.filter_map(|rank| rank.first).find(|(path, _)| *path == target) {
+                    Some((_, Candidate::File(staged))) => staged,
+                    _ => refuse(printable(
+                        &format!("{path} is a link to {target}; publish it as a regular file"),
+                        400,
+                    )),
+                }
+            }
+            _ => refuse(format!(
+                "there are several ({}); put the right one at /plugin.wasm",
+                best.names.show()
+            )),
+        }
+    }
+}
+
+/// The visible files of one or more layers.
+#[derive(Default)]
+pub(super) struct Findings {
+    ranks: [Rank; 3],
+    others: Names,
+}
+
+/// Only the first of a rank is staged: a second one makes the choice ambiguous anyway.
+#[derive(Default)]
+struct Rank {
+    first: Option<(String, Candidate)>,
+    names: Names,
+}
+
+pub(super) enum Candidate {
+    File(Result<Staged, Error>),
+    Link(String),
+    /// Counted, but not read.
+    Rival,
+}
+
+impl Findings {
+    pub(super) fn wants(&self, path: &str) -> bool {
+        self.ranks[rank(path)].first.as_ref().is_none_or(|(first, _)| first == path)
+    }
+
+    /// Within one archive, a later entry replaces an earlier one of the same name.
+    pub(super) fn offer(&mut self, path: &str, candidate: Candidate) {
+        let (wanted, rank) = (self.wants(path), rank(path));
+        // `latest.wasm -> v2.wasm` is another name, not another module.
+        if rank == ANY_NAME && matches!(candidate, Candidate::Link(_)) {
+            return self.list(path);
+        }
+        let rank = &mut self.ranks[rank];
+        if !wanted || rank.first.replace((path.to_owned(), candidate)).is_none() {
+            rank.names.push(path);
+        }
+    }
+
+    pub(super) fn list(&mut self, path: &str) {
+        self.others.push(path);
+    }
+}
+
+fn rank(path: &str) -> usize {
+    match path {
+        "plugin.wasm" => 0,
+        _ if path.ends_with("/plugin.wasm") => 1,
+        _ => ANY_NAME,
+    }
+}
+
+/// The first few of many names, for a message.
+#[derive(Default)]
+struct Names {
+    shown: Vec<String>,
+    count: usize,
+}
+
+impl Names {
+    fn push(&mut self, name: &str) {
+        self.count += 1;
+        if self.shown.len() < MAX_SHOWN {
+            self.shown.push(printable(name, 120));
+        }
+    }
+
+    fn append(&mut self, more: Self) {
+        self.count += more.count;
+        self.shown.extend(more.shown);
+        self.shown.truncate(MAX_SHOWN);
+    }
+
+    fn show(&self) -> String {
+        match self.count - self.shown.len() {
+            _ if self.count == 0 => "no files".to_owned(),
+            0 => self.shown.join(", "),
+            more => format!("{} and {more} more", self.shown.join(", ")),
+        }
+    }
+}
+
+const ANY_NAME: usize = 2;
+const MAX_SHOWN: usize = 20;

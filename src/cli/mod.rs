@@ -1,0 +1,163 @@
+//! The command line. Results go to stdout, and progress and logs to stderr.
+
+mod list;
+mod output;
+mod progress;
+mod remove;
+mod upkeep;
+mod warm;
+
+use std::{ffi::OsString, io::Write, process::ExitCode, time::Duration};
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tokio::{
+    runtime::Builder,
+    signal::unix::{SignalKind, signal},
+};
+
+use self::output::Output;
+pub(crate) use self::output::complain;
+use crate::{
+    config::{Config, Flags, ServeFlags},
+    logging, server,
+};
+
+/// Pulls Wasm plugins from registries, validates and caches them, and serves them to a proxy
+#[derive(Parser)]
+#[command(
+    name = "larder",
+    version,
+    after_help = "\
+Examples:
+  larder warm oci://registry.example/team/auth:v1
+  larder serve --config larder.yaml
+  curl 'localhost:7870/v1/lookup?url=oci://registry.example/team/auth:v1'
+
+Exit status: 0 done, 1 something failed, 2 wrong usage or configuration."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the sidecar
+    #[command(after_help = "\
+Examples:
+  larder serve
+  larder serve --listen unix:/run/larder.sock --probe-listen 0.0.0.0:7871")]
+    Serve(ServeFlags),
+
+    /// Pull modules into the cache, in parallel
+    #[command(after_help = "\
+Examples:
+  larder warm registry.example/team/auth:v1 https://plugins.example/limit.wasm
+  larder warm --pin --sha256 <hex> oci://registry.example/team/auth:v1
+  larder warm --plain-http localhost:5000 --json localhost:5000/auth:v1
+  larder warm \"file://$PWD/plugin.wasm\"")]
+    Warm(warm::Args),
+
+    /// Show what the cache holds
+    #[command(after_help = "Examples:\n  larder list\n  larder list --json | jq -r .path")]
+    List(Output),
+
+    /// Remove URLs or modules, even pinned ones and those in use
+    #[command(after_help = "\
+Examples:
+  larder remove oci://registry.example/team/auth:v1
+  larder remove 3f9a1c07be52")]
+    Remove(remove::Args),
+
+    /// Let modules be evicted again, after `warm --pin`
+    #[command(after_help = "Examples:\n  larder unpin oci://registry.example/team/auth:v1")]
+    Unpin(remove::Args),
+
+    /// Apply the size limit and the expiry now, and clear leftovers
+    ///
+    /// Modules that are pinned, or were used in the last minute, always stay.
+    #[command(
+        after_help = "Examples:\n  larder prune\n  larder prune --unused-for 7d\n  larder prune --all"
+    )]
+    Prune(upkeep::PruneArgs),
+
+    /// Hash every module, and drop damaged ones so that they are pulled again
+    #[command(after_help = "Examples:\n  larder verify\n  larder verify --json")]
+    Verify(Output),
+
+    /// Print shell completions
+    #[command(after_help = "\
+Examples:
+  source <(larder completions bash)
+  larder completions fish > ~/.config/fish/completions/larder.fish")]
+    Completions {
+        /// The shell to write them for
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Cli {
+    pub(crate) fn from_args(
+        args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+    ) -> Result<Self, clap::Error> {
+        // Templates set variables to nothing when they mean unset.
+        let skip_if_empty = |arg: clap::Arg| match arg.get_env().and_then(std::env::var_os) {
+            Some(value) if value.is_empty() => arg.env(None),
+            _ => arg,
+        };
+        let command = Self::command()
+            .mut_args(skip_if_empty)
+            .mut_subcommand("serve", |serve| serve.mut_args(skip_if_empty));
+        Self::from_arg_matches(&command.try_get_matches_from(args)?)
+    }
+
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        let configure = |serve: Option<ServeFlags>| {
+            let serving = serve.is_some();
+            let config = Config::load(&self.flags, serve.unwrap_or_default())?;
+            logging::init(config.log_level, config.log_format, serving);
+            anyhow::Ok(config)
+        };
+        match self.command {
+            Command::Serve(flags) => {
+                let config = configure(Some(flags))?;
+                // Threads cost memory, and a big node has many cores.
+                block_on(Builder::new_multi_thread().worker_threads(2), server::prepare(config)?)
+            }
+            Command::Warm(args) => block_on(
+                &mut Builder::new_current_thread(),
+                warm::prepare(args, &configure(None)?)?,
+            ),
+            Command::List(output) => list::run(&configure(None)?.store()?, output),
+            Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),
+            Command::Unpin(args) => remove::unpin(&configure(None)?.store()?, &args),
+            Command::Prune(args) => upkeep::prune(&configure(None)?.store()?, &args),
+            Command::Verify(output) => upkeep::verify(&configure(None)?.store()?, output),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "larder", &mut script);
+                std::io::stdout().write_all(&script)?;
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+fn block_on(
+    builder: &mut Builder,
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    const SIGXFSZ: i32 = 25;
+    let runtime = builder.enable_all().max_blocking_threads(32).build()?;
+    let result = runtime.block_on(async {
+        // Caught, it makes a file size limit a failed write instead of the end of the process.
+        let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;
+        work.await
+    });
+    // Abandoned pulls get a moment to remove their files, and a hung name lookup no more.
+    runtime.shutdown_timeout(Duration::from_millis(500));
+    result
+}

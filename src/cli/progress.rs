@@ -1,0 +1,52 @@
+//! A bar for each download. Nothing is drawn unless stderr is a terminal.
+
+use std::collections::HashMap;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use larder_fetcher::{Event, Source};
+use parking_lot::Mutex;
+
+#[derive(Default)]
+pub(super) struct Progress {
+    screen: MultiProgress,
+    bars: Mutex<HashMap<Source, ProgressBar>>,
+}
+
+impl Progress {
+    pub(super) fn observe(&self, source: &Source, event: Event) {
+        if self.screen.is_hidden() {
+            return;
+        }
+        let mut bars = self.bars.lock();
+        match event {
+            Event::Downloading { size, .. } => {
+                let bar =
+                    bars.entry(source.clone()).or_insert_with(|| self.screen.add(bar(source)));
+                bar.reset();
+                match size {
+                    Some(size) => bar.set_length(size),
+                    None => bar.unset_length(),
+                }
+            }
+            Event::Received { bytes, .. } => {
+                bars.get(source).into_iter().for_each(|bar| bar.inc(bytes))
+            }
+            Event::Finished { .. } => {
+                bars.remove(source).iter().for_each(ProgressBar::finish_and_clear)
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes the bars off the screen while `print` runs.
+    pub(super) fn above<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.screen.suspend(print)
+    }
+}
+
+fn bar(source: &Source) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("[{bar:20}] {bytes:>10} / {total_bytes:<10} {wide_msg}");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+    ProgressBar::no_length().with_style(style).with_message(source.to_string())
+}

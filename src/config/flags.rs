@@ -1,0 +1,99 @@
+//! Settings given as flags or as `LARDER_*` variables.
+
+use std::path::PathBuf;
+
+use clap::{Args, builder::BoolishValueParser};
+
+use super::values::{Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span};
+use crate::logging;
+
+#[derive(Args)]
+#[command(next_help_heading = "Settings")]
+pub(crate) struct Flags {
+    /// Configuration file, in YAML or JSON
+    #[arg(long, short, global = true, env = "LARDER_CONFIG", value_name = "FILE")]
+    pub(super) config: Option<PathBuf>,
+
+    /// Where modules are kept [default: ~/.cache/larder]
+    #[arg(long, global = true, env = "LARDER_CACHE_DIR", value_name = "DIR")]
+    pub(super) cache_dir: Option<PathBuf>,
+
+    /// Evict modules past this size [default: 1GiB]
+    #[arg(long, global = true, env = "LARDER_MAX_CACHE_SIZE", value_name = "SIZE")]
+    pub(super) max_cache_size: Option<Size>,
+
+    /// Refuse larger modules [default: 256MiB]
+    #[arg(long, global = true, env = "LARDER_MAX_MODULE_SIZE", value_name = "SIZE")]
+    pub(super) max_module_size: Option<Size>,
+
+    /// Drop modules unused for this long [default: never]
+    #[arg(long, global = true, env = "LARDER_EXPIRY", value_name = "DURATION")]
+    pub(super) expiry: Option<Expiry>,
+
+    /// Never ask a source
+    #[arg(long, global = true, env = "LARDER_OFFLINE", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub(super) offline: Option<bool>,
+
+    /// Under Always, give the cached copy while its source fails [default: true]
+    #[arg(long, global = true, env = "LARDER_STALE_IF_ERROR", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub(super) stale_if_error: Option<bool>,
+
+    /// File of registry logins [default: where docker and podman keep theirs]
+    #[arg(long, global = true, env = "LARDER_DOCKER_CONFIG", value_name = "FILE")]
+    pub(super) docker_config: Option<PathBuf>,
+
+    /// Registries to reach without TLS
+    #[arg(
+        long,
+        global = true,
+        env = "LARDER_PLAIN_HTTP",
+        value_name = "HOST[:PORT]",
+        value_delimiter = ','
+    )]
+    pub(super) plain_http: Vec<RegistryHost>,
+
+    /// Networks never to connect to
+    #[arg(
+        long,
+        global = true,
+        env = "LARDER_DENY_NETWORKS",
+        value_name = "CIDR",
+        value_delimiter = ','
+    )]
+    pub(super) deny_networks: Option<Vec<Network>>,
+
+    /// How long a connection may take to open [default: 5s]
+    #[arg(long, global = true, env = "LARDER_CONNECT_TIMEOUT", value_name = "DURATION")]
+    pub(super) connect_timeout: Option<Span>,
+
+    /// How long a source may stay silent [default: 15s]
+    #[arg(long, global = true, env = "LARDER_SILENCE_TIMEOUT", value_name = "DURATION")]
+    pub(super) silence_timeout: Option<Span>,
+
+    /// off, error, warn, info, debug or trace [default: info for serve, else warn]
+    #[arg(long, global = true, env = "LARDER_LOG_LEVEL", value_name = "LEVEL")]
+    pub(super) log_level: Option<LogLevel>,
+
+    /// text or json [default: text]
+    #[arg(long, global = true, env = "LARDER_LOG_FORMAT", value_name = "FORMAT")]
+    pub(super) log_format: Option<logging::Format>,
+}
+
+#[derive(Args, Clone, Default)]
+pub(crate) struct ServeFlags {
+    /// Loopback address or unix:PATH for the API [default: 127.0.0.1:7870]
+    #[arg(long, env = "LARDER_LISTEN", value_name = "ADDRESS")]
+    pub(super) listen: Option<LocalAddress>,
+
+    /// A second address, for probes and metrics only
+    #[arg(long, env = "LARDER_PROBE_LISTEN", value_name = "ADDRESS")]
+    pub(super) probe_listen: Option<Address>,
+
+    /// How long work in flight may take after SIGTERM [default: 10s]
+    #[arg(long, env = "LARDER_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
+    pub(super) shutdown_timeout: Option<Span>,
+}

@@ -1,0 +1,165 @@
+//! The settings in force. A flag beats `LARDER_*`, which beats the file.
+
+mod file;
+mod flags;
+mod values;
+
+use std::{
+    fmt,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use larder_cache::{Limits, Store};
+use larder_credentials::{Authorities, DockerConfig};
+use larder_fetcher::{Fetcher, Observer, Options};
+use tracing::level_filters::LevelFilter;
+
+use self::file::{Settings, Text};
+pub(crate) use self::{
+    flags::{Flags, ServeFlags},
+    values::{Address, Span},
+};
+use crate::logging;
+
+pub(crate) struct Config {
+    pub(crate) cache_dir: PathBuf,
+    pub(crate) limits: Limits,
+    options: Options,
+    pub(crate) listen: Address,
+    pub(crate) probe_listen: Option<Address>,
+    pub(crate) shutdown_timeout: Duration,
+    pub(crate) log_level: Option<LevelFilter>,
+    pub(crate) log_format: logging::Format,
+}
+
+/// Wrong usage or configuration, which exits with status 2.
+#[derive(Debug)]
+pub(crate) struct Invalid(pub(crate) String);
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Invalid {}
+
+impl Config {
+    pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
+        let mut file = flags.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
+        let base = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+        let options = fetcher_options(flags, &mut file, base)?;
+
+        let mut limits = Limits::default();
+        set(
+            &mut limits.max_cache_size,
+            either(flags.max_cache_size, file.max_cache_size).map(|size| size.0),
+        );
+        set(
+            &mut limits.max_module_size,
+            either(flags.max_module_size, file.max_module_size).map(|size| size.0),
+        );
+        set(&mut limits.expiry, either(flags.expiry, file.expiry).map(|expiry| expiry.0));
+
+        let cache_dir = (flags.cache_dir.clone())
+            .or_else(|| anchored(base, file.cache_dir))
+            .or_else(|| Some(dirs::cache_dir()?.join("larder")))
+            .ok_or_else(|| Invalid("this user has no cache directory; set cacheDir".into()))?;
+        let anchor_socket = |address| match address {
+            Address::Unix(path) => Address::Unix(base.join(path)),
+            tcp => tcp,
+        };
+        let listen = serve
+            .listen
+            .map(|local| local.0)
+            .or(file.listen.map(|Text(local)| anchor_socket(local.0)));
+        Ok(Self {
+            cache_dir,
+            limits,
+            options,
+            listen: listen.unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into())),
+            probe_listen: serve
+                .probe_listen
+                .or(file.probe_listen.map(|Text(address)| anchor_socket(address))),
+            shutdown_timeout: either(serve.shutdown_timeout, file.shutdown_timeout)
+                .map_or(Duration::from_secs(10), |span| span.0),
+            log_level: either(flags.log_level, file.log_level).map(|level| level.0),
+            log_format: either(flags.log_format, file.log_format).unwrap_or_default(),
+        })
+    }
+
+    pub(crate) fn store(&self) -> Result<Store, larder_cache::Error> {
+        Store::open(&self.cache_dir, self.limits)
+    }
+
+    /// Also checks the `caFile`s, so that a wrong path shows now and not at some later pull.
+    pub(crate) fn fetcher(&self, observer: Observer) -> anyhow::Result<Fetcher> {
+        for (host, registry) in &self.options.registries {
+            let loaded = registry.ca_file.as_ref().map(Authorities::load).transpose();
+            loaded.map_err(|error| Invalid(format!("registries.{host:?}.caFile: {error}")))?;
+        }
+        let mut options = self.options.clone();
+        options.observer = Some(observer);
+        Ok(Fetcher::new(self.store()?, options))
+    }
+
+    pub(crate) fn docker_config(&self) -> &DockerConfig {
+        &self.options.docker_config
+    }
+}
+
+fn fetcher_options(flags: &Flags, file: &mut Settings, base: &Path) -> Result<Options, Invalid> {
+    let mut options = Options::default();
+    set(&mut options.offline, flags.offline.or(file.offline));
+    set(&mut options.stale_if_error, flags.stale_if_error.or(file.stale_if_error));
+    set(
+        &mut options.connect_timeout,
+        either(flags.connect_timeout, file.connect_timeout.take()).map(|span| span.0),
+    );
+    set(
+        &mut options.silence_timeout,
+        either(flags.silence_timeout, file.silence_timeout.take()).map(|span| span.0),
+    );
+
+    let in_file =
+        file.deny_networks.take().into_iter().flatten().map(|Text(network)| network).collect();
+    let networks: Vec<_> = flags.deny_networks.clone().unwrap_or(in_file);
+    options.deny_networks = networks.into_iter().map(|network| network.0).collect();
+
+    let in_file =
+        anchored(base, file.credentials.take().and_then(|credentials| credentials.docker_config));
+    options.docker_config = flags
+        .docker_config
+        .clone()
+        .or(in_file)
+        .map_or_else(DockerConfig::discover, DockerConfig::file);
+
+    for (host, entry) in file.take_registries()? {
+        let registry = options.registries.entry(host.0).or_default();
+        registry.plain_http = entry.plain_http.unwrap_or_default();
+        registry.ca_file = anchored(base, entry.ca_file);
+    }
+    for host in &flags.plain_http {
+        options.registries.entry(host.0.clone()).or_default().plain_http = true;
+    }
+    Ok(options)
+}
+
+fn either<T>(flag: Option<T>, file: Option<Text<T>>) -> Option<T> {
+    flag.or(file.map(|Text(value)| value))
+}
+
+fn set<T>(setting: &mut T, value: Option<T>) {
+    if let Some(value) = value {
+        *setting = value;
+    }
+}
+
+/// A path in the file is relative to the file, and no shell has expanded its `~`.
+fn anchored(base: &Path, path: Option<PathBuf>) -> Option<PathBuf> {
+    let path = path.filter(|path| !path.as_os_str().is_empty())?;
+    let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest)));
+    Some(in_home.unwrap_or_else(|| base.join(path)))
+}

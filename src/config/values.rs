@@ -1,0 +1,228 @@
+//! Values that are spelt the same in the file, the environment and flags.
+
+use std::{
+    fmt,
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    str::FromStr,
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use tracing::level_filters::LevelFilter;
+use url::Url;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Size(pub(crate) u64);
+
+impl FromStr for Size {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().parse::<bytesize::ByteSize>() {
+            Ok(size) if size.0 > 0 => Ok(Self(size.0)),
+            _ => Err("a size is above zero, and reads like 512Mi, 1GiB or a number of bytes"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Span(pub(crate) Duration);
+
+impl FromStr for Span {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+        // Lower case first, or `5M` would be five months.
+        match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
+            Ok(duration) if !duration.is_zero() => Ok(Self(duration.min(CENTURY))),
+            _ => Err("a duration is above zero, and reads like 30s, 15m, 24h or 7d"),
+        }
+    }
+}
+
+/// A duration, or `never`, which lets a flag undo the file.
+#[derive(Clone, Copy)]
+pub(crate) struct Expiry(pub(crate) Option<Duration>);
+
+impl FromStr for Expiry {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "never" | "null" => Ok(Self(None)),
+            _ => text.parse().map(|Span(duration)| Self(Some(duration))),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORM: &str =
+            "an address reads like 127.0.0.1:7870, [::1]:7870 or unix:/run/larder.sock";
+        let (host, rest) = text.trim().split_once(':').ok_or(FORM)?;
+        let at =
+            |ip: Ipv4Addr| rest.parse().map(|port| Self::Tcp((ip, port).into())).map_err(|_| FORM);
+        match host.to_ascii_lowercase().as_str() {
+            "unix" if !rest.is_empty() => {
+                Ok(Self::Unix(rest.strip_prefix("//").unwrap_or(rest).into()))
+            }
+            "localhost" => at(Ipv4Addr::LOCALHOST),
+            "" => at(Ipv4Addr::UNSPECIFIED),
+            _ => text.trim().parse().map(Self::Tcp).map_err(|_| FORM),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// An address that other machines cannot reach.
+#[derive(Clone)]
+pub(crate) struct LocalAddress(pub(crate) Address);
+
+impl FromStr for LocalAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse()? {
+            Address::Tcp(address) if !address.ip().is_loopback() => Err(
+                "listen must be a loopback address or unix:PATH, since whoever reaches it can pull with \
+                 this sidecar's credentials; use probeListen for probes and metrics",
+            ),
+            address => Ok(Self(address)),
+        }
+    }
+}
+
+/// `host[:port]` in lower case.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RegistryHost(pub(crate) String);
+
+impl FromStr for RegistryHost {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().trim_end_matches('/');
+        let url = Url::parse(&format!("https://{text}"))
+            .ok()
+            .filter(|_| !text.contains(['/', '@', '?', '#', '*']));
+        let url = url
+            .ok_or("a registry is named as host or host:port, with no scheme, path or wildcard")?;
+        let host = match url.host_str().unwrap_or_default() {
+            "index.docker.io" => "docker.io",
+            host => host,
+        };
+        let port = url.port().or(text.ends_with(":443").then_some(443));
+        Ok(Self(port.map_or_else(|| host.to_owned(), |port| format!("{host}:{port}"))))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Network(pub(crate) IpNet);
+
+impl FromStr for Network {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let single = || text.trim().parse::<std::net::IpAddr>().map(IpNet::from);
+        text.trim()
+            .parse()
+            .or_else(|_| single())
+            .map(Self)
+            .map_err(|_| "a network reads like 10.0.0.0/8 or fd00::/8")
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct LogLevel(pub(crate) LevelFilter);
+
+impl FromStr for LogLevel {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.trim()
+            .parse()
+            .map(Self)
+            .map_err(|_| "a log level is off, error, warn, info, debug or trace")
+    }
+}
+
+/// What a module must fit besides being valid.
+#[derive(Clone, Copy)]
+pub(crate) struct Host;
+
+impl FromStr for Host {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_none = text.trim().eq_ignore_ascii_case("none");
+        is_none
+            .then_some(Self)
+            .ok_or("host must be none: this version does not check a module against a proxy")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for (text, bytes) in [
+            ("512Mi", 512 << 20),
+            ("1GiB", 1 << 30),
+            (" 1 gib ", 1 << 30),
+            ("1.5Ki", 1536),
+            ("2MB", 2_000_000),
+            ("4096", 4096),
+        ] {
+            assert_eq!(text.parse::<Size>().unwrap().0, bytes, "{text}");
+        }
+        for text in ["", "0", "-1", "1,5Gi", "lots", "1GiB extra"] {
+            assert!(text.parse::<Size>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations() {
+        for (text, seconds) in
+            [("30s", 30), ("24H", 86_400), ("5M", 300), ("1h30m", 5400), (" 7d ", 604_800)]
+        {
+            assert_eq!(text.parse::<Span>().unwrap().0.as_secs(), seconds, "{text}");
+        }
+        for text in ["", "30", "0s", "-1s", "soon"] {
+            assert!(text.parse::<Span>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_local_addresses_serve_the_api() {
+        for (text, shown) in [
+            ("LOCALHOST:1", "127.0.0.1:1"),
+            ("[::1]:2", "[::1]:2"),
+            ("unix:///a", "unix:/a"),
+            ("unix:a", "unix:a"),
+        ] {
+            assert_eq!(text.parse::<LocalAddress>().unwrap().0.to_string(), shown);
+        }
+        for text in ["0.0.0.0:1", ":1", "[::]:1", "192.0.2.1:1", "7870", "unix:", "example.com:1"] {
+            assert!(text.parse::<LocalAddress>().is_err(), "{text}");
+        }
+    }
+}

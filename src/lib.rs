@@ -1,0 +1,35 @@
+//! The `larder` program: configuration, command line and HTTP API.
+//!
+//! To use its parts as a library, see the crates `larder-fetcher`,
+//! `larder-cache` and `larder-credentials`.
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod cli;
+mod config;
+mod logging;
+mod metrics;
+mod server;
+mod wire;
+
+use std::{ffi::OsString, io, process::ExitCode};
+
+/// Runs the command line `args`, whose first item is the program's name.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
+    let result = match cli::Cli::from_args(args) {
+        Ok(cli) => cli.run(),
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { 2 } else { 0 });
+        }
+    };
+    result.unwrap_or_else(|error| {
+        // `larder list | head` is no failure worth a message.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        {
+            cli::complain(format_args!("error: {error:#}"));
+        }
+        ExitCode::from(if error.is::<config::Invalid>() { 2 } else { 1 })
+    })
+}

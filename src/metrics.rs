@@ -1,0 +1,108 @@
+//! Prometheus metrics. Labels come from fixed sets, never from a request.
+
+use std::{fmt, sync::atomic::AtomicU64, time::Duration};
+
+use larder_cache::Store;
+use larder_fetcher::{Event, Outcome};
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+
+type Counters = Family<[(&'static str, &'static str); 1], Counter>;
+
+pub(crate) struct Metrics {
+    /// Locked so that two scrapes do not both add the same evictions.
+    registry: Mutex<Registry>,
+    lookups: Counters,
+    pulls: Counters,
+    pull_duration: Histogram,
+    pulled_bytes: Counter,
+    cache_bytes: Gauge<u64, AtomicU64>,
+    cache_modules: Gauge<u64, AtomicU64>,
+    evictions: Counter,
+    startup: Gauge<f64, AtomicU64>,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("larder");
+        let r = &mut registry;
+        let buckets = exponential_buckets(0.005, 2.0, 15);
+        let metrics = Self {
+            lookups: add(r, "lookups", "Lookups by URL", Family::default()),
+            pulls: add(r, "pulls", "Times that a source was asked", Family::default()),
+            pull_duration: add(
+                r,
+                "pull_duration_seconds",
+                "How long pulls took",
+                Histogram::new(buckets),
+            ),
+            pulled_bytes: add(
+                r,
+                "pulled_bytes",
+                "Bytes of layers and files downloaded",
+                Counter::default(),
+            ),
+            cache_bytes: add(r, "cache_bytes", "Bytes of all cached modules", Gauge::default()),
+            cache_modules: add(r, "cache_modules", "Cached modules", Gauge::default()),
+            evictions: add(r, "evictions", "Modules that this process evicted", Counter::default()),
+            startup: add(r, "startup_seconds", "Time from start until ready", Gauge::default()),
+            registry: Mutex::new(registry),
+        };
+        // A series that starts at zero lets `rate` see its first event.
+        for outcome in ["hit", "pulled", "revalidated", "stale", "error"] {
+            drop(metrics.lookups.get_or_create(&[("outcome", outcome)]));
+        }
+        for result in ["pulled", "revalidated", "unavailable"] {
+            drop(metrics.pulls.get_or_create(&[("result", result)]));
+        }
+        metrics
+    }
+
+    pub(crate) fn started(&self, took: Duration) {
+        self.startup.set(took.as_secs_f64());
+    }
+
+    pub(crate) fn looked_up(&self, outcome: Option<Outcome>) {
+        self.lookups.get_or_create(&[("outcome", outcome.map_or("error", Outcome::as_str))]).inc();
+    }
+
+    pub(crate) fn observe(&self, event: Event) {
+        match event {
+            Event::Received { bytes, .. } => drop(self.pulled_bytes.inc_by(bytes)),
+            Event::Finished { result, elapsed, .. } => {
+                let result = result.map_or_else(|code| code.as_str(), Outcome::as_str);
+                self.pulls.get_or_create(&[("result", result)]).inc();
+                self.pull_duration.observe(elapsed.as_secs_f64());
+            }
+            _ => {}
+        }
+    }
+
+    /// Measures the directory, which other processes change too. This blocks.
+    pub(crate) fn render(&self, store: &Store) -> Result<String, fmt::Error> {
+        let registry = self.registry.lock();
+        match store.usage() {
+            Ok(usage) => {
+                self.cache_bytes.set(usage.bytes);
+                self.cache_modules.set(usage.modules);
+            }
+            Err(error) => tracing::warn!(%error, "cannot measure the cache"),
+        }
+        self.evictions.inc_by(store.evictions().saturating_sub(self.evictions.get()));
+        let mut rendered = String::new();
+        text::encode(&mut rendered, &registry).map(|()| rendered)
+    }
+}

@@ -1,0 +1,92 @@
+//! Keeps web pages from using the API through a browser on this machine.
+
+use std::net::Ipv4Addr;
+
+use axum::{
+    extract::Request,
+    http::{
+        HeaderMap, StatusCode,
+        header::{HOST, ORIGIN},
+        uri::Authority,
+    },
+};
+use larder_fetcher::Code;
+
+use crate::wire::Problem;
+
+pub(super) async fn refuse_web_pages(request: Request) -> Result<Request, Problem> {
+    match objection(request.headers()) {
+        Some(detail) => {
+            Err(Problem::with_status(StatusCode::FORBIDDEN, Code::AccessDenied, detail))
+        }
+        None => Ok(request),
+    }
+}
+
+fn objection(headers: &HeaderMap) -> Option<&'static str> {
+    let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
+    let host = header(HOST.as_str()).unwrap_or_default();
+    let foreign_site =
+        header("sec-fetch-site").is_some_and(|site| !matches!(site, "none" | "same-origin"));
+    let foreign_origin =
+        header(ORIGIN.as_str()).is_some_and(|origin| origin.strip_prefix("http://") != Some(host));
+    if foreign_site || foreign_origin {
+        return Some("requests that a web page makes are refused");
+    }
+    // A page can have its own name resolve to loopback, but only a name with a dot is anyone's to own.
+    let is_address = |authority: Authority| {
+        authority.host().starts_with('[') || authority.host().parse::<Ipv4Addr>().is_ok()
+    };
+    (host.contains('.') && !host.parse().is_ok_and(is_address))
+        .then_some("a Host that is a name with a dot is refused; use an address, localhost or a name such as larder")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn passes(headers: &[(&'static str, &str)]) -> bool {
+        let pairs =
+            headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        objection(&pairs.collect()).is_none()
+    }
+
+    #[test]
+    fn hosts() {
+        for host in [
+            "127.0.0.1:7870",
+            "127.0.0.1",
+            "[::1]:7870",
+            "[::ffff:127.0.0.1]",
+            "localhost:7870",
+            "larder",
+            "",
+        ] {
+            assert!(passes(&[("host", host)]), "{host}");
+        }
+        for host in
+            ["evil.example", "evil.example:7870", "127.0.0.1.evil.example", "localhost.", "a.b c"]
+        {
+            assert!(!passes(&[("host", host)]), "{host}");
+        }
+    }
+
+    #[test]
+    fn marks_that_browsers_add() {
+        for (name, value, expected) in [
+            ("sec-fetch-site", "none", true),
+            ("sec-fetch-site", "same-origin", true),
+            ("sec-fetch-site", "same-site", false),
+            ("sec-fetch-site", "cross-site", false),
+            ("origin", "http://localhost:7870", true),
+            ("origin", "http://localhost:3000", false),
+            ("origin", "null", false),
+        ] {
+            assert_eq!(
+                passes(&[("host", "localhost:7870"), (name, value)]),
+                expected,
+                "{name}: {value}"
+            );
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Accepts connections on TCP or a Unix socket, and drains them at the end.
+
+use std::{
+    fs, io,
+    net::TcpListener,
+    os::unix::{
+        fs::FileTypeExt,
+        net::{UnixListener, UnixStream},
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context;
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulShutdown,
+    service::TowerToHyperService,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::{Semaphore, oneshot},
+    task::JoinHandle,
+};
+
+use crate::config::Address;
+
+pub(super) struct Listener {
+    address: Address,
+    socket: Socket,
+}
+
+enum Socket {
+    Tcp(TcpListener),
+    Unix(UnixListener, SocketFile),
+}
+
+impl Listener {
+    pub(super) fn bind(wanted: &Address) -> anyhow::Result<Self> {
+        let bind = || match wanted {
+            Address::Tcp(address) => {
+                let socket = TcpListener::bind(address)?;
+                socket.set_nonblocking(true)?;
+                io::Result::Ok(Self {
+                    address: Address::Tcp(socket.local_addr()?),
+                    socket: Socket::Tcp(socket),
+                })
+            }
+            Address::Unix(path) => {
+                remove_dead_socket(path)?;
+                path.parent().map(fs::create_dir_all).transpose()?;
+                let socket = UnixListener::bind(path)?;
+                socket.set_nonblocking(true)?;
+                Ok(Self {
+                    address: wanted.clone(),
+                    socket: Socket::Unix(socket, SocketFile(path.clone())),
+                })
+            }
+        };
+        bind().with_context(|| format!("cannot listen on {wanted}"))
+    }
+
+    /// With the port that the system chose, if it was 0.
+    pub(super) fn address(&self) -> Address {
+        self.address.clone()
+    }
+
+    pub(super) fn serve(self, router: Router) -> io::Result<Server> {
+        let (stop, stopped) = oneshot::channel();
+        let task = match self.socket {
+            Socket::Tcp(socket) => tokio::spawn(accept_all(
+                tokio::net::TcpListener::from_std(socket)?,
+                router,
+                stopped,
+            )),
+            Socket::Unix(socket, file) => tokio::spawn(accept_all(
+                (tokio::net::UnixListener::from_std(socket)?, file),
+                router,
+                stopped,
+            )),
+        };
+        Ok(Server { stop, task })
+    }
+}
+
+/// Stops accepting when dropped.
+pub(super) struct Server {
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<()>,
+}
+
+impl Server {
+    /// Stops accepting, and waits for the answers that are under way.
+    pub(super) async fn drain(self) {
+        drop(self.stop);
+        let _ = self.task.await;
+    }
+}
+
+async fn accept_all(listener: impl Accept, router: Router, mut stopped: oneshot::Receiver<()>) {
+    let connections = GracefulShutdown::new();
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_BUFFER);
+    loop {
+        let (place, accepted) = tokio::select! {
+            next = async { (room.clone().acquire_owned().await, listener.accept().await) } => next,
+            _ = &mut stopped => break,
+        };
+        match accepted {
+            Ok(stream) => {
+                let connection = http.serve_connection(
+                    TokioIo::new(stream),
+                    TowerToHyperService::new(router.clone()),
+                );
+                let connection = connections.watch(connection);
+                tokio::spawn(async move {
+                    if let Err(error) = connection.await {
+                        tracing::trace!(%error, "a connection ended early");
+                    }
+                    drop(place);
+                });
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+    drop(listener);
+    connections.shutdown().await;
+}
+
+trait Accept: Send + Sync + 'static {
+    type Stream: AsyncRead + AsyncWrite + Unpin + Send;
+
+    fn accept(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+}
+
+impl Accept for tokio::net::TcpListener {
+    type Stream = tokio::net::TcpStream;
+
+    async fn accept(&self) -> io::Result<Self::Stream> {
+        let (stream, _) = self.accept().await?;
+        stream.set_nodelay(true).map(|()| stream)
+    }
+}
+
+impl Accept for (tokio::net::UnixListener, SocketFile) {
+    type Stream = tokio::net::UnixStream;
+
+    async fn accept(&self) -> io::Result<Self::Stream> {
+        Ok(self.0.accept().await?.0)
+    }
+}
+
+struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+/// A killed process leaves its socket behind. A live one, or any other file, is left alone.
+fn remove_dead_socket(path: &Path) -> io::Result<()> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
+    if is_socket
+        && UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+/// Further connections wait in the system's backlog.
+const MAX_CONNECTIONS: usize = 512;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Bounds a request's head, and what is queued for a slow reader.
+const MAX_BUFFER: usize = 64 << 10;

@@ -1,0 +1,142 @@
+use std::{
+    fmt::Display,
+    sync::{Arc, atomic::Ordering},
+};
+
+use axum::{
+    Json, Router,
+    extract::{Path, RawQuery, State, rejection::PathRejection},
+    http::{HeaderMap, StatusCode, header},
+    middleware,
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use larder_cache::Digest;
+use larder_fetcher::{Answer, Code, Source};
+
+use super::{Sidecar, browser, module_bytes, query};
+use crate::wire::{Listed, Lookup, Problem};
+
+type Shared = State<Arc<Sidecar>>;
+
+pub(super) fn api(sidecar: Arc<Sidecar>) -> Router {
+    let routes = Router::new()
+        .route("/v1/lookup", get(lookup))
+        .route("/v1/module", get(module_by_url))
+        .route("/v1/modules", get(list))
+        .route("/v1/modules/{digest}", get(module_by_digest));
+    with_probes(routes, sidecar).layer(middleware::map_request(browser::refuse_web_pages))
+}
+
+pub(super) fn probes(sidecar: Arc<Sidecar>) -> Router {
+    with_probes(Router::new(), sidecar)
+}
+
+fn with_probes(routes: Router<Arc<Sidecar>>, sidecar: Arc<Sidecar>) -> Router {
+    routes
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(metrics))
+        .fallback(async || Problem::new(Code::NotFound, "there is no such route on this listener"))
+        .method_not_allowed_fallback(async || {
+            Problem::with_status(
+                StatusCode::METHOD_NOT_ALLOWED,
+                Code::InvalidRequest,
+                "use GET or HEAD",
+            )
+        })
+        .with_state(sidecar)
+}
+
+async fn lookup(
+    State(sidecar): Shared,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Lookup>, Problem> {
+    let (source, answer) = fetch(&sidecar, query).await?;
+    Ok(Json(Lookup::new(&source, &answer)))
+}
+
+async fn module_by_url(
+    State(sidecar): Shared,
+    RawQuery(query): RawQuery,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    let (_, answer) = fetch(&sidecar, query).await?;
+    module_bytes::respond(answer.module, &headers, "no-cache").await
+}
+
+async fn module_by_digest(
+    State(sidecar): Shared,
+    digest: Result<Path<Digest>, PathRejection>,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    let Path(digest) = digest.map_err(|_| {
+        Problem::new(Code::InvalidRequest, "a module is named as sha256: and 64 hex digits")
+    })?;
+    module_bytes::respond(
+        sidecar.fetcher.module(digest).await?,
+        &headers,
+        "max-age=31536000, immutable",
+    )
+    .await
+}
+
+async fn list(State(sidecar): Shared) -> Result<Json<Vec<Listed>>, Problem> {
+    blocking(move || {
+        sidecar.fetcher.store().list().map(|all| Json(all.iter().map(Listed::from).collect()))
+    })
+    .await
+}
+
+async fn readiness(State(sidecar): Shared) -> Result<&'static str, Problem> {
+    if sidecar.stopping.load(Ordering::Relaxed) {
+        return Err(Problem::new(Code::Unavailable, "the sidecar is shutting down"));
+    }
+    Ok("ready\n")
+}
+
+async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
+    let text = blocking(move || sidecar.metrics.render(sidecar.fetcher.store())).await?;
+    Ok((
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        text,
+    )
+        .into_response())
+}
+
+async fn fetch(sidecar: &Sidecar, query: Option<String>) -> Result<(Source, Answer), Problem> {
+    let result = async {
+        let request = query::parse(&query.unwrap_or_default())?;
+        match sidecar.fetcher.fetch(&request).await {
+            Ok(answer) => Ok((request.source, answer)),
+            Err(error) => Err(Problem::from(error).about(request.source)),
+        }
+    };
+    let result = result.await;
+    sidecar.metrics.looked_up(result.as_ref().ok().map(|(_, answer)| answer.outcome));
+    match &result {
+        Ok((url, answer)) => tracing::debug!(%url, outcome = %answer.outcome, "lookup"),
+        Err(problem) => tracing::debug!(url = problem.url, code = problem.code, "lookup failed"),
+    }
+    result
+}
+
+/// Reads from the cache off the runtime.
+pub(super) async fn blocking<T: Send + 'static, E: Display + Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, Problem> {
+    let failed = |error: &dyn Display| {
+        Problem::new(Code::Unavailable, format_args!("reading the cache: {error}"))
+    };
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| failed(&error))?
+        .map_err(|error| failed(&error))
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        (status, [(header::CONTENT_TYPE, "application/problem+json")], Json(self)).into_response()
+    }
+}

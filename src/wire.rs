@@ -1,0 +1,140 @@
+//! The JSON shapes that the HTTP API and `--json` share. Scripts depend on them.
+
+use std::fmt::Display;
+
+use axum::http::StatusCode;
+use larder_cache::{Digest, Listing, Module};
+use larder_fetcher::{Answer, Code, Error, Source};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub(crate) struct Lookup {
+    url: String,
+    outcome: &'static str,
+    #[serde(flatten)]
+    module: ModuleFile,
+    #[serde(flatten)]
+    digests: Digests,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<String>,
+}
+
+impl Lookup {
+    pub(crate) fn new(source: &Source, answer: &Answer) -> Self {
+        Self {
+            url: source.to_string(),
+            outcome: answer.outcome.as_str(),
+            module: (&answer.module).into(),
+            digests: Digests { manifest_digest: answer.manifest, index_digest: answer.index },
+            warning: answer.failure.as_ref().map(Error::to_string),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct ModuleFile {
+    sha256: String,
+    size: u64,
+    path: String,
+    href: String,
+}
+
+impl From<&Module> for ModuleFile {
+    fn from(module: &Module) -> Self {
+        Self {
+            sha256: module.digest.hex(),
+            size: module.size,
+            path: module.path.to_string_lossy().into_owned(),
+            href: format!("/v1/modules/{}", module.digest),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Digests {
+    manifest_digest: Option<Digest>,
+    index_digest: Option<Digest>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Listed {
+    #[serde(flatten)]
+    module: ModuleFile,
+    pinned: bool,
+    last_used: String,
+    sources: Vec<ListedSource>,
+}
+
+#[derive(Serialize)]
+struct ListedSource {
+    url: String,
+    #[serde(flatten)]
+    digests: Digests,
+}
+
+impl From<&Listing> for Listed {
+    fn from(listing: &Listing) -> Self {
+        let sources = listing.entries.iter().map(|entry| ListedSource {
+            url: entry.label.clone(),
+            digests: Digests { manifest_digest: entry.manifest, index_digest: entry.index },
+        });
+        // The formatter panics outside of the years 1970 to 9999.
+        let epoch = std::time::UNIX_EPOCH;
+        let last_used =
+            listing.last_used.clamp(epoch, epoch + std::time::Duration::from_secs(253_402_300_799));
+        Self {
+            module: (&listing.module).into(),
+            pinned: listing.pinned,
+            last_used: humantime::format_rfc3339_seconds(last_used).to_string(),
+            sources: sources.collect(),
+        }
+    }
+}
+
+/// An error, as RFC 9457 shapes it.
+#[derive(Serialize)]
+pub(crate) struct Problem {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) url: Option<String>,
+    title: &'static str,
+    pub(crate) status: u16,
+    pub(crate) code: &'static str,
+    pub(crate) detail: String,
+}
+
+impl Problem {
+    pub(crate) fn new(code: Code, detail: impl Display) -> Self {
+        let status = match code {
+            Code::InvalidRequest => StatusCode::BAD_REQUEST,
+            Code::ForbiddenSource | Code::AccessDenied => StatusCode::FORBIDDEN,
+            Code::NotFound | Code::NotCached => StatusCode::NOT_FOUND,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Code::CacheFull => StatusCode::INSUFFICIENT_STORAGE,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
+        };
+        Self::with_status(status, code, detail)
+    }
+
+    pub(crate) fn with_status(status: StatusCode, code: Code, detail: impl Display) -> Self {
+        let title = status.canonical_reason().unwrap_or_default();
+        Self {
+            url: None,
+            title,
+            status: status.as_u16(),
+            code: code.as_str(),
+            detail: detail.to_string(),
+        }
+    }
+
+    pub(crate) fn about(self, url: impl Display) -> Self {
+        Self { url: Some(url.to_string()), ..self }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        Self::new(error.code(), error)
+    }
+}
