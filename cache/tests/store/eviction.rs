@@ -1,0 +1,117 @@
+use std::time::Duration;
+
+use larder_cache::{Error, Module, Name};
+use larder_testkit::wasm::padded;
+
+use crate::{Fixture, get, put};
+
+fn module(name: &str) -> Vec<u8> {
+    padded(name, 1000)
+}
+
+/// A cache that `a`, `b` and `c` fill, each last used this many seconds ago.
+fn full(ages: [u64; 3]) -> (Fixture, [Module; 3]) {
+    let fixture = Fixture::new(|limits| limits.max_cache_size = 3 * module("a").len() as u64);
+    let modules = ["a", "b", "c"].map(|name| fixture.put(name, &module(name)).unwrap());
+    modules.iter().zip(ages).for_each(|(module, age)| fixture.age(module, age));
+    (fixture, modules)
+}
+
+#[test]
+fn the_least_recently_used_goes_with_all_its_files() {
+    let (fixture, _) = full([200, 300, 100]);
+    fixture.put("d", &module("d")).unwrap();
+    assert_eq!(fixture.labels(), ["a", "c", "d"]);
+    assert_eq!(fixture.store.evictions(), 1);
+    assert_eq!(
+        ["modules", "records", "aliases", "leases"].map(|shelf| fixture.files_in(shelf).len()),
+        [3; 4]
+    );
+}
+
+#[test]
+fn pins_and_lookups_in_another_process_protect() {
+    let (fixture, [a, ..]) = full([300, 200, 100]);
+    fixture.reopen().pin(&a).unwrap();
+    get(&fixture.reopen(), "b").unwrap();
+    fixture.put("d", &module("d")).unwrap();
+    assert_eq!(fixture.labels(), ["a", "b", "d"]);
+
+    assert!(matches!(fixture.put("e", &module("e")), Err(Error::Full { .. })));
+    assert!(fixture.store.unpin(&a.digest).unwrap());
+    fixture.put("e", &module("e")).unwrap();
+    assert_eq!(fixture.labels(), ["b", "d", "e"]);
+}
+
+#[test]
+fn a_module_that_cannot_fit_evicts_nothing() {
+    let (fixture, _) = full([300, 30, 30]);
+    assert!(matches!(fixture.put("big", &padded("big", 2000)), Err(Error::Full { .. })));
+    assert_eq!(fixture.labels(), ["a", "b", "c"]);
+    assert!(fixture.files_in("tmp").is_empty());
+}
+
+#[test]
+fn a_second_name_takes_no_room_and_keeps_the_module_when_the_first_goes() {
+    let (fixture, _) = full([0, 0, 0]);
+    fixture.put("twin", &module("a")).unwrap();
+    let forget =
+        |name| fixture.store.forget(&fixture.store.entry(&Name::new(name)).unwrap()).unwrap();
+    assert!(!forget("a"));
+    assert_eq!(get(&fixture.store, "twin"), Some(module("a")));
+    assert!(forget("twin"));
+    fixture.put("d", &module("d")).unwrap();
+    assert_eq!(fixture.labels(), ["b", "c", "d"]);
+}
+
+#[test]
+fn expiry_and_pruning_spare_what_is_pinned_or_in_use() {
+    let fixture = Fixture::new(|limits| limits.expiry = Some(Duration::from_secs(1000)));
+    for (name, age) in [("expired", 2000), ("idle", 500), ("leased", 30), ("pinned", 2000)] {
+        let module = fixture.put(name, &module(name)).unwrap();
+        fixture.age(&module, age);
+        (name == "pinned").then(|| fixture.store.pin(&module).unwrap());
+    }
+    assert_eq!(fixture.store.sweep().unwrap().len(), 1);
+    assert_eq!(fixture.labels(), ["idle", "leased", "pinned"]);
+    fixture.store.prune(Some(Duration::ZERO)).unwrap();
+    assert_eq!(fixture.labels(), ["leased", "pinned"]);
+}
+
+#[test]
+fn a_clock_set_back_does_not_lease_everything() {
+    let (fixture, _) = full([0, 0, 0]);
+    for lease in fixture.files_in("leases") {
+        let tomorrow = std::time::SystemTime::now() + Duration::from_secs(86_400);
+        std::fs::File::open(lease).unwrap().set_modified(tomorrow).unwrap();
+    }
+    fixture.put("d", &module("d")).unwrap();
+    assert_eq!(fixture.store.usage().unwrap().modules, 3);
+}
+
+#[test]
+fn racing_commits_never_exceed_the_limit() {
+    let fixture = Fixture::new(|limits| limits.max_cache_size = 3 * module("a").len() as u64);
+    let fixture = &fixture;
+    let stored = std::thread::scope(|scope| {
+        let racers = ["a", "b", "c", "d", "e", "f"]
+            .map(|name| scope.spawn(move || put(&fixture.reopen(), name, &module(name))));
+        racers.into_iter().filter_map(|racer| racer.join().unwrap().ok()).count()
+    });
+    assert_eq!((stored, fixture.store.usage().unwrap().modules), (3, 3));
+}
+
+#[test]
+fn a_path_handed_out_during_a_prune_stays() {
+    let fixture = Fixture::new(|_| {});
+    for _ in 0..100 {
+        let module = fixture.put("a", &module("a")).unwrap();
+        fixture.age(&module, 100);
+        let handed_out = std::thread::scope(|scope| {
+            scope.spawn(|| fixture.reopen().prune(Some(Duration::ZERO)).unwrap());
+            std::thread::sleep(Duration::from_micros(fastrand::u64(..300)));
+            fixture.reopen().module(&module.digest).unwrap()
+        });
+        assert_eq!(handed_out.is_some(), module.path.exists());
+    }
+}

@@ -1,0 +1,46 @@
+//! Format v1, spelt out. Every later release must pass this unchanged.
+
+use std::fs;
+
+use larder_cache::{Digest, Name};
+use larder_testkit::{digest, sha256};
+
+use crate::Fixture;
+
+#[test]
+fn a_v1_cache_opens_whole() {
+    let fixture = Fixture::new(|_| {});
+    let (url, scope, module) =
+        ("oci://registry.example/auth:v1", "oci://registry.example/auth", b"\0asm\x01\0\0\0");
+    let record = format!(
+        r#"{{"key":"{}","label":"{url}","module":"{}","manifests":["an index","a manifest"],
+            "etag":"\"e\"","lastModified":null,"version":"7"}}"#,
+        digest(url),
+        digest(module),
+    );
+    let alias = sha256(format!("{}@{}", digest(scope), digest("a manifest")));
+    for (path, contents) in [
+        (format!("modules/{}.wasm", sha256(module)), &module[..]),
+        (format!("records/{}.json", sha256(url)), record.as_bytes()),
+        (format!("aliases/{alias}.json"), record.as_bytes()),
+        (format!("pins/{}.pin", sha256(module)), b""),
+    ] {
+        let path = fixture.dir.path().join("v1").join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    let name = Name::new(url).scoped(scope);
+    let entry = fixture.store.entry(&name).unwrap();
+    assert_eq!(
+        (entry.index, entry.manifest),
+        (Some(Digest::of("an index")), Some(Digest::of("a manifest")))
+    );
+    assert_eq!((entry.etag.as_deref(), entry.version.as_deref()), (Some("\"e\""), Some("7")));
+    assert_eq!(
+        fixture.store.entry_by_digest(&name, &Digest::of("a manifest")),
+        Some(entry.clone())
+    );
+    assert_eq!(fixture.store.module(&entry.module).unwrap().unwrap().size, 8);
+    assert!(fixture.store.list().unwrap()[0].pinned);
+}

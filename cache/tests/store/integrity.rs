@@ -1,0 +1,138 @@
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use larder_cache::{Digest, Name, Provenance};
+use larder_testkit::{damage, sha256, wasm::plugin};
+
+use crate::{Fixture, get, put};
+
+#[test]
+fn a_module_is_a_world_readable_read_only_file_named_by_its_digest() {
+    let fixture = Fixture::new(|_| {});
+    let module = fixture.put("a", &plugin("a")).unwrap();
+    assert!(module.path.ends_with(format!("v1/modules/{}.wasm", sha256(plugin("a")))));
+    assert_eq!(fs::metadata(&module.path).unwrap().permissions().mode() & 0o777, 0o444);
+}
+
+#[test]
+fn damage_is_noticed_by_a_process_that_has_checked_the_file_and_by_a_new_one() {
+    let fixture = Fixture::new(|_| {});
+    for store in [fixture.store.clone(), fixture.reopen()] {
+        let module = fixture.put("a", &plugin("a")).unwrap();
+        damage(&module.path);
+        assert_eq!(get(&store, "a"), None);
+        assert!(!module.path.exists());
+        assert_eq!(store.entries_of_lost(&module.digest).unwrap()[0].label, "a");
+    }
+}
+
+#[test]
+fn committing_again_repairs_damage_that_nobody_has_noticed() {
+    let fixture = Fixture::new(|_| {});
+    damage(fixture.put("a", &plugin("a")).unwrap().path);
+    assert_eq!(fs::read(fixture.put("b", &plugin("a")).unwrap().path).unwrap(), plugin("a"));
+}
+
+#[test]
+fn verify_reports_and_drops_what_is_damaged() {
+    let fixture = Fixture::new(|_| {});
+    let [good, bad, _] =
+        ["good", "bad", "nameless"].map(|name| fixture.put(name, &plugin(name)).unwrap());
+    damage(&bad.path);
+    damage(
+        fixture.dir.path().join(format!("v1/records/{}.json", Name::new("nameless").key().hex())),
+    );
+    assert_eq!(get(&fixture.store, "nameless"), None);
+
+    let found = fixture.store.verify().unwrap();
+    assert!(found.intact.contains(&good));
+    assert_eq!((found.damaged, found.damaged_records), (vec![bad], 1));
+    let again = fixture.store.verify().unwrap();
+    assert_eq!((again.intact.len(), again.damaged.len(), again.damaged_records), (2, 0, 0));
+}
+
+#[test]
+fn changes_by_another_process_show_at_once() {
+    let fixture = Fixture::new(|_| {});
+    let other = fixture.reopen();
+    for label in ["v1", "v2", "v1"] {
+        put(&other, "a", &plugin(label)).unwrap();
+        assert_eq!(get(&fixture.store, "a"), Some(plugin(label)));
+    }
+    other.forget(&other.entry(&Name::new("a")).unwrap()).unwrap();
+    assert_eq!(get(&fixture.store, "a"), None);
+}
+
+#[test]
+fn a_deleted_directory_comes_back() {
+    let fixture = Fixture::new(|_| {});
+    fixture.put("a", &plugin("a")).unwrap();
+    fs::remove_dir_all(fixture.dir.path()).unwrap();
+    assert_eq!(get(&fixture.store, "a"), None);
+    fixture.put("a", &plugin("a")).unwrap();
+    assert_eq!(get(&fixture.store, "a"), Some(plugin("a")));
+}
+
+#[test]
+fn leftovers_go_and_live_work_and_foreign_files_stay() {
+    let fixture = Fixture::new(|_| {});
+    let (live, claim) = (
+        fixture.store.stage(&plugin("a")[..]).unwrap(),
+        fixture.store.try_claim(&Digest::of("live")).unwrap(),
+    );
+    let root = fixture.dir.path().join("v1");
+    let dead = [root.join("tmp/killed"), root.join(format!("claims/{}.lock", sha256("dead")))];
+    let foreign = root.join("modules/README");
+    dead.iter().chain([&foreign]).for_each(|path| fs::write(path, "x").unwrap());
+
+    fixture.reopen().prune(None).unwrap();
+    assert!(dead.iter().all(|path| !path.exists()) && foreign.exists());
+    assert!(fixture.reopen().try_claim(&Digest::of("live")).unwrap().is_none());
+    fixture.store.commit(live, &Name::new("a"), Provenance::default()).unwrap();
+    drop(claim);
+    assert!(fixture.files_in("claims").is_empty());
+}
+
+#[test]
+fn a_claim_has_one_holder_at_a_time() {
+    let (fixture, key, inside) =
+        (Fixture::new(|_| {}), Digest::of("key"), std::sync::Mutex::new(0));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                let store = fixture.reopen();
+                for _claim in (0..1000).filter_map(|_| store.try_claim(&key).unwrap()) {
+                    let mut alone = inside.try_lock().unwrap();
+                    std::thread::yield_now();
+                    *alone += 1;
+                }
+            });
+        }
+    });
+    assert!(inside.into_inner().unwrap() > 0);
+}
+
+#[test]
+fn digests_parse_in_every_spelling() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..200 {
+        let digest = Digest::of(rng.u64(..).to_le_bytes());
+        for text in [
+            digest.hex(),
+            digest.to_string(),
+            digest.to_string().to_uppercase(),
+            format!(" {digest}\r\n"),
+        ] {
+            assert_eq!(text.parse::<Digest>().unwrap(), digest);
+        }
+        let hex = digest.hex();
+        for text in [
+            hex[..rng.usize(..64)].to_owned(),
+            format!("{hex}0"),
+            format!("sha512:{hex}"),
+            format!("../{}", &hex[3..]),
+            format!("é{}", &hex[2..]),
+        ] {
+            assert!(text.parse::<Digest>().is_err(), "{text}");
+        }
+    }
+}

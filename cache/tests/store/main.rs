@@ -1,0 +1,56 @@
+//! The store, through its public API.
+
+mod eviction;
+mod format;
+mod integrity;
+mod model;
+mod validation;
+
+use larder_cache::{Error, Limits, Module, Name, Provenance, Store};
+use tempfile::TempDir;
+
+struct Fixture {
+    dir: TempDir,
+    store: Store,
+}
+
+impl Fixture {
+    fn new(adjust: impl FnOnce(&mut Limits)) -> Self {
+        let (dir, mut limits) = (TempDir::new().unwrap(), Limits::default());
+        adjust(&mut limits);
+        Self { store: Store::open(dir.path(), limits).unwrap(), dir }
+    }
+
+    /// Shares nothing but the directory, as another process would.
+    fn reopen(&self) -> Store {
+        Store::open(self.dir.path(), self.store.limits()).unwrap()
+    }
+
+    fn put(&self, name: &str, bytes: &[u8]) -> Result<Module, Error> {
+        put(&self.store, name, bytes)
+    }
+
+    fn age(&self, module: &Module, seconds: u64) {
+        larder_testkit::age(self.dir.path(), &module.digest.hex(), seconds);
+    }
+
+    fn labels(&self) -> Vec<String> {
+        let entries = self.store.list().unwrap().into_iter().flat_map(|listing| listing.entries);
+        let mut labels: Vec<_> = entries.map(|entry| entry.label).collect();
+        labels.sort();
+        labels
+    }
+
+    fn files_in(&self, shelf: &str) -> Vec<std::path::PathBuf> {
+        larder_testkit::files(&self.dir.path().join("v1").join(shelf))
+    }
+}
+
+fn put(store: &Store, name: &str, bytes: &[u8]) -> Result<Module, Error> {
+    store.commit(store.stage(bytes)?, &Name::new(name), Provenance::default())
+}
+
+fn get(store: &Store, name: &str) -> Option<Vec<u8>> {
+    let module = store.module(&store.entry(&Name::new(name))?.module).unwrap()?;
+    Some(std::fs::read(module.path).unwrap())
+}

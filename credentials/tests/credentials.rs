@@ -1,0 +1,165 @@
+//! Docker configs and certificates, as people really save them.
+
+use std::fs;
+
+use larder_credentials::{Authorities, Credential, DockerConfig, Keyring};
+use larder_testkit::certs::Identity;
+use secrecy::ExposeSecret;
+use serde_json::json;
+
+/// `ci:hunter:2`
+const AUTH: &str = "Y2k6aHVudGVyOjI=";
+
+fn matching_keys(keys: &[&str], registry: &str, repository: &str) -> Vec<String> {
+    let auths: serde_json::Map<_, _> =
+        keys.iter().map(|key| (key.to_string(), json!({"auth": AUTH}))).collect();
+    let keyring = Keyring::parse(&json!({"auths": auths}).to_string()).unwrap();
+    keyring.logins(registry, repository).iter().map(|login| login.key().to_owned()).collect()
+}
+
+fn password(config: &str) -> Result<String, String> {
+    let logins =
+        Keyring::parse(config).map_err(|error| error.to_string())?.logins("r.example", "a");
+    match logins.first().ok_or("no login")?.credential()? {
+        Credential::Password { username, password } => {
+            Ok(format!("{} {}", username.expose_secret(), password.expose_secret()))
+        }
+        other => Err(format!("{other:?}")),
+    }
+}
+
+#[test]
+fn keys_match_as_in_kubelet() {
+    for (key, registry, expected) in [
+        ("r.example", "r.example", true),
+        (" HTTPS://R.Example/v2/ ", "r.example", true),
+        ("http://r.example/v1", "r.example", true),
+        ("r.example:5000", "r.example:5000", true),
+        ("[::1]:5000", "[::1]:5000", true),
+        ("r.example", "r.example:5000", false),
+        ("r.example:5000", "r.example", false),
+        ("r.example", "r.example.evil", false),
+        ("r.example", "evilr.example", false),
+        ("*.example", "r.example", true),
+        ("*.example", "a.r.example", false),
+        ("eu-*-a*z.example", "eu-1-abz.example", true),
+        ("ab*ba.example", "aba.example", false),
+        ("r.example/team", "r.example", true),
+        ("r.example/v2/team/auth/", "r.example", true),
+        ("r.example/tea", "r.example", false),
+        ("r.example/team/auth/more", "r.example", false),
+        ("https://index.docker.io/v1/", "docker.io", true),
+        ("docker.io", "registry-1.docker.io", true),
+    ] {
+        assert_eq!(
+            matching_keys(&[key], registry, "team/auth").len() == 1,
+            expected,
+            "{key} for {registry}"
+        );
+    }
+}
+
+#[test]
+fn the_most_specific_key_comes_first() {
+    let keys = ["r.example/team/auth", "r.example/team", "r.example", "*.example", "*.*"];
+    assert_eq!(matching_keys(&keys, "r.example", "team/auth"), keys);
+}
+
+#[test]
+fn spellings_of_one_login() {
+    for config in [
+        format!(
+            r#"{{"auths": {{"r.example": {{"auth": "{AUTH}", "username": "old", "password": "old"}}}}}}"#
+        ),
+        format!(
+            "\u{feff}{{\r\n\"Auths\": {{\"r.example\": {{\"Auth\": \" Y2k6aHVu\\ndGVyOjI \"}}}}\r\n}}\r\n"
+        ),
+        format!(r#"{{"r.example": {{"auth": "{AUTH}", "email": "ci@r.example"}}}}"#),
+        format!(
+            r#"{{"auths": {{"bad.example": 7, "r.example": {{"auth": "{AUTH}", "identitytoken": ""}}}}}}"#
+        ),
+        r#"{"auths": {"r.example": {"auth": "", "username": "ci", "password": "hunter:2"}}}"#
+            .to_owned(),
+        r#"{"auths": {"r.example": {"auth": "Y2k6aHVudGVyOjIK"}}}"#.to_owned(),
+    ] {
+        assert_eq!(password(&config).as_deref(), Ok("ci hunter:2"), "{config}");
+    }
+}
+
+#[test]
+fn configs_without_logins_are_empty() {
+    for config in [
+        "",
+        "\r\n",
+        "{}",
+        r#"{"auths": null}"#,
+        r#"{"credsStore": "desktop", "proxies": {"default": {}}}"#,
+    ] {
+        assert_eq!(Keyring::parse(config).unwrap().keys().count(), 0, "{config}");
+    }
+}
+
+#[test]
+fn problems_are_named_and_quote_no_secret() {
+    for (config, problem) in [
+        (r#"{"auths": {"r.example": {"auth": "hunter2!"}}}"#, "not base64"),
+        (r#"{"auths": {"r.example": {"auth": "aHVudGVyMg=="}}}"#, "user:password"),
+        (r#"{"auths": {"r.example": "hunter2"}}"#, "not a JSON object"),
+        (r#"{"auths": {"r.example": {"password": ["hunter2"]}}}"#, "not a string"),
+        (r#"{"auths": "hunter2"}"#, "`auths`"),
+        (r#"{"auths": {"r.example": {"auth": hunter2}}}"#, "line 1 column"),
+    ] {
+        let message = password(config).unwrap_err();
+        assert!(message.contains(problem) && !message.contains("hunter"), "{message}");
+    }
+}
+
+#[test]
+fn no_mutant_of_a_config_prints_its_password() {
+    let config = r#"{"auths":{"r.example":{"username":"ci","password":"hunter2"},"b":{"identitytoken":"hunter2"}}}"#;
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..5000 {
+        let mut mutant = config.to_owned();
+        let at = rng.usize(..mutant.len());
+        mutant.replace_range(
+            at..at + rng.usize(..2),
+            rng.choice(["\"", "{", "}", ":", ",", "*", "/", "é", ""]).unwrap(),
+        );
+        let shown = format!(
+            "{:?}",
+            Keyring::parse(&mutant).map(|keyring| (keyring.logins("r.example", "a"), keyring))
+        );
+        assert!(!shown.contains("hunter2"), "{mutant}");
+    }
+}
+
+#[test]
+fn a_named_file_must_exist() {
+    let dir = tempfile::tempdir().unwrap();
+    let (_, errors) = DockerConfig::file(dir.path().join("gone.json")).load();
+    assert!(errors[0].to_string().contains("gone.json"));
+}
+
+#[test]
+fn certificates_load_however_they_were_pasted() {
+    let (dir, authority) = (tempfile::tempdir().unwrap(), Identity::authority());
+    let load = |text: &str| {
+        fs::write(dir.path().join("ca.crt"), text).unwrap();
+        Authorities::load(dir.path().join("ca.crt"))
+    };
+    let pem = authority.pem();
+    for text in [
+        pem.clone(),
+        format!("\u{feff}{}", pem.replace('\n', "\r\n")),
+        format!("# Ours\n  {}", pem.replace('\n', " \n  ")),
+    ] {
+        assert!(load(&text).unwrap().certificates().eq([&authority.certificate.der()[..]]));
+    }
+    assert!(
+        load(&authority.key.serialize_pem())
+            .unwrap_err()
+            .to_string()
+            .contains("no PEM certificate")
+    );
+    assert!(load(&pem[..100]).unwrap_err().to_string().contains("cut short"));
+}

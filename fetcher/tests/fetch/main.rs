@@ -1,0 +1,136 @@
+//! The fetcher against embedded servers.
+
+mod auth;
+mod faults;
+mod packaging;
+mod policies;
+mod sharing;
+mod sources;
+mod transport;
+mod web;
+
+use std::{fs, path::PathBuf};
+
+use larder_cache::{Limits, Store};
+use larder_credentials::DockerConfig;
+use larder_fetcher::{Answer, Code, Error, Fetcher, Options, Outcome, Policy, Request};
+use larder_testkit::{
+    PASSWORD, docker_config, files,
+    registry::{Auth, Registry},
+};
+use tempfile::TempDir;
+
+/// A fetcher with an empty cache, logged in to a registry of its own.
+struct Lab {
+    registry: Registry,
+    fetcher: Fetcher,
+    options: Options,
+    dir: TempDir,
+}
+
+const MAX_MODULE_SIZE: usize = 4 << 20;
+
+impl Lab {
+    fn new() -> Self {
+        Self::with(Registry::start(Auth::None), |_| {})
+    }
+
+    fn with(registry: Registry, adjust: impl FnOnce(&mut Options)) -> Self {
+        let dir = TempDir::new().unwrap();
+        let mut options = Options::default();
+        options.registries.entry(registry.host()).or_default().plain_http =
+            registry.url("").starts_with("http:");
+        options.docker_config = DockerConfig::file(dir.path().join("config.json"));
+        adjust(&mut options);
+        let lab = Self { registry, fetcher: fetcher(&dir, &options), options, dir };
+        lab.write("config.json", docker_config(&lab.registry.host(), PASSWORD));
+        lab
+    }
+
+    /// Keeps only what is on disk, as a new process would.
+    fn restart(&mut self) {
+        self.fetcher = fetcher(&self.dir, &self.options);
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.dir.path().join(name), contents).unwrap();
+        self.dir.path().join(name)
+    }
+
+    async fn fetch(&self, url: &str, adjust: impl FnOnce(&mut Request)) -> Result<Answer, Error> {
+        let mut request = Request::new(url.parse()?);
+        adjust(&mut request);
+        self.fetcher.fetch(&request).await
+    }
+
+    /// Fetches, and checks the outcome and the bytes on disk.
+    async fn expect(
+        &self,
+        url: &str,
+        adjust: impl FnOnce(&mut Request),
+        outcome: Outcome,
+        bytes: &[u8],
+    ) -> Answer {
+        let answer = self.fetch(url, adjust).await.unwrap_or_else(|error| panic!("{url}: {error}"));
+        assert_eq!(answer.outcome, outcome, "{url}");
+        assert!(fs::read(&answer.module.path).unwrap() == bytes, "{url}: other bytes");
+        answer
+    }
+
+    async fn pulls(&self, url: &str, bytes: &[u8]) -> Answer {
+        self.expect(url, |_| {}, Outcome::Pulled, bytes).await
+    }
+
+    /// Checks the code, the message, and that the cache is as it was. Returns the message.
+    async fn refuses(
+        &self,
+        url: &str,
+        adjust: impl FnOnce(&mut Request),
+        code: Code,
+        words: &[&str],
+    ) -> String {
+        let before = self.contents();
+        let error = self.fetch(url, adjust).await.expect_err(url);
+        assert_eq!(error.code(), code, "{url}: {error}");
+        assert!(
+            words.iter().all(|word| error.to_string().contains(word)),
+            "{url}: {error}\nlacks one of {words:?}"
+        );
+        assert!(self.contents() == before, "{url} changed the cache");
+        error.to_string()
+    }
+
+    fn contents(&self) -> Vec<(PathBuf, Vec<u8>)> {
+        let paths = files(&self.dir.path().join("cache"));
+        paths.into_iter().map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+    }
+
+    /// How many requests the registry got since the last call.
+    fn requests(&self) -> usize {
+        self.registry.take_requests().len()
+    }
+}
+
+fn fetcher(dir: &TempDir, options: &Options) -> Fetcher {
+    let mut limits = Limits::default();
+    limits.max_module_size = MAX_MODULE_SIZE as u64;
+    Fetcher::new(Store::open(dir.path().join("cache"), limits).unwrap(), options.clone())
+}
+
+fn plain(_: &mut Request) {}
+
+fn always(request: &mut Request) {
+    request.policy = Some(Policy::Always);
+}
+
+fn never(request: &mut Request) {
+    request.policy = Some(Policy::Never);
+}
+
+fn pinned(digest: impl ToString, policy: Policy) -> impl FnOnce(&mut Request) {
+    move |request| {
+        (request.pin, request.policy) = (Some(digest.to_string().parse().unwrap()), Some(policy))
+    }
+}
+
+const LOGIN_PAGE: &str = "\n<!DOCTYPE html>\n<html><body><form>Sign in</form></body></html>";

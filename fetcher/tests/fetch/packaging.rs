@@ -1,0 +1,261 @@
+use larder_testkit::{
+    archive::{gzip, tar, zstd},
+    registry::{TAR, WASM, descriptor, titled},
+    wasm::{padded, plugin, section, wat},
+};
+use serde_json::{Value, json};
+
+use crate::*;
+
+impl Lab {
+    /// Pushes layers, lowest first, under a name of their own.
+    fn image(&self, layers: &[Value]) -> String {
+        let name = format!("r{}:v1", &larder_testkit::sha256(json!(layers).to_string())[..12]);
+        self.registry.push_image(&name, layers);
+        self.registry.oci(&name)
+    }
+
+    fn image_of_tars(&self, layers: &[&[(&str, &[u8])]]) -> String {
+        self.image(
+            &layers
+                .iter()
+                .map(|files| self.registry.blob(TAR, &gzip(&tar(files))))
+                .collect::<Vec<_>>(),
+        )
+    }
+}
+
+#[tokio::test]
+async fn raw_layers_are_found_among_others_with_one_download() {
+    let lab = Lab::new();
+    let other = |name| titled(descriptor("text/plain", b"never asked for"), name);
+    for (media_type, title) in [
+        (WASM, ""),
+        ("application/vnd.module.wasm.content.layer.v1+wasm", "filter"),
+        ("application/vnd.wasm.content.layer.v1+wasm", "a.wasm"),
+        (TAR, "build/auth.wasm"),
+    ] {
+        let layer = titled(lab.registry.blob(media_type, &plugin(media_type)), title);
+        lab.pulls(
+            &lab.image(&[other("runtime-config.json"), layer, other("README.md")]),
+            &plugin(media_type),
+        )
+        .await;
+        assert_eq!(lab.requests(), 2);
+    }
+}
+
+#[tokio::test]
+async fn the_bytes_decide_and_not_the_label() {
+    let lab = Lab::new();
+    let in_tar = |module: &[u8]| tar(&[("plugin.wasm", module)]);
+    let packings: [&dyn Fn(&[u8]) -> Vec<u8>; 9] = [
+        &|module| module.to_vec(),
+        &gzip,
+        &zstd,
+        &in_tar,
+        &|module| gzip(&in_tar(module)),
+        &|module| zstd(&in_tar(module)),
+        &|module| gzip(&gzip(&in_tar(module))),
+        &|module| in_tar(module).chunks(600).flat_map(gzip).collect(),
+        &|module| [gzip(&in_tar(module)), vec![0; 9000]].concat(),
+    ];
+    for (index, pack) in packings.iter().enumerate() {
+        for media_type in [TAR, WASM, "application/octet-stream"] {
+            let module = plugin(&format!("{index}{media_type}"));
+            lab.pulls(&lab.image(&[lab.registry.blob(media_type, &pack(&module))]), &module).await;
+        }
+    }
+    let component = wat("(component (core module))");
+    lab.pulls(&lab.registry.push("component:v1", &component), &component).await;
+}
+
+#[tokio::test]
+async fn the_module_is_chosen_from_the_final_file_system() {
+    let lab = Lab::new();
+    let (right, wrong, junk) = (&plugin("right")[..], &plugin("wrong")[..], &b"junk"[..]);
+    let long = format!("{}plugin.wasm", "folder/".repeat(40));
+    let cases: &[&[&[(&str, &[u8])]]] = &[
+        &[&[("./", b""), ("./plugin.wasm", right)]],
+        &[&[("../../plugin.wasm", right)]],
+        &[&[(&long, right), ("other.wasm", wrong)]],
+        &[&[
+            ("a.wasm", junk),
+            ("b.wasm", wrong),
+            ("x/plugin.wasm", wrong),
+            ("/plugin.wasm", right),
+        ]],
+        &[&[("._auth.wasm", junk), ("auth.wasm", right), ("latest.wasm -> auth.wasm", b"")]],
+        &[&[("plugin.wasm", wrong), ("plugin.wasm", right)]],
+        &[&[("plugin.wasm", right)], &[("README", junk)], &[]],
+        &[&[("plugin.wasm", wrong)], &[("plugin.wasm", right)]],
+        &[&[("auth.wasm", wrong)], &[("./auth.wasm", right)]],
+        &[&[("plugin.wasm", right)], &[("examples/plugin.wasm", wrong)]],
+        &[&[("plugin.wasm", wrong), ("auth.wasm", right)], &[(".wh.plugin.wasm", b"")]],
+        &[&[("old/deep/plugin.wasm", wrong), ("older/a.wasm", right)], &[(".wh.old", b"")]],
+        &[&[("d/plugin.wasm", wrong)], &[("d/a.wasm", right), ("d/.wh..wh..opq", b"")]],
+        &[&[("plugin.wasm", wrong)], &[(".wh..wh..opq", b""), ("a.wasm", right)]],
+        &[&[("d/plugin.wasm", wrong), ("a.wasm", right)], &[("d", junk)]],
+        &[&[("plugin.wasm", wrong)], &[(".wh.plugin.wasm", b"")], &[("plugin.wasm", right)]],
+        &[&[("lib/v2.wasm", right)], &[("plugin.wasm -> lib/v2.wasm", b"")]],
+        &[&[("a.wasm", right), ("plugin.wasm => a.wasm", b"")]],
+    ];
+    for layers in cases {
+        lab.pulls(&lab.image_of_tars(layers), right).await;
+    }
+}
+
+#[tokio::test]
+async fn lower_layers_are_not_downloaded_once_the_choice_is_made() {
+    let lab = Lab::new();
+    lab.pulls(
+        &lab.image_of_tars(&[&[("bin/sh", b"")], &[("plugin.wasm", &plugin("v1"))]]),
+        &plugin("v1"),
+    )
+    .await;
+    assert_eq!(lab.registry.count("/blobs/"), 1);
+}
+
+#[tokio::test]
+async fn an_image_without_one_clear_module_says_what_it_holds() {
+    let lab = Lab::new();
+    let module = &plugin("v1")[..];
+    let raw = |name| titled(lab.registry.blob(WASM, &plugin(name)), name);
+    let names: Vec<_> = (0..30).map(|index| format!("file{index}")).collect();
+    let many: Vec<_> = names.iter().map(|name| (name.as_str(), &b""[..])).collect();
+    for (url, words) in [
+        (
+            lab.image_of_tars(&[&[("bin/sh", b"")], &[("etc/\x1b[2J\n", b"")]]),
+            &["bin/sh", r"etc/\u{1b}[2J\n"][..],
+        ),
+        (lab.image_of_tars(&[&many]), &["file19 and 10 more"]),
+        (
+            lab.image_of_tars(&[&[("a.wasm", module)], &[("b.wasm", module)]]),
+            &["several", "a.wasm", "b.wasm"],
+        ),
+        (
+            lab.image_of_tars(&[&[("a/plugin.wasm", module), ("b/plugin.wasm", module)]]),
+            &["a/plugin", "b/plugin"],
+        ),
+        (
+            lab.image_of_tars(&[&[("plugin.wasm", module)], &[(".wh.plugin.wasm", b"")]]),
+            &["no files"],
+        ),
+        (
+            lab.image_of_tars(&[&[("a.wasm", module), ("plugin.wasm -> /etc/passwd", b"")]]),
+            &["link to etc/passwd"],
+        ),
+        (lab.image(&[raw("a.wasm"), raw("b.wasm")]), &["several", "a.wasm, b.wasm"]),
+        (lab.image(&[titled(lab.registry.blob(TAR, b"{}"), "sbom.json")]), &["sbom.json (JSON)"]),
+        (lab.image(&[]), &["no layers"]),
+    ] {
+        lab.refuses(&url, plain, Code::NoModule, words).await;
+    }
+}
+
+#[tokio::test]
+async fn a_broken_module_is_refused_and_never_replaced_by_a_lower_one() {
+    let lab = Lab::new();
+    let module = padded("v1", 5000);
+    let archive = tar(&[("plugin.wasm", &module)]);
+    let layer = |bytes: &[u8]| lab.image(&[lab.registry.blob(TAR, bytes)]);
+    for (url, word) in [
+        (
+            lab.image_of_tars(&[&[("plugin.wasm", &module)], &[("plugin.wasm", &module[..900])]]),
+            "truncated",
+        ),
+        (lab.image_of_tars(&[&[("plugin.wasm", LOGIN_PAGE.as_bytes())]]), "HTML"),
+        (lab.registry.push("page:v1", LOGIN_PAGE.as_bytes()), "HTML"),
+        (lab.registry.push("empty:v1", b""), "empty"),
+        (lab.registry.push("types:v1", &wat("(module (func i32.add))")), "type mismatch"),
+        (layer(&gzip(&archive)[..3000]), "unpacking"),
+        // What is left of the module would be valid on its own.
+        (layer(&archive[..512 + plugin("v1").len()]), "unpacking"),
+    ] {
+        lab.refuses(&url, plain, Code::InvalidModule, &[word]).await;
+    }
+}
+
+#[tokio::test]
+async fn bombs_are_too_large() {
+    let lab = Lab::new();
+    let huge = [plugin("v1"), section(0, &vec![0; MAX_MODULE_SIZE])].concat();
+    let filler = vec![0; 10 * MAX_MODULE_SIZE];
+    let endless_name = "a/".repeat(1 << 20);
+    for bomb in [
+        gzip(&huge),
+        gzip(&[&plugin("v1")[..8], &filler].concat()),
+        zstd(&filler),
+        zstd(&tar(&[("plugin.wasm", &huge)])),
+        zstd(&tar(&[("plugin.wasm", &plugin("v1")), ("filler", &filler)])),
+        zstd(&[tar(&[("plugin.wasm", &plugin("v1"))]), filler.clone()].concat()),
+        zstd(&tar(&[(&endless_name, b"")])),
+    ] {
+        lab.refuses(&lab.image(&[lab.registry.blob(WASM, &bomb)]), plain, Code::TooLarge, &[])
+            .await;
+    }
+    lab.requests();
+    lab.refuses(&lab.registry.push("huge:v1", &huge), plain, Code::TooLarge, &["maxModuleSize"])
+        .await;
+    assert_eq!(lab.registry.count("/blobs/"), 0);
+}
+
+#[tokio::test]
+async fn an_index_leads_to_wasm_or_else_to_any_image() {
+    let lab = Lab::new();
+    let entry = |os: &str, architecture: &str| {
+        let mut entry =
+            lab.registry.push_image("multi:part", &[lab.registry.blob(WASM, &plugin(os))]);
+        entry["platform"] = json!({"os": os, "architecture": architecture});
+        entry
+    };
+    let (attestation, linux, wasm) =
+        (entry("unknown", "unknown"), entry("linux", "s390x"), entry("wasip1", "wasm"));
+    let index = |tag: &str, entries: &[&Value]| {
+        let entries: Vec<Value> = entries.iter().copied().cloned().collect();
+        (
+            lab.registry.push_index(&format!("multi:{tag}"), &entries),
+            lab.registry.oci(&format!("multi:{tag}")),
+        )
+    };
+    lab.pulls(&index("a", &[&attestation, &linux, &wasm]).1, &plugin("wasip1")).await;
+    let (mut nested, url) = index("b", &[&attestation, &linux]);
+    lab.pulls(&url, &plugin("linux")).await;
+    lab.requests();
+    lab.expect(&url, always, Outcome::Revalidated, &plugin("linux")).await;
+    assert_eq!(lab.requests(), 1);
+    lab.refuses(&index("c", &[&attestation]).1, plain, Code::NoModule, &["attestation"]).await;
+
+    for _ in 0..3 {
+        nested = index("deep", &[&nested]).0;
+    }
+    lab.pulls(&lab.registry.oci("multi:deep"), &plugin("linux")).await;
+    lab.refuses(&index("deeper", &[&nested]).1, plain, Code::TooLarge, &["nest"]).await;
+}
+
+#[tokio::test]
+async fn a_mutated_archive_gives_the_right_module_or_a_clean_refusal() {
+    let (lab, module) = (Lab::new(), plugin("v1"));
+    let archive = tar(&[
+        ("dir/", b""),
+        ("README", b"hello"),
+        (&format!("{}plugin.wasm", "d/".repeat(60)), &module),
+    ]);
+    let mut rng = fastrand::Rng::with_seed(4);
+    for _ in 0..300 {
+        let mut bytes = gzip(&archive);
+        let at = rng.usize(..bytes.len());
+        if rng.bool() {
+            bytes[at] = rng.u8(..)
+        } else {
+            bytes.truncate(at)
+        }
+        match lab.fetch(&format!("file://{}", lab.write("mutant", &bytes).display()), plain).await {
+            Ok(answer) => assert_eq!(fs::read(answer.module.path).unwrap(), module),
+            Err(error) => {
+                assert!(matches!(error.code(), Code::InvalidModule | Code::TooLarge), "{error}")
+            }
+        }
+    }
+    assert!(files(&lab.dir.path().join("cache/v1/tmp")).is_empty());
+}

@@ -1,0 +1,135 @@
+use larder_fetcher::Source;
+use larder_testkit::{digest, registry::WASM, sha256, wasm::plugin};
+use oci_client::{
+    Reference,
+    client::{ClientConfig, ClientProtocol},
+    secrets::RegistryAuth,
+};
+
+use crate::*;
+
+fn source(text: &str) -> Source {
+    text.parse().unwrap_or_else(|error| panic!("{text}: {error}"))
+}
+
+#[test]
+fn spellings_are_normalised() {
+    let (lower, upper) = (sha256("x"), sha256("x").to_uppercase());
+    for (text, normal) in [
+        ("auth", "oci://docker.io/library/auth:latest"),
+        ("team/auth:v1", "oci://docker.io/team/auth:v1"),
+        ("index.docker.io/auth:v1", "oci://docker.io/library/auth:v1"),
+        ("oci://registry-1.docker.io/team/auth", "oci://docker.io/team/auth:latest"),
+        (" OCI://Registry.Example:443/a/b:V1\r\n", "oci://registry.example:443/a/b:V1"),
+        ("localhost/auth", "oci://localhost/auth:latest"),
+        ("[::1]:5000/auth", "oci://[::1]:5000/auth:latest"),
+        (
+            &format!("r.example/a:v1@sha256:{upper}"),
+            &format!("oci://r.example/a:v1@sha256:{lower}"),
+        ),
+        ("HTTPS://Files.Example:443/a/../B.wasm#top", "https://files.example/B.wasm"),
+        (
+            "https://ci:hunter2@files.example/a?sig=hunter2",
+            "https://ci:REDACTED@files.example/a?REDACTED",
+        ),
+        ("https://hunter2@files.example/a", "https://REDACTED@files.example/a"),
+        ("file:///plugins/my plugin.wasm", "file:///plugins/my%20plugin.wasm"),
+    ] {
+        assert_eq!(source(text).to_string(), normal);
+        assert!(!format!("{:?}", Request::new(source(text))).contains("hunter2"));
+    }
+}
+
+/// These strings are hashed into file names, so a change would orphan every cache.
+#[test]
+fn cache_keys_are_stable() {
+    let by_digest = format!("oci://r.example/a@{}", digest("x"));
+    for (text, identity) in [
+        ("auth", "oci://docker.io/library/auth:latest"),
+        (&format!("r.example/a:ignored@{}", digest("x")), &by_digest),
+        ("https://ci:hunter2@files.example/a?v=1", "https://ci@files.example/a?v=1"),
+        ("file:///a b.wasm", "file:///a%20b.wasm"),
+    ] {
+        assert_eq!(source(text).name().key().hex(), sha256(identity), "{text}");
+    }
+}
+
+#[test]
+fn mistakes_are_named_without_repeating_a_secret() {
+    for (text, words) in [
+        ("", "repository"),
+        ("r.example/Team/auth", "lower-case"),
+        ("r.example/a/../b", "repository"),
+        ("r.example/a:v1?sig=hunter2", "tag"),
+        ("r.example/a@sha256:abc", "64 hex"),
+        ("r.example:99999/a", "host[:port]"),
+        ("oci://ci:hunter2@r.example/a", "docker config"),
+        ("https://ci:hunter2/x@files.example/a", "port"),
+        ("https://ci:hunter2?x@files.example/a", "port"),
+        ("ftp://ci:hunter2@files.example/a", "scheme"),
+        ("https://files.example/a\nb", "control"),
+        ("./plugin.wasm", "file:///"),
+        ("file://plugin.wasm", "file:///"),
+        (&"a".repeat(9000), "longer"),
+    ] {
+        let error = text.parse::<Source>().unwrap_err();
+        let message = error.to_string();
+        assert!(
+            error.code() == Code::InvalidRequest && message.contains(words),
+            "{text}: {message}"
+        );
+        assert!(
+            !message.contains("hunter2") && !message.contains('\n') && message.len() < 500,
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn random_references_agree_with_oci_client_and_normalise_once() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let pieces = ["a", "b1", "c", "/", "/", ".", "-", "_", "__", ":", ":v1", "é", "@", "%2f"];
+    let mut accepted = 0;
+    for _ in 0..5000 {
+        let host = rng
+            .choice(["r.example/", "localhost:5000/", "docker.io/", "index.docker.io/"])
+            .unwrap();
+        let text: String = [host]
+            .into_iter()
+            .chain((0..rng.usize(1..6)).map(|_| rng.choice(pieces).unwrap()))
+            .collect();
+        let theirs = text.parse::<Reference>().ok().filter(|_| text.is_ascii());
+        let ours = text.parse::<Source>().ok();
+        assert_eq!(
+            ours.as_ref().map(Source::to_string),
+            theirs.map(|reference| format!("oci://{}", reference.whole())),
+            "{text}"
+        );
+        if let Some(ours) = ours {
+            assert_eq!(source(&ours.to_string()), ours);
+            accepted += 1;
+        }
+    }
+    assert!(accepted > 200);
+}
+
+#[tokio::test]
+async fn an_independent_client_sees_the_same_image_in_the_embedded_registry() {
+    let lab = Lab::with(Registry::start(Auth::Bearer), |_| {});
+    let url = lab.registry.push("team/auth:v1", &plugin("v1"));
+    let answer = lab.pulls(&url, &plugin("v1")).await;
+
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let client = oci_client::Client::new(ClientConfig {
+        protocol: ClientProtocol::Http,
+        ..Default::default()
+    });
+    let login = RegistryAuth::Basic(larder_testkit::USER.into(), PASSWORD.into());
+    let (manifest, digest) =
+        client.pull_image_manifest(&url["oci://".len()..].parse().unwrap(), &login).await.unwrap();
+    assert_eq!(digest, answer.manifest.unwrap().to_string());
+    assert_eq!(
+        (manifest.layers[0].media_type.as_str(), &manifest.layers[0].digest),
+        (WASM, &answer.module.digest.to_string())
+    );
+}

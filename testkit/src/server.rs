@@ -1,0 +1,286 @@
+//! A loopback HTTP server that can misbehave at the level of bytes.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use crate::certs::Identity;
+
+/// Stops, and closes its connections, when dropped.
+pub struct Server {
+    address: SocketAddr,
+    scheme: &'static str,
+    shared: Arc<Shared>,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    handler: Box<dyn Fn(&Request) -> Response + Send + Sync>,
+    requests: Mutex<Vec<Request>>,
+    connections: Mutex<Vec<TcpStream>>,
+    stopped: AtomicBool,
+}
+
+impl Server {
+    pub fn start(handler: impl Fn(&Request) -> Response + Send + Sync + 'static) -> Self {
+        Self::start_with(None, handler)
+    }
+
+    pub fn start_with(
+        tls: Option<&Identity>,
+        handler: impl Fn(&Request) -> Response + Send + Sync + 'static,
+    ) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let shared = Arc::new(Shared {
+            handler: Box::new(handler),
+            requests: Mutex::default(),
+            connections: Mutex::default(),
+            stopped: AtomicBool::new(false),
+        });
+        let (config, state) = (tls.map(Identity::server_config), shared.clone());
+        let acceptor = thread::spawn(move || {
+            for stream in
+                listener.incoming().flatten().take_while(|_| !state.stopped.load(Ordering::SeqCst))
+            {
+                stream.set_nodelay(true).unwrap();
+                state.connections.lock().push(stream.try_clone().unwrap());
+                let (config, state) = (config.clone(), state.clone());
+                thread::spawn(move || {
+                    let _ =
+                        match config.map(|config| rustls::ServerConnection::new(config).unwrap()) {
+                            Some(tls) => state.converse(rustls::StreamOwned::new(tls, &stream)),
+                            None => state.converse(&stream),
+                        };
+                    let _ = stream.shutdown(Shutdown::Both);
+                });
+            }
+        });
+        Self {
+            address,
+            scheme: if tls.is_some() { "https" } else { "http" },
+            shared,
+            acceptor: Some(acceptor),
+        }
+    }
+
+    pub fn host(&self) -> String {
+        self.address.to_string()
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("{}://{}{path}", self.scheme, self.address)
+    }
+
+    /// The requests since the last call.
+    pub fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.shared.requests.lock())
+    }
+
+    /// How many of the requests not yet taken have `part` in their path.
+    pub fn count(&self, part: &str) -> usize {
+        self.shared.requests.lock().iter().filter(|request| request.path.contains(part)).count()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.stopped.store(true, Ordering::SeqCst);
+        let _ = TcpStream::connect(self.address);
+        self.acceptor.take().map(JoinHandle::join);
+        for connection in self.shared.connections.lock().drain(..) {
+            let _ = connection.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Shared {
+    fn converse(&self, stream: impl Read + Write) -> io::Result<()> {
+        let mut stream = BufReader::new(stream);
+        loop {
+            if stream.fill_buf()?.first().is_none_or(|first| !first.is_ascii_alphabetic()) {
+                return stream.get_mut().write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n");
+            }
+            let request = Request::read(&mut stream)?;
+            self.requests.lock().push(request.clone());
+            (self.handler)(&request).write(stream.get_mut(), &self.stopped)?;
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    /// From the query and from a form.
+    pub parameters: Vec<(String, String)>,
+    headers: Headers,
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        find(&self.headers, name)
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        find(&self.parameters, name)
+    }
+
+    fn read(stream: &mut impl BufRead) -> io::Result<Self> {
+        let ([method, target], headers) = read_head(stream)?;
+        let mut form =
+            vec![0; find(&headers, "content-length").map_or(0, |length| length.parse().unwrap())];
+        stream.read_exact(&mut form)?;
+        let (path, query) = target.split_once('?').unwrap_or((&target, ""));
+        let parameters = [query.as_bytes(), &form]
+            .into_iter()
+            .flat_map(|text| url::form_urlencoded::parse(text).into_owned());
+        Ok(Self { method, path: path.to_owned(), parameters: parameters.collect(), headers })
+    }
+}
+
+#[derive(Clone)]
+pub struct Response {
+    pub status: u16,
+    pub headers: Headers,
+    pub body: Vec<u8>,
+    pub delivery: Delivery,
+}
+
+#[derive(Clone)]
+pub enum Delivery {
+    Whole,
+    /// Closes the connection without a word.
+    Nothing,
+    /// Promises the whole body, and closes after this much of it.
+    CutAfter(usize),
+    /// Like `CutAfter`, but with no `Content-Length` to give the cut away.
+    UnframedCutAfter(usize),
+    /// Sends this much, and the rest once the gate opens.
+    HeldAfter(usize, Gate),
+    /// Pieces of this size, with this pause before each.
+    Paced(usize, Duration),
+    /// No length, and the body followed by up to 256 MiB of zeros.
+    Overlong,
+}
+
+#[derive(Clone, Default)]
+pub struct Gate(Arc<AtomicBool>);
+
+impl Gate {
+    pub fn open(&self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+}
+
+impl Response {
+    pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
+        Self { status, headers: Vec::new(), body: body.into(), delivery: Delivery::Whole }
+    }
+
+    pub fn redirect(location: &str) -> Self {
+        Self::new(307, "").with("location", location)
+    }
+
+    /// The body, or the part of it that the request's `Range` asks for.
+    pub fn ranged(request: &Request, body: &[u8]) -> Self {
+        match request
+            .header("range")
+            .and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok())
+        {
+            Some(start) if start >= body.len() => Self::new(416, ""),
+            Some(start) => {
+                let range = format!("bytes {start}-{}/{}", body.len() - 1, body.len());
+                Self::new(206, &body[start..]).with("content-range", &range)
+            }
+            None => Self::new(200, body),
+        }
+    }
+
+    /// Sets a header, replacing any of that name.
+    pub fn with(mut self, name: &str, value: &str) -> Self {
+        self.headers.retain(|(known, _)| known != name);
+        self.headers.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    pub fn delivered(self, delivery: Delivery) -> Self {
+        Self { delivery, ..self }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        find(&self.headers, name)
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_slice(&self.body)
+            .unwrap_or_else(|_| panic!("{} {}", self.status, self.text()))
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    /// An error ends the connection.
+    fn write(&self, stream: &mut impl Write, stopped: &AtomicBool) -> io::Result<()> {
+        let close = Err(io::ErrorKind::ConnectionAborted.into());
+        let mut head = format!("HTTP/1.1 {} \r\n", self.status);
+        head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+        match self.delivery {
+            Delivery::Nothing => return close,
+            Delivery::UnframedCutAfter(_) | Delivery::Overlong => head += "\r\n",
+            _ => head += &format!("content-length: {}\r\n\r\n", self.body.len()),
+        }
+        let mut send = |bytes: &[u8]| stream.write_all(bytes).and_then(|()| stream.flush());
+        send(head.as_bytes())?;
+        let split = |at: &usize| self.body.split_at(self.body.len().min(*at));
+        match &self.delivery {
+            Delivery::CutAfter(at) | Delivery::UnframedCutAfter(at) => send(split(at).0).and(close),
+            Delivery::HeldAfter(at, gate) => {
+                send(split(at).0)?;
+                while !gate.0.load(Ordering::SeqCst) && !stopped.load(Ordering::SeqCst) {
+                    thread::sleep(Duration::from_millis(2));
+                }
+                send(split(at).1)
+            }
+            Delivery::Paced(size, pause) => self.body.chunks(*size).try_for_each(|piece| {
+                thread::sleep(*pause);
+                send(piece)
+            }),
+            Delivery::Overlong => {
+                send(&self.body).and((0..4096).try_for_each(|_| send(&[0; 1 << 16]))).and(close)
+            }
+            _ => send(&self.body),
+        }
+    }
+}
+
+pub type Headers = Vec<(String, String)>;
+
+/// The first two words of a request or a response, and its headers.
+pub(crate) fn read_head(stream: &mut impl BufRead) -> io::Result<([String; 2], Headers)> {
+    let mut lines = stream.lines();
+    let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    let mut words = first.split(' ').map(str::to_owned);
+    let words = [(); 2].map(|()| words.next().unwrap_or_default());
+    let headers = lines.map_while(|line| {
+        let line = line.ok()?;
+        let (name, value) = line.split_once(':')?;
+        Some((name.to_ascii_lowercase(), value.trim().to_owned()))
+    });
+    Ok((words, headers.collect()))
+}
+
+fn find<'a>(pairs: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    pairs.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+}
