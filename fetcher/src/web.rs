@@ -39,7 +39,7 @@ pub(crate) async fn pull(
         provenance: Provenance::default(),
     };
     let mut attempts = Attempts::default();
-    let step = |error: Error| error.during(format_args!("downloading {}", pull.request.source));
+    let step = |error: Error| error.during("downloading");
     let first = loop {
         match page.get(headers.clone()).await {
             Ok(reply) => break reply,

@@ -23,14 +23,14 @@ impl Identity {
             .distinguished_name
             .push(DnType::CommonName, format!("test authority {}", fastrand::u64(..)));
         adjust(&mut params);
-        let key = KeyPair::generate().unwrap();
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         Self { certificate: params.self_signed(&key).unwrap(), key, params }
     }
 
     pub fn issue(&self, name: &str, adjust: impl FnOnce(&mut CertificateParams)) -> Self {
         let mut params = CertificateParams::new([name.to_owned()]).unwrap();
         adjust(&mut params);
-        let key = KeyPair::generate().unwrap();
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let certificate =
             params.signed_by(&key, &Issuer::from_params(&self.params, &self.key)).unwrap();
         Self { certificate, key, params }

@@ -46,8 +46,12 @@ impl Process {
         })
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn terminate(&self) {
-        run(Command::new("sh").args(["-c", r#"kill -TERM "$0""#, &self.child.id().to_string()]));
+        run(Command::new("sh").args(["-c", r#"kill -TERM "$0""#, &self.id().to_string()]));
     }
 
     #[track_caller]

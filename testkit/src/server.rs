@@ -3,6 +3,7 @@
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -56,11 +57,12 @@ impl Server {
                 state.connections.lock().push(stream.try_clone().unwrap());
                 let (config, state) = (config.clone(), state.clone());
                 thread::spawn(move || {
-                    let _ =
-                        match config.map(|config| rustls::ServerConnection::new(config).unwrap()) {
-                            Some(tls) => state.converse(rustls::StreamOwned::new(tls, &stream)),
-                            None => state.converse(&stream),
-                        };
+                    let tls = config.map(|config| rustls::ServerConnection::new(config).unwrap());
+                    // A handler that panics must not leave its client waiting.
+                    let _ = catch_unwind(AssertUnwindSafe(|| match tls {
+                        Some(tls) => state.converse(rustls::StreamOwned::new(tls, &stream)),
+                        None => state.converse(&stream),
+                    }));
                     let _ = stream.shutdown(Shutdown::Both);
                 });
             }

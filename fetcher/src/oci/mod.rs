@@ -31,9 +31,7 @@ pub(crate) async fn pull(
     reference: &Reference,
     cached: Option<&Cached>,
 ) -> Result<Answer, Error> {
-    let step = |error: Error| {
-        error.during(format_args!("fetching the manifest of {}", pull.request.source))
-    };
+    let step = |error: Error| error.during("fetching the manifest");
     let mut session = Session::open(pull.shared, reference).await?;
     let mut text =
         manifest(&mut session, &reference.selector(), reference.digest).await.map_err(step)?;

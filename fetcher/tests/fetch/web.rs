@@ -94,7 +94,7 @@ async fn a_password_and_a_query_are_used_but_never_shown_or_stored() {
         |query: &str| format!("http://ci:hunter2%40@{}/a.wasm?sig={query}", lab.registry.host());
     lab.pulls(&url("hunter3"), &plugin("v1")).await;
     assert!(
-        !lab.refuses(&url("hunter4"), plain, Code::AccessDenied, &["403", "/a.wasm"])
+        !lab.refuses(&url("hunter4"), plain, Code::AccessDenied, &["403", "signature"])
             .await
             .contains("hunter")
     );

@@ -25,6 +25,8 @@ pub struct Distribution {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protection {
+    /// Open, over plain HTTP.
+    None,
     /// Basic authentication over plain HTTP.
     Password,
     /// Bearer tokens, and TLS from a private authority for registry and token service.
@@ -39,11 +41,14 @@ impl Distribution {
             dir.path().join(name)
         };
         let mut config = json!({
-            "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": dir.path().join("data")}},
-            "http": {"addr": "127.0.0.1:0"},
-            "auth": {"htpasswd": {"realm": "test", "path": write("htpasswd", format!("{USER}:{PASSWORD_HASH}\n"))}},
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": dir.path().join("data")}},
+        "http": {"addr": "127.0.0.1:0"},
         });
+        if protection == Protection::Password {
+            let path = write("htpasswd", format!("{USER}:{PASSWORD_HASH}\n"));
+            config["auth"] = json!({"htpasswd": {"realm": "test", "path": path}});
+        }
         let tokens = (protection == Protection::TokensOverTls).then(|| {
             let authority = Identity::authority();
             let server = authority.for_loopback();

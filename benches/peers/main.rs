@@ -1,0 +1,164 @@
+//! Cold pulls beside oras and crane, and the sidecar's memory. Run it with `scripts/bench`.
+
+mod scale;
+
+use std::{
+    env, fs,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use larder_testkit::{
+    archive::tar,
+    process::Sidecar,
+    real::{Distribution, Protection},
+};
+use tempfile::TempDir;
+
+const LARDER: &str = env!("CARGO_BIN_EXE_larder");
+const ROUNDS: usize = 31;
+
+fn main() {
+    let read = |variable| fs::read(env::var_os(variable).expect("run scripts/bench")).unwrap();
+    let (small, large) = (read("EXAMPLE_PLUGIN"), read("LARGE_MODULE"));
+
+    println!("Cold pull as a whole process, median of {ROUNDS} interleaved runs\n");
+    println!("| Registry | Module | larder | Peer | Ratio |\n|---|---|---|---|---|");
+    for (protection, name) in
+        [(Protection::None, "open, HTTP"), (Protection::TokensOverTls, "tokens, TLS")]
+    {
+        let bench = Bench::new(protection);
+        for module in [&small, &large] {
+            for packaging in [Packaging::Raw, Packaging::Image] {
+                let [ours, theirs] = bench.race(packaging, &bench.push(packaging, module));
+                let (ours, theirs) = (ours.as_secs_f64() * 1e3, theirs.as_secs_f64() * 1e3);
+                let (module, peer) = (packaging.describe(module), packaging.peer());
+                println!(
+                    "| {name} | {module} | {ours:.1} ms | {peer} {theirs:.1} ms | {:.2} |",
+                    ours / theirs
+                );
+            }
+        }
+    }
+
+    println!("\nResident memory of a new sidecar, with tokens over TLS\n");
+    println!(
+        "| Module | Idle before | Peak while pulling and serving | Idle after |\n|---|---|---|---|"
+    );
+    let bench = Bench::new(Protection::TokensOverTls);
+    for module in [&large, &scale::tenfold(&large)] {
+        for packaging in [Packaging::Raw, Packaging::Image] {
+            let [before, peak, after] = bench.memory(&bench.push(packaging, module));
+            println!(
+                "| {} | {before:.1} MB | {peak:.1} MB | {after:.1} MB |",
+                packaging.describe(module)
+            );
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Packaging {
+    Raw,
+    Image,
+}
+
+impl Packaging {
+    fn peer(self) -> &'static str {
+        match self {
+            Self::Raw => "oras",
+            Self::Image => "crane",
+        }
+    }
+
+    fn describe(self, module: &[u8]) -> String {
+        let kind = if matches!(self, Self::Raw) { "raw layer" } else { "image" };
+        format!("{}, {kind}", bytesize::ByteSize(module.len() as u64).display().si())
+    }
+}
+
+struct Bench {
+    registry: Distribution,
+    plain_http: bool,
+}
+
+impl Bench {
+    fn new(protection: Protection) -> Self {
+        let (registry, plain_http) =
+            (Distribution::start(protection), protection == Protection::None);
+        let entry = if plain_http { "plainHttp: true" } else { "caFile: ca.crt" };
+        fs::write(
+            registry.file("larder.yaml"),
+            format!("registries: {{'{}': {{{entry}}}}}", registry.host),
+        )
+        .unwrap();
+        Self { registry, plain_http }
+    }
+
+    fn push(&self, packaging: Packaging, module: &[u8]) -> String {
+        let url = format!("{}/bench:{}-{}", self.registry.host, packaging.peer(), module.len());
+        let (command, contents) = match packaging {
+            Packaging::Raw => (
+                format!("oras push --plain-http={} {url} input:application/wasm", self.plain_http),
+                module.to_vec(),
+            ),
+            Packaging::Image => {
+                (format!("crane append -f input -t {url}"), tar(&[("plugin.wasm", module)]))
+            }
+        };
+        self.registry.client(&command, &[("input", &contents)]);
+        url
+    }
+
+    /// All clients get the same login, and the system's roots beside the registry's authority.
+    fn command(&self, program: &str, dir: &TempDir) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(dir).env("DOCKER_CONFIG", self.registry.file("")).stdout(Stdio::null());
+        command
+            .env("LARDER_CONFIG", self.registry.file("larder.yaml"))
+            .env("LARDER_CACHE_DIR", "cache");
+        if program != LARDER {
+            command.env("SSL_CERT_FILE", self.registry.file("ca.crt"));
+        }
+        command
+    }
+
+    fn race(&self, packaging: Packaging, url: &str) -> [Duration; 2] {
+        let plain_http = format!("--plain-http={}", self.plain_http);
+        let peer_arguments = match packaging {
+            Packaging::Raw => ["pull", &plain_http, url],
+            Packaging::Image => ["export", url, "out.tar"],
+        };
+        let racers = [(LARDER, &["warm", url][..]), (packaging.peer(), &peer_arguments)];
+        let mut times = [Vec::new(), Vec::new()];
+        for _ in 0..ROUNDS {
+            for ((program, arguments), times) in racers.iter().zip(&mut times) {
+                // On the project's disk, since the system's temporary folder may make fsync free.
+                let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+                let mut command = self.command(program, &dir);
+                let started = Instant::now();
+                let output = command.args(*arguments).output().unwrap();
+                times.push(started.elapsed());
+                assert!(output.status.success(), "{output:?}");
+            }
+        }
+        times.map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1)
+    }
+
+    fn memory(&self, url: &str) -> [f64; 3] {
+        let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let sidecar = Sidecar::start(self.command(LARDER, &dir).arg("serve"));
+        let megabytes = |field: &str| {
+            let status =
+                fs::read_to_string(format!("/proc/{}/status", sidecar.process.id())).unwrap();
+            let kibibytes =
+                status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+            kibibytes.unwrap().trim().parse::<f64>().unwrap() * 1024.0 / 1e6
+        };
+        sidecar.get("/readyz");
+        let before = megabytes("VmRSS:");
+        assert_eq!(sidecar.get(&format!("/v1/module?url={url}")).status, 200);
+        std::thread::sleep(Duration::from_secs(1));
+        [before, megabytes("VmHWM:"), megabytes("VmRSS:")]
+    }
+}

@@ -1,0 +1,216 @@
+use larder_testkit::{
+    PASSWORD, basic,
+    client::{get, query, send},
+    damage, digest, docker_config, files,
+    registry::{TAR, WASM},
+    server::Response,
+    sha256,
+    wasm::{padded, plugin},
+};
+use serde_json::json;
+
+use crate::*;
+
+#[test]
+fn a_lookup_has_the_documented_shape_and_every_route_gives_the_same_module() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (sidecar, module) = (home.serve(""), padded("v1", 400_000));
+    let manifest = registry.push_image("team/auth:v1", &[registry.blob(WASM, &module)]);
+    let (url, hex) = (registry.oci("team/auth:v1"), sha256(&module));
+    let (path, href) =
+        (home.cache().join(format!("v1/modules/{hex}.wasm")), format!("/v1/modules/sha256:{hex}"));
+    assert_eq!(
+        sidecar.lookup(
+            &url["oci://".len()..],
+            &[("policy", ""), ("sha256", &hex.to_uppercase()), ("secret", "")]
+        ),
+        json!({"url": url, "outcome": "pulled", "sha256": hex, "size": module.len(), "path": path, "href": href,
+               "manifestDigest": manifest["digest"], "indexDigest": null})
+    );
+    assert!(fs::read(&path).unwrap() == module);
+    for target in [href.clone(), href.replace(':', "%3A"), format!("/v1/module?url={url}")] {
+        let reply = sidecar.get(&target);
+        assert!(
+            reply.body == module && reply.header("content-type") == Some("application/wasm"),
+            "{target}"
+        );
+    }
+    let listed = &sidecar.get("/v1/modules").json()[0];
+    assert_eq!(
+        (&listed["href"], &listed["sources"][0]["url"], &listed["pinned"]),
+        (&json!(href), &json!(url), &json!(false))
+    );
+
+    damage(&path);
+    assert!(sidecar.get(&href).body == module);
+}
+
+#[test]
+fn module_bytes_support_head_etag_and_range() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (sidecar, module) = (home.serve(""), padded("v1", 400_000));
+    let answer = sidecar.lookup(&registry.push("auth:v1", &module), &[]);
+    let ask = |method, headers: &[(&str, &str)]| {
+        send(&sidecar.address, method, text(&answer, "href"), headers).unwrap()
+    };
+
+    let (head, size) = (ask("HEAD", &[]), module.len());
+    let etag = head.header("etag").unwrap();
+    assert_eq!(etag, format!("\"{}\"", digest(&module)));
+    assert_eq!(
+        (head.body.len(), head.header("content-length")),
+        (0, Some(size.to_string().as_str()))
+    );
+    assert_eq!(ask("GET", &[("if-none-match", &format!("\"other\", W/{etag}"))]).status, 304);
+    for (range, span) in [("4-7", 4..8), ("100-", 100..size), ("-5", size - 5..size)] {
+        let part = ask("GET", &[("range", &format!("bytes={range}")), ("if-range", etag)]);
+        assert_eq!(
+            part.header("content-range").unwrap(),
+            format!("bytes {}-{}/{size}", span.start, span.end - 1)
+        );
+        assert!(part.status == 206 && part.body == module[span]);
+    }
+    assert_eq!(ask("GET", &[("range", "bytes=4-7"), ("if-range", "\"other\"")]).status, 200);
+    assert_eq!(ask("GET", &[("range", "bytes=999999-")]).status, 416);
+    assert_eq!(ask("POST", &[]).status, 405);
+}
+
+#[test]
+fn each_error_is_a_problem_with_its_status_and_code() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let sidecar = home.serve("--max-module-size 10Ki --max-cache-size 2Ki");
+    let good = registry.push("good:v1", &plugin("v1"));
+    registry.push_image("empty:v1", &[registry.blob(TAR, b"text")]);
+    registry.tamper("/down/", |_, _, _| Response::new(503, "").with("retry-after", "600"));
+    let file = home.write("a.wasm", plugin("v1"));
+    let lookup = |rest: String| format!("/v1/lookup?url={rest}");
+    for (target, status, code) in [
+        ("/v1/lookup".into(), 400, "invalid_request"),
+        (lookup("Not%20A%20URL".into()), 400, "invalid_request"),
+        (lookup(format!("{good}&policy=sometimes")), 400, "invalid_request"),
+        (lookup(format!("{good}&sha256=abc")), 400, "invalid_request"),
+        (lookup(format!("{good}&sha265={}", sha256(""))), 400, "invalid_request"),
+        (lookup(format!("{good}&url={good}")), 400, "invalid_request"),
+        (lookup(format!("{good}&version={}", "1".repeat(2000))), 400, "invalid_request"),
+        ("/v1/modules/..%2F..%2Flock".into(), 400, "invalid_request"),
+        (lookup(format!("%20FILE://{}", file.display())), 403, "forbidden_source"),
+        (format!("/v1/module?url=file://{}", file.display()), 403, "forbidden_source"),
+        (lookup(format!("{good}&secret=pull")), 403, "access_denied"),
+        (lookup(registry.oci("gone:v1")), 404, "not_found"),
+        (format!("/v1/modules/{}", digest("")), 404, "not_found"),
+        ("/v2/".into(), 404, "not_found"),
+        (lookup(format!("{good}&policy=Never")), 404, "not_cached"),
+        (lookup(format!("{good}&sha256={}", sha256(""))), 422, "checksum_mismatch"),
+        (lookup(registry.oci("empty:v1")), 422, "no_module"),
+        (lookup(registry.push("cut:v1", &plugin("v1")[..99])), 422, "invalid_module"),
+        (lookup(registry.push("huge:v1", &padded("v1", 20_000))), 422, "too_large"),
+        (lookup(registry.oci("down:v1")), 503, "unavailable"),
+        (lookup(registry.push("big:v1", &padded("v1", 5000))), 507, "cache_full"),
+    ] {
+        let reply = sidecar.get(&target);
+        let problem = reply.json();
+        assert_eq!((reply.status, text(&problem, "code")), (status, code), "{target}: {problem}");
+        assert_eq!(reply.header("content-type"), Some("application/problem+json"));
+        assert!(problem["status"] == status && text(&problem, "detail").len() > 20, "{problem}");
+    }
+    assert_eq!(sidecar.get("/v1/modules").json(), json!([]));
+}
+
+#[test]
+fn web_pages_are_refused_and_the_probe_listener_serves_only_probes() {
+    let sidecar = Home::new("").serve("--probe-listen 127.0.0.1:0");
+    let probes = sidecar.probe_address.as_deref().unwrap();
+    for header in [("host", "rebound.example:7870"), ("sec-fetch-site", "cross-site")] {
+        assert_eq!(send(&sidecar.address, "GET", "/v1/modules", &[header]).unwrap().status, 403);
+        assert_eq!(send(probes, "GET", "/metrics", &[header]).unwrap().status, 200);
+    }
+    for address in [&sidecar.address, probes] {
+        assert_eq!(
+            ["/healthz", "/readyz", "/metrics"].map(|route| get(address, route).status),
+            [200; 3]
+        );
+    }
+    assert_eq!(
+        ["/v1/modules", "/v1/lookup?url=a&policy=Never"]
+            .map(|route| get(probes, route).json()["code"].clone()),
+        ["not_found"; 2]
+    );
+}
+
+#[test]
+fn metrics_count_what_happened() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let size = plugin("a").len();
+    let sidecar = home.serve(&format!("--max-cache-size {size}"));
+    let [a, b] = ["a", "b"].map(|name| registry.push(&format!("{name}:v1"), &plugin(name)));
+    for (url, policy) in
+        [(&a, ""), (&a, ""), (&a, ""), (&a, "Always"), (&registry.oci("gone:v1"), "")]
+    {
+        sidecar.lookup(url, &[("policy", policy)]);
+    }
+    larder_testkit::age(&home.cache(), &sha256(plugin("a")), 100);
+    sidecar.lookup(&b, &[]);
+
+    sidecar.get("/metrics");
+    let metrics = sidecar.get("/metrics").text();
+    for line in [
+        r#"larder_lookups_total{outcome="hit"} 2"#,
+        r#"larder_lookups_total{outcome="pulled"} 2"#,
+        r#"larder_lookups_total{outcome="revalidated"} 1"#,
+        r#"larder_lookups_total{outcome="stale"} 0"#,
+        r#"larder_lookups_total{outcome="error"} 1"#,
+        r#"larder_pulls_total{result="pulled"} 2"#,
+        r#"larder_pulls_total{result="not_found"} 1"#,
+        "larder_pull_duration_seconds_count 4",
+        &format!("larder_pulled_bytes_total {}", 2 * size),
+        &format!("larder_cache_bytes {size}"),
+        "larder_cache_modules 1",
+        "larder_evictions_total 1",
+    ] {
+        assert!(metrics.lines().any(|found| found == line), "{line} is not in\n{metrics}");
+    }
+    assert!(!metrics.contains(&registry.host()));
+}
+
+#[test]
+fn no_secret_shows_anywhere_at_trace_level() {
+    let (home, registry) = Home::with_registry(Auth::Bearer);
+    home.write(".docker/config.json", docker_config(&registry.host(), PASSWORD));
+    let sidecar = home.serve("--log-level trace");
+    registry.tamper("", |_, request, reply| match request.path.as_str() {
+        "/a.wasm" => Response::new(200, plugin("web")),
+        "/broken" => Response::new(400, "hunter2"),
+        path if path.contains("/signed/blobs/") => Response::redirect("/broken?signature=hunter2"),
+        _ => reply,
+    });
+    let web = |path| format!("http://ci:hunter2@{}{path}?signature=hunter2", registry.host());
+    let urls = [
+        registry.push("auth:v1", &plugin("v1")),
+        registry.push("signed:v1", &plugin("v2")),
+        web("/a.wasm"),
+        web("/broken"),
+        web(":x/"),
+    ];
+
+    let mut seen: String = urls.iter().map(|url| sidecar.lookup(url, &[]).to_string()).collect();
+    seen += &sidecar
+        .get(&format!("/v1/lookup?{}&X-Signature=hunter2", query(&[("url", &urls[0])])))
+        .text();
+    seen += &(sidecar.get("/v1/modules").text()
+        + &sidecar.get("/metrics").text()
+        + &sidecar.process.log());
+    seen += &format!(
+        "{:?}",
+        home.run(&format!("warm --log-level trace --policy always {}", urls.join(" ")))
+    );
+    seen.extend(
+        files(&home.cache())
+            .iter()
+            .map(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned()),
+    );
+
+    assert!(seen.contains("TRACE") && seen.matches(r#""outcome":"pulled""#).count() >= 2, "{seen}");
+    for secret in ["hunter2", PASSWORD, &basic(PASSWORD)[6..], "token-0-"] {
+        assert!(!seen.contains(secret), "{secret} is in {seen}");
+    }
+}

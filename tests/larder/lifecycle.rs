@@ -1,0 +1,106 @@
+use std::thread;
+
+use larder_testkit::{
+    age,
+    client::{get, send},
+    eventually, files,
+    server::{Delivery, Gate},
+    sha256,
+    wasm::plugin,
+};
+
+use crate::*;
+
+fn hold_downloads(registry: &Registry) -> Gate {
+    let gate = Gate::default();
+    let held = gate.clone();
+    registry.tamper("/blobs/", move |_, _, reply| {
+        reply.delivered(Delivery::HeldAfter(50, held.clone()))
+    });
+    gate
+}
+
+#[test]
+fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let mut sidecar = home.serve("--probe-listen 127.0.0.1:0 --shutdown-timeout 1h");
+    let (gate, url) = (hold_downloads(&registry), registry.push("a:v1", &plugin("a")));
+    let address = sidecar.address.clone();
+    let lookup = thread::spawn(move || get(&address, &format!("/v1/module?url={url}")));
+    eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
+    let _idle = std::net::TcpStream::connect(&sidecar.address).unwrap();
+
+    sidecar.process.terminate();
+    sidecar.process.await_line("finishing");
+    let probes = sidecar.probe_address.as_deref().unwrap();
+    assert_eq!([get(probes, "/readyz").status, get(probes, "/healthz").status], [503, 200]);
+    gate.open();
+    assert_eq!(lookup.join().unwrap().body, plugin("a"));
+    assert!(sidecar.process.wait().success());
+}
+
+#[test]
+fn the_deadline_ends_a_stuck_pull_and_leaves_nothing_behind() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let sidecar = home.serve("--shutdown-timeout 100ms --silence-timeout 1h");
+    let (_gate, url) = (hold_downloads(&registry), registry.push("a:v1", &plugin("a")));
+    let address = sidecar.address.clone();
+    let lookup =
+        thread::spawn(move || send(&address, "GET", &format!("/v1/lookup?url={url}"), &[]));
+    eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
+    sidecar.stop();
+    assert!(!lookup.join().unwrap().is_ok_and(|reply| reply.status == 200));
+    assert_eq!(files(&home.cache()), [home.cache().join("v1/lock")]);
+}
+
+#[test]
+fn a_unix_socket_survives_a_kill_and_is_not_stolen() {
+    let home = Home::new("");
+    let flags = format!("--listen unix:{}", home.path("run/larder.sock").display());
+    drop(home.serve(&flags));
+    let sidecar = home.serve(&flags);
+    home.run(&format!("serve {flags}")).exits(1).complains(&["cannot listen", "in use"]);
+    assert_eq!(sidecar.get("/healthz").status, 200);
+    sidecar.stop();
+    assert!(!home.path("run/larder.sock").exists());
+
+    let precious = home.write("run/larder.sock", "not a socket");
+    home.run(&format!("serve {flags}")).exits(1);
+    assert!(precious.exists());
+}
+
+#[test]
+fn the_sidecar_applies_the_expiry_and_serves_despite_a_broken_docker_config() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let [old, fresh] =
+        ["old", "fresh"].map(|name| registry.push(&format!("{name}:v1"), &plugin(name)));
+    home.run(&format!("warm {old} {fresh}")).exits(0);
+    age(&home.cache(), &sha256(plugin("old")), 7200);
+    home.write(".docker/config.json", "{");
+
+    let mut sidecar = home.serve("--expiry 1h");
+    sidecar.process.await_line("evicted");
+    assert!(sidecar.process.log().contains("config.json is not JSON"));
+    assert_eq!(sidecar.lookup(&old, &[("policy", "Never")])["code"], "not_cached");
+    assert_eq!(sidecar.lookup(&fresh, &[])["outcome"], "hit");
+}
+
+#[test]
+fn a_write_that_fails_is_cache_full_and_loses_nothing() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("a:v1", &plugin("v1"));
+    home.run(&format!("warm {url}")).exits(0);
+    let before = files(&home.cache());
+    registry.push("a:v1", &larder_testkit::wasm::padded("v2", 500_000));
+
+    let mut limited = home.command("sh");
+    limited.args([
+        "-c",
+        r#"ulimit -f 100; exec "$0" warm --policy always "$1""#,
+        env!("CARGO_BIN_EXE_larder"),
+        &url,
+    ]);
+    Ran::from(limited.output().unwrap()).exits(1).complains(&["cache_full", "cannot write"]);
+    assert_eq!(files(&home.cache()), before);
+    assert_eq!(home.run(&format!("warm --json {url}")).column("sha256"), [sha256(plugin("v1"))]);
+}

@@ -1,0 +1,126 @@
+//! The `larder` binary, as users run it.
+
+mod api;
+mod commands;
+mod configuration;
+mod lifecycle;
+mod processes;
+mod real;
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Output},
+};
+
+use larder_testkit::{
+    process::Sidecar,
+    registry::{Auth, Registry},
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A user's home directory, with nothing in it and nothing inherited.
+struct Home {
+    dir: TempDir,
+    plain_http: String,
+}
+
+impl Home {
+    fn new(plain_http: &str) -> Self {
+        Self { dir: TempDir::new().unwrap(), plain_http: plain_http.to_owned() }
+    }
+
+    fn with_registry(auth: Auth) -> (Self, Registry) {
+        let registry = Registry::start(auth);
+        (Self::new(&registry.host()), registry)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    fn cache(&self) -> PathBuf {
+        self.path(if cfg!(target_os = "macos") { "Library/Caches/larder" } else { ".cache/larder" })
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+        self.path(name)
+    }
+
+    /// `arguments` is split at spaces.
+    fn larder(&self, arguments: &str) -> Command {
+        let mut command = self.command(env!("CARGO_BIN_EXE_larder"));
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("HOME", self.dir.path());
+        command.env("LARDER_PLAIN_HTTP", &self.plain_http).current_dir(&self.dir);
+        command
+    }
+
+    fn run(&self, arguments: &str) -> Ran {
+        self.larder(arguments).output().unwrap().into()
+    }
+
+    fn serve(&self, flags: &str) -> Sidecar {
+        Sidecar::start(&mut self.larder(&format!("serve {flags}")))
+    }
+}
+
+#[derive(Debug)]
+struct Ran {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, status, "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    fn complains(self, words: &[&str]) -> Self {
+        assert!(
+            words.iter().all(|word| self.stderr.contains(word)),
+            "{self:#?} lacks one of {words:?}"
+        );
+        self
+    }
+
+    fn objects(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// One field of each JSON line.
+    fn column(&self, field: &str) -> Vec<Value> {
+        self.objects().iter().map(|object| object[field].clone()).collect()
+    }
+}
+
+#[track_caller]
+fn text<'a>(object: &'a Value, field: &str) -> &'a str {
+    object[field].as_str().unwrap_or_else(|| panic!("no {field} in {object}"))
+}

@@ -1,0 +1,37 @@
+//! Tests that need other programs. `scripts/test` installs those, and leaves
+//! out a module by its name if its programs cannot be had.
+
+mod buildah;
+mod crane;
+mod envoy;
+mod mounts;
+mod oras;
+
+use larder_testkit::real::{Distribution, Protection};
+
+use crate::*;
+
+/// A user who has logged in to the registry, and knows how to reach it.
+fn logged_in(protection: Protection) -> (Home, Distribution) {
+    let (home, registry) = (Home::new(""), Distribution::start(protection));
+    home.write(".docker/config.json", fs::read(registry.file("config.json")).unwrap());
+    let entry = match protection {
+        Protection::None | Protection::Password => "plainHttp: true".to_owned(),
+        Protection::TokensOverTls => format!("caFile: {}", registry.file("ca.crt").display()),
+    };
+    home.write("larder.yaml", format!("registries:\n  {}:\n    {entry}\n", registry.host));
+    (home, registry)
+}
+
+/// Warms `reference` into an empty cache, and checks the bytes.
+#[track_caller]
+fn assert_pulls(home: &Home, reference: &str, module: &[u8]) -> Value {
+    let _ = fs::remove_dir_all(home.cache());
+    let answer = home
+        .run(&format!("warm --json --config larder.yaml {reference}"))
+        .exits(0)
+        .objects()
+        .remove(0);
+    assert!(fs::read(text(&answer, "path")).unwrap() == module, "{reference}");
+    answer
+}
