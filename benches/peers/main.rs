@@ -9,7 +9,7 @@ use std::{
 };
 
 use larder_testkit::{
-    archive::tar,
+    archive::{gzip, tar},
     process::Sidecar,
     real::{Distribution, Protection},
 };
@@ -24,12 +24,14 @@ fn main() {
 
     println!("Cold pull as a whole process, median of {ROUNDS} interleaved runs\n");
     println!("| Registry | Module | larder | Peer | Ratio |\n|---|---|---|---|---|");
-    for (protection, name) in
-        [(Protection::None, "open, HTTP"), (Protection::TokensOverTls, "tokens, TLS")]
-    {
+    for (protection, name, packagings) in [
+        (Protection::None, "open, HTTP", &[Packaging::Raw, Packaging::Image][..]),
+        // crane refuses a token service on loopback.
+        (Protection::TokensOverTls, "tokens, TLS", &[Packaging::Raw]),
+    ] {
         let bench = Bench::new(protection);
         for module in [&small, &large] {
-            for packaging in [Packaging::Raw, Packaging::Image] {
+            for &packaging in packagings {
                 let [ours, theirs] = bench.race(packaging, &bench.push(packaging, module));
                 let (ours, theirs) = (ours.as_secs_f64() * 1e3, theirs.as_secs_f64() * 1e3);
                 let (module, peer) = (packaging.describe(module), packaging.peer());
@@ -97,14 +99,16 @@ impl Bench {
 
     fn push(&self, packaging: Packaging, module: &[u8]) -> String {
         let url = format!("{}/bench:{}-{}", self.registry.host, packaging.peer(), module.len());
-        let (command, contents) = match packaging {
-            Packaging::Raw => (
-                format!("oras push --plain-http={} {url} input:application/wasm", self.plain_http),
-                module.to_vec(),
+        let (media_type, contents) = match packaging {
+            Packaging::Raw => ("application/wasm", module.to_vec()),
+            Packaging::Image => (
+                "application/vnd.oci.image.layer.v1.tar+gzip",
+                gzip(&tar(&[("plugin.wasm", module)])),
             ),
-            Packaging::Image => {
-                (format!("crane append -f input -t {url}"), tar(&[("plugin.wasm", module)]))
-            }
+        };
+        let command = match packaging {
+            Packaging::Image if self.plain_http => format!("crane append -f input -t {url}"),
+            _ => format!("oras push --plain-http={} {url} input:{media_type}", self.plain_http),
         };
         self.registry.client(&command, &[("input", &contents)]);
         url

@@ -4,7 +4,7 @@ use std::{
     path::PathBuf,
 };
 
-use crate::{Digest, Error, Store, error::DiskResult, layout::open_marker};
+use crate::{Digest, Error, Store, error::DiskResult};
 
 /// The sole right, among all processes, to work on something. It ends when
 /// dropped, or when its process dies.
@@ -18,10 +18,9 @@ impl Store {
     /// Claims `key`, so that others can wait for a download instead of
     /// repeating it. `None` means that it is taken. Commits are safe without one.
     pub fn try_claim(&self, key: &Digest) -> Result<Option<Claim>, Error> {
-        self.layout.create()?;
         let path = self.layout.claims.path(key);
         loop {
-            let file = open_marker(&path)?;
+            let file = self.layout.marker(&self.layout.claims, key)?;
             match file.try_lock() {
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => return Ok(None),

@@ -3,6 +3,8 @@
 use std::{
     fs,
     io::{self, Write},
+    panic::resume_unwind,
+    thread,
     time::SystemTime,
 };
 
@@ -14,6 +16,12 @@ use crate::{
 };
 
 impl Store {
+    /// Creates the directories ahead of a commit, which would otherwise wait for that.
+    pub fn prepare(&self) -> Result<(), Error> {
+        self.layout.create()?;
+        self.layout.sync()
+    }
+
     /// Adds a module, evicting others if need be, and points `name` at it.
     /// The module is leased as by [`module`](Self::module).
     pub fn commit(
@@ -28,8 +36,15 @@ impl Store {
             return Ok(module);
         }
         // All that can fill the disk is written before anything is changed.
-        staged.file.as_file().sync_all().doing("sync", staged.file.path())?;
-        let record = self.draft(Record::new(name, digest, provenance))?;
+        let record = thread::scope(|scope| {
+            // Side by side, the two syncs share their wait for the disk.
+            let sync =
+                thread::Builder::new().spawn_scoped(scope, || staged.file.as_file().sync_all());
+            let record = self.draft(Record::new(name, digest, provenance));
+            let synced =
+                sync.and_then(|sync| sync.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            synced.doing("sync", staged.file.path()).and(record)
+        })?;
 
         let module = self.describe(&digest, staged.size);
         let lock = self.lock()?;
@@ -79,6 +94,7 @@ impl Store {
             .and_then(|json| file.as_file().write_all(&json))
             .and_then(|()| file.as_file().sync_all())
             .doing("write", file.path())?;
+        self.layout.sync()?;
         Ok(Draft { file, entry: record.into() })
     }
 

@@ -4,6 +4,7 @@ use std::{
     fs::{self, File, Metadata},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use crate::{Digest, Error, error::DiskResult};
@@ -12,6 +13,7 @@ const FORMAT: &str = "v1";
 
 pub(crate) struct Layout {
     root: PathBuf,
+    durable: AtomicBool,
     pub(crate) modules: Shelf,
     pub(crate) records: Shelf,
     pub(crate) aliases: Shelf,
@@ -35,6 +37,7 @@ impl Layout {
             claims: shelf("claims", ".lock"),
             temp: root.join("tmp"),
             lock: root.join("lock"),
+            durable: AtomicBool::new(false),
             root,
         }
     }
@@ -43,15 +46,34 @@ impl Layout {
     pub(crate) fn create(&self) -> Result<(), Error> {
         let shelves =
             [&self.modules, &self.records, &self.aliases, &self.leases, &self.pins, &self.claims];
-        let mut created = false;
-        for dir in shelves.map(|shelf| &shelf.dir).into_iter().chain([&self.temp]) {
-            if !dir.is_dir() {
-                fs::create_dir_all(dir).doing("create", dir)?;
-                created = true;
-            }
+
+        shelves
+            .map(|shelf| &shelf.dir)
+            .into_iter()
+            .chain([&self.temp])
+            .try_for_each(|dir| self.create_dir(dir))
+    }
+
+    /// Opens a shelf's file that is only ever locked or stamped, creating what is missing.
+    pub(crate) fn marker(&self, shelf: &Shelf, key: &Digest) -> Result<File, Error> {
+        let path = shelf.path(key);
+        open_marker(&path)
+            .or_else(|_| self.create_dir(&shelf.dir).and_then(|()| open_marker(&path)))
+    }
+
+    fn create_dir(&self, dir: &Path) -> Result<(), Error> {
+        if !dir.is_dir() {
+            fs::create_dir_all(dir).doing("create", dir)?;
+            self.durable.store(false, Ordering::Relaxed);
         }
-        if created {
+        Ok(())
+    }
+
+    /// Makes the directories themselves survive a power cut, whoever created them.
+    pub(crate) fn sync(&self) -> Result<(), Error> {
+        if !self.durable.load(Ordering::Relaxed) {
             self.root.ancestors().take(2).try_for_each(sync_dir)?;
+            self.durable.store(true, Ordering::Relaxed);
         }
         Ok(())
     }
@@ -98,7 +120,6 @@ pub(crate) fn files_in(dir: &Path) -> Result<Vec<PathBuf>, Error> {
     entries.into_iter().flatten().map(|entry| Ok(entry.doing("list", dir)?.path())).collect()
 }
 
-/// Opens a file that is only ever locked or stamped, creating it if need be.
 pub(crate) fn open_marker(path: &Path) -> Result<File, Error> {
     File::options()
         .read(true)

@@ -9,19 +9,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::{
-    Digest, Error,
-    error::DiskResult,
-    layout::{Layout, open_marker},
-};
+use crate::{Digest, Error, error::DiskResult, layout::Layout};
 
 const RENEW_AFTER: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(60).saturating_add(RENEW_AFTER);
 
 pub(crate) fn renew(layout: &Layout, digest: &Digest) -> Result<(), Error> {
     let path = layout.leases.path(digest);
-    let marker =
-        open_marker(&path).or_else(|_| layout.create().and_then(|()| open_marker(&path)))?;
+    let marker = layout.marker(&layout.leases, digest)?;
     // Truncating stamps the file, and unlike setting the time needs no ownership.
     marker.lock_shared().and_then(|()| marker.set_len(1)).doing("stamp", &path)
 }
@@ -29,7 +24,7 @@ pub(crate) fn renew(layout: &Layout, digest: &Digest) -> Result<(), Error> {
 /// Blocks renewals for as long as the file is held. `None` if the module is leased.
 pub(crate) fn take_if_free(layout: &Layout, digest: &Digest) -> Result<Option<File>, Error> {
     let path = layout.leases.path(digest);
-    let marker = open_marker(&path)?;
+    let marker = layout.marker(&layout.leases, digest)?;
     let free = marker.try_lock().is_ok()
         && !stamped(&marker.metadata().doing("examine", &path)?).is_some_and(is_live);
     Ok(free.then_some(marker))

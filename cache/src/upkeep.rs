@@ -2,12 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use crate::{
-    Digest, Entry, Error, Module, Store,
-    layout::{Stamp, open_marker},
-    lock::StoreLock,
-    temp,
-};
+use crate::{Digest, Entry, Error, Module, Store, layout::Stamp, lock::StoreLock, temp};
 
 /// What [`Store::verify`] found.
 #[derive(Debug, Clone, Default)]
@@ -25,7 +20,7 @@ impl Store {
     /// Keeps a module from eviction and expiry.
     pub fn pin(&self, module: &Module) -> Result<(), Error> {
         let _lock = self.lock()?;
-        open_marker(&self.layout.pins.path(&module.digest))?;
+        self.layout.marker(&self.layout.pins, &module.digest)?;
         self.layout.pins.sync()
     }
 

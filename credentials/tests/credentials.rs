@@ -71,9 +71,8 @@ fn spellings_of_one_login() {
         format!(
             r#"{{"auths": {{"r.example": {{"auth": "{AUTH}", "username": "old", "password": "old"}}}}}}"#
         ),
-        format!(
-            "\u{feff}{{\r\n\"Auths\": {{\"r.example\": {{\"Auth\": \" Y2k6aHVu\\ndGVyOjI \"}}}}\r\n}}\r\n"
-        ),
+        "\u{feff}{\r\n\"Auths\": {\"r.example\": {\"Auth\": \" Y2k6aHVu\\ndGVyOjI \"}}\r\n}\r\n"
+            .to_owned(),
         format!(r#"{{"r.example": {{"auth": "{AUTH}", "email": "ci@r.example"}}}}"#),
         format!(
             r#"{{"auths": {{"bad.example": 7, "r.example": {{"auth": "{AUTH}", "identitytoken": ""}}}}}}"#

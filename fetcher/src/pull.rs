@@ -47,7 +47,11 @@ impl Pull<'_> {
             };
             self.shared.setbacks.wait_out(name, arrived).await?;
             let started = Instant::now();
-            let result = self.ask_source(cached.as_ref()).await;
+            // While the source answers. If it fails, so will the commit, with its reason.
+            let prepare = async {
+                cached.is_none() && self.on_store(|store| Ok(store.prepare()?)).await.is_ok()
+            };
+            let (result, _) = tokio::join!(self.ask_source(cached.as_ref()), prepare);
             self.shared.setbacks.note(name, result.as_ref().err());
             self.report(&result, started.elapsed());
             result

@@ -124,6 +124,22 @@ fn the_systems_roots_are_trusted() {
     };
     warm(String::new()).exits(1).complains(&["issuer is not trusted"]);
     warm(authority.pem()).exits(0);
+
+    // They still count beside a `caFile` that does not cover the server.
+    home.write("other.crt", larder_testkit::certs::Identity::authority().pem());
+    home.write(
+        "larder.yaml",
+        format!("registries: {{'{}': {{caFile: other.crt}}}}", registry.host()),
+    );
+    let mut warm =
+        home.larder(&format!("warm --config larder.yaml --policy Always {}", registry.oci("a:v1")));
+    Ran::from(
+        warm.arg("--stale-if-error=false")
+            .env("SSL_CERT_FILE", home.path("roots.pem"))
+            .output()
+            .unwrap(),
+    )
+    .exits(0);
 }
 
 #[test]

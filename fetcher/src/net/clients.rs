@@ -7,12 +7,11 @@ use parking_lot::Mutex;
 use reqwest::{Client, redirect};
 
 use super::{guard::GuardedResolver, tls::Trust};
-use crate::{Code, Error, Options, blocking};
+use crate::{Code, Error, Options};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Profile {
-    /// `None` where no TLS is spoken, which spares loading the system's roots.
-    pub(super) trust: Option<Trust>,
+    pub(super) trust: Trust,
     pub(super) route: Route,
 }
 
@@ -33,13 +32,11 @@ impl Clients {
         Self { options, built: Mutex::new(LruCache::sparse(KEPT)) }
     }
 
-    pub(super) async fn get(&self, profile: Profile) -> Result<Client, Error> {
-        if let Some(client) = self.built.lock().get(&profile) {
-            return Ok(client.clone());
-        }
-        let (options, wanted) = (self.options.clone(), profile.clone());
-        let client = blocking(move || build(options, &wanted)).await?;
-        Ok(self.built.lock().get_or_insert(profile, || client).clone())
+    pub(super) fn get(&self, profile: &Profile) -> Result<Client, Error> {
+        self.built
+            .lock()
+            .try_get_or_insert_ref(profile, || build(self.options.clone(), profile))
+            .cloned()
     }
 }
 
@@ -52,7 +49,7 @@ fn build(options: Arc<Options>, profile: &Profile) -> Result<Client, Error> {
         .pool_max_idle_per_host(8)
         .http1_allow_obsolete_multiline_headers_in_responses(true)
         .http1_allow_spaces_after_header_name_in_responses(true)
-        .tls_backend_preconfigured(super::tls::client_config(profile.trust.as_ref())?);
+        .tls_backend_preconfigured(super::tls::client_config(&profile.trust)?);
     let builder = match profile.route {
         Route::Direct { loopback } => {
             builder.no_proxy().dns_resolver(GuardedResolver { options, loopback })

@@ -4,29 +4,37 @@ use std::{error::Error as StdError, io, iter};
 
 use rustls::CertificateError;
 
+use super::tls::is_unknown_issuer;
 use crate::{Code, Error, error::printable};
 
 pub(super) fn explain(error: reqwest::Error, host: &str) -> Error {
     // The URL may be a signed one.
     let error = error.without_url();
-    let causes =
-        || iter::successors(Some(&error as &(dyn StdError + 'static)), |cause| beneath(*cause));
-    if let Some(refusal) = causes().find_map(|cause| cause.downcast_ref::<Error>()) {
+
+    if let Some(refusal) = causes(&error).find_map(|cause| cause.downcast_ref::<Error>()) {
         return refusal.clone().during(host);
     }
-    if let Some(tls) = causes().find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
+    if let Some(tls) = tls_error(&error) {
         return Error::new(
             Code::Unavailable,
             format!("TLS with {host} failed: {}", tls_cause(tls, host)),
         );
     }
-    let cause = printable(&causes().last().map(ToString::to_string).unwrap_or_default(), 200);
+    let cause = printable(&causes(&error).last().map(ToString::to_string).unwrap_or_default(), 200);
     Error::temporary(match (error.is_connect(), error.is_timeout()) {
         (true, true) => format!("connecting to {host} timed out"),
         (true, false) => format!("cannot connect to {host}: {cause}"),
         (false, true) => format!("{host} stayed silent for too long"),
         (false, false) => format!("the connection to {host} broke: {cause}"),
     })
+}
+
+pub(super) fn tls_error(error: &reqwest::Error) -> Option<&rustls::Error> {
+    causes(error).find_map(|cause| cause.downcast_ref())
+}
+
+fn causes(error: &reqwest::Error) -> impl Iterator<Item = &(dyn StdError + 'static)> {
+    iter::successors(Some(error as &(dyn StdError + 'static)), |cause| beneath(*cause))
 }
 
 /// `io::Error::source` skips the error that it wraps.
@@ -41,7 +49,7 @@ fn tls_cause(error: &rustls::Error, host: &str) -> String {
     use CertificateError as Bad;
     let said = printable(&error.to_string(), 400);
     match error {
-        rustls::Error::InvalidCertificate(Bad::UnknownIssuer | Bad::BadSignature) => {
+        _ if is_unknown_issuer(error) => {
             format!(
                 "its certificate's issuer is not trusted; set caFile under registries.\"{host}\""
             )

@@ -1,6 +1,6 @@
 //! Whom to trust: the system's roots, and a registry's own authorities.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
 use larder_credentials::Authorities;
 use rustls::{
@@ -23,19 +23,25 @@ pub(super) struct Trust {
     pub(super) authorities: Authorities,
 }
 
-/// With no `trust`, the configuration trusts nobody. This blocks.
-pub(super) fn client_config(trust: Option<&Trust>) -> Result<ClientConfig, Error> {
+impl Trust {
+    pub(super) fn has_own_authorities(&self) -> bool {
+        self.authorities.certificates().next().is_some()
+    }
+}
+
+/// It trusts the system's roots too, once [`load_system_roots`] has run.
+pub(super) fn client_config(trust: &Trust) -> Result<ClientConfig, Error> {
     let unusable =
         |error: rustls::Error| Error::new(Code::Unavailable, format!("cannot set up TLS: {error}"));
     let provider = Arc::new(aws_lc_rs::default_provider());
     let mut verifier = Verifier {
-        roots: trust.map_or_else(RootCertStore::empty, |_| SYSTEM_ROOTS.clone()),
-        own: trust.map(|trust| trust.authorities.clone()).unwrap_or_default(),
+        own_roots: RootCertStore::empty(),
+        own: trust.authorities.clone(),
         algorithms: provider.signature_verification_algorithms,
     };
     for certificate in verifier.own.certificates() {
         verifier
-            .roots
+            .own_roots
             .add(certificate.into())
             .map_err(|error| unusable(error).noting("check caFile"))?;
     }
@@ -48,18 +54,40 @@ pub(super) fn client_config(trust: Option<&Trust>) -> Result<ClientConfig, Error
         .with_no_client_auth())
 }
 
-/// A machine without roots can still reach a registry that has a `caFile`.
-static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    roots
-});
+/// Reading them takes as long as a small pull, so it waits until they are needed.
+static SYSTEM_ROOTS: OnceLock<RootCertStore> = OnceLock::new();
+
+pub(super) fn has_system_roots() -> bool {
+    SYSTEM_ROOTS.get().is_some()
+}
+
+pub(super) async fn load_system_roots() -> Result<(), Error> {
+    let load = || {
+        // A machine without roots can still reach a registry that has a `caFile`.
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        roots
+    };
+    if !has_system_roots() {
+        tokio::task::spawn_blocking(move || SYSTEM_ROOTS.get_or_init(load)).await?;
+    }
+    Ok(())
+}
+
+pub(super) fn is_unknown_issuer(error: &rustls::Error) -> bool {
+    matches!(
+        error,
+        rustls::Error::InvalidCertificate(
+            CertificateError::UnknownIssuer | CertificateError::BadSignature
+        )
+    )
+}
 
 /// The standard checks, except that a certificate which is itself in `caFile`
 /// may be marked as a CA. `openssl req -x509` marks it so, and docker accepts that.
 #[derive(Debug)]
 struct Verifier {
-    roots: RootCertStore,
+    own_roots: RootCertStore,
     own: Authorities,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -74,13 +102,20 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let parsed = ParsedCertificate::try_from(leaf)?;
-        match verify_server_cert_signed_by_trust_anchor(
-            &parsed,
-            &self.roots,
-            intermediates,
-            now,
-            self.algorithms.all,
-        ) {
+        let signed_by = |roots| {
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )
+        };
+        let verdict = match (signed_by(&self.own_roots), SYSTEM_ROOTS.get()) {
+            (Err(error), Some(system)) if is_unknown_issuer(&error) => signed_by(system),
+            (verdict, _) => verdict,
+        };
+        match verdict {
             // webpki has checked the dates by the time that it raises this.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(other)))
                 if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>

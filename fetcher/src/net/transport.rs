@@ -14,9 +14,9 @@ use url::{Host, Position, Url};
 use super::{
     Reply,
     clients::{Clients, Profile, Route},
-    failure::explain,
+    failure::{explain, tls_error},
     guard,
-    tls::Trust,
+    tls::{self, Trust},
 };
 use crate::{Code, Error, Options, RegistryOptions, blocking};
 
@@ -112,13 +112,23 @@ impl Transport {
         let route =
             if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
         let trust = self.trust(url, call.referrer.as_ref()).await?;
-        let profile =
-            Profile { trust: (proxied || url.scheme() == "https").then(|| trust.clone()), route };
+        if (proxied || url.scheme() == "https") && !trust.has_own_authorities() {
+            tls::load_system_roots().await?;
+        }
 
         let host = &url[Position::BeforeHost..Position::AfterPort];
-        let client = self.clients.get(profile).await?;
-        let response =
-            client.execute(request(call)?).await.map_err(|error| explain(error, host))?;
+        let client = self.clients.get(&Profile { trust: trust.clone(), route })?;
+        let had_system_roots = tls::has_system_roots();
+        let response = match client.execute(request(call)?).await {
+            Err(error)
+                if !had_system_roots && tls_error(&error).is_some_and(tls::is_unknown_issuer) =>
+            {
+                tls::load_system_roots().await?;
+                client.execute(request(call)?).await
+            }
+            other => other,
+        };
+        let response = response.map_err(|error| explain(error, host))?;
         tracing::trace!(host, status = response.status().as_u16(), "answered");
         let on_loopback =
             !proxied && response.remote_addr().is_some_and(|peer| guard::is_loopback(peer.ip()));

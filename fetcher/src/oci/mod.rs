@@ -150,12 +150,7 @@ async fn search(
         let layer = layer
             .await
             .map_err(|error| error.during(format_args!("downloading the layer {}", blob.digest)))?;
-        search = pull
-            .on_store(|_| {
-                search.add(layer);
-                Ok(search)
-            })
-            .await?;
+        search.add(layer);
         if search.is_decided() {
             break;
         }

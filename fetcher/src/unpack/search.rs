@@ -15,6 +15,8 @@ pub(crate) struct Search {
     shadow: Arc<Shadow>,
     allowance: Allowance,
     findings: Findings,
+    /// Dropping a staged file blocks, so these wait for `finish`.
+    outranked: Vec<(String, Candidate)>,
 }
 
 impl Search {
@@ -24,6 +26,7 @@ impl Search {
             shadow: Arc::default(),
             allowance: Allowance::new(store),
             findings: Findings::default(),
+            outranked: Vec::new(),
         }
     }
 
@@ -42,7 +45,10 @@ impl Search {
         self.allowance = layer.allowance;
         for (ours, theirs) in self.findings.ranks.iter_mut().zip(layer.findings.ranks) {
             ours.names.append(theirs.names);
-            ours.first = ours.first.take().or(theirs.first);
+            match ours.first {
+                None => ours.first = theirs.first,
+                Some(_) => self.outranked.extend(theirs.first),
+            }
         }
         self.findings.others.append(layer.findings.others);
     }
@@ -52,6 +58,7 @@ impl Search {
         matches!(self.findings.ranks[0].first, Some((_, Candidate::File(_))))
     }
 
+    /// This blocks.
     pub(crate) fn finish(self) -> Result<Staged, Error> {
         let refuse = |problem: String| {
             Err(Error::new(Code::NoModule, format!("finding the module: {problem}")))

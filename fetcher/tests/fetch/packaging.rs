@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use crate::*;
 
+type Files<'a> = &'a [(&'a str, &'a [u8])];
+type Packing<'a> = &'a dyn Fn(&[u8]) -> Vec<u8>;
+
 impl Lab {
     /// Pushes layers, lowest first, under a name of their own.
     fn image(&self, layers: &[Value]) -> String {
@@ -15,7 +18,7 @@ impl Lab {
         self.registry.oci(&name)
     }
 
-    fn image_of_tars(&self, layers: &[&[(&str, &[u8])]]) -> String {
+    fn image_of_tars(&self, layers: &[Files]) -> String {
         self.image(
             &layers
                 .iter()
@@ -49,7 +52,7 @@ async fn raw_layers_are_found_among_others_with_one_download() {
 async fn the_bytes_decide_and_not_the_label() {
     let lab = Lab::new();
     let in_tar = |module: &[u8]| tar(&[("plugin.wasm", module)]);
-    let packings: [&dyn Fn(&[u8]) -> Vec<u8>; 9] = [
+    let packings: [Packing; 9] = [
         &|module| module.to_vec(),
         &gzip,
         &zstd,
@@ -75,7 +78,7 @@ async fn the_module_is_chosen_from_the_final_file_system() {
     let lab = Lab::new();
     let (right, wrong, junk) = (&plugin("right")[..], &plugin("wrong")[..], &b"junk"[..]);
     let long = format!("{}plugin.wasm", "folder/".repeat(40));
-    let cases: &[&[&[(&str, &[u8])]]] = &[
+    let cases: &[&[Files]] = &[
         &[&[("./", b""), ("./plugin.wasm", right)]],
         &[&[("../../plugin.wasm", right)]],
         &[&[(&long, right), ("other.wasm", wrong)]],
