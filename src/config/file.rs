@@ -95,7 +95,10 @@ fn explain(error: &serde_saphyr::Error) -> String {
                 nearest.unwrap_or_default(),
             )
         }
-        other => other.render_with_formatter(&serde_saphyr::UserMessageFormatter),
+        other => other.render_with_formatter(&serde_saphyr::UserMessageFormatter).replace(
+            "mapping start",
+            "`key: value` settings (a plain space follows the colon, and comments start with `#`)",
+        ),
     }
 }
 

@@ -65,7 +65,7 @@ fn a_mistake_names_its_place_and_the_way_out() {
         ("registries: {'https://r.example': {}}", &["https://r.example", "no scheme"]),
         ("registries: {r.example: {}, R.example: {}}", &["twice"]),
         ("registries: {r.example: {caFile: gone.crt}}", &["caFile", "gone.crt"]),
-        ("- a list", &["line 1"]),
+        ("offline:true", &["line 1", "space follows the colon"]),
         (&"#".repeat(5 << 20), &["4 MiB"]),
     ] {
         home.write("larder.yaml", file);
