@@ -6,9 +6,15 @@ listen: 127.0.0.1:7870
 probeListen: 0.0.0.0:7871
 logFormat: json
 
+allowSources: [registry.example/team/*]
+
 credentials:
-  dockerConfig: /etc/larder/pull/.dockerconfigjson
+  secretsDir: /etc/larder/secrets
 
 registries:
-  localhost:5000:
+  registry.example:
+    pullSecret: pull
+    tlsSecret: tls
+    mirrors: [mirror.kube-system:5000]
+  mirror.kube-system:5000:
     plainHttp: true

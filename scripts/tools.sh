@@ -14,6 +14,8 @@ have() {
     oras) provide "$1" "micromamba, or a release of oras" from_conda oras=1.2.3 ;;
     crane) provide "$1" "micromamba, or a release of go-containerregistry" from_conda crane=0.21.6 ;;
     buildah) provide "$1" "micromamba, or your system's buildah package" from_conda buildah=1.43.0 ;;
+    kube-apiserver) provide "$1" "micromamba, or Kubernetes' server binaries" from_conda kubernetes-server=1.34.3 ;;
+    etcd) provide "$1" "micromamba, or your system's etcd package" from_conda etcd=3.4.16 ;;
     shellcheck) provide "$1" "micromamba, or your system's shellcheck package" from_conda shellcheck=0.11.0 ;;
     example-plugin) example_plugin ;;
     unshare)

@@ -1,9 +1,13 @@
-//! Prometheus metrics. Labels come from fixed sets, never from a request.
+//! Prometheus metrics. Labels come from fixed sets or the configuration, never from a request.
 
-use std::{fmt, sync::atomic::AtomicU64, time::Duration};
+use std::{
+    fmt,
+    sync::atomic::AtomicU64,
+    time::{Duration, UNIX_EPOCH},
+};
 
-use larder_cache::Store;
-use larder_fetcher::{Event, Outcome};
+use larder_credentials::Secrets;
+use larder_fetcher::{Event, Expiry, Fetcher, Outcome};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text,
@@ -29,6 +33,8 @@ pub(crate) struct Metrics {
     cache_modules: Gauge<u64, AtomicU64>,
     evictions: Counter,
     startup: Gauge<f64, AtomicU64>,
+    watch_up: Gauge,
+    expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
 }
 
 impl Metrics {
@@ -59,6 +65,18 @@ impl Metrics {
             cache_modules: add(r, "cache_modules", "Cached modules", Gauge::default()),
             evictions: add(r, "evictions", "Modules that this process evicted", Counter::default()),
             startup: add(r, "startup_seconds", "Time from start until ready", Gauge::default()),
+            watch_up: add(
+                r,
+                "secret_watch_up",
+                "0 while a watch on Secrets is failing",
+                Gauge::default(),
+            ),
+            expiries: add(
+                r,
+                "certificate_expiry_timestamp_seconds",
+                "When a registry's CA or client certificate expires",
+                Family::default(),
+            ),
             registry: Mutex::new(registry),
         };
         // A series that starts at zero lets `rate` see its first event.
@@ -92,8 +110,20 @@ impl Metrics {
     }
 
     /// Measures the directory, which other processes change too. This blocks.
-    pub(crate) fn render(&self, store: &Store) -> Result<String, fmt::Error> {
-        let registry = self.registry.lock();
+    pub(crate) fn render(
+        &self,
+        fetcher: &Fetcher,
+        secrets: &Secrets,
+    ) -> Result<String, fmt::Error> {
+        let (registry, store) = (self.registry.lock(), fetcher.store());
+        self.watch_up.set(secrets.is_watch_up().unwrap_or(true).into());
+        self.expiries.clear();
+        for Expiry { registry, kind, at, .. } in fetcher.expiries() {
+            let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            self.expiries
+                .get_or_create(&[("registry", registry), ("kind", kind.into())])
+                .set(seconds);
+        }
         match store.usage() {
             Ok(usage) => {
                 self.cache_bytes.set(usage.bytes);

@@ -1,6 +1,8 @@
-//! Cold pulls beside oras and crane, and the sidecar's memory. Run it with `scripts/bench`.
+//! Cold pulls beside oras and crane, the sidecar's memory, and the watch on Secrets.
+//! Run it with `scripts/bench`.
 
 mod scale;
+mod secrets;
 
 use std::{
     env, fs,
@@ -57,6 +59,9 @@ fn main() {
             );
         }
     }
+
+    println!("\nSecrets, beside 5,000 unrelated ones of 20 KB\n");
+    secrets::run();
 }
 
 #[derive(Clone, Copy)]
@@ -152,17 +157,16 @@ impl Bench {
     fn memory(&self, url: &str) -> [f64; 3] {
         let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let sidecar = Sidecar::start(self.command(LARDER, &dir).arg("serve"));
-        let megabytes = |field: &str| {
-            let status =
-                fs::read_to_string(format!("/proc/{}/status", sidecar.process.id())).unwrap();
-            let kibibytes =
-                status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
-            kibibytes.unwrap().trim().parse::<f64>().unwrap() * 1024.0 / 1e6
-        };
         sidecar.get("/readyz");
-        let before = megabytes("VmRSS:");
+        let before = megabytes(&sidecar, "VmRSS:");
         assert_eq!(sidecar.get(&format!("/v1/module?url={url}")).status, 200);
         std::thread::sleep(Duration::from_secs(1));
-        [before, megabytes("VmHWM:"), megabytes("VmRSS:")]
+        [before, megabytes(&sidecar, "VmHWM:"), megabytes(&sidecar, "VmRSS:")]
     }
+}
+
+fn megabytes(sidecar: &Sidecar, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", sidecar.process.id())).unwrap();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+    kibibytes.unwrap().trim().parse::<f64>().unwrap() * 1024.0 / 1e6
 }

@@ -2,16 +2,19 @@ use std::{
     fs::{self, File, TryLockError},
     os::unix::fs::MetadataExt,
     path::PathBuf,
+    sync::Once,
+    time::SystemTime,
 };
 
-use crate::{Digest, Error, Store, error::DiskResult};
+use crate::{Digest, Error, Store, error::DiskResult, lease};
 
 /// The sole right, among all processes, to work on something. It ends when
-/// dropped, or when its process dies.
+/// released or dropped, or when its process dies.
 #[derive(Debug)]
 pub struct Claim {
-    _locked: File,
+    locked: File,
     path: PathBuf,
+    released: Once,
 }
 
 impl Store {
@@ -29,15 +32,33 @@ impl Store {
             // The last holder may have unlinked this file after we opened it.
             let locked = file.metadata().doing("examine", &path)?.ino();
             if self.layout.claims.metadata(key)?.is_some_and(|named| named.ino() == locked) {
-                return Ok(Some(Claim { _locked: file, path }));
+                return Ok(Some(Claim { locked: file, path, released: Once::new() }));
             }
         }
+    }
+
+    /// When the holder of `key` last called [`Claim::beat`], if it has.
+    pub fn last_beat(&self, key: &Digest) -> Option<SystemTime> {
+        lease::stamped(&self.layout.claims.metadata(key).ok()??)
+    }
+}
+
+impl Claim {
+    /// Shows those who wait that the work is moving.
+    pub fn beat(&self) {
+        // Without it they only lose patience sooner.
+        let _ = self.locked.set_len(1);
+    }
+
+    /// Ends the claim now, even if it is shared.
+    pub fn release(&self) {
+        // A sweep removes the file if this fails.
+        self.released.call_once(|| drop(fs::remove_file(&self.path)));
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // A sweep removes the file if this fails.
-        let _ = fs::remove_file(&self.path);
+        self.release();
     }
 }

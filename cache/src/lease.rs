@@ -43,7 +43,7 @@ pub(crate) fn is_due(renewed: SystemTime) -> bool {
 }
 
 /// An empty marker was only created to be locked.
-fn stamped(marker: &Metadata) -> Option<SystemTime> {
+pub(crate) fn stamped(marker: &Metadata) -> Option<SystemTime> {
     marker.modified().ok().filter(|_| marker.len() > 0)
 }
 

@@ -109,26 +109,38 @@ impl Store {
             }
         }
         let stamp = Stamp::from(&metadata);
-        if seen.intact != Some(stamp) {
-            if !self.is_intact(digest)? {
-                if let Err(error) = self.drop_damaged(digest, stamp) {
-                    tracing::warn!(%error, "cannot drop a damaged module");
-                }
-                return Ok(None);
+        if !self.is_still_intact(digest, stamp, &mut seen)? {
+            if let Err(error) = self.drop_damaged(digest, stamp) {
+                tracing::warn!(%error, "cannot drop a damaged module");
             }
-            seen.intact = Some(stamp);
+            return Ok(None);
         }
         Ok(Some(self.describe(digest, metadata.len())))
     }
 
     /// Like [`module`](Self::module), but writes nothing: no lease, and no repair.
     pub fn inspect(&self, digest: &Digest) -> Result<Option<Module>, Error> {
-        match self.layout.modules.metadata(digest)? {
-            Some(metadata) if self.is_intact(digest)? => {
-                Ok(Some(self.describe(digest, metadata.len())))
-            }
-            _ => Ok(None),
+        let Some(metadata) = self.layout.modules.metadata(digest)? else {
+            return Ok(None);
+        };
+        let intact = self.is_still_intact(
+            digest,
+            Stamp::from(&metadata),
+            &mut self.memory.slot(digest).lock(),
+        )?;
+        Ok(intact.then(|| self.describe(digest, metadata.len())))
+    }
+
+    fn is_still_intact(
+        &self,
+        digest: &Digest,
+        stamp: Stamp,
+        seen: &mut Seen,
+    ) -> Result<bool, Error> {
+        if seen.intact != Some(stamp) {
+            seen.intact = self.is_intact(digest)?.then_some(stamp);
         }
+        Ok(seen.intact.is_some())
     }
 
     pub(crate) fn describe(&self, digest: &Digest, size: u64) -> Module {

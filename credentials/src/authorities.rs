@@ -1,33 +1,23 @@
-use std::path::Path;
+use std::{sync::Arc, time::SystemTime};
 
-use rustls_pki_types::{CertificateDer, pem::PemObject};
+use crate::pem::{self, Certificate};
 
-use crate::{Error, file};
-
-/// Certificates to trust for one server, besides the system's roots.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Authorities(Vec<Vec<u8>>);
+/// Certificates to trust for one server, besides the system's roots. There is at least one.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Authorities(Arc<[Certificate]>);
 
 impl Authorities {
-    /// Reads a PEM file that holds at least one certificate.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        file::load(path.as_ref(), |text| {
-            // Pasting from YAML leaves lines indented.
-            let lines: Vec<&str> =
-                text.trim_start_matches('\u{feff}').lines().map(str::trim).collect();
-            let certificates: Vec<_> = CertificateDer::pem_slice_iter(lines.join("\n").as_bytes())
-                .map(|parsed| parsed.map(|der| der.to_vec()))
-                .collect::<Result<_, _>>()
-                .map_err(|_| "holds a PEM block that is cut short or is not base64")?;
-            if certificates.is_empty() {
-                return Err("holds no PEM certificate (-----BEGIN CERTIFICATE-----)".into());
-            }
-            Ok(Self(certificates))
-        })
-    }
-
     /// The certificates, in DER.
     pub fn certificates(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(Vec::as_slice)
+        self.0.iter().map(|certificate| certificate.der.as_slice())
+    }
+
+    /// When the last of them expires. A bundle often keeps an old one beside its successor.
+    pub fn expiry(&self) -> SystemTime {
+        self.0.iter().map(|certificate| certificate.expiry).max().unwrap_or(SystemTime::UNIX_EPOCH)
+    }
+
+    pub(crate) fn parse(text: &[u8]) -> Result<Self, &'static str> {
+        pem::certificates(text).map(|certificates| Self(certificates.into()))
     }
 }

@@ -3,6 +3,8 @@
 
 use std::cmp::Reverse;
 
+use wildmatch::WildMatch;
+
 #[derive(Debug, Clone)]
 pub(crate) struct Key {
     host: String,
@@ -29,7 +31,8 @@ impl Key {
     }
 
     pub(crate) fn covers(&self, registry: &str, repository: &str) -> bool {
-        let (host, port) = split_authority(registry);
+        let registry = registry.to_ascii_lowercase();
+        let (host, port) = split_authority(&registry);
         let below = repository.strip_prefix(&self.path);
         port == self.port.as_deref()
             && (self.path.is_empty()
@@ -39,7 +42,7 @@ impl Key {
                 .host
                 .split('.')
                 .zip(host.split('.'))
-                .all(|(pattern, label)| glob(pattern, label))
+                .all(|(pattern, label)| WildMatch::new(pattern).matches(label))
     }
 
     /// Sorts the most specific key first.
@@ -57,17 +60,4 @@ fn split_authority(authority: &str) -> (&str, Option<&str>) {
         "index.docker.io" | "registry-1.docker.io" => ("docker.io", port),
         _ => (host, port),
     }
-}
-
-fn glob(pattern: &str, label: &str) -> bool {
-    let mut pieces = pattern.split('*');
-    let Some(rest) = pieces.next().and_then(|first| label.strip_prefix(first)) else {
-        return false;
-    };
-    let Some(last) = pieces.next_back() else {
-        return rest.is_empty();
-    };
-    pieces
-        .try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))
-        .is_some_and(|rest| rest.ends_with(last))
 }

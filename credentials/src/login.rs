@@ -61,7 +61,7 @@ impl Credential {
             return Self::from_auth(auth);
         }
         match (text("username")?, text("password")?) {
-            (None, None) => Err("the entry holds no password; credential helpers are not run"),
+            (None, None) => Err("the entry holds no password"),
             (username, password) => Ok(Self::Password {
                 username: username.unwrap_or_default().trim().into(),
                 password: password.unwrap_or_default().into(),

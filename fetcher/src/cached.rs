@@ -13,21 +13,21 @@ pub(crate) struct Cached {
     pub(crate) standing: Standing,
 }
 
-/// [`Store::module`] or [`Store::inspect`].
-pub(crate) type Check = fn(&Store, &Digest) -> Result<Option<Module>, larder_cache::Error>;
-
 impl Cached {
     /// The URL's own entry, unless another of its repository has the wanted digest. This blocks.
+    ///
+    /// Only a module that is handed out is leased, so that its successor can evict it.
     pub(crate) fn find(
         store: &Store,
         request: &Request,
-        check: Check,
+        hands_out: impl Fn(Standing) -> bool,
     ) -> Result<Option<Self>, Error> {
         let name = request.source.name();
         let wanted = request.source.digest().or(request.pin);
         let load = |entry: Option<Arc<Entry>>| -> Result<Option<Self>, Error> {
             let Some(entry) = entry else { return Ok(None) };
             let standing = standing(&entry, request);
+            let check = if hands_out(standing) { Store::module } else { Store::inspect };
             Ok(check(store, &entry.module)?.map(|module| Self { entry, module, standing }))
         };
         let usable = |entry: &Arc<Entry>| standing(entry, request) != Standing::Unusable;

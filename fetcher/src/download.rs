@@ -37,15 +37,16 @@ pub(crate) async fn download(
     mut attempts: Attempts,
 ) -> Result<Layer, Error> {
     reader.admit(expected.size.unwrap_or(0))?;
-    let mut download = Download { pull, expected, reader, transfer: None };
-    let mut furthest = 0;
+    let mut download = Download { pull, expected, reader, transfer: None, furthest: 0 };
+    let mut credited = 0;
     loop {
         let Err(error) = download.attempt(resource).await else {
             return download.finish().await;
         };
         // Failures count only while nothing is gained, so a flaky link still finishes.
-        if download.received() >= furthest + WORTHWHILE_PROGRESS {
-            (furthest, attempts) = (download.received(), Attempts::default());
+        if download.furthest >= credited + WORTHWHILE_PROGRESS {
+            credited = download.furthest;
+            attempts.renew();
         }
         if let Err(error) = attempts.pause(error).await {
             download.discard().await;
@@ -59,6 +60,7 @@ struct Download<'a> {
     expected: Expected,
     reader: LayerReader,
     transfer: Option<Transfer>,
+    furthest: u64,
 }
 
 impl Download<'_> {
@@ -87,7 +89,11 @@ impl Download<'_> {
             Transfer::start(self.reader.clone())
         });
         while let Some(chunk) = reply.chunk().await? {
-            self.pull.patience.renew();
+            // Bytes that come a second time bring the end no nearer.
+            if transfer.received + chunk.len() as u64 > self.furthest {
+                self.furthest = transfer.received + chunk.len() as u64;
+                self.pull.patience.advance();
+            }
             self.pull.notify(Event::Received { bytes: chunk.len() as u64 });
             transfer.push(chunk, self.expected).await?;
             self.reader.admit(transfer.received)?;

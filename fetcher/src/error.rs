@@ -113,7 +113,7 @@ impl From<larder_cache::Error> for Error {
             _ => (
                 Code::CacheFull,
                 "storing",
-                "check cacheDir's disk, and free space with `larder prune --all`",
+                "check cacheDir, and if its disk is full, run `larder prune --all`",
             ),
         };
         // The validator quotes names from the module.
@@ -123,6 +123,16 @@ impl From<larder_cache::Error> for Error {
             converted.recourse = Recourse::Stale;
         }
         converted
+    }
+}
+
+impl From<larder_credentials::Error> for Error {
+    fn from(error: larder_credentials::Error) -> Self {
+        let code = match error {
+            larder_credentials::Error::Missing { .. } => Code::AccessDenied,
+            _ => Code::Unavailable,
+        };
+        Self::new(code, printable(&error.to_string(), 1000)).during("finding credentials")
     }
 }
 

@@ -1,17 +1,17 @@
 use std::sync::Arc;
 
 use larder_cache::{Digest, Module, Store};
-use tokio::sync::Semaphore;
 
 use crate::{
-    Answer, Code, Error, Options, Outcome, Plan, Policy, Request, Source, blocking,
-    cached::{Cached, Check, not_cached},
+    Answer, Code, Error, Options, Outcome, Pattern, Plan, Request, Source, blocking,
+    cached::{Cached, not_cached},
     error::Recourse,
     flight::Flights,
-    net::Transport,
-    oci::{Grants, Verdicts},
+    net::{Expiry, Transport},
+    oci::{Benched, Grants, Verdicts},
     policy::{Action, Standing, decide},
     setback::Setbacks,
+    turns::Slots,
 };
 
 /// The one way to get a module. Clones share connections, tokens and pulls in flight.
@@ -23,25 +23,35 @@ pub(crate) struct Shared {
     pub(crate) options: Arc<Options>,
     pub(crate) transport: Transport,
     pub(crate) grants: Grants,
+    pub(crate) benched: Benched,
     pub(crate) verdicts: Verdicts,
     pub(crate) flights: Flights,
     pub(crate) setbacks: Setbacks,
-    pub(crate) downloads: Semaphore,
+    pub(crate) slots: Slots,
 }
 
 impl Fetcher {
     /// Reads no file and opens no connection until a pull needs one.
     pub fn new(store: Store, options: Options) -> Self {
+        for (registry, _) in
+            options.registries.iter().filter(|(_, entry)| entry.insecure_skip_verify)
+        {
+            tracing::warn!(
+                registry,
+                "insecureSkipVerify is set, so anyone on the way can pose as this registry"
+            );
+        }
         let options = Arc::new(options);
         Self(Arc::new(Shared {
             store,
             transport: Transport::new(options.clone()),
             options,
             grants: Grants::default(),
+            benched: Benched::default(),
             verdicts: Verdicts::default(),
             flights: Flights::default(),
             setbacks: Setbacks::default(),
-            downloads: Semaphore::new(PARALLEL_DOWNLOADS as usize),
+            slots: Slots::default(),
         }))
     }
 
@@ -54,7 +64,7 @@ impl Fetcher {
     ///
     /// Callers of one module share a pull, and dropping this future does not cancel it.
     pub async fn fetch(&self, request: &Request) -> Result<Answer, Error> {
-        match self.0.look(request, Store::module).await? {
+        match self.0.look(request, &[Action::Serve]).await? {
             (Action::Serve, Some(cached)) => Ok(cached.answer(request, Outcome::Hit)),
             (Action::Revalidate, _) if self.0.options.stale_if_error => {
                 self.revalidate(request).await
@@ -65,7 +75,7 @@ impl Fetcher {
 
     /// Says what [`fetch`](Self::fetch) would do, with no request and no write.
     pub async fn plan(&self, request: &Request) -> Result<Plan, Error> {
-        Ok(match self.0.look(request, Store::inspect).await? {
+        Ok(match self.0.look(request, &[]).await? {
             (Action::Serve, Some(cached)) => Plan::Hit(cached.answer(request, Outcome::Hit)),
             (Action::Revalidate, _) => Plan::Revalidate,
             _ => Plan::Pull,
@@ -102,9 +112,19 @@ impl Fetcher {
         }
     }
 
+    /// Reads every registry's TLS files, and fails on the first that is of no use. This blocks.
+    pub fn check_tls_files(&self) -> Result<(), Error> {
+        self.0.transport.trusts.check_files()
+    }
+
+    /// When the registries' own authorities and client certificates expire. This blocks.
+    pub fn expiries(&self) -> Vec<Expiry> {
+        self.0.transport.trusts.expiries()
+    }
+
     /// Waits for the downloads that are under way, including those whose callers have left.
     pub async fn settle(&self) {
-        drop(self.0.downloads.acquire_many(PARALLEL_DOWNLOADS).await);
+        self.0.slots.all_free().await;
     }
 
     /// Asks the source, but keeps the caller waiting only while that looks promising.
@@ -117,7 +137,7 @@ impl Fetcher {
         };
         match result {
             Err(error) if error.recourse != Recourse::None => {
-                match self.0.look(request, Store::module).await? {
+                match self.0.look(request, &[Action::Serve, Action::Revalidate]).await? {
                     (Action::Serve | Action::Revalidate, Some(cached)) => {
                         tracing::debug!(url = %request.source, %error, "serving the cached copy");
                         Ok(Answer {
@@ -134,26 +154,39 @@ impl Fetcher {
 }
 
 impl Shared {
-    /// Consults the cache and the policy. A refusal is an error.
+    /// Consults the cache and the policy. A refusal is an error. The module is
+    /// leased if the action is one on which the caller `hands_out` the cached copy.
     pub(crate) async fn look(
         &self,
         request: &Request,
-        check: Check,
+        hands_out: &'static [Action],
     ) -> Result<(Action, Option<Cached>), Error> {
-        if request.version.as_ref().is_some_and(|version| version.len() > MAX_VERSION_LENGTH) {
-            let detail = format!("the version is longer than {MAX_VERSION_LENGTH} bytes");
+        if [&request.version, &request.secret]
+            .into_iter()
+            .flatten()
+            .any(|text| text.len() > MAX_PARAMETER)
+        {
+            let detail =
+                format!("the version or the secret's name is longer than {MAX_PARAMETER} bytes");
             return Err(Error::new(Code::InvalidRequest, detail));
         }
-        let (store, owned) = (self.store.clone(), request.clone());
-        let cached = blocking(move || Cached::find(&store, &owned, check)).await?;
-        let policy: Policy = request.policy.unwrap_or_else(|| request.source.default_policy());
-        let standing = cached.as_ref().map_or(Standing::Unusable, |cached| cached.standing);
-        match decide(policy, self.options.offline, standing) {
+        if !Pattern::allow(&self.options.allow_sources, &request.source) {
+            let detail =
+                "checking allowSources: no pattern matches the source; add one if it is to be used";
+            return Err(Error::new(Code::ForbiddenSource, detail));
+        }
+        let policy = request.policy.unwrap_or_else(|| request.source.default_policy());
+        let (store, owned, offline) = (self.store.clone(), request.clone(), self.options.offline);
+        let action = move |standing| decide(policy, offline, standing);
+        let cached = blocking(move || {
+            Cached::find(&store, &owned, |standing| hands_out.contains(&action(standing)))
+        })
+        .await?;
+        match action(cached.as_ref().map_or(Standing::Unusable, |cached| cached.standing)) {
             Action::Refuse => Err(not_cached(cached.as_ref(), self.options.offline)),
             action => Ok((action, cached)),
         }
     }
 }
 
-const PARALLEL_DOWNLOADS: u32 = 8;
-const MAX_VERSION_LENGTH: usize = 1024;
+const MAX_PARAMETER: usize = 1024;

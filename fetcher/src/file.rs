@@ -21,18 +21,21 @@ pub(crate) async fn pull(
     path: &Path,
     cached: Option<&Cached>,
 ) -> Result<Answer, Error> {
-    let _slot = pull.download_slot().await;
-    let path = path.to_owned();
-    let staged = pull
-        .on_store(move |store| {
-            let mut search = Search::new(store);
-            let file = open(&path).map_err(|error| unreadable(&path, &error))?;
-            let layer = search.reader(Role::Module).read(&mut Labelled { file, path: &path })?;
-            search.add(layer);
-            search.finish()
-        })
-        .await?;
-    pull.accept(Offer::New(staged), Provenance::default(), cached).await
+    pull.in_slot(async {
+        let path = path.to_owned();
+        let staged = pull
+            .on_store(move |store| {
+                let mut search = Search::new(store);
+                let file = open(&path).map_err(|error| unreadable(&path, &error))?;
+                let layer =
+                    search.reader(Role::Module).read(&mut Labelled { file, path: &path })?;
+                search.add(layer);
+                search.finish()
+            })
+            .await?;
+        pull.accept(Offer::New(staged), Provenance::default(), cached).await
+    })
+    .await
 }
 
 fn open(path: &Path) -> io::Result<File> {

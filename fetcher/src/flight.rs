@@ -1,6 +1,6 @@
 //! One pull for all the callers in this process that want the same thing.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{Answer, Code, Error, Request, fetcher::Shared, pull::Pull};
+use crate::{Answer, Code, Error, Request, fetcher::Shared, patience::Patience, pull::Pull};
 
 #[derive(Default)]
 pub(crate) struct Flights(Mutex<HashMap<Request, Flight>>);
@@ -20,13 +20,17 @@ impl Flights {
         if let Some(flight) = flights.get(request) {
             return Ok(flight.clone());
         }
-        if flights.len() >= MAX_FLIGHTS {
-            let detail =
-                format!("starting the pull: {MAX_FLIGHTS} others are under way; try again later");
+        let same_host =
+            flights.keys().filter(|other| other.source.host() == request.source.host()).count();
+        if flights.len() >= MAX_FLIGHTS || same_host >= MAX_FLIGHTS_PER_HOST {
+            let detail = format!(
+                "starting the pull: {} others are under way; try again later",
+                flights.len()
+            );
             return Err(Error::new(Code::Unavailable, detail));
         }
         let failing = shared.setbacks.is_recent(request.source.name());
-        let patience = Patience::new(if failing { PATIENCE_WHEN_FAILING } else { PATIENCE });
+        let patience = Patience::new(failing);
         let (sender, result) = watch::channel(None);
         let flight = Flight { result, patience: patience.clone() };
         flights.insert(request.clone(), flight.clone());
@@ -71,25 +75,6 @@ impl Flight {
     }
 }
 
-/// Until when callers who could take a stale copy wait.
-#[derive(Clone)]
-pub(crate) struct Patience(Arc<Mutex<Instant>>);
-
-impl Patience {
-    fn new(initial: Duration) -> Self {
-        Self(Arc::new(Mutex::new(Instant::now() + initial)))
-    }
-
-    /// A download that moves is worth waiting for.
-    pub(crate) fn renew(&self) {
-        *self.0.lock() = Instant::now() + PATIENCE;
-    }
-
-    fn deadline(&self) -> Instant {
-        *self.0.lock()
-    }
-}
-
 /// Takes the flight off the list, also after a panic.
 struct Landing {
     shared: Arc<Shared>,
@@ -104,6 +89,4 @@ impl Drop for Landing {
 
 /// Each holds a few file descriptors, of which a process often has 1,024.
 const MAX_FLIGHTS: usize = 128;
-/// Leaves time to answer `stale` within five seconds.
-const PATIENCE: Duration = Duration::from_millis(3500);
-const PATIENCE_WHEN_FAILING: Duration = Duration::from_millis(500);
+const MAX_FLIGHTS_PER_HOST: usize = 96;

@@ -2,20 +2,15 @@
 
 use std::time::Duration;
 
-use larder_cache::{Claim, Digest, Entry, Module, Provenance, Staged, Store};
-use tokio::{
-    sync::SemaphorePermit,
-    time::{Instant, sleep},
-};
+use larder_cache::{Entry, Module, Provenance, Staged, Store};
+use tokio::time::Instant;
 
 use crate::{
     Answer, Code, Error, Event, Outcome, Request, blocking,
     cached::{Cached, answer, check_pin},
-    error::printable,
     fetcher::Shared,
-    file,
-    flight::Patience,
-    oci,
+    file, oci,
+    patience::Patience,
     policy::Action,
     source::Location,
     web,
@@ -39,7 +34,7 @@ impl Pull<'_> {
         let (arrived, name) = (Instant::now(), self.request.source.name());
         self.exclusively(name.key(), async {
             // Whoever had the turn before may have done the work.
-            let cached = match self.shared.look(self.request, Store::module).await? {
+            let cached = match self.shared.look(self.request, &[Action::Serve]).await? {
                 (Action::Serve, Some(cached)) => {
                     return Ok(cached.answer(self.request, Outcome::Hit));
                 }
@@ -51,7 +46,7 @@ impl Pull<'_> {
             let prepare = async {
                 cached.is_none() && self.on_store(|store| Ok(store.prepare()?)).await.is_ok()
             };
-            let (result, _) = tokio::join!(self.ask_source(cached.as_ref()), prepare);
+            let (result, _) = tokio::join!(Box::pin(self.ask_source(cached.as_ref())), prepare);
             self.shared.setbacks.note(name, result.as_ref().err());
             self.report(&result, started.elapsed());
             result
@@ -62,17 +57,28 @@ impl Pull<'_> {
     /// Ends a pull whose source still has what is cached.
     pub(crate) async fn keep(&self, cached: &Cached) -> Result<Answer, Error> {
         check_pin(&cached.entry, self.request)?;
-        if let Some(version) = self.request.version.clone()
-            && cached.entry.version.as_ref() != Some(&version)
-        {
-            let (module, name) = (cached.module.clone(), self.request.source.name().clone());
+        let version = self
+            .request
+            .version
+            .clone()
+            .filter(|version| cached.entry.version.as_ref() != Some(version));
+        let (digest, name) = (cached.module.digest, self.request.source.name().clone());
+        self.on_store(move |store| {
+            let evicted = || {
+                Error::new(
+                    Code::Unavailable,
+                    "the cached copy went while the source was asked; try again",
+                )
+            };
+            let module = store.module(&digest)?.ok_or_else(evicted)?;
             // Forgetting the version only costs a request, so a full disk is no failure here.
-            if let Err(error) =
-                self.on_store(move |store| Ok(store.confirm(&module, &name, &version)?)).await
+            if let Some(Err(error)) = version.map(|version| store.confirm(&module, &name, &version))
             {
                 tracing::debug!(%error, "the version is not recorded");
             }
-        }
+            Ok(())
+        })
+        .await?;
         Ok(cached.answer(self.request, Outcome::Revalidated))
     }
 
@@ -106,30 +112,6 @@ impl Pull<'_> {
         .await
     }
 
-    /// Runs `work` while no other task or process works on `key`.
-    ///
-    /// The claim only saves effort. So `work` also runs if the directory is
-    /// read-only, or if the holder seems to be frozen.
-    pub(crate) async fn exclusively<T>(&self, key: Digest, work: impl Future<Output = T>) -> T {
-        let give_up = Instant::now() + MAX_CLAIM_WAIT;
-        let mut pause = Duration::from_millis(2);
-        let claim: Option<Claim> = loop {
-            match self.on_store(move |store| Ok(store.try_claim(&key)?)).await {
-                Ok(None) if Instant::now() < give_up => sleep(pause).await,
-                other => break other.ok().flatten(),
-            }
-            pause = (pause * 2).min(Duration::from_millis(50));
-        };
-        let output = work.await;
-        let _ = tokio::task::spawn_blocking(|| drop(claim)).await;
-        output
-    }
-
-    /// Bounds parallel downloads. Hold it until the commit, so that shutdown waits for that too.
-    pub(crate) async fn download_slot(&self) -> Option<SemaphorePermit<'_>> {
-        self.shared.downloads.acquire().await.ok()
-    }
-
     pub(crate) async fn on_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,
@@ -145,14 +127,6 @@ impl Pull<'_> {
     }
 
     async fn ask_source(&self, cached: Option<&Cached>) -> Result<Answer, Error> {
-        if let Some(secret) = &self.request.secret {
-            let detail = format!(
-                "finding credentials: the Secret `{}` is missing, as no source of Secrets is configured; \
-                 name none to use the docker config",
-                printable(secret, 253)
-            );
-            return Err(Error::new(Code::AccessDenied, detail));
-        }
         match &self.request.source.location {
             Location::Registry(reference) => oci::pull(self, reference, cached).await,
             Location::Web(url) => web::pull(self, url, cached).await,
@@ -173,5 +147,3 @@ impl Pull<'_> {
         self.notify(Event::Finished { result, elapsed });
     }
 }
-
-const MAX_CLAIM_WAIT: Duration = Duration::from_secs(120);

@@ -32,7 +32,8 @@ impl Setbacks {
         };
         let rest = match error.recourse {
             Recourse::Retry(asked) => asked.clamp(REST, MAX_REST),
-            _ => REST,
+            // Such as a refused certificate, which a rotation may mend at any moment.
+            _ => REST / 4,
         };
         let since = Instant::now();
         self.0.lock().put(name.key(), Setback { error: error.clone(), since, until: since + rest });

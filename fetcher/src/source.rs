@@ -62,6 +62,15 @@ impl Source {
         printable(&format!("{scheme}{shown}"), 300)
     }
 
+    /// Empty for a file.
+    pub(crate) fn host(&self) -> &str {
+        match &self.location {
+            Location::Registry(reference) => &reference.registry,
+            Location::Web(url) => &url[Position::BeforeHost..Position::AfterPort],
+            Location::File(_) => "",
+        }
+    }
+
     pub(crate) fn digest(&self) -> Option<Digest> {
         match &self.location {
             Location::Registry(reference) => reference.digest,
@@ -114,7 +123,7 @@ impl FromStr for Source {
         let parsed = match scheme.to_ascii_lowercase().as_str() {
             _ if text.len() > MAX_LENGTH => Err(format!("it is longer than {MAX_LENGTH} bytes")),
             _ if text.contains(char::is_control) => Err("it holds a control character".to_owned()),
-            _ if text.starts_with(['/', '.', '~']) => {
+            _ if looks_like_a_path(text) => {
                 Err("name a local file as file:///absolute/path".to_owned())
             }
             "oci" => Self::registry(rest),
@@ -143,13 +152,17 @@ impl fmt::Debug for Source {
     }
 }
 
-/// A user name with no password is often a token, so it goes too.
+/// `target/plugin.wasm` would otherwise be asked of Docker Hub.
+fn looks_like_a_path(text: &str) -> bool {
+    let has_host = text
+        .split_once('/')
+        .is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost");
+    text.starts_with(['/', '.', '~']) || (text.ends_with(".wasm") && !has_host)
+}
+
+/// The user name is often a token, so it goes too.
 fn redacted(url: &Url) -> String {
-    let login = match (url.username(), url.password()) {
-        ("", None) => String::new(),
-        (_, None) => format!("{MASK}@"),
-        (user, Some(_)) => format!("{user}:{MASK}@"),
-    };
+    let login = if url.authority().contains('@') { format!("{MASK}@") } else { String::new() };
     let query = url.query().map(|_| format!("?{MASK}")).unwrap_or_default();
     format!("{}://{login}{}{query}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath])
 }

@@ -1,11 +1,13 @@
 //! `http://` and `https://` sources.
 
-use larder_cache::Provenance;
+use larder_cache::{Entry, Provenance};
+use larder_credentials::Credential;
 use percent_encoding::percent_decode_str;
 use reqwest::{
     StatusCode,
     header::{ETAG, HeaderMap, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED},
 };
+use secrecy::{ExposeSecret, SecretString};
 use url::Url;
 
 use crate::{
@@ -13,6 +15,7 @@ use crate::{
     cached::Cached,
     download::{Expected, Resource, download},
     net::{Attempts, Call, Reply, Transport, basic, with_header},
+    oci::named_secret,
     policy::Standing,
     pull::{Offer, Pull},
     unpack::{Role, Search},
@@ -35,6 +38,7 @@ pub(crate) async fn pull(
     let mut page = Page {
         transport: &pull.shared.transport,
         url,
+        authorization: login(pull, url).await?,
         first: None,
         provenance: Provenance::default(),
     };
@@ -46,23 +50,68 @@ pub(crate) async fn pull(
             Err(error) => attempts.pause(error).await.map_err(step)?,
         }
     };
-    if let Some(cached) = current.filter(|_| first.status() == StatusCode::NOT_MODIFIED) {
-        return pull.keep(cached).await;
+    pull.patience.advance();
+    match current.filter(|_| first.status() == StatusCode::NOT_MODIFIED) {
+        Some(cached) if confirms(&first, url, &cached.entry) => return pull.keep(cached).await,
+        Some(_) => {}
+        None => page.first = Some(first),
     }
-    page.first = Some(first);
 
-    let _slot = pull.download_slot().await;
-    let mut search = Search::new(&pull.shared.store);
-    let reader = search.reader(Role::Module);
-    search
-        .add(download(pull, &mut page, Expected::default(), reader, attempts).await.map_err(step)?);
-    let staged = pull.on_store(|_| search.finish()).await?;
-    pull.accept(Offer::New(staged), page.provenance, cached).await
+    pull.in_slot(async {
+        let mut search = Search::new(&pull.shared.store);
+        let reader = search.reader(Role::Module);
+        search.add(
+            download(pull, &mut page, Expected::default(), reader, attempts).await.map_err(step)?,
+        );
+        let staged = pull.on_store(|_| search.finish()).await?;
+        pull.accept(Offer::New(staged), page.provenance, cached).await
+    })
+    .await
+}
+
+/// The URL's own, or else that of a Secret which was named for it. A web server gets no other.
+async fn login(pull: &Pull<'_>, url: &Url) -> Result<Option<SecretString>, Error> {
+    if url.authority().contains('@') {
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy();
+        return Ok(Some(basic(
+            &decode(url.username()),
+            &decode(url.password().unwrap_or_default()),
+        )));
+    }
+    let options = &pull.shared.options;
+    let entry = options.registry(url).map(|(_, entry)| entry);
+    let Some(name) =
+        pull.request.secret.as_ref().or(entry.and_then(|entry| entry.pull_secret.as_ref()))
+    else {
+        return Ok(None);
+    };
+    let secret = named_secret(options, name).await?;
+    let may_send = url.scheme() == "https" || entry.is_some_and(|entry| entry.plain_http);
+    let keyring = secret.keyring().ok().flatten().filter(|_| may_send);
+    let logins = keyring.map(|keyring| {
+        keyring.logins(pull.request.source.host(), url.path().trim_start_matches('/'))
+    });
+    Ok(logins.iter().flatten().find_map(|login| match login.credential() {
+        Ok(Credential::Password { username, password }) => {
+            Some(basic(username.expose_secret(), password.expose_secret()))
+        }
+        _ => None,
+    }))
+}
+
+/// "Not modified since" is also true of an older file, after a rollback or at another target of a redirect.
+fn confirms(reply: &Reply, url: &Url, entry: &Entry) -> bool {
+    let same_place = || reply.sender.url == *url;
+    entry.etag.is_some()
+        || reply
+            .header(LAST_MODIFIED)
+            .map_or_else(same_place, |date| entry.last_modified.as_deref() == Some(date))
 }
 
 struct Page<'a> {
     transport: &'a Transport,
     url: &'a Url,
+    authorization: Option<SecretString>,
     /// The answer to the conditional request, which the download starts with.
     first: Option<Reply>,
     provenance: Provenance,
@@ -70,11 +119,7 @@ struct Page<'a> {
 
 impl Page<'_> {
     async fn get(&mut self, headers: HeaderMap) -> Result<Reply, Error> {
-        let has_login = !self.url.username().is_empty() || self.url.password().is_some();
-        let decode = |text| percent_decode_str(text).decode_utf8_lossy();
-        let authorization = has_login.then(|| {
-            basic(&decode(self.url.username()), &decode(self.url.password().unwrap_or_default()))
-        });
+        let authorization = self.authorization.clone();
         let reply = self
             .transport
             .send(Call { headers, authorization, ..Call::get(self.url.clone()) })

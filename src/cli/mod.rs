@@ -151,7 +151,7 @@ fn block_on(
     work: impl Future<Output = anyhow::Result<ExitCode>>,
 ) -> anyhow::Result<ExitCode> {
     const SIGXFSZ: i32 = 25;
-    let runtime = builder.enable_all().max_blocking_threads(32).build()?;
+    let runtime = builder.enable_all().max_blocking_threads(48).build()?;
     let result = runtime.block_on(async {
         // Caught, it makes a file size limit a failed write instead of the end of the process.
         let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;

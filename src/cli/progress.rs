@@ -48,5 +48,13 @@ fn bar(source: &Source) -> ProgressBar {
     let style =
         ProgressStyle::with_template("[{bar:20}] {bytes:>10} / {total_bytes:<10} {wide_msg}");
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
-    ProgressBar::no_length().with_style(style).with_message(source.to_string())
+    ProgressBar::no_length().with_style(style).with_message(tail(&source.to_string()))
+}
+
+/// The end of a URL is what tells it from others, and 80 columns leave room for this much.
+fn tail(url: &str) -> String {
+    match url.char_indices().nth_back(30) {
+        Some((at, _)) if at > 0 => format!("…{}", &url[at..]),
+        _ => url.to_owned(),
+    }
 }

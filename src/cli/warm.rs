@@ -60,8 +60,12 @@ pub(super) fn prepare(
     }
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
-    let fetcher = config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
+    let (fetcher, secrets) =
+        config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
     Ok(async move {
+        if !args.dry_run {
+            tokio::spawn(secrets.run());
+        }
         // Results keep the order of the arguments, and a slow one holds up no other pull.
         let turns = Semaphore::new(PARALLEL);
         let warm_in_turn = async |url| {

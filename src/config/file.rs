@@ -9,11 +9,13 @@ use std::{
     str::FromStr,
 };
 
+use larder_fetcher::Pattern;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
     Invalid,
-    values::{Address, Expiry, Host, LocalAddress, LogLevel, Network, RegistryHost, Size, Span},
+    credentials::{CredentialsSection, RegistrySection},
+    values::{Address, Expiry, Host, LocalAddress, LogLevel, Network, Size, Span, Switch},
 };
 use crate::logging;
 
@@ -27,8 +29,9 @@ pub(super) struct Settings {
     pub(super) expiry: Option<Text<Expiry>>,
     pub(super) listen: Option<Text<LocalAddress>>,
     pub(super) probe_listen: Option<Text<Address>>,
-    pub(super) offline: Option<bool>,
-    pub(super) stale_if_error: Option<bool>,
+    pub(super) offline: Option<Text<Switch>>,
+    pub(super) stale_if_error: Option<Text<Switch>>,
+    pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
     pub(super) deny_networks: Option<Vec<Text<Network>>>,
     #[serde(rename = "host")]
     _host: Option<Text<Host>>,
@@ -37,21 +40,8 @@ pub(super) struct Settings {
     pub(super) shutdown_timeout: Option<Text<Span>>,
     pub(super) log_level: Option<Text<LogLevel>>,
     pub(super) log_format: Option<Text<logging::Format>>,
-    pub(super) credentials: Option<Credentials>,
-    pub(super) registries: Option<BTreeMap<String, Option<Registry>>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct Credentials {
-    pub(super) docker_config: Option<PathBuf>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct Registry {
-    pub(super) plain_http: Option<bool>,
-    pub(super) ca_file: Option<PathBuf>,
+    pub(super) credentials: Option<CredentialsSection>,
+    pub(super) registries: Option<BTreeMap<String, Option<RegistrySection>>>,
 }
 
 impl Settings {
@@ -65,19 +55,6 @@ impl Settings {
         let settings: Option<Self> =
             serde_saphyr::from_str(&text).map_err(|error| invalid(&explain(&error)))?;
         Ok(settings.unwrap_or_default())
-    }
-
-    /// Two spellings of one host would leave it to chance which entry applies.
-    pub(super) fn take_registries(&mut self) -> Result<BTreeMap<RegistryHost, Registry>, Invalid> {
-        let mut registries = BTreeMap::new();
-        for (key, entry) in self.registries.take().unwrap_or_default() {
-            let invalid = |problem| Invalid(format!("registries.{key:?}: {problem}"));
-            if registries.insert(key.parse().map_err(invalid)?, entry.unwrap_or_default()).is_some()
-            {
-                return Err(invalid("this registry is listed twice"));
-            }
-        }
-        Ok(registries)
     }
 }
 
@@ -97,8 +74,7 @@ fn explain(error: &serde_saphyr::Error) -> String {
         }
         other => other.render_with_formatter(&serde_saphyr::UserMessageFormatter).replace(
             "mapping start",
-            "`key: value` settings (a plain space follows the colon, and comments start with `#`)",
-        ),
+            "`key: value` settings (a plain space follows the colon, and comments start with `#`)").replace("sequence start", "a list, such as [a, b],"),
     }
 }
 
@@ -112,6 +88,10 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
             .map(Self)
             .map_err(|problem| de::Error::custom(format_args!("{text:?} will not do: {problem}")))
     }
+}
+
+pub(super) fn values<T>(list: Option<Vec<Text<T>>>) -> Vec<T> {
+    list.into_iter().flatten().map(|Text(value)| value).collect()
 }
 
 const MAX_SIZE: u64 = 4 << 20;

@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, builder::BoolishValueParser};
+use clap::Args;
+use larder_fetcher::Pattern;
 
-use super::values::{Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span};
+use super::values::{
+    Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span, Switch,
+};
 use crate::logging;
 
 #[derive(Args)]
@@ -33,18 +36,38 @@ pub(crate) struct Flags {
     /// Never ask a source
     #[arg(long, global = true, env = "LARDER_OFFLINE", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    pub(super) offline: Option<bool>,
+    pub(super) offline: Option<Switch>,
 
     /// Under Always, give the cached copy while its source fails [default: true]
     #[arg(long, global = true, env = "LARDER_STALE_IF_ERROR", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    pub(super) stale_if_error: Option<bool>,
+    pub(super) stale_if_error: Option<Switch>,
 
     /// File of registry logins [default: where docker and podman keep theirs]
     #[arg(long, global = true, env = "LARDER_DOCKER_CONFIG", value_name = "FILE")]
     pub(super) docker_config: Option<PathBuf>,
+
+    /// Directory whose subdirectories are mounted Secrets
+    #[arg(long, global = true, env = "LARDER_SECRETS_DIR", value_name = "DIR")]
+    pub(super) secrets_dir: Option<PathBuf>,
+
+    /// A kubelet CredentialProviderConfig
+    #[arg(long, global = true, env = "LARDER_PROVIDER_CONFIG", value_name = "FILE")]
+    pub(super) provider_config: Option<PathBuf>,
+
+    /// Directory of the provider plugins
+    #[arg(long, global = true, env = "LARDER_PROVIDER_BIN_DIR", value_name = "DIR")]
+    pub(super) provider_bin_dir: Option<PathBuf>,
+
+    /// The only sources that may be named, such as registry.example/team/* [default: all]
+    #[arg(
+        long,
+        global = true,
+        env = "LARDER_ALLOW_SOURCES",
+        value_name = "PATTERN",
+        value_delimiter = ','
+    )]
+    pub(super) allow_sources: Option<Vec<Pattern>>,
 
     /// Registries to reach without TLS
     #[arg(

@@ -1,5 +1,6 @@
 //! The settings in force. A flag beats `LARDER_*`, which beats the file.
 
+mod credentials;
 mod file;
 mod flags;
 mod values;
@@ -12,11 +13,14 @@ use std::{
 };
 
 use larder_cache::{Limits, Store};
-use larder_credentials::{Authorities, DockerConfig};
+use larder_credentials::{DockerConfig, Provider, Secrets};
 use larder_fetcher::{Fetcher, Observer, Options};
 use tracing::level_filters::LevelFilter;
 
-use self::file::{Settings, Text};
+use self::{
+    credentials::Credentials,
+    file::{Settings, Text, values},
+};
 pub(crate) use self::{
     flags::{Flags, ServeFlags},
     values::{Address, Span},
@@ -27,6 +31,7 @@ pub(crate) struct Config {
     pub(crate) cache_dir: PathBuf,
     pub(crate) limits: Limits,
     options: Options,
+    credentials: Credentials,
     pub(crate) listen: Address,
     pub(crate) probe_listen: Option<Address>,
     pub(crate) shutdown_timeout: Duration,
@@ -50,7 +55,14 @@ impl Config {
     pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
         let mut file = flags.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
         let base = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
-        let options = fetcher_options(flags, &mut file, base)?;
+        let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
+        let mut options = fetcher_options(flags, &mut file);
+        options.registries = credentials::registries(
+            file.registries.unwrap_or_default(),
+            flags,
+            base,
+            &credentials.secrets,
+        )?;
 
         let mut limits = Limits::default();
         set(
@@ -79,6 +91,7 @@ impl Config {
             cache_dir,
             limits,
             options,
+            credentials,
             listen: listen.unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into())),
             probe_listen: serve
                 .probe_listen
@@ -94,26 +107,36 @@ impl Config {
         Store::open(&self.cache_dir, self.limits)
     }
 
-    /// Also checks the `caFile`s, so that a wrong path shows now and not at some later pull.
-    pub(crate) fn fetcher(&self, observer: Observer) -> anyhow::Result<Fetcher> {
-        for (host, registry) in &self.options.registries {
-            let loaded = registry.ca_file.as_ref().map(Authorities::load).transpose();
-            loaded.map_err(|error| Invalid(format!("registries.{host:?}.caFile: {error}")))?;
-        }
+    /// Reads the files that the configuration names, so that a wrong path shows now and
+    /// not at some later pull. The caller runs the controller of the Secrets.
+    pub(crate) fn fetcher(&self, observer: Observer) -> anyhow::Result<(Fetcher, Secrets)> {
+        let secrets = Secrets::new(self.credentials.secrets.clone());
         let mut options = self.options.clone();
         options.observer = Some(observer);
-        Ok(Fetcher::new(self.store()?, options))
+        options.secrets = secrets.clone();
+        options.docker_config = self.docker_config().clone();
+        if let Some((config, bin_dir)) = &self.credentials.providers {
+            let providers = Provider::load_all(config, bin_dir);
+            options.providers = providers
+                .map_err(|error| Invalid(format!("credentials.providerConfig: {error}")))?;
+        }
+        let fetcher = Fetcher::new(self.store()?, options);
+        fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
+        Ok((fetcher, secrets))
     }
 
     pub(crate) fn docker_config(&self) -> &DockerConfig {
-        &self.options.docker_config
+        &self.credentials.docker_config
     }
 }
 
-fn fetcher_options(flags: &Flags, file: &mut Settings, base: &Path) -> Result<Options, Invalid> {
+fn fetcher_options(flags: &Flags, file: &mut Settings) -> Options {
     let mut options = Options::default();
-    set(&mut options.offline, flags.offline.or(file.offline));
-    set(&mut options.stale_if_error, flags.stale_if_error.or(file.stale_if_error));
+    set(&mut options.offline, either(flags.offline, file.offline.take()).map(|switch| switch.0));
+    set(
+        &mut options.stale_if_error,
+        either(flags.stale_if_error, file.stale_if_error.take()).map(|switch| switch.0),
+    );
     set(
         &mut options.connect_timeout,
         either(flags.connect_timeout, file.connect_timeout.take()).map(|span| span.0),
@@ -122,29 +145,11 @@ fn fetcher_options(flags: &Flags, file: &mut Settings, base: &Path) -> Result<Op
         &mut options.silence_timeout,
         either(flags.silence_timeout, file.silence_timeout.take()).map(|span| span.0),
     );
-
-    let in_file =
-        file.deny_networks.take().into_iter().flatten().map(|Text(network)| network).collect();
-    let networks: Vec<_> = flags.deny_networks.clone().unwrap_or(in_file);
+    options.allow_sources =
+        flags.allow_sources.clone().unwrap_or_else(|| values(file.allow_sources.take()));
+    let networks = flags.deny_networks.clone().unwrap_or_else(|| values(file.deny_networks.take()));
     options.deny_networks = networks.into_iter().map(|network| network.0).collect();
-
-    let in_file =
-        anchored(base, file.credentials.take().and_then(|credentials| credentials.docker_config));
-    options.docker_config = flags
-        .docker_config
-        .clone()
-        .or(in_file)
-        .map_or_else(DockerConfig::discover, DockerConfig::file);
-
-    for (host, entry) in file.take_registries()? {
-        let registry = options.registries.entry(host.0).or_default();
-        registry.plain_http = entry.plain_http.unwrap_or_default();
-        registry.ca_file = anchored(base, entry.ca_file);
-    }
-    for host in &flags.plain_http {
-        options.registries.entry(host.0.clone()).or_default().plain_http = true;
-    }
-    Ok(options)
+    options
 }
 
 fn either<T>(flag: Option<T>, file: Option<Text<T>>) -> Option<T> {

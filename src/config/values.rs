@@ -163,6 +163,50 @@ impl FromStr for LogLevel {
     }
 }
 
+/// A boolean, which templates often put in quotes.
+#[derive(Clone, Copy)]
+pub(crate) struct Switch(pub(crate) bool);
+
+impl FromStr for Switch {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => Ok(Self(true)),
+            "false" | "no" | "off" | "0" => Ok(Self(false)),
+            _ => Err("a switch is true or false"),
+        }
+    }
+}
+
+/// The name of a Kubernetes object.
+pub(crate) struct ObjectName(pub(crate) String);
+
+impl FromStr for ObjectName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, is_word) = (text.trim(), |c: char| c.is_ascii_lowercase() || c.is_ascii_digit());
+        let valid = name.len() <= 253
+            && name.starts_with(is_word)
+            && name.chars().all(|c| is_word(c) || c == '-' || c == '.');
+        valid
+            .then(|| Self(name.to_owned()))
+            .ok_or("a Kubernetes name is lower-case letters, digits, `-` and `.`")
+    }
+}
+
+/// `None` where a template left it empty.
+pub(crate) struct SecretName(pub(crate) Option<String>);
+
+impl FromStr for SecretName {
+    type Err = std::convert::Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self(Some(text.trim().to_owned()).filter(|name| !name.is_empty())))
+    }
+}
+
 /// What a module must fit besides being valid.
 #[derive(Clone, Copy)]
 pub(crate) struct Host;

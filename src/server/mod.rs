@@ -17,6 +17,7 @@ use std::{
 
 use anyhow::Context;
 use larder_cache::Store;
+use larder_credentials::Secrets;
 use larder_fetcher::Fetcher;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -26,6 +27,7 @@ use crate::{config::Config, metrics::Metrics};
 /// What the routes share.
 struct Sidecar {
     fetcher: Fetcher,
+    secrets: Secrets,
     metrics: Arc<Metrics>,
     stopping: AtomicBool,
 }
@@ -37,7 +39,7 @@ pub(crate) fn prepare(
     let started = Instant::now();
     let metrics = Arc::new(Metrics::new());
     let observer = metrics.clone();
-    let fetcher = config.fetcher(Arc::new(move |_, event| observer.observe(event)))?;
+    let (fetcher, secrets) = config.fetcher(Arc::new(move |_, event| observer.observe(event)))?;
     std::fs::create_dir_all(&config.cache_dir)
         .with_context(|| format!("cannot create cacheDir {}", config.cache_dir.display()))?;
     // Not fatal: what is cached must be served even while a Secret is broken.
@@ -46,7 +48,7 @@ pub(crate) fn prepare(
     }
     let api = Listener::bind(&config.listen)?;
     let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
-    let sidecar = Arc::new(Sidecar { fetcher, metrics, stopping: AtomicBool::new(false) });
+    let sidecar = Arc::new(Sidecar { fetcher, secrets, metrics, stopping: AtomicBool::new(false) });
 
     Ok(async move {
         let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
@@ -55,6 +57,7 @@ pub(crate) fn prepare(
         // Probes are answered until the very end.
         let _probes =
             probes.map(|probes| probes.serve(routes::probes(sidecar.clone()))).transpose()?;
+        tokio::spawn(sidecar.secrets.run());
         tokio::spawn(sweep(sidecar.fetcher.store().clone()));
         sidecar.metrics.started(started.elapsed());
         tracing::info!(

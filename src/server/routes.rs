@@ -96,7 +96,7 @@ async fn readiness(State(sidecar): Shared) -> Result<&'static str, Problem> {
 }
 
 async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
-    let text = blocking(move || sidecar.metrics.render(sidecar.fetcher.store())).await?;
+    let text = blocking(move || sidecar.metrics.render(&sidecar.fetcher, &sidecar.secrets)).await?;
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         text,

@@ -6,7 +6,12 @@ use std::{
     os::unix::net::UnixStream,
 };
 
-use crate::server::{Response, read_head};
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+
+use crate::{
+    certs::{Identity, provider},
+    server::{Response, read_head},
+};
 
 /// `address` is `host:port` or `unix:PATH`.
 #[track_caller]
@@ -32,6 +37,22 @@ pub fn send(
         Some(path) => exchange(UnixStream::connect(path)?, &head),
         None => exchange(TcpStream::connect(address)?, &head),
     }
+}
+
+/// Sends a whole `request` to a port of 127.0.0.1.
+pub(crate) fn send_over_tls(
+    port: u16,
+    authority: &Identity,
+    request: &str,
+) -> io::Result<Response> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap();
+    let config = builder.with_root_certificates(authority.roots()).with_no_client_auth();
+    let tls = ClientConnection::new(config.into(), "127.0.0.1".try_into().unwrap()).unwrap();
+    let stream = TcpStream::connect(("127.0.0.1", port))?;
+    stream.set_nodelay(true)?;
+    exchange(StreamOwned::new(tls, stream), request)
 }
 
 pub fn query(parameters: &[(&str, &str)]) -> String {

@@ -7,6 +7,7 @@ pub mod client;
 pub mod process;
 pub mod real;
 pub mod registry;
+pub mod secrets;
 pub mod server;
 pub mod wasm;
 

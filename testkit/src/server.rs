@@ -6,7 +6,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread::{self, JoinHandle},
     time::Duration,
@@ -28,6 +28,7 @@ struct Shared {
     handler: Box<dyn Fn(&Request) -> Response + Send + Sync>,
     requests: Mutex<Vec<Request>>,
     connections: Mutex<Vec<TcpStream>>,
+    open: AtomicUsize,
     stopped: AtomicBool,
 }
 
@@ -46,6 +47,7 @@ impl Server {
             handler: Box::new(handler),
             requests: Mutex::default(),
             connections: Mutex::default(),
+            open: AtomicUsize::new(0),
             stopped: AtomicBool::new(false),
         });
         let (config, state) = (tls.map(Identity::server_config), shared.clone());
@@ -54,6 +56,7 @@ impl Server {
                 listener.incoming().flatten().take_while(|_| !state.stopped.load(Ordering::SeqCst))
             {
                 stream.set_nodelay(true).unwrap();
+                state.open.fetch_add(1, Ordering::SeqCst);
                 state.connections.lock().push(stream.try_clone().unwrap());
                 let (config, state) = (config.clone(), state.clone());
                 thread::spawn(move || {
@@ -64,6 +67,7 @@ impl Server {
                         None => state.converse(&stream),
                     }));
                     let _ = stream.shutdown(Shutdown::Both);
+                    state.open.fetch_sub(1, Ordering::SeqCst);
                 });
             }
         });
@@ -81,6 +85,10 @@ impl Server {
 
     pub fn url(&self, path: &str) -> String {
         format!("{}://{}{path}", self.scheme, self.address)
+    }
+
+    pub fn open_connections(&self) -> usize {
+        self.shared.open.load(Ordering::SeqCst)
     }
 
     /// The requests since the last call.

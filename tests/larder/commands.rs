@@ -205,3 +205,14 @@ fn every_command_has_examples_and_completes() {
         assert!(completions.contains(&format!("larder,{command})")));
     }
 }
+
+#[test]
+fn a_new_release_may_evict_the_idle_one_that_it_replaces() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let warm =
+        |label| format!("warm --max-cache-size 300 {}", registry.push("a:latest", &plugin(label)));
+    home.run(&warm("v1")).exits(0);
+    home.run(&warm("v2")).exits(1).complains(&["cache_full", "maxCacheSize"]);
+    age(&home.cache(), &sha256(plugin("v1")), 100);
+    home.run(&warm("v2")).exits(0);
+}

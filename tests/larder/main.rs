@@ -3,6 +3,8 @@
 mod api;
 mod commands;
 mod configuration;
+mod credentials;
+mod kubernetes;
 mod lifecycle;
 mod processes;
 mod real;

@@ -1,19 +1,15 @@
 //! One connection pool for each way of connecting, built when first needed.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
-use lru::LruCache;
 use parking_lot::Mutex;
 use reqwest::{Client, redirect};
 
-use super::{guard::GuardedResolver, tls::Trust};
+use super::{
+    guard::GuardedResolver,
+    trust::{Material, Trust},
+};
 use crate::{Code, Error, Options};
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Profile {
-    pub(super) trust: Trust,
-    pub(super) route: Route,
-}
 
 /// Pools are kept apart, so that a hop cannot reuse a connection that it could not have opened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,23 +20,35 @@ pub(super) enum Route {
 
 pub(super) struct Clients {
     options: Arc<Options>,
-    built: Mutex<LruCache<Profile, Client>>,
+    built: Arc<Mutex<HashMap<(Material, Route), Client>>>,
 }
 
 impl Clients {
     pub(super) fn new(options: Arc<Options>) -> Self {
-        Self { options, built: Mutex::new(LruCache::sparse(KEPT)) }
+        Self { options, built: Arc::default() }
     }
 
-    pub(super) fn get(&self, profile: &Profile) -> Result<Client, Error> {
-        self.built
-            .lock()
-            .try_get_or_insert_ref(profile, || build(self.options.clone(), profile))
-            .cloned()
+    /// A pool lasts until a Secret or file that it was made from changes.
+    pub(super) fn get(&self, trust: &Trust, route: Route) -> Result<Client, Error> {
+        let key = (trust.material.clone(), route);
+        let mut built = self.built.lock();
+        if let Some(client) = built.get(&key) {
+            return Ok(client.clone());
+        }
+        let client = build(self.options.clone(), &trust.material, route)?;
+        built.insert(key.clone(), client.clone());
+        if let Some(outdated) = trust.outdated() {
+            let built = Arc::downgrade(&self.built);
+            tokio::spawn(async move {
+                outdated.await;
+                built.upgrade().map(|built| built.lock().remove(&key))
+            });
+        }
+        Ok(client)
     }
 }
 
-fn build(options: Arc<Options>, profile: &Profile) -> Result<Client, Error> {
+fn build(options: Arc<Options>, material: &Material, route: Route) -> Result<Client, Error> {
     let builder = Client::builder()
         .user_agent(concat!("larder/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
@@ -49,8 +57,8 @@ fn build(options: Arc<Options>, profile: &Profile) -> Result<Client, Error> {
         .pool_max_idle_per_host(8)
         .http1_allow_obsolete_multiline_headers_in_responses(true)
         .http1_allow_spaces_after_header_name_in_responses(true)
-        .tls_backend_preconfigured(super::tls::client_config(&profile.trust)?);
-    let builder = match profile.route {
+        .tls_backend_preconfigured(super::tls::client_config(material)?);
+    let builder = match route {
         Route::Direct { loopback } => {
             builder.no_proxy().dns_resolver(GuardedResolver { options, loopback })
         }
@@ -60,5 +68,3 @@ fn build(options: Arc<Options>, profile: &Profile) -> Result<Client, Error> {
         .build()
         .map_err(|error| Error::new(Code::Unavailable, format!("cannot set up a client: {error}")))
 }
-
-const KEPT: NonZeroUsize = NonZeroUsize::new(64).unwrap();

@@ -2,10 +2,44 @@
 
 use std::{error::Error as StdError, io, iter};
 
-use rustls::CertificateError;
+use rustls::{AlertDescription, CertificateError};
 
 use super::tls::is_unknown_issuer;
 use crate::{Code, Error, error::printable};
+
+/// Like [`explain`], for a new request, whose client certificate the server may have turned down.
+pub(super) fn explain_with_certificate(error: reqwest::Error, host: &str, sent_one: bool) -> Error {
+    use AlertDescription::*;
+    let Some(rustls::Error::AlertReceived(alert)) = tls_error(&error) else {
+        return explain(error, host);
+    };
+    let cause = match (alert, sent_one) {
+        (CertificateRequired | BadCertificate | HandshakeFailure, false) => {
+            let hedge = if *alert == HandshakeFailure { "may want" } else { "wants" };
+            format!(
+                "it {hedge} a client certificate; set certFile and keyFile, or tlsSecret, under registries.\"{host}\""
+            )
+        }
+        (
+            CertificateRequired
+            | BadCertificate
+            | UnsupportedCertificate
+            | CertificateRevoked
+            | CertificateExpired
+            | CertificateUnknown
+            | UnknownCA
+            | AccessDenied
+            | DecryptError,
+            true,
+        ) => {
+            format!(
+                "it refuses our client certificate ({alert:?}); check that certificate's issuer and expiry"
+            )
+        }
+        _ => return explain(error, host),
+    };
+    Error::new(Code::Unavailable, format!("TLS with {host} failed: {cause}"))
+}
 
 pub(super) fn explain(error: reqwest::Error, host: &str) -> Error {
     // The URL may be a signed one.
@@ -51,7 +85,7 @@ fn tls_cause(error: &rustls::Error, host: &str) -> String {
     match error {
         _ if is_unknown_issuer(error) => {
             format!(
-                "its certificate's issuer is not trusted; set caFile under registries.\"{host}\""
+                "its certificate's issuer is not trusted; set caFile or tlsSecret under registries.\"{host}\""
             )
         }
         rustls::Error::InvalidCertificate(

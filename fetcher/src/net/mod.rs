@@ -7,11 +7,13 @@ mod reply;
 mod retry;
 mod tls;
 mod transport;
+mod trust;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use secrecy::SecretString;
 
+pub use self::trust::Expiry;
 pub(crate) use self::{
     reply::Reply,
     retry::Attempts,

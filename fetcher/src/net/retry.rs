@@ -5,31 +5,46 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use crate::{Error, error::Recourse};
 
 /// The attempts that are left for one step of a pull.
-pub(crate) struct Attempts(ExponentialBackoff);
+pub(crate) struct Attempts {
+    pauses: ExponentialBackoff,
+    total: usize,
+    longest_wait: Duration,
+}
 
 impl Default for Attempts {
     fn default() -> Self {
-        let pauses =
-            ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(MAX_ATTEMPTS - 1);
-        Self(pauses.with_jitter().build())
+        Self::new(5, Duration::from_secs(30))
     }
 }
 
 impl Attempts {
+    /// For a server that has another behind it.
+    pub(crate) fn few() -> Self {
+        Self::new(2, Duration::from_secs(1))
+    }
+
+    pub(crate) fn renew(&mut self) {
+        *self = Self::new(self.total, self.longest_wait);
+    }
+
+    fn new(total: usize, longest_wait: Duration) -> Self {
+        let pauses =
+            ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(total - 1);
+        Self { pauses: pauses.with_jitter().build(), total, longest_wait }
+    }
+
     /// Waits until the next attempt is due, or gives the error back if there is to be none.
     pub(crate) async fn pause(&mut self, error: Error) -> Result<(), Error> {
         let Recourse::Retry(asked) = error.recourse else {
             return Err(error);
         };
-        if asked > MAX_RETRY_AFTER {
+        if asked > self.longest_wait {
             return Err(
                 error.noting(format_args!("it asks to be left alone for {} s", asked.as_secs()))
             );
         }
-        let Some(pause) = self.0.next() else {
-            return Err(error.noting(format_args!(
-                "gave up after {MAX_ATTEMPTS} attempts, so try again later"
-            )));
+        let Some(pause) = self.pauses.next() else {
+            return Err(error.noting(format_args!("gave up after {} attempts", self.total)));
         };
         tracing::debug!(%error, "trying again");
         // Added, so that all who were told the same time do not return together.
@@ -38,9 +53,7 @@ impl Attempts {
     }
 }
 
-const MAX_ATTEMPTS: usize = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(30);
 
 #[cfg(test)]
 mod tests {

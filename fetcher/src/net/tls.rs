@@ -14,44 +14,35 @@ use rustls::{
     },
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
+    sign::SingleCertAndKey,
 };
 
+use super::trust::Material;
 use crate::{Code, Error};
 
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Trust {
-    pub(super) authorities: Authorities,
-}
-
-impl Trust {
-    pub(super) fn has_own_authorities(&self) -> bool {
-        self.authorities.certificates().next().is_some()
-    }
-}
-
 /// It trusts the system's roots too, once [`load_system_roots`] has run.
-pub(super) fn client_config(trust: &Trust) -> Result<ClientConfig, Error> {
+pub(super) fn client_config(material: &Material) -> Result<ClientConfig, Error> {
     let unusable =
         |error: rustls::Error| Error::new(Code::Unavailable, format!("cannot set up TLS: {error}"));
     let provider = Arc::new(aws_lc_rs::default_provider());
     let mut verifier = Verifier {
         own_roots: RootCertStore::empty(),
-        own: trust.authorities.clone(),
+        own: material.authorities.clone(),
+        insecure: material.insecure,
         algorithms: provider.signature_verification_algorithms,
     };
-    for certificate in verifier.own.certificates() {
-        verifier
-            .own_roots
-            .add(certificate.into())
-            .map_err(|error| unusable(error).noting("check caFile"))?;
+    for certificate in verifier.own.iter().flat_map(Authorities::certificates) {
+        verifier.own_roots.add(certificate.into()).map_err(unusable)?;
     }
     let builder =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    Ok(builder
-        .map_err(unusable)?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
-        .with_no_client_auth())
+    let builder =
+        builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    Ok(match &material.identity {
+        Some(identity) => builder
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity.certified_key()))),
+        None => builder.with_no_client_auth(),
+    })
 }
 
 /// Reading them takes as long as a small pull, so it waits until they are needed.
@@ -88,8 +79,19 @@ pub(super) fn is_unknown_issuer(error: &rustls::Error) -> bool {
 #[derive(Debug)]
 struct Verifier {
     own_roots: RootCertStore,
-    own: Authorities,
+    own: Option<Authorities>,
+    insecure: bool,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Verifier {
+    /// A signature by an unchecked key proves nothing, and checking it would refuse X.509 v1.
+    fn unless_insecure(
+        &self,
+        verify: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.insecure { Ok(HandshakeSignatureValid::assertion()) } else { verify() }
+    }
 }
 
 impl ServerCertVerifier for Verifier {
@@ -101,6 +103,9 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.insecure {
+            return Ok(ServerCertVerified::assertion());
+        }
         let parsed = ParsedCertificate::try_from(leaf)?;
         let signed_by = |roots| {
             verify_server_cert_signed_by_trust_anchor(
@@ -120,7 +125,12 @@ impl ServerCertVerifier for Verifier {
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(other)))
                 if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>
             {
-                if !self.own.certificates().any(|own| own == leaf.as_ref()) {
+                if !self
+                    .own
+                    .iter()
+                    .flat_map(Authorities::certificates)
+                    .any(|own| own == leaf.as_ref())
+                {
                     return Err(CertificateError::UnknownIssuer.into());
                 }
             }
@@ -135,7 +145,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        self.unless_insecure(|| {
+            verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        })
     }
 
     fn verify_tls13_signature(
@@ -144,7 +156,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        self.unless_insecure(|| {
+            verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        })
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -3,27 +3,28 @@
 use std::{net::IpAddr, sync::Arc};
 
 use hyper_util::client::proxy::matcher::Matcher;
-use larder_credentials::Authorities;
+
 use reqwest::{
     Method, Request,
     header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION},
 };
 use secrecy::{ExposeSecret, SecretString};
-use url::{Host, Position, Url};
+use url::{Host, Origin, Position, Url};
 
 use super::{
     Reply,
-    clients::{Clients, Profile, Route},
-    failure::{explain, tls_error},
-    guard,
-    tls::{self, Trust},
+    clients::{Clients, Route},
+    failure::{explain_with_certificate, tls_error},
+    guard, tls,
+    trust::{Trust, Trusts},
 };
-use crate::{Code, Error, Options, RegistryOptions, blocking};
+use crate::{Code, Error, Options};
 
 pub(crate) struct Transport {
     options: Arc<Options>,
     clients: Clients,
     proxies: Matcher,
+    pub(crate) trusts: Trusts,
 }
 
 pub(crate) struct Call {
@@ -50,33 +51,26 @@ pub(crate) struct Referrer {
     /// Whether the way here allowed loopback.
     loopback_allowed: bool,
     on_loopback: bool,
-    /// Token services and blob stores tend to share their registry's private CA.
+
     trust: Trust,
 }
 
 impl Transport {
     pub(crate) fn new(options: Arc<Options>) -> Self {
-        Self { clients: Clients::new(options.clone()), options, proxies: Matcher::from_env() }
-    }
-
-    /// The settings for the host of `url`, whether or not their key spells out a default port.
-    pub(crate) fn settings(&self, url: &Url) -> Option<&RegistryOptions> {
-        let (host, port) = (url.host_str()?, url.port_or_known_default()?);
-        let registries = &self.options.registries;
-        let bare = || match host {
-            "registry-1.docker.io" => registries.get(host).or_else(|| registries.get("docker.io")),
-            _ => registries.get(host),
-        };
-        registries
-            .get(&format!("{host}:{port}"))
-            .or_else(|| bare().filter(|_| url.port().is_none()))
+        Self {
+            clients: Clients::new(options.clone()),
+            trusts: Trusts::new(options.clone()),
+            options,
+            proxies: Matcher::from_env(),
+        }
     }
 
     pub(crate) async fn send(&self, mut call: Call) -> Result<Reply, Error> {
         let origin = call.url.origin();
         let mut elsewhere = false;
         for _ in 0..=MAX_REDIRECTS {
-            let mut reply = self.hop(&call, elsewhere).await?;
+            let mut reply =
+                self.hop(&call, self.trust(&call, &origin, elsewhere).await?, elsewhere).await?;
             let status = reply.status().as_u16();
             if !matches!(status, 301..=303 | 307 | 308) {
                 return Ok(reply);
@@ -104,20 +98,20 @@ impl Transport {
         ))
     }
 
-    async fn hop(&self, call: &Call, elsewhere: bool) -> Result<Reply, Error> {
+    async fn hop(&self, call: &Call, trust: Trust, elsewhere: bool) -> Result<Reply, Error> {
         let url = &call.url;
         let loopback_allowed = check_hop(url, call.referrer.as_ref(), &self.options)?;
         let proxied = !literal_address(url).is_some_and(guard::is_loopback)
             && url.as_str().parse().is_ok_and(|uri| self.proxies.intercept(&uri).is_some());
         let route =
             if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
-        let trust = self.trust(url, call.referrer.as_ref()).await?;
-        if (proxied || url.scheme() == "https") && !trust.has_own_authorities() {
+
+        if (proxied || url.scheme() == "https") && trust.needs_system_roots() {
             tls::load_system_roots().await?;
         }
 
         let host = &url[Position::BeforeHost..Position::AfterPort];
-        let client = self.clients.get(&Profile { trust: trust.clone(), route })?;
+        let client = self.clients.get(&trust, route)?;
         let had_system_roots = tls::has_system_roots();
         let response = match client.execute(request(call)?).await {
             Err(error)
@@ -128,7 +122,9 @@ impl Transport {
             }
             other => other,
         };
-        let response = response.map_err(|error| explain(error, host))?;
+        let response = response.map_err(|error| {
+            explain_with_certificate(error, host, trust.material.identity.is_some())
+        })?;
         tracing::trace!(host, status = response.status().as_u16(), "answered");
         let on_loopback =
             !proxied && response.remote_addr().is_some_and(|peer| guard::is_loopback(peer.ip()));
@@ -141,16 +137,20 @@ impl Transport {
         })
     }
 
-    /// Read for each request, so that a renewed file needs no restart.
-    async fn trust(&self, url: &Url, referrer: Option<&Referrer>) -> Result<Trust, Error> {
-        let Some(path) = self.settings(url).and_then(|settings| settings.ca_file.clone()) else {
-            return Ok(referrer.map(|referrer| referrer.trust.clone()).unwrap_or_default());
+    /// How a hop proves itself and judges its server. `origin` is where the call began.
+    async fn trust(&self, call: &Call, origin: &Origin, elsewhere: bool) -> Result<Trust, Error> {
+        let from = match &call.referrer {
+            Some(from) if from.url.origin() == call.url.origin() => return Ok(from.trust.clone()),
+            Some(from) => &from.trust,
+            None => return self.trusts.of(&call.url).await,
         };
-        let load = move || {
-            Authorities::load(path)
-                .map_err(|error| Error::new(Code::Unavailable, format!("loading caFile: {error}")))
-        };
-        Ok(Trust { authorities: blocking(load).await? })
+        let own = self.trusts.of(&call.url).await?;
+        Ok(match elsewhere {
+            // Only a token service is named without a redirect. It counts as part of its registry.
+            false => own.or(from.clone()),
+            true if call.url.origin() == *origin => own.authorities_only(),
+            true => own.or(from.clone().authorities_only()),
+        })
     }
 }
 

@@ -1,19 +1,32 @@
 //! What last got us into each repository.
 
-use std::num::NonZeroUsize;
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    num::NonZeroUsize,
+};
 
-use larder_cache::{Digest, Hasher};
-use larder_credentials::Credential;
 use lru::LruCache;
 use parking_lot::Mutex;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use tokio::time::Instant;
 use url::Url;
 
-use super::challenge::Challenge;
+use super::{challenge::Challenge, logins::Named};
 use crate::net::Referrer;
 
-pub(crate) struct Grants(Mutex<LruCache<Digest, Grant>>);
+pub(crate) struct Grants {
+    known: Mutex<LruCache<Owner, (u64, Grant)>>,
+    hasher: RandomState,
+}
+
+/// A repository, and the Secret that the request named.
+type Owner = (Url, Option<String>);
+
+pub(super) struct GrantKey {
+    owner: Owner,
+    /// Of the logins and the TLS material, so that a change to either drops the grant.
+    fingerprint: u64,
+}
 
 #[derive(Clone)]
 pub(super) struct Grant {
@@ -27,52 +40,46 @@ pub(super) struct Grant {
 pub(super) struct Way {
     pub(super) challenger: Referrer,
     pub(super) challenge: Challenge,
-    pub(super) credential: Option<Credential>,
+    pub(super) login: Named,
 }
 
 impl Default for Grants {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(KEPT)))
+        Self { known: Mutex::new(LruCache::sparse(KEPT)), hasher: RandomState::new() }
     }
 }
 
 impl Grants {
-    /// Covers the credentials on offer, so that a change to them leaves old tokens behind.
-    pub(super) fn key<'a>(
+    pub(super) fn key(
+        &self,
         repository: &Url,
-        credentials: impl Iterator<Item = &'a Credential>,
-    ) -> Digest {
-        let mut hasher = Hasher::default();
-        hasher.update(repository.as_str().as_bytes());
-        for secret in credentials.flat_map(secrets) {
-            hasher.update(&secret.len().to_le_bytes());
-            hasher.update(secret.as_bytes());
+        secret: Option<&str>,
+        credentials: impl Hash,
+    ) -> GrantKey {
+        GrantKey {
+            owner: (repository.clone(), secret.map(Into::into)),
+            fingerprint: self.hasher.hash_one(credentials),
         }
-        hasher.finish()
     }
 
-    pub(super) fn get(&self, key: &Digest) -> Option<Grant> {
-        self.0.lock().get(key).cloned()
+    pub(super) fn get(&self, key: &GrantKey) -> Option<Grant> {
+        let mut known = self.known.lock();
+        let (fingerprint, grant) = known.get(&key.owner)?;
+        if *fingerprint == key.fingerprint
+            && grant.way.login.valid_until.is_none_or(|until| Instant::now() < until)
+        {
+            return Some(grant.clone());
+        }
+        known.pop(&key.owner);
+        None
     }
 
-    pub(super) fn set(&self, key: Digest, grant: Option<Grant>) {
-        let mut grants = self.0.lock();
+    pub(super) fn set(&self, key: &GrantKey, grant: Option<Grant>) {
+        let mut known = self.known.lock();
         match grant {
-            Some(grant) => grants.put(key, grant),
-            None => grants.pop(&key),
+            Some(grant) => known.put(key.owner.clone(), (key.fingerprint, grant)),
+            None => known.pop(&key.owner),
         };
-    }
-}
-
-pub(super) fn secrets(credential: &Credential) -> Vec<&str> {
-    match credential {
-        Credential::Password { username, password } => {
-            vec![password.expose_secret(), username.expose_secret()]
-        }
-        Credential::IdentityToken(token) | Credential::RegistryToken(token) => {
-            vec![token.expose_secret()]
-        }
-        _ => Vec::new(),
     }
 }
 

@@ -1,48 +1,236 @@
-//! The credentials that a pull may try, and how to explain their failure.
+//! The credentials that a pull may try, in order, and how to explain their failure.
 
-use larder_credentials::{Credential, DockerConfig};
+use std::{
+    collections::VecDeque,
+    hash::{Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
 
-use super::Reference;
-use crate::{Error, blocking, error::printable};
+use larder_credentials::{Credential, Helper, Keyring, Login, Provider, Secret};
+use secrecy::ExposeSecret;
+use tokio::time::Instant;
 
+use super::{Reference, mirrors::Endpoint};
+use crate::{Code, Error, Options, blocking, error::printable};
+
+#[derive(Clone, Default)]
 pub(super) struct Logins {
-    /// Each with a name that is safe to show.
-    pub(super) candidates: Vec<(String, Credential)>,
+    queue: VecDeque<Candidate>,
     /// Why there are not more.
     pub(super) remarks: Vec<String>,
+    /// Whether a Secret that is not synced yet might add more.
+    pub(super) incomplete: bool,
+}
+
+/// Programs run only when their turn comes.
+#[derive(Clone)]
+enum Candidate {
+    Ready(Named),
+    Helper(Helper),
+    Provider(Provider),
+}
+
+#[derive(Clone)]
+pub(super) struct Named {
+    /// Safe to show.
+    pub(super) name: String,
+    pub(super) credential: Option<Credential>,
+    /// After this, whoever gave it must be asked again.
+    pub(super) valid_until: Option<Instant>,
+}
+
+impl Named {
+    pub(super) fn nobody() -> Self {
+        Self { name: "no login".into(), credential: None, valid_until: None }
+    }
 }
 
 impl Logins {
-    pub(super) async fn find(config: &DockerConfig, reference: &Reference) -> Result<Self, Error> {
-        let config = config.clone();
-        let (keyring, errors) = blocking(move || Ok(config.load())).await?;
-        let mut logins = Self {
-            candidates: Vec::new(),
-            remarks: errors.iter().map(ToString::to_string).collect(),
-        };
-        for remark in &logins.remarks {
-            tracing::warn!("pulling without a docker config: {remark}");
-        }
-        let matches = keyring.logins(&reference.registry, &reference.repository);
-        for login in &matches {
-            let name = format!("the docker config's `{}`", printable(login.key(), 100));
-            match login.credential() {
-                Ok(credential) => logins.candidates.push((name, credential.clone())),
-                Err(problem) => logins.remarks.push(format!("{name} cannot be used: {problem}")),
+    /// `requested` is the request's Secret, and `configured` the endpoint's `pullSecret`.
+    pub(super) async fn find(
+        options: &Options,
+        endpoint: &Endpoint,
+        requested: Option<&str>,
+        configured: Option<&str>,
+    ) -> Result<Self, Error> {
+        let (mut logins, reference) = (Self::default(), &endpoint.reference);
+        let is_mirror = endpoint.origin.is_some();
+        if let Some(name) =
+            if is_mirror { configured.or(requested) } else { requested.or(configured) }
+        {
+            logins.add_secret(name, &*named_secret(options, name).await?, reference);
+            if !logins.queue.is_empty() {
+                return Ok(logins);
+            }
+            // A request's Secret is meant for the registry. A mirror that it does not cover has its own logins.
+            if !is_mirror || configured.is_some() {
+                return Ok(logins.and_none());
             }
         }
+        logins.incomplete = options.secrets.defaults_are_pending();
+        for (name, secret) in options.secrets.defaults() {
+            logins.add_secret(&name, &secret, reference);
+        }
+
+        let config = options.docker_config.clone();
+        let (keyring, errors) = blocking(move || Ok(config.load())).await?;
+        for error in errors {
+            tracing::warn!(%error, "pulling without a docker config");
+            logins.remarks.push(error.to_string());
+        }
+        logins.queue.extend(
+            keyring.helper(&reference.registry, &reference.repository).map(Candidate::Helper),
+        );
+        logins.add_keyring("the docker config", &keyring, reference);
+
+        let providers = options
+            .providers
+            .iter()
+            .filter(|provider| provider.covers(&reference.registry, &reference.repository));
+        logins.queue.extend(providers.cloned().map(Candidate::Provider));
+        Ok(logins.and_none())
+    }
+
+    pub(super) fn might_have_any(&self) -> bool {
+        self.incomplete
+            || self.queue.iter().any(|candidate| {
+                !matches!(candidate, Candidate::Ready(Named { credential: None, .. }))
+            })
+    }
+
+    pub(super) async fn next(&mut self, options: &Options, reference: &Reference) -> Option<Named> {
+        let deadline = options.silence_timeout;
+        loop {
+            let mut found = Self::default();
+            let (owner, asked) = match self.queue.pop_front()? {
+                Candidate::Ready(named) => return Some(named),
+                Candidate::Helper(helper) => {
+                    let valid_until = Some(Instant::now() + HELPER_VALIDITY);
+                    let ready = |credential| {
+                        Candidate::Ready(Named {
+                            name: helper.to_string(),
+                            credential: Some(credential),
+                            valid_until,
+                        })
+                    };
+                    (
+                        helper.to_string(),
+                        helper
+                            .get(deadline)
+                            .await
+                            .map(|credential| found.queue.extend(credential.map(ready))),
+                    )
+                }
+                Candidate::Provider(provider) => {
+                    let asked =
+                        provider.logins(&reference.registry, &reference.repository, deadline).await;
+                    (
+                        provider.to_string(),
+                        asked.map(|(logins, until)| {
+                            found.add(&provider.to_string(), &logins, Some(until))
+                        }),
+                    )
+                }
+            };
+            match asked {
+                Err(error) => {
+                    tracing::warn!(%error, "pulling without a login");
+                    self.remarks.push(error.to_string());
+                }
+                Ok(()) if found.queue.is_empty() => {
+                    self.remarks.push(format!("{owner} has no login for {}", reference.registry))
+                }
+                Ok(()) => found
+                    .queue
+                    .into_iter()
+                    .rev()
+                    .for_each(|candidate| self.queue.push_front(candidate)),
+            }
+        }
+    }
+
+    fn add_secret(&mut self, name: &str, secret: &Secret, reference: &Reference) {
+        let owner = format!("the Secret {name:?}");
+        match secret.keyring() {
+            Ok(Some(keyring)) => self.add_keyring(&owner, keyring, reference),
+            Ok(None) => {}
+            Err(problem) => self.remarks.push(format!("{owner} cannot be used: {problem}")),
+        }
+    }
+
+    fn add_keyring(&mut self, owner: &str, keyring: &Keyring, reference: &Reference) {
+        let matches = keyring.logins(&reference.registry, &reference.repository);
         if matches.is_empty() {
             let keys = printable(&keyring.keys().collect::<Vec<_>>().join(", "), 400);
             let present = if keys.is_empty() { keys } else { format!(" (it has {keys})") };
-            logins.remarks.push(format!(
-                "the docker config has no login for {}{present}",
-                reference.registry
+            self.remarks.push(format!(
+                "{owner} has no login for {}/{}{present}",
+                reference.registry, reference.repository
             ));
         }
-        Ok(logins)
+        self.add(owner, &matches, None);
     }
 
-    pub(super) fn credentials(&self) -> impl Iterator<Item = &Credential> {
-        self.candidates.iter().map(|(_, credential)| credential)
+    fn add(&mut self, owner: &str, logins: &[Login], valid_until: Option<Instant>) {
+        for login in logins {
+            let name = format!("`{}` of {owner}", printable(login.key(), 100));
+            match login.credential() {
+                Ok(credential) => self.queue.push_back(Candidate::Ready(Named {
+                    name,
+                    credential: Some(credential.clone()),
+                    valid_until,
+                })),
+                Err(problem) => self.remarks.push(format!("{name} cannot be used: {problem}")),
+            }
+        }
+    }
+
+    fn and_none(mut self) -> Self {
+        self.queue.push_back(Candidate::Ready(Named::nobody()));
+        self
     }
 }
+
+/// Changes with the credentials on offer.
+impl Hash for Logins {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for candidate in &self.queue {
+            match candidate {
+                Candidate::Ready(named) => named.credential.as_ref().map(secrets).hash(state),
+                Candidate::Helper(helper) => helper.hash(state),
+                Candidate::Provider(_) => {}
+            }
+        }
+    }
+}
+
+/// A Secret that was asked for by name, which must hold a login.
+pub(crate) async fn named_secret(options: &Options, name: &str) -> Result<Arc<Secret>, Error> {
+    let secret = options.secrets.get(name).await?;
+    let problem = match secret.keyring() {
+        Ok(Some(keyring)) if keyring.keys().next().is_some() => return Ok(secret),
+        Ok(_) => "is empty: it has no login under .dockerconfigjson or .dockercfg".to_owned(),
+        Err(problem) => format!("cannot be used: {problem}"),
+    };
+    Err(Error::new(
+        Code::AccessDenied,
+        format!("finding credentials: the Secret {name:?} {problem}"),
+    ))
+}
+
+/// The password or token comes first.
+pub(super) fn secrets(credential: &Credential) -> Vec<&str> {
+    match credential {
+        Credential::Password { username, password } => {
+            vec![password.expose_secret(), username.expose_secret()]
+        }
+        Credential::IdentityToken(token) | Credential::RegistryToken(token) => {
+            vec![token.expose_secret()]
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// A helper does not say how long its answer holds.
+const HELPER_VALIDITY: Duration = Duration::from_secs(300);

@@ -4,6 +4,7 @@ mod challenge;
 mod grants;
 mod logins;
 mod manifest;
+mod mirrors;
 mod reference;
 mod session;
 mod token;
@@ -12,27 +13,37 @@ mod verdicts;
 use larder_cache::{Digest, Entry, Module, Provenance, Staged};
 use reqwest::header::{ACCEPT, HeaderMap};
 
-pub(crate) use self::{grants::Grants, reference::Reference, verdicts::Verdicts};
+pub use self::mirrors::Mirror;
+pub(crate) use self::{
+    grants::Grants,
+    logins::named_secret,
+    mirrors::{Benched, pull},
+    reference::{Reference, normalised_registry},
+    verdicts::Verdicts,
+};
 use self::{
     manifest::{Blob, Manifest, unintelligible},
+    mirrors::Endpoint,
     session::Session,
 };
 use crate::{
     Answer, Code, Error,
     cached::{Cached, check_pin},
     download::{Resource, download},
-    net::{Attempts, Reply, with_header},
+    net::{Reply, with_header},
     pull::{Offer, Pull},
     unpack::{Role, Search, is_html},
 };
 
-pub(crate) async fn pull(
+/// The whole pull, from one registry or mirror.
+async fn pull_from(
     pull: &Pull<'_>,
-    reference: &Reference,
+    endpoint: &Endpoint,
     cached: Option<&Cached>,
 ) -> Result<Answer, Error> {
     let step = |error: Error| error.during("fetching the manifest");
-    let mut session = Session::open(pull.shared, reference).await?;
+    let reference = &endpoint.reference;
+    let mut session = Session::open(pull, endpoint).await?;
     let mut text =
         manifest(&mut session, &reference.selector(), reference.digest).await.map_err(step)?;
     if let Some(cached) = cached
@@ -71,10 +82,12 @@ pub(crate) async fn pull(
         if let Some(module) = pull.shared.verdicts.get(&image).transpose()? {
             check_pin(&Entry::new(pull.request.source.name(), module, &provenance), pull.request)?;
         }
-        let _slot = pull.download_slot().await;
-        let staged = search(pull, &mut session, blobs).await;
-        pull.shared.verdicts.note(image, staged.as_ref().map(Staged::digest));
-        pull.accept(Offer::New(staged?), provenance, cached).await
+        pull.in_slot(async {
+            let staged = search(pull, &mut session, blobs).await;
+            pull.shared.verdicts.note(image, staged.as_ref().map(Staged::digest));
+            pull.accept(Offer::New(staged?), provenance, cached).await
+        })
+        .await
     })
     .await
 }
@@ -87,7 +100,7 @@ async fn manifest(
 ) -> Result<String, Error> {
     let (path, headers) =
         (format!("manifests/{selector}"), with_header(HeaderMap::new(), ACCEPT, MANIFEST_TYPES));
-    let mut attempts = Attempts::default();
+    let mut attempts = session.endpoint.attempts();
     let body = loop {
         match async { session.get(&path, headers.clone()).await?.document(MAX_MANIFEST).await }
             .await
@@ -99,6 +112,7 @@ async fn manifest(
             Err(error) => attempts.pause(error).await?,
         }
     };
+    session.pull.patience.advance();
     let actual = Digest::of(&body);
     if let Some(expected) = expected.filter(|expected| *expected != actual) {
         if is_html(&body) {
@@ -139,13 +153,14 @@ async fn search(
 ) -> Result<Staged, Error> {
     let mut search = Search::new(&pull.shared.store);
     for blob in blobs {
+        let attempts = session.endpoint.attempts();
         let mut remote = RemoteBlob { session, path: format!("blobs/{}", blob.digest) };
         let layer = download(
             pull,
             &mut remote,
             blob.expected(),
             search.reader(blob.role.clone()),
-            Attempts::default(),
+            attempts,
         );
         let layer = layer
             .await

@@ -26,7 +26,7 @@ impl Reference {
         };
         let (registry, rest) = match rest.split_once('/') {
             Some((first, rest)) if is_host(first) => {
-                (registry(first).ok_or("the registry is not a host[:port]")?, rest)
+                (normalised_registry(first).ok_or("the registry is not a host[:port]")?, rest)
             }
             _ => (DOCKER_HUB.to_owned(), rest),
         };
@@ -71,7 +71,7 @@ fn is_host(first: &str) -> bool {
     first.contains(['.', ':']) || first.eq_ignore_ascii_case("localhost")
 }
 
-fn registry(text: &str) -> Option<String> {
+pub(crate) fn normalised_registry(text: &str) -> Option<String> {
     if !text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte))
         || text.ends_with(':')
     {
@@ -93,7 +93,7 @@ fn is_tag(text: &str) -> bool {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
 }
 
-fn is_path_component(text: &str) -> bool {
+pub(super) fn is_path_component(text: &str) -> bool {
     let is_word = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     text.starts_with(is_word)
         && text.ends_with(is_word)

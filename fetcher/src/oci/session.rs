@@ -1,85 +1,108 @@
 //! Requests to one repository, with whatever authentication it turns out to want.
 
-use larder_cache::Digest;
 use larder_credentials::Credential;
 use reqwest::header::{HeaderMap, WWW_AUTHENTICATE};
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::ExposeSecret;
 use serde_json::Value;
 use tokio::time::Instant;
 use url::Url;
 
 use super::{
-    Reference,
     challenge::{self, Challenge},
-    grants::{Grant, Grants, Way, secrets},
-    logins::Logins,
+    grants::{Grant, GrantKey, Way},
+    logins::{Logins, Named, secrets},
+    mirrors::Endpoint,
     token,
 };
 use crate::{
     Code, Error,
-    fetcher::Shared,
     net::{Call, Reply, basic},
+    pull::Pull,
 };
 
 pub(super) struct Session<'a> {
-    shared: &'a Shared,
-    repository: &'a str,
-    /// Ends in `/v2/<repository>/`.
+    pub(super) pull: &'a Pull<'a>,
+    pub(super) endpoint: &'a Endpoint,
+
     base: Url,
     logins: Logins,
-    grant_key: Digest,
+    grant_key: GrantKey,
     /// Used until it is refused, however short its stated life.
     grant: Option<Grant>,
+    out_of_logins: bool,
 }
 
 impl<'a> Session<'a> {
-    pub(super) async fn open(shared: &'a Shared, reference: &'a Reference) -> Result<Self, Error> {
-        let at = |scheme| {
-            Url::parse(&format!("{scheme}://{}/v2/{}/", reference.endpoint(), reference.repository))
-        };
-        let plain = at("http")
-            .ok()
-            .filter(|url| shared.transport.settings(url).is_some_and(|entry| entry.plain_http));
-        let base = plain.map_or_else(|| at("https"), Ok).map_err(unaddressable)?;
-        let logins = Logins::find(&shared.options.docker_config, reference).await?;
-        let grant_key = Grants::key(&base, logins.credentials());
-        Ok(Self { shared, repository: &reference.repository, base, logins, grant_key, grant: None })
+    pub(super) async fn open(pull: &'a Pull<'a>, endpoint: &'a Endpoint) -> Result<Self, Error> {
+        let (shared, secret) = (pull.shared, pull.request.secret.as_deref());
+        let base = endpoint.base(&shared.options).map_err(unaddressable)?;
+        let configured =
+            shared.options.registry(&base).and_then(|(_, entry)| entry.pull_secret.as_deref());
+        let logins = Logins::find(&shared.options, endpoint, secret, configured).await?;
+        let trust = shared.transport.trusts.of(&base).await?;
+        let grant_key = shared.grants.key(&base, secret, (&logins, &trust.material));
+        Ok(Self { pull, endpoint, base, logins, grant_key, grant: None, out_of_logins: false })
     }
 
     /// One attempt at a path below the repository. A failing status is an error.
     pub(super) async fn get(&mut self, path: &str, headers: HeaderMap) -> Result<Reply, Error> {
-        let url = self.base.join(path).map_err(unaddressable)?;
+        let mut url = self.base.join(path).map_err(unaddressable)?;
+        if let Some(origin) = &self.endpoint.origin {
+            // As containerd does, for mirrors that stand in for several registries.
+            url.query_pairs_mut().append_pair("ns", origin);
+        }
+        match self.try_get(&url, &headers).await {
+            // Only now is it clear that the pull needs a Secret, and so has to wait for it.
+            Err(error) if self.logins.incomplete && self.out_of_logins => {
+                self.pull
+                    .shared
+                    .options
+                    .secrets
+                    .await_defaults()
+                    .await
+                    .map_err(|pending| Error::from(pending).noting(error))?;
+                *self = Self::open(self.pull, self.endpoint).await?;
+                self.try_get(&url, &headers).await
+            }
+            other => other,
+        }
+    }
+
+    async fn try_get(&mut self, url: &Url, headers: &HeaderMap) -> Result<Reply, Error> {
         if self.grant.is_none() {
             self.grant = self.remembered_grant().await?;
         }
-        let mut reply = self.send(&url, &headers, self.grant.as_ref()).await?;
+        let mut reply = self.send(url, headers, self.grant.as_ref()).await?;
         // Some registries answer a stranger with 403 or 404, and challenge only at `/v2/`.
-        let hidden =
-            self.grant.is_none() && !self.logins.candidates.is_empty() && reply.status() == 404;
+        let is_stranger =
+            self.grant.as_ref().is_none_or(|grant| grant.way.login.credential.is_none());
+        let hidden = is_stranger && self.logins.might_have_any() && reply.status() == 404;
+        let mut sent = self.grant.clone();
         if !reply.elsewhere && (is_refusal(&reply) || hidden) {
             self.keep(None);
-            reply = self.log_in(reply, &url, &headers).await?;
+            reply = self.log_in(reply, url, headers).await?;
+            sent = self.grant.clone().or(sent);
         }
         match reply.failure() {
-            Some(failure) => Err(self.elaborate(failure, &mut reply, self.grant.as_ref()).await),
+            Some(failure) => Err(elaborate(failure, &mut reply, sent.as_ref()).await),
             None => Ok(reply),
         }
     }
 
     async fn remembered_grant(&self) -> Result<Option<Grant>, Error> {
-        match self.shared.grants.get(&self.grant_key) {
+        match self.pull.shared.grants.get(&self.grant_key) {
             Some(grant) if grant.expires.is_some_and(|at| at <= Instant::now()) => {
                 // Dropped first, so that after a failure the registry is asked where its service is now.
-                self.shared.grants.set(self.grant_key, None);
+                self.pull.shared.grants.set(&self.grant_key, None);
                 let renewed = unless_denied(self.obtain(grant.way).await)?.ok().flatten();
-                self.shared.grants.set(self.grant_key, renewed.clone());
+                self.pull.shared.grants.set(&self.grant_key, renewed.clone());
                 Ok(renewed)
             }
             other => Ok(other),
         }
     }
 
-    /// Tries each credential in turn, and then none.
+    /// Tries each login in turn.
     async fn log_in(
         &mut self,
         mut refusal: Reply,
@@ -89,43 +112,37 @@ impl<'a> Session<'a> {
         let mut challenges = challenges(&refusal);
         if challenges.is_empty() {
             let root = self.base.join("/v2/").map_err(unaddressable)?;
-            let ping = self.shared.transport.send(Call::get(root)).await?;
+            let ping = self.pull.shared.transport.send(Call::get(root)).await?;
             challenges = if ping.elsewhere { Vec::new() } else { self::challenges(&ping) };
         }
-        if challenges.is_empty() && refusal.status() == 404 {
+        if challenges.is_empty() {
             return Ok(refusal);
         }
-        let first = refusal.failure().unwrap_or_else(|| Error::new(Code::AccessDenied, "refused"));
-        let mut story = vec![self.elaborate(first, &mut refusal, None).await.to_string()];
+        refusal.drain().await;
+        let mut verdict = Error::new(
+            Code::AccessDenied,
+            format!("{} answered {}", refusal.host(), refusal.status()),
+        );
 
-        let named = self
-            .logins
-            .candidates
-            .iter()
-            .map(|(name, credential)| (name.clone(), Some(credential.clone())));
-        for (name, credential) in named.chain([("no login".to_owned(), None)]).collect::<Vec<_>>() {
+        let mut logins = self.logins.clone();
+        while let Some(login) =
+            logins.next(&self.pull.shared.options, &self.endpoint.reference).await
+        {
             for challenge in &challenges {
                 let way = Way {
                     challenger: refusal.sender.clone(),
                     challenge: challenge.clone(),
-                    credential: credential.clone(),
+                    login: login.clone(),
                 };
                 let denial = match unless_denied(self.obtain(way).await)? {
                     Ok(None) => continue,
                     Ok(Some(grant)) => {
                         let mut reply = self.send(url, headers, Some(&grant)).await?;
-                        match reply.failure().filter(|_| is_refusal(&reply) && !reply.elsewhere) {
-                            Some(failure) => {
-                                self.elaborate(failure, &mut reply, Some(&grant)).await
-                            }
-                            None if reply.status() == 404 && story.len() > 1 => {
-                                // To a stranger, a private repository may look like none.
-                                let failure = Error::new(
-                                    Code::NotFound,
-                                    format!("{} answered 404 with {name}", reply.host()),
-                                );
-                                return Err(failure.noting(story[1..].join("; ")));
-                            }
+                        // To a stranger, a private repository may look like none.
+                        let unconvincing = is_refusal(&reply)
+                            || (reply.status() == 404 && login.credential.is_none());
+                        match reply.failure().filter(|_| unconvincing && !reply.elsewhere) {
+                            Some(failure) => elaborate(failure, &mut reply, Some(&grant)).await,
                             None => {
                                 self.keep(Some(grant));
                                 return Ok(reply);
@@ -134,17 +151,25 @@ impl<'a> Session<'a> {
                     }
                     Err(denial) => denial,
                 };
-                story.push(format!("with {name}: {denial}"));
+                let code = denial.code();
+                verdict = Error::new(
+                    code,
+                    verdict.noting(format_args!("with {}: {denial}", login.name)).to_string(),
+                );
             }
         }
-        story.extend(self.logins.remarks.iter().cloned());
-        Err(Error::new(Code::AccessDenied, story.join("; "))
-            .noting("check the repository's name and the login"))
+        self.out_of_logins = true;
+        let verdict = logins.remarks.iter().fold(verdict, Error::noting);
+        Err(if verdict.code() == Code::AccessDenied {
+            verdict.noting("check the repository's name and the login")
+        } else {
+            verdict
+        })
     }
 
-    /// `None` where the credential does not suit the challenge.
+    /// `None` where the login does not suit the challenge.
     async fn obtain(&self, way: Way) -> Result<Option<Grant>, Error> {
-        let (authorization, expires) = match (&way.challenge, &way.credential) {
+        let (authorization, expires) = match (&way.challenge, &way.login.credential) {
             (Challenge::Basic, Some(Credential::Password { username, password })) => {
                 (basic(username.expose_secret(), password.expose_secret()), None)
             }
@@ -153,15 +178,17 @@ impl<'a> Session<'a> {
                 (token::bearer(token.expose_secret()), None)
             }
             (Challenge::Bearer(service), credential) => {
-                let transport = &self.shared.transport;
+                let (transport, repository) =
+                    (&self.pull.shared.transport, &self.endpoint.reference.repository);
                 let token = token::request(
                     transport,
                     &way.challenger,
                     service,
-                    self.repository,
+                    repository,
                     credential.as_ref(),
                 )
                 .await?;
+                self.pull.patience.advance();
                 (token.authorization, Some(Instant::now() + token.lifetime))
             }
         };
@@ -175,30 +202,26 @@ impl<'a> Session<'a> {
         headers: &HeaderMap,
         grant: Option<&Grant>,
     ) -> Result<Reply, Error> {
-        let call = |url: &Url, authorization: Option<SecretString>, referrer| Call {
+        let call = |url: &Url, grant: Option<&Grant>, referrer| Call {
             headers: headers.clone(),
-            authorization,
+            authorization: grant.map(|grant| grant.authorization.clone()),
             referrer,
             ..Call::get(url.clone())
         };
-        let reply = self
-            .shared
-            .transport
-            .send(call(url, grant.map(|grant| grant.authorization.clone()), None))
-            .await?;
+        let reply = self.pull.shared.transport.send(call(url, grant, None)).await?;
         if reply.elsewhere
             && reply.status() == 401
             && let Some(challenge @ Challenge::Bearer(_)) = challenges(&reply).into_iter().next()
         {
             let grant = self
-                .obtain(Way { challenger: reply.sender.clone(), challenge, credential: None })
+                .obtain(Way { challenger: reply.sender.clone(), challenge, login: Named::nobody() })
                 .await?;
-            let retry = call(
-                &reply.sender.url,
-                grant.map(|grant| grant.authorization),
-                Some(reply.sender.clone()),
-            );
-            let mut reply = self.shared.transport.send(retry).await?;
+            let mut reply = self
+                .pull
+                .shared
+                .transport
+                .send(call(&reply.sender.url, grant.as_ref(), Some(reply.sender.clone())))
+                .await?;
             reply.elsewhere = true;
             return Ok(reply);
         }
@@ -206,30 +229,38 @@ impl<'a> Session<'a> {
     }
 
     fn keep(&mut self, grant: Option<Grant>) {
-        self.shared.grants.set(self.grant_key, grant.clone());
+        self.pull.shared.grants.set(&self.grant_key, grant.clone());
         self.grant = grant;
     }
+}
 
-    /// Adds the registry's own explanation, unless it repeats a secret.
-    async fn elaborate(&self, failure: Error, reply: &mut Reply, grant: Option<&Grant>) -> Error {
-        let body = reply.drain().await;
-        if reply.status() == 400 && body.windows(5).any(|word| word == b"HTTPS") {
-            return failure.noting("it speaks TLS, so do not set plainHttp");
+/// Adds the registry's own explanation, unless it repeats a secret.
+async fn elaborate(failure: Error, reply: &mut Reply, grant: Option<&Grant>) -> Error {
+    let body = reply.drain().await;
+    if reply.status() == 400 && body.windows(5).any(|word| word == b"HTTPS") {
+        return failure.noting("it speaks TLS, so do not set plainHttp");
+    }
+    let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let repeats = |message: &str, grant: &Grant| {
+        let password = grant
+            .way
+            .login
+            .credential
+            .as_ref()
+            .and_then(|credential| secrets(credential).first().copied());
+        let sent = grant.authorization.expose_secret().split(' ').nth(1);
+        password
+            .into_iter()
+            .chain(sent)
+            .any(|secret| !secret.is_empty() && message.contains(secret))
+    };
+    match json["errors"][0]["message"].as_str() {
+        Some(message)
+            if !reply.elsewhere && !grant.is_some_and(|grant| repeats(message, grant)) =>
+        {
+            failure.quoting(message)
         }
-        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let sent = grant.and_then(|grant| grant.authorization.expose_secret().split(' ').nth(1));
-        let passwords =
-            self.logins.credentials().filter_map(|credential| secrets(credential).first().copied());
-        let secrets: Vec<&str> =
-            passwords.chain(sent).filter(|secret| !secret.is_empty()).collect();
-        match json["errors"][0]["message"].as_str() {
-            Some(message)
-                if !reply.elsewhere && !secrets.iter().any(|secret| message.contains(secret)) =>
-            {
-                failure.quoting(message)
-            }
-            _ => failure,
-        }
+        _ => failure,
     }
 }
 

@@ -80,7 +80,7 @@ async fn a_refusal_says_what_was_tried_and_a_new_password_needs_no_restart() {
                 &url,
                 always,
                 Code::AccessDenied,
-                &[&format!("with the docker config's `{host}`")],
+                &[&format!("with `{host}` of the docker config")],
             )
             .await;
         assert!(!message.contains("hunter2"));
@@ -182,17 +182,4 @@ async fn basic_is_tried_when_the_token_service_refuses() {
     lab.registry.tamper("", move |_, _, reply| reply.with("www-authenticate", &both));
     lab.pulls(&url, &plugin("v1")).await;
     assert_eq!(tokens.count("/token"), 1);
-}
-
-#[tokio::test]
-async fn a_named_secret_is_never_replaced_by_other_credentials() {
-    let (lab, url) = lab(Auth::Basic);
-    lab.refuses(
-        &url,
-        |request| request.secret = Some("pull".into()),
-        Code::AccessDenied,
-        &["`pull` is missing"],
-    )
-    .await;
-    assert_eq!(lab.requests(), 0);
 }

@@ -2,8 +2,11 @@
 
 mod auth;
 mod faults;
+mod mirrors;
 mod packaging;
 mod policies;
+mod providers;
+mod secrets;
 mod sharing;
 mod sources;
 mod transport;
@@ -13,10 +16,13 @@ use std::{fs, path::PathBuf};
 
 use larder_cache::{Limits, Store};
 use larder_credentials::DockerConfig;
-use larder_fetcher::{Answer, Code, Error, Fetcher, Options, Outcome, Policy, Request};
+use larder_fetcher::{
+    Answer, Code, Error, Fetcher, Options, Outcome, Policy, RegistryOptions, Request,
+};
 use larder_testkit::{
     PASSWORD, docker_config, files,
     registry::{Auth, Registry},
+    secrets::{Keys, mount},
 };
 use tempfile::TempDir;
 
@@ -50,6 +56,31 @@ impl Lab {
     /// Keeps only what is on disk, as a new process would.
     fn restart(&mut self) {
         self.fetcher = fetcher(&self.dir, &self.options);
+    }
+
+    /// Changes the registry's entry, and restarts.
+    fn configure(&mut self, adjust: impl FnOnce(&mut RegistryOptions)) {
+        adjust(self.options.registries.entry(self.registry.host()).or_default());
+        self.restart();
+    }
+
+    /// Mounts Secrets, starts their controller, and restarts.
+    fn mount(&mut self, secrets: &[(&str, Keys)]) {
+        let mut sources = larder_credentials::Sources::default();
+        sources.dir = Some(self.dir.path().join("secrets"));
+        secrets
+            .iter()
+            .for_each(|(name, keys)| mount(&self.dir.path().join("secrets").join(name), keys));
+        self.options.secrets = larder_credentials::Secrets::new(sources);
+        tokio::spawn(self.options.secrets.run());
+        self.restart();
+    }
+
+    /// Updates a mounted Secret, and waits until that is noticed.
+    async fn rotate(&self, name: &str, keys: Keys) {
+        let mut subscription = self.options.secrets.follow(name);
+        mount(&self.dir.path().join("secrets").join(name), &keys);
+        subscription.changed().await;
     }
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
@@ -125,6 +156,10 @@ fn always(request: &mut Request) {
 
 fn never(request: &mut Request) {
     request.policy = Some(Policy::Never);
+}
+
+fn using(secret: &str) -> impl FnOnce(&mut Request) {
+    move |request| (request.secret, request.policy) = (Some(secret.into()), Some(Policy::Always))
 }
 
 fn pinned(digest: impl ToString, policy: Policy) -> impl FnOnce(&mut Request) {

@@ -5,7 +5,7 @@ use larder_testkit::{
     archive::tar,
     digest,
     registry::TAR,
-    server::{Delivery, Gate},
+    server::{Delivery, Gate, Response, Server},
     wasm::{padded, plugin},
 };
 
@@ -76,16 +76,56 @@ async fn a_slow_pull_holds_up_no_other_and_outlives_its_caller() {
 
 #[tokio::test]
 async fn a_flood_of_pulls_is_refused_past_its_bound_and_hits_go_on() {
-    let lab = Lab::new();
+    let lab = Lab::with(Registry::start(Auth::None), |options| {
+        options.silence_timeout = Duration::from_secs(3600)
+    });
     let cached = lab.registry.push("cached:v1", &plugin("v1"));
     lab.pulls(&cached, &plugin("v1")).await;
-    lab.registry.tamper("", |_, _, reply| reply.delivered(Delivery::HeldAfter(0, Gate::default())));
-    let urls: Vec<_> = (0..129)
-        .map(|index| lab.registry.push(&format!("flood:v{index}"), &plugin("v2")))
+    lab.registry
+        .tamper("/blobs/", |_, _, reply| reply.delivered(Delivery::HeldAfter(0, Gate::default())));
+    let urls: Vec<_> = (0..97)
+        .map(|index| lab.registry.push(&format!("flood:v{index}"), &plugin(&index.to_string())))
         .collect();
     let (first, _, _waiting) =
         futures_util::future::select_all(urls.iter().map(|url| Box::pin(lab.fetch(url, plain))))
             .await;
-    assert!(first.unwrap_err().to_string().contains("128 others"));
+    assert!(first.unwrap_err().to_string().contains("96 others"));
     lab.expect(&cached, plain, Outcome::Hit, &plugin("v1")).await;
+    while lab.registry.count("/flood/blobs/") < 6 {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+    let other_host = Server::start(|_| Response::new(200, plugin("other")));
+    lab.pulls(&other_host.url("/a.wasm"), &plugin("other")).await;
+}
+
+#[tokio::test]
+async fn queuing_behind_moving_downloads_is_no_outage() {
+    let lab = Lab::new();
+    let push_all = |release: &str| -> Vec<_> {
+        let modules = (0..7).map(|index| (index, padded(&format!("{release}{index}"), 9000)));
+        modules
+            .map(|(index, module)| {
+                (lab.registry.push(&format!("r{index}:latest"), &module), module)
+            })
+            .collect()
+    };
+    join_all(push_all("old").iter().map(|(url, module)| lab.pulls(url, module))).await;
+
+    // Six take every slot for longer than callers otherwise wait.
+    let new = push_all("new");
+    lab.registry.tamper("/blobs/", |seen, _, reply| match seen {
+        0..6 => reply.delivered(Delivery::Paced(200, Duration::from_millis(100))),
+        _ => reply,
+    });
+    let other_process = async {
+        while lab.registry.count("/r0/manifests/") < 2 {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        fetcher(&lab.dir, &lab.options).fetch(&Request::new(new[0].0.parse().unwrap())).await
+    };
+    let (_, answer) = tokio::join!(
+        join_all(new.iter().map(|(url, module)| lab.pulls(url, module))),
+        other_process
+    );
+    assert_eq!(answer.unwrap().module.digest.to_string(), digest(&new[0].1));
 }

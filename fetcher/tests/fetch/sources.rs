@@ -30,7 +30,7 @@ fn spellings_are_normalised() {
         ("HTTPS://Files.Example:443/a/../B.wasm#top", "https://files.example/B.wasm"),
         (
             "https://ci:hunter2@files.example/a?sig=hunter2",
-            "https://ci:REDACTED@files.example/a?REDACTED",
+            "https://REDACTED@files.example/a?REDACTED",
         ),
         ("https://hunter2@files.example/a", "https://REDACTED@files.example/a"),
         ("file:///plugins/my plugin.wasm", "file:///plugins/my%20plugin.wasm"),
@@ -69,6 +69,7 @@ fn mistakes_are_named_without_repeating_a_secret() {
         ("ftp://ci:hunter2@files.example/a", "scheme"),
         ("https://files.example/a\nb", "control"),
         ("./plugin.wasm", "file:///"),
+        ("target/plugin.wasm", "file:///"),
         ("file://plugin.wasm", "file:///"),
         (&"a".repeat(9000), "longer"),
     ] {
@@ -132,4 +133,47 @@ async fn an_independent_client_sees_the_same_image_in_the_embedded_registry() {
         (manifest.layers[0].media_type.as_str(), &manifest.layers[0].digest),
         (WASM, &answer.module.digest.to_string())
     );
+}
+
+#[test]
+fn patterns_match_the_normalised_host_and_path() {
+    for (pattern, url, expected) in [
+        ("*", "file:///a", true),
+        ("r.example/team/*", "r.example/team/deep/auth:v1", true),
+        (" oci://R.Example/team/auth ", "r.example.:443/team/auth:v1", true),
+        ("index.docker.io/library/*", "auth", true),
+        ("*.example:5000/*", "r.example:5000/a", true),
+        (
+            "https://files.example/my plugins/*",
+            "https://ci:x@FILES.example:443/my%20plugins/a.wasm?v=1",
+            true,
+        ),
+        ("file:///plugins/*", "file:///plugins/a.wasm", true),
+        ("r.example/team/*", "r.example/teammate/auth", false),
+        ("r.example/team/*", "r.example:5000/team/auth", false),
+        ("r.example/team/auth", "r.example/team/auth2", false),
+        ("r.example/*", "r.example.evil/a", false),
+        ("r.example/*", "https://r.example@evil.example/a", false),
+        ("r.example/team/*", "https://r.example/team/../other", false),
+        ("r.example/team/*", "https://r.example/team/..%2Fother", false),
+        ("r.example/team/*", "https://r.example/other?/team/", false),
+    ] {
+        assert_eq!(
+            pattern.parse::<larder_fetcher::Pattern>().unwrap().matches(&source(url)),
+            expected,
+            "{pattern} on {url}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_source_that_is_not_allowed_is_refused_even_if_it_is_cached() {
+    let mut lab = Lab::new();
+    let url = lab.registry.push("other/auth:v1", &plugin("v1"));
+    lab.pulls(&url, &plugin("v1")).await;
+    lab.options.allow_sources = vec![format!("{}/team/*", lab.registry.host()).parse().unwrap()];
+    lab.restart();
+    lab.requests();
+    lab.refuses(&url, plain, Code::ForbiddenSource, &["allowSources"]).await;
+    assert_eq!(lab.requests(), 0);
 }

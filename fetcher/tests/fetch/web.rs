@@ -152,3 +152,23 @@ async fn a_file_is_read_again_by_default() {
     )
     .await;
 }
+
+#[tokio::test]
+async fn a_rollback_to_an_older_file_is_not_mistaken_for_no_change() {
+    for says_its_date in [true, false] {
+        let lab = Lab::new();
+        lab.registry.tamper("", move |seen, request, _| {
+            match (request.path.as_str(), request.header("if-modified-since")) {
+                ("/latest", _) => Response::redirect(if seen == 0 { "/v2" } else { "/v1" }),
+                ("/v2", _) => Response::new(200, plugin("v2")).with("last-modified", DATE),
+                (_, Some(_)) if says_its_date => {
+                    Response::new(304, "").with("last-modified", &DATE.replace("08:", "07:"))
+                }
+                (_, Some(_)) => Response::new(304, ""),
+                _ => Response::new(200, plugin("v1")),
+            }
+        });
+        lab.pulls(&lab.registry.url("/latest"), &plugin("v2")).await;
+        lab.expect(&lab.registry.url("/latest"), always, Pulled, &plugin("v1")).await;
+    }
+}

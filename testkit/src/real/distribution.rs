@@ -1,4 +1,4 @@
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, fs, path::PathBuf, process::Command, sync::Arc};
 
 use serde_json::json;
 use tempfile::TempDir;
@@ -12,12 +12,19 @@ use crate::{
     server::Server,
 };
 
-/// [`PASSWORD`], hashed with bcrypt.
-const PASSWORD_HASH: &str = "$2b$04$iBMt2.itJ7jJvnlHpuuNv.rrvnK0rublGnZuAsfE9eT//wbzS5MDq";
+pub const NEXT_PASSWORD: &str = "second password";
+
+/// [`PASSWORD`] and [`NEXT_PASSWORD`], hashed with bcrypt.
+const HASHES: [&str; 2] = [
+    "$2b$04$iBMt2.itJ7jJvnlHpuuNv.rrvnK0rublGnZuAsfE9eT//wbzS5MDq",
+    "$2b$04$SznVaBUQfRwNdipEUQQCpu2IzZ7sSG25WQxYvqP5XfCdPoyOJMTqG",
+];
 
 /// The reference registry.
 pub struct Distribution {
     pub host: String,
+    /// Has issued the certificates, and signs the tokens.
+    pub authority: Arc<Identity>,
     process: Process,
     dir: TempDir,
     _tokens: Option<Server>,
@@ -31,10 +38,21 @@ pub enum Protection {
     Password,
     /// Bearer tokens, and TLS from a private authority for registry and token service.
     TokensOverTls,
+    /// Basic authentication, and TLS that wants a client certificate from the authority.
+    PasswordAndCertificate,
 }
 
 impl Distribution {
     pub fn start(protection: Protection) -> Self {
+        Self::start_with(protection, None)
+    }
+
+    /// A pull-through cache of an open registry.
+    pub fn mirror_of(origin: &Self) -> Self {
+        Self::start_with(Protection::None, Some(origin))
+    }
+
+    fn start_with(protection: Protection, origin: Option<&Self>) -> Self {
         let dir = TempDir::new().unwrap();
         let write = |name: &str, text: String| {
             fs::write(dir.path().join(name), text).unwrap();
@@ -45,24 +63,31 @@ impl Distribution {
         "storage": {"filesystem": {"rootdirectory": dir.path().join("data")}},
         "http": {"addr": "127.0.0.1:0"},
         });
-        if protection == Protection::Password {
-            let path = write("htpasswd", format!("{USER}:{PASSWORD_HASH}\n"));
+        let authority = Arc::new(Identity::authority());
+        if matches!(protection, Protection::Password | Protection::PasswordAndCertificate) {
+            let path = write("htpasswd", format!("{USER}:{}\n", HASHES[0]));
             config["auth"] = json!({"htpasswd": {"realm": "test", "path": path}});
         }
-        let tokens = (protection == Protection::TokensOverTls).then(|| {
-            let authority = Identity::authority();
+        if matches!(protection, Protection::TokensOverTls | Protection::PasswordAndCertificate) {
+            // The same certificate serves the registry and the clients that push to it.
             let server = authority.for_loopback();
+            config["http"]["tls"] = json!({"certificate": write("tls.crt", server.pem()), "key": write("tls.key", server.key.serialize_pem())});
             let ca = write("ca.crt", authority.pem());
-            let tokens = token_service::start(authority);
-            config["http"]["tls"] =
-                json!({"certificate": write("tls.crt", server.pem()), "key": write("tls.key", server.key.serialize_pem())});
-            config["auth"] =
-                json!({"token": {"realm": tokens.url("/token"), "service": "test", "issuer": "test", "rootcertbundle": ca}});
-            tokens
-        });
+            if protection == Protection::PasswordAndCertificate {
+                config["http"]["tls"]["clientcas"] = json!([ca]);
+            }
+        }
+        let tokens = (protection == Protection::TokensOverTls)
+            .then(|| token_service::start(authority.clone()));
+        if let Some(tokens) = &tokens {
+            config["auth"] = json!({"token": {"realm": tokens.url("/token"), "service": "test", "issuer": "test", "rootcertbundle": "ca.crt"}});
+        }
+        if let Some(origin) = origin {
+            config["proxy"] = json!({"remoteurl": format!("http://{}", origin.host)});
+        }
         // It would read any `REGISTRY_*` variable as configuration.
         let mut command = Command::new("docker-registry");
-        command.env_clear().env("PATH", env::var_os("PATH").unwrap());
+        command.current_dir(&dir).env_clear().env("PATH", env::var_os("PATH").unwrap());
         let mut process =
             Process::spawn(command.arg("serve").arg(write("config.yml", config.to_string())));
         let line = process.await_line("listening on ");
@@ -75,7 +100,7 @@ impl Distribution {
             .unwrap()
             .to_owned();
         write("config.json", docker_config(&host, PASSWORD));
-        Self { host, process, dir, _tokens: tokens }
+        Self { host, authority, process, dir, _tokens: tokens }
     }
 
     /// `config.json` is a docker config with the login, and `ca.crt` the authority.
@@ -100,6 +125,11 @@ impl Distribution {
             .env("REGISTRY_AUTH_FILE", self.file("config.json"))
             .env("SSL_CERT_FILE", self.file("ca.crt"));
         run(&mut command).trim().to_owned()
+    }
+
+    /// From now on, only [`NEXT_PASSWORD`] is accepted.
+    pub fn rotate_password(&self) {
+        fs::write(self.file("htpasswd"), format!("{USER}:{}\n", HASHES[1])).unwrap();
     }
 
     /// How many requests from larder its access log shows.

@@ -2,7 +2,9 @@
 
 mod distribution;
 mod envoy;
+mod kubernetes;
 mod token_service;
 
-pub use distribution::{Distribution, Protection};
+pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
 pub use envoy::Envoy;
+pub use kubernetes::ApiServer;

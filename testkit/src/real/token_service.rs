@@ -1,6 +1,9 @@
 //! Issues the signed tokens that Distribution accepts.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use aws_lc_rs::{
     rand::SystemRandom,
@@ -18,7 +21,7 @@ use crate::{
     server::{Response, Server},
 };
 
-pub(super) fn start(authority: Identity) -> Server {
+pub(super) fn start(authority: Arc<Identity>) -> Server {
     Server::start_with(Some(&authority.for_loopback()), move |request| {
         if request.header("authorization") != Some(&basic(PASSWORD)) {
             return Response::new(401, "");

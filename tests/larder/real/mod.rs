@@ -4,6 +4,7 @@
 mod buildah;
 mod crane;
 mod envoy;
+mod kubernetes;
 mod mounts;
 mod oras;
 
@@ -17,7 +18,7 @@ fn logged_in(protection: Protection) -> (Home, Distribution) {
     home.write(".docker/config.json", fs::read(registry.file("config.json")).unwrap());
     let entry = match protection {
         Protection::None | Protection::Password => "plainHttp: true".to_owned(),
-        Protection::TokensOverTls => format!("caFile: {}", registry.file("ca.crt").display()),
+        _ => format!("caFile: {}", registry.file("ca.crt").display()),
     };
     home.write("larder.yaml", format!("registries:\n  {}:\n    {entry}\n", registry.host));
     (home, registry)

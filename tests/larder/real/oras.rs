@@ -72,3 +72,23 @@ fn tokens_over_tls_stay_within_the_request_budget_and_follow_the_login() {
         .exits(1)
         .complains(&["speaks TLS"]);
 }
+
+#[test]
+#[ignore = "needs Distribution and oras: run scripts/test"]
+fn a_pull_through_cache_is_asked_first_and_its_outage_falls_back() {
+    let (home, origin) = logged_in(Protection::None);
+    let mirror = Distribution::mirror_of(&origin);
+    let url = format!("{}/team/auth:v1", origin.host);
+    origin.client(&format!("oras push --plain-http {url} a.wasm"), &[("a.wasm", &plugin("v1"))]);
+    let (host, mirror_host) = (&origin.host, &mirror.host);
+    let entries = format!(
+        "'{host}': {{plainHttp: true, mirrors: ['{mirror_host}']}}, '{mirror_host}': {{plainHttp: true}}"
+    );
+    home.write("larder.yaml", format!("registries: {{{entries}}}"));
+
+    assert_pulls(&home, &url, &plugin("v1"));
+    eventually("the mirror logs the pull", || (mirror.requests_from_larder() == 2).then_some(()));
+    assert_eq!(origin.requests_from_larder(), 0);
+    drop(mirror);
+    assert_pulls(&home, &url, &plugin("v1"));
+}

@@ -1,9 +1,7 @@
-//! Docker configs and certificates, as people really save them.
+//! Docker configs, as people really save them.
 
-use std::fs;
+use larder_credentials::{Credential, DockerConfig, Keyring};
 
-use larder_credentials::{Authorities, Credential, DockerConfig, Keyring};
-use larder_testkit::certs::Identity;
 use secrecy::ExposeSecret;
 use serde_json::json;
 
@@ -137,28 +135,4 @@ fn a_named_file_must_exist() {
     let dir = tempfile::tempdir().unwrap();
     let (_, errors) = DockerConfig::file(dir.path().join("gone.json")).load();
     assert!(errors[0].to_string().contains("gone.json"));
-}
-
-#[test]
-fn certificates_load_however_they_were_pasted() {
-    let (dir, authority) = (tempfile::tempdir().unwrap(), Identity::authority());
-    let load = |text: &str| {
-        fs::write(dir.path().join("ca.crt"), text).unwrap();
-        Authorities::load(dir.path().join("ca.crt"))
-    };
-    let pem = authority.pem();
-    for text in [
-        pem.clone(),
-        format!("\u{feff}{}", pem.replace('\n', "\r\n")),
-        format!("# Ours\n  {}", pem.replace('\n', " \n  ")),
-    ] {
-        assert!(load(&text).unwrap().certificates().eq([&authority.certificate.der()[..]]));
-    }
-    assert!(
-        load(&authority.key.serialize_pem())
-            .unwrap_err()
-            .to_string()
-            .contains("no PEM certificate")
-    );
-    assert!(load(&pem[..100]).unwrap_err().to_string().contains("cut short"));
 }

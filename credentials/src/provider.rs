@@ -1,0 +1,152 @@
+//! Kubelet's credential provider plugins, which get short-lived passwords from a cloud.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tokio::{process::Command, sync::Mutex, time::Instant};
+
+use crate::{
+    Error, Keyring, Login,
+    key::Key,
+    program,
+    provider_config::{self, Entry, GoDuration},
+};
+
+/// One plugin, and what it has answered. Clones share that.
+#[derive(Clone)]
+pub struct Provider(Arc<Plugin>);
+
+struct Plugin {
+    program: PathBuf,
+    entry: Entry,
+    /// Locked while the plugin runs, so that parallel pulls run it once.
+    answers: Mutex<HashMap<String, Answer>>,
+}
+
+#[derive(Clone)]
+struct Answer {
+    keyring: Result<Keyring, String>,
+    expires: Instant,
+}
+
+impl Provider {
+    /// The plugins of a `CredentialProviderConfig`, whose programs are in `bin_dir`. This blocks.
+    pub fn load_all(config: &Path, bin_dir: &Path) -> Result<Vec<Self>, Error> {
+        let load = |entry: Entry| {
+            let program = Path::new(".").join(bin_dir).join(&entry.name);
+            match program.metadata() {
+                Ok(_) => Ok(Self(Arc::new(Plugin { program, entry, answers: Mutex::default() }))),
+                Err(cause) => Err(Error::Read { path: bin_dir.join(&entry.name), cause }),
+            }
+        };
+        provider_config::load(config)?.into_iter().map(load).collect()
+    }
+
+    /// Whether its `matchImages` cover the repository.
+    pub fn covers(&self, registry: &str, repository: &str) -> bool {
+        self.0
+            .entry
+            .match_images
+            .iter()
+            .any(|pattern| Key::parse(pattern).covers(registry, repository))
+    }
+
+    /// The logins for the repository, and until when they may be used.
+    /// The plugin runs only if no earlier answer still holds.
+    pub async fn logins(
+        &self,
+        registry: &str,
+        repository: &str,
+        deadline: Duration,
+    ) -> Result<(Vec<Login>, Instant), Error> {
+        let image = format!("{registry}/{repository}");
+        let mut answers = self.0.answers.lock().await;
+        answers.retain(|_, answer| answer.expires > Instant::now());
+        let answer = match [image.as_str(), registry, ""].iter().find_map(|key| answers.get(*key)) {
+            Some(answer) => answer.clone(),
+            None => {
+                let (scope, answer) =
+                    self.0.ask(&image, deadline).await.unwrap_or_else(|problem| {
+                        // So that those who were queuing do not each sit through the same failure.
+                        (
+                            Scope::Registry,
+                            Answer {
+                                keyring: Err(problem),
+                                expires: Instant::now() + FAILURE_REST,
+                            },
+                        )
+                    });
+                let key = match scope {
+                    Scope::Image => &image,
+                    Scope::Registry => registry,
+                    Scope::Global => "",
+                };
+                if answers.len() < MAX_ANSWERS {
+                    answers.insert(key.to_owned(), answer.clone());
+                }
+                answer
+            }
+        };
+        let keyring =
+            answer.keyring.map_err(|problem| Error::Program { what: self.to_string(), problem })?;
+        Ok((keyring.logins(registry, repository), answer.expires))
+    }
+}
+
+impl Plugin {
+    async fn ask(&self, image: &str, deadline: Duration) -> Result<(Scope, Answer), String> {
+        let Entry { api_version, args, env, default_cache_duration, .. } = &self.entry;
+        let request =
+            json!({"apiVersion": api_version, "kind": "CredentialProviderRequest", "image": image});
+        let mut command = Command::new(&self.program);
+        command.args(args.iter().flatten());
+        command.envs(
+            env.iter()
+                .flatten()
+                .map(|variable| (&variable.name, variable.value.as_deref().unwrap_or_default())),
+        );
+        let response: Response =
+            program::run(&mut command, &format!("{request}\n"), deadline).await?.json()?;
+        if response.kind != "CredentialProviderResponse" || response.api_version != *api_version {
+            return Err(format!(
+                "did not answer with a CredentialProviderResponse of {api_version}"
+            ));
+        }
+        let expires = Instant::now() + response.cache_duration.unwrap_or(*default_cache_duration).0;
+        let keyring = Keyring::from_auths(&response.auth.unwrap_or_default());
+        Ok((response.cache_key_type, Answer { keyring: Ok(keyring), expires }))
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the provider {}", self.0.entry.name.escape_debug())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Response {
+    kind: String,
+    api_version: String,
+    cache_key_type: Scope,
+    cache_duration: Option<GoDuration>,
+    auth: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize)]
+enum Scope {
+    Image,
+    Registry,
+    Global,
+}
+
+const FAILURE_REST: Duration = Duration::from_millis(500);
+const MAX_ANSWERS: usize = 1024;

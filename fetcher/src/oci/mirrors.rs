@@ -1,0 +1,170 @@
+//! Asks a registry's mirrors in turn, and then the registry itself.
+
+use std::{collections::HashMap, fmt, str::FromStr, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use url::Url;
+
+use super::{
+    Reference, pull_from,
+    reference::{is_path_component, normalised_registry},
+};
+use crate::{Answer, Code, Error, Options, cached::Cached, net::Attempts, pull::Pull};
+
+/// `host[:port][/prefix]`. The prefix is put before the repository's name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Mirror {
+    registry: String,
+    /// Empty, or ending in `/`.
+    prefix: String,
+}
+
+impl FromStr for Mirror {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut parts = text.trim().trim_end_matches('/').split('/');
+        let registry = parts
+            .next()
+            .and_then(normalised_registry)
+            .filter(|_| parts.clone().all(is_path_component));
+        let form = "a mirror is host[:port][/prefix] in lower case, with no scheme; set plainHttp in its own entry";
+        let registry = registry.ok_or_else(|| Error::new(Code::InvalidRequest, form))?;
+        Ok(Self { registry, prefix: parts.map(|part| format!("{part}/")).collect() })
+    }
+}
+
+/// A server to ask, and what the image is called there.
+pub(super) struct Endpoint {
+    pub(super) reference: Reference,
+    /// For a mirror, the registry that it stands in for.
+    pub(super) origin: Option<String>,
+    is_last: bool,
+}
+
+impl Endpoint {
+    pub(super) fn attempts(&self) -> Attempts {
+        if self.is_last { Attempts::default() } else { Attempts::few() }
+    }
+
+    /// Ends in `/v2/<repository>/`.
+    pub(super) fn base(&self, options: &Options) -> Result<Url, url::ParseError> {
+        let Reference { repository, .. } = &self.reference;
+        let at = |scheme| {
+            Url::parse(&format!("{scheme}://{}/v2/{repository}/", self.reference.endpoint()))
+        };
+        let plain = at("http")
+            .ok()
+            .filter(|url| options.registry(url).is_some_and(|(_, entry)| entry.plain_http));
+        plain.map_or_else(|| at("https"), Ok)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "the {} {}",
+            if self.origin.is_some() { "mirror" } else { "registry" },
+            self.reference.registry
+        )
+    }
+}
+
+/// Mirrors that have just failed, and until when they are asked last.
+#[derive(Default)]
+pub(crate) struct Benched(Mutex<HashMap<String, Instant>>);
+
+impl Benched {
+    /// In proportion to the time that it wasted: a refused connection costs little, a timeout a lot.
+    fn note(&self, mirror: &Endpoint, wasted: Duration) {
+        let until = Instant::now() + wasted.saturating_mul(3).min(Duration::from_secs(60));
+        self.0.lock().insert(mirror.reference.registry.clone(), until);
+    }
+
+    fn holds(&self, endpoint: &Endpoint) -> bool {
+        endpoint.origin.is_some()
+            && self
+                .0
+                .lock()
+                .get(&endpoint.reference.registry)
+                .is_some_and(|until| Instant::now() < *until)
+    }
+}
+
+pub(crate) async fn pull(
+    pull: &Pull<'_>,
+    reference: &Reference,
+    cached: Option<&Cached>,
+) -> Result<Answer, Error> {
+    if let Some(name) = &pull.request.secret {
+        // So that a mistake in it shows now, and not on the day that the mirrors are down.
+        super::named_secret(&pull.shared.options, name).await?;
+    }
+    let mut endpoints = endpoints(&pull.shared.options, reference);
+    endpoints.sort_by_cached_key(|endpoint| pull.shared.benched.holds(endpoint));
+    endpoints.last_mut().into_iter().for_each(|last| last.is_last = true);
+
+    let mut failures = Vec::new();
+    for endpoint in &endpoints {
+        let started = Instant::now();
+        let error = match pull_from(pull, endpoint, cached).await {
+            // No other server would change these.
+            Err(error)
+                if !matches!(
+                    error.code(),
+                    Code::InvalidModule | Code::NoModule | Code::CacheFull
+                ) =>
+            {
+                error
+            }
+            settled => return settled,
+        };
+        if endpoint.origin.is_some() {
+            tracing::warn!(url = %pull.request.source, mirror = endpoint.reference.registry, %error, "a mirror failed");
+            if error.code() == Code::Unavailable {
+                pull.shared.benched.note(endpoint, started.elapsed());
+            }
+        }
+        failures.push((endpoint, error));
+    }
+    Err(verdict(failures))
+}
+
+fn endpoints(options: &Options, reference: &Reference) -> Vec<Endpoint> {
+    let origin = Endpoint { reference: reference.clone(), origin: None, is_last: false };
+    let Some((_, entry)) = origin.base(options).ok().and_then(|base| options.registry(&base))
+    else {
+        return vec![origin];
+    };
+    let mirrors = entry.mirrors.iter().map(|Mirror { registry, prefix }| Endpoint {
+        reference: Reference {
+            registry: registry.clone(),
+            repository: format!("{prefix}{}", reference.repository),
+            ..reference.clone()
+        },
+        origin: Some(reference.registry.clone()),
+        is_last: false,
+    });
+    mirrors.chain((!entry.mirrors_only).then_some(origin)).collect()
+}
+
+/// The registry's own answer counts most. Among mirrors an outage does, so that the cached copy is served.
+fn verdict(mut failures: Vec<(&Endpoint, Error)>) -> Error {
+    failures.sort_by_key(|(endpoint, error)| {
+        (endpoint.origin.is_some(), error.code() != Code::Unavailable)
+    });
+    let mut failures = failures.into_iter();
+    match failures.next() {
+        None => Error::new(
+            Code::ForbiddenSource,
+            "choosing a server: mirrorsOnly is set, and no mirror is listed",
+        ),
+        Some((endpoint, error)) if endpoint.origin.is_none() && failures.len() == 0 => error,
+        Some((endpoint, error)) => failures
+            .fold(error.during(endpoint), |verdict, (endpoint, error)| {
+                verdict.noting(error.during(endpoint))
+            }),
+    }
+}

@@ -1,0 +1,124 @@
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use larder_credentials::Provider;
+use larder_testkit::{
+    secrets::{calls, script},
+    wasm::plugin,
+};
+use serde_json::{Value, json};
+
+use crate::*;
+
+const API_VERSION: &str = "credentialprovider.kubelet.k8s.io/v1";
+
+/// No docker config, and one plugin for the repositories under `team`.
+fn lab_with(body: impl FnOnce(&str) -> String) -> (Lab, PathBuf) {
+    let mut lab = Lab::with(Registry::start(Auth::Basic), |options| {
+        options.silence_timeout = Duration::from_secs(2)
+    });
+    let (host, program) = (lab.registry.host(), lab.dir.path().join("bin/cloud"));
+    lab.write("config.json", "{}");
+    script(&program, &body(&host));
+    let config = format!(
+        "kind: CredentialProviderConfig\nproviders:\n  - name: cloud\n    apiVersion: {API_VERSION}\n    \
+         matchImages: ['{}/team']\n    defaultCacheDuration: 12h\n    args: [get]\n    env: [{{name: SECRET, value: '{PASSWORD}'}}]\n",
+        host.replace("127", "*"),
+    );
+    lab.options.providers =
+        Provider::load_all(&lab.write("providers.yaml", config), program.parent().unwrap())
+            .unwrap();
+    lab.restart();
+    (lab, program)
+}
+
+fn answer(host: &str, scope: &str, duration: Option<&str>) -> String {
+    let auth = json!({host: {"username": "ci", "password": "$SECRET"}});
+    let reply = json!({"apiVersion": API_VERSION, "kind": "CredentialProviderResponse", "cacheKeyType": scope, "cacheDuration": duration, "auth": auth});
+    format!("cat <<END\n{reply}\nEND")
+}
+
+#[tokio::test]
+async fn a_plugin_runs_as_often_as_its_answer_says() {
+    for (scope, duration, runs) in [
+        ("Global", None, 1),
+        ("Registry", Some("1h0m0s"), 1),
+        ("Image", None, 3),
+        ("Registry", Some("0s"), 6),
+    ] {
+        let (lab, program) = lab_with(|host| answer(host, scope, duration));
+        let urls = ["a", "b", "c"]
+            .map(|name| lab.registry.push(&format!("team/{name}:latest"), &plugin("v1")));
+        for _ in 0..2 {
+            join_all(urls.iter().map(|url| lab.fetch(url, plain)))
+                .await
+                .into_iter()
+                .for_each(|result| drop(result.unwrap()));
+        }
+        lab.refuses(&lab.registry.oci("other/a:v1"), plain, Code::AccessDenied, &[]).await;
+
+        let calls = calls(&program);
+        assert_eq!(calls.len(), runs, "{scope} {duration:?}");
+        let request: Value = serde_json::from_str(calls[0].strip_prefix("get ").unwrap()).unwrap();
+        assert_eq!(
+            (&request["kind"], &request["apiVersion"]),
+            (&json!("CredentialProviderRequest"), &json!(API_VERSION))
+        );
+        assert!(urls.contains(&format!("oci://{}:latest", request["image"].as_str().unwrap())));
+    }
+}
+
+#[tokio::test]
+async fn a_plugin_runs_only_when_earlier_logins_fail() {
+    let (lab, program) = lab_with(|host| answer(host, "Image", None));
+    lab.write("config.json", docker_config(&lab.registry.host(), PASSWORD));
+    lab.pulls(&lab.registry.push("team/a:v1", &plugin("v1")), &plugin("v1")).await;
+    assert!(calls(&program).is_empty());
+}
+
+#[tokio::test]
+async fn a_failing_plugin_is_named_and_never_quoted() {
+    for (body, words) in [
+        ("echo $SECRET; echo $SECRET >&2; exit 3".to_owned(), "exit status: 3"),
+        ("echo \"\\\"$SECRET\\\"\"".into(), "did not print the JSON"),
+        ("exec yes $SECRET".into(), "more than 1 MiB"),
+        ("exec sleep 600".into(), "timed out"),
+        (answer("elsewhere.example", "Image", None), "has no login"),
+        (
+            answer("elsewhere.example", "Image", None).replace("/v1", "/v2"),
+            "CredentialProviderResponse",
+        ),
+    ] {
+        let (lab, _) = lab_with(|_| body);
+        let message = lab
+            .refuses(
+                &lab.registry.oci("team/a:v1"),
+                plain,
+                Code::AccessDenied,
+                &["the provider cloud", words],
+            )
+            .await;
+        assert!(!message.contains("horse"), "{message}");
+    }
+}
+
+#[test]
+fn a_mistake_in_the_configuration_is_named() {
+    let dir = TempDir::new().unwrap();
+    let good = format!(
+        "providers: [{{name: gone, apiVersion: {API_VERSION}, matchImages: [a.example], defaultCacheDuration: 0}}]"
+    );
+    for (config, words) in [
+        (String::new(), "no `providers`"),
+        (good.replace("matchImages", "matchImage"), "matchImages"),
+        (good.replace(": 0", ": soon"), "12h"),
+        (good.replace("gone", "../sh"), "a path"),
+        (good.replace("/v1", "/v9"), "apiVersion"),
+        (good.clone(), "gone: No such file"),
+    ] {
+        fs::write(dir.path().join("config"), config).unwrap();
+        let message =
+            Provider::load_all(&dir.path().join("config"), dir.path()).err().unwrap().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}

@@ -1,0 +1,162 @@
+use std::{fs, net::TcpListener, path::PathBuf, process::Command};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    certs::Identity,
+    client, eventually,
+    process::Process,
+    secrets::{self, Keys},
+    server::Response,
+};
+
+const ADMIN_TOKEN: &str = "admin-token";
+const SECRETS: &str = "/api/v1/namespaces/team/secrets";
+const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/team";
+
+/// kube-apiserver on etcd, with RBAC, the namespace `team` and its service account `larder`.
+pub struct ApiServer {
+    server: Option<Process>,
+    _etcd: Process,
+    port: u16,
+    etcd_url: String,
+    authority: Identity,
+    dir: TempDir,
+}
+
+impl ApiServer {
+    pub fn start() -> Self {
+        let (dir, authority) = (TempDir::new().unwrap(), Identity::authority());
+        let server = authority.for_loopback();
+        for (name, text) in [
+            ("ca.crt", authority.pem()),
+            ("tls.crt", server.pem()),
+            ("tls.key", server.key.serialize_pem()),
+            ("tls.pub", server.key.public_key_pem()),
+            ("tokens.csv", format!("{ADMIN_TOKEN},admin,1,system:masters\n")),
+        ] {
+            fs::write(dir.path().join(name), text).unwrap();
+        }
+        let [etcd_url, peer] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
+        let flags = format!(
+            "--data-dir etcd --listen-client-urls {etcd_url} --advertise-client-urls {etcd_url} --listen-peer-urls {peer} \
+             --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+        );
+        let etcd =
+            Process::spawn(Command::new("etcd").args(flags.split_whitespace()).current_dir(&dir));
+        let mut api =
+            Self { server: None, _etcd: etcd, port: free_port(), etcd_url, authority, dir };
+        api.resume();
+        api.create("/api/v1/namespaces", json!({"metadata": {"name": "team"}}));
+        api.create(
+            "/api/v1/namespaces/team/serviceaccounts",
+            json!({"metadata": {"name": "larder"}}),
+        );
+        api
+    }
+
+    /// Kills the API server. etcd keeps the objects.
+    pub fn stop(&mut self) {
+        self.server = None;
+    }
+
+    pub fn resume(&mut self) {
+        let flags = format!(
+            "--etcd-servers {} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {} \
+             --endpoint-reconciler-type none --authorization-mode RBAC --token-auth-file tokens.csv \
+             --tls-cert-file tls.crt --tls-private-key-file tls.key --service-account-issuer https://127.0.0.1 \
+             --service-account-key-file tls.pub --service-account-signing-key-file tls.key",
+            self.etcd_url, self.port
+        );
+        let mut server = Process::spawn(
+            Command::new("kube-apiserver").args(flags.split_whitespace()).current_dir(&self.dir),
+        );
+        server.await_line("Serving securely");
+        self.server = Some(server);
+        eventually("the API server is ready", || {
+            (self.send("GET", "/readyz", &Value::Null).status == 200).then_some(())
+        });
+    }
+
+    /// Runs `change` while the API server answers on another port, unseen by its clients.
+    pub fn meanwhile(&mut self, change: impl FnOnce(&Self)) {
+        let port = std::mem::replace(&mut self.port, free_port());
+        self.resume();
+        change(self);
+        self.stop();
+        self.port = port;
+    }
+
+    /// A kubeconfig with a token of the service account.
+    pub fn kubeconfig(&self) -> PathBuf {
+        let reply = self
+            .create("/api/v1/namespaces/team/serviceaccounts/larder/token", json!({"spec": {}}));
+        let (server, authority) =
+            (format!("https://127.0.0.1:{}", self.port), self.dir.path().join("ca.crt"));
+        let path = self.dir.path().join("kubeconfig");
+        fs::write(
+            &path,
+            secrets::kubeconfig(
+                &server,
+                Some(&authority),
+                reply["status"]["token"].as_str().unwrap(),
+            ),
+        )
+        .unwrap();
+        path
+    }
+
+    /// Lets the service account list and watch these Secrets, or all if there are none.
+    pub fn grant(&self, names: &[&str]) {
+        let rule = json!({"apiGroups": [""], "resources": ["secrets"], "verbs": ["list", "watch"], "resourceNames": names});
+        self.create(
+            &format!("{RBAC}/roles"),
+            json!({"metadata": {"name": "larder"}, "rules": [rule]}),
+        );
+        let binding = json!({
+            "metadata": {"name": "larder"},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "larder"},
+            "subjects": [{"kind": "ServiceAccount", "name": "larder", "namespace": "team"}],
+        });
+        self.create(&format!("{RBAC}/rolebindings"), binding);
+    }
+
+    /// Creates or replaces a Secret.
+    #[track_caller]
+    pub fn apply(&self, name: &str, keys: &Keys) {
+        let secret = secrets::object(name, keys);
+        if self.send("PUT", &format!("{SECRETS}/{name}"), &secret).status != 200 {
+            self.create(SECRETS, secret);
+        }
+    }
+
+    pub fn delete(&self, name: &str) {
+        assert_eq!(self.send("DELETE", &format!("{SECRETS}/{name}"), &json!({})).status, 200);
+    }
+
+    #[track_caller]
+    fn create(&self, collection: &str, object: Value) -> Value {
+        let reply = self.send("POST", collection, &object);
+        assert_eq!(reply.status, 201, "{}", reply.text());
+        reply.json()
+    }
+
+    fn send(&self, method: &str, path: &str, body: &Value) -> Response {
+        let body = body.to_string();
+        // HTTP/1.0, so that the answer is not chunked.
+        let request = format!(
+            "{method} {path} HTTP/1.0\r\nauthorization: Bearer {ADMIN_TOKEN}\r\n\
+             content-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        client::send_over_tls(self.port, &self.authority, &request).unwrap()
+    }
+}
+
+/// Below the range that the system hands out, so that no other test takes it during a restart.
+fn free_port() -> u16 {
+    std::iter::repeat_with(|| fastrand::u16(20_000..32_000))
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
