@@ -47,7 +47,9 @@ impl Identity {
         // rustls would compare them too, but it refuses the X.509 v1 that `openssl x509 -req` writes.
         let public_key = key.public_key().map(|spki| spki.to_vec());
         if chain.first().is_none_or(|leaf| Some(&leaf.public_key) != public_key.as_ref()) {
-            return Err(Flaw::Key("does not belong to the certificate"));
+            return Err(Flaw::Key(
+                "does not belong to the certificate, which must come first in its chain",
+            ));
         }
         let expiry = chain
             .iter()

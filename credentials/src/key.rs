@@ -33,6 +33,7 @@ impl Key {
     pub(crate) fn covers(&self, registry: &str, repository: &str) -> bool {
         let registry = registry.to_ascii_lowercase();
         let (host, port) = split_authority(&registry);
+        let repository = repository.to_ascii_lowercase();
         let below = repository.strip_prefix(&self.path);
         port == self.port.as_deref()
             && (self.path.is_empty()

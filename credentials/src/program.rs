@@ -2,9 +2,10 @@
 
 use std::{process::Stdio, time::Duration};
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    process::Command,
+    process::{Child, Command},
 };
 
 pub(crate) struct Output {
@@ -29,8 +30,9 @@ pub(crate) async fn run(
     input: &str,
     deadline: Duration,
 ) -> Result<Output, String> {
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| format!("cannot be started: {error}"))?;
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
+    let mut group = Group(command.spawn().map_err(|error| format!("cannot be started: {error}"))?);
+    let child = &mut group.0;
     let converse = async {
         if let Some(mut stdin) = child.stdin.take() {
             // It may answer without reading.
@@ -48,6 +50,18 @@ pub(crate) async fn run(
     match tokio::time::timeout(deadline, converse).await {
         Ok(output) => output.map_err(|error| format!("failed: {error}")),
         Err(_) => Err(format!("timed out after {deadline:?}")),
+    }
+}
+
+/// Plugins are often scripts, so what they started must end with them.
+struct Group(Child);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // There is no id once the child has been waited for, and so might be another's.
+        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
     }
 }
 

@@ -8,9 +8,14 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tokio::{process::Command, sync::Mutex, time::Instant};
+use tokio::{
+    process::Command,
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use crate::{
     Error, Keyring, Login,
@@ -26,8 +31,9 @@ pub struct Provider(Arc<Plugin>);
 struct Plugin {
     program: PathBuf,
     entry: Entry,
-    /// Locked while the plugin runs, so that parallel pulls run it once.
     answers: Mutex<HashMap<String, Answer>>,
+    /// Held while the plugin runs, since its answer may serve the next pull too.
+    turn: Semaphore,
 }
 
 #[derive(Clone)]
@@ -42,7 +48,12 @@ impl Provider {
         let load = |entry: Entry| {
             let program = Path::new(".").join(bin_dir).join(&entry.name);
             match program.metadata() {
-                Ok(_) => Ok(Self(Arc::new(Plugin { program, entry, answers: Mutex::default() }))),
+                Ok(_) => Ok(Self(Arc::new(Plugin {
+                    program,
+                    entry,
+                    answers: Mutex::default(),
+                    turn: Semaphore::new(1),
+                }))),
                 Err(cause) => Err(Error::Read { path: bin_dir.join(&entry.name), cause }),
             }
         };
@@ -66,34 +77,7 @@ impl Provider {
         repository: &str,
         deadline: Duration,
     ) -> Result<(Vec<Login>, Instant), Error> {
-        let image = format!("{registry}/{repository}");
-        let mut answers = self.0.answers.lock().await;
-        answers.retain(|_, answer| answer.expires > Instant::now());
-        let answer = match [image.as_str(), registry, ""].iter().find_map(|key| answers.get(*key)) {
-            Some(answer) => answer.clone(),
-            None => {
-                let (scope, answer) =
-                    self.0.ask(&image, deadline).await.unwrap_or_else(|problem| {
-                        // So that those who were queuing do not each sit through the same failure.
-                        (
-                            Scope::Registry,
-                            Answer {
-                                keyring: Err(problem),
-                                expires: Instant::now() + FAILURE_REST,
-                            },
-                        )
-                    });
-                let key = match scope {
-                    Scope::Image => &image,
-                    Scope::Registry => registry,
-                    Scope::Global => "",
-                };
-                if answers.len() < MAX_ANSWERS {
-                    answers.insert(key.to_owned(), answer.clone());
-                }
-                answer
-            }
-        };
+        let answer = self.0.answer(registry, &format!("{registry}/{repository}"), deadline).await;
         let keyring =
             answer.keyring.map_err(|problem| Error::Program { what: self.to_string(), problem })?;
         Ok((keyring.logins(registry, repository), answer.expires))
@@ -101,6 +85,35 @@ impl Provider {
 }
 
 impl Plugin {
+    async fn answer(&self, registry: &str, image: &str, deadline: Duration) -> Answer {
+        let known = || {
+            let mut answers = self.answers.lock();
+            answers.retain(|_, answer| answer.expires > Instant::now());
+            [image, registry, ""].iter().find_map(|key| answers.get(*key)).cloned()
+        };
+        if let Some(answer) = known() {
+            return answer;
+        }
+        // A run that hangs on another image holds this one up only briefly.
+        let _turn = timeout(LONGEST_TURN, self.turn.acquire()).await;
+        if let Some(answer) = known() {
+            return answer;
+        }
+        let (scope, answer) = self.ask(image, deadline).await.unwrap_or_else(|problem| {
+            (Scope::Image, Answer { keyring: Err(problem), expires: Instant::now() + FAILURE_REST })
+        });
+        let key = match scope {
+            Scope::Image => image,
+            Scope::Registry => registry,
+            Scope::Global => "",
+        };
+        let mut answers = self.answers.lock();
+        if answers.len() < MAX_ANSWERS {
+            answers.insert(key.to_owned(), answer.clone());
+        }
+        answer
+    }
+
     async fn ask(&self, image: &str, deadline: Duration) -> Result<(Scope, Answer), String> {
         let Entry { api_version, args, env, default_cache_duration, .. } = &self.entry;
         let request =
@@ -148,5 +161,6 @@ enum Scope {
     Global,
 }
 
+const LONGEST_TURN: Duration = Duration::from_millis(1500);
 const FAILURE_REST: Duration = Duration::from_millis(500);
 const MAX_ANSWERS: usize = 1024;

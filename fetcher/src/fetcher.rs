@@ -129,7 +129,7 @@ impl Fetcher {
 
     /// Asks the source, but keeps the caller waiting only while that looks promising.
     async fn revalidate(&self, request: &Request) -> Result<Answer, Error> {
-        let result = match self.0.setbacks.in_force(request.source.name()) {
+        let result = match self.0.setbacks.in_force(request) {
             Some(error) => Err(error),
             None => {
                 async { self.0.flights.join(&self.0, request)?.result_while_moving().await }.await

@@ -29,7 +29,7 @@ impl Flights {
             );
             return Err(Error::new(Code::Unavailable, detail));
         }
-        let failing = shared.setbacks.is_recent(request.source.name());
+        let failing = shared.setbacks.is_recent(request);
         let patience = Patience::new(failing);
         let (sender, result) = watch::channel(None);
         let flight = Flight { result, patience: patience.clone() };

@@ -32,6 +32,12 @@ pub(crate) enum Offer {
 impl Pull<'_> {
     pub(crate) async fn run(&self) -> Result<Answer, Error> {
         let (arrived, name) = (Instant::now(), self.request.source.name());
+        // Before taking the turn, so that callers who need no Secret do not wait for this one.
+        if let Some(secret) = &self.request.secret
+            && let Err(error) = oci::named_secret(&self.shared.options, secret).await
+        {
+            return self.conclude(Err(error), arrived.elapsed());
+        }
         self.exclusively(name.key(), async {
             // Whoever had the turn before may have done the work.
             let cached = match self.shared.look(self.request, &[Action::Serve]).await? {
@@ -40,16 +46,14 @@ impl Pull<'_> {
                 }
                 (_, cached) => cached,
             };
-            self.shared.setbacks.wait_out(name, arrived).await?;
+            self.shared.setbacks.wait_out(self.request, arrived).await?;
             let started = Instant::now();
             // While the source answers. If it fails, so will the commit, with its reason.
             let prepare = async {
                 cached.is_none() && self.on_store(|store| Ok(store.prepare()?)).await.is_ok()
             };
             let (result, _) = tokio::join!(Box::pin(self.ask_source(cached.as_ref())), prepare);
-            self.shared.setbacks.note(name, result.as_ref().err());
-            self.report(&result, started.elapsed());
-            result
+            self.conclude(result, started.elapsed())
         })
         .await
     }
@@ -134,16 +138,18 @@ impl Pull<'_> {
         }
     }
 
-    fn report(&self, result: &Result<Answer, Error>, elapsed: Duration) {
+    fn conclude(&self, result: Result<Answer, Error>, elapsed: Duration) -> Result<Answer, Error> {
+        self.shared.setbacks.note(self.request, result.as_ref().err());
         let url = &self.request.source;
-        match result {
+        match &result {
             Ok(Answer { outcome: Outcome::Pulled, module, .. }) => {
                 tracing::info!(%url, module = %module.digest, size = module.size, ?elapsed, "pulled");
             }
             Ok(_) => tracing::debug!(%url, ?elapsed, "revalidated"),
             Err(error) => tracing::warn!(%url, code = %error.code(), %error, "pull failed"),
         }
-        let result = result.as_ref().map(|answer| answer.outcome).map_err(Error::code);
-        self.notify(Event::Finished { result, elapsed });
+        let outcome = result.as_ref().map(|answer| answer.outcome).map_err(Error::code);
+        self.notify(Event::Finished { result: outcome, elapsed });
+        result
     }
 }

@@ -2,14 +2,14 @@
 
 use std::{num::NonZeroUsize, time::Duration};
 
-use larder_cache::{Digest, Name};
+use larder_cache::Digest;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Code, Error, error::Recourse};
+use crate::{Code, Error, Request, error::Recourse};
 
-pub(crate) struct Setbacks(Mutex<LruCache<Digest, Setback>>);
+pub(crate) struct Setbacks(Mutex<LruCache<Key, Setback>>);
 
 #[derive(Clone)]
 struct Setback {
@@ -25,9 +25,9 @@ impl Default for Setbacks {
 }
 
 impl Setbacks {
-    pub(crate) fn note(&self, name: &Name, failure: Option<&Error>) {
+    pub(crate) fn note(&self, request: &Request, failure: Option<&Error>) {
         let Some(error) = failure.filter(|error| error.code() == Code::Unavailable) else {
-            self.0.lock().pop(&name.key());
+            self.0.lock().pop(&key(request));
             return;
         };
         let rest = match error.recourse {
@@ -36,22 +36,26 @@ impl Setbacks {
             _ => REST / 4,
         };
         let since = Instant::now();
-        self.0.lock().put(name.key(), Setback { error: error.clone(), since, until: since + rest });
+        self.0
+            .lock()
+            .put(key(request), Setback { error: error.clone(), since, until: since + rest });
     }
 
     /// The last error, while the source is being left alone.
-    pub(crate) fn in_force(&self, name: &Name) -> Option<Error> {
-        self.get(name).filter(|setback| Instant::now() < setback.until).map(|setback| setback.error)
+    pub(crate) fn in_force(&self, request: &Request) -> Option<Error> {
+        self.get(request)
+            .filter(|setback| Instant::now() < setback.until)
+            .map(|setback| setback.error)
     }
 
-    pub(crate) fn is_recent(&self, name: &Name) -> bool {
-        self.get(name).is_some_and(|setback| Instant::now() < setback.until + RECENT)
+    pub(crate) fn is_recent(&self, request: &Request) -> bool {
+        self.get(request).is_some_and(|setback| Instant::now() < setback.until + RECENT)
     }
 
     /// Sits out a short rest. A long one, or a failure that came after the
     /// caller `arrived`, is the caller's answer too.
-    pub(crate) async fn wait_out(&self, name: &Name, arrived: Instant) -> Result<(), Error> {
-        match self.get(name) {
+    pub(crate) async fn wait_out(&self, request: &Request, arrived: Instant) -> Result<(), Error> {
+        match self.get(request) {
             Some(setback) if setback.since > arrived || setback.until > Instant::now() + REST => {
                 Err(setback.error)
             }
@@ -63,9 +67,16 @@ impl Setbacks {
         }
     }
 
-    fn get(&self, name: &Name) -> Option<Setback> {
-        self.0.lock().get(&name.key()).cloned()
+    fn get(&self, request: &Request) -> Option<Setback> {
+        self.0.lock().get(&key(request)).cloned()
     }
+}
+
+/// A Secret that is not synced is no failure for those who do not name it.
+type Key = (Digest, Option<String>);
+
+fn key(request: &Request) -> Key {
+    (request.source.name().key(), request.secret.clone())
 }
 
 const REST: Duration = Duration::from_secs(1);

@@ -125,11 +125,11 @@ async fn beside<T>(work: impl Future<Output = T>, chore: impl Future<Output = In
     }
 }
 
-/// Passes signs of progress on, a few a second at most.
+/// Passes signs of progress on, ten a second at most, and none for a quick pull.
 async fn on_each(mut progress: watch::Receiver<()>, act: impl Fn()) -> Infallible {
     while progress.changed().await.is_ok() {
+        sleep(Duration::from_millis(100)).await;
         act();
-        sleep(Duration::from_millis(200)).await;
     }
     std::future::pending().await
 }

@@ -15,7 +15,7 @@ use crate::{
     cached::Cached,
     download::{Expected, Resource, download},
     net::{Attempts, Call, Reply, Transport, basic, with_header},
-    oci::named_secret,
+    oci::{named_secret, unmatched},
     policy::Standing,
     pull::{Offer, Pull},
     unpack::{Role, Search},
@@ -38,7 +38,7 @@ pub(crate) async fn pull(
     let mut page = Page {
         transport: &pull.shared.transport,
         url,
-        authorization: login(pull, url).await?,
+        login: login(pull, url).await?,
         first: None,
         provenance: Provenance::default(),
     };
@@ -69,34 +69,49 @@ pub(crate) async fn pull(
     .await
 }
 
-/// The URL's own, or else that of a Secret which was named for it. A web server gets no other.
-async fn login(pull: &Pull<'_>, url: &Url) -> Result<Option<SecretString>, Error> {
-    if url.authority().contains('@') {
-        let decode = |text| percent_decode_str(text).decode_utf8_lossy();
-        return Ok(Some(basic(
-            &decode(url.username()),
-            &decode(url.password().unwrap_or_default()),
-        )));
-    }
-    let options = &pull.shared.options;
+/// What a web server is sent, and what to say if it refuses.
+struct Login {
+    authorization: Option<SecretString>,
+    advice: String,
+}
+
+/// The URL's own, or else the best match in a Secret that was named for it. A web server gets no other.
+async fn login(pull: &Pull<'_>, url: &Url) -> Result<Login, Error> {
+    let (options, host) = (&pull.shared.options, pull.request.source.host());
     let entry = options.registry(url).map(|(_, entry)| entry);
-    let Some(name) =
-        pull.request.secret.as_ref().or(entry.and_then(|entry| entry.pull_secret.as_ref()))
-    else {
-        return Ok(None);
+    let name = pull.request.secret.as_ref().or(entry.and_then(|entry| entry.pull_secret.as_ref()));
+    let in_url = url.authority().contains('@');
+    let Some(name) = name.filter(|_| !in_url) else {
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy();
+        let authorization = in_url
+            .then(|| basic(&decode(url.username()), &decode(url.password().unwrap_or_default())));
+        return Ok(Login {
+            authorization,
+            advice: "check the URL's user, password or signature".into(),
+        });
     };
-    let secret = named_secret(options, name).await?;
+    let (secret, owner) = (named_secret(options, name).await?, format!("the Secret {name:?}"));
     let may_send = url.scheme() == "https" || entry.is_some_and(|entry| entry.plain_http);
-    let keyring = secret.keyring().ok().flatten().filter(|_| may_send);
-    let logins = keyring.map(|keyring| {
-        keyring.logins(pull.request.source.host(), url.path().trim_start_matches('/'))
-    });
-    Ok(logins.iter().flatten().find_map(|login| match login.credential() {
-        Ok(Credential::Password { username, password }) => {
-            Some(basic(username.expose_secret(), password.expose_secret()))
+    let Some(keyring) = secret.keyring().ok().flatten().filter(|_| may_send) else {
+        return Ok(Login {
+            authorization: None,
+            advice: format!("{owner} is not sent over plain HTTP"),
+        });
+    };
+    let matches = keyring.logins(host, url.path().trim_start_matches('/'));
+    Ok(match matches.first().map(|login| (login.key(), login.credential())) {
+        Some((key, Ok(Credential::Password { username, password }))) => Login {
+            authorization: Some(basic(username.expose_secret(), password.expose_secret())),
+            advice: format!("the login was {key:?} of {owner}"),
+        },
+        Some((key, _)) => {
+            Login { authorization: None, advice: format!("{key:?} of {owner} holds no password") }
         }
-        _ => None,
-    }))
+        None => Login {
+            authorization: None,
+            advice: unmatched(&owner, keyring, &matches, host).unwrap_or_default(),
+        },
+    })
 }
 
 /// "Not modified since" is also true of an older file, after a rollback or at another target of a redirect.
@@ -111,7 +126,7 @@ fn confirms(reply: &Reply, url: &Url, entry: &Entry) -> bool {
 struct Page<'a> {
     transport: &'a Transport,
     url: &'a Url,
-    authorization: Option<SecretString>,
+    login: Login,
     /// The answer to the conditional request, which the download starts with.
     first: Option<Reply>,
     provenance: Provenance,
@@ -119,7 +134,7 @@ struct Page<'a> {
 
 impl Page<'_> {
     async fn get(&mut self, headers: HeaderMap) -> Result<Reply, Error> {
-        let authorization = self.authorization.clone();
+        let authorization = self.login.authorization.clone();
         let reply = self
             .transport
             .send(Call { headers, authorization, ..Call::get(self.url.clone()) })
@@ -132,7 +147,7 @@ impl Page<'_> {
                 (validator(ETAG), validator(LAST_MODIFIED));
         }
         reply.unless_failed().map_err(|error| match error.code() {
-            Code::AccessDenied => error.noting("check the URL's user, password or signature"),
+            Code::AccessDenied => error.noting(&self.login.advice),
             Code::NotFound => error.noting("check the URL"),
             _ => error,
         })

@@ -55,7 +55,7 @@ fn only_a_lookup_that_needs_a_secret_waits_for_the_first_sync() {
     });
     let sidecar = serve(&home, &api, "secrets: [pull]");
     assert_eq!(sidecar.get("/readyz").status, 200);
-    assert_eq!(sidecar.lookup(&public.push("a:v1", &plugin("a")), &[])["outcome"], "pulled");
+    let open = public.push("a:v1", &plugin("a"));
     assert_eq!(
         sidecar.lookup(&cached, &[("policy", "Never"), ("secret", "pull")])["outcome"],
         "hit"
@@ -67,9 +67,12 @@ fn only_a_lookup_that_needs_a_secret_waits_for_the_first_sync() {
             scope.spawn(|| sidecar.lookup(&named, &[("secret", "team/pull")])),
             scope.spawn(|| sidecar.lookup(&unnamed, &[])),
         ];
+        let needlessly = scope.spawn(|| sidecar.lookup(&open, &[("secret", "pull")]));
         assert_eq!(sidecar.lookup(&cached, &[("secret", "pull")])["outcome"], "stale");
+        assert_eq!(sidecar.lookup(&open, &[])["outcome"], "pulled");
         gate.open();
         assert_eq!(waiting.map(|lookup| lookup.join().unwrap()["outcome"].clone()), ["pulled"; 2]);
+        assert_eq!(needlessly.join().unwrap()["outcome"], "hit");
     });
 }
 

@@ -2,19 +2,24 @@
 
 use std::{error::Error as StdError, io, iter};
 
+use larder_credentials::Identity;
 use rustls::{AlertDescription, CertificateError};
 
 use super::tls::is_unknown_issuer;
 use crate::{Code, Error, error::printable};
 
 /// Like [`explain`], for a new request, whose client certificate the server may have turned down.
-pub(super) fn explain_with_certificate(error: reqwest::Error, host: &str, sent_one: bool) -> Error {
+pub(super) fn explain_with_certificate(
+    error: reqwest::Error,
+    host: &str,
+    sent: Option<&Identity>,
+) -> Error {
     use AlertDescription::*;
     let Some(rustls::Error::AlertReceived(alert)) = tls_error(&error) else {
         return explain(error, host);
     };
-    let cause = match (alert, sent_one) {
-        (CertificateRequired | BadCertificate | HandshakeFailure, false) => {
+    let cause = match (alert, sent) {
+        (CertificateRequired | BadCertificate | HandshakeFailure, None) => {
             let hedge = if *alert == HandshakeFailure { "may want" } else { "wants" };
             format!(
                 "it {hedge} a client certificate; set certFile and keyFile, or tlsSecret, under registries.\"{host}\""
@@ -30,11 +35,14 @@ pub(super) fn explain_with_certificate(error: reqwest::Error, host: &str, sent_o
             | UnknownCA
             | AccessDenied
             | DecryptError,
-            true,
+            Some(identity),
         ) => {
-            format!(
-                "it refuses our client certificate ({alert:?}); check that certificate's issuer and expiry"
-            )
+            let why = match identity.expiry().elapsed() {
+                Ok(_) => format!("it expired on {}", httpdate::fmt_http_date(identity.expiry())),
+                Err(_) => "it has not expired, so check its issuer and that it allows client use"
+                    .to_owned(),
+            };
+            format!("it refuses our client certificate ({alert:?}): {why}")
         }
         _ => return explain(error, host),
     };
@@ -101,6 +109,12 @@ fn tls_cause(error: &rustls::Error, host: &str) -> String {
         ) => format!(
             "its certificate is not valid at this date ({said}); check it and this machine's clock"
         ),
+        rustls::Error::InvalidCertificate(Bad::Other(other))
+            if matches!(other.0.downcast_ref(), Some(webpki::Error::UnsupportedCertVersion)) =>
+        {
+            "its certificate is X.509 v1, which holds no name; issue it again with a subjectAltName"
+                .to_owned()
+        }
         rustls::Error::InvalidMessage(_) => {
             format!(
                 "it does not speak TLS; if it is a plain HTTP registry, set plainHttp under registries.\"{host}\""

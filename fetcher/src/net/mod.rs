@@ -3,6 +3,7 @@
 mod clients;
 mod failure;
 mod guard;
+mod proxies;
 mod reply;
 mod retry;
 mod tls;

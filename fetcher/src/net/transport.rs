@@ -2,8 +2,6 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use hyper_util::client::proxy::matcher::Matcher;
-
 use reqwest::{
     Method, Request,
     header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION},
@@ -15,7 +13,9 @@ use super::{
     Reply,
     clients::{Clients, Route},
     failure::{explain_with_certificate, tls_error},
-    guard, tls,
+    guard,
+    proxies::Proxies,
+    tls,
     trust::{Trust, Trusts},
 };
 use crate::{Code, Error, Options};
@@ -23,7 +23,7 @@ use crate::{Code, Error, Options};
 pub(crate) struct Transport {
     options: Arc<Options>,
     clients: Clients,
-    proxies: Matcher,
+    proxies: Proxies,
     pub(crate) trusts: Trusts,
 }
 
@@ -61,7 +61,7 @@ impl Transport {
             clients: Clients::new(options.clone()),
             trusts: Trusts::new(options.clone()),
             options,
-            proxies: Matcher::from_env(),
+            proxies: Proxies::from_env(),
         }
     }
 
@@ -101,8 +101,8 @@ impl Transport {
     async fn hop(&self, call: &Call, trust: Trust, elsewhere: bool) -> Result<Reply, Error> {
         let url = &call.url;
         let loopback_allowed = check_hop(url, call.referrer.as_ref(), &self.options)?;
-        let proxied = !literal_address(url).is_some_and(guard::is_loopback)
-            && url.as_str().parse().is_ok_and(|uri| self.proxies.intercept(&uri).is_some());
+        let proxied =
+            !literal_address(url).is_some_and(guard::is_loopback) && self.proxies.apply_to(url);
         let route =
             if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
 
@@ -123,7 +123,12 @@ impl Transport {
             other => other,
         };
         let response = response.map_err(|error| {
-            explain_with_certificate(error, host, trust.material.identity.is_some())
+            let error = explain_with_certificate(error, host, trust.material.identity.as_ref());
+            if proxied {
+                error.during("through the proxy in HTTPS_PROXY or HTTP_PROXY")
+            } else {
+                error
+            }
         })?;
         tracing::trace!(host, status = response.status().as_u16(), "answered");
         let on_loopback =

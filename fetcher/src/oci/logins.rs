@@ -21,6 +21,8 @@ pub(super) struct Logins {
     pub(super) remarks: Vec<String>,
     /// Whether a Secret that is not synced yet might add more.
     pub(super) incomplete: bool,
+    /// Whether a helper or a plugin has failed to answer.
+    pub(super) program_failed: bool,
 }
 
 /// Programs run only when their turn comes.
@@ -136,6 +138,7 @@ impl Logins {
             match asked {
                 Err(error) => {
                     tracing::warn!(%error, "pulling without a login");
+                    self.program_failed = true;
                     self.remarks.push(error.to_string());
                 }
                 Ok(()) if found.queue.is_empty() => {
@@ -161,14 +164,12 @@ impl Logins {
 
     fn add_keyring(&mut self, owner: &str, keyring: &Keyring, reference: &Reference) {
         let matches = keyring.logins(&reference.registry, &reference.repository);
-        if matches.is_empty() {
-            let keys = printable(&keyring.keys().collect::<Vec<_>>().join(", "), 400);
-            let present = if keys.is_empty() { keys } else { format!(" (it has {keys})") };
-            self.remarks.push(format!(
-                "{owner} has no login for {}/{}{present}",
-                reference.registry, reference.repository
-            ));
-        }
+        self.remarks.extend(unmatched(
+            owner,
+            keyring,
+            &matches,
+            &format!("{}/{}", reference.registry, reference.repository),
+        ));
         self.add(owner, &matches, None);
     }
 
@@ -202,6 +203,23 @@ impl Hash for Logins {
                 Candidate::Provider(_) => {}
             }
         }
+    }
+}
+
+/// Names the keys that were present but did not match `wanted`.
+pub(crate) fn unmatched(
+    owner: &str,
+    keyring: &Keyring,
+    matches: &[Login],
+    wanted: &str,
+) -> Option<String> {
+    let others = keyring.keys().filter(|key| matches.iter().all(|login| login.key() != *key));
+    let others = printable(&others.collect::<Vec<_>>().join(", "), 400);
+    match (matches.is_empty(), others.is_empty()) {
+        (true, true) => Some(format!("{owner} has no login for {wanted}")),
+        (true, false) => Some(format!("{owner} has no login for {wanted} (it has {others})")),
+        (false, false) => Some(format!("the other keys of {owner} do not match ({others})")),
+        (false, true) => None,
     }
 }
 

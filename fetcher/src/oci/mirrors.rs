@@ -98,10 +98,6 @@ pub(crate) async fn pull(
     reference: &Reference,
     cached: Option<&Cached>,
 ) -> Result<Answer, Error> {
-    if let Some(name) = &pull.request.secret {
-        // So that a mistake in it shows now, and not on the day that the mirrors are down.
-        super::named_secret(&pull.shared.options, name).await?;
-    }
     let mut endpoints = endpoints(&pull.shared.options, reference);
     endpoints.sort_by_cached_key(|endpoint| pull.shared.benched.holds(endpoint));
     endpoints.last_mut().into_iter().for_each(|last| last.is_last = true);

@@ -16,7 +16,7 @@ use reqwest::header::{ACCEPT, HeaderMap};
 pub use self::mirrors::Mirror;
 pub(crate) use self::{
     grants::Grants,
-    logins::named_secret,
+    logins::{named_secret, unmatched},
     mirrors::{Benched, pull},
     reference::{Reference, normalised_registry},
     verdicts::Verdicts,
@@ -108,6 +108,9 @@ async fn manifest(
             Ok(body) => break body,
             Err(error) if error.code() == Code::NotFound => {
                 return Err(error.noting("check the repository and the tag"));
+            }
+            Err(error) if error.code() == Code::AccessDenied => {
+                return Err(error.noting("check the repository's name and the login"));
             }
             Err(error) => attempts.pause(error).await?,
         }

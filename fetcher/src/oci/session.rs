@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     Code, Error,
+    error::Recourse,
     net::{Call, Reply, basic},
     pull::Pull,
 };
@@ -124,10 +125,11 @@ impl<'a> Session<'a> {
             format!("{} answered {}", refusal.host(), refusal.status()),
         );
 
-        let mut logins = self.logins.clone();
+        let (mut logins, mut offered_a_login) = (self.logins.clone(), false);
         while let Some(login) =
             logins.next(&self.pull.shared.options, &self.endpoint.reference).await
         {
+            offered_a_login |= login.credential.is_some();
             for challenge in &challenges {
                 let way = Way {
                     challenger: refusal.sender.clone(),
@@ -159,12 +161,12 @@ impl<'a> Session<'a> {
             }
         }
         self.out_of_logins = true;
-        let verdict = logins.remarks.iter().fold(verdict, Error::noting);
-        Err(if verdict.code() == Code::AccessDenied {
-            verdict.noting("check the repository's name and the login")
-        } else {
-            verdict
-        })
+        let mut verdict = logins.remarks.iter().fold(verdict, Error::noting);
+        if logins.program_failed && !offered_a_login {
+            // The registry has refused nothing of ours. The outage is the cloud's.
+            verdict.recourse = Recourse::Stale;
+        }
+        Err(verdict)
     }
 
     /// `None` where the login does not suit the challenge.

@@ -122,3 +122,39 @@ fn a_mistake_in_the_configuration_is_named() {
         assert!(message.contains(words), "{message}");
     }
 }
+
+#[tokio::test]
+async fn a_plugin_that_hangs_on_one_image_fails_no_other_and_is_ended_with_its_children() {
+    let hang =
+        r#"tail -n 1 "$0.calls" | grep -q slow && { sleep 600 & echo $! >"$0.child"; wait; }"#;
+    let (lab, program) = lab_with(|host| format!("{hang}\n{}", answer(host, "Image", None)));
+    let [slow, quick] =
+        ["slow", "quick"].map(|name| lab.registry.push(&format!("team/{name}:v1"), &plugin(name)));
+    let second = async {
+        while !program.with_extension("child").exists() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        lab.pulls(&quick, &plugin("quick")).await
+    };
+    assert!(
+        tokio::join!(lab.fetch(&slow, plain), second)
+            .0
+            .unwrap_err()
+            .to_string()
+            .contains("timed out")
+    );
+
+    let child = fs::read_to_string(program.with_extension("child")).unwrap();
+    let is_gone =
+        || fs::read(format!("/proc/{}/cmdline", child.trim())).unwrap_or_default().is_empty();
+    larder_testkit::eventually("the child is gone", || is_gone().then_some(()));
+}
+
+#[tokio::test]
+async fn an_outage_of_the_plugin_gives_the_stale_copy() {
+    let (lab, program) = lab_with(|host| answer(host, "Image", Some("0s")));
+    let url = lab.registry.push("team/a:latest", &plugin("v1"));
+    lab.pulls(&url, &plugin("v1")).await;
+    script(&program, "exit 1");
+    lab.expect(&url, plain, Outcome::Stale, &plugin("v1")).await;
+}

@@ -106,7 +106,7 @@ async fn a_changed_certificate_drops_its_connections_and_a_refusal_names_it() {
             tls_keys(&Identity::authority().for_loopback(), &authority),
             "refuses our client certificate",
         ),
-        (tls_keys(&authority.issue("old", expired), &authority), "CertificateExpired"),
+        (tls_keys(&authority.issue("old", expired), &authority), "expired on Mon, 01 Jan 2001"),
         (vec![("ca.crt", authority.pem())], "wants a client certificate"),
     ] {
         lab.rotate("tls", keys).await;
@@ -205,6 +205,14 @@ async fn a_web_server_gets_only_a_secret_that_was_named_and_only_over_tls() {
         ("clear", pull_keys(&cleartext.host(), PASSWORD)),
     ]);
     lab.refuses(&lab.registry.url("/a.wasm"), plain, Code::AccessDenied, &["401"]).await;
-    lab.refuses(&cleartext.url("/a.wasm"), using("clear"), Code::AccessDenied, &["401"]).await;
+    lab.refuses(&cleartext.url("/a.wasm"), using("clear"), Code::AccessDenied, &["plain HTTP"])
+        .await;
+    lab.refuses(
+        &lab.registry.url("/a.wasm"),
+        using("clear"),
+        Code::AccessDenied,
+        &["\"clear\" has no login", &cleartext.host()],
+    )
+    .await;
     lab.expect(&lab.registry.url("/a.wasm"), using("web"), Pulled, &plugin("v1")).await;
 }

@@ -1,0 +1,51 @@
+use hyper_util::client::proxy::matcher::Matcher;
+use url::Url;
+
+/// Which URLs the environment sends through a proxy.
+pub(super) struct Proxies {
+    matcher: Matcher,
+    /// The entries of `NO_PROXY` that have a port, which Go's tools accept and the matcher does not.
+    exempt: Vec<String>,
+}
+
+impl Proxies {
+    pub(super) fn from_env() -> Self {
+        let listed =
+            std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).unwrap_or_default();
+        let entries = listed.split(',').filter(|entry| entry.contains(':'));
+        let exempt = entries.map(|entry| {
+            format!(".{}", entry.trim().trim_start_matches(['*', '.']).to_ascii_lowercase())
+        });
+        Self { matcher: Matcher::from_env(), exempt: exempt.collect() }
+    }
+
+    pub(super) fn apply_to(&self, url: &Url) -> bool {
+        let dotted = format!(
+            ".{}:{}",
+            url.host_str().unwrap_or_default(),
+            url.port_or_known_default().unwrap_or_default()
+        );
+        !self.exempt.iter().any(|entry| dotted.ends_with(entry))
+            && url.as_str().parse().is_ok_and(|uri| self.matcher.intercept(&uri).is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exemption_with_a_port_covers_that_port_of_the_host_and_its_subdomains() {
+        let matcher = Matcher::builder().all("http://proxy.example").no("plain.example").build();
+        let proxies = Proxies { matcher, exempt: vec![".r.example:443".into()] };
+        for (url, proxied) in [
+            ("https://r.example", false),
+            ("https://eu.r.example", false),
+            ("https://plain.example:5000", false),
+            ("https://r.example:5000", true),
+            ("https://other.example", true),
+        ] {
+            assert_eq!(proxies.apply_to(&url.parse().unwrap()), proxied, "{url}");
+        }
+    }
+}
