@@ -28,6 +28,7 @@ async fn every_spelling_of_the_keys_is_read_and_a_malformed_secret_affects_no_ot
     ];
     let (_dir, secrets) = mounted(&[
         ("broken", vec![(".dockerconfigjson", "hunter2".into()), ("tls.crt", client.pem())]),
+        ("helped", vec![(".dockerconfigjson", r#"{"credsStore": "any"}"#.into())]),
         ("current", pull_keys("r.example", "hunter2")),
         (
             "legacy",
@@ -52,6 +53,7 @@ async fn every_spelling_of_the_keys_is_read_and_a_malformed_secret_affects_no_ot
     for name in ["current", "legacy"] {
         assert_eq!(get(name).await.keyring().unwrap().unwrap().logins("r.example", "a").len(), 1);
     }
+    assert_eq!(get("helped").await.keyring().unwrap().unwrap().helper("r.example", "a"), None);
     let (tls, generic) = (get("tls").await, get("generic").await);
     assert!(tls.identity().is_some() && tls.authorities().is_some());
     assert_eq!((tls.identity(), tls.authorities()), (generic.identity(), generic.authorities()));
