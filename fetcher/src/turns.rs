@@ -13,7 +13,7 @@ use std::{
 use larder_cache::{Claim, Digest};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch},
+    sync::{Semaphore, watch},
     task::spawn_blocking,
     time::{Instant, sleep},
 };
@@ -27,7 +27,7 @@ pub(crate) struct Slots {
 }
 
 struct Lane {
-    slots: Arc<Semaphore>,
+    slots: Semaphore,
     progress: watch::Sender<()>,
 }
 
@@ -46,7 +46,7 @@ impl Slots {
         let mut hosts = self.hosts.lock();
         hosts.retain(|_, lane| lane.strong_count() > 0);
         hosts.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let slots = Arc::new(Semaphore::new(DOWNLOADS_PER_HOST));
+            let slots = Semaphore::new(DOWNLOADS_PER_HOST);
             let lane = Arc::new(Lane { slots, progress: watch::Sender::new(()) });
             hosts.insert(host.to_owned(), Arc::downgrade(&lane));
             lane
@@ -62,10 +62,9 @@ impl Pull<'_> {
         async move {
             let (slots, patience) = (&self.shared.slots, &self.patience);
             let lane = slots.lane(self.request.source.host());
-            let acquire = async {
-                (lane.slots.clone().acquire_owned().await.ok(), slots.all.acquire().await.ok())
-            };
-            let _held: (Option<OwnedSemaphorePermit>, Option<SemaphorePermit<'_>>) =
+            let acquire =
+                async { (lane.slots.acquire().await.ok(), slots.all.acquire().await.ok()) };
+            let _held =
                 beside(acquire, on_each(lane.progress.subscribe(), || patience.advance())).await;
             beside(work, on_each(patience.progress(), || lane.progress.send_replace(()))).await
         }
@@ -87,9 +86,8 @@ impl Pull<'_> {
             };
             let claim = Arc::new(claim);
             let beat = || {
-                // Weak, so that the claim ends here and not in a late beat.
-                let claim = Arc::downgrade(&claim);
-                spawn_blocking(move || claim.upgrade().map(|claim| claim.beat()));
+                let claim = claim.clone();
+                spawn_blocking(move || claim.beat());
             };
             let output = beside(work, on_each(self.patience.progress(), beat)).await;
             let _ = spawn_blocking(move || claim.release()).await;

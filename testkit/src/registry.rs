@@ -9,7 +9,7 @@ use crate::{
     PASSWORD, basic,
     certs::Identity,
     digest,
-    server::{Request, Response, Server},
+    server::{Delivery, Gate, Request, Response, Server},
 };
 
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -125,6 +125,16 @@ impl Registry {
                 true => change(seen.next().unwrap(), request, response),
                 false => response,
             }));
+    }
+
+    /// Stops every download part of the way, until the gate opens.
+    pub fn hold_downloads(&self) -> Gate {
+        let gate = Gate::default();
+        let held = gate.clone();
+        self.tamper("/blobs/", move |_, _, reply| {
+            reply.delivered(Delivery::HeldAfter(50, held.clone()))
+        });
+        gate
     }
 
     pub fn behave(&self) {

@@ -3,28 +3,17 @@ use std::thread;
 use larder_testkit::{
     age,
     client::{get, send},
-    eventually, files,
-    server::{Delivery, Gate},
-    sha256,
+    eventually, files, sha256,
     wasm::plugin,
 };
 
 use crate::*;
 
-fn hold_downloads(registry: &Registry) -> Gate {
-    let gate = Gate::default();
-    let held = gate.clone();
-    registry.tamper("/blobs/", move |_, _, reply| {
-        reply.delivered(Delivery::HeldAfter(50, held.clone()))
-    });
-    gate
-}
-
 #[test]
 fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
     let (home, registry) = Home::with_registry(Auth::None);
     let mut sidecar = home.serve("--probe-listen 127.0.0.1:0 --shutdown-timeout 1h");
-    let (gate, url) = (hold_downloads(&registry), registry.push("a:v1", &plugin("a")));
+    let (gate, url) = (registry.hold_downloads(), registry.push("a:v1", &plugin("a")));
     let address = sidecar.address.clone();
     let lookup = thread::spawn(move || get(&address, &format!("/v1/module?url={url}")));
     eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
@@ -43,7 +32,7 @@ fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
 fn the_deadline_ends_a_stuck_pull_and_leaves_nothing_behind() {
     let (home, registry) = Home::with_registry(Auth::None);
     let sidecar = home.serve("--shutdown-timeout 100ms --silence-timeout 1h");
-    let (_gate, url) = (hold_downloads(&registry), registry.push("a:v1", &plugin("a")));
+    let (_gate, url) = (registry.hold_downloads(), registry.push("a:v1", &plugin("a")));
     let address = sidecar.address.clone();
     let lookup =
         thread::spawn(move || send(&address, "GET", &format!("/v1/lookup?url={url}"), &[]));

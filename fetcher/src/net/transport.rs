@@ -51,7 +51,6 @@ pub(crate) struct Referrer {
     /// Whether the way here allowed loopback.
     loopback_allowed: bool,
     on_loopback: bool,
-
     trust: Trust,
 }
 

@@ -102,37 +102,22 @@ impl Logins {
     }
 
     pub(super) async fn next(&mut self, options: &Options, reference: &Reference) -> Option<Named> {
-        let deadline = options.silence_timeout;
+        let (Reference { registry, repository, .. }, deadline) =
+            (reference, options.silence_timeout);
         loop {
-            let mut found = Self::default();
             let (owner, asked) = match self.queue.pop_front()? {
                 Candidate::Ready(named) => return Some(named),
                 Candidate::Helper(helper) => {
-                    let valid_until = Some(Instant::now() + HELPER_VALIDITY);
-                    let ready = |credential| {
-                        Candidate::Ready(Named {
-                            name: helper.to_string(),
-                            credential: Some(credential),
-                            valid_until,
-                        })
-                    };
-                    (
-                        helper.to_string(),
-                        helper
-                            .get(deadline)
-                            .await
-                            .map(|credential| found.queue.extend(credential.map(ready))),
-                    )
+                    (helper.to_string(), ask_helper(&helper, deadline).await)
                 }
                 Candidate::Provider(provider) => {
-                    let asked =
-                        provider.logins(&reference.registry, &reference.repository, deadline).await;
-                    (
+                    let (owner, asked) = (
                         provider.to_string(),
-                        asked.map(|(logins, until)| {
-                            found.add(&provider.to_string(), &logins, Some(until))
-                        }),
-                    )
+                        provider.logins(registry, repository, deadline).await,
+                    );
+                    let usable =
+                        asked.map(|(logins, until)| usable(&owner, &logins, Some(until)).0);
+                    (owner, usable)
                 }
             };
             match asked {
@@ -141,14 +126,13 @@ impl Logins {
                     self.program_failed = true;
                     self.remarks.push(error.to_string());
                 }
-                Ok(()) if found.queue.is_empty() => {
-                    self.remarks.push(format!("{owner} has no login for {}", reference.registry))
+                Ok(found) if found.is_empty() => {
+                    self.remarks.push(format!("{owner} has no login for {registry}"))
                 }
-                Ok(()) => found
-                    .queue
+                Ok(found) => found
                     .into_iter()
                     .rev()
-                    .for_each(|candidate| self.queue.push_front(candidate)),
+                    .for_each(|login| self.queue.push_front(Candidate::Ready(login))),
             }
         }
     }
@@ -170,21 +154,9 @@ impl Logins {
             &matches,
             &format!("{}/{}", reference.registry, reference.repository),
         ));
-        self.add(owner, &matches, None);
-    }
-
-    fn add(&mut self, owner: &str, logins: &[Login], valid_until: Option<Instant>) {
-        for login in logins {
-            let name = format!("`{}` of {owner}", printable(login.key(), 100));
-            match login.credential() {
-                Ok(credential) => self.queue.push_back(Candidate::Ready(Named {
-                    name,
-                    credential: Some(credential.clone()),
-                    valid_until,
-                })),
-                Err(problem) => self.remarks.push(format!("{name} cannot be used: {problem}")),
-            }
-        }
+        let (logins, problems) = usable(owner, &matches, None);
+        self.queue.extend(logins.into_iter().map(Candidate::Ready));
+        self.remarks.extend(problems);
     }
 
     fn and_none(mut self) -> Self {
@@ -204,6 +176,35 @@ impl Hash for Logins {
             }
         }
     }
+}
+
+async fn ask_helper(
+    helper: &Helper,
+    deadline: Duration,
+) -> Result<Vec<Named>, larder_credentials::Error> {
+    let valid_until = Some(Instant::now() + HELPER_VALIDITY);
+    let login =
+        |credential| Named { name: helper.to_string(), credential: Some(credential), valid_until };
+    Ok(helper.get(deadline).await?.map(login).into_iter().collect())
+}
+
+/// The logins that can be used, and what is wrong with the others.
+fn usable(
+    owner: &str,
+    logins: &[Login],
+    valid_until: Option<Instant>,
+) -> (Vec<Named>, Vec<String>) {
+    let (mut usable, mut problems) = (Vec::new(), Vec::new());
+    for login in logins {
+        let name = format!("`{}` of {owner}", printable(login.key(), 100));
+        match login.credential() {
+            Ok(credential) => {
+                usable.push(Named { name, credential: Some(credential.clone()), valid_until })
+            }
+            Err(problem) => problems.push(format!("{name} cannot be used: {problem}")),
+        }
+    }
+    (usable, problems)
 }
 
 /// Names the keys that were present but did not match `wanted`.

@@ -24,7 +24,6 @@ use crate::{
 pub(super) struct Session<'a> {
     pub(super) pull: &'a Pull<'a>,
     pub(super) endpoint: &'a Endpoint,
-
     base: Url,
     logins: Logins,
     grant_key: GrantKey,

@@ -108,11 +108,7 @@ async fn a_stalled_download_gives_the_stale_copy_and_then_finishes_unattended() 
     let url = lab.registry.push("auth:latest", &plugin("v1"));
     lab.pulls(&url, &plugin("v1")).await;
     lab.registry.push("auth:latest", &plugin("v2"));
-    let gate = Gate::default();
-    let held = gate.clone();
-    lab.registry.tamper("/blobs/", move |_, _, reply| {
-        reply.delivered(Delivery::HeldAfter(50, held.clone()))
-    });
+    let gate = lab.registry.hold_downloads();
     lab.requests();
     for _ in 0..20 {
         lab.expect(&url, plain, Stale, &plugin("v1")).await;
