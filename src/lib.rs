@@ -1,7 +1,7 @@
 //! The `larder` program: configuration, command line and HTTP API.
 //!
 //! To use its parts as a library, see the crates `larder-fetcher`,
-//! `larder-cache` and `larder-credentials`.
+//! `larder-cache`, `larder-credentials` and `larder-preflight`.
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod cli;
@@ -14,7 +14,12 @@ mod wire;
 use std::{ffi::OsString, io, process::ExitCode};
 
 /// Runs the command line `args`, whose first item is the program's name.
+///
+/// A trial starts the current program again, and that copy must call this too.
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
+    if let Some(status) = larder_preflight::serve_if_child() {
+        return status;
+    }
     let result = match cli::Cli::from_args(args) {
         Ok(cli) => cli.run(),
         Err(usage) => {

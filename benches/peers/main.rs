@@ -1,8 +1,9 @@
-//! Cold pulls beside oras and crane, the sidecar's memory, and the watch on Secrets.
+//! Cold pulls beside oras and crane, the sidecar's memory, trials, and the watch on Secrets.
 //! Run it with `scripts/bench`.
 
 mod scale;
 mod secrets;
+mod trials;
 
 use std::{
     env, fs,
@@ -32,9 +33,10 @@ fn main() {
         (Protection::TokensOverTls, "tokens, TLS", &[Packaging::Raw]),
     ] {
         let bench = Bench::new(protection);
-        for module in [&small, &large] {
+        // The large module is no plugin.
+        for (module, host) in [(&small, "envoy"), (&large, "none")] {
             for &packaging in packagings {
-                let [ours, theirs] = bench.race(packaging, &bench.push(packaging, module));
+                let [ours, theirs] = bench.race(packaging, &bench.push(packaging, module), host);
                 let (ours, theirs) = (ours.as_secs_f64() * 1e3, theirs.as_secs_f64() * 1e3);
                 let (module, peer) = (packaging.describe(module), packaging.peer());
                 println!(
@@ -60,6 +62,12 @@ fn main() {
         }
     }
 
+    println!("\n`larder check` as a whole process\n");
+    let plugins = ["EXAMPLE_PLUGIN", "MORE_PLUGINS"].into_iter().filter_map(env::var_os);
+    trials::run(
+        &plugins.flat_map(|paths| env::split_paths(&paths).collect::<Vec<_>>()).collect::<Vec<_>>(),
+    );
+
     println!("\nSecrets, beside 5,000 unrelated ones of 20 KB\n");
     secrets::run();
 }
@@ -80,7 +88,7 @@ impl Packaging {
 
     fn describe(self, module: &[u8]) -> String {
         let kind = if matches!(self, Self::Raw) { "raw layer" } else { "image" };
-        format!("{}, {kind}", bytesize::ByteSize(module.len() as u64).display().si())
+        format!("{}, {kind}", size(module))
     }
 }
 
@@ -132,7 +140,7 @@ impl Bench {
         command
     }
 
-    fn race(&self, packaging: Packaging, url: &str) -> [Duration; 2] {
+    fn race(&self, packaging: Packaging, url: &str, host: &str) -> [Duration; 2] {
         let plain_http = format!("--plain-http={}", self.plain_http);
         let peer_arguments = match packaging {
             Packaging::Raw => ["pull", &plain_http, url],
@@ -145,6 +153,7 @@ impl Bench {
                 // On the project's disk, since the system's temporary folder may make fsync free.
                 let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
                 let mut command = self.command(program, &dir);
+                command.env("LARDER_HOST", host);
                 let started = Instant::now();
                 let output = command.args(*arguments).output().unwrap();
                 times.push(started.elapsed());
@@ -156,17 +165,22 @@ impl Bench {
 
     fn memory(&self, url: &str) -> [f64; 3] {
         let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let sidecar = Sidecar::start(self.command(LARDER, &dir).arg("serve"));
+        let sidecar = Sidecar::start(self.command(LARDER, &dir).args(["serve", "--host", "none"]));
+        let megabytes = |field| megabytes(sidecar.process.id(), field).unwrap();
         sidecar.get("/readyz");
-        let before = megabytes(&sidecar, "VmRSS:");
+        let before = megabytes("VmRSS:");
         assert_eq!(sidecar.get(&format!("/v1/module?url={url}")).status, 200);
         std::thread::sleep(Duration::from_secs(1));
-        [before, megabytes(&sidecar, "VmHWM:"), megabytes(&sidecar, "VmRSS:")]
+        [before, megabytes("VmHWM:"), megabytes("VmRSS:")]
     }
 }
 
-fn megabytes(sidecar: &Sidecar, field: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", sidecar.process.id())).unwrap();
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
-    kibibytes.unwrap().trim().parse::<f64>().unwrap() * 1024.0 / 1e6
+fn megabytes(process: u32, field: &str) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
+    Some(kibibytes.trim().parse::<f64>().ok()? * 1024.0 / 1e6)
+}
+
+fn size(module: &[u8]) -> String {
+    bytesize::ByteSize(module.len() as u64).display().si().to_string()
 }

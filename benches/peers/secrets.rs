@@ -84,7 +84,7 @@ pub(crate) fn run() {
         });
         println!(
             "| {name} | {synced:.2} s | {:.1} MB | {password} ms | {certificate} ms |",
-            megabytes(&sidecar, "VmHWM:")
+            megabytes(sidecar.process.id(), "VmHWM:").unwrap()
         );
     }
 }

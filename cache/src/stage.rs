@@ -1,4 +1,7 @@
-use std::io::{self, Read, Write};
+use std::{
+    io::{self, Read, Write},
+    path::Path,
+};
 
 use tempfile::NamedTempFile;
 
@@ -16,6 +19,11 @@ impl Staged {
     /// The digest of the module.
     pub fn digest(&self) -> Digest {
         self.digest
+    }
+
+    /// Where its bytes can be read until it is committed or dropped.
+    pub fn path(&self) -> &Path {
+        self.file.path()
     }
 }
 

@@ -36,6 +36,8 @@ pub enum Code {
     Unavailable,
     /// The cache or its disk cannot take the module.
     CacheFull,
+    /// The module is valid, but [`Options::admission`](crate::Options::admission) refused it.
+    IncompatibleModule,
 }
 
 /// What can still be done about an error.
@@ -154,6 +156,7 @@ impl Code {
             Self::ChecksumMismatch => "checksum_mismatch",
             Self::NoModule => "no_module",
             Self::InvalidModule => "invalid_module",
+            Self::IncompatibleModule => "incompatible_module",
             Self::TooLarge => "too_large",
             Self::Unavailable => "unavailable",
             Self::CacheFull => "cache_full",

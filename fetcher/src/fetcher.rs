@@ -3,7 +3,9 @@ use std::sync::Arc;
 use larder_cache::{Digest, Module, Store};
 
 use crate::{
-    Answer, Code, Error, Options, Outcome, Pattern, Plan, Request, Source, blocking,
+    Answer, Code, Error, Options, Outcome, Pattern, Plan, Request, Source,
+    admission::Gate,
+    blocking,
     cached::{Cached, not_cached},
     error::Recourse,
     flight::Flights,
@@ -21,6 +23,7 @@ pub struct Fetcher(Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) store: Store,
     pub(crate) options: Arc<Options>,
+    pub(crate) gate: Arc<Gate>,
     pub(crate) transport: Transport,
     pub(crate) grants: Grants,
     pub(crate) benched: Benched,
@@ -44,6 +47,7 @@ impl Fetcher {
         let options = Arc::new(options);
         Self(Arc::new(Shared {
             store,
+            gate: Arc::new(Gate::new(options.admission.clone())),
             transport: Transport::new(options.clone()),
             options,
             grants: Grants::default(),
@@ -64,19 +68,23 @@ impl Fetcher {
     ///
     /// Callers of one module share a pull, and dropping this future does not cancel it.
     pub async fn fetch(&self, request: &Request) -> Result<Answer, Error> {
-        match self.0.look(request, &[Action::Serve]).await? {
-            (Action::Serve, Some(cached)) => Ok(cached.answer(request, Outcome::Hit)),
+        let answer = match self.0.look(request, &[Action::Serve]).await? {
+            (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit),
             (Action::Revalidate, _) if self.0.options.stale_if_error => {
-                self.revalidate(request).await
+                self.revalidate(request).await?
             }
-            _ => self.0.flights.join(&self.0, request)?.result().await,
-        }
+            _ => self.0.flights.join(&self.0, request)?.result().await?,
+        };
+        self.0.gate.admit_cached(&answer.module).await.map(|()| answer)
     }
 
     /// Says what [`fetch`](Self::fetch) would do, with no request and no write.
     pub async fn plan(&self, request: &Request) -> Result<Plan, Error> {
         Ok(match self.0.look(request, &[]).await? {
-            (Action::Serve, Some(cached)) => Plan::Hit(cached.answer(request, Outcome::Hit)),
+            (Action::Serve, Some(cached)) => {
+                self.0.gate.admit_cached(&cached.module).await?;
+                Plan::Hit(cached.answer(request, Outcome::Hit))
+            }
             (Action::Revalidate, _) => Plan::Revalidate,
             _ => Plan::Pull,
         })
@@ -92,7 +100,7 @@ impl Fetcher {
         })
         .await?;
         if let Some(module) = module {
-            return Ok(module);
+            return self.0.gate.admit_cached(&module).await.map(|()| module);
         }
         let source = lost.iter().find_map(|entry| {
             let source: Source = entry.label.parse().ok()?;

@@ -20,6 +20,7 @@
 //! ```
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod admission;
 mod cached;
 mod download;
 mod error;
@@ -40,6 +41,7 @@ mod turns;
 mod unpack;
 mod web;
 
+pub use admission::Admission;
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
 pub use net::Expiry;

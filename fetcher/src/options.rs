@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use larder_credentials::{DockerConfig, Provider, Secrets};
 use url::Url;
 
-use crate::{Code, Mirror, Outcome, Pattern, Source};
+use crate::{Admission, Code, Mirror, Outcome, Pattern, Source};
 
 /// How a [`Fetcher`](crate::Fetcher) behaves.
 #[derive(Clone)]
@@ -32,6 +32,8 @@ pub struct Options {
     pub silence_timeout: Duration,
     /// Hears of every pull.
     pub observer: Option<Observer>,
+    /// Judges every module that is handed out, and a new one before it replaces the cached one.
+    pub admission: Option<Admission>,
 }
 
 impl Default for Options {
@@ -48,6 +50,7 @@ impl Default for Options {
             connect_timeout: Duration::from_secs(5),
             silence_timeout: Duration::from_secs(15),
             observer: None,
+            admission: None,
         }
     }
 }

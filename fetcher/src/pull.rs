@@ -86,7 +86,8 @@ impl Pull<'_> {
         Ok(cached.answer(self.request, Outcome::Revalidated))
     }
 
-    /// Ends a pull by pointing the URL at what the source offers, if the pin allows.
+    /// Ends a pull by pointing the URL at what the source offers, if the pin and the
+    /// admission check allow.
     pub(crate) async fn accept(
         &self,
         offer: Offer,
@@ -96,15 +97,16 @@ impl Pull<'_> {
         let before = cached.map(|cached| cached.entry.clone());
         provenance.version =
             self.request.version.clone().or_else(|| before.as_ref()?.version.clone());
-        let request = self.request.clone();
+        let (request, gate) = (self.request.clone(), self.shared.gate.clone());
         self.on_store(move |store| {
             let name = request.source.name();
-            let digest = match &offer {
-                Offer::Held(module) => module.digest,
-                Offer::New(staged) => staged.digest(),
+            let (digest, path) = match &offer {
+                Offer::Held(module) => (module.digest, module.path.as_path()),
+                Offer::New(staged) => (staged.digest(), staged.path()),
             };
             let entry = Entry::new(name, digest, &provenance);
             check_pin(&entry, &request)?;
+            gate.admit(digest, path)?;
             let module = match offer {
                 Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,
                 Offer::New(staged) => store.commit(staged, name, provenance)?,

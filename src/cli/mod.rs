@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout, and progress and logs to stderr.
 
+mod check;
 mod list;
 mod output;
 mod progress;
@@ -29,6 +30,7 @@ use crate::{
     version,
     after_help = "\
 Examples:
+  larder check plugin.wasm
   larder warm oci://registry.example/team/auth:v1
   larder serve --config larder.yaml
   curl 'localhost:7870/v1/lookup?url=oci://registry.example/team/auth:v1'
@@ -59,6 +61,17 @@ Examples:
   larder warm --plain-http localhost:5000 --json localhost:5000/auth:v1
   larder warm \"file://$PWD/plugin.wasm\"")]
     Warm(warm::Args),
+
+    /// Find out whether a module will run in the proxy
+    ///
+    /// Validates it, checks its interface, and tries it out: start, configure, one request.
+    /// Exits with 1 if it fails.
+    #[command(after_help = "\
+Examples:
+  larder check target/wasm32-wasip1/release/plugin.wasm
+  larder check --strict --plugin-config '{\"limit\": 10}' plugin.wasm
+  larder check --json oci://registry.example/team/auth:v1")]
+    Check(check::Args),
 
     /// Show what the cache holds
     #[command(after_help = "Examples:\n  larder list\n  larder list --json | jq -r .path")]
@@ -130,6 +143,10 @@ impl Cli {
             Command::Warm(args) => block_on(
                 &mut Builder::new_current_thread(),
                 warm::prepare(args, &configure(None)?)?,
+            ),
+            Command::Check(args) => block_on(
+                &mut Builder::new_current_thread(),
+                check::prepare(args, &configure(None)?)?,
             ),
             Command::List(output) => list::run(&configure(None)?.store()?, output),
             Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),

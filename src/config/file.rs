@@ -10,12 +10,14 @@ use std::{
 };
 
 use larder_fetcher::Pattern;
+use larder_preflight::ImportName;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
     Invalid,
     credentials::{CredentialsSection, RegistrySection},
-    values::{Address, Expiry, Host, LocalAddress, LogLevel, Network, Size, Span, Switch},
+    preflight::{HostSetting, TrialLimitsSection},
+    values::{Address, Expiry, LocalAddress, LogLevel, Network, Size, Span, Switch},
 };
 use crate::logging;
 
@@ -33,8 +35,9 @@ pub(super) struct Settings {
     pub(super) stale_if_error: Option<Text<Switch>>,
     pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
     pub(super) deny_networks: Option<Vec<Text<Network>>>,
-    #[serde(rename = "host")]
-    _host: Option<Text<Host>>,
+    pub(super) host: Option<Text<HostSetting>>,
+    pub(super) extra_imports: Option<Vec<Text<ImportName>>>,
+    pub(super) trial_limits: Option<TrialLimitsSection>,
     pub(super) connect_timeout: Option<Text<Span>>,
     pub(super) silence_timeout: Option<Text<Span>>,
     pub(super) shutdown_timeout: Option<Text<Span>>,

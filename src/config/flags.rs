@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use larder_fetcher::Pattern;
+use larder_preflight::ImportName;
 
-use super::values::{
-    Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span, Switch,
+use super::{
+    preflight::HostSetting,
+    values::{Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span, Switch},
 };
 use crate::logging;
 
@@ -88,6 +90,23 @@ pub(crate) struct Flags {
         value_delimiter = ','
     )]
     pub(super) deny_networks: Option<Vec<Network>>,
+
+    /// What a module must fit: envoy, proxy-wasm or none [default: envoy]
+    #[arg(long, global = true, env = "LARDER_HOST", value_name = "KIND")]
+    pub(super) host: Option<HostSetting>,
+
+    /// What a patched proxy offers besides, such as env.proxy_redis_call
+    #[arg(long, global = true, env = "LARDER_EXTRA_IMPORTS", value_name = "MODULE.NAME")]
+    #[arg(value_delimiter = ',')]
+    pub(super) extra_imports: Option<Vec<ImportName>>,
+
+    /// The memory that a trial may use [default: 512MiB]
+    #[arg(long, global = true, env = "LARDER_TRIAL_MEMORY", value_name = "SIZE")]
+    pub(super) trial_memory: Option<Size>,
+
+    /// How long a trial may take [default: 30s]
+    #[arg(long, global = true, env = "LARDER_TRIAL_TIMEOUT", value_name = "DURATION")]
+    pub(super) trial_timeout: Option<Span>,
 
     /// How long a connection may take to open [default: 5s]
     #[arg(long, global = true, env = "LARDER_CONNECT_TIMEOUT", value_name = "DURATION")]

@@ -3,6 +3,7 @@
 mod credentials;
 mod file;
 mod flags;
+mod preflight;
 mod values;
 
 use std::{
@@ -20,6 +21,7 @@ use tracing::level_filters::LevelFilter;
 use self::{
     credentials::Credentials,
     file::{Settings, Text, values},
+    preflight::Preflight,
 };
 pub(crate) use self::{
     flags::{Flags, ServeFlags},
@@ -32,6 +34,8 @@ pub(crate) struct Config {
     pub(crate) limits: Limits,
     options: Options,
     credentials: Credentials,
+    /// `None` under `host: none`.
+    pub(crate) preflight: Option<Preflight>,
     pub(crate) listen: Address,
     pub(crate) probe_listen: Option<Address>,
     pub(crate) shutdown_timeout: Duration,
@@ -56,7 +60,9 @@ impl Config {
         let mut file = flags.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
         let base = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
+        let preflight = Preflight::resolve(flags, &mut file);
         let mut options = fetcher_options(flags, &mut file);
+        options.admission = preflight.as_ref().map(Preflight::admission);
         options.registries = credentials::registries(
             file.registries.unwrap_or_default(),
             flags,
@@ -92,6 +98,7 @@ impl Config {
             limits,
             options,
             credentials,
+            preflight,
             listen: listen.unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into())),
             probe_listen: serve
                 .probe_listen
@@ -107,22 +114,31 @@ impl Config {
         Store::open(&self.cache_dir, self.limits)
     }
 
+    pub(crate) fn trials_dir(&self) -> PathBuf {
+        self.cache_dir.join("trials")
+    }
+
     /// Reads the files that the configuration names, so that a wrong path shows now and
     /// not at some later pull. The caller runs the controller of the Secrets.
     pub(crate) fn fetcher(&self, observer: Observer) -> anyhow::Result<(Fetcher, Secrets)> {
-        let secrets = Secrets::new(self.credentials.secrets.clone());
-        let mut options = self.options.clone();
+        let mut options = self.options()?;
         options.observer = Some(observer);
-        options.secrets = secrets.clone();
+        let secrets = options.secrets.clone();
+        let fetcher = Fetcher::new(self.store()?, options);
+        fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
+        Ok((fetcher, secrets))
+    }
+
+    pub(crate) fn options(&self) -> Result<Options, Invalid> {
+        let mut options = self.options.clone();
+        options.secrets = Secrets::new(self.credentials.secrets.clone());
         options.docker_config = self.docker_config().clone();
         if let Some((config, bin_dir)) = &self.credentials.providers {
             let providers = Provider::load_all(config, bin_dir);
             options.providers = providers
                 .map_err(|error| Invalid(format!("credentials.providerConfig: {error}")))?;
         }
-        let fetcher = Fetcher::new(self.store()?, options);
-        fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
-        Ok((fetcher, secrets))
+        Ok(options)
     }
 
     pub(crate) fn docker_config(&self) -> &DockerConfig {

@@ -207,21 +207,6 @@ impl FromStr for SecretName {
     }
 }
 
-/// What a module must fit besides being valid.
-#[derive(Clone, Copy)]
-pub(crate) struct Host;
-
-impl FromStr for Host {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_none = text.trim().eq_ignore_ascii_case("none");
-        is_none
-            .then_some(Self)
-            .ok_or("host must be none: this version does not check a module against a proxy")
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,6 +2,7 @@
 #![allow(missing_docs)]
 
 pub mod archive;
+pub mod cases;
 pub mod certs;
 pub mod client;
 pub mod process;

@@ -1,6 +1,7 @@
 //! The `larder` binary, as users run it.
 
 mod api;
+mod check;
 mod commands;
 mod configuration;
 mod credentials;

@@ -110,7 +110,10 @@ pub(crate) async fn pull(
             Err(error)
                 if !matches!(
                     error.code(),
-                    Code::InvalidModule | Code::NoModule | Code::CacheFull
+                    Code::InvalidModule
+                        | Code::IncompatibleModule
+                        | Code::NoModule
+                        | Code::CacheFull
                 ) =>
             {
                 error

@@ -81,6 +81,7 @@ async fn pull_from(
         }
         if let Some(module) = pull.shared.verdicts.get(&image).transpose()? {
             check_pin(&Entry::new(pull.request.source.name(), module, &provenance), pull.request)?;
+            pull.shared.gate.recall(&module)?;
         }
         pull.in_slot(async {
             let staged = search(pull, &mut session, blobs).await;

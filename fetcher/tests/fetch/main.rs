@@ -1,5 +1,6 @@
 //! The fetcher against embedded servers.
 
+mod admission;
 mod auth;
 mod faults;
 mod mirrors;

@@ -1,4 +1,4 @@
-use std::{fs, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use tempfile::TempDir;
 
@@ -19,11 +19,7 @@ impl Envoy {
         let pipe = format!("pipe: {{path: {}/envoy.sock}}", dir.path().display());
         let path = dir.path().join("envoy.yaml");
         fs::write(&path, config.replace(LISTENER, &pipe)).unwrap();
-        let mut process = Process::spawn(
-            Command::new("envoy")
-                .args(["--disable-hot-restart", "--concurrency", "1", "-c"])
-                .arg(path),
-        );
+        let mut process = spawn(&path);
         process.await_line("starting workers");
         Self { _process: process, dir }
     }
@@ -33,4 +29,13 @@ impl Envoy {
         let address = format!("unix:{}/envoy.sock", self.dir.path().display());
         crate::eventually("Envoy listens", || client::send(&address, "GET", target, &[]).ok())
     }
+}
+
+#[track_caller]
+pub(super) fn spawn(config: &Path) -> Process {
+    Process::spawn(
+        Command::new("envoy")
+            .args(["--disable-hot-restart", "--concurrency", "1", "-c"])
+            .arg(config),
+    )
 }

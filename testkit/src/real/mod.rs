@@ -3,8 +3,10 @@
 mod distribution;
 mod envoy;
 mod kubernetes;
+mod proving_ground;
 mod token_service;
 
 pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
 pub use envoy::Envoy;
 pub use kubernetes::ApiServer;
+pub use proving_ground::ProvingGround;

@@ -7,6 +7,7 @@ mod envoy;
 mod kubernetes;
 mod mounts;
 mod oras;
+mod preflight;
 
 use larder_testkit::real::{Distribution, Protection};
 

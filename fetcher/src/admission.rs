@@ -1,0 +1,75 @@
+//! The caller's own check on a module, made once for each digest.
+
+use std::{io, num::NonZeroUsize, path::Path, sync::Arc};
+
+use larder_cache::{Digest, Module};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::{Code, Error, blocking, error::printable};
+
+/// Says why the valid module at a path does not fit its user, or gives `None` if it does.
+/// It may block, and its answer is remembered.
+pub type Admission = Arc<dyn Fn(&Path) -> io::Result<Option<String>> + Send + Sync>;
+
+pub(crate) struct Gate {
+    check: Option<Admission>,
+    /// Each lock is held during the check, so that many callers of one module make one.
+    admitted: Mutex<LruCache<Digest, Arc<Mutex<bool>>>>,
+    refused: Mutex<LruCache<Digest, Error>>,
+}
+
+impl Gate {
+    pub(crate) fn new(check: Option<Admission>) -> Self {
+        Self {
+            check,
+            admitted: Mutex::new(LruCache::sparse(ADMITTED)),
+            refused: Mutex::new(LruCache::sparse(REFUSED)),
+        }
+    }
+
+    /// Fails if the module is known not to fit, which spares a download.
+    pub(crate) fn recall(&self, module: &Digest) -> Result<(), Error> {
+        self.refused.lock().get(module).cloned().map_or(Ok(()), Err)
+    }
+
+    /// This blocks.
+    pub(crate) fn admit(&self, module: Digest, path: &Path) -> Result<(), Error> {
+        let Some(check) = &self.check else { return Ok(()) };
+        let slot = self.admitted.lock().get_or_insert(module, Arc::default).clone();
+        let mut admitted = slot.lock();
+        if *admitted {
+            return Ok(());
+        }
+        self.recall(&module)?;
+        let failed = |code, cause: &str| {
+            Error::new(code, printable(cause, MAX_REFUSAL)).during("checking the interface")
+        };
+        match check(path).map_err(|error| failed(Code::Unavailable, &error.to_string()))? {
+            None => *admitted = true,
+            Some(reason) => {
+                let error = failed(Code::IncompatibleModule, &reason);
+                self.refused.lock().put(module, error.clone());
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// It may have been cached under other rules. Only the first call leaves the runtime.
+    pub(crate) async fn admit_cached(self: &Arc<Self>, module: &Module) -> Result<(), Error> {
+        let is_admitted = |slot: &Arc<Mutex<bool>>| slot.try_lock().is_some_and(|is| *is);
+        if self.check.is_none() || self.admitted.lock().get(&module.digest).is_some_and(is_admitted)
+        {
+            return Ok(());
+        }
+        let (gate, module) = (self.clone(), module.clone());
+        blocking(move || gate.admit(module.digest, &module.path)).await.map_err(|error| {
+            error.noting("this is the cached copy; the policy Always looks for a newer one")
+        })
+    }
+}
+
+const ADMITTED: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+const REFUSED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const MAX_REFUSAL: usize = 32 << 10;

@@ -1,0 +1,138 @@
+//! The static check: would the proxy load this module?
+
+mod exports;
+mod features;
+mod imports;
+mod instructions;
+mod outline;
+
+use std::{fs::File, io, path::Path};
+
+use wasmparser::{
+    CompositeInnerType, FuncType, Parser, Validator, WasmFeatures,
+    types::{EntityType, TypesRef},
+};
+
+use self::outline::Outline;
+use crate::{
+    Abi, Target,
+    abi::{MARKER, Signature},
+    report::printable,
+};
+
+/// What [`Target::check`] found.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Interface {
+    /// The version of proxy-wasm that the module declares.
+    pub abi: Option<Abi>,
+    /// Every reason why it does not fit, each with what to do. It fits if there is none.
+    pub problems: Vec<String>,
+}
+
+impl Target {
+    /// Checks a module that is valid WebAssembly, in memory that does not grow with its code or
+    /// data. This blocks.
+    pub fn check(&self, module: &Path) -> io::Result<Interface> {
+        let refusal = |problem: String| Interface { abi: None, problems: vec![problem] };
+        match Outline::read(File::open(module)?, self.is_envoy()) {
+            Ok(None) => Ok(refusal(COMPONENT.into())),
+            Ok(Some(outline)) => Ok(self.judge(&outline).unwrap_or_else(|error| {
+                refusal(format!("it cannot be parsed: {}", printable(error.message(), 200)))
+            })),
+            Err(error) if outline::is_malformed(&error) => {
+                Ok(refusal(format!("it cannot be parsed: {error}")))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn judge(&self, outline: &Outline) -> wasmparser::Result<Interface> {
+        let validator = declarations(&outline.declarations, WasmFeatures::all())?;
+        let Some(types) = validator.types(0) else {
+            return Ok(Interface { abi: None, problems: vec![COMPONENT.into()] });
+        };
+        let module = Module::new(types);
+        let mut problems = Vec::new();
+        if module.abi.is_none() {
+            problems.push(exports::unmarked(&module));
+        }
+        problems.extend(exports::problems(&module, self));
+        problems.extend(imports::problems(&module, self));
+        if self.is_envoy() {
+            problems.extend(features::problems(&module, outline));
+        }
+        if problems.len() > MAX_LISTED {
+            let more = problems.split_off(MAX_LISTED).len();
+            problems.push(format!("and {more} more"));
+        }
+        Ok(Interface { abi: module.abi, problems })
+    }
+}
+
+/// What a module shows to its host.
+struct Module<'a> {
+    types: TypesRef<'a>,
+    imports: Vec<(&'a str, &'a str, EntityType)>,
+    exports: Vec<(&'a str, EntityType)>,
+    abi: Option<Abi>,
+}
+
+impl<'a> Module<'a> {
+    fn new(types: TypesRef<'a>) -> Self {
+        let imports = types.core_imports().into_iter().flatten().collect();
+        let exports = types.core_exports().into_iter().flatten().collect();
+        let mut module = Self { types, imports, exports, abi: None };
+        // Like Envoy, go by the first.
+        let abi = module.markers().find_map(Abi::marked_by);
+        module.abi = abi;
+        module
+    }
+
+    fn markers(&self) -> impl Iterator<Item = &'a str> {
+        self.functions().map(|(name, _)| name).filter(|name| name.starts_with(MARKER))
+    }
+
+    fn functions(&self) -> impl Iterator<Item = (&'a str, &FuncType)> {
+        self.exports.iter().filter_map(|(name, entity)| Some((*name, self.function(entity)?)))
+    }
+
+    fn has_function(&self, name: &str) -> bool {
+        self.functions().any(|(exported, _)| exported == name)
+    }
+
+    fn function(&self, entity: &EntityType) -> Option<&FuncType> {
+        let (EntityType::Func(id) | EntityType::FuncExact(id)) = entity else { return None };
+        match &self.types.get(*id)?.composite_type.inner {
+            CompositeInnerType::Func(function) => Some(function),
+            _ => None,
+        }
+    }
+}
+
+fn declarations(bytes: &[u8], features: WasmFeatures) -> wasmparser::Result<Validator> {
+    let (mut validator, mut parser) = (Validator::new_with_features(features), Parser::new(0));
+    parser.set_features(features);
+    let mut rest = bytes;
+    // The end is never parsed, since the functions' bodies are missing.
+    while !rest.is_empty()
+        && let wasmparser::Chunk::Parsed { consumed, payload } = parser.parse(rest, true)?
+    {
+        validator.payload(&payload)?;
+        rest = &rest[consumed..];
+    }
+    Ok(validator)
+}
+
+fn signature(function: &FuncType) -> Signature {
+    Signature::new(function.params(), function.results())
+}
+
+fn shown(name: &str) -> String {
+    printable(name, 100)
+}
+
+const COMPONENT: &str = "this is a component, and proxies load only core modules: build the plugin \
+    with a proxy-wasm SDK for wasm32-wasip1 or wasm32-unknown-unknown, not wasip2";
+/// More than there are functions in the ABI.
+const MAX_LISTED: usize = 200;

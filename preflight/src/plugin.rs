@@ -1,0 +1,56 @@
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::ParseError;
+
+/// How the proxy will set a module up. It may hold secrets, so it does not print.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plugin {
+    /// Where it runs. With `None` it is a filter, and the trial finds out which kind.
+    pub kind: Option<Kind>,
+    /// Envoy's `root_id`, if it is known.
+    pub root_id: Option<String>,
+    /// What `proxy_on_configure` gets.
+    pub configuration: Vec<u8>,
+    /// What `proxy_on_vm_start` gets.
+    pub vm_configuration: Vec<u8>,
+    /// All of the VM's environment.
+    pub environment: BTreeMap<String, String>,
+}
+
+/// Where in a proxy a plugin runs. It parses in any letter case.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Kind {
+    /// It filters requests.
+    Http,
+    /// It filters connections.
+    Network,
+    /// It sees no traffic, as in Envoy's `bootstrap_extensions`.
+    Service,
+}
+
+impl FromStr for Kind {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "http" => Ok(Self::Http),
+            "network" => Ok(Self::Network),
+            "service" => Ok(Self::Service),
+            _ => Err(ParseError("a plugin's type is HTTP, NETWORK or SERVICE")),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Http => "HTTP",
+            Self::Network => "NETWORK",
+            Self::Service => "SERVICE",
+        })
+    }
+}

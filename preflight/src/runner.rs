@@ -1,0 +1,185 @@
+//! Runs trials in child processes, which cannot hurt their parent.
+
+use std::{
+    io,
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use rustix::process::Signal;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::{Child, Command},
+    sync::{OnceCell, Semaphore},
+    task::spawn_blocking,
+};
+
+use crate::{
+    Plugin, Report, Stage, Target, Verdict,
+    child::{Finding, MARK, Message, Order},
+    container,
+    trial::{out_of_memory, out_of_time},
+    verdicts::Slot,
+};
+
+/// Bounds on one trial.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes, for compiling and running. The default is 512 MiB. A trial gets less if its
+    /// container cannot spare that.
+    pub memory: u64,
+    /// The default is 30 s.
+    pub timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { memory: 512 << 20, timeout: Duration::from_secs(30) }
+    }
+}
+
+/// Runs trials, as many at once as memory allows and at most four. Clones share that bound.
+#[derive(Clone)]
+pub struct Runner {
+    program: PathBuf,
+    target: Target,
+    limits: Limits,
+    dir: Option<PathBuf>,
+    turns: Arc<OnceCell<Semaphore>>,
+}
+
+impl Runner {
+    /// `program` must call [`serve_if_child`](crate::serve_if_child) first.
+    pub fn new(program: impl Into<PathBuf>, target: Target, limits: Limits) -> Self {
+        Self { program: program.into(), target, limits, dir: None, turns: Arc::default() }
+    }
+
+    /// Keeps verdicts in a directory of their own, so that no trial is run twice.
+    pub fn storing_in(self, dir: impl Into<PathBuf>) -> Self {
+        Self { dir: Some(dir.into()), ..self }
+    }
+
+    /// Starts and configures a module that passed [`Target::check`], and passes traffic through it.
+    /// A trial that cannot be run is inconclusive. Dropping the future ends the child.
+    pub async fn trial(&self, module: &Path, plugin: &Plugin) -> Report {
+        self.recall_or_run(module, plugin).await.unwrap_or_else(|error| {
+            let reason = format!("the trial could not be run: {error}");
+            Report::new(Verdict::Inconclusive, Stage::Start, reason)
+        })
+    }
+
+    async fn recall_or_run(&self, module: &Path, plugin: &Plugin) -> io::Result<Report> {
+        let (runner, path, owned) = (self.clone(), module.to_owned(), plugin.clone());
+        let (slot, known) = spawn_blocking(move || {
+            let Self { program, target, limits, dir, .. } = runner;
+            let slot = dir.map(|dir| Slot::new(&dir, &program, &path, (&target, &owned, limits)));
+            let slot = slot.transpose()?;
+            let known = slot.as_ref().and_then(Slot::read);
+            io::Result::Ok((slot, known))
+        })
+        .await??;
+        if let Some(Finding { report, .. }) = known {
+            return Ok(Report { stored: true, ..report });
+        }
+
+        let turns = self.turns.get_or_init(async || {
+            let fitting = spare_memory().await / self.limits.memory.max(1);
+            Semaphore::new(fitting.clamp(1, MAX_PARALLEL) as usize)
+        });
+        let _turn = turns.await.acquire().await;
+        let order = Order {
+            module: module.to_owned(),
+            target: self.target.clone(),
+            plugin: plugin.clone(),
+            memory: self.limits.memory.min(spare_memory().await),
+            timeout: self.limits.timeout,
+        };
+        let mut finding = self.run(&order).await?;
+        if order.memory < self.limits.memory && finding.limited {
+            // Not stored, so that a larger container tries again.
+            let spare = ByteSize(order.memory);
+            finding.report.reason += &format!("; the container has only {spare} to spare");
+            return Ok(finding.report);
+        }
+        Ok(spawn_blocking(move || {
+            if let Some(Err(error)) = slot.map(|slot| slot.write(&finding)) {
+                tracing::debug!(%error, "the verdict is not stored");
+            }
+            finding.report
+        })
+        .await?)
+    }
+
+    async fn run(&self, order: &Order) -> io::Result<Finding> {
+        let mut stage = Stage::Start;
+        let limited = |stage, reason| Finding {
+            report: Report::new(Verdict::Inconclusive, stage, reason),
+            limited: true,
+        };
+        if order.memory < MIN_MEMORY {
+            return Ok(limited(stage, out_of_memory(order.memory)));
+        }
+        let mut child = Command::new(&self.program)
+            .arg0("larder-trial")
+            .env_clear()
+            .env(MARK, "1")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
+        // A plugin that is running is stopped by the child itself, which gives a backtrace.
+        let deadline = order.timeout.saturating_add(GRACE);
+        let ended = tokio::time::timeout(deadline, converse(&mut child, order, &mut stage)).await;
+        // Its memory must be free before the next trial takes the turn.
+        child.kill().await?;
+        let signal = child.wait().await?.signal();
+        match ended {
+            Ok(Ok(Some(finding))) => Ok(finding),
+            Err(_) => Ok(limited(stage, out_of_time(order.timeout))),
+            // Rust aborts when an allocation fails.
+            _ if signal == Some(Signal::ABORT.as_raw()) => {
+                Ok(limited(stage, out_of_memory(order.memory)))
+            }
+            Ok(Err(error)) => Err(error),
+            Ok(Ok(None)) => {
+                Err(io::Error::other(format!("its process ended early, {}", child.wait().await?)))
+            }
+        }
+    }
+}
+
+async fn converse(
+    child: &mut Child,
+    order: &Order,
+    stage: &mut Stage,
+) -> io::Result<Option<Finding>> {
+    let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
+        return Ok(None);
+    };
+    stdin.write_all((serde_json::to_string(order)? + "\n").as_bytes()).await?;
+    let mut lines = BufReader::new(stdout.take(MAX_OUTPUT)).lines();
+    while let Some(line) = lines.next_line().await? {
+        match serde_json::from_str(&line)? {
+            Message::Reached(reached) => *stage = reached,
+            Message::Done(finding) => return Ok(Some(finding)),
+        }
+    }
+    child.wait().await.map(|_| None)
+}
+
+async fn spare_memory() -> u64 {
+    let spare = spawn_blocking(|| container::spare_memory(Path::new("/"))).await;
+    spare.ok().flatten().unwrap_or(u64::MAX)
+}
+
+const MAX_PARALLEL: u64 = 4;
+const MAX_OUTPUT: u64 = 1 << 20;
+/// What the child needs for the smallest plugin.
+const MIN_MEMORY: u64 = 12 << 20;
+const GRACE: Duration = Duration::from_millis(500);

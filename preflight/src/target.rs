@@ -1,0 +1,67 @@
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+/// The proxy that a module must fit. The default is an unpatched Envoy.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Target {
+    /// Whose rules apply.
+    pub host: Host,
+    /// What a patched proxy offers besides. Any type is accepted for these.
+    pub extra_imports: Vec<ImportName>,
+}
+
+impl Target {
+    pub(crate) fn is_envoy(&self) -> bool {
+        self.host == Host::Envoy
+    }
+
+    pub(crate) fn has_extra(&self, module: &str, name: &str) -> bool {
+        self.extra_imports.iter().any(|ImportName(extra)| {
+            extra.strip_prefix(module).and_then(|rest| rest.strip_prefix('.')) == Some(name)
+        })
+    }
+}
+
+/// A set of rules for plugins.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Host {
+    /// Envoy with V8, with its own functions and its own limits.
+    #[default]
+    Envoy,
+    /// The ABI and WASI alone, on any runtime.
+    ProxyWasm,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Envoy => "Envoy",
+            Self::ProxyWasm => "proxy-wasm",
+        })
+    }
+}
+
+/// An import, written `module.name`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImportName(String);
+
+impl FromStr for ImportName {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match text.trim().split_once('.') {
+            Some((module, name)) if !module.is_empty() && !name.is_empty() => {
+                Ok(Self(format!("{module}.{name}")))
+            }
+            _ => Err(ParseError("an import reads module.name, such as env.proxy_redis_call")),
+        }
+    }
+}
+
+/// Says how a value is written.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(pub(crate) &'static str);

@@ -1,0 +1,81 @@
+//! Why a run ended early, and whose fault that is.
+
+use wasmtime::{FrameInfo, OutOfMemory, ThrownException, Trap, WasmBacktrace};
+
+use super::{out_of_memory, out_of_time};
+use crate::{Stage, child::Order, report::printable};
+
+pub(super) struct Halt {
+    pub(super) stage: Stage,
+    pub(super) callback: &'static str,
+    pub(super) error: wasmtime::Error,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blame {
+    Plugin,
+    /// The trial's time, memory or stack ran out.
+    Limit,
+    /// The trial lacks something.
+    Trial,
+}
+
+/// What the plugin did that the proxy does not forgive. It completes a sentence about a callback.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Breach(pub(super) String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("over the trial's memory")]
+pub(super) struct Overdrawn;
+
+impl Halt {
+    pub(super) fn blame(&self) -> Blame {
+        match self.error.downcast_ref::<Trap>() {
+            Some(Trap::Interrupt | Trap::StackOverflow | Trap::AllocationTooLarge) => Blame::Limit,
+            Some(_) => Blame::Plugin,
+            None if self.error.is::<Breach>() || self.error.is::<ThrownException>() => {
+                Blame::Plugin
+            }
+            None if is_out_of_memory(&self.error) => Blame::Limit,
+            None => Blame::Trial,
+        }
+    }
+
+    pub(super) fn describe(&self, order: &Order) -> String {
+        let (callback, cause) =
+            (self.callback, printable(&self.error.root_cause().to_string(), 400));
+        match (self.error.downcast_ref::<Trap>(), self.blame()) {
+            (Some(Trap::Interrupt), _) => {
+                format!("{callback} did not return: {}", out_of_time(order.timeout))
+            }
+            (Some(Trap::StackOverflow), _) => format!("{callback} overflowed the trial's stack"),
+            (_, Blame::Limit) => format!("{callback} was stopped: {}", out_of_memory(order.memory)),
+            (_, Blame::Trial) => {
+                format!("{callback} needs something that the trial lacks: {cause}")
+            }
+            (Some(_), _) => format!("{callback} trapped ({})", cause.replace("wasm trap: ", "")),
+            _ if self.error.is::<Breach>() => format!("{callback} {cause}"),
+            _ => format!("{callback} threw an exception that nothing caught"),
+        }
+    }
+
+    pub(super) fn backtrace(&self) -> Vec<String> {
+        let frames = self.error.downcast_ref::<WasmBacktrace>().map(WasmBacktrace::frames);
+        let mut names: Vec<_> = frames.unwrap_or_default().iter().map(function_name).collect();
+        names.dedup();
+        names
+    }
+}
+
+pub(super) fn is_out_of_memory(error: &wasmtime::Error) -> bool {
+    let errno = error.downcast_ref::<rustix::io::Errno>();
+    error.is::<Overdrawn>() || error.is::<OutOfMemory>() || errno == Some(&rustix::io::Errno::NOMEM)
+}
+
+fn function_name(frame: &FrameInfo) -> String {
+    let Some(name) = frame.func_name() else {
+        return format!("function {} (no name in the module)", frame.func_index());
+    };
+    printable(&format!("{:#}", rustc_demangle::demangle(&printable(name, 2000))), 200)
+}

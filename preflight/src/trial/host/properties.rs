@@ -1,0 +1,87 @@
+//! Envoy's attributes. All are made up, except the root id and what the plugin has set.
+
+use super::{
+    call::{Call, Outcome, Stop, encode},
+    control::wall_clock,
+    maps::value_of,
+};
+use crate::trial::state::{State, Stream};
+
+pub(crate) const UNKNOWN_ROOT_ID: &str = "an empty root id";
+
+pub(super) fn get(call: &mut Call<'_>) -> Outcome {
+    let bytes = call.bytes(0)?;
+    let path = bytes.strip_suffix(&[0]).unwrap_or(&bytes);
+    let state = call.state();
+    let own = state.current_stream().and_then(|stream| stream.properties.get(path)).cloned();
+    let value = match (own, state.world.plugin.root_id.clone()) {
+        (Some(value), _) => value,
+        (None, Some(root_id)) if path == b"plugin_root_id" => root_id.into(),
+        (None, None) if path == b"plugin_root_id" => {
+            call.doubt(UNKNOWN_ROOT_ID, b"");
+            Vec::new()
+        }
+        (None, _) => {
+            call.doubt("the property", path);
+            let path = String::from_utf8_lossy(path).replace('\0', ".");
+            made_up(call.state(), &path).ok_or(Stop::NOT_FOUND)?
+        }
+    };
+    call.give(2, &value)
+}
+
+pub(super) fn set(call: &mut Call<'_>) -> Outcome {
+    let (path, value) = (call.bytes(0)?, call.bytes(2)?);
+    call.state().current_stream().ok_or(Stop::NOT_FOUND)?.properties.insert(path, value);
+    Ok(())
+}
+
+fn made_up(state: &mut State, path: &str) -> Option<Vec<u8>> {
+    let now = wall_clock(&state.world);
+    match path {
+        "plugin_name" | "xds.node.id" | "xds.node.cluster" => Some("trial".into()),
+        "plugin_vm_id" | "xds.node" | "xds.node.metadata" => Some(Vec::new()),
+        "request.time" => state.current_stream().map(|_| number(now)),
+        _ => state.current_stream().and_then(|stream| of_traffic(stream, path)),
+    }
+}
+
+fn of_traffic(stream: &Stream, path: &str) -> Option<Vec<u8>> {
+    let header = |map, name: &str| Some(value_of(stream.readable(map)?, name.as_bytes())?.to_vec());
+    Some(match path {
+        "request.path" | "request.url_path" => header(0, ":path")?,
+        "request.host" => header(0, ":authority")?,
+        "request.scheme" => header(0, ":scheme")?,
+        "request.method" => header(0, ":method")?,
+        "request.id" => header(0, "x-request-id")?,
+        "request.useragent" => header(0, "user-agent")?,
+        "request.query" => stream.readable(0).map(|_| Vec::new())?,
+        "request.headers" => encode(stream.readable(0)?),
+        "response.headers" => encode(stream.readable(2)?),
+        "request.protocol" => "HTTP/1.1".into(),
+        "request.size" | "request.total_size" | "response.size" | "response.total_size" => {
+            number(14)
+        }
+        "request.duration" => stream.is_logging.then(|| number(1_000_000))?,
+        "response.code" => stream.maps[2].as_ref().map(|_| number(200))?,
+        "response.code_details" => stream.maps[2].as_ref().map(|_| "via_upstream".into())?,
+        "response.flags" | "xds.listener_direction" => number(0),
+        "source.address" => "192.0.2.1:50000".into(),
+        "source.port" => number(50_000),
+        "destination.address" | "upstream.address" => "192.0.2.2:8080".into(),
+        "destination.port" | "upstream.port" => number(8080),
+        "connection.id" | "connection_id" => number(1),
+        "connection.mtls" => vec![0],
+        "xds.cluster_name" | "xds.route_name" | "xds.virtual_host_name" => "trial".into(),
+        "connection.requested_server_name" | "metadata" | "xds.route_metadata" => Vec::new(),
+        _ => match path.split_once(".headers.")? {
+            ("request", name) => header(0, name)?,
+            ("response", name) => header(2, name)?,
+            _ => return None,
+        },
+    })
+}
+
+fn number(value: u64) -> Vec<u8> {
+    value.to_le_bytes().into()
+}

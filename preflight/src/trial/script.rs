@@ -1,0 +1,103 @@
+//! One run of a plugin, in Envoy's order: start, configure, traffic.
+
+use wasmtime::Module;
+
+use super::{
+    halt::{Breach, Halt},
+    host::UNKNOWN_ROOT_ID,
+    journal::Journal,
+    sample::Sample,
+    state::{ROOT, STREAM, World},
+    vm::Vm,
+};
+use crate::{Kind, Stage, child::Order};
+
+pub(super) struct Script<'a> {
+    pub(super) module: &'a Module,
+    pub(super) order: &'a Order,
+    pub(super) progress: &'a dyn Fn(Stage),
+}
+
+pub(super) struct Ending {
+    /// The last stage, and what happened in it.
+    pub(super) result: Result<(Stage, String), Halt>,
+    pub(super) journal: Journal,
+}
+
+impl Script<'_> {
+    pub(super) fn play(&self, kind: Kind, sample: Sample) -> Ending {
+        self.with_plugin(|vm| {
+            if sample.ticks_first {
+                vm.tick()?;
+            }
+            let story = match kind {
+                Kind::Http => vm.request(sample)?,
+                Kind::Network => vm.connection(sample)?,
+                Kind::Service => "a service gets no traffic".to_owned(),
+            };
+            vm.tick().map(|()| story)
+        })
+    }
+
+    /// Few plugins have code for trailers, so a trap there comes from the SDK.
+    pub(super) fn refuses_trailers(&self) -> bool {
+        let ending = self.with_plugin(|vm| {
+            vm.open_stream()?;
+            vm.call("proxy_on_response_trailers", &[STREAM, 0]).map(|_| String::new())
+        });
+        ending.certainly_failed_in("proxy_on_response_trailers")
+    }
+
+    fn with_plugin(&self, traffic: impl FnOnce(&mut Vm) -> Result<String, Halt>) -> Ending {
+        // Envoy first tries a VM that it throws away, but which may leave shared data behind.
+        let mut vm = Vm::new(self.module, self.order, World::new(self.order));
+        let mut result = self.set_up(&mut vm);
+        if result.is_ok() {
+            let mut world = vm.into_world();
+            world.journal.clear_logs();
+            vm = Vm::new(self.module, self.order, world);
+            result = self.set_up(&mut vm);
+        }
+        let result = result.and_then(|()| {
+            self.enter(&mut vm, Stage::Request);
+            Ok((Stage::Request, traffic(&mut vm)?))
+        });
+        Ending { result, journal: vm.into_world().journal }
+    }
+
+    fn set_up(&self, vm: &mut Vm) -> Result<(), Halt> {
+        let plugin = &self.order.plugin;
+        self.enter(vm, Stage::Start);
+        vm.boot(self.module, self.order)?;
+        vm.state().offers_configuration = true;
+        vm.call("proxy_on_context_create", &[ROOT, 0])?;
+        vm.state().offers_configuration = false;
+        // SDKs ask for it to choose the plugin's code, and this one has found some.
+        vm.state().world.journal.retract(UNKNOWN_ROOT_ID);
+        vm.offer("proxy_on_vm_start", &plugin.vm_configuration, "refused to start")?;
+
+        self.enter(vm, Stage::Configure);
+        vm.state().offers_configuration = true;
+        let refusal = match plugin.configuration.len() {
+            0 => "refused the configuration, which is empty",
+            _ => "refused the configuration",
+        };
+        vm.offer("proxy_on_configure", &plugin.configuration, refusal)?;
+        vm.state().offers_configuration = false;
+        Ok(())
+    }
+
+    fn enter(&self, vm: &mut Vm, stage: Stage) {
+        vm.stage = stage;
+        (self.progress)(stage);
+    }
+}
+
+impl Vm {
+    fn offer(&mut self, callback: &'static str, text: &[u8], refusal: &str) -> Result<(), Halt> {
+        match self.call(callback, &[ROOT, text.len() as u32])? {
+            Some(0) => Err(self.halt(callback, Breach(refusal.to_owned()).into())),
+            _ => Ok(()),
+        }
+    }
+}

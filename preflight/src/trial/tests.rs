@@ -1,0 +1,191 @@
+//! The trial without its child process. `tests/larder` puts the same cases to real Envoy.
+
+use larder_testkit::cases::{self, Case, call, complete, on};
+
+use super::*;
+use crate::{Host, Plugin, Target};
+
+fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, module).unwrap();
+    let problems = target.check(file.path()).unwrap().problems;
+    if !problems.is_empty() {
+        return Report::new(Verdict::Fail, Stage::Interface, problems.join("\n"));
+    }
+    let timeout = Duration::from_secs(60);
+    let order = Order { module: file.path().into(), target, plugin, memory: 64 << 20, timeout };
+    let module = compile(module.to_vec(), &order, Instant::now() + timeout);
+    let trial =
+        move || module.map_or_else(|finding| finding, |module| run(&module, &order, &|_| {}));
+    std::thread::Builder::new()
+        .stack_size(THREAD_STACK)
+        .spawn(trial)
+        .unwrap()
+        .join()
+        .unwrap()
+        .report
+}
+
+fn try_out(parts: &str) -> Report {
+    preflight(&complete(parts), Target::default(), Plugin::default())
+}
+
+fn outcome(report: &Report) -> String {
+    match report.verdict {
+        Verdict::Pass => "pass".into(),
+        verdict => format!("{verdict} {}", report.stage),
+    }
+}
+
+#[track_caller]
+fn assert_all(cases: Vec<Case>) {
+    let wrong = cases.iter().filter_map(|case| {
+        let variable = case.setup.variable.map(|(name, value)| (name.into(), value.into()));
+        let plugin = Plugin {
+            configuration: case.setup.configuration.into(),
+            environment: variable.into_iter().collect(),
+            ..Plugin::default()
+        };
+        let report = preflight(&case.module, Target::default(), plugin);
+        (outcome(&report) != case.expected || !report.reason.contains(&case.words))
+            .then(|| format!("{}: {}: {report}", case.name, outcome(&report)))
+    });
+    assert_eq!(wrong.collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn every_row_of_the_table() {
+    assert_all([cases::rows(), cases::timings()].concat());
+}
+
+#[test]
+fn every_rule_of_the_interface() {
+    assert_all(cases::shapes());
+}
+
+#[test]
+fn every_behaviour() {
+    assert_all(cases::behaviours());
+}
+
+#[test]
+fn a_refusal_lists_every_problem_as_plain_text() {
+    let report = try_out(
+        r#"(import "env" "one\1b[2J\n" (func)) (import "env" "two" (func)) (import "env" "proxy_log" (func))
+           (memory 1) (func (export "proxy_on_tick")) (; malloc" ;)
+           (type $f (func)) (type (cont $f)) (global (shared i32) (i32.const 0))"#,
+    );
+    let problems = [
+        "no allocator",
+        "nor imports a memory",
+        "proxy_on_tick has the signature (), but must have (i32)",
+        "env.proxy_log has the signature (), but Envoy has (i32, i32, i32) -> i32",
+        r"env.one\u{1b}[2J\n, env.two,",
+        "stack-switching",
+        "shared-everything-threads",
+    ];
+    assert_eq!(report.reason.lines().count(), problems.len(), "{report}");
+    for (line, words) in report.reason.lines().zip(problems) {
+        assert!(line.contains(words), "{line}");
+    }
+}
+
+#[test]
+fn damaged_modules_never_panic_the_interface_check() {
+    let (mut random, cases) = (fastrand::Rng::with_seed(4), cases::shapes());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for case in cases.iter().filter(|case| case.module.len() < 1000) {
+        for _ in 0..40 {
+            let mut bytes = case.module.clone();
+            let at = random.usize(..bytes.len());
+            if random.bool() {
+                bytes[at] = random.u8(..)
+            } else {
+                bytes.truncate(at)
+            }
+            std::fs::write(&file, &bytes).unwrap();
+            let interface = Target::default().check(file.path()).unwrap();
+            assert!(interface.abi.is_some() || !interface.problems.is_empty());
+        }
+    }
+}
+
+#[test]
+fn an_extra_import_is_accepted_and_casts_doubt() {
+    let target =
+        Target { extra_imports: vec![" env.redis ".parse().unwrap()], ..Target::default() };
+    let with = |body: &str| {
+        let import = r#"(import "env" "redis" (func $redis (result i64)))"#.to_owned();
+        preflight(&complete(&(import + &on("configure", body))), target.clone(), Plugin::default())
+    };
+    assert_eq!(outcome(&with("(drop (call $redis))")), "pass");
+    assert_eq!(outcome(&with("unreachable")), "fail configure");
+    assert_eq!(outcome(&with("(drop (call $redis)) unreachable")), "inconclusive configure");
+}
+
+#[test]
+fn the_abi_alone_has_neither_envoys_functions_nor_its_limits() {
+    let target = Target { host: Host::ProxyWasm, ..Target::default() };
+    let refused = format!("(if {} (then unreachable))", call("proxy_set_property 0 1 0 1"));
+    for (parts, expected) in [
+        (
+            r#"(import "env" "envoy_resolve_dns" (func (param i32 i32 i32) (result i32)))"#,
+            "fail interface",
+        ),
+        (r#"(import "env" "proxy_log" (func))"#, "fail interface"),
+        ("(; proxy_abi_version ;)", "fail interface"),
+        (
+            r#"(import "wasi_snapshot_preview1" "proc_raise" (func (param i32) (result i32)))"#,
+            "pass",
+        ),
+        (r#"(func (export "envoy_on_stats_update") (param v128))"#, "pass"),
+        (&on("_initialize", &(call("proxy_done") + " drop")), "pass"),
+        (&on("configure", &refused), "inconclusive configure"),
+        (&on("configure", "unreachable"), "fail configure"),
+    ] {
+        let report = preflight(&complete(parts), target.clone(), Plugin::default());
+        assert_eq!(outcome(&report), expected, "{parts}: {report}");
+    }
+}
+
+#[test]
+fn a_failure_shows_the_last_lines_and_the_functions() {
+    let report = try_out(&format!(
+        r#"(data (i32.const 0) "\18\00\00\00\04\00\00\00\1c\00\00\00\06\00\00\00bad \1b[0mpanic: no\n")
+           (func $_ZN6plugin5parse17h0123456789abcdefE unreachable) {}"#,
+        on("configure", &format!(
+            "(drop {}) (loop $again (drop {}) (br_if $again (i32.lt_u (local.tee 1 (i32.add (local.get 1) (i32.const 1))) (i32.const 999))))
+             (call $_ZN6plugin5parse17h0123456789abcdefE)",
+            call("fd_write 2 0 2 64"),
+            call("proxy_log 3 16 8"),
+        ))
+    ));
+    assert_eq!(report.backtrace, ["plugin::parse", "configure"]);
+    assert_eq!(report.logs[..3], ["output: panic: no", "…", r"warn: bad \u{1b}[0m"]);
+    assert_eq!(report.logs.len(), 22);
+}
+
+#[test]
+fn an_unknown_root_id_excuses_only_the_choice_of_code() {
+    let with = |in_create: &str, in_configure: &str, root_id: Option<&str>| {
+        let read = format!("(drop {}) {in_create}", call("proxy_get_property 0 14 16 20"));
+        let parts = r#"(data (i32.const 0) "plugin_root_id")"#.to_owned()
+            + &on("context_create", &read)
+            + &on("configure", in_configure);
+        let plugin = Plugin { root_id: root_id.map(Into::into), ..Plugin::default() };
+        outcome(&preflight(&complete(&parts), Target::default(), plugin))
+    };
+    assert_eq!(with("unreachable", "", None), "inconclusive start");
+    assert_eq!(with("unreachable", "", Some("main")), "fail start");
+    assert_eq!(with("", "unreachable", None), "fail configure");
+}
+
+#[test]
+fn a_timer_finds_its_period_gone_by() {
+    let read_clock = |at| format!("(drop {})", call(&format!("clock_time_get 1 0 {at}")));
+    let set =
+        format!("{} (drop {})", read_clock(0), call("proxy_set_tick_period_milliseconds 86400000"));
+    let late = "(if (i64.ge_u (i64.sub (i64.load (i32.const 8)) (i64.load (i32.const 0))) (i64.const 86400000000000)) (then unreachable))";
+    let report = try_out(&(on("configure", &set) + &on("tick", &(read_clock(8) + late))));
+    assert_eq!(outcome(&report), "fail request");
+}

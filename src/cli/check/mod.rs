@@ -1,0 +1,130 @@
+//! `larder check`: will this module run in the proxy?
+
+mod plugin;
+mod report;
+mod subject;
+
+use std::{path::Path, process::ExitCode};
+
+use larder_cache::{Digest, Module};
+use larder_fetcher::{Code, Policy};
+use larder_preflight::{Interface, Plugin, Report, Runner, Stage, Target, Verdict};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::{plugin::PluginArgs, report::Checked, subject::Subject};
+use super::output::{Output, exit_code};
+use crate::{config::Config, wire::Problem};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// A file, or a URL as `warm` takes it
+    #[arg(value_name = "URL|PATH")]
+    module: String,
+
+    #[command(flatten)]
+    plugin: PluginArgs,
+
+    /// Exit with 1 if the verdict is inconclusive, too
+    #[arg(long)]
+    strict: bool,
+
+    /// Run the trial even if its verdict is stored, and store none
+    #[arg(long)]
+    fresh: bool,
+
+    /// Always, IfNotPresent or Never [default: Always for latest and files, else IfNotPresent]
+    #[arg(long)]
+    policy: Option<Policy>,
+
+    /// The digest that the index, the manifest or the module must have
+    #[arg(long, value_name = "HEX")]
+    sha256: Option<Digest>,
+
+    /// Use only the credentials of this Secret
+    #[arg(long, value_name = "NAME")]
+    secret: Option<String>,
+
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Reads what it needs from disk, and returns the work for the runtime.
+pub(super) fn prepare(
+    args: Args,
+    config: &Config,
+) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
+    let plugin = args.plugin.read()?;
+    let subject = Subject::new(&args, config)?;
+    let preflight = config.preflight.as_ref().map(|preflight| {
+        let runner = preflight.runner()?;
+        let runner = if args.fresh { runner } else { runner.storing_in(config.trials_dir()) };
+        anyhow::Ok((preflight.target.clone(), runner))
+    });
+    let preflight = preflight.transpose()?;
+    Ok(async move {
+        // Returning, unlike dying, removes the scratch directory.
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! {
+            done = check(&args, &subject, &plugin, preflight) => done,
+            _ = interrupt.recv() => Ok(ExitCode::from(130)),
+            _ = terminate.recv() => Ok(ExitCode::from(143)),
+        }
+    })
+}
+
+async fn check(
+    args: &Args,
+    subject: &Subject,
+    plugin: &Plugin,
+    preflight: Option<(Target, Runner)>,
+) -> anyhow::Result<ExitCode> {
+    let checked = |module: Option<Module>, interface, report| Checked {
+        name: subject.name.clone(),
+        advice: plugin::advice(plugin, &report),
+        module,
+        interface,
+        report,
+    };
+    let checked = match (subject.fetch().await, preflight) {
+        (Ok(module), Some((target, runner))) => {
+            let (interface, report) = examine(&module.path, target, &runner, plugin).await?;
+            checked(Some(module), Some(interface), report)
+        }
+        (Ok(module), None) => {
+            let reason = "it is valid WebAssembly, and `host: none` asks for no more";
+            checked(Some(module), None, Report::new(Verdict::Pass, Stage::Validate, reason))
+        }
+        (Err(error), _)
+            if matches!(error.code(), Code::InvalidModule | Code::NoModule | Code::TooLarge) =>
+        {
+            checked(None, None, Report::new(Verdict::Fail, Stage::Validate, error.to_string()))
+        }
+        (Err(error), _) => {
+            args.output.problem(&Problem::from(error).about(&subject.name))?;
+            return Ok(ExitCode::FAILURE);
+        }
+    };
+    args.output.result(&checked.json(), &checked)?;
+    Ok(exit_code(match checked.report.verdict {
+        Verdict::Pass => true,
+        Verdict::Inconclusive => !args.strict,
+        Verdict::Fail => false,
+    }))
+}
+
+async fn examine(
+    module: &Path,
+    target: Target,
+    runner: &Runner,
+    plugin: &Plugin,
+) -> anyhow::Result<(Interface, Report)> {
+    let (path, host) = (module.to_owned(), target.host);
+    let interface = tokio::task::spawn_blocking(move || target.check(&path)).await??;
+    let report = if interface.problems.is_empty() {
+        runner.trial(module, plugin).await
+    } else {
+        Report::new(Verdict::Fail, Stage::Interface, format!("it does not fit {host}"))
+    };
+    Ok((interface, report))
+}

@@ -1,0 +1,97 @@
+//! How the plugin is set up for its trial.
+
+use std::{fs::File, io::Read, path::PathBuf};
+
+use larder_preflight::{Kind, Plugin, Report, Stage, Verdict};
+
+use crate::config::Invalid;
+
+#[derive(clap::Args)]
+pub(super) struct PluginArgs {
+    /// The plugin's configuration, passed as it is [default: empty]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    plugin_config: Option<String>,
+
+    /// The same, from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "plugin_config")]
+    plugin_config_file: Option<PathBuf>,
+
+    /// The VM's configuration [default: empty]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    vm_config: Option<String>,
+
+    /// A variable for the plugin's environment; without a value, it comes from yours
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+
+    /// Envoy's root_id, which Istio calls pluginName
+    #[arg(long, visible_alias = "plugin-name", value_name = "NAME")]
+    root_id: Option<String>,
+
+    /// HTTP, NETWORK or SERVICE [default: HTTP, unless the plugin shows that it is NETWORK]
+    #[arg(long = "type", value_name = "TYPE")]
+    kind: Option<Kind>,
+}
+
+impl PluginArgs {
+    pub(super) fn read(&self) -> Result<Plugin, Invalid> {
+        let mut plugin = Plugin::default();
+        (plugin.kind, plugin.root_id) = (self.kind, self.root_id.clone());
+        plugin.vm_configuration = self.vm_config.clone().unwrap_or_default().into();
+        plugin.configuration = self.plugin_config.clone().unwrap_or_default().into();
+        if let Some(path) = &self.plugin_config_file {
+            let invalid = |problem: &dyn std::fmt::Display| {
+                Invalid(format!("--plugin-config-file {}: {problem}", path.display()))
+            };
+            let size = File::open(path)
+                .and_then(|file| file.take(MAX_CONFIG + 1).read_to_end(&mut plugin.configuration));
+            if size.map_err(|error| invalid(&error))? as u64 > MAX_CONFIG {
+                return Err(invalid(&"it is larger than the limit of 4 MiB"));
+            }
+        }
+        for variable in &self.env {
+            let (name, value) = match variable.split_once('=') {
+                Some(("", _)) => return Err(Invalid("--env needs a name before its `=`".into())),
+                Some((name, value)) => (name, value.to_owned()),
+                None => {
+                    let unset =
+                        |_| Invalid(format!("--env {variable:?}: you have no such variable"));
+                    (variable.as_str(), std::env::var(variable).map_err(unset)?)
+                }
+            };
+            plugin.environment.insert(name.to_owned(), value);
+        }
+        Ok(plugin)
+    }
+}
+
+/// A plugin may fail only because its author left out what the proxy would give it.
+pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
+    if report.verdict == Verdict::Pass || report.stage < Stage::Start {
+        return None;
+    }
+    let before_traffic = report.stage < Stage::Request;
+    if plugin.configuration.starts_with("\u{feff}".as_bytes()) && report.stage == Stage::Configure {
+        return Some(
+            "the configuration starts with a byte-order mark, which the plugin got too".into(),
+        );
+    }
+    if plugin.kind.is_none()
+        && !before_traffic
+        && report.reason.starts_with("proxy_on_context_create")
+    {
+        return Some("it made no filter; if it is not meant to, pass --type SERVICE".into());
+    }
+    let unused = [
+        (plugin.configuration.is_empty(), "--plugin-config"),
+        (before_traffic && plugin.vm_configuration.is_empty(), "--vm-config"),
+        (before_traffic && plugin.environment.is_empty(), "--env"),
+        (before_traffic && plugin.root_id.is_none(), "--root-id"),
+    ];
+    let flags: Vec<_> = unused.into_iter().filter_map(|(is, flag)| is.then_some(flag)).collect();
+    let is_at_a_limit = report.reason.contains("trialLimits");
+    (!flags.is_empty() && !is_at_a_limit)
+        .then(|| format!("if the proxy gives it settings, pass them with {}", flags.join(", ")))
+}
+
+const MAX_CONFIG: u64 = 4 << 20;

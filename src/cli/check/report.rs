@@ -1,0 +1,91 @@
+//! What `larder check` prints.
+
+use std::fmt;
+
+use larder_cache::Module;
+use larder_preflight::{Interface, Report, Stage, Verdict};
+use serde::Serialize;
+
+use crate::cli::output::size;
+
+pub(super) struct Checked {
+    pub(super) name: String,
+    pub(super) module: Option<Module>,
+    pub(super) interface: Option<Interface>,
+    pub(super) report: Report,
+    pub(super) advice: Option<String>,
+}
+
+impl Checked {
+    pub(super) fn json(&self) -> impl Serialize {
+        #[derive(Serialize)]
+        struct Line<'a> {
+            verdict: Verdict,
+            stage: Stage,
+            detail: String,
+            url: &'a str,
+            sha256: Option<String>,
+            size: Option<u64>,
+            abi: Option<String>,
+            problems: &'a [String],
+            logs: &'a [String],
+            backtrace: &'a [String],
+            stored: bool,
+        }
+        Line {
+            verdict: self.report.verdict,
+            stage: self.report.stage,
+            detail: self.detail(),
+            url: &self.name,
+            sha256: self.module.as_ref().map(|module| module.digest.hex()),
+            size: self.module.as_ref().map(|module| module.size),
+            abi: self.abi(),
+            problems: self.problems(),
+            logs: &self.report.logs,
+            backtrace: &self.report.backtrace,
+            stored: self.report.stored,
+        }
+    }
+
+    fn detail(&self) -> String {
+        let problems = self.problems().iter().map(|problem| format!("\n- {problem}"));
+        let advice = self.advice.iter().map(|advice| format!("\nhint: {advice}"));
+        [self.report.to_string()].into_iter().chain(problems).chain(advice).collect()
+    }
+
+    fn problems(&self) -> &[String] {
+        self.interface.as_ref().map_or(&[], |interface| &interface.problems)
+    }
+
+    fn abi(&self) -> Option<String> {
+        Some(self.interface.as_ref()?.abi?.to_string())
+    }
+}
+
+impl fmt::Display for Checked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "module     {}", self.name)?;
+        if let Some(module) = &self.module {
+            writeln!(f, "size       {} ({} bytes)", size(module.size), module.size)?;
+            writeln!(f, "digest     {}", module.digest)?;
+        }
+        if self.interface.is_some() {
+            writeln!(f, "ABI        {}", self.abi().as_deref().unwrap_or("none"))?;
+        }
+        let Report { verdict, stage: last, stored, .. } = self.report;
+        for stage in
+            [Stage::Validate, Stage::Interface, Stage::Start, Stage::Configure, Stage::Request]
+        {
+            let result = match stage.cmp(&last) {
+                std::cmp::Ordering::Less => Verdict::Pass.to_string(),
+                std::cmp::Ordering::Equal => {
+                    format!("{verdict}: {}", self.detail().replace('\n', "\n             "))
+                }
+                std::cmp::Ordering::Greater => "not tried".to_owned(),
+            };
+            writeln!(f, "{stage:10} {result}")?;
+        }
+        let origin = if stored { " (stored; --fresh runs the trial again)" } else { "" };
+        write!(f, "verdict    {verdict}{origin}")
+    }
+}

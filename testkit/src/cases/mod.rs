@@ -1,0 +1,77 @@
+//! Modules for every rule of preflight, each with what should become of it.
+
+mod behaviour;
+mod shapes;
+mod table;
+
+pub use self::{
+    behaviour::behaviours,
+    shapes::shapes,
+    table::{call, callbacks, rows, timings},
+};
+use crate::wasm::wat;
+
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    pub module: Vec<u8>,
+    /// `pass`, or a verdict and a stage, such as `fail start`.
+    pub expected: &'static str,
+    /// Part of the explanation.
+    pub words: String,
+    pub setup: Setup,
+}
+
+#[derive(Clone, Default)]
+pub struct Setup {
+    pub configuration: &'static str,
+    pub variable: Option<(&'static str, &'static str)>,
+    pub is_network: bool,
+    /// The client gets no answer.
+    pub pauses: bool,
+}
+
+impl Case {
+    /// `parts` go through [`complete`].
+    pub fn new(name: &str, parts: &str, expected: &'static str, words: &str) -> Self {
+        Self::of(name, complete(parts), expected, words)
+    }
+
+    pub fn of(name: &str, module: Vec<u8>, expected: &'static str, words: &str) -> Self {
+        Self { name: name.into(), module, expected, words: words.into(), setup: Setup::default() }
+    }
+
+    pub fn with(self, setup: Setup) -> Self {
+        Self { setup, ..self }
+    }
+}
+
+/// Makes a plugin of WAT fields. It adds the imports that they call as `$name`, and a memory, a
+/// marker and an allocator unless they mention one.
+pub fn complete(parts: &str) -> Vec<u8> {
+    let unless =
+        |mention: &str, field: &'static str| if parts.contains(mention) { "" } else { field };
+    wat(&format!(
+        "(module {} {parts} {} {} {})",
+        table::imports_called_in(parts),
+        unless("(memory ", r#"(memory (export "memory") 1)"#),
+        unless("proxy_abi_version", r#"(func (export "proxy_abi_version_0_2_1"))"#),
+        unless("alloc\"", r#"(func (export "malloc") (param i32) (result i32) i32.const 4096)"#),
+    ))
+}
+
+/// A callback of ABI 0.2.1 that runs `body` and then lets things go on.
+pub fn on(callback: &str, body: &str) -> String {
+    let name =
+        if callback.starts_with('_') { callback.into() } else { format!("proxy_on_{callback}") };
+    let row = callbacks().filter(|row| row.name == name).last().unwrap();
+    let result = match callback {
+        _ if row.results.is_empty() => "",
+        "vm_start" | "configure" | "done" => "(i32.const 1)",
+        _ => "(i32.const 0)",
+    };
+    format!(r#"(func ${callback} (export "{name}") {} {body} {result})"#, row.signature())
+}
+
+const PASS: &str = "pass";
+const UNFIT: &str = "fail interface";

@@ -1,0 +1,257 @@
+//! `larder check`, and the interface check on what is handed out.
+
+use std::os::unix::fs::PermissionsExt;
+
+use larder_testkit::{
+    cases::{call, complete, on},
+    eventually, files,
+    process::Process,
+    sha256, wasm,
+};
+
+use crate::*;
+
+fn home_with(parts: &str) -> Home {
+    let home = Home::new("");
+    home.write("plugin.wasm", complete(parts));
+    home
+}
+
+#[track_caller]
+fn verdict(home: &Home, flags: &str) -> Value {
+    let ran = home.run(&format!("check --json {flags}"));
+    let answer = ran.objects().remove(0);
+    ran.exits((answer["verdict"] == "fail").into());
+    answer
+}
+
+const ENDLESS: &str = "(loop $again (br $again))";
+
+#[test]
+fn prints_the_module_and_a_line_for_each_stage() {
+    let module = complete(&format!(
+        r#"(data (i32.const 0) "no limit") {}"#,
+        on(
+            "configure",
+            &format!(
+                "(drop {}) (drop (i32.div_u (i32.const 1) (local.get 1)))",
+                call("proxy_log 4 0 8")
+            )
+        )
+    ));
+    let home = Home::new("");
+    home.write("plugin.wasm", &module);
+    let head = format!(
+        "module     plugin.wasm\nsize       {0} B ({0} bytes)\ndigest     sha256:{1}\nABI        0.2.1\n\
+         validate   pass\ninterface  pass\nstart      pass\n",
+        module.len(),
+        sha256(&module)
+    );
+    let passed = "\
+configure  pass
+request    pass: a request and its response went through
+verdict    pass
+";
+    assert_eq!(
+        home.run("check plugin.wasm --plugin-config {}").exits(0).stdout,
+        head.clone() + passed
+    );
+    let failed = "\
+configure  fail: proxy_on_configure trapped (integer divide by zero)
+             last log lines:
+               error: no limit
+             backtrace:
+               configure
+             hint: if the proxy gives it settings, pass them with --plugin-config, --vm-config, --env, --root-id
+request    not tried
+verdict    fail
+";
+    assert_eq!(home.run("check plugin.wasm").exits(1).stdout, head + failed);
+}
+
+#[test]
+fn what_is_no_plugin_fails_early_and_what_is_missing_has_no_verdict() {
+    let home = Home::new("");
+    home.write("cut.wasm", &wasm::plugin("a")[..50]);
+    home.write("empty", wasm::wat("(module)"));
+    assert_eq!(verdict(&home, "cut.wasm")["stage"], "validate");
+    let answer = verdict(&home, "empty --offline --allow-sources registry.example/*");
+    assert_eq!(
+        (text(&answer, "stage"), answer["problems"].as_array().unwrap().len()),
+        ("interface", 2)
+    );
+    let answer = verdict(&home, "empty --host None");
+    assert_eq!((text(&answer, "verdict"), text(&answer, "stage")), ("pass", "validate"));
+
+    assert_eq!(home.run("check --json absent.wasm").exits(1).column("code"), ["not_found"]);
+    home.run("check empty --extra-imports redis").exits(2).complains(&["module.name"]);
+    home.run("check empty --env UNSET").exits(2).complains(&["UNSET"]);
+}
+
+#[test]
+fn settings_reach_the_plugin() {
+    let refuses_nothing = |callback| on(callback, "(return (local.get 1))");
+    let has_a_variable = format!(
+        "(drop {}) (if (i32.eqz (i32.load (i32.const 0))) (then unreachable))",
+        call("environ_sizes_get 0 4")
+    );
+    let home = home_with(
+        &[
+            refuses_nothing("vm_start"),
+            refuses_nothing("configure"),
+            on("_start", &has_a_variable),
+            on("log", "unreachable"),
+        ]
+        .concat(),
+    );
+    home.write("config.json", "{}");
+    let mut flags = "plugin.wasm".to_owned();
+    for (words, flag) in [
+        ("_start trapped", " --env HOME"),
+        ("refused to start", " --vm-config -x"),
+        ("refused the configuration", " --plugin-config-file config.json"),
+        ("proxy_on_log trapped", " --type service"),
+        ("no traffic", ""),
+    ] {
+        let answer = verdict(&home, &flags);
+        assert!(text(&answer, "detail").contains(words), "{answer}");
+        flags += flag;
+    }
+}
+
+#[test]
+fn a_runaway_plugin_is_stopped_and_inconclusive() {
+    let forever = |text: &str| format!("(loop $again (drop {text}) (br $again))");
+    let hoard = format!(
+        "(drop {}) {}",
+        call("proxy_register_shared_queue 0 1 8"),
+        forever(&call("proxy_enqueue_shared_queue 1 0 65536"))
+    );
+    for (body, limits, words) in [
+        (ENDLESS, "{timeout: 1s}", "trialLimits.timeout"),
+        (&forever(&call("proxy_log 2 0 65536")), "{timeout: 1s}", "trialLimits.timeout"),
+        (
+            &forever("(memory.grow (i32.const 16))"),
+            "{memory: 48Mi}",
+            "48.0 MiB (trialLimits.memory)",
+        ),
+        (
+            &forever("(table.grow (ref.null func) (i32.const 99999))"),
+            "{memory: 48Mi}",
+            "trialLimits.memory",
+        ),
+        (&hoard, "{memory: 48Mi}", "trialLimits.memory"),
+        ("", "{memory: 1Mi}", "trialLimits.memory"),
+    ] {
+        let home = home_with(&format!("(table 1 funcref) {}", on("request_headers", body)));
+        home.write("larder.yaml", format!("trialLimits: {limits}"));
+        let answer = verdict(&home, "plugin.wasm -c larder.yaml");
+        assert!(
+            answer["verdict"] == "inconclusive" && text(&answer, "detail").contains(words),
+            "{answer}"
+        );
+        assert!(answer.to_string().len() < 200_000);
+        home.run("check plugin.wasm -c larder.yaml --strict").exits(1);
+    }
+}
+
+#[test]
+fn data_in_many_segments_as_go_emits_it_costs_little_memory() {
+    let segments = (0..30_000).map(|index| format!(r#"(data (i32.const {}) "x")"#, 2 * index));
+    let home = home_with(&segments.collect::<String>());
+    assert_eq!(verdict(&home, "plugin.wasm --trial-memory 48Mi")["verdict"], "pass");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_child_can_open_nothing_and_ends_with_its_parent() {
+    let home = home_with(&on("configure", ENDLESS));
+    let parent = Process::spawn(
+        home.larder("check plugin.wasm --trial-timeout 1h").env("TMPDIR", home.path("")),
+    );
+    let read =
+        |id: &str, file: &str| fs::read_to_string(format!("/proc/{id}/{file}")).unwrap_or_default();
+    let child = eventually("a child that may open no file", || {
+        let ids = fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        ids.filter(|id| read(id, "status").contains(&format!("PPid:\t{}\n", parent.id()))).find(
+            |id| {
+                read(id, "limits").lines().any(|line| {
+                    line.split_whitespace().eq(["Max", "open", "files", "0", "0", "files"])
+                })
+            },
+        )
+    });
+    assert!(!read(&child, "environ").contains("HOME"));
+    drop(parent);
+    eventually("the child ends", || read(&child, "cmdline").is_empty().then_some(()));
+}
+
+#[test]
+fn verdicts_are_stored_by_module_and_settings_for_their_owner_alone() {
+    let home = home_with(&on("configure", "(return (local.get 1))"));
+    let stored = |flags: &str| verdict(&home, &format!("plugin.wasm {flags}"))["stored"] == true;
+    let variations = [
+        "",
+        "--plugin-config hunter2",
+        "--env A=hunter2",
+        "--root-id a",
+        "--host proxy-wasm",
+        "--trial-memory 99Mi",
+    ];
+    assert_eq!(variations.map(stored), [false; 6]);
+    assert_eq!(variations.map(stored), [true; 6]);
+    assert!(!stored("--fresh"));
+    assert_eq!(verdict(&home, "plugin.wasm")["stage"], "configure");
+
+    for file in files(&home.cache()) {
+        assert!(!fs::read_to_string(&file).unwrap().contains("hunter2"));
+        assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o077, 0);
+        fs::write(file, "{").unwrap();
+    }
+    assert_eq!([stored(""), stored("")], [false, true]);
+    home.write("plugin.wasm", wasm::plugin("another"));
+    assert!(!stored(""));
+}
+
+#[test]
+fn checking_a_url_never_changes_what_is_handed_out() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (good, bad) = (wasm::plugin("good"), complete(&on("configure", "unreachable")));
+    let url = registry.push("auth:latest", &good);
+    home.run(&format!("warm {url}")).exits(0);
+    registry.push("auth:latest", &bad);
+
+    let answer = verdict(&home, &url);
+    assert_eq!(
+        (text(&answer, "verdict"), text(&answer, "sha256")),
+        ("fail", sha256(&bad).as_str())
+    );
+    assert_eq!(verdict(&home, &format!("{url} --offline"))["sha256"], sha256(&good));
+    assert_eq!(home.run("list --json").column("sha256"), [sha256(&good)]);
+}
+
+#[test]
+fn a_module_that_does_not_fit_is_refused_on_every_route_even_if_cached() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let module = complete(r#"(import "env" "proxy_redis_call" (func))"#);
+    let url = registry.push("auth:v1", &module);
+    let words = ["incompatible_module", "env.proxy_redis_call", "extraImports"];
+    home.run(&format!("warm {url}")).exits(1).complains(&words);
+    home.write("patched.yaml", "extraImports: [env.proxy_redis_call]");
+    home.run(&format!("warm {url} -c patched.yaml")).exits(0);
+
+    home.run(&format!("warm {url} --dry-run")).exits(1).complains(&words);
+    let sidecar = home.serve("");
+    for target in [
+        format!("lookup?url={url}"),
+        format!("module?url={url}&policy=Always"),
+        format!("modules/sha256:{}", sha256(&module)),
+    ] {
+        let response = sidecar.get(&format!("/v1/{target}"));
+        assert_eq!((response.status, text(&response.json(), "code")), (422, "incompatible_module"));
+    }
+    assert_eq!(home.serve("--host none").lookup(&url, &[])["outcome"], "hit");
+}

@@ -1,0 +1,195 @@
+//! The same modules through `larder check` and through real Envoy.
+
+use larder_testkit::{
+    cases::{self, Case, Setup, call, callbacks, complete, on},
+    eventually,
+    real::ProvingGround,
+};
+
+use super::*;
+
+fn check(module: &[u8], setup: &Setup) -> Value {
+    let home = Home::new("");
+    home.write("plugin.wasm", module);
+    let mut command = home.larder("check --json --fresh plugin.wasm --plugin-config");
+    command.arg(setup.configuration);
+    command.args(setup.variable.map(|(name, value)| format!("--env={name}={value}")));
+    Ran::from(command.output().unwrap()).objects().remove(0)
+}
+
+#[track_caller]
+fn assert_agreement(cases: Vec<Case>) {
+    for Case { name, module, expected, words, setup } in cases {
+        let answer = check(&module, &setup);
+        let (verdict, stage) = (text(&answer, "verdict"), text(&answer, "stage"));
+        assert!(format!("{verdict} {stage}").starts_with(expected), "{name}: {answer}");
+        assert!(text(&answer, "detail").contains(&words), "{name}: {answer}");
+        if verdict == "inconclusive" {
+            continue;
+        }
+        let mut envoy = ProvingGround::run(&module, &setup);
+        if verdict == "fail" {
+            // A timer or a queue may take a moment more.
+            eventually(&format!("Envoy fails on {name}"), || envoy.has_failed().then_some(()));
+        } else {
+            assert!(!envoy.has_failed(), "{name}: {}", envoy.log());
+        }
+        // A module that is refused early must not get as far as traffic.
+        let served = envoy.log().contains("starting workers");
+        assert!(served || stage != "request", "{name}: {}", envoy.log());
+        assert!(!served || stage != "interface", "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn every_import_and_callback() {
+    assert_agreement(cases::rows());
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn what_entry_points_and_allocators_may_call() {
+    assert_agreement(cases::timings());
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn every_rule_and_behaviour() {
+    assert_agreement([cases::shapes(), cases::behaviours()].concat());
+}
+
+#[test]
+#[ignore = "needs Envoy and the test plugin: run scripts/test"]
+fn plugins_from_the_rust_sdk() {
+    let module =
+        fs::read(std::env::var_os("TEST_PLUGIN").expect("the path of the built plugin")).unwrap();
+    let cases = [
+        ("", "pass", "went through"),
+        ("deny", "pass", "401"),
+        ("ask", "pass", "paused"),
+        ("count", "pass", "went through"),
+        ("rewrite", "pass", "went through"),
+        ("network", "pass", "a connection"),
+        ("refuse", "fail configure", "error: the key `limit` is missing"),
+        ("panic at configure", "fail configure", "critical: out of order"),
+        ("panic in a request", "fail request", "test_plugin::out_of_order"),
+        ("panic in a connection", "fail request", "proxy_on_downstream_data trapped"),
+        ("read too late", "fail request", "unexpected status: 2"),
+        ("service", "fail request", "--type SERVICE"),
+        ("trust a header", "inconclusive request", "the request header x-user"),
+    ];
+    assert_agreement(Vec::from(cases.map(|(mode, expected, words)| {
+        let is_network = mode == "network" || mode.ends_with("connection");
+        let setup =
+            Setup { configuration: mode, is_network, pauses: mode == "ask", variable: None };
+        Case::of(mode, module.clone(), expected, words).with(setup)
+    })));
+}
+
+/// In every callback it logs its name, its context, and the status of each of `calls`. In one,
+/// it also does a `deed`. Its last trap makes `check` show the log.
+fn witness(calls: &[String], (actor, deed): (&str, &str), is_network: bool) -> Vec<u8> {
+    let mut parts = r#"(data (i32.const 0) "x-a") (global $end (mut i32) (i32.const 0))
+        (func $note (param i32)
+          (i32.store8 (global.get $end) (i32.add (local.get 0) (i32.const 48)))
+          (global.set $end (i32.add (global.get $end) (i32.const 1))))"#
+        .to_owned();
+    let mut names: Vec<_> =
+        callbacks().filter_map(|row| row.name.strip_prefix("proxy_on_")).collect();
+    names.dedup();
+    // `check` goes by the callbacks that there are.
+    let other_kind = if is_network { ["request", "response"] } else { ["connection", "stream"] };
+    names.retain(|name| {
+        *name != "memory_allocate" && !other_kind.iter().any(|word| name.contains(word))
+    });
+    for (index, name) in names.into_iter().enumerate() {
+        let start = 8192 + 512 * index;
+        let notes: String =
+            calls.iter().map(|text| format!("(call $note {})", call(text))).collect();
+        let last_words = match name {
+            "delete" => "unreachable",
+            _ if name == actor => deed,
+            _ => "",
+        };
+        let body = format!(
+            "(global.set $end (i32.const {})) (call $note (local.get 0)) {notes}
+             (drop (call $proxy_log (i32.const 2) (i32.const {start}) (i32.sub (global.get $end) (i32.const {start}))))
+             {last_words}",
+            start + name.len() + 1
+        );
+        parts += &format!(r#"(data (i32.const {start}) "{name} ") {}"#, on(name, &body));
+    }
+    complete(&parts)
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn callbacks_come_in_envoys_order_and_get_envoys_answers() {
+    let numbered = |function: &str, rest: &str| -> Vec<_> {
+        (0..10).map(|number| format!("{function} {number} {rest}")).collect()
+    };
+    let others = [
+        "proxy_set_property 0 3 0 1",
+        "proxy_get_property 0 3 8 12",
+        "proxy_get_shared_data 1 2 8 12 16",
+        "proxy_done",
+        "proxy_get_status 8 12 16",
+        "proxy_grpc_cancel 1",
+        "proxy_dequeue_shared_queue 9 8 12",
+        "proxy_define_metric 3 0 3 8",
+        "proxy_record_metric 99 1",
+        "proxy_set_effective_context 9",
+        "proxy_continue_stream 3",
+        "proxy_log 6 0 1",
+        "fd_write 3 0 0 8",
+        "fd_fdstat_get 0 8",
+        "fd_prestat_get 3 8",
+        "path_open 3 0 0 3 0 0 0 0 8",
+        "clock_time_get 2 0 8",
+        "random_get 0 65537",
+    ];
+    let calls = [
+        numbered("proxy_get_header_map_value", "0 3 8 12"),
+        numbered("proxy_get_header_map_pairs", "8 12"),
+        numbered("proxy_get_header_map_size", "8"),
+        numbered("proxy_remove_header_map_value", "0 3"),
+        numbered("proxy_get_buffer_bytes", "0 99 8 12"),
+        numbered("proxy_get_buffer_status", "8 12"),
+        numbered("proxy_set_buffer_bytes", "0 0 0 0"),
+        numbered("proxy_set_buffer_bytes", "1 0 0 0"),
+        others.map(Into::into).into(),
+    ]
+    .concat();
+    let reply = call("proxy_send_local_response 403 0 0 0 3 0 0 -1") + " drop";
+    let buffer = "(return (i32.eqz (local.get 2)))";
+    for (deed, is_network) in [
+        (("", ""), false),
+        (("request_headers", reply.as_str()), false),
+        (("response_headers", &reply), false),
+        (("request_body", buffer), false),
+        (("", ""), true),
+    ] {
+        let (module, setup) =
+            (witness(&calls, deed, is_network), Setup { is_network, ..Setup::default() });
+        let answer = check(&module, &setup);
+        let ours = answer["logs"].as_array().unwrap().iter();
+        let ours: Vec<_> = ours
+            .map(|line| line.as_str().unwrap()["info: ".len()..].replace(r"\\", r"\"))
+            .collect();
+
+        let mut envoy = ProvingGround::run(&module, &setup);
+        eventually("the last trap", || envoy.has_failed().then_some(()));
+        let log = envoy.log();
+        let theirs: Vec<_> =
+            log.lines().filter_map(|line| Some(line.split_once("wasm log: ")?.1)).collect();
+        // Envoy has set up two more VMs before.
+        let (mut ours, mut theirs) = (ours, theirs[6..].to_vec());
+        if is_network {
+            // Whether data and its end come in one call is a matter of timing.
+            ours.dedup_by_key(|line| line.split(' ').next().map(str::to_owned));
+            theirs.dedup_by_key(|line| line.split(' ').next());
+        }
+        assert!(ours == theirs, "{deed:?}\n{ours:#?}\n{theirs:#?}");
+    }
+}
