@@ -18,3 +18,12 @@ registries:
     mirrors: [mirror.kube-system:5000]
   mirror.kube-system:5000:
     plainHttp: true
+
+envoy:
+  xdsListen: unix:/run/larder/xds.sock
+
+plugins:
+  - name: auth
+    url: oci://registry.example/team/auth:v2
+    pluginConfig: {issuer: https://login.example}
+    fallback: {url: "oci://registry.example/team/auth:v1"}

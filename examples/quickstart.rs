@@ -1,60 +1,98 @@
-//! Starts a registry and the sidecar, pulls a plugin, stops the registry, and
-//! shows that the plugin is still served, also after the sidecar restarts.
+//! Takes a declared plugin through an upgrade, a broken release, a rollback, a
+//! registry outage and a restart. With `envoy` on the PATH, real Envoy runs it.
 
 use std::{
-    env,
+    env, fs,
     process::{Command, ExitCode},
 };
 
 use larder_testkit::{
-    process::Sidecar,
+    cases::{complete, on},
+    eventually,
+    process::{Sidecar, run},
+    real::Envoy,
     registry::{Auth, Registry},
-    wasm,
+    sha256,
+    wasm::plugin,
 };
 
 fn main() -> anyhow::Result<ExitCode> {
-    // Started again with `serve`, this program is the real sidecar.
-    if env::args().nth(1).as_deref() == Some("serve") {
+    // Started again by itself, this program is the real `larder`.
+    if let Some(status) = larder_preflight::serve_if_child() {
+        return Ok(status);
+    }
+    if env::var_os("LARDER_CONFIG").is_some_and(|path| path == "quickstart.yaml") {
         return Ok(wasm_larder::run(env::args_os()));
     }
-    let cache = tempfile::tempdir()?;
-    let plugin = wasm::plugin("v1");
+    let (dir, program) = (tempfile::tempdir()?, env::current_exe()?);
+    let larder = |arguments: &str| {
+        let mut command = Command::new(&program);
+        command
+            .args(arguments.split(' '))
+            .current_dir(&dir)
+            .env("LARDER_CONFIG", "quickstart.yaml");
+        command
+    };
 
     let registry = Registry::start(Auth::None);
-    let url = registry.push("demo/hello:v1", &plugin);
-    println!("1. A registry runs on {}, with a plugin at {url}", registry.host());
+    let url = registry.push("demo/hello:latest", &plugin("v1"));
+    let config = format!(
+        "cacheDir: cache
+listen: unix:api.sock
+envoy: {{xdsListen: 'unix:xds.sock'}}
+registries: {{'{}': {{plainHttp: true}}}}
+plugins:
+  - name: hello
+    url: {url}
+    refreshInterval: 1s
+",
+        registry.host()
+    );
+    fs::write(dir.path().join("quickstart.yaml"), &config)?;
+    println!("A registry holds v1 of a plugin, and the sidecar starts with:\n\n{config}");
+    let serve = || {
+        Sidecar::start(&mut larder(&format!(
+            "serve --listen unix:{}/api.sock",
+            dir.path().display()
+        )))
+    };
+    let sidecar = serve();
+    let envoy = match Command::new("envoy").arg("--version").output() {
+        Ok(_) => {
+            Some(Envoy::start(&Envoy::around(&run(&mut larder("envoy-config --json")).parse()?)))
+        }
+        Err(_) => None,
+    };
 
-    let mut serve = Command::new(env::current_exe()?);
-    serve.args(["serve", "--plain-http", &registry.host(), "--cache-dir"]).arg(cache.path());
-    let sidecar = Sidecar::start(&mut serve);
-    println!("2. The sidecar runs on {}", sidecar.address);
+    let show = |sidecar: &Sidecar, state: &str, label: &str| {
+        eventually(state, || {
+            let status = sidecar.get("/v1/plugins/hello").json();
+            (status["state"] == state && status["sha256"] == sha256(plugin(label))).then_some(())
+        });
+        print!("$ larder status\n{}", run(&mut larder("status")));
+        if let Some(envoy) = &envoy {
+            eventually(label, || (envoy.get("/").header("x-plugin") == Some(label)).then_some(()));
+            println!("Envoy answers with `x-plugin: {label}`");
+        }
+    };
+    show(&sidecar, "ready", "v1");
 
-    println!("3. The first lookup pulls the plugin, validates it and caches it");
-    let answer = look_up(&sidecar, &url, "IfNotPresent", "pulled");
-    println!("{answer:#}");
+    println!("\n1. v2 is pushed to the same tag, and replaces v1");
+    registry.push("demo/hello:latest", &plugin("v2"));
+    show(&sidecar, "ready", "v2");
 
+    println!("\n2. A release that crashes on every request is pushed, and v2 stays");
+    registry.push("demo/hello:latest", &complete(&on("request_headers", "unreachable")));
+    show(&sidecar, "degraded", "v2");
+
+    println!("\n3. `larder rollback hello` goes back to v1");
+    run(&mut larder("rollback hello"));
+    show(&sidecar, "degraded", "v1");
+
+    println!("\n4. The registry goes down, and the sidecar restarts");
     drop(registry);
-    println!("4. The registry is now stopped");
-    look_up(&sidecar, &url, "IfNotPresent", "hit");
-
     sidecar.stop();
-    let sidecar = Sidecar::start(&mut serve);
-    println!("5. The sidecar is restarted, and the registry is still down");
-    look_up(&sidecar, &url, "IfNotPresent", "hit");
-    look_up(&sidecar, &url, "Always", "stale");
-
-    let href = answer["href"].as_str().unwrap_or_default();
-    let served = sidecar.get(href).body;
-    assert_eq!(served, plugin);
-    println!("   GET {href}\n     -> {} bytes, the same that were pushed", served.len());
-    println!("The plugin is still being served. To run one in Envoy, see examples/README.md.");
-    sidecar.stop();
+    show(&serve(), "degraded", "v1");
+    println!("\nTo do this with a plugin of your own, see examples/README.md.");
     Ok(ExitCode::SUCCESS)
-}
-
-fn look_up(sidecar: &Sidecar, url: &str, policy: &str, expected: &str) -> serde_json::Value {
-    let answer = sidecar.lookup(url, &[("policy", policy)]);
-    println!("   GET /v1/lookup?url={url}&policy={policy}\n     -> {}", answer["outcome"]);
-    assert_eq!(answer["outcome"], expected, "{answer}");
-    answer
 }

@@ -14,6 +14,7 @@ have() {
     oras) provide "$1" "micromamba, or a release of oras" from_conda oras=1.2.3 ;;
     crane) provide "$1" "micromamba, or a release of go-containerregistry" from_conda crane=0.21.6 ;;
     buildah) provide "$1" "your system's buildah package" from_debian ;;
+    chromium) provide "$1" "your system's chromium package" from_debian usr/lib/chromium ;;
     kube-apiserver) provide "$1" "micromamba, or Kubernetes' server binaries" from_conda kubernetes-server=1.34.3 ;;
     etcd) provide "$1" "micromamba, or your system's etcd package" from_conda etcd=3.4.16 ;;
     shellcheck) provide "$1" "micromamba, or your system's shellcheck package" from_conda shellcheck=0.11.0 ;;
@@ -54,6 +55,7 @@ from_conda() {
   conda_create "$tools/$1" "$2" && ln -sf "$tools/$1/bin/$1" "$tools/bin/"
 }
 
+# from_debian PACKAGE [FOLDER OF ITS PROGRAM]
 # Unpacks a package and the dependencies that the system lacks. The system's
 # release fixes the version: Distribution 2.8 and buildah 1.28 on Debian 12.
 from_debian() {
@@ -66,9 +68,9 @@ from_debian() {
   for package in "$root"/apt/archives/*.deb; do
     dpkg-deb --extract "$package" "$root" || return
   done
-  libraries=$(printf '%s:' "$root"/{usr/,}lib/*-linux-gnu)
+  libraries=$(printf '%s:' "$root"/{usr/,}lib/*-linux-gnu "$root"/usr/lib/*-linux-gnu/pulseaudio)
   printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q CONTAINERS_HELPER_BINARY_DIR=%q exec %q "$@"\n' \
-    "${libraries%:}" "$root/usr/lib/podman" "$root/usr/bin/$1" >"$tools/bin/$1.new" &&
+    "${libraries%:}" "$root/usr/lib/podman" "$root/${2:-usr/bin}/$1" >"$tools/bin/$1.new" &&
     chmod +x "$tools/bin/$1.new" && mv "$tools/bin/$1.new" "$tools/bin/$1"
 }
 

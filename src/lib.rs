@@ -1,4 +1,4 @@
-//! The `larder` program: configuration, command line and HTTP API.
+//! The `larder` program: configuration, command line, HTTP API, and delivery of plugins to Envoy.
 //!
 //! To use its parts as a library, see the crates `larder-fetcher`,
 //! `larder-cache`, `larder-credentials` and `larder-preflight`.
@@ -6,10 +6,13 @@
 
 mod cli;
 mod config;
+mod envoy;
 mod logging;
 mod metrics;
+mod plugins;
 mod server;
 mod wire;
+mod words;
 
 use std::{ffi::OsString, io, process::ExitCode};
 

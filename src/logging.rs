@@ -30,8 +30,11 @@ pub(crate) fn init(level: Option<LevelFilter>, format: Format, serving: bool) {
     let filter = match level {
         Some(level) => ours(level),
         None if serving => ours(LevelFilter::INFO),
-        // Commands report failed pulls themselves.
-        None => ours(LevelFilter::WARN).with_target("larder_fetcher::pull", LevelFilter::OFF),
+        // Commands report failed pulls and plugins themselves.
+        None => ours(LevelFilter::WARN).with_targets(
+            ["larder_fetcher::pull", "wasm_larder::plugins::chronicle"]
+                .map(|target| (target, LevelFilter::OFF)),
+        ),
     };
     let layer =
         fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);

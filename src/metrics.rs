@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::atomic::AtomicU64,
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use larder_credentials::Secrets;
@@ -20,6 +20,9 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
+use crate::plugins::{State, Status};
+
+type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 
 pub(crate) struct Metrics {
@@ -33,6 +36,11 @@ pub(crate) struct Metrics {
     cache_modules: Gauge<u64, AtomicU64>,
     evictions: Counter,
     startup: Gauge<f64, AtomicU64>,
+    startup_pulls: Gauge<f64, AtomicU64>,
+    /// When the earliest pull began. The outer `None` is after start-up.
+    first_pull: Mutex<Option<Option<Instant>>>,
+    plugin_states: PerPlugin,
+    plugin_modules: PerPlugin,
     watch_up: Gauge,
     expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
 }
@@ -65,6 +73,25 @@ impl Metrics {
             cache_modules: add(r, "cache_modules", "Cached modules", Gauge::default()),
             evictions: add(r, "evictions", "Modules that this process evicted", Counter::default()),
             startup: add(r, "startup_seconds", "Time from start until ready", Gauge::default()),
+            startup_pulls: add(
+                r,
+                "startup_pull_seconds",
+                "Time from the first pull's start to the last one's end, until ready",
+                Gauge::default(),
+            ),
+            first_pull: Mutex::new(Some(None)),
+            plugin_states: add(
+                r,
+                "plugin_state",
+                "1 for the state that a declared plugin is in",
+                Family::default(),
+            ),
+            plugin_modules: add(
+                r,
+                "plugin_info",
+                "The module that a declared plugin runs",
+                Family::default(),
+            ),
             watch_up: add(
                 r,
                 "secret_watch_up",
@@ -91,6 +118,7 @@ impl Metrics {
 
     pub(crate) fn started(&self, took: Duration) {
         self.startup.set(took.as_secs_f64());
+        *self.first_pull.lock() = None;
     }
 
     pub(crate) fn looked_up(&self, outcome: Option<Outcome>) {
@@ -104,6 +132,12 @@ impl Metrics {
                 let result = result.map_or_else(|code| code.as_str(), Outcome::as_str);
                 self.pulls.get_or_create(&[("result", result)]).inc();
                 self.pull_duration.observe(elapsed.as_secs_f64());
+                if let (Some(first), Some(began)) =
+                    (&mut *self.first_pull.lock(), Instant::now().checked_sub(elapsed))
+                {
+                    let earliest = first.insert(first.map_or(began, |first| first.min(began)));
+                    self.startup_pulls.set(earliest.elapsed().as_secs_f64());
+                }
             }
             _ => {}
         }
@@ -114,6 +148,7 @@ impl Metrics {
         &self,
         fetcher: &Fetcher,
         secrets: &Secrets,
+        plugins: &[Status],
     ) -> Result<String, fmt::Error> {
         let (registry, store) = (self.registry.lock(), fetcher.store());
         self.watch_up.set(secrets.is_watch_up().unwrap_or(true).into());
@@ -123,6 +158,19 @@ impl Metrics {
             self.expiries
                 .get_or_create(&[("registry", registry), ("kind", kind.into())])
                 .set(seconds);
+        }
+        self.plugin_states.clear();
+        self.plugin_modules.clear();
+        for plugin in plugins {
+            let name = || ("name", plugin.name.clone());
+            for state in State::ALL {
+                self.plugin_states
+                    .get_or_create(&[name(), ("state", state.to_string())])
+                    .set((state == plugin.state).into());
+            }
+            if let Some(module) = plugin.sha256.clone() {
+                self.plugin_modules.get_or_create(&[name(), ("sha256", module)]).set(1);
+            }
         }
         match store.usage() {
             Ok(usage) => {

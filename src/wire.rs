@@ -1,6 +1,9 @@
 //! The JSON shapes that the HTTP API and `--json` share. Scripts depend on them.
 
-use std::fmt::Display;
+use std::{
+    fmt::Display,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use axum::http::StatusCode;
 use larder_cache::{Digest, Listing, Module};
@@ -63,6 +66,7 @@ pub(crate) struct Listed {
     #[serde(flatten)]
     module: ModuleFile,
     pinned: bool,
+    held: bool,
     last_used: String,
     sources: Vec<ListedSource>,
 }
@@ -80,17 +84,20 @@ impl From<&Listing> for Listed {
             url: entry.label.clone(),
             digests: Digests { manifest_digest: entry.manifest, index_digest: entry.index },
         });
-        // The formatter panics outside of the years 1970 to 9999.
-        let epoch = std::time::UNIX_EPOCH;
-        let last_used =
-            listing.last_used.clamp(epoch, epoch + std::time::Duration::from_secs(253_402_300_799));
         Self {
             module: (&listing.module).into(),
             pinned: listing.pinned,
-            last_used: humantime::format_rfc3339_seconds(last_used).to_string(),
+            held: listing.held,
+            last_used: timestamp(listing.last_used),
             sources: sources.collect(),
         }
     }
+}
+
+pub(crate) fn timestamp(time: SystemTime) -> String {
+    // The formatter panics outside of the years 1970 to 9999.
+    let time = time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(253_402_300_799));
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// An error, as RFC 9457 shapes it.

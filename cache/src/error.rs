@@ -35,7 +35,7 @@ pub enum Error {
     /// Eviction cannot make enough room.
     #[error(
         "a module of {needed} bytes does not fit in a cache of {limit} bytes, \
-         where {kept} bytes are pinned or were used in the last minute"
+         where {kept} bytes are pinned, held for plugins or were used in the last minute"
     )]
     #[non_exhaustive]
     Full {

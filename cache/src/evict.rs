@@ -89,7 +89,7 @@ pub(crate) struct Evicted {
 }
 
 fn is_protected(listing: &Listing) -> bool {
-    listing.pinned || listing.leased
+    listing.pinned || listing.held || listing.leased
 }
 
 fn bytes<'a>(modules: impl Iterator<Item = &'a Listing>) -> u64 {

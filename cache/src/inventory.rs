@@ -19,6 +19,8 @@ pub struct Listing {
     pub last_used: SystemTime,
     /// Whether it is kept from eviction by [`Store::pin`].
     pub pinned: bool,
+    /// Whether it is kept from eviction by [`Store::hold`].
+    pub held: bool,
     pub(crate) leased: bool,
 }
 
@@ -69,6 +71,14 @@ impl Store {
         Ok(self.entries()?.filter(|entry| entry.module == *module).collect())
     }
 
+    /// Every entry that leads to a module, also those of names that have moved on.
+    /// This reads all records.
+    pub fn origins(&self, module: &Digest) -> Result<Vec<Entry>, Error> {
+        let aliases = &self.layout.aliases;
+        let former = aliases.keys()?.into_iter().filter_map(|key| Entry::read(&aliases.path(&key)));
+        Ok(self.entries()?.chain(former).filter(|entry| entry.module == *module).collect())
+    }
+
     pub(crate) fn entries(&self) -> Result<impl Iterator<Item = Entry>, Error> {
         let records = &self.layout.records;
         Ok(records.keys()?.into_iter().filter_map(|key| Entry::read(&records.path(&key))))
@@ -77,7 +87,7 @@ impl Store {
     /// Listings without their entries.
     pub(crate) fn scan(&self) -> Result<Vec<Listing>, Error> {
         let pins: HashSet<Digest> = self.layout.pins.keys()?.into_iter().collect();
-        let mut listings = Vec::new();
+        let (held, mut listings) = (self.held()?, Vec::new());
         for digest in self.layout.modules.keys()? {
             let Some(metadata) = self.layout.modules.metadata(&digest)? else {
                 continue;
@@ -88,6 +98,7 @@ impl Store {
                 entries: Vec::new(),
                 last_used: used.or(metadata.modified().ok()).unwrap_or(SystemTime::UNIX_EPOCH),
                 pinned: pins.contains(&digest),
+                held: held.contains(&digest),
                 leased: used.is_some_and(lease::is_live),
             });
         }

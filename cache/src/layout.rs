@@ -19,6 +19,7 @@ pub(crate) struct Layout {
     pub(crate) aliases: Shelf,
     pub(crate) leases: Shelf,
     pub(crate) pins: Shelf,
+    pub(crate) holds: Shelf,
     pub(crate) claims: Shelf,
     pub(crate) temp: PathBuf,
     pub(crate) lock: PathBuf,
@@ -34,6 +35,7 @@ impl Layout {
             aliases: shelf("aliases", ".json"),
             leases: shelf("leases", ".used"),
             pins: shelf("pins", ".pin"),
+            holds: shelf("holds", ".txt"),
             claims: shelf("claims", ".lock"),
             temp: root.join("tmp"),
             lock: root.join("lock"),
@@ -44,8 +46,15 @@ impl Layout {
 
     /// Runs before every write, so that a cache deleted under a live process comes back.
     pub(crate) fn create(&self) -> Result<(), Error> {
-        let shelves =
-            [&self.modules, &self.records, &self.aliases, &self.leases, &self.pins, &self.claims];
+        let shelves = [
+            &self.modules,
+            &self.records,
+            &self.aliases,
+            &self.leases,
+            &self.pins,
+            &self.holds,
+            &self.claims,
+        ];
 
         shelves
             .map(|shelf| &shelf.dir)

@@ -53,7 +53,7 @@ impl Store {
     }
 
     /// A [`sweep`](Self::sweep) that also evicts what was unused for `idle`,
-    /// and drops records that lead nowhere. Pinned and leased modules stay.
+    /// and drops records that lead nowhere. Pinned, held and leased modules stay.
     pub fn prune(&self, idle: Option<Duration>) -> Result<Vec<Module>, Error> {
         let lock = self.lock()?;
         let evicted = self.sweep_locked(&lock, idle.into_iter().chain(self.limits.expiry).min())?;
@@ -117,6 +117,11 @@ impl Store {
         for key in self.layout.claims.keys()? {
             // Releasing a dead process's claim removes its file.
             drop(self.try_claim(&key)?);
+        }
+        for owner in self.layout.holds.keys()? {
+            if self.has_lapsed(&owner)? {
+                self.layout.holds.remove(&owner)?;
+            }
         }
         let evicted = self.evict(lock, self.scan()?, self.limits.max_cache_size, idle)?;
         lock.set_tally(evicted.remaining)?;

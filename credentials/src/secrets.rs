@@ -115,6 +115,37 @@ impl Secrets {
         self.await_sync(|_, watch| watch.name.is_some()).await
     }
 
+    /// Completes once one of `names`, or one of the [`defaults`](Self::defaults), differs from
+    /// what it is at this call.
+    pub fn next_change(&self, names: Vec<String>) -> impl Future<Output = ()> + Send + use<> {
+        let (secrets, mut view) = (self.clone(), self.view.subscribe());
+        let look = move || -> Vec<_> {
+            let named = names.iter().map(|name| secrets.follow(name).value().cloned());
+            named.chain(secrets.defaults().into_iter().map(|(_, secret)| Some(secret))).collect()
+        };
+        let before = look();
+        async move {
+            let places = |all: &[Option<Arc<Secret>>]| -> Vec<_> {
+                all.iter()
+                    .map(|secret| secret.as_ref().map(|secret| Arc::as_ptr(secret).addr()))
+                    .collect()
+            };
+            // `look` holds the sender, so this never fails.
+            while view.changed().await.is_ok() && places(&look()) == places(&before) {}
+        }
+    }
+
+    /// What is wrong with the watches on the API server.
+    pub fn watch_problems(&self) -> Vec<String> {
+        let view = self.view.borrow();
+        let problems = view.watches.iter().filter_map(|watch| match &watch.health {
+            Health::Up => None,
+            Health::Connecting => Some("still connecting".to_owned()),
+            Health::Failing(cause) | Health::Forbidden(cause) => Some(cause.clone()),
+        });
+        problems.collect()
+    }
+
     /// Whether every watch on the API server works. `None` without Kubernetes.
     pub fn is_watch_up(&self) -> Option<bool> {
         let all_up = self.view.borrow().watches.iter().all(|watch| watch.health == Health::Up);

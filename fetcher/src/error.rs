@@ -38,6 +38,8 @@ pub enum Code {
     CacheFull,
     /// The module is valid, but [`Options::admission`](crate::Options::admission) refused it.
     IncompatibleModule,
+    /// The module is one that must not be handed out.
+    UntrustedModule,
 }
 
 /// What can still be done about an error.
@@ -157,6 +159,7 @@ impl Code {
             Self::NoModule => "no_module",
             Self::InvalidModule => "invalid_module",
             Self::IncompatibleModule => "incompatible_module",
+            Self::UntrustedModule => "untrusted_module",
             Self::TooLarge => "too_large",
             Self::Unavailable => "unavailable",
             Self::CacheFull => "cache_full",

@@ -7,11 +7,13 @@ use crate::{
     admission::Gate,
     blocking,
     cached::{Cached, not_cached},
+    denial::Denials,
     error::Recourse,
     flight::Flights,
     net::{Expiry, Transport},
     oci::{Benched, Grants, Verdicts},
     policy::{Action, Standing, decide},
+    rejects::Rejects,
     setback::Setbacks,
     turns::Slots,
 };
@@ -24,6 +26,8 @@ pub(crate) struct Shared {
     pub(crate) store: Store,
     pub(crate) options: Arc<Options>,
     pub(crate) gate: Arc<Gate>,
+    pub(crate) denials: Arc<Denials>,
+    pub(crate) rejects: Rejects,
     pub(crate) transport: Transport,
     pub(crate) grants: Grants,
     pub(crate) benched: Benched,
@@ -48,6 +52,8 @@ impl Fetcher {
         Self(Arc::new(Shared {
             store,
             gate: Arc::new(Gate::new(options.admission.clone())),
+            denials: Arc::default(),
+            rejects: Rejects::default(),
             transport: Transport::new(options.clone()),
             options,
             grants: Grants::default(),
@@ -64,6 +70,12 @@ impl Fetcher {
         &self.0.store
     }
 
+    /// From now on, refuses the indexes, manifests and modules with these digests, and no others.
+    pub fn deny(&self, digests: &[Digest]) {
+        self.0.denials.replace(digests);
+        self.0.rejects.clear();
+    }
+
     /// Gives the module, from the cache or its source as the policy says.
     ///
     /// Callers of one module share a pull, and dropping this future does not cancel it.
@@ -75,15 +87,14 @@ impl Fetcher {
             }
             _ => self.0.flights.join(&self.0, request)?.result().await?,
         };
-        self.0.gate.admit_cached(&answer.module).await.map(|()| answer)
+        self.0.release(answer).await
     }
 
     /// Says what [`fetch`](Self::fetch) would do, with no request and no write.
     pub async fn plan(&self, request: &Request) -> Result<Plan, Error> {
         Ok(match self.0.look(request, &[]).await? {
             (Action::Serve, Some(cached)) => {
-                self.0.gate.admit_cached(&cached.module).await?;
-                Plan::Hit(cached.answer(request, Outcome::Hit))
+                Plan::Hit(self.0.release(cached.answer(request, Outcome::Hit)).await?)
             }
             (Action::Revalidate, _) => Plan::Revalidate,
             _ => Plan::Pull,
@@ -93,10 +104,13 @@ impl Fetcher {
     /// Gives a cached module by its digest. One that was damaged or deleted on
     /// disk is pulled again, unless its URL held a secret or was a file.
     pub async fn module(&self, digest: Digest) -> Result<Module, Error> {
-        let store = self.store().clone();
-        let (module, lost) = blocking(move || match store.module(&digest)? {
-            None => Ok((None, store.entries_of_lost(&digest)?)),
-            found => Ok((found, Vec::new())),
+        let (store, denials) = (self.store().clone(), self.0.denials.clone());
+        let (module, lost) = blocking(move || {
+            denials.check_origins(&store, digest)?;
+            match store.module(&digest)? {
+                None => Ok((None, store.entries_of_lost(&digest)?)),
+                found => Ok((found, Vec::new())),
+            }
         })
         .await?;
         if let Some(module) = module {
@@ -162,6 +176,12 @@ impl Fetcher {
 }
 
 impl Shared {
+    /// The rules may have changed since the module was cached.
+    async fn release(&self, answer: Answer) -> Result<Answer, Error> {
+        self.denials.check_answer(&answer)?;
+        self.gate.admit_cached(&answer.module).await.map(|()| answer)
+    }
+
     /// Consults the cache and the policy. A refusal is an error. The module is
     /// leased if the action is one on which the caller `hands_out` the cached copy.
     pub(crate) async fn look(

@@ -22,6 +22,7 @@
 
 mod admission;
 mod cached;
+mod denial;
 mod download;
 mod error;
 mod fetcher;
@@ -34,6 +35,7 @@ mod patience;
 mod pattern;
 mod policy;
 mod pull;
+mod rejects;
 mod request;
 mod setback;
 mod source;

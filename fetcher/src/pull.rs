@@ -86,8 +86,8 @@ impl Pull<'_> {
         Ok(cached.answer(self.request, Outcome::Revalidated))
     }
 
-    /// Ends a pull by pointing the URL at what the source offers, if the pin and the
-    /// admission check allow.
+    /// Ends a pull by pointing the URL at what the source offers, if the pin, the denied
+    /// digests and the admission check allow.
     pub(crate) async fn accept(
         &self,
         offer: Offer,
@@ -98,6 +98,7 @@ impl Pull<'_> {
         provenance.version =
             self.request.version.clone().or_else(|| before.as_ref()?.version.clone());
         let (request, gate) = (self.request.clone(), self.shared.gate.clone());
+        let denials = self.shared.denials.clone();
         self.on_store(move |store| {
             let name = request.source.name();
             let (digest, path) = match &offer {
@@ -106,6 +107,7 @@ impl Pull<'_> {
             };
             let entry = Entry::new(name, digest, &provenance);
             check_pin(&entry, &request)?;
+            denials.check([entry.index, entry.manifest, Some(digest)])?;
             gate.admit(digest, path)?;
             let module = match offer {
                 Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,

@@ -1,6 +1,6 @@
 //! `http://` and `https://` sources.
 
-use larder_cache::{Entry, Provenance};
+use larder_cache::Provenance;
 use larder_credentials::Credential;
 use percent_encoding::percent_decode_str;
 use reqwest::{
@@ -28,9 +28,15 @@ pub(crate) async fn pull(
 ) -> Result<Answer, Error> {
     // A copy that misses the pin is not revalidated: a date cannot tell changes within a second.
     let current = cached.filter(|cached| cached.standing != Standing::Unusable);
-    let condition = current.and_then(|cached| {
-        let by_tag = cached.entry.etag.as_ref().map(|etag| (IF_NONE_MATCH, etag));
-        by_tag.or(cached.entry.last_modified.as_ref().map(|date| (IF_MODIFIED_SINCE, date)))
+    // The server last had something worse than the cached copy, so ask about that.
+    let reject = pull.shared.rejects.get(pull.request);
+    let validators = match &reject {
+        Some((bad, _)) => Some((&bad.etag, &bad.last_modified)),
+        None => current.map(|cached| (&cached.entry.etag, &cached.entry.last_modified)),
+    };
+    let condition = validators.and_then(|(etag, date)| {
+        let by_tag = etag.as_ref().map(|etag| (IF_NONE_MATCH, etag));
+        by_tag.or(date.as_ref().map(|date| (IF_MODIFIED_SINCE, date)))
     });
     let headers = condition
         .map_or_else(HeaderMap::new, |(name, value)| with_header(HeaderMap::new(), name, value));
@@ -51,22 +57,29 @@ pub(crate) async fn pull(
         }
     };
     pull.patience.advance();
-    match current.filter(|_| first.status() == StatusCode::NOT_MODIFIED) {
-        Some(cached) if confirms(&first, url, &cached.entry) => return pull.keep(cached).await,
-        Some(_) => {}
-        None => page.first = Some(first),
+    match (validators.filter(|_| first.status() == StatusCode::NOT_MODIFIED), &reject, current) {
+        (None, ..) => page.first = Some(first),
+        (Some(validators), ..) if !confirms(&first, url, validators) => {}
+        (_, Some((_, error)), _) => return Err(error.clone()),
+        (_, None, Some(cached)) => return pull.keep(cached).await,
+        (_, None, None) => {}
     }
 
-    pull.in_slot(async {
-        let mut search = Search::new(&pull.shared.store);
-        let reader = search.reader(Role::Module);
-        search.add(
-            download(pull, &mut page, Expected::default(), reader, attempts).await.map_err(step)?,
-        );
-        let staged = pull.on_store(|_| search.finish()).await?;
-        pull.accept(Offer::New(staged), page.provenance, cached).await
-    })
-    .await
+    let result = pull
+        .in_slot(async {
+            let mut search = Search::new(&pull.shared.store);
+            let reader = search.reader(Role::Module);
+            search.add(
+                download(pull, &mut page, Expected::default(), reader, attempts)
+                    .await
+                    .map_err(step)?,
+            );
+            let staged = pull.on_store(|_| search.finish()).await?;
+            pull.accept(Offer::New(staged), page.provenance.clone(), cached).await
+        })
+        .await;
+    pull.shared.rejects.note(pull.request, page.provenance, result.as_ref().err());
+    result
 }
 
 /// What a web server is sent, and what to say if it refuses.
@@ -115,12 +128,16 @@ async fn login(pull: &Pull<'_>, url: &Url) -> Result<Login, Error> {
 }
 
 /// "Not modified since" is also true of an older file, after a rollback or at another target of a redirect.
-fn confirms(reply: &Reply, url: &Url, entry: &Entry) -> bool {
+fn confirms(
+    reply: &Reply,
+    url: &Url,
+    (etag, last_modified): (&Option<String>, &Option<String>),
+) -> bool {
     let same_place = || reply.sender.url == *url;
-    entry.etag.is_some()
+    etag.is_some()
         || reply
             .header(LAST_MODIFIED)
-            .map_or_else(same_place, |date| entry.last_modified.as_deref() == Some(date))
+            .map_or_else(same_place, |date| last_modified.as_deref() == Some(date))
 }
 
 struct Page<'a> {

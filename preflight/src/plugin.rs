@@ -16,8 +16,10 @@ pub struct Plugin {
     pub configuration: Vec<u8>,
     /// What `proxy_on_vm_start` gets.
     pub vm_configuration: Vec<u8>,
-    /// All of the VM's environment.
+    /// The VM's environment.
     pub environment: BTreeMap<String, String>,
+    /// Whether the proxy will add variables to it whose values are not known.
+    pub environment_is_partial: bool,
 }
 
 /// Where in a proxy a plugin runs. It parses in any letter case.

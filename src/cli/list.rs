@@ -1,9 +1,12 @@
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
 use larder_cache::{Listing, Store};
 
-use super::output::{Output, SHORT_DIGEST, count, size};
-use crate::wire::Listed;
+use super::output::Output;
+use crate::{
+    wire::Listed,
+    words::{SHORT_DIGEST, ago, count, short, size},
+};
 
 pub(super) fn run(store: &Store, output: Output) -> anyhow::Result<ExitCode> {
     let listings = store.list()?;
@@ -26,10 +29,16 @@ pub(super) fn run(store: &Store, output: Output) -> anyhow::Result<ExitCode> {
 fn rows(listing: &Listing) -> String {
     let mut urls = listing.entries.iter().map(|entry| entry.label.as_str());
     let first = row([
-        &listing.module.digest.hex()[..SHORT_DIGEST],
+        short(&listing.module.digest.hex()),
         &size(listing.module.size),
-        &ago(listing.last_used.elapsed().unwrap_or_default()),
-        if listing.pinned { "yes" } else { "no" },
+        &ago(listing.last_used),
+        if listing.pinned {
+            "yes"
+        } else if listing.held {
+            "plugin"
+        } else {
+            "no"
+        },
         urls.next().unwrap_or("(replaced by a newer version)"),
     ]);
     urls.fold(first, |rows, url| rows + "\n" + &row(["", "", "", "", url]))
@@ -37,13 +46,4 @@ fn rows(listing: &Listing) -> String {
 
 fn row([digest, size, used, pinned, url]: [&str; 5]) -> String {
     format!("{digest:<SHORT_DIGEST$}  {size:>10}  {used:<9}  {pinned:<6}  {url}")
-}
-
-fn ago(elapsed: Duration) -> String {
-    match elapsed.as_secs() {
-        ..60 => "just now".to_owned(),
-        seconds @ ..3600 => format!("{}m ago", seconds / 60),
-        seconds @ ..86_400 => format!("{}h ago", seconds / 3600),
-        seconds => format!("{}d ago", seconds / 86_400),
-    }
 }

@@ -1,8 +1,11 @@
 //! The command line. Results go to stdout, and progress and logs to stderr.
 
 mod check;
+mod client;
+mod envoy_config;
 mod list;
 mod output;
+mod plugins;
 mod progress;
 mod remove;
 mod upkeep;
@@ -54,9 +57,12 @@ Examples:
     Serve(ServeFlags),
 
     /// Pull modules into the cache, in parallel
+    ///
+    /// With no URL it gets the declared plugins, tries them out, and writes Envoy's files.
     #[command(after_help = "\
 Examples:
   larder warm registry.example/team/auth:v1 https://plugins.example/limit.wasm
+  larder warm --config larder.yaml
   larder warm --pin --sha256 <hex> oci://registry.example/team/auth:v1
   larder warm --plain-http localhost:5000 --json localhost:5000/auth:v1
   larder warm \"file://$PWD/plugin.wasm\"")]
@@ -72,6 +78,38 @@ Examples:
   larder check --strict --plugin-config '{\"limit\": 10}' plugin.wasm
   larder check --json oci://registry.example/team/auth:v1")]
     Check(check::Args),
+
+    /// Show the declared plugins of the running sidecar
+    ///
+    /// Exits with 1 if any has failed.
+    #[command(
+        after_help = "Examples:\n  larder status\n  larder status --json --listen unix:/run/larder.sock"
+    )]
+    Status(plugins::Args),
+
+    /// Have the sidecar ask a plugin's source now
+    ///
+    /// Exits with 1 unless the plugin is then ready.
+    #[command(after_help = "Examples:\n  larder refresh auth\n  larder refresh --force auth")]
+    Refresh {
+        #[command(flatten)]
+        plugin: plugins::OnePlugin,
+        /// Also undo a rollback, and offer Envoy again what it has rejected
+        #[arg(long)]
+        force: bool,
+    },
+
+    /// Have the sidecar go back to a plugin's previous version
+    ///
+    /// It stays until the source offers another module, or the declaration changes.
+    #[command(after_help = "Examples:\n  larder rollback auth")]
+    Rollback(plugins::OnePlugin),
+
+    /// Print the configuration that makes Envoy use the declared plugins
+    #[command(
+        after_help = "Examples:\n  larder envoy-config --config larder.yaml\n  larder envoy-config --config larder.yaml --delta --json"
+    )]
+    EnvoyConfig(envoy_config::Args),
 
     /// Show what the cache holds
     #[command(after_help = "Examples:\n  larder list\n  larder list --json | jq -r .path")]
@@ -123,16 +161,19 @@ impl Cli {
         };
         let command = Self::command()
             .mut_args(skip_if_empty)
-            .mut_subcommand("serve", |serve| serve.mut_args(skip_if_empty));
+            .mut_subcommands(|command| command.mut_args(skip_if_empty));
         Self::from_arg_matches(&command.try_get_matches_from(args)?)
     }
 
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        let serving = matches!(self.command, Command::Serve(_));
         let configure = |serve: Option<ServeFlags>| {
-            let serving = serve.is_some();
             let config = Config::load(&self.flags, serve.unwrap_or_default())?;
             logging::init(config.log_level, config.log_format, serving);
             anyhow::Ok(config)
+        };
+        let sidecar = |args: &plugins::Args| {
+            configure(Some(args.listen.clone().into())).map(|config| config.listen)
         };
         match self.command {
             Command::Serve(flags) => {
@@ -140,14 +181,16 @@ impl Cli {
                 // Threads cost memory, and a big node has many cores.
                 block_on(Builder::new_multi_thread().worker_threads(2), server::prepare(config)?)
             }
-            Command::Warm(args) => block_on(
-                &mut Builder::new_current_thread(),
-                warm::prepare(args, &configure(None)?)?,
-            ),
-            Command::Check(args) => block_on(
-                &mut Builder::new_current_thread(),
-                check::prepare(args, &configure(None)?)?,
-            ),
+            Command::Warm(args) => briefly(warm::prepare(args, &configure(None)?)?),
+            Command::Check(args) => briefly(check::prepare(args, &configure(None)?)?),
+            Command::Status(args) => briefly(plugins::status(sidecar(&args)?, args)),
+            Command::Refresh { plugin, force } => {
+                briefly(plugins::refresh(sidecar(&plugin.args)?, plugin, force))
+            }
+            Command::Rollback(plugin) => {
+                briefly(plugins::roll_back(sidecar(&plugin.args)?, plugin))
+            }
+            Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
             Command::List(output) => list::run(&configure(None)?.store()?, output),
             Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),
             Command::Unpin(args) => remove::unpin(&configure(None)?.store()?, &args),
@@ -161,6 +204,10 @@ impl Cli {
             }
         }
     }
+}
+
+fn briefly(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    block_on(&mut Builder::new_current_thread(), work)
 }
 
 fn block_on(

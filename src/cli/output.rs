@@ -7,7 +7,10 @@ use std::{
 use larder_cache::Module;
 use serde::Serialize;
 
-use crate::wire::{ModuleFile, Problem};
+use crate::{
+    wire::{ModuleFile, Problem},
+    words::size,
+};
 
 #[derive(clap::Args, Clone, Copy)]
 pub(super) struct Output {
@@ -43,6 +46,14 @@ impl Output {
         Ok(())
     }
 
+    /// Part of the result for people, which must not get between the objects.
+    pub(super) fn notice(self, text: impl Display) -> io::Result<()> {
+        if self.json {
+            complain(&text);
+        }
+        self.summary(text)
+    }
+
     /// A line that only people want.
     pub(super) fn summary(self, text: impl Display) -> io::Result<()> {
         if self.json { Ok(()) } else { writeln!(io::stdout(), "{text}") }
@@ -57,14 +68,3 @@ pub(crate) fn complain(message: impl Display) {
 pub(super) fn exit_code(succeeded: bool) -> ExitCode {
     if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
-
-pub(super) fn size(bytes: u64) -> String {
-    bytesize::ByteSize(bytes).to_string()
-}
-
-pub(super) fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// How many hex digits stand for a digest in a table.
-pub(super) const SHORT_DIGEST: usize = 12;

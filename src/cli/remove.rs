@@ -6,8 +6,8 @@ use larder_cache::{Digest, Entry, Listing, Store};
 use larder_fetcher::{Code, Source};
 use serde_json::json;
 
-use super::output::{Output, SHORT_DIGEST, exit_code};
-use crate::wire::Problem;
+use super::output::{Output, exit_code};
+use crate::{wire::Problem, words::SHORT_DIGEST};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -5,8 +5,11 @@ use std::{process::ExitCode, time::Duration};
 use larder_cache::Store;
 use serde_json::json;
 
-use super::output::{Output, count, exit_code, size};
-use crate::config::Span;
+use super::output::{Output, exit_code};
+use crate::{
+    config::Span,
+    words::{count, size},
+};
 
 #[derive(clap::Args)]
 pub(super) struct PruneArgs {

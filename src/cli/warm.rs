@@ -1,24 +1,26 @@
 use std::{io, process::ExitCode, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
-use larder_cache::Digest;
+use larder_cache::{Digest, Module};
 use larder_fetcher::{Answer, Error, Fetcher, Plan, Policy, Request, Source};
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::{
-    output::{Output, complain, exit_code, size},
+    output::{Output, complain, exit_code},
     progress::Progress,
 };
 use crate::{
     config::{Config, Invalid},
+    plugins::{Busy, Plugins, Status},
     wire::{Lookup, Problem},
+    words::size,
 };
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// oci://, https://, http:// or file:// URLs; no scheme means oci://
-    #[arg(value_name = "URL", required = true)]
+    /// oci://, https://, http:// or file:// URLs; no scheme means oci:// [default: the declared plugins]
+    #[arg(value_name = "URL")]
     urls: Vec<String>,
 
     /// Always, IfNotPresent or Never [default: Always for latest and files, else IfNotPresent]
@@ -58,22 +60,40 @@ pub(super) fn prepare(
     if args.sha256.is_some() && args.urls.len() > 1 {
         return Err(Invalid("--sha256 pins one module, so give one URL".into()).into());
     }
+    let requests = if args.urls.is_empty() { declared(&args, config)? } else { named(&args) };
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
     let (fetcher, secrets) =
         config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
+    let plugins = (args.urls.is_empty() && !args.dry_run)
+        .then(|| Plugins::new(config, fetcher.clone(), secrets.clone()))
+        .transpose()?;
+    let wishes = config.wishes.clone();
     Ok(async move {
         if !args.dry_run {
             tokio::spawn(secrets.run());
         }
+        if let Some(plugins) = plugins {
+            match plugins.apply(&wishes).await {
+                Err(error) if error.is::<Busy>() => {
+                    complain(
+                        "note: a sidecar is running these plugins, so this only fills the cache",
+                    );
+                }
+                applied => {
+                    applied?;
+                    plugins.until_all_are_tried().await;
+                    return conclude(&fetcher, &args, &plugins.statuses().0).await;
+                }
+            }
+        }
         // Results keep the order of the arguments, and a slow one holds up no other pull.
         let turns = Semaphore::new(PARALLEL);
-        let warm_in_turn = async |url| {
+        let warm_in_turn = async |request: Result<Request, Problem>| {
             let _turn = turns.acquire().await;
-            warm(&fetcher, &args, url).await
+            warm(&fetcher, &args, request?).await
         };
-        let mut results: FuturesOrdered<_> =
-            args.urls.iter().map(|url| warm_in_turn(url.as_str())).collect();
+        let mut results: FuturesOrdered<_> = requests.into_iter().map(warm_in_turn).collect();
         let mut succeeded = true;
         while let Some(result) = results.next().await {
             succeeded &= result.is_ok();
@@ -87,20 +107,52 @@ pub(super) fn prepare(
     })
 }
 
-async fn warm(fetcher: &Fetcher, args: &Args, url: &str) -> Result<(Source, Done), Problem> {
-    let source: Source =
-        url.parse().map_err(|error| Problem::from(error).about(Source::redact(url)))?;
-    let mut request = Request::new(source);
-    (request.policy, request.pin) = (args.policy, args.sha256);
-    request.secret = args.secret.clone().filter(|name| !name.is_empty());
+fn named(args: &Args) -> Vec<Result<Request, Problem>> {
+    let request = |url: &String| {
+        let source: Source =
+            url.parse().map_err(|error| Problem::from(error).about(Source::redact(url)))?;
+        let mut request = Request::new(source);
+        (request.policy, request.pin) = (args.policy, args.sha256);
+        request.secret = args.secret.clone().filter(|name| !name.is_empty());
+        Ok(request)
+    };
+    args.urls.iter().map(request).collect()
+}
+
+fn declared(args: &Args, config: &Config) -> Result<Vec<Result<Request, Problem>>, Invalid> {
+    if config.wishes.plugins.is_empty() {
+        return Err(Invalid("give a URL, or a --config that declares plugins".into()));
+    }
+    if args.policy.is_some() || args.sha256.is_some() || args.secret.is_some() {
+        return Err(Invalid(
+            "--policy, --sha256 and --secret need a URL; declared plugins have their own".into(),
+        ));
+    }
+    Ok(config.wishes.plugins.iter().map(|plugin| Ok(plugin.wanted.request.clone())).collect())
+}
+
+/// Fails as `/readyz` would, so that an init container holds a pod back only when it must.
+async fn conclude(fetcher: &Fetcher, args: &Args, plugins: &[Status]) -> anyhow::Result<ExitCode> {
+    for module in plugins.iter().filter(|_| args.pin).filter_map(|plugin| plugin.sha256.as_ref()) {
+        pin(fetcher, fetcher.module(module.parse()?).await?).await?;
+    }
+    plugins.iter().try_for_each(|plugin| report_plugin(args.output, plugin))?;
+    Ok(exit_code(!plugins.iter().any(Status::blocks_traffic)))
+}
+
+async fn pin(fetcher: &Fetcher, module: Module) -> Result<(), Error> {
+    let store = fetcher.store().clone();
+    Ok(tokio::task::spawn_blocking(move || store.pin(&module)).await??)
+}
+
+async fn warm(fetcher: &Fetcher, args: &Args, request: Request) -> Result<(Source, Done), Problem> {
     let done = async {
         if args.dry_run {
             return Ok(Done::Planned(fetcher.plan(&request).await?));
         }
         let answer = fetcher.fetch(&request).await?;
         if args.pin {
-            let (store, module) = (fetcher.store().clone(), answer.module.clone());
-            tokio::task::spawn_blocking(move || store.pin(&module)).await??;
+            pin(fetcher, answer.module.clone()).await?;
         }
         Ok(Done::Fetched(answer))
     };
@@ -116,6 +168,28 @@ fn report(output: Output, source: &Source, answer: &Answer) -> io::Result<()> {
     let text =
         format_args!("{outcome} {source} ({})\n  {}", size(module.size), module.path.display());
     output.result(&Lookup::new(source, answer), text)
+}
+
+/// A status has the fields of a lookup's answer, and with `detail` those of a problem.
+fn report_plugin(output: Output, plugin: &Status) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Line<'a> {
+        #[serde(flatten)]
+        status: &'a Status,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        detail: Option<&'a str>,
+    }
+    let Status { name, state, url, .. } = plugin;
+    if let Some(reason) = plugin.reason().filter(|_| !output.json) {
+        let level = if plugin.blocks_traffic() { "error" } else { "warning" };
+        let code = plugin.code.as_ref().map(|code| format!("{code}: ")).unwrap_or_default();
+        complain(format_args!("{level}: {name}: {code}{reason}"));
+    }
+    let text = format_args!(
+        "{state} {name}: {url}\n  {}",
+        plugin.path.as_deref().unwrap_or("the stand-in")
+    );
+    output.result(&Line { status: plugin, detail: plugin.error.as_deref() }, text)
 }
 
 fn report_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {

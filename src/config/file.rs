@@ -9,6 +9,7 @@ use std::{
     str::FromStr,
 };
 
+use larder_cache::Digest;
 use larder_fetcher::Pattern;
 use larder_preflight::ImportName;
 use serde::{Deserialize, Deserializer, de};
@@ -16,6 +17,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::{
     Invalid,
     credentials::{CredentialsSection, RegistrySection},
+    plugins::{EnvoySection, PluginSection},
     preflight::{HostSetting, TrialLimitsSection},
     values::{Address, Expiry, LocalAddress, LogLevel, Network, Size, Span, Switch},
 };
@@ -26,6 +28,7 @@ use crate::logging;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Settings {
     pub(super) cache_dir: Option<PathBuf>,
+    pub(super) state_dir: Option<PathBuf>,
     pub(super) max_cache_size: Option<Text<Size>>,
     pub(super) max_module_size: Option<Text<Size>>,
     pub(super) expiry: Option<Text<Expiry>>,
@@ -35,6 +38,7 @@ pub(super) struct Settings {
     pub(super) stale_if_error: Option<Text<Switch>>,
     pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
     pub(super) deny_networks: Option<Vec<Text<Network>>>,
+    pub(super) deny_digests: Option<Vec<Text<Digest>>>,
     pub(super) host: Option<Text<HostSetting>>,
     pub(super) extra_imports: Option<Vec<Text<ImportName>>>,
     pub(super) trial_limits: Option<TrialLimitsSection>,
@@ -45,20 +49,28 @@ pub(super) struct Settings {
     pub(super) log_format: Option<Text<logging::Format>>,
     pub(super) credentials: Option<CredentialsSection>,
     pub(super) registries: Option<BTreeMap<String, Option<RegistrySection>>>,
+    pub(super) envoy: Option<EnvoySection>,
+    pub(super) plugins: Option<Vec<PluginSection>>,
 }
 
 impl Settings {
-    pub(super) fn load(path: &Path) -> Result<Self, Invalid> {
-        let invalid = |problem: &dyn Display| Invalid(format!("{}: {problem}", path.display()));
-        let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_SIZE + 1)));
-        let text = text.map_err(|error| invalid(&error))?;
-        if text.len() as u64 > MAX_SIZE {
-            return Err(invalid(&"it is larger than the limit of 4 MiB"));
-        }
-        let settings: Option<Self> =
-            serde_saphyr::from_str(&text).map_err(|error| invalid(&explain(&error)))?;
+    pub(super) fn parse(path: &Path, text: &str) -> Result<Self, Invalid> {
+        // Otherwise `country: NO` would reach a plugin as `false`.
+        let options = serde_saphyr::options! { strict_booleans: true };
+        let settings: Option<Self> = serde_saphyr::from_str_with_options(text, options)
+            .map_err(|error| Invalid(format!("{}: {}", path.display(), explain(&error))))?;
         Ok(settings.unwrap_or_default())
     }
+}
+
+pub(super) fn read(path: &Path) -> Result<String, Invalid> {
+    let invalid = |problem: &dyn Display| Invalid(format!("{}: {problem}", path.display()));
+    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_SIZE + 1)));
+    let text = text.map_err(|error| invalid(&error))?;
+    if text.len() as u64 > MAX_SIZE {
+        return Err(invalid(&"it is larger than the limit of 4 MiB"));
+    }
+    Ok(text)
 }
 
 fn explain(error: &serde_saphyr::Error) -> String {

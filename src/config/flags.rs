@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use larder_cache::Digest;
 use larder_fetcher::Pattern;
 use larder_preflight::ImportName;
 
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::logging;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Settings")]
 pub(crate) struct Flags {
     /// Configuration file, in YAML or JSON
@@ -22,6 +23,18 @@ pub(crate) struct Flags {
     /// Where modules are kept [default: ~/.cache/larder]
     #[arg(long, global = true, env = "LARDER_CACHE_DIR", value_name = "DIR")]
     pub(super) cache_dir: Option<PathBuf>,
+
+    /// Where declared plugins' last good versions are kept [default: <cacheDir>/state]
+    #[arg(long, global = true, env = "LARDER_STATE_DIR", value_name = "DIR")]
+    pub(super) state_dir: Option<PathBuf>,
+
+    /// Write each declared plugin to a file here, for Envoy's path_config_source
+    #[arg(long, global = true, env = "LARDER_ENVOY_DIR", value_name = "DIR")]
+    pub(super) envoy_dir: Option<PathBuf>,
+
+    /// Loopback address or unix:PATH on which Envoy gets the declared plugins over gRPC
+    #[arg(long, global = true, env = "LARDER_XDS_LISTEN", value_name = "ADDRESS")]
+    pub(super) xds_listen: Option<LocalAddress>,
 
     /// Evict modules past this size [default: 1GiB]
     #[arg(long, global = true, env = "LARDER_MAX_CACHE_SIZE", value_name = "SIZE")]
@@ -91,6 +104,11 @@ pub(crate) struct Flags {
     )]
     pub(super) deny_networks: Option<Vec<Network>>,
 
+    /// Digests of indexes, manifests or modules that are never handed out
+    #[arg(long, global = true, env = "LARDER_DENY_DIGESTS", value_name = "DIGEST")]
+    #[arg(value_delimiter = ',')]
+    pub(super) deny_digests: Option<Vec<Digest>>,
+
     /// What a module must fit: envoy, proxy-wasm or none [default: envoy]
     #[arg(long, global = true, env = "LARDER_HOST", value_name = "KIND")]
     pub(super) host: Option<HostSetting>,
@@ -127,9 +145,8 @@ pub(crate) struct Flags {
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ServeFlags {
-    /// Loopback address or unix:PATH for the API [default: 127.0.0.1:7870]
-    #[arg(long, env = "LARDER_LISTEN", value_name = "ADDRESS")]
-    pub(super) listen: Option<LocalAddress>,
+    #[command(flatten)]
+    pub(super) api: ListenFlag,
 
     /// A second address, for probes and metrics only
     #[arg(long, env = "LARDER_PROBE_LISTEN", value_name = "ADDRESS")]
@@ -138,4 +155,17 @@ pub(crate) struct ServeFlags {
     /// How long work in flight may take after SIGTERM [default: 10s]
     #[arg(long, env = "LARDER_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
     pub(super) shutdown_timeout: Option<Span>,
+}
+
+impl From<ListenFlag> for ServeFlags {
+    fn from(api: ListenFlag) -> Self {
+        Self { api, ..Self::default() }
+    }
+}
+
+#[derive(Args, Clone, Default)]
+pub(crate) struct ListenFlag {
+    /// Loopback address or unix:PATH of the API [default: 127.0.0.1:7870]
+    #[arg(long, env = "LARDER_LISTEN", value_name = "ADDRESS")]
+    pub(super) listen: Option<LocalAddress>,
 }

@@ -3,6 +3,8 @@
 mod credentials;
 mod file;
 mod flags;
+mod origin;
+mod plugins;
 mod preflight;
 mod values;
 
@@ -21,16 +23,19 @@ use tracing::level_filters::LevelFilter;
 use self::{
     credentials::Credentials,
     file::{Settings, Text, values},
+    plugins::Envoy,
     preflight::Preflight,
 };
 pub(crate) use self::{
-    flags::{Flags, ServeFlags},
+    flags::{Flags, ListenFlag, ServeFlags},
+    origin::Origin,
     values::{Address, Span},
 };
-use crate::logging;
+use crate::{logging, plugins::Wishes};
 
 pub(crate) struct Config {
     pub(crate) cache_dir: PathBuf,
+    pub(crate) state_dir: PathBuf,
     pub(crate) limits: Limits,
     options: Options,
     credentials: Credentials,
@@ -41,6 +46,9 @@ pub(crate) struct Config {
     pub(crate) shutdown_timeout: Duration,
     pub(crate) log_level: Option<LevelFilter>,
     pub(crate) log_format: logging::Format,
+    pub(crate) envoy: Envoy,
+    pub(crate) wishes: Wishes,
+    pub(crate) origin: Origin,
 }
 
 /// Wrong usage or configuration, which exits with status 2.
@@ -57,7 +65,15 @@ impl std::error::Error for Invalid {}
 
 impl Config {
     pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
-        let mut file = flags.config.as_deref().map(Settings::load).transpose()?.unwrap_or_default();
+        let mut origin = Origin { flags: flags.clone(), serve, text: String::new() };
+        origin.text = origin.read()?;
+        Self::of(origin)
+    }
+
+    fn of(origin: Origin) -> Result<Self, Invalid> {
+        let (flags, serve) = (&origin.flags, origin.serve.clone());
+        let file = flags.config.as_deref().map(|path| Settings::parse(path, &origin.text));
+        let mut file = file.transpose()?.unwrap_or_default();
         let base = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
         let preflight = Preflight::resolve(flags, &mut file);
@@ -85,15 +101,16 @@ impl Config {
             .or_else(|| anchored(base, file.cache_dir))
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
             .ok_or_else(|| Invalid("this user has no cache directory; set cacheDir".into()))?;
-        let anchor_socket = |address| match address {
-            Address::Unix(path) => Address::Unix(base.join(path)),
-            tcp => tcp,
+        let listen = (serve.api.listen.map(|local| local.0))
+            .or(file.listen.map(|Text(local)| local.0.anchored(base)));
+        let wishes = Wishes {
+            plugins: plugins::declarations(file.plugins.unwrap_or_default())?,
+            denied: flags.deny_digests.clone().unwrap_or_else(|| values(file.deny_digests)).into(),
         };
-        let listen = serve
-            .listen
-            .map(|local| local.0)
-            .or(file.listen.map(|Text(local)| anchor_socket(local.0)));
         Ok(Self {
+            state_dir: (flags.state_dir.clone())
+                .or_else(|| anchored(base, file.state_dir))
+                .unwrap_or_else(|| cache_dir.join("state")),
             cache_dir,
             limits,
             options,
@@ -102,11 +119,14 @@ impl Config {
             listen: listen.unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into())),
             probe_listen: serve
                 .probe_listen
-                .or(file.probe_listen.map(|Text(address)| anchor_socket(address))),
+                .or(file.probe_listen.map(|Text(address)| address.anchored(base))),
             shutdown_timeout: either(serve.shutdown_timeout, file.shutdown_timeout)
                 .map_or(Duration::from_secs(10), |span| span.0),
             log_level: either(flags.log_level, file.log_level).map(|level| level.0),
             log_format: either(flags.log_format, file.log_format).unwrap_or_default(),
+            envoy: file.envoy.unwrap_or_default().resolve(flags, base),
+            wishes,
+            origin,
         })
     }
 
@@ -125,6 +145,7 @@ impl Config {
         options.observer = Some(observer);
         let secrets = options.secrets.clone();
         let fetcher = Fetcher::new(self.store()?, options);
+        fetcher.deny(&self.wishes.denied);
         fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
         Ok((fetcher, secrets))
     }
@@ -139,6 +160,15 @@ impl Config {
                 .map_err(|error| Invalid(format!("credentials.providerConfig: {error}")))?;
         }
         Ok(options)
+    }
+
+    /// The Secrets that entries of `registries` name.
+    pub(crate) fn registry_secrets(&self) -> Vec<String> {
+        let entries = self.options.registries.values();
+        entries
+            .flat_map(|entry| [entry.pull_secret.clone(), entry.tls_secret.clone()])
+            .flatten()
+            .collect()
     }
 
     pub(crate) fn docker_config(&self) -> &DockerConfig {

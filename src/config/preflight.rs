@@ -34,7 +34,7 @@ impl Preflight {
         Some(Self { target, limits })
     }
 
-    pub(super) fn admission(&self) -> Admission {
+    pub(crate) fn admission(&self) -> Admission {
         let target = self.target.clone();
         Arc::new(move |module| {
             let problems = target.check(module)?.problems;

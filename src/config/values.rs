@@ -3,7 +3,7 @@
 use std::{
     fmt,
     net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     str::FromStr,
     time::Duration,
 };
@@ -83,6 +83,16 @@ impl FromStr for Address {
     }
 }
 
+impl Address {
+    /// A socket's path in the file is relative to the file.
+    pub(super) fn anchored(self, base: &Path) -> Self {
+        match self {
+            Self::Unix(path) => Self::Unix(base.join(path)),
+            tcp => tcp,
+        }
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -102,8 +112,8 @@ impl FromStr for LocalAddress {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.parse()? {
             Address::Tcp(address) if !address.ip().is_loopback() => Err(
-                "listen must be a loopback address or unix:PATH, since whoever reaches it can pull with \
-                 this sidecar's credentials; use probeListen for probes and metrics",
+                "it must be a loopback address or unix:PATH, since whoever reaches it can use this \
+                 sidecar's credentials or read its plugins' settings; use probeListen for probes and metrics",
             ),
             address => Ok(Self(address)),
         }

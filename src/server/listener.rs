@@ -14,9 +14,10 @@ use std::{
 
 use anyhow::Context;
 use axum::Router;
-use hyper::server::conn::http1;
+use futures_util::future::Either;
+use hyper::server::conn::{http1, http2};
 use hyper_util::{
-    rt::{TokioIo, TokioTimer},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
     server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
@@ -68,22 +69,30 @@ impl Listener {
         self.address.clone()
     }
 
-    pub(super) fn serve(self, router: Router) -> io::Result<Server> {
+    pub(super) fn serve(self, router: Router, protocol: Protocol) -> io::Result<Server> {
         let (stop, stopped) = oneshot::channel();
         let task = match self.socket {
             Socket::Tcp(socket) => tokio::spawn(accept_all(
                 tokio::net::TcpListener::from_std(socket)?,
                 router,
+                protocol,
                 stopped,
             )),
             Socket::Unix(socket, file) => tokio::spawn(accept_all(
                 (tokio::net::UnixListener::from_std(socket)?, file),
                 router,
+                protocol,
                 stopped,
             )),
         };
         Ok(Server { stop, task })
     }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Protocol {
+    Http1,
+    Grpc,
 }
 
 /// Stops accepting when dropped.
@@ -100,11 +109,18 @@ impl Server {
     }
 }
 
-async fn accept_all(listener: impl Accept, router: Router, mut stopped: oneshot::Receiver<()>) {
+async fn accept_all(
+    listener: impl Accept,
+    router: Router,
+    protocol: Protocol,
+    mut stopped: oneshot::Receiver<()>,
+) {
     let connections = GracefulShutdown::new();
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_BUFFER);
+    let mut grpc = http2::Builder::new(TokioExecutor::new());
+    grpc.max_concurrent_streams(MAX_STREAMS);
     loop {
         let (place, accepted) = tokio::select! {
             next = async { (room.clone().acquire_owned().await, listener.accept().await) } => next,
@@ -112,11 +128,16 @@ async fn accept_all(listener: impl Accept, router: Router, mut stopped: oneshot:
         };
         match accepted {
             Ok(stream) => {
-                let connection = http.serve_connection(
-                    TokioIo::new(stream),
-                    TowerToHyperService::new(router.clone()),
-                );
-                let connection = connections.watch(connection);
+                let (io, service) =
+                    (TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+                let connection = match protocol {
+                    Protocol::Http1 => {
+                        Either::Left(connections.watch(http.serve_connection(io, service)))
+                    }
+                    Protocol::Grpc => {
+                        Either::Right(connections.watch(grpc.serve_connection(io, service)))
+                    }
+                };
                 tokio::spawn(async move {
                     if let Err(error) = connection.await {
                         tracing::trace!(%error, "a connection ended early");
@@ -179,6 +200,8 @@ fn remove_dead_socket(path: &Path) -> io::Result<()> {
 
 /// Further connections wait in the system's backlog.
 const MAX_CONNECTIONS: usize = 512;
+/// Envoy opens one for each plugin.
+const MAX_STREAMS: u32 = 1024;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Bounds a request's head, and what is queued for a slow reader.
 const MAX_BUFFER: usize = 64 << 10;

@@ -3,7 +3,10 @@
 mod browser;
 mod listener;
 mod module_bytes;
+mod page;
+mod plugin_routes;
 mod query;
+mod reload;
 mod routes;
 
 use std::{
@@ -19,15 +22,18 @@ use anyhow::Context;
 use larder_cache::Store;
 use larder_credentials::Secrets;
 use larder_fetcher::Fetcher;
+use parking_lot::Mutex;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use self::listener::Listener;
-use crate::{config::Config, metrics::Metrics};
+use self::listener::{Listener, Protocol};
+use crate::{config::Config, envoy::xds, metrics::Metrics, plugins::Plugins};
 
 /// What the routes share.
 struct Sidecar {
     fetcher: Fetcher,
     secrets: Secrets,
+    plugins: Arc<Plugins>,
+    reloaded: Mutex<reload::Outcome>,
     metrics: Arc<Metrics>,
     stopping: AtomicBool,
 }
@@ -48,21 +54,45 @@ pub(crate) fn prepare(
     }
     let api = Listener::bind(&config.listen)?;
     let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
-    let sidecar = Arc::new(Sidecar { fetcher, secrets, metrics, stopping: AtomicBool::new(false) });
+    let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
+    let sidecar = Arc::new(Sidecar {
+        plugins: Arc::new(Plugins::new(&config, fetcher.clone(), secrets.clone())?),
+        fetcher,
+        secrets,
+        reloaded: Mutex::default(),
+        metrics,
+        stopping: AtomicBool::new(false),
+    });
+    let is_reloadable = config.origin.can_be_followed();
 
     Ok(async move {
         let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-        let (listen, probe_listen) = (api.address(), probes.as_ref().map(Listener::address));
-        let api = api.serve(routes::api(sidecar.clone()))?;
-        // Probes are answered until the very end.
-        let _probes =
-            probes.map(|probes| probes.serve(routes::probes(sidecar.clone()))).transpose()?;
+        // Caught in any case, so that it never ends the process.
+        let hangup = signal(SignalKind::hangup())?;
         tokio::spawn(sidecar.secrets.run());
+        // Before any listener answers, so that Envoy's files exist once the sidecar is healthy.
+        sidecar.plugins.apply(&config.wishes).await?;
+        tokio::spawn(time_start_up(sidecar.clone(), started));
+
+        let [probe_listen, xds_listen] =
+            [&probes, &xds].map(|it| it.as_ref().map(Listener::address));
+        let listen = api.address();
+        let api = api.serve(routes::api(sidecar.clone()), Protocol::Http1)?;
+        // These two are answered until the very end.
+        let _probes = probes
+            .map(|it| it.serve(routes::probes(sidecar.clone()), Protocol::Http1))
+            .transpose()?;
+        let _xds = xds
+            .map(|it| it.serve(xds::router(sidecar.plugins.clone()), Protocol::Grpc))
+            .transpose()?;
         tokio::spawn(sweep(sidecar.fetcher.store().clone()));
-        sidecar.metrics.started(started.elapsed());
+        if is_reloadable {
+            tokio::spawn(reload::follow(sidecar.clone(), Arc::new(config.origin), hangup));
+        }
         tracing::info!(
             %listen,
             probe_listen = probe_listen.map(tracing::field::display),
+            xds_listen = xds_listen.map(tracing::field::display),
             cache_dir = ?config.cache_dir,
             version = env!("CARGO_PKG_VERSION"),
             "serving"
@@ -94,6 +124,11 @@ impl Stop {
             _ = interrupt.recv() => {}
         }
     }
+}
+
+async fn time_start_up(sidecar: Arc<Sidecar>, started: Instant) {
+    sidecar.plugins.until_ready().await;
+    sidecar.metrics.started(started.elapsed());
 }
 
 async fn sweep(store: Store) {

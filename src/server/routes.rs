@@ -14,17 +14,19 @@ use axum::{
 use larder_cache::Digest;
 use larder_fetcher::{Answer, Code, Source};
 
-use super::{Sidecar, browser, module_bytes, query};
+use super::{Sidecar, browser, module_bytes, page, plugin_routes, query};
 use crate::wire::{Listed, Lookup, Problem};
 
-type Shared = State<Arc<Sidecar>>;
+pub(super) type Shared = State<Arc<Sidecar>>;
 
 pub(super) fn api(sidecar: Arc<Sidecar>) -> Router {
     let routes = Router::new()
         .route("/v1/lookup", get(lookup))
         .route("/v1/module", get(module_by_url))
         .route("/v1/modules", get(list))
-        .route("/v1/modules/{digest}", get(module_by_digest));
+        .route("/v1/modules/{digest}", get(module_by_digest))
+        .route("/", get(page::page))
+        .merge(plugin_routes::routes());
     with_probes(routes, sidecar).layer(middleware::map_request(browser::refuse_web_pages))
 }
 
@@ -42,7 +44,7 @@ fn with_probes(routes: Router<Arc<Sidecar>>, sidecar: Arc<Sidecar>) -> Router {
             Problem::with_status(
                 StatusCode::METHOD_NOT_ALLOWED,
                 Code::InvalidRequest,
-                "use GET or HEAD",
+                "use GET or HEAD, or POST for refresh and rollback",
             )
         })
         .with_state(sidecar)
@@ -92,11 +94,19 @@ async fn readiness(State(sidecar): Shared) -> Result<&'static str, Problem> {
     if sidecar.stopping.load(Ordering::Relaxed) {
         return Err(Problem::new(Code::Unavailable, "the sidecar is shutting down"));
     }
+    if !sidecar.plugins.is_ready() {
+        let detail =
+            "a declared plugin is pending, or fails closed and has failed; see `larder status`";
+        return Err(Problem::new(Code::Unavailable, detail));
+    }
     Ok("ready\n")
 }
 
 async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
-    let text = blocking(move || sidecar.metrics.render(&sidecar.fetcher, &sidecar.secrets)).await?;
+    let text = blocking(move || {
+        sidecar.metrics.render(&sidecar.fetcher, &sidecar.secrets, &sidecar.plugins.statuses().0)
+    })
+    .await?;
     Ok((
         [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
         text,

@@ -55,7 +55,11 @@ impl Process {
     }
 
     pub fn terminate(&self) {
-        run(Command::new("sh").args(["-c", r#"kill -TERM "$0""#, &self.id().to_string()]));
+        self.signal("TERM");
+    }
+
+    pub fn signal(&self, name: &str) {
+        run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &self.id().to_string()]));
     }
 
     #[track_caller]

@@ -7,6 +7,7 @@ mod configuration;
 mod credentials;
 mod kubernetes;
 mod lifecycle;
+mod plugins;
 mod processes;
 mod real;
 

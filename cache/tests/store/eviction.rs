@@ -115,3 +115,27 @@ fn a_path_handed_out_during_a_prune_stays() {
         assert_eq!(handed_out.is_some(), module.path.exists());
     }
 }
+
+#[test]
+fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
+    let (fixture, [a, b, c]) = full([300, 200, 100]);
+    let [one, two] = ["one", "two"].map(larder_cache::Digest::of);
+    fixture.reopen().hold(&one, &[a.digest, c.digest]).unwrap();
+    fixture.reopen().hold(&two, &[a.digest, b.digest]).unwrap();
+    assert!(matches!(fixture.put("d", &module("d")), Err(Error::Full { .. })));
+
+    let prune = || fixture.store.prune(Some(Duration::ZERO)).unwrap();
+    fixture.store.hold(&one, &[]).unwrap();
+    assert_eq!(prune(), [c]);
+    let renewed = |days: u64| {
+        let hold =
+            std::fs::File::open(fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex())));
+        hold.unwrap()
+            .set_modified(std::time::SystemTime::now() - Duration::from_secs(days * 86_400))
+            .unwrap();
+    };
+    renewed(6);
+    assert_eq!(prune(), []);
+    renewed(8);
+    assert_eq!((prune(), fixture.files_in("holds").len()), (vec![a, b], 1));
+}

@@ -112,6 +112,7 @@ pub(crate) async fn pull(
                     error.code(),
                     Code::InvalidModule
                         | Code::IncompatibleModule
+                        | Code::UntrustedModule
                         | Code::NoModule
                         | Code::CacheFull
                 ) =>

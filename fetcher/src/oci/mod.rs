@@ -75,6 +75,9 @@ async fn pull_from(
     // Other URLs may lead to the same bytes, and should share the download.
     let lone_module =
         blobs.first().filter(|blob| blob.role == Role::Module).map(|blob| blob.digest);
+    let known_module = pull.shared.verdicts.get(&image).and_then(Result::ok).or(lone_module);
+    let manifests = provenance.manifests.iter().map(|text| Some(Digest::of(text)));
+    pull.shared.denials.check(manifests.chain([known_module]))?;
     pull.exclusively(lone_module.unwrap_or(image), async {
         if let Some(module) = held(pull, image, lone_module).await? {
             return pull.accept(Offer::Held(module), provenance, cached).await;

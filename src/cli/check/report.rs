@@ -6,7 +6,7 @@ use larder_cache::Module;
 use larder_preflight::{Interface, Report, Stage, Verdict};
 use serde::Serialize;
 
-use crate::cli::output::size;
+use crate::words::size;
 
 pub(super) struct Checked {
     pub(super) name: String,

@@ -57,6 +57,7 @@ impl Subject {
         let mut limits = config.limits;
         limits.max_cache_size = u64::MAX;
         let scratch = Fetcher::new(Store::open(&dir, limits)?, options);
+        cached.iter().chain([&scratch]).for_each(|fetcher| fetcher.deny(&config.wishes.denied));
         Ok(Self { name, request, cached, scratch, secrets, _dir: dir })
     }
 

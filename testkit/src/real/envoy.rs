@@ -1,11 +1,12 @@
 use std::{fs, path::Path, process::Command};
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{client, process::Process, server::Response};
 
 pub struct Envoy {
-    _process: Process,
+    pub process: Process,
     dir: TempDir,
 }
 
@@ -13,22 +14,61 @@ impl Envoy {
     /// Moves the configuration's listener on port 10000 to a socket of its own.
     #[track_caller]
     pub fn start(config: &str) -> Self {
-        const LISTENER: &str = "socket_address: {address: 127.0.0.1, port_value: 10000}";
+        let mut envoy = Self::launch(config);
+        envoy.process.await_line("starting workers");
+        envoy
+    }
+
+    /// Like [`start`](Self::start), without waiting for the listener.
+    #[track_caller]
+    pub fn launch(config: &str) -> Self {
         assert!(config.contains(LISTENER));
         let dir = TempDir::new().unwrap();
         let pipe = format!("pipe: {{path: {}/envoy.sock}}", dir.path().display());
         let path = dir.path().join("envoy.yaml");
         fs::write(&path, config.replace(LISTENER, &pipe)).unwrap();
-        let mut process = spawn(&path);
-        process.await_line("starting workers");
-        Self { _process: process, dir }
+        Self { process: spawn(&path), dir }
+    }
+
+    /// A configuration that answers 200, with the output of `larder envoy-config` pasted in.
+    pub fn around(pasted: &Value) -> String {
+        let list = |key: &str| pasted[key].as_array().cloned().unwrap_or_default();
+        let route = json!({"direct_response": {"status": 200, "body": {"inline_string": "ok"}}});
+        let filters = [list("filters"), vec![http(list("http_filters"), route)]].concat();
+        let listeners = json!([{"address": "HERE", "filter_chains": [{"filters": filters}]}]);
+        let resources = json!({"listeners": listeners, "clusters": list("clusters")});
+        let config = json!({"node": pasted["node"], "static_resources": resources});
+        config.to_string().replace(r#""HERE""#, &format!(" {{{LISTENER}}}"))
+    }
+
+    pub fn address(&self) -> String {
+        format!("unix:{}/envoy.sock", self.dir.path().display())
     }
 
     #[track_caller]
     pub fn get(&self, target: &str) -> Response {
-        let address = format!("unix:{}/envoy.sock", self.dir.path().display());
-        crate::eventually("Envoy listens", || client::send(&address, "GET", target, &[]).ok())
+        crate::eventually("Envoy listens", || {
+            client::send(&self.address(), "GET", target, &[]).ok()
+        })
     }
+}
+
+pub(super) fn filter(kind: &str, mut config: Value) -> Value {
+    config["@type"] = format!("type.googleapis.com/envoy.extensions.filters.{kind}").into();
+    json!({"name": kind, "typed_config": config})
+}
+
+/// An HTTP connection manager with one route for everything.
+pub(super) fn http(mut filters: Vec<Value>, mut route: Value) -> Value {
+    route["match"] = json!({"prefix": "/"});
+    filters.push(filter("http.router.v3.Router", json!({})));
+    let config = json!({
+        "stat_prefix": "any",
+        "delayed_close_timeout": "0s",
+        "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
+        "http_filters": filters,
+    });
+    filter("network.http_connection_manager.v3.HttpConnectionManager", config)
 }
 
 #[track_caller]
@@ -39,3 +79,5 @@ pub(super) fn spawn(config: &Path) -> Process {
             .arg(config),
     )
 }
+
+const LISTENER: &str = "socket_address: {address: 127.0.0.1, port_value: 10000}";

@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::envoy::spawn;
+use super::envoy::{filter, http, spawn};
 use crate::{cases::Setup, client, eventually, process::Process};
 
 pub struct ProvingGround {
@@ -70,21 +70,7 @@ impl ProvingGround {
 }
 
 fn bootstrap(dir: &str, setup: &Setup) -> Value {
-    let filter = |kind: &str, mut config: Value| {
-        config["@type"] = format!("type.googleapis.com/envoy.extensions.filters.{kind}").into();
-        json!({"name": kind, "typed_config": config})
-    };
-    let http = |first: Value, mut route: Value| {
-        route["match"] = json!({"prefix": "/"});
-        let hosts = json!([{"name": "all", "domains": ["*"], "routes": [route]}]);
-        let config = json!({
-            "stat_prefix": "any",
-            "delayed_close_timeout": "0s",
-            "route_config": {"virtual_hosts": hosts},
-            "http_filters": [first, filter("http.router.v3.Router", json!({}))],
-        });
-        vec![filter("network.http_connection_manager.v3.HttpConnectionManager", config)]
-    };
+    let http = |first, route| vec![http(vec![first], route)];
     let variables: serde_json::Map<_, _> =
         setup.variable.iter().map(|&(name, value)| (name.into(), value.into())).collect();
     let plugin = json!({"config": {

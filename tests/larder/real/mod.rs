@@ -2,7 +2,9 @@
 //! out a module by its name if its programs cannot be had.
 
 mod buildah;
+mod chromium;
 mod crane;
+mod delivery;
 mod envoy;
 mod kubernetes;
 mod mounts;

@@ -78,6 +78,9 @@ fn environment_sizes(call: &mut Call<'_>) -> Outcome {
 }
 
 fn variables(call: &mut Call<'_>) -> Vec<String> {
+    if call.state().world.plugin.environment_is_partial {
+        call.doubt("an environment that lacks the proxy's own variables", b"");
+    }
     let environment = &call.state().world.plugin.environment;
     environment.iter().map(|(name, value)| format!("{name}={value}\0")).collect()
 }

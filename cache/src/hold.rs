@@ -1,0 +1,44 @@
+//! Modules that a user of the store has in use. Unlike a pin, a hold has an owner, and lapses.
+
+use std::{collections::HashSet, fs, io::Write, time::Duration};
+
+use crate::{Digest, Error, Store, error::DiskResult, temp};
+
+impl Store {
+    /// Keeps `modules` from eviction and expiry in every process, in place of what `owner` held
+    /// before. The hold outlives this process, and lapses unless it is renewed within a week.
+    pub fn hold(&self, owner: &Digest, modules: &[Digest]) -> Result<(), Error> {
+        let file = temp::create(&self.layout)?;
+        let lines: String = modules.iter().map(|module| format!("{module}\n")).collect();
+        (file.as_file().write_all(lines.as_bytes()))
+            .and_then(|()| file.as_file().sync_all())
+            .doing("write", file.path())?;
+        let _lock = self.lock()?;
+        temp::rename(file, &self.layout.holds.path(owner))?;
+        self.layout.holds.sync()
+    }
+
+    pub(crate) fn held(&self) -> Result<HashSet<Digest>, Error> {
+        let mut held = HashSet::new();
+        for owner in self.layout.holds.keys()? {
+            let path = self.layout.holds.path(&owner);
+            if !self.has_lapsed(&owner)? {
+                let lines = fs::read(&path).if_present("read", &path)?.unwrap_or_default();
+                held.extend(String::from_utf8_lossy(&lines).lines().flat_map(str::parse::<Digest>));
+            }
+        }
+        Ok(held)
+    }
+
+    /// The owner may be a pod that was deleted long ago.
+    pub(crate) fn has_lapsed(&self, owner: &Digest) -> Result<bool, Error> {
+        let age = self
+            .layout
+            .holds
+            .metadata(owner)?
+            .and_then(|file| file.modified().ok()?.elapsed().ok());
+        Ok(age.is_some_and(|age| age > LASTS))
+    }
+}
+
+const LASTS: Duration = Duration::from_secs(7 * 86_400);

@@ -1,0 +1,52 @@
+//! What a web server gave that was of no use, so that it is not downloaded again until it changes.
+
+use std::num::NonZeroUsize;
+
+use larder_cache::{Digest, Provenance};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::{Code, Error, Request};
+
+pub(crate) struct Rejects(Mutex<LruCache<Key, (Provenance, Error)>>);
+
+/// A URL and a pin.
+type Key = (Digest, Option<Digest>);
+
+impl Default for Rejects {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(REMEMBERED)))
+    }
+}
+
+impl Rejects {
+    pub(crate) fn get(&self, request: &Request) -> Option<(Provenance, Error)> {
+        self.0.lock().get(&key(request)).cloned()
+    }
+
+    pub(crate) fn note(&self, request: &Request, validators: Provenance, failure: Option<&Error>) {
+        use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge, UntrustedModule};
+        let lasts = |error: &&Error| match error.code() {
+            // A date cannot tell changes within a second, and a pin says that one is expected.
+            Code::ChecksumMismatch => validators.etag.is_some(),
+            IncompatibleModule | InvalidModule | NoModule | TooLarge | UntrustedModule => {
+                validators.etag.is_some() || validators.last_modified.is_some()
+            }
+            _ => false,
+        };
+        match failure.filter(lasts) {
+            Some(error) => self.0.lock().put(key(request), (validators, error.clone())),
+            None => self.0.lock().pop(&key(request)),
+        };
+    }
+
+    pub(crate) fn clear(&self) {
+        self.0.lock().clear();
+    }
+}
+
+fn key(request: &Request) -> Key {
+    (request.source.name().key(), request.pin)
+}
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();

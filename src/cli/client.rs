@@ -1,0 +1,58 @@
+//! One request to the running sidecar.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::{
+    body::{Body, to_bytes},
+    http::{Method, Request, header::HOST},
+};
+use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+};
+
+use crate::config::Address;
+
+/// The inner error is the sidecar's problem.
+pub(super) async fn ask<T: DeserializeOwned>(
+    address: &Address,
+    method: Method,
+    target: &str,
+) -> anyhow::Result<Result<T, Value>> {
+    let request =
+        Request::builder().method(method).uri(target).header(HOST, "larder").body(Body::empty())?;
+    let answer = tokio::time::timeout(PATIENCE, async {
+        match address {
+            Address::Tcp(address) => exchange(TcpStream::connect(address).await?, request).await,
+            Address::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
+        }
+    });
+    answer.await.unwrap_or_else(|error| Err(error.into())).with_context(|| {
+        format!("no sidecar answers on {address}; start `larder serve`, or give its --config or --listen")
+    })
+}
+
+async fn exchange<T: DeserializeOwned>(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<Body>,
+) -> anyhow::Result<Result<T, Value>> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let response = sender.send_request(request).await?;
+    let succeeded = response.status().is_success();
+    let body = to_bytes(Body::new(response.into_body()), MAX_BODY).await?;
+    Ok(if succeeded {
+        Ok(serde_json::from_slice(&body)?)
+    } else {
+        Err(serde_json::from_slice(&body)?)
+    })
+}
+
+/// A refresh may take a minute.
+const PATIENCE: Duration = Duration::from_secs(75);
+const MAX_BODY: usize = 64 << 20;

@@ -1,0 +1,272 @@
+//! The `plugins` and `envoy` sections. Field names follow Istio's WasmPlugin.
+
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
+
+use larder_cache::Digest;
+use larder_fetcher::{Policy, Request, Source};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{
+    Address, Flags, Invalid, anchored,
+    file::Text,
+    values::{LocalAddress, SecretName, Span},
+};
+use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct EnvoySection {
+    dir: Option<PathBuf>,
+    xds_listen: Option<Text<Blank<LocalAddress>>>,
+}
+
+pub(crate) struct Envoy {
+    pub(crate) dir: Option<PathBuf>,
+    pub(crate) xds_listen: Option<Address>,
+}
+
+impl EnvoySection {
+    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Envoy {
+        let in_file = given(self.xds_listen).map(|local| local.0.anchored(base));
+        Envoy {
+            dir: flags.envoy_dir.clone().or_else(|| anchored(base, self.dir)),
+            xds_listen: flags.xds_listen.clone().map(|local| local.0).or(in_file),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct PluginSection {
+    name: Text<Name>,
+    /// Not a `Text`, whose errors would quote its password.
+    url: String,
+    sha256: Option<Text<Blank<Digest>>>,
+    image_pull_policy: Option<Text<PullPolicy>>,
+    image_pull_secret: Option<Text<SecretName>>,
+    plugin_name: Option<String>,
+    plugin_config: Option<Value>,
+    fail_strategy: Option<Text<Blank<FailStrategy>>>,
+    #[serde(rename = "type")]
+    kind: Option<Text<Blank<FilterKind>>>,
+    vm_config: Option<VmSection>,
+    refresh_interval: Option<Text<Blank<Span>>>,
+    trial: Option<Text<Blank<TrialMode>>>,
+    fallback: Option<FallbackSection>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct VmSection {
+    env: Option<Vec<Variable>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Variable {
+    name: String,
+    value: Option<String>,
+    value_from: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct FallbackSection {
+    url: Option<String>,
+    sha256: Option<Text<Blank<Digest>>>,
+    plugin_config: Option<Value>,
+}
+
+pub(super) fn declarations(sections: Vec<PluginSection>) -> Result<Vec<Arc<Declaration>>, Invalid> {
+    if sections.len() > MAX_PLUGINS {
+        return Err(Invalid(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
+    }
+    // Names become file names, which some systems compare in any letter case.
+    let mut names = HashSet::new();
+    let resolve = |section: PluginSection| {
+        let name = section.name.0.0.clone();
+        let invalid = |problem| Invalid(format!("plugins: {name}: {problem}"));
+        if !names.insert(name.to_ascii_lowercase()) {
+            return Err(invalid("this name is used twice".into()));
+        }
+        section.resolve().map(Arc::new).map_err(invalid)
+    };
+    sections.into_iter().map(resolve).collect()
+}
+
+impl PluginSection {
+    fn resolve(self) -> Result<Declaration, String> {
+        let mut settings = Settings {
+            slot: Slot {
+                kind: given(self.kind).unwrap_or_default(),
+                fail_strategy: given(self.fail_strategy).unwrap_or_default(),
+            },
+            root_id: self.plugin_name.unwrap_or_default().trim().to_owned(),
+            configuration: self.plugin_config.map(as_text).unwrap_or_default(),
+            ..Settings::default()
+        };
+        for variable in self.vm_config.and_then(|section| section.env).unwrap_or_default() {
+            variable.add_to(&mut settings).map_err(|problem| format!("vmConfig.env: {problem}"))?;
+        }
+        let (policy, secret) = (
+            self.image_pull_policy.and_then(|Text(policy)| policy.0),
+            self.image_pull_secret.and_then(|Text(name)| name.0),
+        );
+        let request = |key: &str, url: &str, pin, policy| {
+            let mut request =
+                Request::new(url.parse::<Source>().map_err(|error| format!("{key}: {error}"))?);
+            (request.pin, request.policy, request.secret) = (given(pin), policy, secret.clone());
+            Ok::<_, String>(request)
+        };
+        let fallback = match self.fallback {
+            Some(FallbackSection { url: Some(url), sha256, plugin_config })
+                if !url.trim().is_empty() =>
+            {
+                let configuration =
+                    plugin_config.map_or_else(|| settings.configuration.clone(), as_text);
+                Some(Choice {
+                    request: request(
+                        "fallback.url",
+                        &url,
+                        sha256,
+                        policy.filter(|it| *it == Policy::Never),
+                    )?,
+                    settings: Settings { configuration, ..settings.clone() },
+                })
+            }
+            Some(FallbackSection { sha256: Some(Text(Blank(Some(_)))), .. }) => {
+                return Err("fallback: it has a sha256, but no url".into());
+            }
+            _ => None,
+        };
+        Ok(Declaration {
+            name: self.name.0.0,
+            wanted: Choice { request: request("url", &self.url, self.sha256, policy)?, settings },
+            fallback,
+            refresh_interval: given(self.refresh_interval).map_or(REFRESH_INTERVAL, |span| span.0),
+            trial: given(self.trial).unwrap_or_default(),
+        })
+    }
+}
+
+impl Variable {
+    fn add_to(self, settings: &mut Settings) -> Result<(), String> {
+        let name = self.name.trim().to_owned();
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err("a variable needs a name, without `=`".into());
+        }
+        if settings.variables.contains_key(&name) || settings.host_variables.contains(&name) {
+            return Err(format!("{name:?} is set twice"));
+        }
+        let value = self.value.unwrap_or_default();
+        match keyword(&self.value_from.unwrap_or_default()).as_str() {
+            "" | "inline" => drop(settings.variables.insert(name, value)),
+            "host" if value.is_empty() => drop(settings.host_variables.insert(name)),
+            "host" => return Err(format!("{name:?} has both a value and `valueFrom: HOST`")),
+            _ => return Err(format!("{name:?}: valueFrom is INLINE or HOST")),
+        }
+        Ok(())
+    }
+}
+
+fn as_text(configuration: Value) -> String {
+    match configuration {
+        Value::String(text) => text,
+        other => other.to_string(),
+    }
+}
+
+/// `None` where a template left it empty.
+pub(super) struct Blank<T>(pub(super) Option<T>);
+
+impl<T: FromStr> FromStr for Blank<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        Ok(Self((!text.trim().is_empty()).then(|| text.parse()).transpose()?))
+    }
+}
+
+fn given<T>(value: Option<Text<Blank<T>>>) -> Option<T> {
+    value?.0.0
+}
+
+fn keyword(text: &str) -> String {
+    text.trim().to_ascii_lowercase().replace(['-', '_'], "")
+}
+
+struct Name(String);
+
+impl FromStr for Name {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let name = text.trim();
+        let is_valid = name.len() <= 200
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        is_valid.then(|| Self(name.into())).ok_or(
+            "a plugin's name is up to 200 letters, digits, `.`, `_` and `-`, and starts with a letter or digit",
+        )
+    }
+}
+
+struct PullPolicy(Option<Policy>);
+
+impl FromStr for PullPolicy {
+    type Err = larder_fetcher::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_given = !["", "unspecifiedpolicy"].contains(&keyword(text).as_str());
+        Ok(Self(is_given.then(|| text.parse()).transpose()?))
+    }
+}
+
+impl FromStr for FailStrategy {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match keyword(text).as_str() {
+            "failclose" | "failclosed" => Ok(Self::Close),
+            "failopen" => Ok(Self::Open),
+            "failreload" => Ok(Self::Reload),
+            _ => Err("failStrategy is FAIL_CLOSE, FAIL_OPEN or FAIL_RELOAD"),
+        }
+    }
+}
+
+impl FromStr for FilterKind {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match keyword(text).as_str() {
+            "http" | "unspecifiedplugintype" => Ok(Self::Http),
+            "network" => Ok(Self::Network),
+            _ => Err("type is HTTP or NETWORK"),
+        }
+    }
+}
+
+impl FromStr for TrialMode {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match keyword(text).as_str() {
+            "enforce" => Ok(Self::Enforce),
+            "warn" => Ok(Self::Warn),
+            // Tools that rewrite YAML turn `off` into `false`.
+            "off" | "false" => Ok(Self::Off),
+            _ => Err("trial is enforce, warn or off"),
+        }
+    }
+}
+
+const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
+const MAX_PLUGINS: usize = 1000;

@@ -1,0 +1,98 @@
+//! What the user asks for. None of it prints, since a plugin's settings may hold secrets.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use larder_cache::Digest;
+use larder_fetcher::{Policy, Request};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Declaration {
+    pub(crate) name: String,
+    pub(crate) wanted: Choice,
+    pub(crate) fallback: Option<Choice>,
+    pub(crate) refresh_interval: Duration,
+    pub(crate) trial: TrialMode,
+}
+
+impl Declaration {
+    /// Tells whether it changed while the sidecar was down.
+    pub(super) fn fingerprint(&self) -> Digest {
+        let describe = |Choice { request, settings }: &Choice| {
+            let Request { source, policy, pin, secret, .. } = request;
+            json!([source.name().key(), format!("{policy:?}"), pin, secret, settings])
+        };
+        let choices = (describe(&self.wanted), self.fallback.as_ref().map(describe));
+        Digest::of(json!([choices, self.refresh_interval, self.trial]).to_string())
+    }
+}
+
+/// A module to get, and how to run it.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Choice {
+    pub(crate) request: Request,
+    pub(crate) settings: Settings,
+}
+
+impl Choice {
+    pub(super) fn policy(&self) -> Policy {
+        self.request.policy.unwrap_or_else(|| self.request.source.default_policy())
+    }
+}
+
+/// All that Envoy gets besides the module. It is saved, so fields are only ever added.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Settings {
+    pub(crate) slot: Slot,
+    pub(crate) root_id: String,
+    pub(crate) configuration: String,
+    pub(crate) variables: BTreeMap<String, String>,
+    /// Envoy takes their values from its own environment.
+    pub(crate) host_variables: BTreeSet<String>,
+}
+
+impl Settings {
+    pub(super) fn hash(&self) -> Digest {
+        Digest::of(json!(self).to_string())
+    }
+}
+
+/// Where a plugin sits, which is all that its stand-in needs.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Slot {
+    pub(crate) kind: FilterKind,
+    pub(crate) fail_strategy: FailStrategy,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub(crate) enum FilterKind {
+    #[default]
+    Http,
+    Network,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum FailStrategy {
+    #[default]
+    #[serde(rename = "FAIL_CLOSE")]
+    Close,
+    #[serde(rename = "FAIL_OPEN")]
+    Open,
+    #[serde(rename = "FAIL_RELOAD")]
+    Reload,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub(crate) enum TrialMode {
+    #[default]
+    Enforce,
+    Warn,
+    Off,
+}

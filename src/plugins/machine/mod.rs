@@ -1,0 +1,305 @@
+//! Every decision about one plugin, with no I/O: what runs, and what to try when.
+
+mod results;
+mod retreats;
+mod track;
+
+use std::{sync::Arc, time::Duration};
+
+use larder_cache::Digest;
+use larder_fetcher::{Code, Policy};
+use tokio::time::Instant;
+
+use self::track::Track;
+use super::{
+    Choice, Declaration, State, TrialMode,
+    memory::{Accepted, Failure, Memory, Version},
+};
+
+pub(super) struct Machine {
+    /// `None` once it is removed. It then keeps what it runs, for proxies that still refer to it.
+    declaration: Option<Arc<Declaration>>,
+    memory: Memory,
+    denied: Arc<[Digest]>,
+    wanted: Track,
+    fallback: Track,
+    /// Changes when the attempts under way become pointless.
+    round: u64,
+    /// When the first attempt for this declaration counts as failed, though it goes on.
+    overdue_at: Option<Instant>,
+    is_pending: bool,
+    /// Until then, a denied version runs on if there is no other and one may be coming.
+    reprieve: Option<Instant>,
+    warning: Option<String>,
+    fallback_failure: Option<Failure>,
+    cause: &'static str,
+    random: fastrand::Rng,
+}
+
+pub(super) enum Event {
+    Configured(Option<Arc<Declaration>>, Arc<[Digest]>),
+    Finished(Role, Box<Result<Found, Failure>>),
+    /// `None` is the stand-in.
+    Acknowledged(Option<Accepted>),
+    Refused(Digest, String),
+    /// That module is no longer in the cache.
+    Lost(Digest),
+    /// The file of the running module is gone, though Envoy may still have it loaded.
+    Missing,
+    /// With `true`, also forget rollbacks and Envoy's refusals.
+    Refresh(bool),
+    Rollback,
+    SecretsChanged,
+    /// Time has passed.
+    Tick,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Wanted,
+    Fallback,
+}
+
+pub(super) struct Job {
+    pub(super) role: Role,
+    pub(super) choice: Choice,
+    pub(super) trial: TrialMode,
+}
+
+/// A version that may run.
+pub(super) struct Found {
+    pub(super) version: Version,
+    /// Why the source could not confirm it.
+    pub(super) stale: Option<String>,
+    /// The failed trial that `trial: warn` lets through.
+    pub(super) caveat: Option<Failure>,
+}
+
+impl Machine {
+    pub(super) fn new(
+        memory: Memory,
+        declaration: Option<Arc<Declaration>>,
+        denied: Arc<[Digest]>,
+        now: Instant,
+        random: fastrand::Rng,
+    ) -> Self {
+        let mut machine = Self {
+            declaration: None,
+            memory,
+            denied: Arc::new([]),
+            wanted: Track::due_at(now),
+            fallback: Track::due_at(now),
+            round: 0,
+            overdue_at: None,
+            is_pending: false,
+            reprieve: None,
+            warning: None,
+            fallback_failure: None,
+            cause: "start",
+            random,
+        };
+        machine.configure(declaration, denied, now);
+        // No proxy is known to have it loaded, so there is nothing to spare.
+        machine.reprieve = None;
+        machine.settle(now);
+        if machine.memory.versions.is_empty() && machine.declaration.is_some() {
+            (machine.is_pending, machine.memory.trouble) = (true, None);
+        }
+        machine.cause = "start";
+        machine
+    }
+
+    pub(super) fn handle(&mut self, event: Event, now: Instant) {
+        match event {
+            Event::Configured(declaration, denied) => self.configure(declaration, denied, now),
+            Event::Finished(role, result) => self.finish(role, *result, now),
+            Event::Acknowledged(accepted) => self.memory.accepted = accepted,
+            Event::Refused(id, words) => self.heed_refusal(id, &words, now),
+            Event::Lost(module) => {
+                let detail = format!("{module} has gone from the cache, and is being pulled again");
+                self.withdraw(
+                    |version| version.module == module,
+                    "lost",
+                    Failure::new(Code::NotCached, detail),
+                    now,
+                );
+            }
+            Event::Refresh(forgives) => {
+                self.memory.rejections.retain(|_| !forgives);
+                for track in [&mut self.wanted, &mut self.fallback] {
+                    track.hurry(now);
+                    track.asks_source = true;
+                }
+            }
+            Event::Missing => [&mut self.wanted, &mut self.fallback]
+                .into_iter()
+                .for_each(|track| track.hurry(now)),
+            Event::Rollback => self.roll_back(),
+            Event::SecretsChanged => {
+                let tracks = [&mut self.wanted, &mut self.fallback].into_iter();
+                tracks.filter(|track| track.may_be_failing()).for_each(|track| track.hurry(now));
+            }
+            Event::Tick => {}
+        }
+        self.settle(now);
+    }
+
+    /// The next attempt that is due, which then counts as running.
+    pub(super) fn next_job(&mut self, now: Instant) -> Option<Job> {
+        let declaration = self.declaration.clone()?;
+        let (role, track, choice) = if self.wanted.begin(now) {
+            (Role::Wanted, &self.wanted, &declaration.wanted)
+        } else if self.needs_fallback() && self.fallback.begin(now) {
+            (Role::Fallback, &self.fallback, declaration.fallback.as_ref()?)
+        } else {
+            return None;
+        };
+        let mut choice = choice.clone();
+        if track.asks_source && choice.policy() == Policy::IfNotPresent {
+            choice.request.policy = Some(Policy::Always);
+        }
+        Some(Job { role, choice, trial: declaration.trial })
+    }
+
+    /// When to send [`Event::Tick`] and ask for jobs.
+    pub(super) fn next_wake(&self) -> Option<Instant> {
+        let fallback = self.fallback.due().filter(|_| self.needs_fallback());
+        [self.next_attempt(), fallback, self.overdue_at, self.reprieve].into_iter().flatten().min()
+    }
+
+    pub(super) fn next_attempt(&self) -> Option<Instant> {
+        self.wanted.due().filter(|_| self.declaration.is_some())
+    }
+
+    pub(super) fn state(&self) -> State {
+        match self.memory.versions.first() {
+            Some(running) if running.is_fallback || self.memory.trouble.is_some() => {
+                State::Degraded
+            }
+            Some(_) => State::Ready,
+            None if self.is_pending => State::Pending,
+            None => State::Failed,
+        }
+    }
+
+    /// Whether each choice that matters has had one attempt.
+    pub(super) fn has_tried_all(&self) -> bool {
+        self.declaration.is_none()
+            || self.wanted.has_ended && (self.fallback.has_ended || !self.needs_fallback())
+    }
+
+    pub(super) fn failure(&self) -> Option<Failure> {
+        let mut failure = self.memory.trouble.clone()?;
+        if let Some(second) = self.fallback_failure.as_ref().filter(|_| self.needs_fallback()) {
+            failure.detail += &format!("\nthe fallback failed too: {}", second.detail);
+        }
+        Some(failure)
+    }
+
+    pub(super) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(super) fn declaration(&self) -> Option<&Declaration> {
+        self.declaration.as_deref()
+    }
+
+    pub(super) fn round(&self) -> u64 {
+        self.round
+    }
+
+    pub(super) fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
+    /// Why what runs last changed.
+    pub(super) fn cause(&self) -> &'static str {
+        self.cause
+    }
+
+    fn configure(
+        &mut self,
+        declaration: Option<Arc<Declaration>>,
+        denied: Arc<[Digest]>,
+        now: Instant,
+    ) {
+        if declaration != self.declaration || declaration.is_none() {
+            let fingerprint = declaration.as_deref().map(Declaration::fingerprint);
+            if fingerprint != self.memory.declared {
+                self.memory.rejections.retain(|rejection| !rejection.is_rollback);
+            }
+            match &declaration {
+                Some(declaration) => self.memory.slot = declaration.wanted.settings.slot,
+                None => self.memory.versions.truncate(1),
+            }
+            self.overdue_at = declaration.as_ref().map(|_| now + FIRST_ATTEMPT);
+            (self.memory.declared, self.declaration) = (fingerprint, declaration);
+            self.start_over(now);
+        }
+        if denied != self.denied {
+            self.denied = denied;
+            let running = self.memory.versions.first();
+            if let Some(failure) = running.and_then(|running| self.denial(running)) {
+                self.memory.trouble = Some(failure);
+                self.reprieve.get_or_insert(now + REPRIEVE);
+            }
+            if self.memory.trouble.is_some() {
+                self.start_over(now);
+            }
+        }
+    }
+
+    fn start_over(&mut self, now: Instant) {
+        (self.wanted, self.fallback) = (Track::due_at(now), Track::due_at(now));
+        (self.warning, self.fallback_failure) = (None, None);
+        self.round += 1;
+    }
+
+    /// Applies what follows from the time and from attempts that have ended.
+    fn settle(&mut self, now: Instant) {
+        if self.has_tried_all() {
+            (self.overdue_at, self.reprieve, self.is_pending) = (None, None, false);
+        }
+        if self.overdue_at.take_if(|at| *at <= now).is_some() {
+            self.is_pending = false;
+            if !self.wanted.has_ended {
+                let detail =
+                    format!("the first attempt has taken over {FIRST_ATTEMPT:?}, and goes on");
+                self.memory.trouble = Some(Failure::new(Code::Unavailable, detail));
+            }
+        }
+        self.reprieve.take_if(|until| *until <= now);
+
+        let is_denied = |version: &Version| version.digest_among(&self.denied).is_some();
+        let versions = &mut self.memory.versions;
+        if self.reprieve.is_some() && versions.iter().all(is_denied) {
+            versions.truncate(1);
+        } else {
+            if versions.first().is_some_and(is_denied) {
+                self.cause = "denyDigests";
+            }
+            versions.retain(|version| !is_denied(version));
+            self.reprieve = None;
+        }
+    }
+
+    fn needs_fallback(&self) -> bool {
+        let mut versions = self.memory.versions.iter();
+        let good = versions.find(|version| version.digest_among(&self.denied).is_none());
+        self.declaration.as_ref().is_some_and(|declaration| declaration.fallback.is_some())
+            && self.memory.trouble.is_some()
+            && good.is_none_or(|version| version.is_fallback)
+    }
+
+    fn denial(&self, version: &Version) -> Option<Failure> {
+        let digest = version.digest_among(&self.denied)?;
+        let detail = format!("checking denyDigests: {digest} is listed; use another release");
+        Some(Failure::new(Code::UntrustedModule, detail))
+    }
+}
+
+const FIRST_ATTEMPT: Duration = Duration::from_secs(30);
+const REPRIEVE: Duration = Duration::from_secs(5);
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,354 @@
+use larder_fetcher::Request;
+
+use super::*;
+use crate::plugins::Settings;
+
+/// A machine with a clock that only tests move. Modules are named by words.
+struct Rig {
+    machine: Machine,
+    now: Instant,
+    declaration: Option<Arc<Declaration>>,
+    denied: Arc<[Digest]>,
+}
+
+fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
+    let choice = |tag: &str| Choice {
+        request: Request::new(format!("registry.example/auth:{tag}").parse().unwrap()),
+        settings: Settings::default(),
+    };
+    Some(Arc::new(Declaration {
+        name: "auth".into(),
+        wanted: choice(tag),
+        fallback: fallback.then(|| choice("spare")),
+        refresh_interval: Duration::from_secs(300),
+        trial: TrialMode::Enforce,
+    }))
+}
+
+fn version(word: &str) -> Version {
+    Version {
+        url: word.into(),
+        module: Digest::of(word),
+        manifest: Some(Digest::of(format!("manifest of {word}"))),
+        index: None,
+        size: 0,
+        path: word.into(),
+        settings: Settings::default(),
+        verdict: None,
+        is_fallback: false,
+    }
+}
+
+fn found(word: &str) -> Result<Found, Failure> {
+    Ok(Found { version: version(word), stale: None, caveat: None })
+}
+
+fn failure(code: Code) -> Result<Found, Failure> {
+    Err(Failure::new(code, code.to_string()))
+}
+
+impl Rig {
+    fn new(tag: &str, fallback: bool) -> Self {
+        let (now, declaration) = (Instant::now(), declare(tag, fallback));
+        let random = fastrand::Rng::with_seed(5);
+        let machine =
+            Machine::new(Memory::default(), declaration.clone(), Arc::new([]), now, random);
+        Self { machine, now, declaration, denied: Arc::new([]) }
+    }
+
+    /// One that follows `latest`, and has run each of these in turn.
+    fn after(words: &[&str], fallback: bool) -> Self {
+        let mut rig = Self::new("latest", fallback);
+        for word in words {
+            rig.attempt(Role::Wanted, found(word));
+        }
+        rig
+    }
+
+    fn restart(&mut self) {
+        let memory = serde_json::from_str(&serde_json::to_string(self.machine.memory()).unwrap());
+        let (declaration, denied) = (self.declaration.clone(), self.denied.clone());
+        self.machine = Machine::new(
+            memory.unwrap(),
+            declaration,
+            denied,
+            self.now,
+            fastrand::Rng::with_seed(6),
+        );
+    }
+
+    fn send(&mut self, event: Event) {
+        self.machine.handle(event, self.now);
+    }
+
+    fn redeclare(&mut self, declaration: Option<Arc<Declaration>>) {
+        self.declaration = declaration;
+        self.send(Event::Configured(self.declaration.clone(), self.denied.clone()));
+    }
+
+    fn deny(&mut self, words: &[&str]) {
+        self.denied = words.iter().map(Digest::of).collect();
+        self.redeclare(self.declaration.clone());
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.send(Event::Tick);
+    }
+
+    /// Waits for the next job. Returns the seconds that took, and its policy.
+    #[track_caller]
+    fn begin(&mut self, role: Role) -> (f64, Policy) {
+        let since = self.now;
+        loop {
+            if let Some(job) = self.machine.next_job(self.now) {
+                assert_eq!(job.role, role);
+                return ((self.now - since).as_secs_f64(), job.choice.policy());
+            }
+            self.now = self.machine.next_wake().expect("nothing is planned");
+            self.send(Event::Tick);
+        }
+    }
+
+    #[track_caller]
+    fn attempt(&mut self, role: Role, result: Result<Found, Failure>) -> (f64, Policy) {
+        let began = self.begin(role);
+        self.send(Event::Finished(role, Box::new(result)));
+        began
+    }
+
+    fn acknowledge(&mut self, word: &str) {
+        self.send(Event::Acknowledged(Some(Accepted {
+            id: version(word).id(),
+            module: Digest::of(word),
+        })));
+    }
+
+    fn refuse(&mut self, word: &str) {
+        self.send(Event::Refused(version(word).id(), "no".into()));
+    }
+
+    /// The state, and then the good versions.
+    fn shows(&self) -> String {
+        let words =
+            self.machine.memory().versions.iter().map(|version| format!(" {}", version.url));
+        self.machine.state().to_string() + &words.collect::<String>()
+    }
+}
+
+#[test]
+fn failures_back_off_from_one_second_to_thirty_for_ever() {
+    let mut rig = Rig::new("v1", false);
+    assert_eq!(rig.shows(), "pending");
+    assert_eq!(rig.attempt(Role::Wanted, failure(Code::Unavailable)).0, 0.0);
+    for most in [1.0, 2.0, 4.0, 8.0, 16.0].into_iter().chain([30.0; 100]) {
+        let (delay, _) = rig.attempt(Role::Wanted, failure(Code::Unavailable));
+        assert!((f64::max(1.0, 0.8 * most)..=most).contains(&delay), "{delay} for {most}");
+        assert_eq!(rig.shows(), "failed");
+    }
+    rig.send(Event::SecretsChanged);
+    assert_eq!(rig.attempt(Role::Wanted, found("one")), (0.0, Policy::IfNotPresent));
+    rig.send(Event::SecretsChanged);
+    assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("ready one", None));
+}
+
+#[test]
+fn always_asks_at_jittered_intervals_and_sooner_while_stale() {
+    let mut rig = Rig::after(&["one"], false);
+    let delays: Vec<_> = (0..50).map(|_| rig.attempt(Role::Wanted, found("one")).0).collect();
+    assert!(delays.iter().all(|delay| (270.0..=330.0).contains(delay)));
+    assert!(delays.iter().any(|delay| *delay < 285.0) && delays.iter().any(|delay| *delay > 315.0));
+
+    rig.attempt(Role::Wanted, found("one").map(|it| Found { stale: Some("down".into()), ..it }));
+    assert_eq!((rig.shows().as_str(), rig.machine.warning()), ("ready one", Some("down")));
+    assert_eq!(rig.attempt(Role::Wanted, found("one")).0, 1.0);
+}
+
+#[test]
+fn a_bad_release_leaves_the_last_good_one_and_sends_the_retry_to_the_source() {
+    let mut rig = Rig::after(&["one", "two", "three"], true);
+    rig.redeclare(declare("v4", true));
+    assert_eq!(rig.shows(), "ready three two");
+    assert_eq!(
+        rig.attempt(Role::Wanted, failure(Code::IncompatibleModule)),
+        (0.0, Policy::IfNotPresent)
+    );
+    assert_eq!(rig.shows(), "degraded three two");
+    assert_eq!(rig.attempt(Role::Wanted, found("four")), (1.0, Policy::Always));
+    assert_eq!(rig.shows(), "ready four three");
+}
+
+#[test]
+fn a_new_pod_is_pending_until_its_fallback_has_had_a_turn() {
+    let mut rig = Rig::new("v1", true);
+    rig.attempt(Role::Wanted, failure(Code::NotFound));
+    assert_eq!(rig.shows(), "pending");
+    rig.attempt(Role::Fallback, found("spare"));
+    rig.restart();
+    assert_eq!(rig.shows(), "degraded spare");
+    rig.begin(Role::Wanted);
+    rig.begin(Role::Fallback);
+    rig.send(Event::Finished(Role::Wanted, Box::new(found("one"))));
+    rig.send(Event::Finished(Role::Fallback, Box::new(found("spare"))));
+    assert_eq!(rig.shows(), "ready one spare");
+}
+
+#[test]
+fn a_first_attempt_that_hangs_gives_way_to_the_fallback() {
+    let mut rig = Rig::new("v1", true);
+    rig.begin(Role::Wanted);
+    assert_eq!(rig.attempt(Role::Fallback, failure(Code::NotFound)).0, 30.0);
+    assert_eq!(rig.shows(), "failed");
+    assert!(rig.machine.failure().unwrap().detail.contains("the fallback failed too"));
+}
+
+#[test]
+fn a_refresh_or_a_secret_during_an_attempt_causes_another() {
+    for (event, policy) in
+        [(Event::Refresh(false), Policy::Always), (Event::SecretsChanged, Policy::IfNotPresent)]
+    {
+        let mut rig = Rig::new("v1", false);
+        rig.begin(Role::Wanted);
+        rig.send(event);
+        assert!(rig.machine.next_job(rig.now).is_none());
+        rig.send(Event::Finished(Role::Wanted, Box::new(found("one"))));
+        assert_eq!(rig.attempt(Role::Wanted, found("one")), (0.0, policy));
+        assert_eq!(rig.machine.next_wake(), None);
+    }
+}
+
+#[test]
+fn a_rollback_lasts_until_another_module_a_new_declaration_or_force() {
+    let ends: [(fn(&mut Rig), _); 3] = [
+        (|_| {}, "three"),
+        (|rig| rig.redeclare(declare("v2", false)), "two"),
+        (|rig| rig.send(Event::Refresh(true)), "two"),
+    ];
+    for (end, offered) in ends {
+        let mut rig = Rig::after(&["one", "two"], false);
+        rig.send(Event::Rollback);
+        rig.send(Event::Rollback);
+        rig.restart();
+        assert_eq!(rig.shows(), "degraded one");
+        rig.attempt(Role::Wanted, found("two"));
+        assert!(rig.attempt(Role::Wanted, failure(Code::InvalidModule)).0 > 200.0);
+        rig.attempt(Role::Wanted, found("two"));
+        assert_eq!(rig.shows(), "degraded one");
+        end(&mut rig);
+        rig.attempt(Role::Wanted, found(offered));
+        assert_eq!(rig.shows(), format!("ready {offered} one"));
+    }
+}
+
+#[test]
+fn a_nack_goes_back_to_what_was_accepted_and_is_remembered() {
+    let mut rig = Rig::after(&["one"], false);
+    rig.acknowledge("one");
+    rig.attempt(Role::Wanted, found("two"));
+    rig.attempt(Role::Wanted, found("three"));
+    rig.refuse("three");
+    assert_eq!(rig.shows(), "degraded one two");
+    rig.restart();
+    rig.redeclare(declare("v3", false));
+    rig.attempt(Role::Wanted, found("three"));
+    rig.refuse("two");
+    assert_eq!(rig.shows(), "degraded one");
+
+    let mut reconfigured = version("three");
+    reconfigured.settings.configuration = "mended".into();
+    rig.attempt(Role::Wanted, Ok(Found { version: reconfigured, stale: None, caveat: None }));
+    assert_eq!(rig.shows(), "ready three one");
+}
+
+#[test]
+fn a_denied_version_goes_at_once_if_there_is_another_and_else_within_five_seconds() {
+    let mut rig = Rig::after(&["one", "two"], true);
+    rig.deny(&["manifest of two"]);
+    assert_eq!(rig.shows(), "degraded one");
+    rig.attempt(Role::Wanted, found("two"));
+
+    rig.deny(&["one", "two"]);
+    rig.attempt(Role::Wanted, failure(Code::UntrustedModule));
+    assert_eq!(rig.shows(), "degraded one");
+    rig.attempt(Role::Fallback, found("spare"));
+    assert_eq!(rig.shows(), "degraded spare");
+
+    rig.deny(&["one", "two", "spare"]);
+    rig.pass(4);
+    assert_eq!(rig.shows(), "degraded spare");
+    rig.pass(1);
+    assert_eq!(rig.shows(), "failed");
+
+    rig.deny(&[]);
+    assert_eq!(rig.attempt(Role::Wanted, found("two")).0, 0.0);
+    rig.denied = Arc::new([Digest::of("two")]);
+    rig.restart();
+    assert_eq!(rig.shows(), "pending");
+}
+
+#[test]
+fn a_removed_plugin_keeps_what_it_runs_unless_that_is_denied() {
+    let mut rig = Rig::after(&["one", "two"], false);
+    rig.redeclare(None);
+    rig.restart();
+    assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("ready two", None));
+    rig.deny(&["two"]);
+    assert_eq!(rig.shows(), "failed");
+}
+
+#[test]
+fn no_series_of_events_runs_a_bad_version_drops_a_good_one_or_stops_trying() {
+    const WORDS: [&str; 4] = ["one", "two", "three", "four"];
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut rig, mut under_way) = (Rig::new("latest", random.bool()), Vec::new());
+        for _ in 0..100 {
+            let (word, round) = (WORDS[random.usize(..4)], rig.machine.round());
+            let had_one = !rig.machine.memory().versions.is_empty();
+            let action = random.u8(..12);
+            match action {
+                0 => rig.deny(&WORDS[random.usize(..3)..random.usize(2..4)]),
+                1 => rig.refuse(word),
+                2 => rig.send(Event::Lost(Digest::of(word))),
+                3 => rig.redeclare(declare(word, random.bool())),
+                4 => rig.send(Event::Rollback),
+                5 => rig.send(Event::Refresh(random.bool())),
+                6 => rig.acknowledge(word),
+                7 => rig.pass(random.u64(..40)),
+                _ if under_way.is_empty() => {}
+                _ => {
+                    let role = under_way.swap_remove(random.usize(..under_way.len()));
+                    let result =
+                        if random.bool() { found(word) } else { failure(Code::Unavailable) };
+                    rig.send(Event::Finished(role, Box::new(result)));
+                }
+            }
+            under_way.retain(|_| round == rig.machine.round());
+            under_way
+                .extend(std::iter::from_fn(|| rig.machine.next_job(rig.now)).map(|job| job.role));
+
+            let (machine, memory) = (&rig.machine, rig.machine.memory());
+            for version in &memory.versions {
+                assert!(memory.rejections.iter().all(|it| it.id != version.id()), "seed {seed}");
+                assert!(
+                    version.digest_among(&rig.denied).is_none() || machine.reprieve > Some(rig.now),
+                    "seed {seed}"
+                );
+            }
+            assert!(memory.versions.len() <= 3, "seed {seed}");
+            assert!(
+                !had_one || !memory.versions.is_empty() || action < 3 || !rig.denied.is_empty(),
+                "seed {seed}"
+            );
+            assert!(!(had_one && machine.state() == State::Pending), "seed {seed}");
+            let is_rolled_back = memory.rejections.iter().any(|it| it.is_rollback);
+            let keeps_trying =
+                machine.next_attempt().is_some() || under_way.contains(&Role::Wanted);
+            assert!(
+                machine.state() == State::Ready || is_rolled_back || keeps_trying,
+                "seed {seed}"
+            );
+            assert!(machine.next_wake().is_none_or(|wake| wake > rig.now), "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! When to try a choice next.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(super) struct Track {
+    due: Option<Instant>,
+    is_running: bool,
+    /// Something changed after the running attempt had begun.
+    goes_again: bool,
+    failures: u32,
+    pub(super) has_ended: bool,
+    /// Whether to ask the source even under `IfNotPresent`.
+    pub(super) asks_source: bool,
+}
+
+impl Track {
+    pub(super) fn due_at(now: Instant) -> Self {
+        Self {
+            due: Some(now),
+            is_running: false,
+            goes_again: false,
+            failures: 0,
+            has_ended: false,
+            asks_source: false,
+        }
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.due.filter(|_| !self.is_running)
+    }
+
+    pub(super) fn may_be_failing(&self) -> bool {
+        self.failures > 0 || self.is_running
+    }
+
+    /// Whether an attempt is due, which then counts as running.
+    pub(super) fn begin(&mut self, now: Instant) -> bool {
+        let is_due = self.due().is_some_and(|due| due <= now);
+        self.is_running |= is_due;
+        is_due
+    }
+
+    pub(super) fn hurry(&mut self, now: Instant) {
+        (self.due, self.goes_again) = (Some(now), self.is_running);
+    }
+
+    /// `chance` is random, from 0 to 1, so that a fleet does not ask in step.
+    pub(super) fn succeed(&mut self, now: Instant, interval: Option<Duration>, chance: f64) {
+        self.failures = 0;
+        self.asks_source &= self.goes_again;
+        self.end(now, interval.map(|interval| interval.mul_f64(0.9 + 0.2 * chance)));
+    }
+
+    pub(super) fn fail(&mut self, now: Instant, chance: f64) {
+        let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(self.failures)).min(LAST_DELAY);
+        self.failures = self.failures.saturating_add(1);
+        self.end(now, Some(delay.mul_f64(1.0 - 0.2 * chance).max(FIRST_DELAY)));
+    }
+
+    fn end(&mut self, now: Instant, delay: Option<Duration>) {
+        self.due = if self.goes_again { Some(now) } else { delay.map(|delay| now + delay) };
+        (self.is_running, self.goes_again, self.has_ended) = (false, false, true);
+    }
+}
+
+const FIRST_DELAY: Duration = Duration::from_secs(1);
+const LAST_DELAY: Duration = Duration::from_secs(30);

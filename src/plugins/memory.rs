@@ -1,0 +1,97 @@
+//! What is remembered of a plugin across restarts. It is saved, so fields are only ever added.
+
+use std::path::PathBuf;
+
+use larder_cache::Digest;
+use larder_fetcher::{Code, Error};
+use larder_preflight::Verdict;
+use serde::{Deserialize, Serialize};
+
+use super::{Settings, Slot};
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Memory {
+    /// The fingerprint of the declaration, or `None` once it is removed.
+    pub(super) declared: Option<Digest>,
+    pub(super) slot: Slot,
+    /// The good ones. The first runs, and the second is the previous one.
+    pub(super) versions: Vec<Version>,
+    pub(super) accepted: Option<Accepted>,
+    pub(super) rejections: Vec<Rejection>,
+    /// Why the wanted version does not run, or should not.
+    pub(super) trouble: Option<Failure>,
+}
+
+/// A module together with its settings.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Version {
+    /// Without password or query.
+    pub(super) url: String,
+    pub(super) module: Digest,
+    pub(super) manifest: Option<Digest>,
+    pub(super) index: Option<Digest>,
+    pub(super) size: u64,
+    /// Looked up afresh at each start, since the cache may have moved.
+    #[serde(skip)]
+    pub(super) path: PathBuf,
+    pub(super) settings: Settings,
+    /// `None` if there was no trial.
+    pub(super) verdict: Option<Verdict>,
+    pub(super) is_fallback: bool,
+}
+
+impl Version {
+    pub(super) fn id(&self) -> Digest {
+        Digest::of(format!("{} {}", self.module, self.settings.hash()))
+    }
+
+    pub(super) fn digest_among(&self, digests: &[Digest]) -> Option<Digest> {
+        let mut own = [self.index, self.manifest, Some(self.module)].into_iter().flatten();
+        own.find(|digest| digests.contains(digest))
+    }
+}
+
+/// What Envoy last acknowledged.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Accepted {
+    pub(crate) id: Digest,
+    pub(crate) module: Digest,
+}
+
+/// A version that passed preflight, and must not be published again all the same.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Rejection {
+    pub(super) id: Digest,
+    /// Otherwise Envoy refused it.
+    pub(super) is_rollback: bool,
+    pub(super) failure: Failure,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Failure {
+    pub(super) code: String,
+    pub(super) detail: String,
+    /// The fault is in the module, so the cached copy is no use and only the source can help.
+    pub(super) is_verdict: bool,
+}
+
+impl Failure {
+    pub(super) fn new(code: Code, detail: String) -> Self {
+        use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge, UntrustedModule};
+        let is_verdict = matches!(
+            code,
+            IncompatibleModule | InvalidModule | NoModule | TooLarge | UntrustedModule
+        );
+        Self { code: code.to_string(), detail, is_verdict }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.code(), error.to_string())
+    }
+}

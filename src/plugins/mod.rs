@@ -1,0 +1,291 @@
+//! Declared plugins. Each goes through fetch, preflight and publishing on its own.
+
+mod attempt;
+mod chronicle;
+mod declaration;
+mod driver;
+mod machine;
+mod memory;
+mod publisher;
+mod redact;
+mod state_dir;
+mod status;
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::bail;
+use larder_cache::Digest;
+use larder_credentials::Secrets;
+use larder_fetcher::{Admission, Fetcher};
+use larder_preflight::Runner;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{OnceCell, mpsc, oneshot, watch},
+    task::spawn_blocking,
+    time::{Instant, timeout},
+};
+
+pub(crate) use self::{
+    declaration::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode},
+    memory::Accepted,
+    state_dir::Busy,
+    status::{Overview, State, Status},
+};
+use self::{
+    driver::{Driver, Message},
+    machine::{Event, Machine},
+    memory::Memory,
+    state_dir::StateDir,
+};
+use crate::{
+    config::Config,
+    envoy::{Board, Resource, file_in},
+};
+
+/// The part of the configuration that changes without a restart.
+#[derive(Clone, Default)]
+pub(crate) struct Wishes {
+    pub(crate) plugins: Vec<Arc<Declaration>>,
+    pub(crate) denied: Arc<[Digest]>,
+}
+
+pub(crate) struct Plugins {
+    setup: Setup,
+    /// Set once there is a use for `stateDir`, so that plain sidecars can share a cache.
+    shared: OnceCell<Arc<Shared>>,
+    inboxes: Mutex<BTreeMap<String, mpsc::UnboundedSender<Message>>>,
+    was_ready: AtomicBool,
+}
+
+#[derive(Clone)]
+struct Setup {
+    fetcher: Fetcher,
+    secrets: Secrets,
+    registry_secrets: Vec<String>,
+    /// `None` under `host: none`.
+    preflight: Option<(Admission, Runner)>,
+    state_dir: PathBuf,
+    envoy_dir: Option<PathBuf>,
+    serves_envoy: bool,
+    board: Board,
+    statuses: watch::Sender<BTreeMap<String, Status>>,
+}
+
+/// What the drivers share.
+struct Shared {
+    fetcher: Fetcher,
+    secrets: Secrets,
+    registry_secrets: Vec<String>,
+    runner: Option<Runner>,
+    state: StateDir,
+    envoy_dir: Option<PathBuf>,
+    holds: Mutex<BTreeMap<String, Vec<Digest>>>,
+    board: Board,
+    statuses: watch::Sender<BTreeMap<String, Status>>,
+}
+
+impl Plugins {
+    pub(crate) fn new(
+        config: &Config,
+        fetcher: Fetcher,
+        secrets: Secrets,
+    ) -> std::io::Result<Self> {
+        let preflight = config
+            .preflight
+            .as_ref()
+            .map(|it| Ok::<_, std::io::Error>((it.admission(), it.runner()?)));
+        let setup = Setup {
+            fetcher,
+            secrets,
+            registry_secrets: config.registry_secrets(),
+            preflight: preflight.transpose()?,
+            state_dir: config.state_dir.clone(),
+            envoy_dir: config.envoy.dir.clone(),
+            serves_envoy: config.envoy.dir.is_some() || config.envoy.xds_listen.is_some(),
+            board: Board::default(),
+            statuses: watch::Sender::default(),
+        };
+        Ok(Self {
+            setup,
+            shared: OnceCell::new(),
+            inboxes: Mutex::default(),
+            was_ready: AtomicBool::new(false),
+        })
+    }
+
+    /// Puts the wishes in force, one call at a time. When it returns, each plugin has something
+    /// published. The first call publishes the saved versions, with no request to any source.
+    pub(crate) async fn apply(&self, wishes: &Wishes) -> anyhow::Result<()> {
+        let is_first = !self.shared.initialized();
+        if is_first && wishes.plugins.is_empty() && !self.setup.serves_envoy {
+            self.setup.fetcher.deny(&wishes.denied);
+            return Ok(());
+        }
+        let mut memories = BTreeMap::new();
+        let open = async || {
+            let setup = self.setup.clone();
+            let shared;
+            (shared, memories) = spawn_blocking(move || setup.open()).await??;
+            anyhow::Ok(Arc::new(shared))
+        };
+        let shared = self.shared.get_or_try_init(open).await?;
+        shared.fetcher.deny(&wishes.denied);
+
+        let declared =
+            |name: &str| wishes.plugins.iter().find(|plugin| plugin.name == name).cloned();
+        let known: Vec<_> = self.inboxes.lock().keys().cloned().collect();
+        for name in &known {
+            self.tell(name, Event::Configured(declared(name), wishes.denied.clone())).await;
+        }
+        for plugin in wishes.plugins.iter().filter(|plugin| !known.contains(&plugin.name)) {
+            memories.entry(plugin.name.clone()).or_default();
+        }
+        let mut drivers = Vec::new();
+        for (name, memory) in memories {
+            let (now, random) = (Instant::now(), fastrand::Rng::new());
+            let machine = Machine::new(memory, declared(&name), wishes.denied.clone(), now, random);
+            let mut driver = Driver::new(name.clone(), shared.clone(), machine);
+            // Later on it is tried again, but Envoy cannot even start without its file.
+            if let (Some(mishap), Some(dir), true) =
+                (driver.open().await, &shared.envoy_dir, is_first)
+                && !tokio::fs::try_exists(file_in(dir, &name)).await.unwrap_or_default()
+            {
+                bail!("plugin {name}: {mishap}");
+            }
+            drivers.push((name, driver));
+        }
+        for (name, driver) in drivers {
+            let (sender, inbox) = mpsc::unbounded_channel();
+            self.inboxes.lock().insert(name, sender);
+            tokio::spawn(driver.run(inbox));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn board(&self) -> Board {
+        self.setup.board.clone()
+    }
+
+    /// Takes in Envoy's answer to a resource: `None` for an ACK, or its words for a NACK.
+    pub(crate) fn hear(&self, resource: &Resource, refusal: Option<String>) {
+        let event = match (resource.identity, refusal) {
+            (identity, None) => Event::Acknowledged(identity),
+            (Some(identity), Some(words)) => Event::Refused(identity.id, words),
+            (None, Some(words)) => {
+                return tracing::warn!(
+                    plugin = resource.name,
+                    words,
+                    "Envoy rejected the stand-in"
+                );
+            }
+        };
+        self.inboxes.lock().get(&resource.name).map(|inbox| inbox.send((event, None)));
+    }
+
+    /// The declared ones, and the names of those that were removed.
+    pub(crate) fn statuses(&self) -> (Vec<Status>, Vec<String>) {
+        let all = self.setup.statuses.borrow();
+        let (declared, removed): (_, Vec<_>) =
+            all.values().cloned().partition(|status| status.is_declared);
+        (declared, removed.into_iter().map(|status| status.name).collect())
+    }
+
+    pub(crate) fn status(&self, name: &str) -> Option<Status> {
+        self.setup.statuses.borrow().get(name).filter(|status| status.is_declared).cloned()
+    }
+
+    /// Whether Envoy will get an answer for this name.
+    pub(crate) fn knows(&self, name: &str) -> bool {
+        self.setup.statuses.borrow().contains_key(name)
+    }
+
+    pub(crate) fn named_secrets(&self) -> Vec<String> {
+        let statuses = self.setup.statuses.borrow();
+        let own = statuses.values().filter_map(|status| status.secret.clone());
+        own.chain(self.setup.registry_secrets.iter().cloned()).collect()
+    }
+
+    /// Returns once the source has been asked, or after a minute.
+    pub(crate) async fn refresh(&self, name: &str, forgives: bool) {
+        let _ = timeout(Duration::from_secs(60), self.tell(name, Event::Refresh(forgives))).await;
+    }
+
+    pub(crate) async fn roll_back(&self, name: &str) {
+        self.tell(name, Event::Rollback).await;
+    }
+
+    /// It stays so, since one bad edit must not make a whole fleet unready.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.latch(&self.setup.statuses.borrow())
+    }
+
+    pub(crate) async fn until_ready(&self) {
+        let _ = self.setup.statuses.subscribe().wait_for(|all| self.latch(all)).await;
+    }
+
+    pub(crate) async fn until_all_are_tried(&self) {
+        let mut statuses = self.setup.statuses.subscribe();
+        let _ = statuses.wait_for(|all| all.values().all(|status| status.has_tried_all)).await;
+    }
+
+    fn latch(&self, all: &BTreeMap<String, Status>) -> bool {
+        let is_ready = (all.values().filter(|status| status.is_declared))
+            .all(|status| status.state != State::Pending && !status.blocks_traffic());
+        self.was_ready.fetch_or(is_ready, Ordering::Relaxed) || is_ready
+    }
+
+    async fn tell(&self, name: &str, event: Event) {
+        let (waiter, done) = oneshot::channel();
+        self.inboxes.lock().get(name).map(|inbox| inbox.send((event, Some(waiter))));
+        let _ = done.await;
+    }
+}
+
+impl Setup {
+    /// Takes `stateDir`, and reads the saved versions that can still run. This blocks.
+    fn open(self) -> anyhow::Result<(Shared, BTreeMap<String, Memory>)> {
+        let state = StateDir::open(&self.state_dir)?;
+        let (admission, runner) = self.preflight.unzip();
+        let mut memories = state.load()?;
+        for (plugin, memory) in &mut memories {
+            let running = memory.versions.first().map(memory::Version::id);
+            memory.versions.retain_mut(|version| {
+                let module = self.fetcher.store().module(&version.module).ok().flatten();
+                let fits = |path: &PathBuf| admission.as_ref().is_none_or(|check| matches!(check(path), Ok(None)));
+                let path = module.map(|module| module.path).filter(fits);
+                if path.is_none() {
+                    tracing::warn!(plugin, module = %version.module, "a saved version is no longer cached, or no longer fits");
+                }
+                path.map(|path| version.path = path).is_some()
+            });
+            if memory.versions.first().map(memory::Version::id) != running {
+                let detail = "the version that ran is no longer cached, or no longer fits".into();
+                memory.trouble =
+                    Some(memory::Failure::new(larder_fetcher::Code::NotCached, detail));
+            }
+        }
+        let modules =
+            |memory: &Memory| memory.versions.iter().map(|version| version.module).collect();
+        let holds = memories.iter().map(|(name, memory)| (name.clone(), modules(memory))).collect();
+        let shared = Shared {
+            runner: runner.map(|runner| runner.storing_in(state.trials())),
+            state,
+            holds: Mutex::new(holds),
+            fetcher: self.fetcher,
+            secrets: self.secrets,
+            registry_secrets: self.registry_secrets,
+            envoy_dir: self.envoy_dir,
+            board: self.board,
+            statuses: self.statuses,
+        };
+        Ok((shared, memories))
+    }
+}

@@ -1,0 +1,91 @@
+//! Carries out a plugin's decisions: hold its modules, save its state, tell Envoy. This blocks.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use larder_cache::Digest;
+use tokio::time::Instant;
+
+use super::{
+    Shared,
+    memory::{Accepted, Memory},
+};
+use crate::envoy::Resource;
+
+pub(super) struct Publisher {
+    name: String,
+    shared: Arc<Shared>,
+    /// What each step last did well. One that failed is tried again at the next call.
+    held: Option<(Vec<Digest>, Instant)>,
+    saved: Option<Memory>,
+    written: Option<Arc<Resource>>,
+    offered: Option<Arc<Resource>>,
+}
+
+impl Publisher {
+    pub(super) fn new(name: String, shared: Arc<Shared>) -> Self {
+        Self { name, shared, held: None, saved: None, written: None, offered: None }
+    }
+
+    /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
+    pub(super) fn publish(&mut self, memory: &Memory, is_pending: bool) -> anyhow::Result<()> {
+        let resource = Arc::new(match memory.versions.first() {
+            Some(version) => {
+                let identity = Accepted { id: version.id(), module: version.module };
+                Resource::plugin(&self.name, &version.path, &version.settings, identity)
+            }
+            None => Resource::stand_in(&self.name, memory.slot),
+        });
+        let steps = [self.hold(memory), self.save(memory), self.write(&resource)];
+        if !is_pending && self.offered.as_ref() != Some(&resource) {
+            self.shared
+                .board
+                .send_modify(|board| drop(board.insert(self.name.clone(), resource.clone())));
+            self.offered = Some(resource);
+        }
+        steps.into_iter().collect()
+    }
+
+    fn hold(&mut self, memory: &Memory) -> anyhow::Result<()> {
+        let modules: Vec<_> = memory.versions.iter().map(|version| version.module).collect();
+        if self.held.as_ref().is_some_and(|(held, at)| *held == modules && at.elapsed() < RENEWAL) {
+            return Ok(());
+        }
+        let mut holds = self.shared.holds.lock();
+        holds.insert(self.name.clone(), modules.clone());
+        let all: Vec<_> = holds.values().flatten().copied().collect();
+        match self.shared.fetcher.store().hold(&self.shared.state.owner, &all) {
+            // Nothing is evicted from there.
+            Err(error) if error.is_read_only() => {}
+            other => other.context("cannot keep its modules from eviction")?,
+        }
+        self.held = Some((modules, Instant::now()));
+        Ok(())
+    }
+
+    fn save(&mut self, memory: &Memory) -> anyhow::Result<()> {
+        if self.saved.as_ref() != Some(memory) {
+            self.shared
+                .state
+                .save(&self.name, memory)
+                .context("cannot save its state in stateDir")?;
+            self.saved = Some(memory.clone());
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, resource: &Arc<Resource>) -> anyhow::Result<()> {
+        if let Some(dir) = &self.shared.envoy_dir
+            && self.written.as_ref() != Some(resource)
+        {
+            resource
+                .write_to(dir)
+                .with_context(|| format!("cannot write to envoy.dir {}", dir.display()))?;
+            self.written = Some(resource.clone());
+        }
+        Ok(())
+    }
+}
+
+/// Far below the week after which a hold lapses.
+const RENEWAL: Duration = Duration::from_secs(3600);

@@ -1,0 +1,95 @@
+//! `stateDir`, which belongs to one process at a time. All of this blocks.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use larder_cache::Digest;
+
+use super::memory::Memory;
+
+pub(super) struct StateDir {
+    root: PathBuf,
+    /// Names this directory's hold in the cache. Paths will not do, since all pods use the same.
+    pub(super) owner: Digest,
+    _locked: File,
+}
+
+/// Another process has the directory.
+#[derive(Debug)]
+pub(crate) struct Busy;
+
+impl std::fmt::Display for Busy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("another larder is using it; give each sidecar a stateDir of its own")
+    }
+}
+
+impl std::error::Error for Busy {}
+
+impl StateDir {
+    pub(super) fn open(dir: &Path) -> anyhow::Result<Self> {
+        let open = || {
+            let root = dir.join("v1");
+            dir.parent().map(fs::create_dir_all).transpose()?;
+            DirBuilder::new().recursive(true).mode(0o700).create(root.join("plugins"))?;
+            let locked = File::options().append(true).create(true).open(root.join("lock"))?;
+            locked.try_lock().map_err(|error| match error {
+                TryLockError::WouldBlock => anyhow::Error::new(Busy),
+                TryLockError::Error(error) => error.into(),
+            })?;
+            let path = root.join("owner");
+            let known = fs::read_to_string(&path).ok().and_then(|text| text.parse().ok());
+            let owner = known.unwrap_or_else(|| {
+                // The generator's seed alone may repeat in pods that start together.
+                Digest::of(format!(
+                    "{:?}",
+                    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), dir)
+                ))
+            });
+            if known.is_none() {
+                replace(&path, owner.to_string().as_bytes())?;
+            }
+            anyhow::Ok(Self { root, owner, _locked: locked })
+        };
+        open().with_context(|| format!("cannot use stateDir {}", dir.display()))
+    }
+
+    pub(super) fn trials(&self) -> PathBuf {
+        self.root.join("trials")
+    }
+
+    /// A file that cannot be read counts as absent.
+    pub(super) fn load(&self) -> io::Result<BTreeMap<String, Memory>> {
+        let files = fs::read_dir(self.root.join("plugins"))?.flatten().filter_map(|file| {
+            let name = file.file_name().to_str()?.strip_suffix(".json")?.to_owned();
+            let memory =
+                fs::read(file.path()).ok().and_then(|json| serde_json::from_slice(&json).ok());
+            if memory.is_none() {
+                tracing::warn!(plugin = name, "its saved state is damaged, so it starts afresh");
+            }
+            Some((name, memory?))
+        });
+        Ok(files.collect())
+    }
+
+    pub(super) fn save(&self, name: &str, memory: &Memory) -> io::Result<()> {
+        replace(&self.root.join(format!("plugins/{name}.json")), &serde_json::to_vec(memory)?)
+    }
+}
+
+/// The lock makes one name for the draft enough, so that a kill leaves no growing litter.
+fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+    use std::os::unix::fs::OpenOptionsExt;
+    let draft = path.with_added_extension("new");
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(contents).and_then(|()| file.sync_all())?;
+    fs::rename(draft, path)?;
+    path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
+}

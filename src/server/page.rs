@@ -1,0 +1,165 @@
+//! The status page. It has no script, loads nothing, and escapes all text.
+
+use axum::{
+    extract::State,
+    http::header,
+    response::{Html, IntoResponse},
+};
+use larder_cache::Listing;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{
+    Sidecar,
+    plugin_routes::overview,
+    routes::{Shared, blocking},
+};
+use crate::{
+    plugins::{Overview, Status},
+    wire::{Problem, timestamp},
+    words::{ago, count, relative, short, size},
+};
+
+pub(super) async fn page(State(sidecar): Shared) -> Result<impl IntoResponse, Problem> {
+    const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
+    let markup =
+        blocking(move || sidecar.fetcher.store().list().map(|all| render(&sidecar, &all))).await?;
+    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
+    Ok((headers, Html(markup.into_string())))
+}
+
+/// This blocks.
+fn render(sidecar: &Sidecar, listings: &[Listing]) -> Markup {
+    let overview = overview(sidecar);
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "larder" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                h1 { "larder" }
+                p.faint {
+                    @if overview.ready { "Ready" } @else { "Not ready" }
+                    " · version " (env!("CARGO_PKG_VERSION")) " · as of " (timestamp(std::time::SystemTime::now()))
+                }
+                (notices(&overview))
+                (plugins(&overview.plugins))
+                (cache(listings, sidecar.fetcher.store().limits().max_cache_size))
+                (secrets(sidecar))
+            }
+        }
+    }
+}
+
+fn notices(overview: &Overview) -> Markup {
+    html! {
+        @if let Some(error) = &overview.config_error {
+            div.notice { "The configuration was not reloaded:" div.text { (error) } }
+        }
+        @if !overview.restart_needed.is_empty() {
+            div.notice { "These changes need a restart: " (overview.restart_needed.join(", ")) }
+        }
+        @if !overview.removed.is_empty() {
+            p.faint { "No longer declared, but still served: " (overview.removed.join(", ")) }
+        }
+    }
+}
+
+fn plugins(plugins: &[Status]) -> Markup {
+    let digest =
+        |hex: &Option<String>| html! { code title=[hex] { (hex.as_deref().map_or("-", short)) } };
+    html! {
+        h2 { "Plugins" }
+        @if plugins.is_empty() {
+            p.faint { "None is declared." }
+        } @else {
+            table #plugins {
+                tr {
+                    @for title in ["Name", "State", "Running", "Previous", "Envoy accepted", "Last check", "Next attempt", "Source and reason"] {
+                        th { (title) }
+                    }
+                }
+                @for plugin in plugins {
+                    tr {
+                        td.tight { (plugin.name) }
+                        td { span class={ "state " (plugin.state) } { (plugin.state) } }
+                        td { (digest(&plugin.sha256)) }
+                        td { (digest(&plugin.previous)) }
+                        td { (digest(&plugin.accepted)) }
+                        td.tight { (relative(plugin.last_check.as_deref())) }
+                        td.tight { (relative(plugin.next_attempt.as_deref())) }
+                        td { div.text.faint { (plugin.url) } div.text { (plugin.reason().unwrap_or_default()) } }
+                    }
+                }
+            }
+            h2 { "History" }
+            @for plugin in plugins {
+                h3 { (plugin.name) }
+                table {
+                    @for happening in &plugin.history {
+                        tr { td.tight.faint { (happening.at) } td.text { (happening.what) } }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn cache(listings: &[Listing], limit: u64) -> Markup {
+    const SHOWN: usize = 200;
+    let used = listings.iter().map(|listing| listing.module.size).sum();
+    html! {
+        h2 { "Cache" }
+        p { meter value=(used) max=(limit) {} " " (count(listings.len(), "module")) ", " (size(used)) " of " (size(limit)) }
+        table #cache {
+            tr { @for title in ["Module", "Size", "Last used", "Kept for", "URLs"] { th { (title) } } }
+            @for listing in listings.iter().take(SHOWN) {
+                tr {
+                    td { code title=(listing.module.digest) { (short(&listing.module.digest.hex())) } }
+                    td.tight { (size(listing.module.size)) }
+                    td.tight { (ago(listing.last_used)) }
+                    td.tight { @if listing.held { "a plugin" } @else if listing.pinned { "a pin" } }
+                    td { @for entry in &listing.entries { div.text { (entry.label) } } }
+                }
+            }
+        }
+        @if listings.len() > SHOWN {
+            p.faint { "These are the " (SHOWN) " most recently used. " code { "larder list" } " shows all." }
+        }
+    }
+}
+
+fn secrets(sidecar: &Sidecar) -> Markup {
+    let secrets = &sidecar.secrets;
+    let mut names: std::collections::BTreeSet<_> =
+        sidecar.plugins.named_secrets().into_iter().collect();
+    names.extend(secrets.defaults().into_iter().map(|(name, _)| name));
+    let health = |name: &str| match secrets.follow(name).value() {
+        None => "missing".to_owned(),
+        Some(secret) => match (secret.keyring(), secret.tls_problem()) {
+            (Err(problem), _) | (Ok(None), Some(problem)) => problem,
+            (Ok(Some(_)), _) => "holds logins".to_owned(),
+            (Ok(None), None) => "holds TLS material".to_owned(),
+        },
+    };
+    html! {
+        h2 { "Secrets" }
+        @match secrets.is_watch_up() {
+            Some(true) => p { "The watch on the API server is up." },
+            Some(false) => div.notice {
+                "The watch on the API server is down:" div.text { (secrets.watch_problems().join("\n")) }
+            },
+            None if names.is_empty() => p.faint { "None is mounted or watched." },
+            None => {},
+        }
+        table #secrets {
+            @for name in &names { tr { td.tight { (name) } td.text { (health(name)) } } }
+            @for expiry in sidecar.fetcher.expiries() {
+                tr { td.tight { (expiry.registry) } td.text { "its " (expiry.kind) " certificate expires at " (timestamp(expiry.at)) } }
+            }
+        }
+    }
+}

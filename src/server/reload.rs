@@ -1,0 +1,68 @@
+//! Follows the configuration file. It is polled, which sees a ConfigMap's swap of symlinks too.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{signal::unix::Signal, task::spawn_blocking, time::sleep};
+
+use super::Sidecar;
+use crate::config::Origin;
+
+#[derive(Clone, Default)]
+pub(super) struct Outcome {
+    pub(super) error: Option<String>,
+    pub(super) restart_needed: Vec<String>,
+}
+
+pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangup: Signal) {
+    let (mut applied, mut seen) = (Ok(origin.text.clone()), Ok(origin.text.clone()));
+    loop {
+        let is_asked = tokio::select! {
+            _ = hangup.recv() => true,
+            () = sleep(INTERVAL) => false,
+        };
+        let source = origin.clone();
+        let Ok(text) = spawn_blocking(move || source.read().map_err(|error| error.0)).await else {
+            continue;
+        };
+        // A file that is being written may look like one with no plugins and nothing denied.
+        if is_asked || (text == seen && text != applied) {
+            applied = text.clone();
+            let outcome = reload(&sidecar, origin.clone(), text.clone()).await;
+            let mut shown = sidecar.reloaded.lock();
+            match outcome {
+                Ok(restart_needed) => {
+                    tracing::info!("reloaded the configuration");
+                    if !restart_needed.is_empty() {
+                        tracing::warn!(
+                            keys = restart_needed.join(", "),
+                            "these changes need a restart"
+                        );
+                    }
+                    *shown = Outcome { error: None, restart_needed };
+                }
+                Err(error) => {
+                    let error = format!("{error:#}");
+                    tracing::error!(
+                        ?error,
+                        "the configuration was not reloaded, and all runs as before"
+                    );
+                    shown.error = Some(error);
+                }
+            }
+        }
+        seen = text;
+    }
+}
+
+async fn reload(
+    sidecar: &Sidecar,
+    origin: Arc<Origin>,
+    text: Result<String, String>,
+) -> anyhow::Result<Vec<String>> {
+    let text = text.map_err(anyhow::Error::msg)?;
+    let (wishes, restart_needed) = spawn_blocking(move || origin.reinterpret(&text)).await??;
+    sidecar.plugins.apply(&wishes).await?;
+    Ok(restart_needed)
+}
+
+const INTERVAL: Duration = Duration::from_millis(250);

@@ -1,0 +1,44 @@
+//! Figures as people read them, in the terminal and on the status page.
+
+use std::time::{Duration, SystemTime};
+
+pub(crate) fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string()
+}
+
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub(crate) fn short(hex: &str) -> &str {
+    hex.get(..SHORT_DIGEST).unwrap_or(hex)
+}
+
+pub(crate) fn ago(time: SystemTime) -> String {
+    match time.elapsed().unwrap_or_default() {
+        elapsed if elapsed.as_secs() < 60 => "just now".to_owned(),
+        elapsed => roughly(elapsed) + " ago",
+    }
+}
+
+/// A timestamp of the API, which may lie ahead.
+pub(crate) fn relative(timestamp: Option<&str>) -> String {
+    match timestamp.and_then(|text| humantime::parse_rfc3339(text).ok()).map(|time| time.elapsed())
+    {
+        None => "-".to_owned(),
+        Some(Ok(elapsed)) => roughly(elapsed) + " ago",
+        Some(Err(ahead)) => format!("in {}", roughly(ahead.duration())),
+    }
+}
+
+fn roughly(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m", seconds / 60),
+        seconds @ ..86_400 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// How many hex digits stand for a digest in a table.
+pub(crate) const SHORT_DIGEST: usize = 12;

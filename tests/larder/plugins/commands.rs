@@ -1,0 +1,100 @@
+use super::*;
+
+#[test]
+fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let plugins = [
+        auth(&registry.push("auth:v1", &plugin("one")), ""),
+        format!("name: limit, url: '{}'", registry.oci("limit:v1")),
+    ];
+    declare(&home, &plugins, "listen: unix:api.sock");
+    home.run("status -c larder.yaml").exits(1).complains(&["no sidecar answers on unix:api.sock"]);
+    let _sidecar = home.serve("-c larder.yaml --listen unix:api.sock");
+
+    home.run("refresh auth -c larder.yaml").exits(0);
+    home.run("refresh limit -c larder.yaml").exits(1);
+    let table = home.run("status -c larder.yaml").exits(1).stdout;
+    let lines: Vec<_> = table.lines().collect();
+    assert_eq!(lines[0], "NAME   STATE     SHA256        LAST CHECK  NEXT ATTEMPT  REASON");
+    assert!(
+        lines[1].starts_with(&format!("auth   ready     {}  ", &sha256(plugin("one"))[..12])),
+        "{table}"
+    );
+    assert!(lines[2].starts_with("limit  failed    -  ") && lines[2].contains("404"), "{table}");
+
+    home.run("rollback auth -c larder.yaml").exits(1).complains(&["no previous version"]);
+    home.run("refresh ../x -c larder.yaml").exits(1).complains(&["no plugin of that name"]);
+    registry.push("auth:v1", &plugin("two"));
+    registry.push("limit:v1", &plugin("limit"));
+    for (command, label) in [
+        ("refresh limit", "limit"),
+        ("refresh auth", "two"),
+        ("rollback auth", "one"),
+        ("refresh --force auth", "two"),
+    ] {
+        assert_eq!(
+            home.run(&format!("{command} -c larder.yaml --json")).exits(0).column("sha256"),
+            [sha256(plugin(label))]
+        );
+    }
+    assert_eq!(home.run("status -c larder.yaml --json").exits(0).column("name"), ["auth", "limit"]);
+}
+
+#[test]
+fn warm_with_no_url_serves_as_an_init_container() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    home.run("warm").exits(2).complains(&["give a URL"]);
+    let good = auth(&registry.push("auth:v1", &plugin("one")), "");
+    let bad = format!("name: limit, url: '{}'", registry.push("limit:v1", &broken()));
+    declare(&home, &[good.clone(), bad.clone()], "");
+    assert_eq!(
+        home.run("warm -c larder.yaml --dry-run --json").exits(0).column("action"),
+        ["pull", "pull"]
+    );
+    assert!(!home.path("envoy").exists());
+
+    let lines = home.run("warm -c larder.yaml --json").exits(1).objects();
+    assert_eq!(
+        (text(&lines[0], "outcome"), text(&lines[1], "code")),
+        ("pulled", "incompatible_module")
+    );
+    assert_eq!(published(&home), plugin("one"));
+    assert!(filter(&home, "limit")["rules"].is_object());
+
+    declare(&home, &[good, bad + ", failStrategy: FAIL_OPEN"], "");
+    home.run("warm -c larder.yaml").exits(0).complains(&["warning: limit: incompatible_module"]);
+    assert!(filter(&home, "limit")["rules"].is_null());
+
+    drop(registry);
+    let sidecar = home.serve(CONFIG);
+    assert_eq!(sidecar.get("/v1/plugins/auth").json()["state"], "ready");
+    home.run("warm -c larder.yaml").exits(0).complains(&["only fills the cache"]);
+}
+
+#[test]
+fn envoy_config_needs_plugins_and_a_way_to_deliver_them() {
+    let home = Home::new("");
+    home.run("envoy-config").exits(2).complains(&["no plugin is declared"]);
+    declare(&home, &[auth("registry.example/auth", "")], "envoy: {dir: 'a \"b\": c'}");
+    home.run("envoy-config -c larder.yaml --delta").exits(2).complains(&["envoy.xdsListen"]);
+    let pasted = home.run("envoy-config -c larder.yaml --json").exits(0).objects().remove(0);
+    let source =
+        &pasted["http_filters"][0]["config_discovery"]["config_source"]["path_config_source"];
+    assert!(
+        text(source, "path").starts_with('/')
+            && text(source, "path").ends_with("/a \"b\": c/auth.json")
+    );
+}
+
+#[test]
+fn the_example_has_what_envoy_config_prints() {
+    let home = Home::new("");
+    home.write("larder.yaml", include_str!("../../../examples/plugins.yaml"));
+    let pasted = home.run("envoy-config -c larder.yaml --json").exits(0).objects().remove(0);
+    let example: Value =
+        serde_saphyr::from_str(include_str!("../../../examples/envoy-plugins.yaml")).unwrap();
+    let resources = &example["static_resources"];
+    let manager = &resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"];
+    assert_eq!(manager["http_filters"][0], pasted["http_filters"][0]);
+    assert_eq!((&resources["clusters"], &example["node"]), (&pasted["clusters"], &pasted["node"]));
+}

@@ -1,0 +1,78 @@
+use serde_json::json;
+
+use super::*;
+
+fn config_for(fields: &str) -> Value {
+    let home = Home::new("");
+    let url = format!("file://{}", home.write("plugin.wasm", plugin("a")).display());
+    declare(&home, &[auth(&url, fields)], "");
+    home.run("warm -c larder.yaml").exits(0);
+    filter(&home, "auth")["config"].clone()
+}
+
+#[test]
+fn a_string_is_passed_as_it_is_and_anything_else_as_json() {
+    for (written, passed) in [
+        (r#"" a: b\n""#, json!(" a: b\n")),
+        (r#"'{"a": 1}'"#, json!(r#"{"a": 1}"#)),
+        ("{a: [1, '2', true, 0.5, null], b: {}}", json!(r#"{"a":[1,"2",true,0.5,null],"b":{}}"#)),
+        ("{country: NO, mode: off, 404: x}", json!(r#"{"404":"x","country":"NO","mode":"off"}"#)),
+        ("{}", json!("{}")),
+        ("null", Value::Null),
+    ] {
+        assert_eq!(
+            config_for(&format!("pluginConfig: {written}"))["configuration"]["value"],
+            passed,
+            "{written}"
+        );
+    }
+}
+
+#[test]
+fn fields_are_read_as_people_and_templates_write_them() {
+    let config = config_for(
+        "failStrategy: ' fail-open', type: http, trial: off, sha256: '', imagePullPolicy: UNSPECIFIED_POLICY, \
+         imagePullSecret: '', refreshInterval: '', fallback: {}, pluginName: main, \
+         vmConfig: {env: [{name: PORT, value: 080}, {name: EMPTY}, {name: POD, valueFrom: Host}]}",
+    );
+    assert_eq!((text(&config, "failure_policy"), text(&config, "root_id")), ("FAIL_OPEN", "main"));
+    assert_eq!(
+        config["vm_config"]["environment_variables"],
+        json!({"host_env_keys": ["POD"], "key_values": {"EMPTY": "", "PORT": "080"}})
+    );
+}
+
+#[test]
+fn a_mistake_is_named_without_quoting_a_secret() {
+    let good = auth("registry.example/auth", "");
+    for (plugins, words) in [
+        (vec![good.clone(), good.replace("auth,", "Auth,")], "used twice"),
+        (vec![good.replace("auth,", "../auth,")], "a plugin's name"),
+        (vec!["name: auth".into()], "url"),
+        (vec![auth("ftp://user:hunter2@example.com/a", "")], "auth: url"),
+        (vec![good.clone() + "failStrategy: FAIL"], "FAIL_CLOSE, FAIL_OPEN or FAIL_RELOAD"),
+        (
+            vec![good.clone() + "vmConfig: {env: [{name: A, value: hunter2}, {name: A}]}"],
+            "set twice",
+        ),
+        (
+            vec![good.clone() + "vmConfig: {env: [{name: A, value: hunter2, valueFrom: HOST}]}"],
+            "both",
+        ),
+        (vec![good.clone() + "vmConfig: {env: A=hunter2}"], "line 3"),
+        (vec![good.clone() + "pluginConfig: {key: hunter2, key: hunter2}"], "line 3"),
+        (vec![good.clone() + "pluginConfig: {key: \"hunter2}"], "line"),
+    ] {
+        let home = Home::new("");
+        declare(&home, &plugins, "");
+        assert!(
+            !home
+                .run("list -c larder.yaml")
+                .exits(2)
+                .complains(&[words])
+                .stderr
+                .contains("hunter2")
+        );
+    }
+    Home::new("").run("list --xds-listen 0.0.0.0:7872").exits(2).complains(&["loopback"]);
+}
