@@ -53,10 +53,14 @@ impl FromStr for ImportName {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         match text.trim().split_once('.') {
-            Some((module, name)) if !module.is_empty() && !name.is_empty() => {
+            Some((module, name))
+                if !module.is_empty() && !name.is_empty() && !text.contains('*') =>
+            {
                 Ok(Self(format!("{module}.{name}")))
             }
-            _ => Err(ParseError("an import reads module.name, such as env.proxy_redis_call")),
+            _ => Err(ParseError(
+                "an import reads module.name, such as env.proxy_redis_call, with no wildcard",
+            )),
         }
     }
 }

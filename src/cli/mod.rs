@@ -8,6 +8,7 @@ mod output;
 mod plugins;
 mod progress;
 mod remove;
+mod terms;
 mod upkeep;
 mod warm;
 

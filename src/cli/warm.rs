@@ -1,14 +1,15 @@
 use std::{io, process::ExitCode, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
-use larder_cache::{Digest, Module};
-use larder_fetcher::{Answer, Error, Fetcher, Plan, Policy, Request, Source};
+use larder_cache::Module;
+use larder_fetcher::{Answer, Error, Fetcher, Plan, Request, Source};
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::{
     output::{Output, complain, exit_code},
     progress::Progress,
+    terms::Terms,
 };
 use crate::{
     config::{Config, Invalid},
@@ -23,17 +24,8 @@ pub(super) struct Args {
     #[arg(value_name = "URL")]
     urls: Vec<String>,
 
-    /// Always, IfNotPresent or Never [default: Always for latest and files, else IfNotPresent]
-    #[arg(long)]
-    policy: Option<Policy>,
-
-    /// The digest that the index, the manifest or the module must have
-    #[arg(long, value_name = "HEX")]
-    sha256: Option<Digest>,
-
-    /// Use only the credentials of this Secret
-    #[arg(long, value_name = "NAME")]
-    secret: Option<String>,
+    #[command(flatten)]
+    terms: Terms,
 
     /// Keep the modules from eviction and expiry
     #[arg(long)]
@@ -57,7 +49,7 @@ pub(super) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    if args.sha256.is_some() && args.urls.len() > 1 {
+    if args.terms.sha256.is_some() && args.urls.len() > 1 {
         return Err(Invalid("--sha256 pins one module, so give one URL".into()).into());
     }
     let requests = if args.urls.is_empty() { declared(&args, config)? } else { named(&args) };
@@ -111,10 +103,7 @@ fn named(args: &Args) -> Vec<Result<Request, Problem>> {
     let request = |url: &String| {
         let source: Source =
             url.parse().map_err(|error| Problem::from(error).about(Source::redact(url)))?;
-        let mut request = Request::new(source);
-        (request.policy, request.pin) = (args.policy, args.sha256);
-        request.secret = args.secret.clone().filter(|name| !name.is_empty());
-        Ok(request)
+        Ok(args.terms.request(source))
     };
     args.urls.iter().map(request).collect()
 }
@@ -123,7 +112,7 @@ fn declared(args: &Args, config: &Config) -> Result<Vec<Result<Request, Problem>
     if config.wishes.plugins.is_empty() {
         return Err(Invalid("give a URL, or a --config that declares plugins".into()));
     }
-    if args.policy.is_some() || args.sha256.is_some() || args.secret.is_some() {
+    if args.terms != Terms::default() {
         return Err(Invalid(
             "--policy, --sha256 and --secret need a URL; declared plugins have their own".into(),
         ));

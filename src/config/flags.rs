@@ -8,7 +8,7 @@ use larder_fetcher::Pattern;
 use larder_preflight::ImportName;
 
 use super::{
-    preflight::HostSetting,
+    preflight::{HostSetting, TrialMemory},
     values::{Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span, Switch},
 };
 use crate::logging;
@@ -120,7 +120,7 @@ pub(crate) struct Flags {
 
     /// The memory that a trial may use [default: 512MiB]
     #[arg(long, global = true, env = "LARDER_TRIAL_MEMORY", value_name = "SIZE")]
-    pub(super) trial_memory: Option<Size>,
+    pub(super) trial_memory: Option<TrialMemory>,
 
     /// How long a trial may take [default: 30s]
     #[arg(long, global = true, env = "LARDER_TRIAL_TIMEOUT", value_name = "DURATION")]

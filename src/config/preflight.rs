@@ -62,7 +62,7 @@ impl Preflight {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TrialLimitsSection {
-    memory: Option<Text<Size>>,
+    memory: Option<Text<TrialMemory>>,
     timeout: Option<Text<Span>>,
 }
 
@@ -78,6 +78,21 @@ impl FromStr for HostSetting {
             "proxywasm" => Ok(Self(Some(Host::ProxyWasm))),
             "none" => Ok(Self(None)),
             _ => Err("host says what a module must fit: envoy, proxy-wasm or none"),
+        }
+    }
+}
+
+/// A forgotten unit would turn every trial off.
+#[derive(Clone, Copy)]
+pub(super) struct TrialMemory(u64);
+
+impl FromStr for TrialMemory {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse()? {
+            Size(bytes @ 1_000_000..) => Ok(Self(bytes)),
+            _ => Err("a trial needs megabytes, which read like 512Mi"),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{Settings, Slot};
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Memory {
-    /// The fingerprint of the declaration, or `None` once it is removed.
+    /// The fingerprint of the latest declaration.
     pub(super) declared: Option<Digest>,
     pub(super) slot: Slot,
     /// The good ones. The first runs, and the second is the previous one.

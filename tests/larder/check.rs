@@ -85,6 +85,10 @@ fn what_is_no_plugin_fails_early_and_what_is_missing_has_no_verdict() {
 
     assert_eq!(home.run("check --json absent.wasm").exits(1).column("code"), ["not_found"]);
     home.run("check empty --extra-imports redis").exits(2).complains(&["module.name"]);
+    home.run("check empty --extra-imports env.*").exits(2).complains(&["no wildcard"]);
+    home.run("check empty --trial-memory 512").exits(2).complains(&["512Mi"]);
+    home.write("folder/file", "");
+    home.run("check folder --offline").exits(1).complains(&["not a regular file"]);
     home.run("check empty --env UNSET").exits(2).complains(&["UNSET"]);
 }
 
@@ -141,6 +145,17 @@ fn a_runaway_plugin_is_stopped_and_inconclusive() {
             "trialLimits.memory",
         ),
         (&hoard, "{memory: 48Mi}", "trialLimits.memory"),
+        // It is within the limit, but not together with the trial's own memory.
+        (
+            "(if (i32.lt_s (memory.grow (i32.const 750)) (i32.const 0)) (then unreachable))",
+            "{memory: 48Mi}",
+            "trialLimits.memory",
+        ),
+        (
+            "(if (i32.lt_s (table.grow (ref.null func) (i32.const 6000000)) (i32.const 0)) (then unreachable))",
+            "{memory: 48Mi}",
+            "trialLimits.memory",
+        ),
         ("", "{memory: 1Mi}", "trialLimits.memory"),
     ] {
         let home = home_with(&format!("(table 1 funcref) {}", on("request_headers", body)));

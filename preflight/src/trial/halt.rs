@@ -1,5 +1,8 @@
 //! Why a run ended early, and whose fault that is.
 
+use std::io;
+
+use rustix::io::Errno;
 use wasmtime::{FrameInfo, OutOfMemory, ThrownException, Trap, WasmBacktrace};
 
 use super::{out_of_memory, out_of_time};
@@ -69,8 +72,13 @@ impl Halt {
 }
 
 pub(super) fn is_out_of_memory(error: &wasmtime::Error) -> bool {
-    let errno = error.downcast_ref::<rustix::io::Errno>();
-    error.is::<Overdrawn>() || error.is::<OutOfMemory>() || errno == Some(&rustix::io::Errno::NOMEM)
+    let from_system = |cause: &(dyn std::error::Error + 'static)| {
+        cause.downcast_ref::<Errno>() == Some(&Errno::NOMEM)
+            || cause
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == io::ErrorKind::OutOfMemory)
+    };
+    error.is::<Overdrawn>() || error.is::<OutOfMemory>() || error.chain().any(from_system)
 }
 
 fn function_name(frame: &FrameInfo) -> String {

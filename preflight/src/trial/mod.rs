@@ -1,5 +1,6 @@
 //! The trial itself: play Envoy's part, and judge what comes of it.
 
+mod allowance;
 mod engine;
 mod halt;
 mod host;
@@ -55,8 +56,8 @@ pub(crate) fn run(module: &Module, order: &Order, progress: &dyn Fn(Stage)) -> F
         Blame::Limit | Blame::Trial => Some(String::new()),
         Blame::Plugin => journal.doubts().or_else(|| {
             // Lengths, flags and timing are made up too, and random numbers differ.
-            let again = script.play(kind, Sample::unlike_the_usual_in(halt.callback));
-            (!again.is_certain_failure())
+            Sample::unlike_the_usual_in(halt.callback)
+                .any(|sample| !script.play(kind, sample).is_certain_failure())
                 .then(|| ", but not in a second run with other made-up traffic".to_owned())
         }),
     };

@@ -15,12 +15,13 @@ impl Sample {
     pub(super) const USUAL: Self =
         Self { body: Some(r#"{"trial":true}"#), is_http1: true, ticks_first: true };
 
-    /// Reaches the same callback with other arguments.
-    pub(super) fn unlike_the_usual_in(callback: &str) -> Self {
+    /// Those that reach the same callback with other arguments.
+    pub(super) fn unlike_the_usual_in(callback: &str) -> impl Iterator<Item = Self> {
         const LONGER: &str =
-            r#"{"trial":true,"note":"a second body, which is longer than the first"}"#;
+            r#"{"trial":true,"note":"another body, which is longer than the first"}"#;
         let needs_body = callback.ends_with("_body") || callback.ends_with("_data");
-        Self { body: needs_body.then_some(LONGER), is_http1: false, ticks_first: false }
+        let bodies: &[_] = if needs_body { &[Some("1"), Some(LONGER)] } else { &[None] };
+        bodies.iter().map(|&body| Self { body, is_http1: false, ticks_first: false })
     }
 
     pub(super) fn request_headers(self) -> Pairs {

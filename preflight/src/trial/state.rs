@@ -5,14 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use wasmtime::{Memory, ResourceLimiter, TypedFunc};
+use wasmtime::{Memory, TypedFunc};
 
-use super::{halt::Overdrawn, journal::Journal};
-use crate::{
-    Abi, Plugin,
-    abi::{MAX_MEMORY, MAX_TABLE},
-    child::Order,
-};
+use super::{allowance::Allowance, journal::Journal};
+use crate::{Abi, Plugin, child::Order};
 
 pub(super) type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -107,43 +103,4 @@ pub(super) struct Reply {
     pub(super) status: u32,
     pub(super) headers: Pairs,
     pub(super) body: Vec<u8>,
-}
-
-/// The bytes that memories and tables may still take.
-pub(super) struct Allowance(pub(super) u64);
-
-impl Allowance {
-    /// What the proxy would refuse is refused. What only the trial cannot afford ends it.
-    fn grow(&mut self, [from, to]: [usize; 2], most: u64, unit: u64) -> wasmtime::Result<bool> {
-        if to as u64 > most {
-            return Ok(false);
-        }
-        self.0 = self.0.checked_sub((to - from) as u64 * unit).ok_or(Overdrawn)?;
-        Ok(true)
-    }
-}
-
-impl ResourceLimiter for Allowance {
-    fn memory_growing(
-        &mut self,
-        from: usize,
-        to: usize,
-        own: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        self.grow([from, to], own.map_or(MAX_MEMORY, |own| MAX_MEMORY.min(own as u64)), 1)
-    }
-
-    fn table_growing(
-        &mut self,
-        from: usize,
-        to: usize,
-        own: Option<usize>,
-    ) -> wasmtime::Result<bool> {
-        self.grow([from, to], own.map_or(MAX_TABLE, |own| MAX_TABLE.min(own as u64)), 8)
-    }
-
-    /// The process's own limit came first.
-    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
-        if super::halt::is_out_of_memory(&error) { Err(error) } else { Ok(()) }
-    }
 }

@@ -3,9 +3,10 @@
 use wasmtime::{Extern, ExternType, Instance, Memory, Module, Ref, Store, Table, Val, format_err};
 
 use super::{
+    allowance::Allowance,
     halt::Halt,
     host,
-    state::{Allowance, Phase, State, World},
+    state::{Phase, State, World},
 };
 use crate::{Abi, Stage, abi::ALLOCATORS, child::Order};
 
@@ -24,7 +25,7 @@ impl Vm {
             phase: Phase::StartSection,
             memory: None,
             allocator: None,
-            allowance: Allowance(order.memory),
+            allowance: Allowance::new(order),
             context: 0,
             offers_configuration: false,
             tick: None,

@@ -6,13 +6,16 @@ mod subject;
 
 use std::{path::Path, process::ExitCode};
 
-use larder_cache::{Digest, Module};
-use larder_fetcher::{Code, Policy};
+use larder_cache::Module;
+use larder_fetcher::Code;
 use larder_preflight::{Interface, Plugin, Report, Runner, Stage, Target, Verdict};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{plugin::PluginArgs, report::Checked, subject::Subject};
-use super::output::{Output, exit_code};
+use super::{
+    output::{Output, exit_code},
+    terms::Terms,
+};
 use crate::{config::Config, wire::Problem};
 
 #[derive(clap::Args)]
@@ -32,17 +35,8 @@ pub(super) struct Args {
     #[arg(long)]
     fresh: bool,
 
-    /// Always, IfNotPresent or Never [default: Always for latest and files, else IfNotPresent]
-    #[arg(long)]
-    policy: Option<Policy>,
-
-    /// The digest that the index, the manifest or the module must have
-    #[arg(long, value_name = "HEX")]
-    sha256: Option<Digest>,
-
-    /// Use only the credentials of this Secret
-    #[arg(long, value_name = "NAME")]
-    secret: Option<String>,
+    #[command(flatten)]
+    terms: Terms,
 
     #[command(flatten)]
     output: Output,

@@ -71,16 +71,27 @@ pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
         return None;
     }
     let before_traffic = report.stage < Stage::Request;
-    if plugin.configuration.starts_with("\u{feff}".as_bytes()) && report.stage == Stage::Configure {
-        return Some(
-            "the configuration starts with a byte-order mark, which the plugin got too".into(),
-        );
-    }
-    if plugin.kind.is_none()
-        && !before_traffic
-        && report.reason.starts_with("proxy_on_context_create")
-    {
-        return Some("it made no filter; if it is not meant to, pass --type SERVICE".into());
+    let ended_in = |callback| report.reason.starts_with(callback);
+    let was_in = |function| report.backtrace.iter().any(|frame| frame.ends_with(function));
+    let logged = |words| report.logs.iter().any(|line| line.contains(words));
+    let particular = [
+        (
+            report.stage == Stage::Configure
+                && plugin.configuration.starts_with("\u{feff}".as_bytes()),
+            "the configuration starts with a byte-order mark, which the plugin got too",
+        ),
+        (
+            plugin.kind.is_none() && !before_traffic && ended_in("proxy_on_context_create"),
+            "it made no filter; if it is not meant to, pass --type SERVICE",
+        ),
+        (plugin.kind.is_some() && logged("invalid context"), "it may be of another --type"),
+        (
+            was_in(".createPluginContext") && logged("nil pointer"),
+            "call proxywasm.SetVMContext in init(), since Go does not run main() in a plugin",
+        ),
+    ];
+    if let Some((_, advice)) = particular.into_iter().find(|(applies, _)| *applies) {
+        return Some(advice.into());
     }
     let unused = [
         (plugin.configuration.is_empty(), "--plugin-config"),
@@ -89,8 +100,10 @@ pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
         (before_traffic && plugin.root_id.is_none(), "--root-id"),
     ];
     let flags: Vec<_> = unused.into_iter().filter_map(|(is, flag)| is.then_some(flag)).collect();
-    let is_at_a_limit = report.reason.contains("trialLimits");
-    (!flags.is_empty() && !is_at_a_limit)
+    let may_help = (ended_in("proxy_on_") || report.reason.contains("trapped"))
+        && !ended_in("instantiation")
+        && !report.reason.contains("trialLimits");
+    (!flags.is_empty() && may_help)
         .then(|| format!("if the proxy gives it settings, pass them with {}", flags.join(", ")))
 }
 

@@ -37,15 +37,13 @@ impl Subject {
         let mut options = config.options()?;
         let secrets = options.secrets.clone();
         options.admission = None;
-        let mut request = Request::new(source);
-        (request.pin, request.secret) =
-            (args.sha256, args.secret.clone().filter(|name| !name.is_empty()));
+        let mut request = args.terms.request(source);
         let cached = if request.source.is_file() {
             // These guard what is handed out, and the user can read their own file anyway.
             (options.offline, options.allow_sources) = (false, Vec::new());
+            request.policy = None;
             None
         } else {
-            request.policy = args.policy;
             Some(Fetcher::new(config.store()?, options.clone()))
         };
         // A container may have no other directory to write to.
@@ -78,5 +76,5 @@ fn is_path(text: &str) -> bool {
     !text.contains("://")
         && (text.starts_with(['.', '/', '~'])
             || [".wasm", ".gz", ".tar", ".tgz"].into_iter().any(has_suffix)
-            || Path::new(text).is_file())
+            || Path::new(text).exists())
 }

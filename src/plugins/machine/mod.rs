@@ -223,17 +223,18 @@ impl Machine {
         denied: Arc<[Digest]>,
         now: Instant,
     ) {
-        if declaration != self.declaration || declaration.is_none() {
-            let fingerprint = declaration.as_deref().map(Declaration::fingerprint);
-            if fingerprint != self.memory.declared {
-                self.memory.rejections.retain(|rejection| !rejection.is_rollback);
-            }
-            match &declaration {
-                Some(declaration) => self.memory.slot = declaration.wanted.settings.slot,
-                None => self.memory.versions.truncate(1),
+        if declaration != self.declaration {
+            // A removal forgets nothing, since it may be a slip that the next edit undoes.
+            if let Some(declaration) = &declaration {
+                let fingerprint = Some(declaration.fingerprint());
+                if fingerprint != self.memory.declared {
+                    self.memory.rejections.retain(|rejection| !rejection.is_rollback);
+                }
+                (self.memory.declared, self.memory.slot) =
+                    (fingerprint, declaration.wanted.settings.slot);
             }
             self.overdue_at = declaration.as_ref().map(|_| now + FIRST_ATTEMPT);
-            (self.memory.declared, self.declaration) = (fingerprint, declaration);
+            self.declaration = declaration;
             self.start_over(now);
         }
         if denied != self.denied {

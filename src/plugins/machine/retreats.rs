@@ -12,7 +12,10 @@ impl Machine {
         let Some(refused) = self.memory.versions.iter().find(|version| version.id() == id) else {
             return;
         };
-        let detail = format!("Envoy rejected {}: {words}; Envoy's log says why", refused.module);
+        let detail = format!(
+            "Envoy rejected {}: {words}; its log says why, and `larder refresh --force` offers it again",
+            refused.module
+        );
         let failure = Failure::new(Code::IncompatibleModule, detail);
         self.reject(Rejection { id, is_rollback: false, failure: failure.clone() });
         let Memory { versions, accepted, .. } = &mut self.memory;

@@ -287,12 +287,17 @@ fn a_denied_version_goes_at_once_if_there_is_another_and_else_within_five_second
 }
 
 #[test]
-fn a_removed_plugin_keeps_what_it_runs_unless_that_is_denied() {
+fn a_removed_plugin_keeps_what_it_runs_and_its_rollback_unless_that_is_denied() {
     let mut rig = Rig::after(&["one", "two"], false);
+    rig.send(Event::Rollback);
     rig.redeclare(None);
     rig.restart();
-    assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("ready two", None));
-    rig.deny(&["two"]);
+    assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("degraded one", None));
+    rig.redeclare(declare("latest", false));
+    rig.attempt(Role::Wanted, found("two"));
+    assert_eq!(rig.shows(), "degraded one");
+    rig.redeclare(None);
+    rig.deny(&["one"]);
     assert_eq!(rig.shows(), "failed");
 }
 

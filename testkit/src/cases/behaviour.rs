@@ -38,12 +38,6 @@ fn traps() -> Vec<Case> {
             "trapped",
         ),
         Case::new(
-            "call in the start section",
-            &format!("(func $s {} drop) (start $s)", call("proxy_log 2 0 1")),
-            "fail start",
-            "start section",
-        ),
-        Case::new(
             "data outside of memory",
             r#"(data (i32.const 70000) "x")"#,
             "fail start",
@@ -127,6 +121,14 @@ fn traps() -> Vec<Case> {
         ),
         trap("configure", "fail configure"),
     ];
+    cases.extend(["proxy_log 2 0 1", "fd_close 9", "fd_seek 9 0 0 0"].map(|text| {
+        Case::new(
+            text,
+            &format!("(func $s {} drop) (start $s)", call(text)),
+            "fail start",
+            "start section",
+        )
+    }));
     cases.extend(
         ["_initialize", "_start", "context_create", "vm_start"]
             .map(|name| trap(name, "fail start")),
@@ -298,6 +300,12 @@ fn doubts() -> Vec<Case> {
         Case::new(
             "trap on a short body",
             &on("request_body", "(if (i32.lt_u (local.get 1) (i32.const 20)) (then unreachable))"),
+            "inconclusive request",
+            "second run",
+        ),
+        Case::new(
+            "trap on a long body",
+            &on("request_body", "(if (i32.gt_u (local.get 1) (i32.const 9)) (then unreachable))"),
             "inconclusive request",
             "second run",
         ),

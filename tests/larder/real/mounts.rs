@@ -1,6 +1,7 @@
 //! Full and read-only file systems, in a mount namespace that ends with its process.
 
 use larder_testkit::{
+    cases::{complete, on},
     sha256,
     wasm::{padded, plugin},
 };
@@ -64,4 +65,31 @@ fn a_read_only_cache_serves_what_it_holds() {
         problem["code"] == "cache_full" && text(&problem, "detail").contains("writable"),
         "{problem}"
     );
+}
+
+#[test]
+#[ignore = "needs unshare: run scripts/test"]
+fn a_trial_stays_below_what_its_container_can_spare() {
+    let home = Home::new("");
+    home.write("plugin.wasm", complete(&on("configure", "(drop (memory.grow (i32.const 1024)))")));
+    // The limit is only a file in this namespace, in the place of both versions of cgroups.
+    let script = r#"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory &&
+        echo "$1" | tee memory.max >memory/memory.limit_in_bytes && exec "$0" check --json ~/plugin.wasm"#;
+    for (limit, words) in [(80, "the container has only 48.0 MiB to spare"), (160, "went through")]
+    {
+        let mut command = home.command("unshare");
+        command.args([
+            "--map-root-user",
+            "--mount",
+            "sh",
+            "-c",
+            script,
+            env!("CARGO_BIN_EXE_larder"),
+        ]);
+        let answer = Ran::from(command.arg((limit << 20).to_string()).output().unwrap())
+            .exits(0)
+            .objects()
+            .remove(0);
+        assert!(text(&answer, "detail").contains(words), "{answer}");
+    }
 }

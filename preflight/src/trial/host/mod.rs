@@ -68,9 +68,14 @@ fn stand_in(store: &mut Store<State>, name: String, ty: FuncType) -> Func {
 
 /// Envoy allows only a few functions outside of callbacks.
 fn admit(state: &State, row: &Function, name: &str) -> Result<(), Breach> {
+    let needs_a_context = || {
+        row.takes_a_pointer()
+            || name.starts_with("proxy_")
+            || ["fd_close", "fd_seek", "proc_exit"].contains(&name)
+    };
     let breach = match state.phase {
         _ if !state.world.is_envoy => return Ok(()),
-        Phase::StartSection if row.takes_a_pointer() || name.starts_with("proxy_") => {
+        Phase::StartSection if needs_a_context() => {
             format!(
                 "called {name} from the start section, which crashes Envoy: move that to _initialize"
             )
