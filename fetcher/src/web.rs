@@ -5,7 +5,7 @@ use larder_credentials::Credential;
 use percent_encoding::percent_decode_str;
 use reqwest::{
     StatusCode,
-    header::{ETAG, HeaderMap, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED},
+    header::{DATE, ETAG, HeaderMap, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED},
 };
 use secrecy::{ExposeSecret, SecretString};
 use url::Url;
@@ -47,6 +47,7 @@ pub(crate) async fn pull(
         login: login(pull, url).await?,
         first: None,
         provenance: Provenance::default(),
+        is_brand_new: false,
     };
     let mut attempts = Attempts::default();
     let step = |error: Error| error.during("downloading");
@@ -78,6 +79,7 @@ pub(crate) async fn pull(
             pull.accept(Offer::New(staged), page.provenance.clone(), cached).await
         })
         .await;
+    page.provenance.last_modified.take_if(|_| page.is_brand_new);
     pull.shared.rejects.note(pull.request, page.provenance, result.as_ref().err());
     result
 }
@@ -147,6 +149,8 @@ struct Page<'a> {
     /// The answer to the conditional request, which the download starts with.
     first: Option<Reply>,
     provenance: Provenance,
+    /// It changed within this second, so a second change may have the same date.
+    is_brand_new: bool,
 }
 
 impl Page<'_> {
@@ -162,6 +166,7 @@ impl Page<'_> {
             };
             (self.provenance.etag, self.provenance.last_modified) =
                 (validator(ETAG), validator(LAST_MODIFIED));
+            self.is_brand_new = reply.header(DATE) == reply.header(LAST_MODIFIED);
         }
         reply.unless_failed().map_err(|error| match error.code() {
             Code::AccessDenied => error.noting(&self.login.advice),

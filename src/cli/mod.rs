@@ -173,9 +173,7 @@ impl Cli {
             logging::init(config.log_level, config.log_format, serving);
             anyhow::Ok(config)
         };
-        let sidecar = |args: &plugins::Args| {
-            configure(Some(args.listen.clone().into())).map(|config| config.listen)
-        };
+        let sidecar = |args: &plugins::Args| args.listen.of_running_sidecar(&self.flags);
         match self.command {
             Command::Serve(flags) => {
                 let config = configure(Some(flags))?;

@@ -43,11 +43,8 @@ pub(super) async fn status(
     if overview.plugins.is_empty() {
         output.summary("no plugin is declared")?;
     }
-    if !overview.removed.is_empty() {
-        output.summary(format_args!(
-            "no longer declared, but still served: {}",
-            overview.removed.join(", ")
-        ))?;
+    if let Some(removed) = overview.removed_in_words() {
+        output.summary(format_args!("no longer declared, but still served: {removed}"))?;
     }
     if !overview.restart_needed.is_empty() {
         output.notice(format_args!(

@@ -12,7 +12,10 @@ use std::{
 use larder_cache::Digest;
 use larder_fetcher::Pattern;
 use larder_preflight::ImportName;
-use serde::{Deserialize, Deserializer, de};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, DeserializeOwned},
+};
 
 use super::{
     Invalid,
@@ -53,14 +56,12 @@ pub(super) struct Settings {
     pub(super) plugins: Option<Vec<PluginSection>>,
 }
 
-impl Settings {
-    pub(super) fn parse(path: &Path, text: &str) -> Result<Self, Invalid> {
-        // Otherwise `country: NO` would reach a plugin as `false`.
-        let options = serde_saphyr::options! { strict_booleans: true };
-        let settings: Option<Self> = serde_saphyr::from_str_with_options(text, options)
-            .map_err(|error| Invalid(format!("{}: {}", path.display(), explain(&error))))?;
-        Ok(settings.unwrap_or_default())
-    }
+pub(super) fn parse<T: DeserializeOwned + Default>(path: &Path, text: &str) -> Result<T, Invalid> {
+    // Otherwise `country: NO` would reach a plugin as `false`.
+    let options = serde_saphyr::options! { strict_booleans: true };
+    let settings: Option<T> = serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| Invalid(format!("{}: {}", path.display(), explain(&error))))?;
+    Ok(settings.unwrap_or_default())
 }
 
 pub(super) fn read(path: &Path) -> Result<String, Invalid> {

@@ -157,12 +157,6 @@ pub(crate) struct ServeFlags {
     pub(super) shutdown_timeout: Option<Span>,
 }
 
-impl From<ListenFlag> for ServeFlags {
-    fn from(api: ListenFlag) -> Self {
-        Self { api, ..Self::default() }
-    }
-}
-
 #[derive(Args, Clone, Default)]
 pub(crate) struct ListenFlag {
     /// Loopback address or unix:PATH of the API [default: 127.0.0.1:7870]

@@ -25,6 +25,7 @@ use self::{
     file::{Settings, Text, values},
     plugins::Envoy,
     preflight::Preflight,
+    values::LocalAddress,
 };
 pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
@@ -72,9 +73,9 @@ impl Config {
 
     fn of(origin: Origin) -> Result<Self, Invalid> {
         let (flags, serve) = (&origin.flags, origin.serve.clone());
-        let file = flags.config.as_deref().map(|path| Settings::parse(path, &origin.text));
-        let mut file = file.transpose()?.unwrap_or_default();
-        let base = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+        let file = flags.config.as_deref().map(|path| file::parse(path, &origin.text));
+        let mut file: Settings = file.transpose()?.unwrap_or_default();
+        let base = flags.base();
         let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
         let preflight = Preflight::resolve(flags, &mut file);
         let mut options = fetcher_options(flags, &mut file);
@@ -101,8 +102,6 @@ impl Config {
             .or_else(|| anchored(base, file.cache_dir))
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
             .ok_or_else(|| Invalid("this user has no cache directory; set cacheDir".into()))?;
-        let listen = (serve.api.listen.map(|local| local.0))
-            .or(file.listen.map(|Text(local)| local.0.anchored(base)));
         let wishes = Wishes {
             plugins: plugins::declarations(file.plugins.unwrap_or_default())?,
             denied: flags.deny_digests.clone().unwrap_or_else(|| values(file.deny_digests)).into(),
@@ -116,7 +115,7 @@ impl Config {
             options,
             credentials,
             preflight,
-            listen: listen.unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into())),
+            listen: serve.api.or(file.listen, base),
             probe_listen: serve
                 .probe_listen
                 .or(file.probe_listen.map(|Text(address)| address.anchored(base))),
@@ -173,6 +172,34 @@ impl Config {
 
     pub(crate) fn docker_config(&self) -> &DockerConfig {
         &self.credentials.docker_config
+    }
+}
+
+impl Flags {
+    /// What paths in the file are relative to.
+    fn base(&self) -> &Path {
+        self.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
+    }
+}
+
+impl ListenFlag {
+    /// Reads no other key, since a sidecar runs on after a bad edit, and may then need a rollback.
+    pub(crate) fn of_running_sidecar(&self, flags: &Flags) -> Result<Address, Invalid> {
+        #[derive(Default, serde::Deserialize)]
+        struct OnlyListen {
+            listen: Option<Text<LocalAddress>>,
+        }
+        let file = match flags.config.as_deref().filter(|_| self.listen.is_none()) {
+            Some(path) => file::parse(path, &file::read(path)?)?,
+            None => OnlyListen::default(),
+        };
+        Ok(self.clone().or(file.listen, flags.base()))
+    }
+
+    fn or(self, file: Option<Text<LocalAddress>>, base: &Path) -> Address {
+        (self.listen.map(|local| local.0))
+            .or(file.map(|Text(local)| local.0.anchored(base)))
+            .unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into()))
     }
 }
 

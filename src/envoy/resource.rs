@@ -72,14 +72,14 @@ impl Resource {
         Self::new(name, None, &rbac_type, &rbac)
     }
 
-    /// Replaces the file by a rename, which is all that Envoy notices, unless it is the same.
-    pub(crate) fn write_to(&self, dir: &Path) -> io::Result<()> {
+    /// Replaces the file by a rename, which is all that Envoy notices.
+    pub(crate) fn write_to(&self, dir: &Path, even_if_same: bool) -> io::Result<()> {
         let resource =
             json!({"@type": EXTENSION_CONFIG, "name": self.name, "typed_config": self.filter});
         let text =
             format!("{:#}\n", json!({"version_info": self.version, "resources": [resource]}));
         let path = file_in(dir, &self.name);
-        if fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
+        if !even_if_same && fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
             return Ok(());
         }
         fs::create_dir_all(dir)?;

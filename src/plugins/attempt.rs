@@ -12,6 +12,7 @@ use super::{
     machine::{Found, Job},
     memory::{Failure, Version},
     redact::Redactor,
+    repair::is_cached,
 };
 
 /// Belongs to one plugin.
@@ -75,9 +76,12 @@ impl Attempts {
                 (&self.name, version.module, redactor.apply(&report.reason));
             tracing::warn!(plugin, %module, reason, "the trial is inconclusive, which blocks nothing");
         }
-        let mut judged = self.judged.lock();
-        judged.push_front((id, report.clone()));
-        judged.truncate(REMEMBERED);
+        // A module that was removed meanwhile has not had its trial.
+        if is_cached(&self.fetcher, version).await {
+            let mut judged = self.judged.lock();
+            judged.push_front((id, report.clone()));
+            judged.truncate(REMEMBERED);
+        }
         report
     }
 }

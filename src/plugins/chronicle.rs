@@ -43,7 +43,7 @@ impl Chronicle {
             self.note(problem.as_deref().unwrap_or("the problem is over"));
             self.problem = problem;
         }
-        self.audit(name, machine);
+        self.audit(name, machine, mishap);
         if let Some(accepted) = memory.accepted.filter(|now| self.accepted != Some(*now)) {
             self.note(&format!("Envoy accepted {}", accepted.module));
         }
@@ -88,7 +88,7 @@ impl Chronicle {
         }
     }
 
-    fn audit(&mut self, name: &str, machine: &Machine) {
+    fn audit(&mut self, name: &str, machine: &Machine, mishap: Option<&str>) {
         let now = machine.memory().versions.first();
         let before = self.running.as_ref().map(Option::as_ref);
         let id = |version: Option<&Version>| version.map(Version::id);
@@ -109,6 +109,7 @@ impl Chronicle {
             config_hash = now.map(|version| version.settings.hash().hex()),
             verdict = now.map(|version| version.verdict.map_or("none".into(), |it| it.to_string())),
             stand_in = now.is_none(),
+            error = mishap,
             "published"
         );
         let what = now.map_or("the stand-in".into(), |it| format!("{} from {}", it.module, it.url));

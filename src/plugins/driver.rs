@@ -1,9 +1,8 @@
 //! One task for each plugin, which feeds its machine and does what that decides.
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use larder_cache::Digest;
 use larder_fetcher::{Code, Outcome};
 use parking_lot::Mutex;
 use tokio::{
@@ -19,9 +18,10 @@ use super::{
     machine::{Event, Found, Machine, Role},
     memory::Failure,
     publisher::Publisher,
+    repair::{Repair, is_cached, repair},
 };
 
-/// An event, and whom to tell once the status shows what came of it.
+/// An event, and whom to tell once the status shows what came of it. Silence means a refusal.
 pub(super) type Message = (Event, Option<oneshot::Sender<()>>);
 
 pub(super) struct Driver {
@@ -71,13 +71,20 @@ impl Driver {
                 if role == Role::Wanted {
                     begun_refreshes.append(&mut refreshes);
                 }
-                running.spawn(attempts.clone().run(job).map(move |result| (role, result)));
+                // Otherwise a panic would leave the attempt running for ever.
+                let attempt = AssertUnwindSafe(attempts.clone().run(job)).catch_unwind();
+                let cut_short =
+                    |_| Err(Failure::new(Code::Unavailable, "the attempt was cut short".into()));
+                running.spawn(attempt.map(move |result| (role, result.unwrap_or_else(cut_short))));
             }
 
             let (wake, mut answered) = (self.machine.next_wake(), Vec::new());
             let event = tokio::select! {
                 message = inbox.recv() => {
                     let Some((event, waiter)) = message else { return };
+                    if matches!(event, Event::Rollback) && !self.has_file(1).await {
+                        continue;
+                    }
                     let waiters = if matches!(event, Event::Refresh(_)) { &mut refreshes } else { &mut answered };
                     waiters.retain(|waiter: &oneshot::Sender<()>| !waiter.is_closed());
                     waiters.extend(waiter);
@@ -101,7 +108,15 @@ impl Driver {
                     }
                     Event::Tick
                 }
-                Some(Ok(is_lost)) = repair.join_next() => if is_lost { Event::Missing } else { continue },
+                Some(Ok(outcome)) = repair.join_next() => {
+                    self.publisher.lock().doubt_files(outcome == Repair::Done);
+                    if outcome == Repair::Failed {
+                        upkeep.reset_after(AFTER_FAILED_REPAIR);
+                        Event::Missing
+                    } else {
+                        Event::Tick
+                    }
+                }
             };
             self.handle(event).await;
             for waiter in answered {
@@ -117,7 +132,7 @@ impl Driver {
         self.machine.handle(event, Instant::now());
         // Envoy must never be given a path that leads nowhere.
         while let Some(module) = running(&self.machine).filter(|module| Some(*module) != before)
-            && !self.is_cached(module).await
+            && !self.has_file(0).await
         {
             self.machine.handle(Event::Lost(module), Instant::now());
         }
@@ -140,31 +155,25 @@ impl Driver {
     async fn unless_lost(&self, event: Event) -> Event {
         let Event::Refused(id, _) = &event else { return event };
         let refused = self.machine.memory().versions.iter().find(|version| version.id() == *id);
-        match refused.map(|version| version.module) {
-            Some(module) if !self.is_cached(module).await => Event::Lost(module),
+        match refused {
+            Some(version) if !is_cached(&self.shared.fetcher, version).await => {
+                Event::Lost(version.module)
+            }
             _ => event,
         }
     }
 
-    async fn is_cached(&self, module: Digest) -> bool {
-        let store = self.shared.fetcher.store().clone();
-        !matches!(spawn_blocking(move || store.module(&module)).await, Ok(Ok(None)))
+    /// Whether Envoy could load the version at that place, if there is one.
+    async fn has_file(&self, place: usize) -> bool {
+        match self.machine.memory().versions.get(place) {
+            Some(version) => is_cached(&self.shared.fetcher, version).await,
+            None => true,
+        }
     }
 
-    /// Pulls damaged or deleted modules again. Says whether the running one is beyond that.
-    fn repair(&self) -> impl Future<Output = bool> + use<> {
-        let fetcher = self.shared.fetcher.clone();
-        let modules: Vec<_> =
-            self.machine.memory().versions.iter().map(|version| version.module).collect();
-        async move {
-            let mut is_lost = false;
-            for (place, module) in modules.into_iter().enumerate() {
-                let failure = fetcher.module(module).await.err();
-                is_lost |= place == 0
-                    && failure.is_some_and(|error| error.code() != Code::UntrustedModule);
-            }
-            is_lost
-        }
+    fn repair(&self) -> impl Future<Output = Repair> + use<> {
+        let (declaration, memory) = (self.machine.declaration().cloned(), self.machine.memory());
+        repair(self.shared.fetcher.clone(), declaration, memory.versions.clone())
     }
 
     fn next_change_of_secrets(&self) -> BoxFuture<'static, ()> {
@@ -175,3 +184,5 @@ impl Driver {
 }
 
 const UPKEEP: Duration = Duration::from_secs(10);
+/// The longest back-off of an attempt.
+const AFTER_FAILED_REPAIR: Duration = Duration::from_secs(30);

@@ -23,6 +23,14 @@ pub(super) struct Memory {
     pub(super) trouble: Option<Failure>,
 }
 
+impl Memory {
+    /// Where among the versions the one is that Envoy last acknowledged.
+    pub(super) fn place_of_accepted(&self) -> Option<usize> {
+        let accepted = self.accepted?;
+        self.versions.iter().position(|version| version.id() == accepted.id)
+    }
+}
+
 /// A module together with its settings.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -8,6 +8,7 @@ mod machine;
 mod memory;
 mod publisher;
 mod redact;
+mod repair;
 mod state_dir;
 mod status;
 
@@ -190,12 +191,9 @@ impl Plugins {
         self.inboxes.lock().get(&resource.name).map(|inbox| inbox.send((event, None)));
     }
 
-    /// The declared ones, and the names of those that were removed.
-    pub(crate) fn statuses(&self) -> (Vec<Status>, Vec<String>) {
-        let all = self.setup.statuses.borrow();
-        let (declared, removed): (_, Vec<_>) =
-            all.values().cloned().partition(|status| status.is_declared);
-        (declared, removed.into_iter().map(|status| status.name).collect())
+    /// The declared ones, and those that were removed.
+    pub(crate) fn statuses(&self) -> (Vec<Status>, Vec<Status>) {
+        self.setup.statuses.borrow().values().cloned().partition(|status| status.is_declared)
     }
 
     pub(crate) fn status(&self, name: &str) -> Option<Status> {
@@ -218,8 +216,9 @@ impl Plugins {
         let _ = timeout(Duration::from_secs(60), self.tell(name, Event::Refresh(forgives))).await;
     }
 
-    pub(crate) async fn roll_back(&self, name: &str) {
-        self.tell(name, Event::Rollback).await;
+    /// Returns `false` if the previous version's module is not in the cache.
+    pub(crate) async fn roll_back(&self, name: &str) -> bool {
+        self.tell(name, Event::Rollback).await
     }
 
     /// It stays so, since one bad edit must not make a whole fleet unready.
@@ -242,10 +241,10 @@ impl Plugins {
         self.was_ready.fetch_or(is_ready, Ordering::Relaxed) || is_ready
     }
 
-    async fn tell(&self, name: &str, event: Event) {
+    async fn tell(&self, name: &str, event: Event) -> bool {
         let (waiter, done) = oneshot::channel();
         self.inboxes.lock().get(name).map(|inbox| inbox.send((event, Some(waiter))));
-        let _ = done.await;
+        done.await.is_ok()
     }
 }
 
@@ -257,15 +256,23 @@ impl Setup {
         let mut memories = state.load()?;
         for (plugin, memory) in &mut memories {
             let running = memory.versions.first().map(memory::Version::id);
-            memory.versions.retain_mut(|version| {
-                let module = self.fetcher.store().module(&version.module).ok().flatten();
-                let fits = |path: &PathBuf| admission.as_ref().is_none_or(|check| matches!(check(path), Ok(None)));
-                let path = module.map(|module| module.path).filter(fits);
-                if path.is_none() {
-                    tracing::warn!(plugin, module = %version.module, "a saved version is no longer cached, or no longer fits");
+            for mut version in std::mem::take(&mut memory.versions) {
+                // A disk that fails for a moment must not cost the last good version.
+                match self.fetcher.store().module(&version.module)? {
+                    Some(module)
+                        if admission
+                            .as_ref()
+                            .map_or(Ok(None), |check| check(&module.path))?
+                            .is_none() =>
+                    {
+                        version.path = module.path;
+                        memory.versions.push(version);
+                    }
+                    _ => {
+                        tracing::warn!(plugin, module = %version.module, "a saved version is no longer cached, or no longer fits");
+                    }
                 }
-                path.map(|path| version.path = path).is_some()
-            });
+            }
             if memory.versions.first().map(memory::Version::id) != running {
                 let detail = "the version that ran is no longer cached, or no longer fits".into();
                 memory.trouble =

@@ -20,11 +20,27 @@ pub(super) struct Publisher {
     saved: Option<Memory>,
     written: Option<Arc<Resource>>,
     offered: Option<Arc<Resource>>,
+    /// Envoy may have failed to load the file, and looks again only after a rename.
+    must_rewrite: bool,
 }
 
 impl Publisher {
     pub(super) fn new(name: String, shared: Arc<Shared>) -> Self {
-        Self { name, shared, held: None, saved: None, written: None, offered: None }
+        Self {
+            name,
+            shared,
+            held: None,
+            saved: None,
+            written: None,
+            offered: None,
+            must_rewrite: false,
+        }
+    }
+
+    /// Has the next call restore files that someone has removed.
+    pub(super) fn doubt_files(&mut self, module_is_back: bool) {
+        self.written = None;
+        self.must_rewrite |= module_is_back;
     }
 
     /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
@@ -64,7 +80,7 @@ impl Publisher {
     }
 
     fn save(&mut self, memory: &Memory) -> anyhow::Result<()> {
-        if self.saved.as_ref() != Some(memory) {
+        if self.saved.as_ref() != Some(memory) || !self.shared.state.has(&self.name) {
             self.shared
                 .state
                 .save(&self.name, memory)
@@ -79,9 +95,9 @@ impl Publisher {
             && self.written.as_ref() != Some(resource)
         {
             resource
-                .write_to(dir)
+                .write_to(dir, self.must_rewrite)
                 .with_context(|| format!("cannot write to envoy.dir {}", dir.display()))?;
-            self.written = Some(resource.clone());
+            (self.written, self.must_rewrite) = (Some(resource.clone()), false);
         }
         Ok(())
     }

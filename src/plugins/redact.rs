@@ -6,11 +6,16 @@ use larder_preflight::Plugin;
 use serde_json::Value;
 
 /// Goes word by word, so that quoting, escaping and reformatting make no difference.
-pub(super) struct Redactor(BTreeSet<String>);
+#[derive(Default)]
+pub(super) struct Redactor {
+    words: BTreeSet<String>,
+    /// Values such as `a1!b2@`, whose words are all too short to hide.
+    unbroken: Vec<String>,
+}
 
 impl Redactor {
     pub(super) fn new(plugin: &Plugin) -> Self {
-        let mut redactor = Self(BTreeSet::new());
+        let mut redactor = Self::default();
         plugin.environment.values().for_each(|value| redactor.learn(value));
         match serde_json::from_slice(&plugin.configuration) {
             Ok(json) => redactor.learn_values(&json),
@@ -21,10 +26,12 @@ impl Redactor {
 
     pub(super) fn apply(&self, line: &str) -> String {
         let is_secret = |word: &str, is_cut: bool| {
-            let next = self.0.range(word.to_owned()..).next();
+            let next = self.words.range(word.to_owned()..).next();
             word.len() >= SHORTEST
                 && next.is_some_and(|known| known == word || (is_cut && known.starts_with(word)))
         };
+        let line =
+            self.unbroken.iter().fold(line.to_owned(), |line, value| line.replace(value, "***"));
         let pieces = line.split_inclusive(is_separator).map(|piece| {
             let word = piece.trim_end_matches(is_separator);
             // After a backslash, as in `\n`, the first letter is not part of the word.
@@ -37,20 +44,29 @@ impl Redactor {
         pieces.collect()
     }
 
-    /// Keys stay visible, since messages name them.
     fn learn_values(&mut self, json: &Value) {
         match json {
             Value::String(text) => self.learn(text),
             Value::Number(number) => self.learn(&number.to_string()),
             Value::Array(items) => items.iter().for_each(|item| self.learn_values(item)),
-            Value::Object(fields) => fields.values().for_each(|value| self.learn_values(value)),
+            Value::Object(fields) => {
+                // Messages name keys, so only those go that look like a token.
+                let is_token = |key: &&String| {
+                    key.len() > LONGEST_KEY || key.contains(|c: char| c.is_ascii_digit())
+                };
+                fields.keys().filter(is_token).for_each(|key| self.learn(key));
+                fields.values().for_each(|value| self.learn_values(value));
+            }
             Value::Null | Value::Bool(_) => {}
         }
     }
 
     fn learn(&mut self, text: &str) {
-        self.0
-            .extend(text.split(is_separator).filter(|word| word.len() >= SHORTEST).map(Into::into));
+        let mut words = text.split(is_separator).filter(|word| word.len() >= SHORTEST).peekable();
+        if words.peek().is_none() && text.trim().len() >= SHORTEST {
+            self.unbroken.push(text.trim().to_owned());
+        }
+        self.words.extend(words.map(Into::into));
     }
 }
 
@@ -59,6 +75,7 @@ fn is_separator(c: char) -> bool {
 }
 
 const SHORTEST: usize = 3;
+const LONGEST_KEY: usize = 24;
 
 #[cfg(test)]
 mod tests {
@@ -68,7 +85,8 @@ mod tests {
     fn values_are_hidden_however_they_are_quoted_or_cut() {
         let mut plugin = Plugin::default();
         plugin.configuration =
-            r#"{"auth": [{"key": "hunter2-zebra\nquagga", "pin": 90210}]}"#.into();
+            r#"{"auth": [{"key": "hunter2-zebra\nquagga", "pin": 90210, "k7Qz": "a1!b2@"}]}"#
+                .into();
         plugin.environment.insert("TOKEN".into(), "swordfish".into());
         let redactor = Redactor::new(&plugin);
         for (line, shown) in [
@@ -78,6 +96,7 @@ mod tests {
             ),
             ("TOKEN is sword…", "TOKEN is ***…"),
             ("a sword, é", "a sword, é"),
+            ("auth: k7Qz is a1!b2@", "auth: *** is ***"),
         ] {
             assert_eq!(redactor.apply(line), shown);
         }

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Write},
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -37,7 +37,7 @@ impl StateDir {
         let open = || {
             let root = dir.join("v1");
             dir.parent().map(fs::create_dir_all).transpose()?;
-            DirBuilder::new().recursive(true).mode(0o700).create(root.join("plugins"))?;
+            create_private(&root)?;
             let locked = File::options().append(true).create(true).open(root.join("lock"))?;
             locked.try_lock().map_err(|error| match error {
                 TryLockError::WouldBlock => anyhow::Error::new(Busy),
@@ -79,13 +79,25 @@ impl StateDir {
     }
 
     pub(super) fn save(&self, name: &str, memory: &Memory) -> io::Result<()> {
-        replace(&self.root.join(format!("plugins/{name}.json")), &serde_json::to_vec(memory)?)
+        create_private(&self.root)?;
+        replace(&self.file(name), &serde_json::to_vec(memory)?)
     }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.file(name).exists()
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.root.join(format!("plugins/{name}.json"))
+    }
+}
+
+fn create_private(root: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(root.join("plugins"))
 }
 
 /// The lock makes one name for the draft enough, so that a kill leaves no growing litter.
 fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
-    use std::os::unix::fs::OpenOptionsExt;
     let draft = path.with_added_extension("new");
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;

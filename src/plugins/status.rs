@@ -96,5 +96,15 @@ pub(crate) struct Overview {
     pub(crate) restart_needed: Vec<String>,
     pub(crate) plugins: Vec<Status>,
     /// No longer declared, but still served.
-    pub(crate) removed: Vec<String>,
+    pub(crate) removed: Vec<Status>,
+}
+
+impl Overview {
+    pub(crate) fn removed_in_words(&self) -> Option<String> {
+        let describe = |status: &Status| match status.sha256 {
+            Some(_) => status.name.clone(),
+            None => format!("{} (as its stand-in)", status.name),
+        };
+        self.removed.iter().map(describe).reduce(|list, next| list + ", " + &next)
+    }
 }

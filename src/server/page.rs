@@ -62,8 +62,8 @@ fn notices(overview: &Overview) -> Markup {
         @if !overview.restart_needed.is_empty() {
             div.notice { "These changes need a restart: " (overview.restart_needed.join(", ")) }
         }
-        @if !overview.removed.is_empty() {
-            p.faint { "No longer declared, but still served: " (overview.removed.join(", ")) }
+        @if let Some(removed) = overview.removed_in_words() {
+            p.faint { "No longer declared, but still served: " (removed) }
         }
     }
 }

@@ -59,13 +59,15 @@ async fn refresh(
 
 async fn roll_back(State(sidecar): Shared, name: Name) -> Result<Json<Status>, Problem> {
     let Json(status) = find(&sidecar, &name)?;
-    if status.previous.is_none() {
-        let detail =
-            "there is no previous version to go back to; change the url, or use denyDigests";
-        return Err(Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail));
-    }
-    sidecar.plugins.roll_back(&status.name).await;
-    find(&sidecar, &name)
+    let obstacle = if status.previous.is_none() {
+        "there is no previous version to go back to"
+    } else if sidecar.plugins.roll_back(&status.name).await {
+        return find(&sidecar, &name);
+    } else {
+        "the previous version has gone from the cache, and has not been pulled again yet"
+    };
+    let detail = format!("{obstacle}; change the url, or use denyDigests");
+    Err(Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail))
 }
 
 fn find(sidecar: &Sidecar, name: &Name) -> Result<Json<Status>, Problem> {

@@ -172,3 +172,19 @@ async fn a_rollback_to_an_older_file_is_not_mistaken_for_no_change() {
         lab.expect(&lab.registry.url("/latest"), always, Pulled, &plugin("v1")).await;
     }
 }
+
+#[tokio::test]
+async fn a_bad_file_that_is_mended_within_the_second_is_noticed() {
+    let lab = Lab::new();
+    let bodies = std::sync::Mutex::new(vec![plugin("mended"), b"\0asm half".to_vec()]);
+    let server = larder_testkit::server::Server::start(move |request| {
+        match request.header("if-modified-since") {
+            Some(_) => Response::new(304, "").with("last-modified", DATE),
+            None => Response::new(200, bodies.lock().unwrap().pop().unwrap())
+                .with("last-modified", DATE)
+                .with("date", DATE),
+        }
+    });
+    lab.refuses(&server.url("/a.wasm"), plain, Code::InvalidModule, &[]).await;
+    lab.pulls(&server.url("/a.wasm"), &plugin("mended")).await;
+}

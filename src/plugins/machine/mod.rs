@@ -113,7 +113,10 @@ impl Machine {
         match event {
             Event::Configured(declaration, denied) => self.configure(declaration, denied, now),
             Event::Finished(role, result) => self.finish(role, *result, now),
-            Event::Acknowledged(accepted) => self.memory.accepted = accepted,
+            Event::Acknowledged(accepted) => {
+                self.memory.accepted = accepted;
+                self.drop_spare_versions();
+            }
             Event::Refused(id, words) => self.heed_refusal(id, &words, now),
             Event::Lost(module) => {
                 let detail = format!("{module} has gone from the cache, and is being pulled again");
@@ -240,12 +243,14 @@ impl Machine {
         if denied != self.denied {
             self.denied = denied;
             let running = self.memory.versions.first();
-            if let Some(failure) = running.and_then(|running| self.denial(running)) {
-                self.memory.trouble = Some(failure);
-                self.reprieve.get_or_insert(now + REPRIEVE);
-            }
-            if self.memory.trouble.is_some() {
+            let denial = running.and_then(|running| self.denial(running));
+            if denial.is_some() || self.memory.trouble.is_some() {
                 self.start_over(now);
+            }
+            if denial.is_some() {
+                // The cache would only offer the same again.
+                (self.memory.trouble, self.wanted.asks_source) = (denial, true);
+                self.reprieve.get_or_insert(now + REPRIEVE);
             }
         }
     }
@@ -262,13 +267,16 @@ impl Machine {
             (self.overdue_at, self.reprieve, self.is_pending) = (None, None, false);
         }
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
-            self.is_pending = false;
+            let had_no_trouble = self.memory.trouble.is_none();
             if !self.wanted.has_ended {
                 let detail =
                     format!("the first attempt has taken over {FIRST_ATTEMPT:?}, and goes on");
                 self.memory.trouble = Some(Failure::new(Code::Unavailable, detail));
             }
+            self.is_pending &= had_no_trouble && self.needs_fallback();
+            self.overdue_at = self.is_pending.then_some(now + LATE_FALLBACK);
         }
+        self.is_pending &= !self.fallback.has_ended && self.memory.versions.is_empty();
         self.reprieve.take_if(|until| *until <= now);
 
         let is_denied = |version: &Version| version.digest_among(&self.denied).is_some();
@@ -300,6 +308,8 @@ impl Machine {
 }
 
 const FIRST_ATTEMPT: Duration = Duration::from_secs(30);
+/// Envoy waits 60 s in all.
+const LATE_FALLBACK: Duration = Duration::from_secs(15);
 const REPRIEVE: Duration = Duration::from_secs(5);
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use larder_fetcher::Policy;
 use tokio::time::Instant;
 
 use super::{Found, Machine, Role};
-use crate::plugins::memory::{Failure, Memory, Version};
+use crate::plugins::memory::{Failure, Version};
 
 impl Machine {
     pub(super) fn finish(&mut self, role: Role, result: Result<Found, Failure>, now: Instant) {
@@ -26,13 +26,14 @@ impl Machine {
             Role::Wanted => (&mut self.wanted, Some(&declaration.wanted)),
             Role::Fallback => (&mut self.fallback, declaration.fallback.as_ref()),
         };
-        // A rollback is the user's wish, and no reason to ask more often.
-        if !is_stale && (result.is_ok() || rejection.is_some_and(|rejection| rejection.is_rollback))
-        {
+        // A rollback is the user's wish, and no reason to ask more often while something runs.
+        let is_rolled_back = rejection.as_ref().is_some_and(|rejection| rejection.is_rollback);
+        if !is_stale && (result.is_ok() || is_rolled_back && !self.memory.versions.is_empty()) {
             let polls = choice.is_some_and(|choice| choice.policy() == Policy::Always);
             track.succeed(now, polls.then_some(declaration.refresh_interval), self.random.f64());
         } else {
-            track.asks_source |= result.as_ref().is_err_and(|failure| failure.is_verdict);
+            track.asks_source |=
+                is_rolled_back || result.as_ref().is_err_and(|failure| failure.is_verdict);
             track.fail(now, self.random.f64());
         }
 
@@ -54,16 +55,23 @@ impl Machine {
     }
 
     fn adopt(&mut self, version: Version, cause: &'static str) {
-        let Memory { versions, accepted, .. } = &mut self.memory;
+        let versions = &mut self.memory.versions;
         versions.retain(|known| {
             known.id() != version.id() && known.digest_among(&self.denied).is_none()
         });
         versions.insert(0, version);
-        // Beyond the previous one, only what Envoy is known to take is worth its disk.
-        let mut places = 0..;
-        versions.retain(|version| {
-            places.next() < Some(2) || accepted.is_some_and(|accepted| accepted.id == version.id())
-        });
+        self.drop_spare_versions();
         self.cause = cause;
+    }
+
+    /// Keeps the running and the previous one, and the two that would take their places after a NACK.
+    pub(super) fn drop_spare_versions(&mut self) {
+        let accepted = self.memory.place_of_accepted().unwrap_or(0);
+        let mut places = 0..;
+        self.memory.versions.retain(|_| {
+            places
+                .next()
+                .is_some_and(|place| place < 2 || (accepted..accepted + 2).contains(&place))
+        });
     }
 }

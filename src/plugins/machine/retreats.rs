@@ -5,7 +5,7 @@ use larder_fetcher::Code;
 use tokio::time::Instant;
 
 use super::Machine;
-use crate::plugins::memory::{Failure, Memory, Rejection, Version};
+use crate::plugins::memory::{Failure, Rejection, Version};
 
 impl Machine {
     pub(super) fn heed_refusal(&mut self, id: Digest, words: &str, now: Instant) {
@@ -18,11 +18,12 @@ impl Machine {
         );
         let failure = Failure::new(Code::IncompatibleModule, detail);
         self.reject(Rejection { id, is_rollback: false, failure: failure.clone() });
-        let Memory { versions, accepted, .. } = &mut self.memory;
-        accepted.take_if(|accepted| accepted.id == id);
-        if versions.first().is_some_and(|running| running.id() == id) {
-            versions[1..]
-                .sort_by_key(|version| accepted.is_none_or(|accepted| accepted.id != version.id()));
+        self.memory.accepted.take_if(|accepted| accepted.id == id);
+        // Envoy has never taken those in between.
+        if self.memory.versions.first().is_some_and(|running| running.id() == id)
+            && let Some(accepted) = self.memory.place_of_accepted()
+        {
+            self.memory.versions.drain(1..accepted);
         }
         self.withdraw(|version| version.id() == id, "nack", failure, now);
     }

@@ -200,6 +200,14 @@ fn a_first_attempt_that_hangs_gives_way_to_the_fallback() {
     assert_eq!(rig.attempt(Role::Fallback, failure(Code::NotFound)).0, 30.0);
     assert_eq!(rig.shows(), "failed");
     assert!(rig.machine.failure().unwrap().detail.contains("the fallback failed too"));
+
+    let mut rig = Rig::new("v1", true);
+    rig.begin(Role::Wanted);
+    rig.begin(Role::Fallback);
+    rig.pass(14);
+    assert_eq!(rig.shows(), "pending");
+    rig.pass(1);
+    assert_eq!(rig.shows(), "failed");
 }
 
 #[test]
@@ -247,17 +255,44 @@ fn a_nack_goes_back_to_what_was_accepted_and_is_remembered() {
     rig.attempt(Role::Wanted, found("two"));
     rig.attempt(Role::Wanted, found("three"));
     rig.refuse("three");
-    assert_eq!(rig.shows(), "degraded one two");
+    assert_eq!(rig.shows(), "degraded one");
     rig.restart();
     rig.redeclare(declare("v3", false));
     rig.attempt(Role::Wanted, found("three"));
-    rig.refuse("two");
     assert_eq!(rig.shows(), "degraded one");
 
     let mut reconfigured = version("three");
     reconfigured.settings.configuration = "mended".into();
     rig.attempt(Role::Wanted, Ok(Found { version: reconfigured, stale: None, caveat: None }));
     assert_eq!(rig.shows(), "ready three one");
+}
+
+#[test]
+fn a_version_that_envoy_rejects_does_not_cost_the_way_back() {
+    let mut rig = Rig::after(&["one", "two"], false);
+    rig.acknowledge("two");
+    rig.attempt(Role::Wanted, found("three"));
+    rig.refuse("three");
+    assert_eq!(rig.shows(), "degraded two one");
+    rig.attempt(Role::Wanted, found("four"));
+    rig.acknowledge("four");
+    assert_eq!(rig.shows(), "ready four two");
+}
+
+#[test]
+fn with_nothing_else_to_run_a_denial_or_a_rollback_sends_attempts_to_the_source() {
+    let mut rig = Rig::new("v1", false);
+    rig.attempt(Role::Wanted, found("one"));
+    rig.deny(&["one"]);
+    assert_eq!(rig.attempt(Role::Wanted, found("two")), (0.0, Policy::Always));
+
+    rig.send(Event::Refresh(false));
+    rig.attempt(Role::Wanted, found("three"));
+    rig.send(Event::Rollback);
+    rig.send(Event::Lost(Digest::of("two")));
+    rig.attempt(Role::Wanted, found("three"));
+    assert_eq!(rig.shows(), "failed");
+    assert_eq!(rig.attempt(Role::Wanted, found("four")), (1.0, Policy::Always));
 }
 
 #[test]
@@ -340,7 +375,7 @@ fn no_series_of_events_runs_a_bad_version_drops_a_good_one_or_stops_trying() {
                     "seed {seed}"
                 );
             }
-            assert!(memory.versions.len() <= 3, "seed {seed}");
+            assert!(memory.versions.len() <= 4, "seed {seed}");
             assert!(
                 !had_one || !memory.versions.is_empty() || action < 3 || !rig.denied.is_empty(),
                 "seed {seed}"

@@ -37,6 +37,7 @@ fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
             [sha256(plugin(label))]
         );
     }
+    declare(&home, &plugins, "listen: unix:api.sock\nmistake: here");
     assert_eq!(home.run("status -c larder.yaml --json").exits(0).column("name"), ["auth", "limit"]);
 }
 

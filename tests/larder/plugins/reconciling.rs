@@ -193,9 +193,16 @@ fn modules_in_use_outlast_pruning_and_come_back_when_removed() {
     let sidecar = home.serve(CONFIG);
     assert_eq!(post(&sidecar, "refresh")["previous"], sha256(plugin("two")));
     home.run(&format!("remove {} {}", sha256(plugin("two")), sha256(plugin("three")))).exits(0);
-    assert_ne!(post(&sidecar, "rollback")["sha256"], sha256(plugin("two")));
-    post(&sidecar, "refresh?force=true");
+    assert_eq!(post(&sidecar, "rollback")["status"], 409);
+
+    // The tag has moved on, and the records have gone with the modules.
+    registry.push("auth:v1", &plugin("four"));
+    fs::remove_dir_all(home.path("envoy")).unwrap();
+    fs::remove_dir_all(home.cache().join("state")).unwrap();
+    eventually("the files are back", || home.path("envoy/auth.json").exists().then_some(()));
     assert_eq!(published(&home), plugin("three"));
+    assert_eq!(post(&sidecar, "rollback")["sha256"], sha256(plugin("two")));
+    assert!(home.cache().join("state/v1/plugins/auth.json").exists());
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn plugins_can_be_added_to_a_plain_sidecar_and_removed_ones_are_still_served() {
     await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
 
     declare(&home, &[], "");
-    await_overview(&sidecar, "removed", |names| *names == json!(["auth"]));
+    await_overview(&sidecar, "removed", |removed| removed[0]["name"] == "auth");
     assert_eq!(
         (sidecar.get("/v1/plugins").json(), sidecar.get("/v1/plugins/auth").status),
         (json!([]), 404)
