@@ -6,11 +6,14 @@ use std::{
 };
 
 use axum::http::StatusCode;
-use larder_cache::{Digest, Listing, Module};
-use larder_fetcher::{Answer, Code, Error, Source};
+use larder_cache::{Digest, Entry, Listing, Module};
+use larder_fetcher::{Answer, Code, Error, Fetcher, Source};
 use serde::Serialize;
 
+use crate::words::signed_by;
+
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Lookup {
     url: String,
     outcome: &'static str,
@@ -18,8 +21,10 @@ pub(crate) struct Lookup {
     module: ModuleFile,
     #[serde(flatten)]
     digests: Digests,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    signed_by: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    warning: Option<String>,
+    pub(crate) warning: Option<String>,
 }
 
 impl Lookup {
@@ -29,7 +34,10 @@ impl Lookup {
             outcome: answer.outcome.as_str(),
             module: (&answer.module).into(),
             digests: Digests { manifest_digest: answer.manifest, index_digest: answer.index },
-            warning: answer.failure.as_ref().map(Error::to_string),
+            signed_by: answer.approval.signers.clone(),
+            warning: (answer.failure.iter().chain(&answer.approval.warning))
+                .map(Error::to_string)
+                .reduce(|first, second| first + "; " + &second),
         }
     }
 }
@@ -68,22 +76,48 @@ pub(crate) struct Listed {
     pinned: bool,
     held: bool,
     last_used: String,
-    sources: Vec<ListedSource>,
+    pub(crate) sources: Vec<ListedSource>,
 }
 
 #[derive(Serialize)]
-struct ListedSource {
-    url: String,
+#[serde(rename_all = "camelCase")]
+pub(crate) struct ListedSource {
+    pub(crate) url: String,
     #[serde(flatten)]
     digests: Digests,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    signed_by: Vec<String>,
+    /// Why it does not satisfy a signature rule.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    untrusted: Option<String>,
 }
 
-impl From<&Listing> for Listed {
-    fn from(listing: &Listing) -> Self {
-        let sources = listing.entries.iter().map(|entry| ListedSource {
+impl ListedSource {
+    /// This blocks.
+    pub(crate) fn new(fetcher: &Fetcher, entry: &Entry) -> Self {
+        let subjects: Vec<_> = entry.index.into_iter().chain(entry.manifest).collect();
+        let source = entry.label.parse().ok();
+        let (signed_by, objection) = match source.map(|it| fetcher.approval(&it, &subjects)) {
+            Some(Ok(approval)) => (approval.signers, approval.warning),
+            other => (Vec::new(), other.and_then(Result::err)),
+        };
+        Self {
             url: entry.label.clone(),
             digests: Digests { manifest_digest: entry.manifest, index_digest: entry.index },
-        });
+            signed_by,
+            untrusted: objection.map(|error| error.to_string()),
+        }
+    }
+
+    pub(crate) fn trust_in_words(&self) -> Option<String> {
+        self.untrusted.clone().or_else(|| signed_by(&self.signed_by))
+    }
+}
+
+impl Listed {
+    /// This blocks.
+    pub(crate) fn new(fetcher: &Fetcher, listing: &Listing) -> Self {
+        let sources = listing.entries.iter().map(|entry| ListedSource::new(fetcher, entry));
         Self {
             module: (&listing.module).into(),
             pinned: listing.pinned,

@@ -42,3 +42,12 @@ fn roughly(duration: Duration) -> String {
 
 /// How many hex digits stand for a digest in a table.
 pub(crate) const SHORT_DIGEST: usize = 12;
+
+/// `None` if there is nothing to list.
+pub(crate) fn listed(items: &[String]) -> Option<String> {
+    (!items.is_empty()).then(|| items.join(", "))
+}
+
+pub(crate) fn signed_by(signers: &[String]) -> Option<String> {
+    listed(signers).map(|signers| format!("signed by {signers}"))
+}

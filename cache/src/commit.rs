@@ -1,12 +1,6 @@
 //! The order of writes: the module is durable before any record names it.
 
-use std::{
-    fs,
-    io::{self, Write},
-    panic::resume_unwind,
-    thread,
-    time::SystemTime,
-};
+use std::{fs, panic::resume_unwind, thread, time::SystemTime};
 
 use tempfile::NamedTempFile;
 
@@ -88,12 +82,7 @@ impl Store {
     }
 
     fn draft(&self, record: Record) -> Result<Draft, Error> {
-        let file = temp::create(&self.layout)?;
-        serde_json::to_vec(&record)
-            .map_err(io::Error::from)
-            .and_then(|json| file.as_file().write_all(&json))
-            .and_then(|()| file.as_file().sync_all())
-            .doing("write", file.path())?;
+        let file = temp::write(&self.layout, serde_json::to_vec(&record).map_err(Into::into))?;
         self.layout.sync()?;
         Ok(Draft { file, entry: record.into() })
     }

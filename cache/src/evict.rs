@@ -72,14 +72,18 @@ impl Store {
         _lock: &StoreLock<'_>,
         doomed: impl Fn(Option<&Entry>) -> bool,
     ) -> Result<(), Error> {
+        let mut remaining = HashSet::new();
         for shelf in [&self.layout.aliases, &self.layout.records] {
             for key in shelf.keys()? {
-                if doomed(Entry::read(&shelf.path(&key)).as_ref()) {
+                let entry = Entry::read(&shelf.path(&key));
+                if doomed(entry.as_ref()) {
                     shelf.remove(&key)?;
+                } else {
+                    remaining.extend(entry.iter().flat_map(Entry::digests));
                 }
             }
         }
-        Ok(())
+        self.drop_evidence_but(&remaining)
     }
 }
 

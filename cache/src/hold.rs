@@ -1,6 +1,6 @@
 //! Modules that a user of the store has in use. Unlike a pin, a hold has an owner, and lapses.
 
-use std::{collections::HashSet, fs, io::Write, time::Duration};
+use std::{collections::HashSet, fs, time::Duration};
 
 use crate::{Digest, Error, Store, error::DiskResult, temp};
 
@@ -8,11 +8,8 @@ impl Store {
     /// Keeps `modules` from eviction and expiry in every process, in place of what `owner` held
     /// before. The hold outlives this process, and lapses unless it is renewed within a week.
     pub fn hold(&self, owner: &Digest, modules: &[Digest]) -> Result<(), Error> {
-        let file = temp::create(&self.layout)?;
         let lines: String = modules.iter().map(|module| format!("{module}\n")).collect();
-        (file.as_file().write_all(lines.as_bytes()))
-            .and_then(|()| file.as_file().sync_all())
-            .doing("write", file.path())?;
+        let file = temp::write(&self.layout, Ok(lines.into()))?;
         let _lock = self.lock()?;
         temp::rename(file, &self.layout.holds.path(owner))?;
         self.layout.holds.sync()

@@ -25,6 +25,7 @@ mod commit;
 mod digest;
 mod error;
 mod evict;
+mod evidence;
 mod hold;
 mod inventory;
 mod layout;

@@ -26,6 +26,11 @@ impl Name {
         Self { label, ..self }
     }
 
+    /// Stands in for a name that holds a secret, and of which only the [`key`](Self::key) is known.
+    pub fn keyed(self, key: Digest) -> Self {
+        Self { key, ..self }
+    }
+
     /// Names in one scope find each other's modules through
     /// [`Store::entry_by_digest`](crate::Store::entry_by_digest).
     pub fn scoped(self, scope: &str) -> Self {
@@ -118,8 +123,14 @@ impl From<Record> for Entry {
     }
 }
 
+impl From<Record> for Provenance {
+    fn from(Record { manifests, etag, last_modified, version, .. }: Record) -> Self {
+        Self { manifests, etag, last_modified, version }
+    }
+}
+
 /// The file format. Later releases must read it, so fields are only ever added.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Record {
     key: Digest,

@@ -13,10 +13,11 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::{
-    Digest, Entry, Error, Hasher, Name,
+    Digest, Entry, Error, Hasher, Name, Provenance,
     error::DiskResult,
     layout::{Layout, Shelf, Stamp},
     lease,
+    record::Record,
 };
 
 /// A cache directory. Clones share what this process has learnt about it.
@@ -84,6 +85,16 @@ impl Store {
     pub fn entry_by_digest(&self, name: &Name, digest: &Digest) -> Option<Arc<Entry>> {
         self.read_entry(&self.layout.aliases, name.alias(digest))
             .filter(|entry| entry.has_digest(digest))
+    }
+
+    /// What was committed with an entry that was found for `name`.
+    pub fn provenance(&self, name: &Name, entry: &Entry) -> Option<Provenance> {
+        let aliases = entry.digests().map(|digest| self.layout.aliases.path(&name.alias(&digest)));
+        let paths = [self.layout.records.path(&entry.key)].into_iter().chain(aliases);
+        let mut records = paths.filter_map(|path| Record::read(&path));
+        records
+            .find(|record| Entry::from(record.clone()).digests().eq(entry.digests()))
+            .map(Into::into)
     }
 
     /// Hands a module out: checks it, and keeps it from eviction for a minute.

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File, Permissions},
+    io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
 };
@@ -21,6 +22,19 @@ pub(crate) fn create(layout: &Layout) -> Result<NamedTempFile, Error> {
     file.as_file().lock().doing("lock", file.path())?;
     // The proxy often runs as another user.
     file.as_file().set_permissions(Permissions::from_mode(0o444)).doing("protect", file.path())?;
+    Ok(file)
+}
+
+/// A file that holds `contents` durably.
+pub(crate) fn write(
+    layout: &Layout,
+    contents: io::Result<Vec<u8>>,
+) -> Result<NamedTempFile, Error> {
+    let file = create(layout)?;
+    contents
+        .and_then(|contents| file.as_file().write_all(&contents))
+        .and_then(|()| file.as_file().sync_all())
+        .doing("write", file.path())?;
     Ok(file)
 }
 

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use larder_cache::{Digest, Entry, Module, Store};
 
-use crate::{Answer, Code, Error, Outcome, Request, policy::Standing};
+use crate::{
+    Answer, Approval, Code, Error, Outcome, Request, Source, policy::Standing, signatures::Rulebook,
+};
 
 /// An entry whose module is intact.
 pub(crate) struct Cached {
     pub(crate) entry: Arc<Entry>,
     pub(crate) module: Module,
     pub(crate) standing: Standing,
+    pub(crate) approval: Result<Approval, Error>,
 }
 
 impl Cached {
@@ -19,6 +22,7 @@ impl Cached {
     /// Only a module that is handed out is leased, so that its successor can evict it.
     pub(crate) fn find(
         store: &Store,
+        rules: &Rulebook,
         request: &Request,
         hands_out: impl Fn(Standing) -> bool,
     ) -> Result<Option<Self>, Error> {
@@ -27,12 +31,19 @@ impl Cached {
         let load = |entry: Option<Arc<Entry>>| -> Result<Option<Self>, Error> {
             let Some(entry) = entry else { return Ok(None) };
             let standing = standing(&entry, request);
-            let check = if hands_out(standing) { Store::module } else { Store::inspect };
-            Ok(check(store, &entry.module)?.map(|module| Self { entry, module, standing }))
+            let approval = rules.recall(store, &request.source, &subjects(&request.source, &entry));
+            let is_used = hands_out(standing) && approval.is_ok();
+            let check = if is_used { Store::module } else { Store::inspect };
+            Ok(check(store, &entry.module)?.map(|module| Self {
+                entry,
+                module,
+                standing,
+                approval,
+            }))
         };
         let usable = |entry: &Arc<Entry>| standing(entry, request) != Standing::Unusable;
 
-        let own = store.entry(name);
+        let own = store.entry(name).filter(|entry| request.source.may_print_as(&entry.label));
         if own.as_ref().is_some_and(usable) {
             return load(own);
         }
@@ -42,18 +53,40 @@ impl Cached {
         }
     }
 
-    pub(crate) fn answer(&self, request: &Request, outcome: Outcome) -> Answer {
-        let mut answer = answer(&self.entry, self.module.clone(), outcome);
-        if request.source.digest() == answer.manifest {
-            // The entry may be a tag's, but this URL does not pass through its index.
-            answer.index = None;
-        }
-        answer
+    pub(crate) fn answer(&self, request: &Request, outcome: Outcome) -> Result<Answer, Error> {
+        Ok(answer(
+            &request.source,
+            &self.entry,
+            self.module.clone(),
+            outcome,
+            self.approval.clone()?,
+        ))
+    }
+
+    pub(crate) fn is_fully_approved(&self) -> bool {
+        self.approval.as_ref().is_ok_and(|approval| approval.warning.is_none())
     }
 }
 
-pub(crate) fn answer(entry: &Entry, module: Module, outcome: Outcome) -> Answer {
-    Answer { outcome, module, manifest: entry.manifest, index: entry.index, failure: None }
+pub(crate) fn answer(
+    source: &Source,
+    entry: &Entry,
+    module: Module,
+    outcome: Outcome,
+    approval: Approval,
+) -> Answer {
+    let (manifest, index) = (entry.manifest, index(source, entry));
+    Answer { outcome, module, manifest, index, failure: None, approval }
+}
+
+/// The digests that a signature may name, outermost first.
+pub(crate) fn subjects(source: &Source, entry: &Entry) -> Vec<Digest> {
+    index(source, entry).into_iter().chain(entry.manifest).collect()
+}
+
+/// The entry may be a tag's, while a URL that names the manifest does not pass through its index.
+fn index(source: &Source, entry: &Entry) -> Option<Digest> {
+    entry.index.filter(|_| source.digest() != entry.manifest)
 }
 
 pub(crate) fn check_pin(entry: &Entry, request: &Request) -> Result<(), Error> {

@@ -1,11 +1,11 @@
 //! Digests that are never handed out.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use larder_cache::{Digest, Store};
+use larder_cache::{Digest, Entry, Store};
 use parking_lot::RwLock;
 
-use crate::{Answer, Code, Error};
+use crate::{Answer, Code, Error, Source, cached::subjects, signatures::Rulebook};
 
 #[derive(Default)]
 pub(crate) struct Denials(RwLock<List>);
@@ -13,8 +13,9 @@ pub(crate) struct Denials(RwLock<List>);
 #[derive(Default)]
 struct List {
     denied: HashSet<Digest>,
-    /// Cached modules with an origin that is not denied, which takes all records to find out.
-    cleared: HashSet<Digest>,
+    /// Cached modules with a good origin, which takes all records to find out, and the edition of
+    /// the signature rules that they were judged by.
+    cleared: HashMap<Digest, u64>,
 }
 
 impl Denials {
@@ -33,22 +34,47 @@ impl Denials {
         self.check([answer.index, answer.manifest, Some(answer.module.digest)])
     }
 
-    /// A module that is asked for by its digest needs one origin that is not denied. This blocks.
-    pub(crate) fn check_origins(&self, store: &Store, module: Digest) -> Result<(), Error> {
+    /// A module that is asked for by its digest needs one origin that is not denied, and that
+    /// satisfies the signature rules. This blocks.
+    pub(crate) fn check_origins(
+        &self,
+        store: &Store,
+        rules: &Rulebook,
+        module: Digest,
+    ) -> Result<(), Error> {
+        let edition = rules.number();
         let list = self.0.read();
-        list.check([Some(module)])?;
-        if list.denied.is_empty() || list.cleared.contains(&module) {
+        if list.denied.is_empty() && !rules.enforces_any()
+            || list.cleared.get(&module) == Some(&edition)
+        {
             return Ok(());
         }
         drop(list);
-        let origins = store.origins(&module)?;
+        let approve = |entry: Entry| {
+            let source: Source = entry.label.parse().map_err(|_| unknown_origin())?;
+            rules.recall(store, &source, &subjects(&source, &entry)).map(|_| entry)
+        };
+        let origins = store.origins(&module)?.into_iter();
+        let origins: Vec<_> = origins
+            .map(|entry| if rules.enforces_any() { approve(entry) } else { Ok(entry) })
+            .collect();
         let mut list = self.0.write();
-        let verdicts = origins.iter().map(|entry| list.check([entry.index, entry.manifest]));
-        if verdicts.reduce(Result::or).transpose()?.is_some() {
-            list.cleared.insert(module);
+        let verdicts = origins
+            .into_iter()
+            .map(|origin| origin.and_then(|it| list.check([it.index, it.manifest])));
+        match verdicts.reduce(Result::or).transpose()? {
+            Some(()) => drop(list.cleared.insert(module, edition)),
+            None if rules.enforces_any() => return Err(unknown_origin()),
+            None => {}
         }
         Ok(())
     }
+}
+
+fn unknown_origin() -> Error {
+    Error::unapproved(
+        "checking the signature rules: no URL is known for this module; look it up by one",
+    )
 }
 
 impl List {

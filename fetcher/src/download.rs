@@ -1,4 +1,4 @@
-//! Streams a body into a [`LayerReader`], across cuts and retries.
+//! Streams a body into a [`Consumer`], across cuts and retries.
 
 use std::io::{self, Read};
 
@@ -14,12 +14,27 @@ use crate::{
     Code, Error, Event,
     net::{Attempts, Reply, with_header},
     pull::Pull,
-    unpack::{Layer, LayerReader, is_html},
+    unpack::is_html,
 };
 
 pub(crate) trait Resource {
     /// Requests the body. `range` is empty or asks for the rest, and may be ignored.
     fn open(&mut self, range: HeaderMap) -> impl Future<Output = Result<Reply, Error>> + Send;
+}
+
+/// Reads a body on a blocking thread, and from its start again if the download starts over.
+pub(crate) trait Consumer: Clone + Send + Sync + 'static {
+    type Output: Send + 'static;
+
+    /// Refuses a body of `size` bytes that is past its limit.
+    fn admit(&self, size: u64) -> Result<(), Error>;
+
+    fn read(&self, body: &mut dyn Read) -> Result<Self::Output, Error>;
+
+    /// Whether what it has read has that digest, though the body had another.
+    fn proves(_output: &Self::Output, _digest: Digest) -> bool {
+        false
+    }
 }
 
 /// What a descriptor says of a body.
@@ -29,13 +44,13 @@ pub(crate) struct Expected {
     pub(crate) size: Option<u64>,
 }
 
-pub(crate) async fn download(
+pub(crate) async fn download<C: Consumer>(
     pull: &Pull<'_>,
     resource: &mut impl Resource,
     expected: Expected,
-    reader: LayerReader,
+    reader: C,
     mut attempts: Attempts,
-) -> Result<Layer, Error> {
+) -> Result<C::Output, Error> {
     reader.admit(expected.size.unwrap_or(0))?;
     let mut download = Download { pull, expected, reader, transfer: None, furthest: 0 };
     let mut credited = 0;
@@ -55,15 +70,15 @@ pub(crate) async fn download(
     }
 }
 
-struct Download<'a> {
+struct Download<'a, C: Consumer> {
     pull: &'a Pull<'a>,
     expected: Expected,
-    reader: LayerReader,
-    transfer: Option<Transfer>,
+    reader: C,
+    transfer: Option<Transfer<C>>,
     furthest: u64,
 }
 
-impl Download<'_> {
+impl<C: Consumer> Download<'_, C> {
     async fn attempt(&mut self, resource: &mut impl Resource) -> Result<(), Error> {
         let range = match self.received() {
             0 => HeaderMap::new(),
@@ -108,14 +123,14 @@ impl Download<'_> {
     }
 
     /// A wrong digest explains whatever else is wrong, so it is reported first.
-    async fn finish(self) -> Result<Layer, Error> {
+    async fn finish(self) -> Result<C::Output, Error> {
         let Transfer { unpacker, hasher, html, .. } =
             self.transfer.unwrap_or_else(|| Transfer::start(self.reader));
         let layer = unpacker.finish().await;
         let actual = hasher.finish();
         // A layer that is the module itself proves itself, even if it was compressed on the way.
         let proven =
-            |digest| actual == digest || layer.as_ref().is_ok_and(|layer| layer.is_module(digest));
+            |digest| actual == digest || layer.as_ref().is_ok_and(|layer| C::proves(layer, digest));
         match self.expected.digest {
             Some(digest) if !proven(digest) => {
                 tokio::task::spawn_blocking(|| drop(layer)).await?;
@@ -165,15 +180,15 @@ impl Span {
 }
 
 /// The bytes so far.
-struct Transfer {
-    unpacker: Unpacker,
+struct Transfer<C: Consumer> {
+    unpacker: Unpacker<C>,
     hasher: Hasher,
     received: u64,
     html: bool,
 }
 
-impl Transfer {
-    fn start(reader: LayerReader) -> Self {
+impl<C: Consumer> Transfer<C> {
+    fn start(reader: C) -> Self {
         let (chunks, receiver) = mpsc::channel(2);
         let task = tokio::task::spawn_blocking(move || {
             reader.read(&mut Chunks { receiver, rest: Bytes::new() })
@@ -219,13 +234,13 @@ impl Transfer {
     }
 }
 
-enum Unpacker {
-    Running { chunks: mpsc::Sender<Bytes>, task: JoinHandle<Result<Layer, Error>> },
-    Done(Box<Result<Layer, Error>>),
+enum Unpacker<C: Consumer> {
+    Running { chunks: mpsc::Sender<Bytes>, task: JoinHandle<Result<C::Output, Error>> },
+    Done(Box<Result<C::Output, Error>>),
 }
 
-impl Unpacker {
-    async fn finish(self) -> Result<Layer, Error> {
+impl<C: Consumer> Unpacker<C> {
+    async fn finish(self) -> Result<C::Output, Error> {
         match self {
             Self::Running { chunks, task } => {
                 drop(chunks);

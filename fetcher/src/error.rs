@@ -8,6 +8,8 @@ pub struct Error {
     code: Code,
     detail: String,
     pub(crate) recourse: Recourse,
+    /// A signature rule is not satisfied, which another server's signatures may change.
+    pub(crate) is_unapproved: bool,
 }
 
 /// The kind of an [`Error`]. It prints as the stable name that the HTTP API uses.
@@ -60,7 +62,11 @@ impl Error {
 
     pub(crate) fn new(code: Code, detail: impl Into<String>) -> Self {
         let recourse = if code == Code::Unavailable { Recourse::Stale } else { Recourse::None };
-        Self { code, detail: detail.into(), recourse }
+        Self { code, detail: detail.into(), recourse, is_unapproved: false }
+    }
+
+    pub(crate) fn unapproved(detail: impl Into<String>) -> Self {
+        Self { is_unapproved: true, ..Self::new(Code::UntrustedModule, detail) }
     }
 
     pub(crate) fn temporary(detail: impl Into<String>) -> Self {

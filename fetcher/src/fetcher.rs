@@ -3,7 +3,7 @@ use std::sync::Arc;
 use larder_cache::{Digest, Module, Store};
 
 use crate::{
-    Answer, Code, Error, Options, Outcome, Pattern, Plan, Request, Source,
+    Answer, Code, Error, Options, Outcome, Pattern, Plan, Policy, Request, Source,
     admission::Gate,
     blocking,
     cached::{Cached, not_cached},
@@ -14,19 +14,23 @@ use crate::{
     oci::{Benched, Grants, Verdicts},
     policy::{Action, Standing, decide},
     rejects::Rejects,
+    seed::{Checks, Seeds},
     setback::Setbacks,
+    signatures::Rulebook,
     turns::Slots,
 };
 
 /// The one way to get a module. Clones share connections, tokens and pulls in flight.
 #[derive(Clone)]
-pub struct Fetcher(Arc<Shared>);
+pub struct Fetcher(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) store: Store,
     pub(crate) options: Arc<Options>,
     pub(crate) gate: Arc<Gate>,
     pub(crate) denials: Arc<Denials>,
+    pub(crate) rules: Arc<Rulebook>,
+    seeds: Arc<Seeds>,
     pub(crate) rejects: Rejects,
     pub(crate) transport: Transport,
     pub(crate) grants: Grants,
@@ -50,6 +54,8 @@ impl Fetcher {
         }
         let options = Arc::new(options);
         Self(Arc::new(Shared {
+            seeds: Arc::new(Seeds::new(&options.seed_dirs, store.limits())),
+            rules: Arc::default(),
             store,
             gate: Arc::new(Gate::new(options.admission.clone())),
             denials: Arc::default(),
@@ -81,7 +87,7 @@ impl Fetcher {
     /// Callers of one module share a pull, and dropping this future does not cancel it.
     pub async fn fetch(&self, request: &Request) -> Result<Answer, Error> {
         let answer = match self.0.look(request, &[Action::Serve]).await? {
-            (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit),
+            (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit)?,
             (Action::Revalidate, _) if self.0.options.stale_if_error => {
                 self.revalidate(request).await?
             }
@@ -94,9 +100,9 @@ impl Fetcher {
     pub async fn plan(&self, request: &Request) -> Result<Plan, Error> {
         Ok(match self.0.look(request, &[]).await? {
             (Action::Serve, Some(cached)) => {
-                Plan::Hit(self.0.release(cached.answer(request, Outcome::Hit)).await?)
+                Plan::Hit(self.0.release(cached.answer(request, Outcome::Hit)?).await?)
             }
-            (Action::Revalidate, _) => Plan::Revalidate,
+            (Action::Revalidate | Action::Endorse, _) => Plan::Revalidate,
             _ => Plan::Pull,
         })
     }
@@ -104,12 +110,13 @@ impl Fetcher {
     /// Gives a cached module by its digest. One that was damaged or deleted on
     /// disk is pulled again, unless its URL held a secret or was a file.
     pub async fn module(&self, digest: Digest) -> Result<Module, Error> {
-        let (store, denials) = (self.store().clone(), self.0.denials.clone());
+        self.0.denials.check([Some(digest)])?;
+        let shared = self.0.clone();
         let (module, lost) = blocking(move || {
-            denials.check_origins(&store, digest)?;
+            let Shared { store, denials, rules, .. } = &*shared;
             match store.module(&digest)? {
                 None => Ok((None, store.entries_of_lost(&digest)?)),
-                found => Ok((found, Vec::new())),
+                found => denials.check_origins(store, rules, digest).map(|()| (found, Vec::new())),
             }
         })
         .await?;
@@ -164,7 +171,7 @@ impl Fetcher {
                         tracing::debug!(url = %request.source, %error, "serving the cached copy");
                         Ok(Answer {
                             failure: Some(error),
-                            ..cached.answer(request, Outcome::Stale)
+                            ..cached.answer(request, Outcome::Stale)?
                         })
                     }
                     _ => Err(error),
@@ -177,18 +184,13 @@ impl Fetcher {
 
 impl Shared {
     /// The rules may have changed since the module was cached.
-    async fn release(&self, answer: Answer) -> Result<Answer, Error> {
+    pub(crate) async fn release(&self, answer: Answer) -> Result<Answer, Error> {
         self.denials.check_answer(&answer)?;
         self.gate.admit_cached(&answer.module).await.map(|()| answer)
     }
 
-    /// Consults the cache and the policy. A refusal is an error. The module is
-    /// leased if the action is one on which the caller `hands_out` the cached copy.
-    pub(crate) async fn look(
-        &self,
-        request: &Request,
-        hands_out: &'static [Action],
-    ) -> Result<(Action, Option<Cached>), Error> {
+    /// Whether the source may be named at all.
+    pub(crate) fn allow(&self, request: &Request) -> Result<(), Error> {
         if [&request.version, &request.secret]
             .into_iter()
             .flatten()
@@ -203,16 +205,54 @@ impl Shared {
                 "checking allowSources: no pattern matches the source; add one if it is to be used";
             return Err(Error::new(Code::ForbiddenSource, detail));
         }
+        Ok(())
+    }
+
+    pub(crate) fn may_ask(&self, request: &Request) -> bool {
+        !self.options.offline && request.policy != Some(Policy::Never)
+    }
+
+    /// Consults the cache, the seeds and the policy. A refusal is an error. The module is
+    /// leased if the action is one on which the caller `hands_out` the cached copy.
+    /// With no such action, nothing is written.
+    pub(crate) async fn look(
+        &self,
+        request: &Request,
+        hands_out: &'static [Action],
+    ) -> Result<(Action, Option<Cached>), Error> {
+        self.allow(request)?;
         let policy = request.policy.unwrap_or_else(|| request.source.default_policy());
-        let (store, owned, offline) = (self.store.clone(), request.clone(), self.options.offline);
+        let (offline, may_ask) = (self.options.offline, self.may_ask(request));
         let action = move |standing| decide(policy, offline, standing);
+        let (store, seeds, owned) = (self.store.clone(), self.seeds.clone(), request.clone());
+        let checks = Checks {
+            gate: self.gate.clone(),
+            denials: self.denials.clone(),
+            rules: self.rules.clone(),
+        };
         let cached = blocking(move || {
-            Cached::find(&store, &owned, |standing| hands_out.contains(&action(standing)))
+            if owned.source.reference().is_none() {
+                // No download could satisfy a rule.
+                checks.rules.recall(&store, &owned.source, &[])?;
+            }
+            let is_handed_out = |standing| hands_out.contains(&action(standing));
+            let cached = Cached::find(&store, &checks.rules, &owned, is_handed_out)?;
+            if cached.as_ref().is_some_and(|cached| cached.standing != Standing::Unusable) {
+                return Ok(cached);
+            }
+            match seeds.offer(&store, &checks, &owned, !hands_out.is_empty()) {
+                Err(error) if !may_ask => Err(error),
+                offer => Ok(offer.ok().flatten().or(cached)),
+            }
         })
         .await?;
-        match action(cached.as_ref().map_or(Standing::Unusable, |cached| cached.standing)) {
-            Action::Refuse => Err(not_cached(cached.as_ref(), self.options.offline)),
-            action => Ok((action, cached)),
+        let refusal = cached.as_ref().and_then(|cached| cached.approval.clone().err());
+        match (action(cached.as_ref().map_or(Standing::Unusable, |it| it.standing)), refusal) {
+            (Action::Refuse, _) => Err(not_cached(cached.as_ref(), offline)),
+            (action, None) => Ok((action, cached)),
+            (_, Some(refusal)) if !may_ask => Err(refusal),
+            (Action::Serve, Some(_)) => Ok((Action::Endorse, cached)),
+            (_, Some(_)) => Ok((Action::Pull, cached)),
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::{
     fs::{self, File},
-    io::{self, ErrorKind, Read},
-    path::Path,
+    io::{self, ErrorKind, Read, Seek, SeekFrom},
+    path::{Path, PathBuf},
 };
 
 use larder_cache::Provenance;
@@ -11,8 +11,10 @@ use larder_cache::Provenance;
 use crate::{
     Answer, Code, Error,
     cached::Cached,
+    download::Consumer,
     error::printable,
     pull::{Offer, Pull},
+    signatures::Dossier,
     unpack::{Role, Search},
 };
 
@@ -26,24 +28,25 @@ pub(crate) async fn pull(
         let staged = pull
             .on_store(move |store| {
                 let mut search = Search::new(store);
-                let file = open(&path).map_err(|error| unreadable(&path, &error))?;
-                let layer =
-                    search.reader(Role::Module).read(&mut Labelled { file, path: &path })?;
-                search.add(layer);
+                search.add(search.reader(Role::Module).read(&mut open(&path)?)?);
                 search.finish()
             })
             .await?;
-        pull.accept(Offer::New(staged), Provenance::default(), cached).await
+        pull.accept(Offer::New(staged), Provenance::default(), Dossier::default(), cached).await
     })
     .await
 }
 
-fn open(path: &Path) -> io::Result<File> {
-    // Opening a pipe could block for ever.
-    if !fs::metadata(path)?.is_file() {
-        return Err(io::Error::new(ErrorKind::NotFound, "it is not a regular file"));
-    }
-    File::open(path)
+pub(crate) fn open(path: &Path) -> Result<Labelled, Error> {
+    let open = || {
+        let metadata = fs::metadata(path)?;
+        // Opening a pipe could block for ever.
+        if !metadata.is_file() {
+            return Err(io::Error::new(ErrorKind::NotFound, "it is not a regular file"));
+        }
+        Ok(Labelled { file: File::open(path)?, path: path.to_owned(), size: metadata.len() })
+    };
+    open().map_err(|error| unreadable(path, &error))
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Error {
@@ -56,15 +59,26 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
 }
 
 /// Keeps a failing disk from being reported as a damaged archive.
-struct Labelled<'a> {
+pub(crate) struct Labelled {
     file: File,
-    path: &'a Path,
+    path: PathBuf,
+    pub(crate) size: u64,
 }
 
-impl Read for Labelled<'_> {
+impl Labelled {
+    fn blame(&self, error: &io::Error) -> io::Error {
+        io::Error::new(error.kind(), unreadable(&self.path, error))
+    }
+}
+
+impl Read for Labelled {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file
-            .read(buffer)
-            .map_err(|error| io::Error::new(error.kind(), unreadable(self.path, &error)))
+        self.file.read(buffer).map_err(|error| self.blame(&error))
+    }
+}
+
+impl Seek for Labelled {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to).map_err(|error| self.blame(&error))
     }
 }

@@ -21,6 +21,7 @@
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod admission;
+mod approval;
 mod cached;
 mod denial;
 mod download;
@@ -28,6 +29,7 @@ mod error;
 mod fetcher;
 mod file;
 mod flight;
+mod layout;
 mod net;
 mod oci;
 mod options;
@@ -37,7 +39,9 @@ mod policy;
 mod pull;
 mod rejects;
 mod request;
+mod seed;
 mod setback;
+mod signatures;
 mod source;
 mod turns;
 mod unpack;
@@ -46,12 +50,14 @@ mod web;
 pub use admission::Admission;
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
+pub use layout::{Export, Exported, Image, Layout};
 pub use net::Expiry;
 pub use oci::Mirror;
 pub use options::{Event, Observer, Options, RegistryOptions};
 pub use pattern::Pattern;
 pub use policy::Policy;
 pub use request::{Answer, Outcome, Plan, Request};
+pub use signatures::{Approval, SignatureRule};
 pub use source::Source;
 
 /// Runs disk or CPU work off the async runtime.

@@ -34,6 +34,8 @@ pub struct Options {
     pub observer: Option<Observer>,
     /// Judges every module that is handed out, and a new one before it replaces the cached one.
     pub admission: Option<Admission>,
+    /// Read-only caches, from which a module is copied if the store lacks it.
+    pub seed_dirs: Vec<PathBuf>,
 }
 
 impl Default for Options {
@@ -51,6 +53,7 @@ impl Default for Options {
             silence_timeout: Duration::from_secs(15),
             observer: None,
             admission: None,
+            seed_dirs: Vec::new(),
         }
     }
 }

@@ -1,7 +1,6 @@
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use percent_encoding::percent_decode_str;
-
 use wildmatch::WildMatch;
 
 use crate::{Code, Error, Source, oci::normalised_registry, source::Location};
@@ -10,9 +9,11 @@ use crate::{Code, Error, Source, oci::normalised_registry, source::Location};
 ///
 /// `*` stands for any text, `/` included. A scheme, a tag and a query play no
 /// part. A file has no host, so its pattern starts with `/`.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Pattern {
     glob: WildMatch,
+    /// For [`covers`](Self::covers).
+    loose: WildMatch,
 }
 
 impl Pattern {
@@ -20,6 +21,24 @@ impl Pattern {
     pub fn matches(&self, source: &Source) -> bool {
         self.glob.pattern_chars() == ['*']
             || subject(source).is_some_and(|subject| self.glob.matches(&subject))
+    }
+
+    /// Whether it matches any way in which a server could read the source. A rule must err
+    /// this way, as a permission must err the other.
+    pub(crate) fn covers(&self, source: &Source) -> bool {
+        let Some(subject) = subject(source) else { return true };
+        let subject = loosened(&subject);
+        let (host, path) = subject.split_at(subject.find('/').unwrap_or(subject.len()));
+        // A registry also serves its layers as plain downloads.
+        let repository = path.strip_prefix("/v2").and_then(|rest| rest.rsplitn(3, '/').nth(2));
+        [path].into_iter().chain(repository).any(|path| {
+            let short = path.strip_prefix("/library").unwrap_or(path);
+            self.loose.matches(&format!("{host}{path}"))
+                || host == "docker.io"
+                    && [&format!("{host}{short}"), short.trim_start_matches('/')]
+                        .iter()
+                        .any(|name| self.loose.matches(name))
+        })
     }
 
     pub(crate) fn allow(patterns: &[Self], source: &Source) -> bool {
@@ -41,17 +60,30 @@ impl FromStr for Pattern {
             }
             _ => {
                 let host = normalised_registry(host).unwrap_or_else(|| host.to_ascii_lowercase());
+                let text = plain_host(&host) + &percent_decode_str(path).decode_utf8_lossy();
                 return Ok(Self {
-                    glob: WildMatch::new(&format!(
-                        "{}{}",
-                        plain_host(&host),
-                        percent_decode_str(path).decode_utf8_lossy()
-                    )),
+                    glob: WildMatch::new(&text),
+                    loose: WildMatch::new(&loosened(&text)),
                 });
             }
         };
         Err(Error::new(Code::InvalidRequest, problem))
     }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.glob.pattern().escape_debug().fmt(f)
+    }
+}
+
+/// Without the differences that some server or other ignores.
+fn loosened(text: &str) -> String {
+    let text = text.to_lowercase();
+    let mut parts = text.split(['/', '\\']).map(|part| part.split(';').next().unwrap_or(part));
+    let host = parts.next().unwrap_or_default().trim_end_matches(":80");
+    let host = normalised_registry(host).unwrap_or_else(|| host.to_owned());
+    parts.filter(|part| !["", "."].contains(part)).fold(host, |path, part| path + "/" + part)
 }
 
 /// `None` for a path that a server could read as leaving the folder that it seems to be in.

@@ -49,6 +49,8 @@ pub(crate) enum Standing {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Action {
     Serve,
+    /// Serve once the source has shown signatures that satisfy the rules.
+    Endorse,
     Revalidate,
     Pull,
     Refuse,

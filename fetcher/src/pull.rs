@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use larder_cache::{Entry, Module, Provenance, Staged, Store};
+use larder_cache::{Digest, Entry, Module, Provenance, Staged, Store};
 use tokio::time::Instant;
 
 use crate::{
-    Answer, Code, Error, Event, Outcome, Request, blocking,
-    cached::{Cached, answer, check_pin},
+    Answer, Approval, Code, Error, Event, Outcome, Request, blocking,
+    cached::{Cached, answer, check_pin, subjects},
     fetcher::Shared,
     file, oci,
     patience::Patience,
     policy::Action,
+    signatures::Dossier,
     source::Location,
     web,
 };
@@ -29,7 +30,12 @@ pub(crate) enum Offer {
     New(Staged),
 }
 
-impl Pull<'_> {
+impl<'a> Pull<'a> {
+    /// For work that no other caller waits for.
+    pub(crate) fn apart(shared: &'a Shared, request: &'a Request) -> Self {
+        Self { shared, request, patience: Patience::new(false) }
+    }
+
     pub(crate) async fn run(&self) -> Result<Answer, Error> {
         let (arrived, name) = (Instant::now(), self.request.source.name());
         // Before taking the turn, so that callers who need no Secret do not wait for this one.
@@ -40,11 +46,9 @@ impl Pull<'_> {
         }
         self.exclusively(name.key(), async {
             // Whoever had the turn before may have done the work.
-            let cached = match self.shared.look(self.request, &[Action::Serve]).await? {
-                (Action::Serve, Some(cached)) => {
-                    return Ok(cached.answer(self.request, Outcome::Hit));
-                }
-                (_, cached) => cached,
+            let (action, cached) = match self.shared.look(self.request, &[Action::Serve]).await? {
+                (Action::Serve, Some(cached)) => return cached.answer(self.request, Outcome::Hit),
+                other => other,
             };
             self.shared.setbacks.wait_out(self.request, arrived).await?;
             let started = Instant::now();
@@ -52,21 +56,23 @@ impl Pull<'_> {
             let prepare = async {
                 cached.is_none() && self.on_store(|store| Ok(store.prepare()?)).await.is_ok()
             };
-            let (result, _) = tokio::join!(Box::pin(self.ask_source(cached.as_ref())), prepare);
+            let (result, _) =
+                tokio::join!(Box::pin(self.ask_source(action, cached.as_ref())), prepare);
             self.conclude(result, started.elapsed())
         })
         .await
     }
 
     /// Ends a pull whose source still has what is cached.
-    pub(crate) async fn keep(&self, cached: &Cached) -> Result<Answer, Error> {
+    pub(crate) async fn keep(&self, cached: &Cached, dossier: Dossier) -> Result<Answer, Error> {
         check_pin(&cached.entry, self.request)?;
         let version = self
             .request
             .version
             .clone()
             .filter(|version| cached.entry.version.as_ref() != Some(version));
-        let (digest, name) = (cached.module.digest, self.request.source.name().clone());
+        let (entry, source) = (cached.entry.clone(), self.request.source.clone());
+        let rules = self.shared.rules.clone();
         self.on_store(move |store| {
             let evicted = || {
                 Error::new(
@@ -74,31 +80,33 @@ impl Pull<'_> {
                     "the cached copy went while the source was asked; try again",
                 )
             };
-            let module = store.module(&digest)?.ok_or_else(evicted)?;
+            let module = store.module(&entry.module)?.ok_or_else(evicted)?;
             // Forgetting the version only costs a request, so a full disk is no failure here.
-            if let Some(Err(error)) = version.map(|version| store.confirm(&module, &name, &version))
+            if let Some(Err(error)) =
+                version.map(|version| store.confirm(&module, source.name(), &version))
             {
                 tracing::debug!(%error, "the version is not recorded");
             }
-            Ok(())
+            let approval = rules.file(store, &source, &subjects(&source, &entry), dossier)?;
+            Ok(answer(&source, &entry, module, Outcome::Revalidated, approval))
         })
-        .await?;
-        Ok(cached.answer(self.request, Outcome::Revalidated))
+        .await
     }
 
     /// Ends a pull by pointing the URL at what the source offers, if the pin, the denied
-    /// digests and the admission check allow.
+    /// digests, the admission check and the signature rules allow.
     pub(crate) async fn accept(
         &self,
         offer: Offer,
         mut provenance: Provenance,
+        dossier: Dossier,
         cached: Option<&Cached>,
     ) -> Result<Answer, Error> {
         let before = cached.map(|cached| cached.entry.clone());
         provenance.version =
             self.request.version.clone().or_else(|| before.as_ref()?.version.clone());
         let (request, gate) = (self.request.clone(), self.shared.gate.clone());
-        let denials = self.shared.denials.clone();
+        let (denials, rules) = (self.shared.denials.clone(), self.shared.rules.clone());
         self.on_store(move |store| {
             let name = request.source.name();
             let (digest, path) = match &offer {
@@ -109,15 +117,23 @@ impl Pull<'_> {
             check_pin(&entry, &request)?;
             denials.check([entry.index, entry.manifest, Some(digest)])?;
             gate.admit(digest, path)?;
+            let approval =
+                rules.file(store, &request.source, &subjects(&request.source, &entry), dossier)?;
             let module = match offer {
                 Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,
                 Offer::New(staged) => store.commit(staged, name, provenance)?,
             };
             let digests = |entry: &Entry| (entry.module, entry.manifest, entry.index);
             let same = before.is_some_and(|before| digests(&before) == digests(&entry));
-            Ok(answer(&entry, module, if same { Outcome::Revalidated } else { Outcome::Pulled }))
+            let outcome = if same { Outcome::Revalidated } else { Outcome::Pulled };
+            Ok(answer(&request.source, &entry, module, outcome, approval))
         })
         .await
+    }
+
+    pub(crate) async fn stored_signatures(&self, subjects: Vec<Digest>) -> Result<Dossier, Error> {
+        let name = self.request.source.name().clone();
+        self.on_store(move |store| Ok(Dossier::load(store, &name, &subjects))).await
     }
 
     pub(crate) async fn on_store<T: Send + 'static>(
@@ -134,9 +150,9 @@ impl Pull<'_> {
         }
     }
 
-    async fn ask_source(&self, cached: Option<&Cached>) -> Result<Answer, Error> {
+    async fn ask_source(&self, action: Action, cached: Option<&Cached>) -> Result<Answer, Error> {
         match &self.request.source.location {
-            Location::Registry(reference) => oci::pull(self, reference, cached).await,
+            Location::Registry(reference) => oci::pull(self, reference, action, cached).await,
             Location::Web(url) => web::pull(self, url, cached).await,
             Location::File(path) => file::pull(self, path, cached).await,
         }
@@ -151,6 +167,9 @@ impl Pull<'_> {
             }
             Ok(_) => tracing::debug!(%url, ?elapsed, "revalidated"),
             Err(error) => tracing::warn!(%url, code = %error.code(), %error, "pull failed"),
+        }
+        if let Ok(Answer { approval: Approval { warning: Some(warning), .. }, .. }) = &result {
+            tracing::info!(%url, %warning, "a signature rule would refuse it");
         }
         let outcome = result.as_ref().map(|answer| answer.outcome).map_err(Error::code);
         self.notify(Event::Finished { result: outcome, elapsed });

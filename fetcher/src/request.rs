@@ -2,7 +2,7 @@ use std::fmt;
 
 use larder_cache::{Digest, Module};
 
-use crate::{Error, Policy, Source};
+use crate::{Approval, Error, Policy, Source};
 
 /// Which module is wanted, and on what terms.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -41,6 +41,8 @@ pub struct Answer {
     pub index: Option<Digest>,
     /// Why the outcome is [`Outcome::Stale`].
     pub failure: Option<Error>,
+    /// Who signed it, if a rule asks.
+    pub approval: Approval,
 }
 
 /// How an [`Answer`] came about. It prints as the name that the HTTP API uses.
@@ -78,6 +80,7 @@ impl fmt::Display for Outcome {
 /// What [`Fetcher::fetch`](crate::Fetcher::fetch) would do.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "callers match on it, and it is never stored")]
 pub enum Plan {
     /// Give this, without a request.
     Hit(Answer),

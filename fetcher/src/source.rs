@@ -37,6 +37,12 @@ impl Source {
         matches!(self.location, Location::File(_))
     }
 
+    /// The image with that digest in the same repository. `None` unless it is a registry's.
+    pub fn at(&self, digest: Digest) -> Option<Self> {
+        let Reference { registry, repository, .. } = self.reference()?;
+        Self::registry(&format!("{registry}/{repository}@{digest}")).ok()
+    }
+
     /// What the cache files it under.
     pub fn name(&self) -> &Name {
         &self.name
@@ -71,11 +77,31 @@ impl Source {
         }
     }
 
-    pub(crate) fn digest(&self) -> Option<Digest> {
+    pub(crate) fn reference(&self) -> Option<&Reference> {
         match &self.location {
-            Location::Registry(reference) => reference.digest,
+            Location::Registry(reference) => Some(reference),
             _ => None,
         }
+    }
+
+    pub(crate) fn digest(&self) -> Option<Digest> {
+        self.reference()?.digest
+    }
+
+    /// Whether it prints without a part that tells it from other sources.
+    pub(crate) fn is_redacted(&self) -> bool {
+        matches!(&self.location, Location::Web(url) if url.query().is_some() || url.authority().contains('@'))
+    }
+
+    /// Takes a redacted URL for the one that has this key.
+    pub(crate) fn keyed(self, key: Digest) -> Self {
+        if self.is_redacted() { Self { name: self.name.keyed(key), ..self } } else { self }
+    }
+
+    /// Whether `label` can be how it prints. An imported key is only someone's word for a URL.
+    pub(crate) fn may_print_as(&self, label: &str) -> bool {
+        let without_login = |text: &str| text.replacen(&format!("//{MASK}@"), "//", 1);
+        !label.contains(MASK) || without_login(label) == without_login(&self.shown)
     }
 
     fn new(location: Location, shown: String, identity: &str, scope: &str) -> Self {

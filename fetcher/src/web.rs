@@ -18,6 +18,7 @@ use crate::{
     oci::{named_secret, unmatched},
     policy::Standing,
     pull::{Offer, Pull},
+    signatures::Dossier,
     unpack::{Role, Search},
 };
 
@@ -62,7 +63,7 @@ pub(crate) async fn pull(
         (None, ..) => page.first = Some(first),
         (Some(validators), ..) if !confirms(&first, url, validators) => {}
         (_, Some((_, error)), _) => return Err(error.clone()),
-        (_, None, Some(cached)) => return pull.keep(cached).await,
+        (_, None, Some(cached)) => return pull.keep(cached, Dossier::default()).await,
         (_, None, None) => {}
     }
 
@@ -76,7 +77,8 @@ pub(crate) async fn pull(
                     .map_err(step)?,
             );
             let staged = pull.on_store(|_| search.finish()).await?;
-            pull.accept(Offer::New(staged), page.provenance.clone(), cached).await
+            pull.accept(Offer::New(staged), page.provenance.clone(), Dossier::default(), cached)
+                .await
         })
         .await;
     page.provenance.last_modified.take_if(|_| page.is_brand_new);

@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 
-use larder_cache::{Listing, Store};
+use larder_cache::Listing;
+use larder_fetcher::Fetcher;
 
 use super::output::Output;
 use crate::{
@@ -8,16 +9,17 @@ use crate::{
     words::{SHORT_DIGEST, ago, count, short, size},
 };
 
-pub(super) fn run(store: &Store, output: Output) -> anyhow::Result<ExitCode> {
-    let listings = store.list()?;
+pub(super) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<ExitCode> {
+    let listings = fetcher.store().list()?;
     if !listings.is_empty() {
         output.summary(row(["SHA256", "SIZE", "LAST USED", "PINNED", "URL"]))?;
     }
     for listing in &listings {
-        output.result(&Listed::from(listing), rows(listing))?;
+        let listed = Listed::new(fetcher, listing);
+        output.result(&listed, rows(listing, &listed))?;
     }
     let bytes = listings.iter().map(|listing| listing.module.size).sum();
-    let limit = size(store.limits().max_cache_size);
+    let limit = size(fetcher.store().limits().max_cache_size);
     output.summary(format_args!(
         "{}, {} of {limit}",
         count(listings.len(), "module"),
@@ -26,8 +28,10 @@ pub(super) fn run(store: &Store, output: Output) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn rows(listing: &Listing) -> String {
-    let mut urls = listing.entries.iter().map(|entry| entry.label.as_str());
+fn rows(listing: &Listing, listed: &Listed) -> String {
+    let mut urls = listed.sources.iter().flat_map(|source| {
+        [source.url.clone()].into_iter().chain(source.trust_in_words().map(|it| format!("  {it}")))
+    });
     let first = row([
         short(&listing.module.digest.hex()),
         &size(listing.module.size),
@@ -39,9 +43,9 @@ fn rows(listing: &Listing) -> String {
         } else {
             "no"
         },
-        urls.next().unwrap_or("(replaced by a newer version)"),
+        urls.next().as_deref().unwrap_or("(replaced by a newer version)"),
     ]);
-    urls.fold(first, |rows, url| rows + "\n" + &row(["", "", "", "", url]))
+    urls.fold(first, |rows, url| rows + "\n" + &row(["", "", "", "", &url]))
 }
 
 fn row([digest, size, used, pinned, url]: [&str; 5]) -> String {

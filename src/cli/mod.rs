@@ -3,6 +3,8 @@
 mod check;
 mod client;
 mod envoy_config;
+mod export;
+mod import;
 mod list;
 mod output;
 mod plugins;
@@ -10,6 +12,7 @@ mod progress;
 mod remove;
 mod terms;
 mod upkeep;
+mod wanted;
 mod warm;
 
 use std::{ffi::OsString, io::Write, process::ExitCode, time::Duration};
@@ -64,6 +67,7 @@ Examples:
 Examples:
   larder warm registry.example/team/auth:v1 https://plugins.example/limit.wasm
   larder warm --config larder.yaml
+  helm template gateway ./chart | larder warm -f -
   larder warm --pin --sha256 <hex> oci://registry.example/team/auth:v1
   larder warm --plain-http localhost:5000 --json localhost:5000/auth:v1
   larder warm \"file://$PWD/plugin.wasm\"")]
@@ -111,6 +115,23 @@ Examples:
         after_help = "Examples:\n  larder envoy-config --config larder.yaml\n  larder envoy-config --config larder.yaml --delta --json"
     )]
     EnvoyConfig(envoy_config::Args),
+
+    /// Write modules and their signatures to an OCI image layout, to cross an air gap
+    ///
+    /// With no URL it takes the declared plugins and their fallbacks. If one fails, it writes nothing.
+    #[command(after_help = "\
+Examples:
+  larder export -o plugins.tar oci://registry.example/team/auth:v1
+  larder export -o plugins.tar --config larder.yaml
+  larder export -o plugins.tar -f manifests/")]
+    Export(export::Args),
+
+    /// Fill the cache from an OCI image layout, with the checks of a pull
+    #[command(after_help = "\
+Examples:
+  larder import --pin plugins.tar
+  larder import --name oci://registry.example/team/auth:v1 layout/")]
+    Import(import::Args),
 
     /// Show what the cache holds
     #[command(after_help = "Examples:\n  larder list\n  larder list --json | jq -r .path")]
@@ -190,7 +211,9 @@ impl Cli {
                 briefly(plugins::roll_back(sidecar(&plugin.args)?, plugin))
             }
             Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
-            Command::List(output) => list::run(&configure(None)?.store()?, output),
+            Command::Export(args) => briefly(export::prepare(args, &configure(None)?)?),
+            Command::Import(args) => briefly(import::prepare(args, &configure(None)?)?),
+            Command::List(output) => list::run(&configure(None)?.local_fetcher()?, output),
             Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),
             Command::Unpin(args) => remove::unpin(&configure(None)?.store()?, &args),
             Command::Prune(args) => upkeep::prune(&configure(None)?.store()?, &args),
@@ -207,6 +230,19 @@ impl Cli {
 
 fn briefly(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     block_on(&mut Builder::new_current_thread(), work)
+}
+
+/// Returning, unlike dying, removes temporary files.
+async fn unless_interrupted(
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        done = work => done,
+        _ = interrupt.recv() => Ok(ExitCode::from(130)),
+        _ = terminate.recv() => Ok(ExitCode::from(143)),
+    }
 }
 
 fn block_on(

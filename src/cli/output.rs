@@ -5,11 +5,12 @@ use std::{
 };
 
 use larder_cache::Module;
+use larder_fetcher::{Answer, Source};
 use serde::Serialize;
 
 use crate::{
-    wire::{ModuleFile, Problem},
-    words::size,
+    wire::{Lookup, ModuleFile, Problem},
+    words::{signed_by, size},
 };
 
 #[derive(clap::Args, Clone, Copy)]
@@ -23,6 +24,23 @@ impl Output {
     pub(super) fn result(self, object: &impl Serialize, text: impl Display) -> io::Result<()> {
         let line = if self.json { serde_json::to_string(object)? } else { text.to_string() };
         writeln!(io::stdout(), "{line}")
+    }
+
+    pub(super) fn answer(self, verb: &str, source: &Source, answer: &Answer) -> io::Result<()> {
+        if let Some(failure) = &answer.failure {
+            complain(format_args!("warning: {source}: keeping the cached copy: {failure}"));
+        }
+        if let Some(objection) = &answer.approval.warning {
+            complain(format_args!("warning: {source}: {objection}"));
+        }
+        let Answer { module, approval, .. } = answer;
+        let signers = signed_by(&approval.signers).map(|it| format!(", {it}")).unwrap_or_default();
+        let text = format_args!(
+            "{verb} {source} ({}{signers})\n  {}",
+            size(module.size),
+            module.path.display()
+        );
+        self.result(&Lookup::new(source, answer), text)
     }
 
     /// What happened to a module.

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::{Address, ListenFlag},
     plugins::{Overview, State, Status},
-    words::{relative, short},
+    words::{relative, short, signed_by},
 };
 
 #[derive(clap::Args)]
@@ -107,7 +107,8 @@ fn table(output: Output, plugins: &[Status]) -> io::Result<()> {
             &relative(plugin.next_attempt.as_deref()),
             plugin.reason().unwrap_or_default(),
         ]);
-        output.result(plugin, text)?;
+        let signers = signed_by(&plugin.signed_by).map(|signers| format!("\n    {signers}"));
+        output.result(plugin, text + &signers.unwrap_or_default())?;
     }
     Ok(())
 }

@@ -1,5 +1,5 @@
 use larder_cache::Digest;
-use larder_fetcher::{Policy, Request, Source};
+use larder_fetcher::{Policy, Request};
 
 /// On what terms a URL is pulled.
 #[derive(clap::Args, Default, PartialEq)]
@@ -18,10 +18,11 @@ pub(super) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn request(&self, source: Source) -> Request {
-        let mut request = Request::new(source);
-        (request.policy, request.pin) = (self.policy, self.sha256);
-        request.secret = self.secret.clone().filter(|name| !name.is_empty());
+    /// A flag beats what a manifest says, and an empty `--secret` means none.
+    pub(super) fn over(&self, mut request: Request) -> Request {
+        (request.policy, request.pin) =
+            (self.policy.or(request.policy), self.sha256.or(request.pin));
+        request.secret = self.secret.clone().or(request.secret).filter(|name| !name.is_empty());
         request
     }
 }

@@ -9,23 +9,18 @@ use tokio::sync::Semaphore;
 use super::{
     output::{Output, complain, exit_code},
     progress::Progress,
-    terms::Terms,
+    wanted::Wanted,
 };
 use crate::{
-    config::{Config, Invalid},
+    config::Config,
     plugins::{Busy, Plugins, Status},
-    wire::{Lookup, Problem},
-    words::size,
+    wire::Problem,
 };
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// oci://, https://, http:// or file:// URLs; no scheme means oci:// [default: the declared plugins]
-    #[arg(value_name = "URL")]
-    urls: Vec<String>,
-
     #[command(flatten)]
-    terms: Terms,
+    wanted: Wanted,
 
     /// Keep the modules from eviction and expiry
     #[arg(long)]
@@ -49,15 +44,12 @@ pub(super) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    if args.terms.sha256.is_some() && args.urls.len() > 1 {
-        return Err(Invalid("--sha256 pins one module, so give one URL".into()).into());
-    }
-    let requests = if args.urls.is_empty() { declared(&args, config)? } else { named(&args) };
+    let requests = args.wanted.requests(config)?;
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
     let (fetcher, secrets) =
         config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
-    let plugins = (args.urls.is_empty() && !args.dry_run)
+    let plugins = (args.wanted.means_declared() && !args.dry_run)
         .then(|| Plugins::new(config, fetcher.clone(), secrets.clone()))
         .transpose()?;
     let wishes = config.wishes.clone();
@@ -90,34 +82,15 @@ pub(super) fn prepare(
         while let Some(result) = results.next().await {
             succeeded &= result.is_ok();
             progress.above(|| match &result {
-                Ok((source, Done::Fetched(answer))) => report(args.output, source, answer),
+                Ok((source, Done::Fetched(answer))) => {
+                    args.output.answer(answer.outcome.as_str(), source, answer)
+                }
                 Ok((source, Done::Planned(plan))) => report_plan(args.output, source, plan),
                 Err(problem) => args.output.problem(problem),
             })?;
         }
         Ok(exit_code(succeeded))
     })
-}
-
-fn named(args: &Args) -> Vec<Result<Request, Problem>> {
-    let request = |url: &String| {
-        let source: Source =
-            url.parse().map_err(|error| Problem::from(error).about(Source::redact(url)))?;
-        Ok(args.terms.request(source))
-    };
-    args.urls.iter().map(request).collect()
-}
-
-fn declared(args: &Args, config: &Config) -> Result<Vec<Result<Request, Problem>>, Invalid> {
-    if config.wishes.plugins.is_empty() {
-        return Err(Invalid("give a URL, or a --config that declares plugins".into()));
-    }
-    if args.terms != Terms::default() {
-        return Err(Invalid(
-            "--policy, --sha256 and --secret need a URL; declared plugins have their own".into(),
-        ));
-    }
-    Ok(config.wishes.plugins.iter().map(|plugin| Ok(plugin.wanted.request.clone())).collect())
 }
 
 /// Fails as `/readyz` would, so that an init container holds a pod back only when it must.
@@ -129,7 +102,7 @@ async fn conclude(fetcher: &Fetcher, args: &Args, plugins: &[Status]) -> anyhow:
     Ok(exit_code(!plugins.iter().any(Status::blocks_traffic)))
 }
 
-async fn pin(fetcher: &Fetcher, module: Module) -> Result<(), Error> {
+pub(super) async fn pin(fetcher: &Fetcher, module: Module) -> Result<(), Error> {
     let store = fetcher.store().clone();
     Ok(tokio::task::spawn_blocking(move || store.pin(&module)).await??)
 }
@@ -147,16 +120,6 @@ async fn warm(fetcher: &Fetcher, args: &Args, request: Request) -> Result<(Sourc
     };
     let done = done.await.map_err(|error: Error| Problem::from(error).about(&request.source))?;
     Ok((request.source, done))
-}
-
-fn report(output: Output, source: &Source, answer: &Answer) -> io::Result<()> {
-    if let Some(failure) = &answer.failure {
-        complain(format_args!("warning: {source}: keeping the cached copy: {failure}"));
-    }
-    let Answer { outcome, module, .. } = answer;
-    let text =
-        format_args!("{outcome} {source} ({})\n  {}", size(module.size), module.path.display());
-    output.result(&Lookup::new(source, answer), text)
 }
 
 /// A status has the fields of a lookup's answer, and with `detail` those of a problem.

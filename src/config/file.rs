@@ -22,6 +22,7 @@ use super::{
     credentials::{CredentialsSection, RegistrySection},
     plugins::{EnvoySection, PluginSection},
     preflight::{HostSetting, TrialLimitsSection},
+    signatures::RuleSection,
     values::{Address, Expiry, LocalAddress, LogLevel, Network, Size, Span, Switch},
 };
 use crate::logging;
@@ -31,6 +32,7 @@ use crate::logging;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Settings {
     pub(super) cache_dir: Option<PathBuf>,
+    pub(super) seed_dirs: Option<Vec<PathBuf>>,
     pub(super) state_dir: Option<PathBuf>,
     pub(super) max_cache_size: Option<Text<Size>>,
     pub(super) max_module_size: Option<Text<Size>>,
@@ -52,6 +54,7 @@ pub(super) struct Settings {
     pub(super) log_format: Option<Text<logging::Format>>,
     pub(super) credentials: Option<CredentialsSection>,
     pub(super) registries: Option<BTreeMap<String, Option<RegistrySection>>>,
+    pub(super) signatures: Option<Vec<RuleSection>>,
     pub(super) envoy: Option<EnvoySection>,
     pub(super) plugins: Option<Vec<PluginSection>>,
 }

@@ -24,6 +24,16 @@ pub(crate) struct Flags {
     #[arg(long, global = true, env = "LARDER_CACHE_DIR", value_name = "DIR")]
     pub(super) cache_dir: Option<PathBuf>,
 
+    /// Read-only caches to take a module from, if the cache lacks it
+    #[arg(
+        long,
+        global = true,
+        env = "LARDER_SEED_DIRS",
+        value_name = "DIR",
+        value_delimiter = ','
+    )]
+    pub(super) seed_dirs: Option<Vec<PathBuf>>,
+
     /// Where declared plugins' last good versions are kept [default: <cacheDir>/state]
     #[arg(long, global = true, env = "LARDER_STATE_DIR", value_name = "DIR")]
     pub(super) state_dir: Option<PathBuf>,

@@ -6,6 +6,7 @@ mod flags;
 mod origin;
 mod plugins;
 mod preflight;
+mod signatures;
 mod values;
 
 use std::{
@@ -30,6 +31,7 @@ use self::{
 pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     origin::Origin,
+    plugins::PullPolicy,
     values::{Address, Span},
 };
 use crate::{logging, plugins::Wishes};
@@ -79,6 +81,10 @@ impl Config {
         let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
         let preflight = Preflight::resolve(flags, &mut file);
         let mut options = fetcher_options(flags, &mut file);
+        options.seed_dirs = flags.seed_dirs.clone().unwrap_or_else(|| {
+            let dirs = file.seed_dirs.take().into_iter().flatten();
+            dirs.filter_map(|dir| anchored(base, Some(dir))).collect()
+        });
         options.admission = preflight.as_ref().map(Preflight::admission);
         options.registries = credentials::registries(
             file.registries.unwrap_or_default(),
@@ -105,6 +111,7 @@ impl Config {
         let wishes = Wishes {
             plugins: plugins::declarations(file.plugins.unwrap_or_default())?,
             denied: flags.deny_digests.clone().unwrap_or_else(|| values(file.deny_digests)).into(),
+            rules: signatures::rules(file.signatures.unwrap_or_default(), base)?.into(),
         };
         Ok(Self {
             state_dir: (flags.state_dir.clone())
@@ -143,10 +150,23 @@ impl Config {
         let mut options = self.options()?;
         options.observer = Some(observer);
         let secrets = options.secrets.clone();
-        let fetcher = Fetcher::new(self.store()?, options);
-        fetcher.deny(&self.wishes.denied);
+        for dir in options.seed_dirs.iter().filter(|dir| !dir.join("v1").is_dir()) {
+            tracing::warn!(?dir, "this entry of seedDirs holds no cache");
+        }
+        let fetcher = self.under_rules(Fetcher::new(self.store()?, options))?;
         fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
         Ok((fetcher, secrets))
+    }
+
+    /// For commands that ask no source, and so need no credentials.
+    pub(crate) fn local_fetcher(&self) -> anyhow::Result<Fetcher> {
+        Ok(self.under_rules(Fetcher::new(self.store()?, self.options.clone()))?)
+    }
+
+    pub(crate) fn under_rules(&self, fetcher: Fetcher) -> Result<Fetcher, Invalid> {
+        fetcher.deny(&self.wishes.denied);
+        fetcher.require(&self.wishes.rules).map_err(|error| Invalid(error.to_string()))?;
+        Ok(fetcher)
     }
 
     pub(crate) fn options(&self) -> Result<Options, Invalid> {

@@ -47,4 +47,4 @@ impl Origin {
     }
 }
 
-const LIVE: [&str; 2] = ["plugins", "denyDigests"];
+const LIVE: [&str; 3] = ["plugins", "denyDigests", "signatures"];

@@ -194,7 +194,7 @@ impl<T: FromStr> FromStr for Blank<T> {
     }
 }
 
-fn given<T>(value: Option<Text<Blank<T>>>) -> Option<T> {
+pub(super) fn given<T>(value: Option<Text<Blank<T>>>) -> Option<T> {
     value?.0.0
 }
 
@@ -218,7 +218,7 @@ impl FromStr for Name {
     }
 }
 
-struct PullPolicy(Option<Policy>);
+pub(crate) struct PullPolicy(pub(crate) Option<Policy>);
 
 impl FromStr for PullPolicy {
     type Err = larder_fetcher::Error;

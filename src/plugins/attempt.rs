@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{
     FilterKind, Settings, TrialMode,
     machine::{Found, Job},
-    memory::{Failure, Version},
+    memory::{Failure, Version, Vetting},
     redact::Redactor,
     repair::is_cached,
 };
@@ -43,8 +43,16 @@ impl Attempts {
             settings: job.choice.settings,
             verdict: None,
             is_fallback: false,
+            vetting: Vetting::default(),
         };
-        let mut caveat = None;
+        let mut approval = answer.approval;
+        // A rule that only warns does not make a hit ask the registry.
+        if approval.warning.is_some() && answer.outcome == Outcome::Hit {
+            let sought = self.fetcher.seek_approval(&job.choice.request, &version.subjects()).await;
+            approval = sought.unwrap_or(approval);
+        }
+        version.vetting.signers = approval.signers;
+        let mut caveat = approval.warning.map(Failure::from);
         if let Some(runner) = self.runner.as_ref().filter(|_| job.trial != TrialMode::Off) {
             let report = self.judge(runner, &version).await;
             version.verdict = Some(report.verdict);

@@ -12,7 +12,7 @@ use super::{
     memory::{Accepted, Version},
     status::Happening,
 };
-use crate::wire::timestamp;
+use crate::{wire::timestamp, words::listed};
 
 #[derive(Default)]
 pub(super) struct Chronicle {
@@ -72,6 +72,7 @@ impl Chronicle {
             fail_strategy: memory.slot.fail_strategy,
             fallback: running.is_some_and(|version| version.is_fallback),
             verdict: running.and_then(|version| version.verdict),
+            signed_by: running.map(|version| version.vetting.signers.clone()).unwrap_or_default(),
             outcome: self.last_check.and_then(|(_, outcome)| Some(outcome?.to_string())),
             size: running.map(|version| version.size),
             path: running.map(|version| version.path.to_string_lossy().into_owned()),
@@ -108,6 +109,7 @@ impl Chronicle {
             index_digest = text(now.and_then(|version| version.index)),
             config_hash = now.map(|version| version.settings.hash().hex()),
             verdict = now.map(|version| version.verdict.map_or("none".into(), |it| it.to_string())),
+            signed_by = now.and_then(|version| listed(&version.vetting.signers)),
             stand_in = now.is_none(),
             error = mishap,
             "published"

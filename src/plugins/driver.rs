@@ -3,22 +3,23 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use larder_fetcher::{Code, Outcome};
+use larder_fetcher::{Code, Fetcher, Outcome};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     task::{JoinSet, spawn_blocking},
     time::{Instant, MissedTickBehavior, interval_at, sleep_until},
 };
 
 use super::{
-    Shared, State,
+    Declaration, Shared, State,
     attempt::Attempts,
     chronicle::Chronicle,
     machine::{Event, Found, Machine, Role},
-    memory::Failure,
+    memory::{Failure, Version},
     publisher::Publisher,
     repair::{Repair, is_cached, repair},
+    vetting::{seek_signatures, vet},
 };
 
 /// An event, and whom to tell once the status shows what came of it. Silence means a refusal.
@@ -31,6 +32,7 @@ pub(super) struct Driver {
     publisher: Arc<Mutex<Publisher>>,
     chronicle: Chronicle,
     mishap: Option<String>,
+    rules: watch::Receiver<u64>,
 }
 
 type Attempted = (Role, Result<(Found, Outcome), Failure>);
@@ -38,7 +40,8 @@ type Attempted = (Role, Result<(Found, Outcome), Failure>);
 impl Driver {
     pub(super) fn new(name: String, shared: Arc<Shared>, machine: Machine) -> Self {
         let publisher = Arc::new(Mutex::new(Publisher::new(name.clone(), shared.clone())));
-        Self { name, shared, machine, publisher, chronicle: Chronicle::default(), mishap: None }
+        let (chronicle, rules) = (Chronicle::default(), shared.rules.subscribe());
+        Self { name, shared, machine, publisher, chronicle, mishap: None, rules }
     }
 
     /// Publishes what was restored, before any attempt. Returns why that failed, if it did.
@@ -57,7 +60,7 @@ impl Driver {
         // A refresh is answered by an attempt that begins after it.
         let (mut refreshes, mut begun_refreshes) = (Vec::new(), Vec::new());
         let mut secrets = self.next_change_of_secrets();
-        let mut repair = JoinSet::new();
+        let (mut repairing, mut seeking) = (JoinSet::new(), JoinSet::new());
         let mut upkeep = interval_at(Instant::now() + UPKEEP, UPKEEP);
         upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -103,12 +106,18 @@ impl Driver {
                 }
                 () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => Event::Tick,
                 _ = upkeep.tick() => {
-                    if repair.is_empty() {
-                        repair.spawn(self.repair());
+                    if repairing.is_empty() {
+                        repairing.spawn(self.chore(repair));
                     }
                     Event::Tick
                 }
-                Some(Ok(outcome)) = repair.join_next() => {
+                Ok(()) = self.rules.changed() => {
+                    seeking = JoinSet::new();
+                    seeking.spawn(self.chore(seek_signatures));
+                    continue;
+                }
+                Some(_) = seeking.join_next() => self.vet().await,
+                Some(Ok(outcome)) = repairing.join_next() => {
                     self.publisher.lock().doubt_files(outcome == Repair::Done);
                     if outcome == Repair::Failed {
                         upkeep.reset_after(AFTER_FAILED_REPAIR);
@@ -171,9 +180,16 @@ impl Driver {
         }
     }
 
-    fn repair(&self) -> impl Future<Output = Repair> + use<> {
+    fn chore<T>(&self, start: fn(Fetcher, Option<Declaration>, Vec<Version>) -> T) -> T {
         let (declaration, memory) = (self.machine.declaration().cloned(), self.machine.memory());
-        repair(self.shared.fetcher.clone(), declaration, memory.versions.clone())
+        start(self.shared.fetcher.clone(), declaration, memory.versions.clone())
+    }
+
+    async fn vet(&self) -> Event {
+        let (fetcher, versions) =
+            (self.shared.fetcher.clone(), self.machine.memory().versions.clone());
+        let vet_all = move || versions.iter().map(|version| vet(&fetcher, version)).collect();
+        spawn_blocking(vet_all).await.map_or(Event::Tick, Event::Vetted)
     }
 
     fn next_change_of_secrets(&self) -> BoxFuture<'static, ()> {

@@ -48,6 +48,16 @@ pub(super) struct Version {
     /// `None` if there was no trial.
     pub(super) verdict: Option<Verdict>,
     pub(super) is_fallback: bool,
+    /// Found out afresh at each start, since the rules may have changed.
+    #[serde(skip)]
+    pub(super) vetting: Vetting,
+}
+
+/// What the signature rules make of a version.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Vetting {
+    pub(super) signers: Vec<String>,
+    pub(super) refusal: Option<Failure>,
 }
 
 impl Version {
@@ -55,10 +65,32 @@ impl Version {
         Digest::of(format!("{} {}", self.module, self.settings.hash()))
     }
 
-    pub(super) fn digest_among(&self, digests: &[Digest]) -> Option<Digest> {
-        let mut own = [self.index, self.manifest, Some(self.module)].into_iter().flatten();
-        own.find(|digest| digests.contains(digest))
+    /// What a signature may name, outermost first.
+    pub(super) fn subjects(&self) -> Vec<Digest> {
+        self.index.into_iter().chain(self.manifest).collect()
     }
+
+    /// Why it must not run, if so.
+    pub(super) fn ban(&self, denied: &[Digest]) -> Option<Ban> {
+        match self.subjects().into_iter().chain([self.module]).find(|it| denied.contains(it)) {
+            Some(digest) => {
+                let detail =
+                    format!("checking denyDigests: {digest} is listed; use another release");
+                Some(Ban {
+                    cause: "denyDigests",
+                    failure: Failure::new(Code::UntrustedModule, detail),
+                })
+            }
+            None => {
+                self.vetting.refusal.clone().map(|failure| Ban { cause: "signatures", failure })
+            }
+        }
+    }
+}
+
+pub(super) struct Ban {
+    pub(super) cause: &'static str,
+    pub(super) failure: Failure,
 }
 
 /// What Envoy last acknowledged.

@@ -11,6 +11,7 @@ mod redact;
 mod repair;
 mod state_dir;
 mod status;
+mod vetting;
 
 use std::{
     collections::BTreeMap,
@@ -25,7 +26,7 @@ use std::{
 use anyhow::bail;
 use larder_cache::Digest;
 use larder_credentials::Secrets;
-use larder_fetcher::{Admission, Fetcher};
+use larder_fetcher::{Admission, Fetcher, SignatureRule};
 use larder_preflight::Runner;
 use parking_lot::Mutex;
 use tokio::{
@@ -56,6 +57,7 @@ use crate::{
 pub(crate) struct Wishes {
     pub(crate) plugins: Vec<Arc<Declaration>>,
     pub(crate) denied: Arc<[Digest]>,
+    pub(crate) rules: Arc<[SignatureRule]>,
 }
 
 pub(crate) struct Plugins {
@@ -89,6 +91,8 @@ struct Shared {
     state: StateDir,
     envoy_dir: Option<PathBuf>,
     holds: Mutex<BTreeMap<String, Vec<Digest>>>,
+    /// The edition of the signature rules.
+    rules: watch::Sender<u64>,
     board: Board,
     statuses: watch::Sender<BTreeMap<String, Status>>,
 }
@@ -125,6 +129,8 @@ impl Plugins {
     /// Puts the wishes in force, one call at a time. When it returns, each plugin has something
     /// published. The first call publishes the saved versions, with no request to any source.
     pub(crate) async fn apply(&self, wishes: &Wishes) -> anyhow::Result<()> {
+        let (fetcher, rules) = (self.setup.fetcher.clone(), wishes.rules.clone());
+        spawn_blocking(move || fetcher.require(&rules)).await??;
         let is_first = !self.shared.initialized();
         if is_first && wishes.plugins.is_empty() && !self.setup.serves_envoy {
             self.setup.fetcher.deny(&wishes.denied);
@@ -135,6 +141,7 @@ impl Plugins {
             let setup = self.setup.clone();
             let shared;
             (shared, memories) = spawn_blocking(move || setup.open()).await??;
+            tokio::spawn(vetting::follow_rules(shared.fetcher.clone(), shared.rules.clone()));
             anyhow::Ok(Arc::new(shared))
         };
         let shared = self.shared.get_or_try_init(open).await?;
@@ -253,7 +260,7 @@ impl Setup {
     fn open(self) -> anyhow::Result<(Shared, BTreeMap<String, Memory>)> {
         let state = StateDir::open(&self.state_dir)?;
         let (admission, runner) = self.preflight.unzip();
-        let mut memories = state.load()?;
+        let (mut memories, edition) = (state.load()?, self.fetcher.rules_edition());
         for (plugin, memory) in &mut memories {
             let running = memory.versions.first().map(memory::Version::id);
             for mut version in std::mem::take(&mut memory.versions) {
@@ -265,7 +272,8 @@ impl Setup {
                             .map_or(Ok(None), |check| check(&module.path))?
                             .is_none() =>
                     {
-                        version.path = module.path;
+                        (version.vetting, version.path) =
+                            (vetting::vet(&self.fetcher, &version), module.path);
                         memory.versions.push(version);
                     }
                     _ => {
@@ -286,6 +294,7 @@ impl Setup {
             runner: runner.map(|runner| runner.storing_in(state.trials())),
             state,
             holds: Mutex::new(holds),
+            rules: watch::Sender::new(edition),
             fetcher: self.fetcher,
             secrets: self.secrets,
             registry_secrets: self.registry_secrets,

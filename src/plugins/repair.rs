@@ -40,16 +40,14 @@ pub(super) async fn is_cached(fetcher: &Fetcher, version: &Version) -> bool {
 }
 
 /// By digest where there is one, since the tag may have moved on.
-fn request_for(version: &Version, declaration: Option<&Declaration>) -> Option<Request> {
+pub(super) fn request_for(version: &Version, declaration: Option<&Declaration>) -> Option<Request> {
     let declared = declaration.map(|declaration| &declaration.wanted.request);
     // Only the declaration knows a URL's password and query.
     let choices = declaration.into_iter().flat_map(|it| it.fallback.iter().chain([&it.wanted]));
     let same = choices.map(|it| &it.request.source).find(|it| it.to_string() == version.url);
-    let source = match version.index.or(version.manifest) {
-        Some(digest) => format!("{}@{digest}", version.url.split('@').next()?).parse().ok()?,
-        None => same.cloned().or_else(|| version.url.parse().ok())?,
-    };
-    let mut request = Request::new(source);
+    let source = same.cloned().or_else(|| version.url.parse().ok())?;
+    let by_digest = version.subjects().first().and_then(|digest| source.at(*digest));
+    let mut request = Request::new(by_digest.unwrap_or(source));
     request.pin = Some(version.module);
     request.policy = declared.and_then(|it| it.policy).filter(|policy| *policy == Policy::Never);
     request.secret = declared.and_then(|it| it.secret.clone());

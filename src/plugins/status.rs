@@ -26,6 +26,8 @@ pub(crate) struct Status {
     pub(crate) fail_strategy: FailStrategy,
     pub(crate) fallback: bool,
     pub(crate) verdict: Option<Verdict>,
+    #[serde(default)]
+    pub(crate) signed_by: Vec<String>,
     pub(crate) outcome: Option<String>,
     pub(crate) size: Option<u64>,
     pub(crate) path: Option<String>,
@@ -105,6 +107,6 @@ impl Overview {
             Some(_) => status.name.clone(),
             None => format!("{} (as its stand-in)", status.name),
         };
-        self.removed.iter().map(describe).reduce(|list, next| list + ", " + &next)
+        crate::words::listed(&self.removed.iter().map(describe).collect::<Vec<_>>())
     }
 }

@@ -6,6 +6,7 @@ use axum::{
     response::{Html, IntoResponse},
 };
 use larder_cache::Listing;
+use larder_fetcher::Fetcher;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
@@ -15,8 +16,8 @@ use super::{
 };
 use crate::{
     plugins::{Overview, Status},
-    wire::{Problem, timestamp},
-    words::{ago, count, relative, short, size},
+    wire::{ListedSource, Problem, timestamp},
+    words::{ago, count, relative, short, signed_by, size},
 };
 
 pub(super) async fn page(State(sidecar): Shared) -> Result<impl IntoResponse, Problem> {
@@ -47,7 +48,7 @@ fn render(sidecar: &Sidecar, listings: &[Listing]) -> Markup {
                 }
                 (notices(&overview))
                 (plugins(&overview.plugins))
-                (cache(listings, sidecar.fetcher.store().limits().max_cache_size))
+                (cache(&sidecar.fetcher, listings))
                 (secrets(sidecar))
             }
         }
@@ -91,7 +92,11 @@ fn plugins(plugins: &[Status]) -> Markup {
                         td { (digest(&plugin.accepted)) }
                         td.tight { (relative(plugin.last_check.as_deref())) }
                         td.tight { (relative(plugin.next_attempt.as_deref())) }
-                        td { div.text.faint { (plugin.url) } div.text { (plugin.reason().unwrap_or_default()) } }
+                        td {
+                            div.text.faint { (plugin.url) }
+                            @if let Some(signers) = signed_by(&plugin.signed_by) { div.text.faint { (signers) } }
+                            div.text { (plugin.reason().unwrap_or_default()) }
+                        }
                     }
                 }
             }
@@ -108,8 +113,9 @@ fn plugins(plugins: &[Status]) -> Markup {
     }
 }
 
-fn cache(listings: &[Listing], limit: u64) -> Markup {
+fn cache(fetcher: &Fetcher, listings: &[Listing]) -> Markup {
     const SHOWN: usize = 200;
+    let limit = fetcher.store().limits().max_cache_size;
     let used = listings.iter().map(|listing| listing.module.size).sum();
     html! {
         h2 { "Cache" }
@@ -122,7 +128,12 @@ fn cache(listings: &[Listing], limit: u64) -> Markup {
                     td.tight { (size(listing.module.size)) }
                     td.tight { (ago(listing.last_used)) }
                     td.tight { @if listing.held { "a plugin" } @else if listing.pinned { "a pin" } }
-                    td { @for entry in &listing.entries { div.text { (entry.label) } } }
+                    td {
+                        @for source in listing.entries.iter().map(|entry| ListedSource::new(fetcher, entry)) {
+                            div.text { (source.url) }
+                            @if let Some(trust) = source.trust_in_words() { div.text.faint { (trust) } }
+                        }
+                    }
                 }
             }
         }

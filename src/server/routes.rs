@@ -85,7 +85,10 @@ async fn module_by_digest(
 
 async fn list(State(sidecar): Shared) -> Result<Json<Vec<Listed>>, Problem> {
     blocking(move || {
-        sidecar.fetcher.store().list().map(|all| Json(all.iter().map(Listed::from).collect()))
+        let all = sidecar.fetcher.store().list()?;
+        Ok::<_, larder_cache::Error>(Json(
+            all.iter().map(|listing| Listed::new(&sidecar.fetcher, listing)).collect(),
+        ))
     })
     .await
 }

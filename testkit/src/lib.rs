@@ -10,6 +10,8 @@ pub mod real;
 pub mod registry;
 pub mod secrets;
 pub mod server;
+pub mod signing;
+pub mod sigstore;
 pub mod wasm;
 
 use std::{

@@ -112,6 +112,20 @@ impl Registry {
         descriptor(manifest["mediaType"].as_str().unwrap_or(MANIFEST), &bytes)
     }
 
+    /// Of the manifest that `repository:tag` has now.
+    pub fn digest_of(&self, name: &str) -> String {
+        digest(&self.state.lock().manifests[&name.replace(':', "/manifests/")])
+    }
+
+    /// What it answers at a path below `/v2/`.
+    pub fn document(&self, path: &str) -> Option<Value> {
+        serde_json::from_slice(self.state.lock().manifests.get(path)?).ok()
+    }
+
+    pub fn put(&self, path: &str, document: &Value) {
+        self.state.lock().manifests.insert(path.into(), document.to_string().into());
+    }
+
     /// Passes the answers to requests with `part` in their path through `change`,
     /// which also learns how many came before. It replaces any earlier tampering.
     pub fn tamper(

@@ -1,5 +1,6 @@
 //! The `larder` binary, as users run it.
 
+mod air_gap;
 mod api;
 mod check;
 mod commands;
@@ -7,6 +8,7 @@ mod configuration;
 mod credentials;
 mod kubernetes;
 mod lifecycle;
+mod manifests;
 mod plugins;
 mod processes;
 mod real;

@@ -7,32 +7,25 @@ use serde_json::Number;
 
 use crate::{
     Code, Error,
-    download::Expected,
     error::printable,
     unpack::{Role, is_html},
 };
 
-pub(super) enum Manifest {
+pub(crate) enum Manifest {
     /// An index, and the digest of the entry to follow.
     Index(Digest),
     /// An image, and the layers that may hold the module, topmost first.
     Image(Vec<Blob>),
 }
 
-pub(super) struct Blob {
-    pub(super) digest: Digest,
-    pub(super) size: Option<u64>,
+pub(crate) struct Blob {
+    pub(crate) digest: Digest,
+    pub(crate) size: Option<u64>,
     pub(super) role: Role,
 }
 
-impl Blob {
-    pub(super) fn expected(&self) -> Expected {
-        Expected { digest: Some(self.digest), size: self.size }
-    }
-}
-
 impl Manifest {
-    pub(super) fn parse(text: &str, max_module_size: u64) -> Result<Self, Error> {
+    pub(crate) fn parse(text: &str, max_module_size: u64) -> Result<Self, Error> {
         let document: Document = serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|error| unintelligible(text.as_bytes(), &error.to_string()))?;
         match document {

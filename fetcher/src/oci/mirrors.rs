@@ -7,10 +7,10 @@ use tokio::time::Instant;
 use url::Url;
 
 use super::{
-    Reference, pull_from,
+    Reference, Session,
     reference::{is_path_component, normalised_registry},
 };
-use crate::{Answer, Code, Error, Options, cached::Cached, net::Attempts, pull::Pull};
+use crate::{Code, Error, Options, net::Attempts, pull::Pull};
 
 /// `host[:port][/prefix]`. The prefix is put before the repository's name.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,6 +36,7 @@ impl FromStr for Mirror {
 }
 
 /// A server to ask, and what the image is called there.
+#[derive(Clone)]
 pub(super) struct Endpoint {
     pub(super) reference: Reference,
     /// For a mirror, the registry that it stands in for.
@@ -93,11 +94,11 @@ impl Benched {
     }
 }
 
-pub(crate) async fn pull(
-    pull: &Pull<'_>,
+pub(crate) async fn ask_in_turn<'a, T, Work: Future<Output = Result<T, Error>>>(
+    pull: &'a Pull<'a>,
     reference: &Reference,
-    cached: Option<&Cached>,
-) -> Result<Answer, Error> {
+    work: impl Fn(Session<'a>) -> Work,
+) -> Result<T, Error> {
     let mut endpoints = endpoints(&pull.shared.options, reference);
     endpoints.sort_by_cached_key(|endpoint| pull.shared.benched.holds(endpoint));
     endpoints.last_mut().into_iter().for_each(|last| last.is_last = true);
@@ -105,17 +106,18 @@ pub(crate) async fn pull(
     let mut failures = Vec::new();
     for endpoint in &endpoints {
         let started = Instant::now();
-        let error = match pull_from(pull, endpoint, cached).await {
+        let error = match async { work(Session::open(pull, endpoint.clone()).await?).await }.await {
             // No other server would change these.
             Err(error)
-                if !matches!(
-                    error.code(),
-                    Code::InvalidModule
-                        | Code::IncompatibleModule
-                        | Code::UntrustedModule
-                        | Code::NoModule
-                        | Code::CacheFull
-                ) =>
+                if error.is_unapproved
+                    || !matches!(
+                        error.code(),
+                        Code::InvalidModule
+                            | Code::IncompatibleModule
+                            | Code::UntrustedModule
+                            | Code::NoModule
+                            | Code::CacheFull
+                    ) =>
             {
                 error
             }

@@ -21,27 +21,38 @@ use crate::{
     pull::Pull,
 };
 
-pub(super) struct Session<'a> {
+pub(crate) struct Session<'a> {
     pub(super) pull: &'a Pull<'a>,
-    pub(super) endpoint: &'a Endpoint,
+    pub(super) endpoint: Endpoint,
     base: Url,
     logins: Logins,
     grant_key: GrantKey,
     /// Used until it is refused, however short its stated life.
     grant: Option<Grant>,
     out_of_logins: bool,
+    /// Once it has shown a manifest, a 404 for another one hides nothing.
+    pub(super) sees_repository: bool,
 }
 
 impl<'a> Session<'a> {
-    pub(super) async fn open(pull: &'a Pull<'a>, endpoint: &'a Endpoint) -> Result<Self, Error> {
+    pub(super) async fn open(pull: &'a Pull<'a>, endpoint: Endpoint) -> Result<Self, Error> {
         let (shared, secret) = (pull.shared, pull.request.secret.as_deref());
         let base = endpoint.base(&shared.options).map_err(unaddressable)?;
         let configured =
             shared.options.registry(&base).and_then(|(_, entry)| entry.pull_secret.as_deref());
-        let logins = Logins::find(&shared.options, endpoint, secret, configured).await?;
+        let logins = Logins::find(&shared.options, &endpoint, secret, configured).await?;
         let trust = shared.transport.trusts.of(&base).await?;
         let grant_key = shared.grants.key(&base, secret, (&logins, &trust.material));
-        Ok(Self { pull, endpoint, base, logins, grant_key, grant: None, out_of_logins: false })
+        Ok(Self {
+            pull,
+            endpoint,
+            base,
+            logins,
+            grant_key,
+            grant: None,
+            out_of_logins: false,
+            sees_repository: false,
+        })
     }
 
     /// One attempt at a path below the repository. A failing status is an error.
@@ -61,7 +72,7 @@ impl<'a> Session<'a> {
                     .await_defaults()
                     .await
                     .map_err(|pending| Error::from(pending).noting(error))?;
-                *self = Self::open(self.pull, self.endpoint).await?;
+                *self = Self::open(self.pull, self.endpoint.clone()).await?;
                 self.try_get(&url, &headers).await
             }
             other => other,
@@ -76,7 +87,9 @@ impl<'a> Session<'a> {
         // Some registries answer a stranger with 403 or 404, and challenge only at `/v2/`.
         let is_stranger =
             self.grant.as_ref().is_none_or(|grant| grant.way.login.credential.is_none());
-        let hidden = is_stranger && self.logins.might_have_any() && reply.status() == 404;
+        let may_hide = !self.sees_repository || url.path().contains("/blobs/");
+        let hidden =
+            is_stranger && may_hide && self.logins.might_have_any() && reply.status() == 404;
         let mut sent = self.grant.clone();
         if !reply.elsewhere && (is_refusal(&reply) || hidden) {
             self.keep(None);

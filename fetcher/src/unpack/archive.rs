@@ -12,7 +12,7 @@ use super::{
     layer::{Metered, broken},
     search::Candidate,
 };
-use crate::{Code, Error};
+use crate::{Code, Error, download::Consumer};
 
 pub(super) fn read(
     reader: &LayerReader,
@@ -91,7 +91,7 @@ fn visit(
 }
 
 /// Without `.`, `..` or a leading slash.
-fn normalised(path: &str) -> String {
+pub(crate) fn normalised(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {
         match part {

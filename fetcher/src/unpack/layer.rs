@@ -14,7 +14,7 @@ use super::{
     search::{Candidate, Findings},
     shadow::Shadow,
 };
-use crate::{Code, Error};
+use crate::{Code, Error, download::Consumer};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -58,20 +58,18 @@ impl Allowance {
     }
 }
 
-impl Layer {
-    pub(crate) fn is_module(&self, digest: Digest) -> bool {
-        self.bare_module == Some(digest)
-    }
-}
+impl Consumer for LayerReader {
+    type Output = Layer;
 
-impl LayerReader {
-    /// Refuses a download of `size` bytes that is past the allowance.
-    pub(crate) fn admit(&self, size: u64) -> Result<(), Error> {
+    fn proves(layer: &Layer, digest: Digest) -> bool {
+        layer.bare_module == Some(digest)
+    }
+
+    fn admit(&self, size: u64) -> Result<(), Error> {
         if size > self.allowance.bytes { Err(self.too_much()) } else { Ok(()) }
     }
 
-    /// This blocks.
-    pub(crate) fn read(&self, source: &mut dyn Read) -> Result<Layer, Error> {
+    fn read(&self, source: &mut dyn Read) -> Result<Layer, Error> {
         let (packed, unpacked) = (Cell::new(self.allowance.bytes), Cell::new(self.allowance.bytes));
         let source = Metered { bytes: source, left: &packed, excess: self.too_much() };
         let Content { format, compressed, bytes } =
@@ -104,6 +102,13 @@ impl LayerReader {
         io::copy(&mut bytes, &mut io::sink()).map_err(broken)?;
         layer.allowance.bytes = packed.get().min(unpacked.get());
         Ok(layer)
+    }
+}
+
+impl LayerReader {
+    /// The largest layer that it reads.
+    pub(crate) fn limit(&self) -> u64 {
+        self.allowance.bytes
     }
 
     /// The inner error is this file's own fault, and matters only if the file is chosen.

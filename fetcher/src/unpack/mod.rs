@@ -9,6 +9,7 @@ mod search;
 mod shadow;
 
 pub(crate) use self::{
+    archive::normalised,
     format::is_html,
     layer::{Layer, LayerReader, Role},
     search::Search,

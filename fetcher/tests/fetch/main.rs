@@ -3,12 +3,16 @@
 mod admission;
 mod auth;
 mod faults;
+mod keyless;
+mod layouts;
 mod mirrors;
 mod packaging;
 mod policies;
 mod providers;
 mod secrets;
+mod seeds;
 mod sharing;
+mod signatures;
 mod sources;
 mod transport;
 mod web;
@@ -18,7 +22,7 @@ use std::{fs, path::PathBuf};
 use larder_cache::{Limits, Store};
 use larder_credentials::DockerConfig;
 use larder_fetcher::{
-    Answer, Code, Error, Fetcher, Options, Outcome, Policy, RegistryOptions, Request,
+    Answer, Code, Error, Fetcher, Options, Outcome, Policy, RegistryOptions, Request, SignatureRule,
 };
 use larder_testkit::{
     PASSWORD, docker_config, files,
@@ -32,6 +36,7 @@ struct Lab {
     registry: Registry,
     fetcher: Fetcher,
     options: Options,
+    rules: Vec<SignatureRule>,
     dir: TempDir,
 }
 
@@ -49,7 +54,8 @@ impl Lab {
             registry.url("").starts_with("http:");
         options.docker_config = DockerConfig::file(dir.path().join("config.json"));
         adjust(&mut options);
-        let lab = Self { registry, fetcher: fetcher(&dir, &options), options, dir };
+        let lab =
+            Self { registry, fetcher: fetcher(&dir, &options), options, rules: Vec::new(), dir };
         lab.write("config.json", docker_config(&lab.registry.host(), PASSWORD));
         lab
     }
@@ -57,6 +63,7 @@ impl Lab {
     /// Keeps only what is on disk, as a new process would.
     fn restart(&mut self) {
         self.fetcher = fetcher(&self.dir, &self.options);
+        self.fetcher.require(&self.rules).unwrap();
     }
 
     /// Changes the registry's entry, and restarts.

@@ -7,14 +7,14 @@ mod subject;
 use std::{path::Path, process::ExitCode};
 
 use larder_cache::Module;
-use larder_fetcher::Code;
+use larder_fetcher::{Approval, Code};
 use larder_preflight::{Interface, Plugin, Report, Runner, Stage, Target, Verdict};
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::{plugin::PluginArgs, report::Checked, subject::Subject};
 use super::{
     output::{Output, exit_code},
     terms::Terms,
+    unless_interrupted,
 };
 use crate::{config::Config, wire::Problem};
 
@@ -55,16 +55,7 @@ pub(super) fn prepare(
         anyhow::Ok((preflight.target.clone(), runner))
     });
     let preflight = preflight.transpose()?;
-    Ok(async move {
-        // Returning, unlike dying, removes the scratch directory.
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        tokio::select! {
-            done = check(&args, &subject, &plugin, preflight) => done,
-            _ = interrupt.recv() => Ok(ExitCode::from(130)),
-            _ = terminate.recv() => Ok(ExitCode::from(143)),
-        }
-    })
+    Ok(unless_interrupted(async move { check(&args, &subject, &plugin, preflight).await }))
 }
 
 async fn check(
@@ -73,14 +64,19 @@ async fn check(
     plugin: &Plugin,
     preflight: Option<(Target, Runner)>,
 ) -> anyhow::Result<ExitCode> {
+    let (fetched, approval) = match subject.fetch().await {
+        Ok((module, approval)) => (Ok(module), approval),
+        Err(error) => (Err(error), Approval::default()),
+    };
     let checked = |module: Option<Module>, interface, report| Checked {
+        approval,
         name: subject.name.clone(),
         advice: plugin::advice(plugin, &report),
         module,
         interface,
         report,
     };
-    let checked = match (subject.fetch().await, preflight) {
+    let checked = match (fetched, preflight) {
         (Ok(module), Some((target, runner))) => {
             let (interface, report) = examine(&module.path, target, &runner, plugin).await?;
             checked(Some(module), Some(interface), report)

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use larder_cache::Module;
+use larder_fetcher::Approval;
 use larder_preflight::{Interface, Report, Stage, Verdict};
 use serde::Serialize;
 
@@ -11,6 +12,7 @@ use crate::words::size;
 pub(super) struct Checked {
     pub(super) name: String,
     pub(super) module: Option<Module>,
+    pub(super) approval: Approval,
     pub(super) interface: Option<Interface>,
     pub(super) report: Report,
     pub(super) advice: Option<String>,
@@ -19,6 +21,7 @@ pub(super) struct Checked {
 impl Checked {
     pub(super) fn json(&self) -> impl Serialize {
         #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
         struct Line<'a> {
             verdict: Verdict,
             stage: Stage,
@@ -31,6 +34,9 @@ impl Checked {
             logs: &'a [String],
             backtrace: &'a [String],
             stored: bool,
+            signed_by: &'a [String],
+            #[serde(skip_serializing_if = "Option::is_none")]
+            warning: Option<String>,
         }
         Line {
             verdict: self.report.verdict,
@@ -44,6 +50,8 @@ impl Checked {
             logs: &self.report.logs,
             backtrace: &self.report.backtrace,
             stored: self.report.stored,
+            signed_by: &self.approval.signers,
+            warning: self.approval.warning.as_ref().map(ToString::to_string),
         }
     }
 
@@ -68,6 +76,12 @@ impl fmt::Display for Checked {
         if let Some(module) = &self.module {
             writeln!(f, "size       {} ({} bytes)", size(module.size), module.size)?;
             writeln!(f, "digest     {}", module.digest)?;
+        }
+        for signer in &self.approval.signers {
+            writeln!(f, "signed by  {signer}")?;
+        }
+        if let Some(warning) = &self.approval.warning {
+            writeln!(f, "warning    {warning}")?;
         }
         if self.interface.is_some() {
             writeln!(f, "ABI        {}", self.abi().as_deref().unwrap_or("none"))?;

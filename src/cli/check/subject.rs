@@ -6,7 +6,7 @@ use std::path::{self, Path};
 use anyhow::Context;
 use larder_cache::{Module, Store};
 use larder_credentials::Secrets;
-use larder_fetcher::{Error, Fetcher, Plan, Request, Source};
+use larder_fetcher::{Approval, Code, Error, Fetcher, Plan, Request, Source};
 use tempfile::TempDir;
 use url::Url;
 
@@ -37,14 +37,16 @@ impl Subject {
         let mut options = config.options()?;
         let secrets = options.secrets.clone();
         options.admission = None;
-        let mut request = args.terms.request(source);
+        let mut request = args.terms.over(Request::new(source));
         let cached = if request.source.is_file() {
             // These guard what is handed out, and the user can read their own file anyway.
             (options.offline, options.allow_sources) = (false, Vec::new());
             request.policy = None;
             None
         } else {
-            Some(Fetcher::new(config.store()?, options.clone()))
+            let mut options = options.clone();
+            options.seed_dirs.clear();
+            Some(config.under_rules(Fetcher::new(config.store()?, options))?)
         };
         // A container may have no other directory to write to.
         let dir = TempDir::with_prefix("larder-check-")
@@ -55,18 +57,29 @@ impl Subject {
         let mut limits = config.limits;
         limits.max_cache_size = u64::MAX;
         let scratch = Fetcher::new(Store::open(&dir, limits)?, options);
-        cached.iter().chain([&scratch]).for_each(|fetcher| fetcher.deny(&config.wishes.denied));
+        scratch.deny(&config.wishes.denied);
+        // A file is checked before it is pushed and signed.
+        let scratch = if cached.is_some() { config.under_rules(scratch)? } else { scratch };
         Ok(Self { name, request, cached, scratch, secrets, _dir: dir })
     }
 
-    pub(super) async fn fetch(&self) -> Result<Module, Error> {
+    pub(super) async fn fetch(&self) -> Result<(Module, Approval), Error> {
+        let mut miss = None;
         if let Some(cached) = &self.cached {
-            if let Plan::Hit(answer) = cached.plan(&self.request).await? {
-                return cached.module(answer.module.digest).await;
+            match cached.plan(&self.request).await {
+                Ok(Plan::Hit(answer)) => {
+                    return Ok((cached.module(answer.module.digest).await?, answer.approval));
+                }
+                // A seed may still have it.
+                Err(error) if error.code() == Code::NotCached => miss = Some(error),
+                other => drop(other?),
             }
             tokio::spawn(self.secrets.run());
         }
-        Ok(self.scratch.fetch(&self.request).await?.module)
+        let answer = self.scratch.fetch(&self.request).await;
+        let answer =
+            answer.map_err(|error| miss.filter(|it| it.code() == error.code()).unwrap_or(error))?;
+        Ok((answer.module, answer.approval))
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use self::track::Track;
 use super::{
     Choice, Declaration, State, TrialMode,
-    memory::{Accepted, Failure, Memory, Version},
+    memory::{Accepted, Failure, Memory, Version, Vetting},
 };
 
 pub(super) struct Machine {
@@ -28,7 +28,7 @@ pub(super) struct Machine {
     /// When the first attempt for this declaration counts as failed, though it goes on.
     overdue_at: Option<Instant>,
     is_pending: bool,
-    /// Until then, a denied version runs on if there is no other and one may be coming.
+    /// Until then, a banned version runs on if there is no other and one may be coming.
     reprieve: Option<Instant>,
     warning: Option<String>,
     fallback_failure: Option<Failure>,
@@ -50,6 +50,8 @@ pub(super) enum Event {
     Refresh(bool),
     Rollback,
     SecretsChanged,
+    /// The signature rules have changed. It is about each version in turn.
+    Vetted(Vec<Vetting>),
     /// Time has passed.
     Tick,
 }
@@ -71,7 +73,7 @@ pub(super) struct Found {
     pub(super) version: Version,
     /// Why the source could not confirm it.
     pub(super) stale: Option<String>,
-    /// The failed trial that `trial: warn` lets through.
+    /// The failed trial or signature rule that a `warn` lets through.
     pub(super) caveat: Option<Failure>,
 }
 
@@ -99,6 +101,7 @@ impl Machine {
             random,
         };
         machine.configure(declaration, denied, now);
+        machine.heed_ban(now);
         // No proxy is known to have it loaded, so there is nothing to spare.
         machine.reprieve = None;
         machine.settle(now);
@@ -141,6 +144,13 @@ impl Machine {
             Event::SecretsChanged => {
                 let tracks = [&mut self.wanted, &mut self.fallback].into_iter();
                 tracks.filter(|track| track.may_be_failing()).for_each(|track| track.hurry(now));
+            }
+            Event::Vetted(vettings) => {
+                let versions = self.memory.versions.iter_mut();
+                versions.zip(vettings).for_each(|(version, vetting)| version.vetting = vetting);
+                // An attempt under way may have passed the old rules.
+                self.start_over(now);
+                self.heed_ban(now);
             }
             Event::Tick => {}
         }
@@ -242,16 +252,19 @@ impl Machine {
         }
         if denied != self.denied {
             self.denied = denied;
-            let running = self.memory.versions.first();
-            let denial = running.and_then(|running| self.denial(running));
-            if denial.is_some() || self.memory.trouble.is_some() {
+            if self.memory.trouble.is_some() {
                 self.start_over(now);
             }
-            if denial.is_some() {
-                // The cache would only offer the same again.
-                (self.memory.trouble, self.wanted.asks_source) = (denial, true);
-                self.reprieve.get_or_insert(now + REPRIEVE);
-            }
+            self.heed_ban(now);
+        }
+    }
+
+    fn heed_ban(&mut self, now: Instant) {
+        if let Some(ban) = self.memory.versions.first().and_then(|it| it.ban(&self.denied)) {
+            self.start_over(now);
+            // The cache would only offer the same again.
+            (self.memory.trouble, self.wanted.asks_source) = (Some(ban.failure), true);
+            self.reprieve.get_or_insert(now + REPRIEVE);
         }
     }
 
@@ -279,31 +292,25 @@ impl Machine {
         self.is_pending &= !self.fallback.has_ended && self.memory.versions.is_empty();
         self.reprieve.take_if(|until| *until <= now);
 
-        let is_denied = |version: &Version| version.digest_among(&self.denied).is_some();
+        let is_banned = |version: &Version| version.ban(&self.denied).is_some();
         let versions = &mut self.memory.versions;
-        if self.reprieve.is_some() && versions.iter().all(is_denied) {
+        if self.reprieve.is_some() && versions.iter().all(is_banned) {
             versions.truncate(1);
         } else {
-            if versions.first().is_some_and(is_denied) {
-                self.cause = "denyDigests";
+            if let Some(ban) = versions.first().and_then(|running| running.ban(&self.denied)) {
+                self.cause = ban.cause;
             }
-            versions.retain(|version| !is_denied(version));
+            versions.retain(|version| !is_banned(version));
             self.reprieve = None;
         }
     }
 
     fn needs_fallback(&self) -> bool {
         let mut versions = self.memory.versions.iter();
-        let good = versions.find(|version| version.digest_among(&self.denied).is_none());
+        let good = versions.find(|version| version.ban(&self.denied).is_none());
         self.declaration.as_ref().is_some_and(|declaration| declaration.fallback.is_some())
             && self.memory.trouble.is_some()
             && good.is_none_or(|version| version.is_fallback)
-    }
-
-    fn denial(&self, version: &Version) -> Option<Failure> {
-        let digest = version.digest_among(&self.denied)?;
-        let detail = format!("checking denyDigests: {digest} is listed; use another release");
-        Some(Failure::new(Code::UntrustedModule, detail))
     }
 }
 

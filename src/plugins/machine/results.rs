@@ -19,7 +19,12 @@ impl Machine {
         let is_stale = result.as_ref().is_ok_and(|found| found.stale.is_some());
         let result = result.and_then(|found| {
             let objection = rejection.as_ref().map(|rejection| rejection.failure.clone());
-            self.denial(&found.version).or(objection).map_or(Ok(found), Err)
+            found
+                .version
+                .ban(&self.denied)
+                .map(|ban| ban.failure)
+                .or(objection)
+                .map_or(Ok(found), Err)
         });
 
         let (track, choice) = match role {
@@ -56,9 +61,7 @@ impl Machine {
 
     fn adopt(&mut self, version: Version, cause: &'static str) {
         let versions = &mut self.memory.versions;
-        versions.retain(|known| {
-            known.id() != version.id() && known.digest_among(&self.denied).is_none()
-        });
+        versions.retain(|known| known.id() != version.id() && known.ban(&self.denied).is_none());
         versions.insert(0, version);
         self.drop_spare_versions();
         self.cause = cause;

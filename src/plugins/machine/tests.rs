@@ -36,6 +36,7 @@ fn version(word: &str) -> Version {
         settings: Settings::default(),
         verdict: None,
         is_fallback: false,
+        vetting: Vetting::default(),
     }
 }
 
@@ -322,6 +323,22 @@ fn a_denied_version_goes_at_once_if_there_is_another_and_else_within_five_second
 }
 
 #[test]
+fn a_version_that_a_changed_rule_refuses_goes_as_a_denied_one_does() {
+    let refused = || Vetting { signers: Vec::new(), refusal: failure(Code::UntrustedModule).err() };
+    let mut rig = Rig::after(&["one", "two"], false);
+    rig.send(Event::Vetted(vec![refused(), Vetting::default()]));
+    assert_eq!((rig.shows().as_str(), rig.machine.cause()), ("degraded one", "signatures"));
+    rig.attempt(Role::Wanted, found("two"));
+
+    rig.send(Event::Vetted(vec![refused(), refused()]));
+    assert_eq!(rig.shows(), "degraded two");
+    rig.attempt(Role::Wanted, failure(Code::UntrustedModule));
+    assert_eq!(rig.shows(), "failed");
+    rig.send(Event::Vetted(Vec::new()));
+    assert_eq!(rig.attempt(Role::Wanted, found("two")).0, 0.0);
+}
+
+#[test]
 fn a_removed_plugin_keeps_what_it_runs_and_its_rollback_unless_that_is_denied() {
     let mut rig = Rig::after(&["one", "two"], false);
     rig.send(Event::Rollback);
@@ -371,7 +388,7 @@ fn no_series_of_events_runs_a_bad_version_drops_a_good_one_or_stops_trying() {
             for version in &memory.versions {
                 assert!(memory.rejections.iter().all(|it| it.id != version.id()), "seed {seed}");
                 assert!(
-                    version.digest_among(&rig.denied).is_none() || machine.reprieve > Some(rig.now),
+                    version.ban(&rig.denied).is_none() || machine.reprieve > Some(rig.now),
                     "seed {seed}"
                 );
             }

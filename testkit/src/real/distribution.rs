@@ -120,6 +120,7 @@ impl Distribution {
             .args(words)
             .current_dir(&self.dir)
             .env("HOME", self.dir.path())
+            .env("COSIGN_PASSWORD", "")
             .env("DOCKER_CONFIG", self.dir.path());
         command
             .env("REGISTRY_AUTH_FILE", self.file("config.json"))

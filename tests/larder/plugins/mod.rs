@@ -4,6 +4,7 @@ mod commands;
 mod declarations;
 mod reconciling;
 mod reloading;
+mod signatures;
 
 use larder_testkit::{
     cases::{complete, on},

@@ -20,13 +20,13 @@ use crate::plugins::{auth, await_state, broken, declare, post};
 const BOTH_WAYS: &str = "envoy: {dir: envoy, xdsListen: 'unix:xds.sock'}\n";
 const DELIVERIES: [&str; 3] = ["--files", "", "--delta"];
 
-fn bootstrap(home: &Home, delivery: &str) -> String {
+pub(super) fn bootstrap(home: &Home, delivery: &str) -> String {
     let printed = home.run(&format!("envoy-config -c larder.yaml {delivery}")).exits(0).stdout;
     Envoy::around(&serde_saphyr::from_str(&printed).unwrap())
 }
 
 #[track_caller]
-fn await_header(envoy: &Envoy, label: &str) {
+pub(super) fn await_header(envoy: &Envoy, label: &str) {
     eventually(&format!("Envoy runs {label}"), || {
         (envoy.get("/").header("x-plugin") == Some(label)).then_some(())
     });

@@ -3,6 +3,7 @@
 
 mod buildah;
 mod chromium;
+mod cosign;
 mod crane;
 mod delivery;
 mod envoy;

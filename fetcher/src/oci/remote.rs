@@ -1,0 +1,123 @@
+//! Manifests and blobs from a registry, with retries.
+
+use larder_cache::Digest;
+use reqwest::header::{ACCEPT, HeaderMap};
+
+use super::{
+    Repository,
+    manifest::{Blob, unintelligible},
+    session::Session,
+};
+use crate::{
+    Code, Error,
+    download::{Consumer, Expected, Resource, download},
+    net::{Reply, with_header},
+    unpack::{Layer, LayerReader, is_html},
+};
+
+impl Session<'_> {
+    /// The body is hashed, since `Docker-Content-Digest` may be absent or wrong.
+    pub(super) async fn manifest_at(
+        &mut self,
+        selector: &str,
+        expected: Option<Digest>,
+    ) -> Result<String, Error> {
+        let result = self.document(&format!("manifests/{selector}"), MAX_MANIFEST).await;
+        let (_, body) = result.map_err(|error| match error.code() {
+            Code::NotFound => error.noting("check the repository and the tag"),
+            Code::AccessDenied => error.noting("check the repository's name and the login"),
+            _ => error,
+        })?;
+        self.sees_repository = true;
+        String::from_utf8(matching(body, expected)?)
+            .map_err(|error| unintelligible(error.as_bytes(), "it is not UTF-8"))
+    }
+
+    pub(super) async fn document(
+        &mut self,
+        path: &str,
+        limit: usize,
+    ) -> Result<(Reply, Vec<u8>), Error> {
+        let headers = with_header(HeaderMap::new(), ACCEPT, MANIFEST_TYPES);
+        let mut attempts = self.endpoint.attempts();
+        loop {
+            let attempt = async {
+                let mut reply = self.get(path, headers.clone()).await?;
+                reply.document(limit).await.map(|body| (reply, body))
+            };
+            match attempt.await {
+                Ok(answer) => {
+                    self.pull.patience.advance();
+                    return Ok(answer);
+                }
+                Err(error) => attempts.pause(error).await?,
+            }
+        }
+    }
+
+    pub(crate) async fn blob<C: Consumer>(
+        &mut self,
+        digest: Digest,
+        size: Option<u64>,
+        consumer: C,
+    ) -> Result<C::Output, Error> {
+        let (pull, attempts) = (self.pull, self.endpoint.attempts());
+        let mut remote = RemoteBlob { session: self, path: format!("blobs/{digest}") };
+        download(pull, &mut remote, Expected { digest: Some(digest), size }, consumer, attempts)
+            .await
+            .map_err(|error| error.during(format_args!("downloading the layer {digest}")))
+    }
+}
+
+impl Repository for Session<'_> {
+    const IS_LOCAL: bool = false;
+
+    async fn manifest(&mut self, digest: Digest) -> Result<String, Error> {
+        self.manifest_at(&digest.to_string(), Some(digest)).await
+    }
+
+    async fn layer(&mut self, blob: &Blob, reader: LayerReader) -> Result<Layer, Error> {
+        self.blob(blob.digest, blob.size, reader).await
+    }
+
+    async fn small_blob(&mut self, digest: Digest, limit: usize) -> Result<Vec<u8>, Error> {
+        matching(self.document(&format!("blobs/{digest}"), limit).await?.1, Some(digest))
+    }
+
+    async fn attachments(&mut self, subject: Digest, found: &mut Vec<String>) -> Result<(), Error> {
+        self.find_attachments(subject, found).await
+    }
+}
+
+fn matching(body: Vec<u8>, expected: Option<Digest>) -> Result<Vec<u8>, Error> {
+    let actual = Digest::of(&body);
+    match expected.filter(|expected| *expected != actual) {
+        None => Ok(body),
+        Some(_) if is_html(&body) => Err(unintelligible(&body, "it is HTML")),
+        Some(expected) => Err(Error::new(
+            Code::ChecksumMismatch,
+            format!(
+                "asked for {expected}, the registry sent {actual}; check it, and any proxy in between"
+            ),
+        )),
+    }
+}
+
+struct RemoteBlob<'a, 'b> {
+    session: &'a mut Session<'b>,
+    path: String,
+}
+
+impl Resource for RemoteBlob<'_, '_> {
+    async fn open(&mut self, range: HeaderMap) -> Result<Reply, Error> {
+        self.session.get(&self.path, range).await
+    }
+}
+
+/// Distribution answers 404 for a type that is not listed.
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.oci.image.index.v1+json, \
+    application/vnd.docker.distribution.manifest.v2+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, */*";
+/// containerd's limit.
+pub(crate) const MAX_MANIFEST: usize = 4 << 20;

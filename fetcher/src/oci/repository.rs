@@ -1,0 +1,134 @@
+//! From an index or a manifest to its module, in a registry or in an image layout.
+
+use larder_cache::{Digest, Entry, Module, Provenance, Staged};
+
+use super::{
+    endorsement::endorse,
+    manifest::{Blob, Manifest},
+};
+use crate::{
+    Answer, Code, Error,
+    cached::{Cached, check_pin, subjects},
+    pull::{Offer, Pull},
+    unpack::{Layer, LayerReader, Role, Search},
+};
+
+/// What it gives matches the digest that was asked for.
+pub(crate) trait Repository: Send {
+    /// Whether looking for signatures costs no request.
+    const IS_LOCAL: bool;
+
+    fn manifest(&mut self, digest: Digest) -> impl Future<Output = Result<String, Error>> + Send;
+
+    fn layer(
+        &mut self,
+        blob: &Blob,
+        reader: LayerReader,
+    ) -> impl Future<Output = Result<Layer, Error>> + Send;
+
+    fn small_blob(
+        &mut self,
+        digest: Digest,
+        limit: usize,
+    ) -> impl Future<Output = Result<Vec<u8>, Error>> + Send;
+
+    /// Adds the manifests that may be signatures of `subject`. Those before an error stay.
+    fn attachments(
+        &mut self,
+        subject: Digest,
+        found: &mut Vec<String>,
+    ) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// Ends a pull with the image whose outermost manifest is `text`.
+pub(crate) async fn take(
+    pull: &Pull<'_>,
+    repository: &mut impl Repository,
+    mut text: String,
+    cached: Option<&Cached>,
+) -> Result<Answer, Error> {
+    let step = |error: Error| error.during("fetching the manifest");
+    let mut provenance = Provenance::default();
+    let (image, blobs) = loop {
+        let parsed =
+            Manifest::parse(&text, pull.shared.store.limits().max_module_size).map_err(step)?;
+        let digest = Digest::of(&text);
+        provenance.manifests.push(text);
+        text = match parsed {
+            Manifest::Image(blobs) => break (digest, blobs),
+            Manifest::Index(_) if provenance.manifests.len() > MAX_INDEX_DEPTH => {
+                return Err(step(Error::new(
+                    Code::TooLarge,
+                    format!("indexes nest more than {MAX_INDEX_DEPTH} deep"),
+                )));
+            }
+            Manifest::Index(entry) => repository.manifest(entry).await.map_err(step)?,
+        };
+    };
+
+    // Other URLs may lead to the same bytes, and should share the download.
+    let lone_module =
+        blobs.first().filter(|blob| blob.role == Role::Module).map(|blob| blob.digest);
+    let known_module = pull.shared.verdicts.get(&image).and_then(Result::ok).or(lone_module);
+    let manifests = provenance.manifests.iter().map(|text| Some(Digest::of(text)));
+    pull.shared.denials.check(manifests.chain([known_module]))?;
+    if pull.request.source.reference().is_none() {
+        // The image only wraps a file for its journey.
+        provenance.manifests.clear();
+    }
+    let entry = |module| Entry::new(pull.request.source.name(), module, &provenance);
+    let dossier = endorse(pull, repository, subjects(&pull.request.source, &entry(image))).await?;
+    pull.exclusively(lone_module.unwrap_or(image), async {
+        if let Some(module) = held(pull, image, lone_module).await? {
+            return pull.accept(Offer::Held(module), provenance.clone(), dossier, cached).await;
+        }
+        if let Some(module) = pull.shared.verdicts.get(&image).transpose()? {
+            check_pin(&entry(module), pull.request)?;
+            pull.shared.gate.recall(&module)?;
+        }
+        pull.in_slot(async {
+            let staged = search(pull, repository, blobs).await;
+            pull.shared.verdicts.note(image, staged.as_ref().map(Staged::digest));
+            pull.accept(Offer::New(staged?), provenance.clone(), dossier, cached).await
+        })
+        .await
+    })
+    .await
+}
+
+/// The image's module, if the cache has it under any name.
+async fn held(
+    pull: &Pull<'_>,
+    image: Digest,
+    lone_module: Option<Digest>,
+) -> Result<Option<Module>, Error> {
+    let name = pull.request.source.name().clone();
+    let remembered = pull.shared.verdicts.get(&image).and_then(Result::ok);
+    pull.on_store(move |store| {
+        let recorded = store.entry_by_digest(&name, &image).map(|entry| entry.module);
+        Ok(recorded
+            .or(remembered)
+            .or(lone_module)
+            .map(|module| store.module(&module))
+            .transpose()?
+            .flatten())
+    })
+    .await
+}
+
+async fn search(
+    pull: &Pull<'_>,
+    repository: &mut impl Repository,
+    blobs: Vec<Blob>,
+) -> Result<Staged, Error> {
+    let mut search = Search::new(&pull.shared.store);
+    for blob in blobs {
+        search.add(repository.layer(&blob, search.reader(blob.role.clone())).await?);
+        if search.is_decided() {
+            break;
+        }
+    }
+    pull.on_store(|_| search.finish()).await
+}
+
+const MAX_INDEX_DEPTH: usize = 4;

@@ -1,0 +1,161 @@
+//! Reads cosign's two layouts. Nothing here is verified yet.
+
+use std::collections::{BTreeMap, HashMap};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use larder_cache::Digest;
+use serde::Deserialize;
+use serde_json::Value;
+use sigstore_verify::types::{Bundle, SignatureContent};
+
+use crate::error::printable;
+
+/// A manifest that is attached to an image, or its entry in a list of referrers.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Attachment {
+    artifact_type: Option<String>,
+    config: Option<Part>,
+    layers: Option<Vec<Part>>,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Part {
+    media_type: Option<String>,
+    digest: String,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+/// The most promising first.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Legacy,
+    Bundle,
+    /// Only its manifest can tell.
+    Unknown,
+    /// In words that follow "it has".
+    Unverifiable(String),
+    Unrelated,
+}
+
+impl Attachment {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        serde_json::from_str(text).ok()
+    }
+
+    pub(crate) fn kind(&self) -> Kind {
+        let parts = self.config.iter().chain(self.layers.iter().flatten());
+        let types = || {
+            let own = self.artifact_type.iter().chain(parts.clone().flat_map(|it| &it.media_type));
+            own.filter(|name| !name.is_empty() && *name != "application/vnd.oci.empty.v1+json")
+        };
+        let has = |prefix| types().any(|name| name.starts_with(prefix));
+        match self.annotations.as_ref().and_then(|all| all.get(PREDICATE_ANNOTATION)) {
+            Some(predicate) if predicate != SIGNING => Kind::Unverifiable(attestation(predicate)),
+            _ if has(PAYLOAD) || has("application/vnd.dev.cosign.artifact.sig") => Kind::Legacy,
+            _ if has(BUNDLE) => Kind::Bundle,
+            _ if has("application/vnd.cncf.notary") => {
+                Kind::Unverifiable("a Notation signature, which cannot be verified".into())
+            }
+            _ if types().next().is_none() && self.layers.is_none() => Kind::Unknown,
+            _ => Kind::Unrelated,
+        }
+    }
+
+    /// The blobs that verifying needs, newest first.
+    pub(crate) fn blobs(&self) -> Vec<Digest> {
+        self.signed_layers().map(|(digest, _)| digest).collect()
+    }
+
+    fn signed_layers(&self) -> impl Iterator<Item = (Digest, &Part)> {
+        let layers = self.layers.iter().flatten();
+        let is_signature = self.kind() <= Kind::Bundle;
+        let layers = layers.rev().take(if is_signature { MAX_CLAIMS } else { 0 });
+        layers.filter_map(|layer| Some((layer.digest.parse().ok()?, layer)))
+    }
+}
+
+/// Someone's word that they vouch for some digests.
+pub(super) struct Claim {
+    pub(super) signed: Vec<u8>,
+    pub(super) signature: Vec<u8>,
+    pub(super) names: Vec<Digest>,
+    pub(super) form: Form,
+}
+
+pub(super) enum Form {
+    /// Only a key can have made it.
+    Keyed,
+    Keyless(Box<Bundle>),
+    LegacyKeyless,
+}
+
+/// The claims among some documents. An error is in words that follow "it has".
+pub(super) fn claims(documents: &[String]) -> Vec<Result<Claim, String>> {
+    let blobs: HashMap<_, _> = documents.iter().map(|text| (Digest::of(text), text)).collect();
+    let mut claims = Vec::new();
+    for attachment in documents.iter().filter_map(|text| Attachment::parse(text)) {
+        let kind = attachment.kind();
+        let layers = attachment.signed_layers().take(MAX_CLAIMS.saturating_sub(claims.len()));
+        claims.extend(layers.map(|(digest, layer)| match blobs.get(&digest) {
+            None => Err(format!("a signature whose layer {digest} is missing or damaged")),
+            Some(blob) if kind == Kind::Legacy => legacy(layer, blob),
+            Some(blob) => bundled(blob),
+        }));
+        if let Kind::Unverifiable(what) = kind {
+            claims.push(Err(what));
+        }
+    }
+    claims
+}
+
+/// What a legacy payload says that it is about.
+pub(crate) fn signed_digest(payload: &[u8]) -> Option<Digest> {
+    let payload: Value = serde_json::from_slice(payload).ok()?;
+    payload["critical"]["image"]["docker-manifest-digest"].as_str()?.parse().ok()
+}
+
+fn legacy(layer: &Part, payload: &str) -> Result<Claim, String> {
+    let annotation = |key: &str| layer.annotations.as_ref()?.get(key);
+    let signature = annotation("dev.cosignproject.cosign/signature")
+        .and_then(|text| STANDARD.decode(text).ok());
+    let (signature, name) = signature
+        .zip(signed_digest(payload.as_bytes()))
+        .ok_or("a malformed signature in cosign's legacy layout")?;
+    let is_keyless = annotation("dev.sigstore.cosign/certificate").is_some();
+    let form = if is_keyless { Form::LegacyKeyless } else { Form::Keyed };
+    Ok(Claim { signed: payload.into(), signature, names: vec![name], form })
+}
+
+fn bundled(text: &str) -> Result<Claim, String> {
+    let bundle = Bundle::from_json(text).map_err(|error| {
+        format!("a Sigstore bundle that cannot be read ({})", printable(&error.to_string(), 200))
+    })?;
+    let SignatureContent::DsseEnvelope(envelope) = &bundle.content else {
+        return Err("a bundle from `cosign sign-blob`, which is no signature of an image".into());
+    };
+    let statement: Value = serde_json::from_slice(envelope.payload.as_bytes()).unwrap_or_default();
+    // The same identity also signs reports about releases that it does not vouch for.
+    let predicate = statement["predicateType"].as_str().unwrap_or("of no type");
+    if predicate != SIGNING || envelope.payload_type != "application/vnd.in-toto+json" {
+        return Err(attestation(predicate));
+    }
+    let subjects = statement["subject"].as_array().into_iter().flatten();
+    let names = subjects.filter_map(|subject| subject["digest"]["sha256"].as_str()?.parse().ok());
+    let (signed, signature) = (envelope.pae(), envelope.signature.sig.as_bytes().to_vec());
+    let is_keyless = bundle.signing_certificate().is_some();
+    let form = if is_keyless { Form::Keyless(Box::new(bundle)) } else { Form::Keyed };
+    Ok(Claim { signed, signature, names: names.collect(), form })
+}
+
+fn attestation(predicate: &str) -> String {
+    format!("an attestation ({}), which is not a signature", printable(predicate, 100))
+}
+
+const PAYLOAD: &str = "application/vnd.dev.cosign.simplesigning";
+const BUNDLE: &str = "application/vnd.dev.sigstore.bundle";
+const PREDICATE_ANNOTATION: &str = "dev.sigstore.bundle.predicateType";
+const SIGNING: &str = "https://sigstore.dev/cosign/sign/v1";
+const MAX_CLAIMS: usize = 128;

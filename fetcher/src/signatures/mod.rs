@@ -1,0 +1,26 @@
+//! Signature rules: who must have signed what, and whether they have.
+
+mod claims;
+mod dossier;
+mod keyless;
+mod keys;
+mod rule;
+mod rulebook;
+
+pub use self::rule::SignatureRule;
+pub(crate) use self::{
+    claims::{Attachment, Kind, signed_digest},
+    dossier::{Dossier, MAX_EVIDENCE},
+    rulebook::Rulebook,
+};
+use crate::Error;
+
+/// What the signature rules make of a module that they let pass.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Approval {
+    /// The keys and identities that satisfied a rule, in words.
+    pub signers: Vec<String>,
+    /// Why a rule that only warns is not satisfied.
+    pub warning: Option<Error>,
+}

@@ -1,0 +1,159 @@
+//! One rule, and whether some claims satisfy it.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use larder_cache::Digest;
+use wildmatch::WildMatchPattern;
+
+use super::{
+    claims::{Claim, Form},
+    keyless::Authority,
+    keys::Key,
+};
+use crate::{Pattern, error::printable};
+
+/// Modules from the matching sources need a cosign signature by one of these keys or identities.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct SignatureRule {
+    /// The sources that it is for, in any spelling.
+    pub pattern: Pattern,
+    /// Lets a module pass all the same, with [`Approval::warning`](super::Approval::warning).
+    pub only_warns: bool,
+    /// PEM files of public keys. They are read again when they change.
+    pub keys: Vec<PathBuf>,
+    /// Issuers, each with a subject in which `*` stands for any text.
+    pub keyless: Vec<(String, String)>,
+    /// The Sigstore `trusted_root.json` that `keyless` needs. It is read again too.
+    pub trust_root: Option<PathBuf>,
+}
+
+impl SignatureRule {
+    /// A rule that nothing satisfies yet.
+    pub fn new(pattern: Pattern) -> Self {
+        Self { pattern, only_warns: false, keys: Vec::new(), keyless: Vec::new(), trust_root: None }
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.keys.iter().chain(&self.trust_root)
+    }
+}
+
+/// A rule with the contents of its files.
+pub(super) struct Loaded {
+    pub(super) rule: SignatureRule,
+    keys: Vec<Key>,
+    authority: Option<Authority>,
+    /// Files that are of no use, and so vouch for nothing.
+    pub(super) problems: Vec<String>,
+}
+
+impl Loaded {
+    pub(super) fn new(rule: SignatureRule, read: impl Fn(&Path) -> Result<String, String>) -> Self {
+        let mut problems = Vec::new();
+        let mut note = |path: &Path, problem| {
+            let path = printable(&path.to_string_lossy(), 300);
+            problems.push(format!("{path} cannot be used: {problem}"));
+        };
+        let mut keys = Vec::new();
+        for path in &rule.keys {
+            let name = printable(&path.file_name().unwrap_or_default().to_string_lossy(), 100);
+            match read(path).and_then(|text| Key::parse_all(&name, &text)) {
+                Ok(more) => keys.extend(more),
+                Err(problem) => note(path, problem),
+            }
+        }
+        let authority = rule.trust_root.as_ref().and_then(|path| {
+            let authority = read(path).and_then(|text| Authority::parse(&text));
+            authority.map_err(|problem| note(path, problem)).ok()
+        });
+        Self { rule, keys, authority, problems }
+    }
+
+    /// Who has signed one of `subjects`, or else what stands in the way.
+    pub(super) fn signers(
+        &self,
+        claims: &[Result<Claim, String>],
+        subjects: &[Digest],
+    ) -> Result<BTreeSet<String>, Vec<String>> {
+        let (mut signers, mut obstacles) = (BTreeSet::new(), BTreeSet::new());
+        for claim in claims {
+            let claim = claim.as_ref().map_err(|what| Obstacle::Unverifiable(what.clone()));
+            match claim.and_then(|claim| self.signer(claim, subjects)) {
+                Ok(signer) => signers.insert(signer),
+                Err(obstacle) => obstacles.insert(obstacle),
+            };
+        }
+        if !signers.is_empty() {
+            return Ok(signers);
+        }
+        let obstacles = obstacles.iter().take(MAX_REASONS).map(Obstacle::words);
+        Err(obstacles.collect())
+    }
+
+    fn signer(&self, claim: &Claim, subjects: &[Digest]) -> Result<String, Obstacle> {
+        let own = claim.names.iter().find(|name| subjects.contains(name));
+        let named = *own.or(claim.names.first()).ok_or_else(|| {
+            Obstacle::Unverifiable("a signature that names no SHA-256 digest".into())
+        })?;
+        let unverifiable = |what: &str| Err(Obstacle::Unverifiable(what.into()));
+        let key = self.keys.iter().find(|key| key.has_made(claim));
+        let signer = match (key, &claim.form, &self.authority) {
+            (Some(key), ..) => key.name.clone(),
+            (None, Form::Keyed, _) => return Err(Obstacle::OtherKey),
+            (None, Form::Keyless(bundle), Some(authority)) => {
+                let identity = authority.signer(bundle, named).map_err(|cause| {
+                    let what = "a keyless signature that does not verify against trustRoot";
+                    Obstacle::Unverifiable(format!("{what} ({cause})"))
+                })?;
+                let is_listed = self.rule.keyless.iter().any(|(issuer, subject)| {
+                    *issuer == identity.issuer
+                        && WildMatchPattern::<'*', '\0'>::new(subject).matches(&identity.subject)
+                });
+                if !is_listed {
+                    return Err(Obstacle::OtherIdentity(identity.to_string()));
+                }
+                identity.to_string()
+            }
+            (None, Form::Keyless(_), None) => {
+                return unverifiable("a keyless signature, and the rule has no trustRoot for it");
+            }
+            (None, Form::LegacyKeyless, _) => {
+                return unverifiable(
+                    "a keyless signature in cosign's legacy layout, which cannot be verified; \
+                     sign it again with `--new-bundle-format`",
+                );
+            }
+        };
+        own.map(|_| signer).ok_or(Obstacle::Copied(named))
+    }
+}
+
+/// The most telling first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Obstacle {
+    Copied(Digest),
+    OtherIdentity(String),
+    OtherKey,
+    Unverifiable(String),
+}
+
+impl Obstacle {
+    fn words(&self) -> String {
+        match self {
+            Self::Copied(named) => {
+                format!("its signature was copied from another image: it names {named}")
+            }
+            Self::OtherIdentity(identity) => {
+                format!("it is signed by another identity: {identity}")
+            }
+            Self::OtherKey => "it is signed with another key".into(),
+            Self::Unverifiable(what) => format!("it has {what}"),
+        }
+    }
+}
+
+const MAX_REASONS: usize = 4;

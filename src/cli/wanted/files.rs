@@ -1,0 +1,113 @@
+//! What `-f` reads: lists of URLs, and YAML or JSON documents. All of this blocks.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use larder_fetcher::Code;
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
+
+use super::{Requests, parse, resources};
+use crate::{config::Invalid, wire::Problem};
+
+/// A path that leads nowhere is wrong usage. A bad file is one problem among the results.
+pub(super) fn read(path: &Path) -> Result<Requests, Invalid> {
+    let invalid = |error: io::Error| Invalid(format!("{}: {error}", name(path)));
+    if path == Path::new("-") {
+        return Ok(requests_in(path, Ok(io::stdin())));
+    }
+    if !fs::metadata(path).map_err(invalid)?.is_dir() {
+        return Ok(requests_in(path, File::open(path)));
+    }
+    let mut paths = Vec::new();
+    find_manifests(path, &mut paths).map_err(invalid)?;
+    paths.sort();
+    Ok(paths.iter().flat_map(|path| requests_in(path, File::open(path))).collect())
+}
+
+pub(super) fn name(path: &Path) -> String {
+    if path == Path::new("-") {
+        "stdin".into()
+    } else {
+        path.to_string_lossy().escape_debug().to_string()
+    }
+}
+
+/// Hidden folders are `.git`, or the insides of a mounted ConfigMap.
+fn find_manifests(dir: &Path, paths: &mut Vec<PathBuf>) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().to_lowercase());
+        if name.starts_with('.') {
+            continue;
+        }
+        if entry.file_type()?.is_dir() {
+            find_manifests(&path, paths)?;
+        } else if [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end)) && path.is_file()
+        {
+            paths.push(path);
+        }
+    }
+    Ok(())
+}
+
+fn requests_in(path: &Path, file: io::Result<impl Read>) -> Requests {
+    let mut requests = Requests::new();
+    let text = file.and_then(|file| io::read_to_string(file.take(MAX_SIZE + 1)));
+    let outcome = match &text {
+        Ok(text) if text.len() as u64 > MAX_SIZE => {
+            Err("it is larger than the limit of 64 MiB".into())
+        }
+        Ok(text) => add_requests(text.trim_start_matches('\u{feff}'), &name(path), &mut requests),
+        Err(error) => Err(error.to_string()),
+    };
+    let problem = |detail| Problem::new(Code::InvalidRequest, detail).about(name(path));
+    requests.extend(outcome.err().map(|detail| Err(problem(detail))));
+    requests
+}
+
+fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), String> {
+    let uncommented = text.lines().map(|line| {
+        line.split([' ', '\t'])
+            .take_while(|word| !word.starts_with('#'))
+            .collect::<Vec<_>>()
+            .join(" ")
+    });
+    let lines = uncommented.map(|line| line.trim().to_owned()).filter(|line| !line.is_empty());
+    let is_markup = |line: String| {
+        line.starts_with(['{', '[', '-']) || line.ends_with(':') || line.contains(": ")
+    };
+    if !lines.clone().any(is_markup) {
+        requests.extend(lines.map(|line| parse(line.trim_matches(['"', '\'']))));
+        return Ok(());
+    }
+    // `jq` prints JSON documents with nothing between them, which is not YAML.
+    if let Ok(documents) =
+        serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>()
+    {
+        documents.iter().for_each(|document| resources::add_requests(document, file, requests));
+        return Ok(());
+    }
+    // Charts do repeat keys, and kubectl lets the last one win.
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        // A whole cluster's resources may come as one list.
+        budget: serde_saphyr::budget! { max_nodes: 4_000_000, max_events: 8_000_000, max_documents: 100_000, max_depth: 128 },
+    };
+    let mut bytes = text.as_bytes();
+    for document in serde_saphyr::read_with_options::<_, Value>(&mut bytes, options) {
+        // The lines around a mistake may be a Secret's.
+        let document = document.map_err(|error| {
+            error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter)
+        })?;
+        resources::add_requests(&document, file, requests);
+    }
+    Ok(())
+}
+
+const MAX_SIZE: u64 = 64 << 20;

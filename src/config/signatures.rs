@@ -1,0 +1,90 @@
+//! The `signatures` section. A slip here could switch a check off, so little is let pass.
+
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use larder_fetcher::SignatureRule;
+use serde::Deserialize;
+
+use super::{
+    Invalid, anchored,
+    file::Text,
+    plugins::{Blank, given},
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct RuleSection {
+    #[serde(rename = "match")]
+    pattern: String,
+    mode: Option<Text<Blank<Mode>>>,
+    keys: Option<Vec<PathBuf>>,
+    keyless: Option<Vec<IdentitySection>>,
+    trust_root: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct IdentitySection {
+    issuer: String,
+    subject: String,
+}
+
+pub(super) fn rules(
+    sections: Vec<RuleSection>,
+    base: &Path,
+) -> Result<Vec<SignatureRule>, Invalid> {
+    let resolve = |section: RuleSection| {
+        let name = format!("signatures: {:?}", section.pattern.trim());
+        section.resolve(base).map_err(|problem| Invalid(format!("{name}: {problem}")))
+    };
+    sections.into_iter().map(resolve).collect()
+}
+
+impl RuleSection {
+    fn resolve(self, base: &Path) -> Result<SignatureRule, String> {
+        let mut rule = SignatureRule::new(self.pattern.parse().map_err(|it| format!("{it}"))?);
+        if self.pattern.trim().ends_with('/') || self.pattern.contains([',', '^', '$']) {
+            return Err("`match` is one pattern, such as registry.example/team/*".into());
+        }
+        rule.only_warns = given(self.mode).is_some_and(|mode| mode.only_warns);
+        let keys = self.keys.into_iter().flatten();
+        rule.keys = keys.filter_map(|path| anchored(base, Some(path))).collect();
+        if rule.keys.iter().any(|path| path.to_string_lossy().contains("-----BEGIN")) {
+            return Err("`keys` lists files, not the keys themselves".into());
+        }
+        rule.trust_root = anchored(base, self.trust_root);
+        for IdentitySection { issuer, subject } in self.keyless.into_iter().flatten() {
+            let (issuer, subject) = (issuer.trim(), subject.trim());
+            if issuer.is_empty() || issuer.contains('*') || subject.is_empty() {
+                return Err("`keyless` needs an issuer without `*`, and a subject".into());
+            }
+            rule.keyless.push((issuer.into(), subject.into()));
+        }
+        match (&rule.keys[..], &rule.keyless[..], &rule.trust_root) {
+            ([], [], _) => Err("it needs `keys` or `keyless`".into()),
+            (_, [_, ..], None) => {
+                Err("`keyless` needs a `trustRoot`, such as Sigstore's trusted_root.json".into())
+            }
+            _ => Ok(rule),
+        }
+    }
+}
+
+struct Mode {
+    only_warns: bool,
+}
+
+impl FromStr for Mode {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "enforce" => Ok(Self { only_warns: false }),
+            "warn" => Ok(Self { only_warns: true }),
+            _ => Err("mode is enforce or warn"),
+        }
+    }
+}
