@@ -151,6 +151,7 @@ fn what_cannot_be_read_is_named_and_the_rest_goes_on() {
             wasm_plugin(json!({"url": url, "image_pull_policy": "Often"})).to_string(),
             "is not a policy",
         ),
+        ("kind: WasmPlugin\nspec: {{ .Values.spec }}".into(), "render it first"),
         ("ftp://user:hunter2@r.example/a".into(), "the scheme must be"),
         ("[".repeat(100_000), "bad.yaml: invalid_request"),
         (format!("a0: &a0 x\n{bomb}"), "bad.yaml: invalid_request"),

@@ -70,7 +70,7 @@ fn requests_in(path: &Path, file: io::Result<impl Read>) -> Requests {
 }
 
 fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), String> {
-    let uncommented = text.lines().map(|line| {
+    let uncommented = text.split(['\n', '\r']).map(|line| {
         line.split([' ', '\t'])
             .take_while(|word| !word.starts_with('#'))
             .collect::<Vec<_>>()
@@ -103,7 +103,8 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
     for document in serde_saphyr::read_with_options::<_, Value>(&mut bytes, options) {
         // The lines around a mistake may be a Secret's.
         let document = document.map_err(|error| {
-            error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter)
+            let hint = if text.contains("{{") { "; if it is a template, render it first" } else { "" };
+            error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter) + hint
         })?;
         resources::add_requests(&document, file, requests);
     }
