@@ -3,9 +3,8 @@
 use larder_cache::Digest;
 
 use crate::{
-    Approval, Error, Fetcher, Request, SignatureRule, Source, blocking,
-    oci::{ask_in_turn, endorse},
-    pull::Pull,
+    Approval, Error, Fetcher, Request, SignatureRule, Source, blocking, oci::gather_everywhere,
+    pull::Pull, signatures::Dossier,
 };
 
 impl Fetcher {
@@ -23,26 +22,27 @@ impl Fetcher {
     /// Judges an image by the signatures in the cache. `digests` are those of its index and its
     /// manifest, as far as it has them. This blocks.
     pub fn approval(&self, source: &Source, digests: &[Digest]) -> Result<Approval, Error> {
-        self.0.rules.recall(self.store(), source, digests)
+        self.0.rules.recall(source, digests)
     }
 
-    /// The same, but if those do not satisfy a rule, it asks the registry, unless the policy forbids.
+    /// The same, after asking the registry and its mirrors for more, unless the policy forbids.
+    /// If they fail, and the signatures in the cache will not do, the error is theirs.
     pub async fn seek_approval(
         &self,
         request: &Request,
         digests: &[Digest],
     ) -> Result<Approval, Error> {
-        let (fetcher, source, subjects) = (self.clone(), request.source.clone(), digests.to_vec());
-        let known = blocking(move || fetcher.approval(&source, &subjects)).await;
-        let is_settled = known.as_ref().is_ok_and(|approval| approval.warning.is_none());
-        let reference = request.source.reference().filter(|_| self.0.may_ask(request));
-        let Some(reference) = reference.filter(|_| !is_settled) else { return known };
-        self.0.allow(request)?;
-        let pull = &Pull::apart(&self.0, request);
-        let ask = |mut session| async move { endorse(pull, &mut session, digests.to_vec()).await };
-        let dossier = ask_in_turn(pull, reference, ask).await?;
         let (rules, source, subjects) =
             (self.0.rules.clone(), request.source.clone(), digests.to_vec());
-        pull.on_store(move |store| rules.file(store, &source, &subjects, dossier)).await
+        let is_asked =
+            rules.covers(&source) && self.0.may_ask(request) && self.0.allow(request).is_ok();
+        let (dossier, failure) = match source.reference().filter(|_| is_asked) {
+            Some(reference) => {
+                gather_everywhere(&Pull::apart(&self.0, request), reference, digests).await?
+            }
+            None => (Dossier::default(), None),
+        };
+        let judged = blocking(move || rules.file(&source, &subjects, dossier)).await;
+        judged.map_err(|refusal| failure.unwrap_or(refusal))
     }
 }

@@ -31,7 +31,7 @@ impl Cached {
         let load = |entry: Option<Arc<Entry>>| -> Result<Option<Self>, Error> {
             let Some(entry) = entry else { return Ok(None) };
             let standing = standing(&entry, request);
-            let approval = rules.recall(store, &request.source, &subjects(&request.source, &entry));
+            let approval = rules.recall(&request.source, &subjects(&request.source, &entry));
             let is_used = hands_out(standing) && approval.is_ok();
             let check = if is_used { Store::module } else { Store::inspect };
             Ok(check(store, &entry.module)?.map(|module| Self {

@@ -52,7 +52,7 @@ impl Denials {
         drop(list);
         let approve = |entry: Entry| {
             let source: Source = entry.label.parse().map_err(|_| unknown_origin())?;
-            rules.recall(store, &source, &subjects(&source, &entry)).map(|_| entry)
+            rules.recall(&source, &subjects(&source, &entry)).map(|_| entry)
         };
         let origins = store.origins(&module)?.into_iter();
         let origins: Vec<_> = origins

@@ -52,10 +52,11 @@ impl Fetcher {
                 "insecureSkipVerify is set, so anyone on the way can pose as this registry"
             );
         }
-        let options = Arc::new(options);
+        let (seeds, options) =
+            (Arc::new(Seeds::new(&options.seed_dirs, store.limits())), Arc::new(options));
         Self(Arc::new(Shared {
-            seeds: Arc::new(Seeds::new(&options.seed_dirs, store.limits())),
-            rules: Arc::default(),
+            rules: Arc::new(Rulebook::new(store.clone(), seeds.stores())),
+            seeds,
             store,
             gate: Arc::new(Gate::new(options.admission.clone())),
             denials: Arc::default(),
@@ -233,7 +234,7 @@ impl Shared {
         let cached = blocking(move || {
             if owned.source.reference().is_none() {
                 // No download could satisfy a rule.
-                checks.rules.recall(&store, &owned.source, &[])?;
+                checks.rules.recall(&owned.source, &[])?;
             }
             let is_handed_out = |standing| hands_out.contains(&action(standing));
             let cached = Cached::find(&store, &checks.rules, &owned, is_handed_out)?;

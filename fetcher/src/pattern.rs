@@ -82,7 +82,8 @@ fn loosened(text: &str) -> String {
     let text = text.to_lowercase();
     let mut parts = text.split(['/', '\\']).map(|part| part.split(';').next().unwrap_or(part));
     let host = parts.next().unwrap_or_default().trim_end_matches(":80");
-    let host = normalised_registry(host).unwrap_or_else(|| host.to_owned());
+    let host = host.replace("registry.hub.docker.com", "docker.io");
+    let host = normalised_registry(&host).unwrap_or(host);
     parts.filter(|part| !["", "."].contains(part)).fold(host, |path, part| path + "/" + part)
 }
 

@@ -87,7 +87,7 @@ impl<'a> Pull<'a> {
             {
                 tracing::debug!(%error, "the version is not recorded");
             }
-            let approval = rules.file(store, &source, &subjects(&source, &entry), dossier)?;
+            let approval = rules.file(&source, &subjects(&source, &entry), dossier)?;
             Ok(answer(&source, &entry, module, Outcome::Revalidated, approval))
         })
         .await
@@ -118,7 +118,7 @@ impl<'a> Pull<'a> {
             denials.check([entry.index, entry.manifest, Some(digest)])?;
             gate.admit(digest, path)?;
             let approval =
-                rules.file(store, &request.source, &subjects(&request.source, &entry), dossier)?;
+                rules.file(&request.source, &subjects(&request.source, &entry), dossier)?;
             let module = match offer {
                 Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,
                 Offer::New(staged) => store.commit(staged, name, provenance)?,
@@ -132,8 +132,8 @@ impl<'a> Pull<'a> {
     }
 
     pub(crate) async fn stored_signatures(&self, subjects: Vec<Digest>) -> Result<Dossier, Error> {
-        let name = self.request.source.name().clone();
-        self.on_store(move |store| Ok(Dossier::load(store, &name, &subjects))).await
+        let (rules, source) = (self.shared.rules.clone(), self.request.source.clone());
+        blocking(move || Ok(rules.known(&source, &subjects))).await
     }
 
     pub(crate) async fn on_store<T: Send + 'static>(

@@ -11,7 +11,7 @@ use crate::{
     cached::{Cached, subjects},
     denial::Denials,
     policy::Standing,
-    signatures::{Dossier, Rulebook},
+    signatures::Rulebook,
 };
 
 pub(crate) struct Seeds {
@@ -31,6 +31,10 @@ impl Seeds {
     pub(crate) fn new(dirs: &[PathBuf], limits: Limits) -> Self {
         let open = |dir: &PathBuf| Some((dir.clone(), Store::open(dir, limits).ok()?));
         Self { stores: dirs.iter().filter_map(open).collect(), turn: Mutex::default() }
+    }
+
+    pub(crate) fn stores(&self) -> Vec<Store> {
+        self.stores.iter().map(|(_, store)| store.clone()).collect()
     }
 
     /// The first seeded copy that may be handed out. With `copies`, it is then in `store`.
@@ -81,7 +85,10 @@ impl Seeds {
             return Err(Error::new(Code::ChecksumMismatch, "the module changed while it was read"));
         }
         checks.gate.admit(staged.digest(), staged.path())?;
-        Dossier::load(seed, name, &subjects(&request.source, &found.entry)).save(store, name)?;
+        checks
+            .rules
+            .known(&request.source, &subjects(&request.source, &found.entry))
+            .save(store, name)?;
         // A copy that a pin has chosen says nothing about where the tag points.
         let is_own = found.entry.is_of(name)
             && store.entry(name).is_none_or(|it| it.module == found.entry.module);

@@ -88,8 +88,8 @@ impl Source {
         self.reference()?.digest
     }
 
-    /// Whether it prints without a part that tells it from other sources.
-    pub(crate) fn is_redacted(&self) -> bool {
+    /// Whether it prints without its login or its query.
+    pub fn is_redacted(&self) -> bool {
         matches!(&self.location, Location::Web(url) if url.query().is_some() || url.authority().contains('@'))
     }
 
@@ -101,7 +101,8 @@ impl Source {
     /// Whether `label` can be how it prints. An imported key is only someone's word for a URL.
     pub(crate) fn may_print_as(&self, label: &str) -> bool {
         let without_login = |text: &str| text.replacen(&format!("//{MASK}@"), "//", 1);
-        !label.contains(MASK) || without_login(label) == without_login(&self.shown)
+        !(label.contains(MASK) || self.is_redacted())
+            || without_login(label) == without_login(&self.shown)
     }
 
     fn new(location: Location, shown: String, identity: &str, scope: &str) -> Self {

@@ -1,6 +1,7 @@
 //! `larder export`: all of the modules in one file, or else no file.
 
 use std::{
+    ffi::OsStr,
     fs::Permissions,
     os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
@@ -21,8 +22,9 @@ use super::{
 };
 use crate::{
     config::{Config, Invalid},
+    plugins::StateDir,
     wire::{Lookup, Problem},
-    words::{count, size},
+    words::{count, short, size},
 };
 
 #[derive(clap::Args)]
@@ -43,12 +45,20 @@ pub(super) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    if args.file == Path::new("-") || args.file.metadata().is_ok_and(|it| !it.is_file()) {
-        return Err(Invalid("--output names a regular file, such as plugins.tar".into()).into());
+    let is_compressed = args
+        .file
+        .extension()
+        .is_some_and(|it| ["gz", "tgz", "zst", "zip"].map(OsStr::new).contains(&it));
+    if is_compressed
+        || args.file == Path::new("-")
+        || args.file.metadata().is_ok_and(|it| !it.is_file())
+    {
+        return Err(Invalid("--output names a plain tar file, such as plugins.tar".into()).into());
     }
     let mut requests = args.wanted.requests(config)?;
-    let plugins = config.wishes.plugins.iter().filter(|_| args.wanted.means_declared());
-    requests.extend(plugins.filter_map(|plugin| Some(Ok(plugin.fallback.clone()?.request))));
+    if args.wanted.means_declared() {
+        requests = as_they_run(config);
+    }
 
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
@@ -65,6 +75,33 @@ pub(super) fn prepare(
         tokio::spawn(secrets.run());
         write(&args, export, each_once(requests), draft, &progress).await
     }))
+}
+
+/// The declared plugins and their fallbacks. A tag may name a release that the sidecar has turned down.
+fn as_they_run(config: &Config) -> Requests {
+    let (plugins, held_back) = (&config.wishes.plugins, StateDir::held_back(&config.state_dir));
+    let wanted = plugins.iter().map(|plugin| {
+        let (name, mut request) = (&plugin.name, plugin.wanted.request.clone());
+        match held_back.get(name) {
+            Some((url, digest)) if *url == request.source.to_string() && request.pin.is_none() => {
+                complain(format_args!(
+                    "note: {name} is degraded, so this exports what it runs: {digest}"
+                ));
+                request.pin = Some(*digest);
+            }
+            Some((url, _)) => {
+                complain(format_args!(
+                    "warning: {name} is degraded, and runs another release from {url}"
+                ));
+            }
+            None => {}
+        }
+        request
+    });
+    wanted
+        .chain(plugins.iter().filter_map(|plugin| Some(plugin.fallback.clone()?.request)))
+        .map(Ok)
+        .collect()
 }
 
 async fn write(
@@ -114,7 +151,8 @@ async fn write(
             progress.above(|| complain(format_args!("warning: {source}: {warning}")));
         }
         let text = format!(
-            "exported {source} ({}, {}) with the tag {tag}",
+            "exported {source} ({}, {}, {}) with the tag {tag}",
+            short(&answer.module.digest.hex()),
             size(answer.module.size),
             count(*signatures, "signature")
         );

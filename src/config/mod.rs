@@ -151,7 +151,10 @@ impl Config {
         options.observer = Some(observer);
         let secrets = options.secrets.clone();
         for dir in options.seed_dirs.iter().filter(|dir| !dir.join("v1").is_dir()) {
-            tracing::warn!(?dir, "this entry of seedDirs holds no cache");
+            tracing::warn!(
+                ?dir,
+                "this entry of seedDirs holds no cache; `warm` and `import` fill one with --cache-dir"
+            );
         }
         let fetcher = self.under_rules(Fetcher::new(self.store()?, options))?;
         fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;

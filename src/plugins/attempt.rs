@@ -13,6 +13,7 @@ use super::{
     memory::{Failure, Version, Vetting},
     redact::Redactor,
     repair::is_cached,
+    vetting::seek,
 };
 
 /// Belongs to one plugin.
@@ -46,10 +47,11 @@ impl Attempts {
             vetting: Vetting::default(),
         };
         let mut approval = answer.approval;
-        // A rule that only warns does not make a hit ask the registry.
-        if approval.warning.is_some() && answer.outcome == Outcome::Hit {
-            let sought = self.fetcher.seek_approval(&job.choice.request, &version.subjects()).await;
-            approval = sought.unwrap_or(approval);
+        // For a rule that only warns, a fetch asks no server that it would not ask anyway.
+        if answer.failure.is_none()
+            && (approval.warning.is_some() || job.is_thorough && answer.outcome != Outcome::Pulled)
+        {
+            approval = seek(&self.fetcher, &job.choice.request, &version).await.unwrap_or(approval);
         }
         version.vetting.signers = approval.signers;
         let mut caveat = approval.warning.map(Failure::from);

@@ -38,14 +38,13 @@ use tokio::{
 pub(crate) use self::{
     declaration::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode},
     memory::Accepted,
-    state_dir::Busy,
+    state_dir::{Busy, StateDir},
     status::{Overview, State, Status},
 };
 use self::{
     driver::{Driver, Message},
     machine::{Event, Machine},
     memory::Memory,
-    state_dir::StateDir,
 };
 use crate::{
     config::Config,
@@ -129,8 +128,8 @@ impl Plugins {
     /// Puts the wishes in force, one call at a time. When it returns, each plugin has something
     /// published. The first call publishes the saved versions, with no request to any source.
     pub(crate) async fn apply(&self, wishes: &Wishes) -> anyhow::Result<()> {
-        let (fetcher, rules) = (self.setup.fetcher.clone(), wishes.rules.clone());
-        spawn_blocking(move || fetcher.require(&rules)).await??;
+        let (fetcher, owned) = (self.setup.fetcher.clone(), wishes.clone());
+        spawn_blocking(move || vetting::require(&fetcher, &owned)).await??;
         let is_first = !self.shared.initialized();
         if is_first && wishes.plugins.is_empty() && !self.setup.serves_envoy {
             self.setup.fetcher.deny(&wishes.denied);

@@ -1,6 +1,6 @@
 //! Brings back a plugin's modules when their files are damaged or removed.
 
-use larder_fetcher::{Fetcher, Policy, Request};
+use larder_fetcher::{Fetcher, Policy, Request, Source};
 use tokio::task::spawn_blocking;
 
 use super::{Declaration, memory::Version};
@@ -45,7 +45,9 @@ pub(super) fn request_for(version: &Version, declaration: Option<&Declaration>) 
     // Only the declaration knows a URL's password and query.
     let choices = declaration.into_iter().flat_map(|it| it.fallback.iter().chain([&it.wanted]));
     let same = choices.map(|it| &it.request.source).find(|it| it.to_string() == version.url);
-    let source = same.cloned().or_else(|| version.url.parse().ok())?;
+    let source = same
+        .cloned()
+        .or_else(|| version.url.parse().ok().filter(|it: &Source| !it.is_redacted()))?;
     let by_digest = version.subjects().first().and_then(|digest| source.at(*digest));
     let mut request = Request::new(by_digest.unwrap_or(source));
     request.pin = Some(version.module);

@@ -13,7 +13,7 @@ use larder_cache::Digest;
 
 use super::memory::Memory;
 
-pub(super) struct StateDir {
+pub(crate) struct StateDir {
     root: PathBuf,
     /// Names this directory's hold in the cache. Paths will not do, since all pods use the same.
     pub(super) owner: Digest,
@@ -66,7 +66,26 @@ impl StateDir {
 
     /// A file that cannot be read counts as absent.
     pub(super) fn load(&self) -> io::Result<BTreeMap<String, Memory>> {
-        let files = fs::read_dir(self.root.join("plugins"))?.flatten().filter_map(|file| {
+        Self::load_from(&self.root)
+    }
+
+    /// For each plugin that was last degraded and runs no fallback: the URL and digest of what it
+    /// runs. It needs no lock, since files are replaced whole.
+    pub(crate) fn held_back(dir: &Path) -> BTreeMap<String, (String, Digest)> {
+        let memories = Self::load_from(&dir.join("v1")).unwrap_or_default().into_iter();
+        let running = |(name, memory): (String, Memory)| {
+            let version =
+                memory.trouble.and(memory.versions.first()).filter(|it| !it.is_fallback)?;
+            Some((
+                name,
+                (version.url.clone(), version.index.or(version.manifest).unwrap_or(version.module)),
+            ))
+        };
+        memories.filter_map(running).collect()
+    }
+
+    fn load_from(root: &Path) -> io::Result<BTreeMap<String, Memory>> {
+        let files = fs::read_dir(root.join("plugins"))?.flatten().filter_map(|file| {
             let name = file.file_name().to_str()?.strip_suffix(".json")?.to_owned();
             let memory =
                 fs::read(file.path()).ok().and_then(|json| serde_json::from_slice(&json).ok());

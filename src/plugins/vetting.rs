@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use larder_fetcher::Fetcher;
+use larder_fetcher::{Approval, Error, Fetcher, Request};
 use tokio::{
     sync::watch,
     task::spawn_blocking,
@@ -11,10 +11,22 @@ use tokio::{
 };
 
 use super::{
-    Declaration,
+    Declaration, Wishes,
     memory::{Version, Vetting},
     repair::request_for,
 };
+
+/// Puts the rules in force. This blocks.
+pub(super) fn require(fetcher: &Fetcher, wishes: &Wishes) -> Result<(), Error> {
+    fetcher.require(&wishes.rules)?;
+    for plugin in wishes.plugins.iter().filter(|_| !wishes.rules.is_empty()) {
+        // A slip in a pattern switches a rule off.
+        if fetcher.approval(&plugin.wanted.request.source, &[]) == Ok(Approval::default()) {
+            tracing::warn!(plugin = plugin.name, "no signature rule matches this plugin");
+        }
+    }
+    Ok(())
+}
 
 /// By the signatures in the cache. This blocks.
 pub(super) fn vet(fetcher: &Fetcher, version: &Version) -> Vetting {
@@ -26,17 +38,24 @@ pub(super) fn vet(fetcher: &Fetcher, version: &Version) -> Vetting {
     }
 }
 
-/// A version may be signed, though no rule has asked so far. It runs on while that is looked up.
+/// A version may have signatures that no rule has asked for so far. It runs on meanwhile.
 pub(super) async fn seek_signatures(
     fetcher: Fetcher,
     declaration: Option<Declaration>,
     versions: Vec<Version>,
 ) {
-    let seek = async |version: &Version| {
-        let request = request_for(version, declaration.as_ref())?;
-        fetcher.seek_approval(&request, &version.subjects()).await.ok()
-    };
-    let _ = timeout(PATIENCE, join_all(versions.iter().map(seek))).await;
+    let seek =
+        async |version| seek(&fetcher, &request_for(version, declaration.as_ref())?, version).await;
+    join_all(versions.iter().map(seek)).await;
+}
+
+/// A silent registry must not hold up a plugin that is in the cache.
+pub(super) async fn seek(
+    fetcher: &Fetcher,
+    request: &Request,
+    version: &Version,
+) -> Option<Approval> {
+    timeout(PATIENCE, fetcher.seek_approval(request, &version.subjects())).await.ok()?.ok()
 }
 
 /// Key files change without a word, so it asks.

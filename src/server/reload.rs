@@ -2,7 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{signal::unix::Signal, task::spawn_blocking, time::sleep};
+use tokio::{
+    signal::unix::Signal,
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
 
 use super::Sidecar;
 use crate::config::Origin;
@@ -15,6 +19,8 @@ pub(super) struct Outcome {
 
 pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangup: Signal) {
     let (mut applied, mut seen) = (Ok(origin.text.clone()), Ok(origin.text.clone()));
+    // A key file that it names may come later than the configuration.
+    let mut retry_at = None;
     loop {
         let is_asked = tokio::select! {
             _ = hangup.recv() => true,
@@ -25,9 +31,11 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
             continue;
         };
         // A file that is being written may look like one with no plugins and nothing denied.
-        if is_asked || (text == seen && text != applied) {
+        let is_retry = text == applied && retry_at.is_some_and(|at| at <= Instant::now());
+        if is_asked || is_retry || (text == seen && text != applied) {
             applied = text.clone();
             let outcome = reload(&sidecar, origin.clone(), text.clone()).await;
+            retry_at = outcome.is_err().then(|| Instant::now() + RETRY);
             let mut shown = sidecar.reloaded.lock();
             match outcome {
                 Ok(restart_needed) => {
@@ -42,11 +50,12 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
                 }
                 Err(error) => {
                     let error = format!("{error:#}");
-                    tracing::error!(
-                        ?error,
-                        "the configuration was not reloaded, and all runs as before"
-                    );
-                    shown.error = Some(error);
+                    if shown.error.replace(error.clone()).as_ref() != Some(&error) || !is_retry {
+                        tracing::error!(
+                            ?error,
+                            "the configuration was not reloaded, and all runs as before"
+                        );
+                    }
                 }
             }
         }
@@ -66,3 +75,4 @@ async fn reload(
 }
 
 const INTERVAL: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_secs(2);

@@ -3,7 +3,7 @@
 use larder_testkit::{files, sha256, wasm::plugin};
 
 use crate::{
-    plugins::{auth, await_state, declare},
+    plugins::{auth, await_state, broken, declare, post},
     *,
 };
 
@@ -48,4 +48,27 @@ fn an_export_that_fails_leaves_the_old_file() {
     home.run("export -o out -f list").exits(2);
     home.run("export -o x.tar").exits(2).complains(&["give a URL"]);
     home.run("import absent.tar").exits(1).complains(&["absent.tar: not_found"]);
+}
+
+#[test]
+fn a_degraded_plugin_exports_what_it_runs_and_a_pinned_fallback_does_not_take_its_tag() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:v1", &plugin("spare"));
+    home.run(&format!("warm {url}")).exits(0);
+    let plugins =
+        [auth(&url, &format!("fallback: {{url: '{url}', sha256: {}}}", sha256(plugin("spare"))))];
+    declare(&home, &plugins, "");
+    let sidecar = home.serve("-c larder.yaml");
+    for release in [plugin("good"), broken()] {
+        registry.push("auth:v1", &release);
+        post(&sidecar, "refresh");
+    }
+    home.run("export -c larder.yaml -o out.tar").exits(0).complains(&["exports what it runs"]);
+    home.run("import out.tar --cache-dir inside").exits(0);
+    for (pin, label) in
+        [(String::new(), "good"), (format!("--sha256 {}", sha256(plugin("spare"))), "spare")]
+    {
+        let hit = home.run(&format!("warm --cache-dir inside --offline --json {url} {pin}"));
+        assert_eq!(hit.column("sha256"), [sha256(plugin(label))]);
+    }
 }

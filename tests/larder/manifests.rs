@@ -34,7 +34,7 @@ fn each_kind_gives_its_modules_with_their_terms_and_each_is_pulled_once() {
 apiVersion: v1
 kind: ConfigMap
 metadata: {{name: one, labels: {{a: b, a: c}}}}
-data: {{url: "oci://not.example/this:v1", 8080: .inf, on: !!binary aGk=, at: 2024-01-01}}
+data: {{url: "oci://not.example/this:v1", 8080: .inf, id: 123456789012345678901234567890, on: !!binary aGk=, at: 2024-01-01}}
 ---
 apiVersion: other.example/v1
 kind: WasmPlugin
@@ -166,5 +166,6 @@ fn what_cannot_be_read_is_named_and_the_rest_goes_on() {
             .exits(1)
             .complains(&["empty.yaml: no_module: no module is named there"]);
     }
+    home.run("warm good.txt").exits(2).complains(&["give it with -f"]);
     home.run("warm -f absent.yaml").exits(2).complains(&["absent.yaml: No such file"]);
 }

@@ -3,7 +3,10 @@
 use std::{
     collections::{HashMap, HashSet},
     path::Path,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use larder_cache::Digest;
@@ -31,6 +34,17 @@ pub(super) struct Catalogue {
     pub(super) files: Files,
     /// The manifests that are attached to each digest.
     pub(super) attachments: HashMap<Digest, Vec<Digest>>,
+    spent: AtomicUsize,
+}
+
+impl Catalogue {
+    /// The cache keeps manifests and signatures for each name, and its size limit does not count them.
+    pub(super) fn spend(&self, bytes: usize) -> Result<(), Error> {
+        let detail =
+            "its images have more than 64 MiB of manifests and signatures; import fewer at once";
+        let is_within = self.spent.fetch_add(bytes, Ordering::Relaxed) <= 64 << 20;
+        is_within.then_some(()).ok_or_else(|| Error::new(Code::TooLarge, detail))
+    }
 }
 
 impl Layout {
@@ -58,6 +72,7 @@ impl Layout {
         })?;
         let mut sorter = Sorter { files: &files, seen: HashMap::new(), inner: HashSet::new() };
         let (mut images, mut attachments) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let mut expanded = HashSet::new();
         for entry in index.manifests.unwrap_or_default() {
             let tagged = tagged_subject(&entry);
             let Some(digest) = entry.digest() else {
@@ -69,7 +84,10 @@ impl Layout {
                 Some(subject) if children.is_empty() => {
                     attachments.entry(subject).or_default().push(digest);
                 }
-                Some(subject) => attachments.entry(subject).or_default().extend(children),
+                Some(subject) if expanded.insert(digest) => {
+                    attachments.entry(subject).or_default().extend(children)
+                }
+                Some(_) => {}
                 None if entry.annotation("kind") == Some("dev.cosignproject.cosign/atts") => {}
                 None => images.push(entry),
             }
@@ -81,7 +99,10 @@ impl Layout {
         if images.is_empty() {
             return Err(Error::new(Code::NoModule, "its index.json lists no image"));
         }
-        Ok(Self { catalogue: Arc::new(Catalogue { files, attachments }), images })
+        Ok(Self {
+            catalogue: Arc::new(Catalogue { files, attachments, spent: AtomicUsize::new(0) }),
+            images,
+        })
     }
 }
 
@@ -135,4 +156,4 @@ fn has_name(entry: &Descriptor) -> bool {
 }
 
 const MAX_PAYLOAD: usize = 16 << 10;
-const MAX_REFERRERS: usize = 64;
+const MAX_REFERRERS: usize = 1000;

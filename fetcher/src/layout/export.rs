@@ -21,7 +21,7 @@ use crate::{
     Answer, Code, Error, Fetcher, Request, blocking,
     download::Consumer,
     error::Recourse,
-    oci::{Manifest, Repository, Session, ask_in_turn, gather},
+    oci::{Manifest, Reference, Repository, Session, ask_in_turn, gather_everywhere},
     pull::Pull,
     signatures::{Attachment, Dossier, Kind},
     unpack::{Role, Search},
@@ -133,10 +133,10 @@ impl<'a> Copier<'a> {
                 }
             }
         }
-        let (source, outermost) = (self.pull.request.source.clone(), outermost.clone());
+        let (request, outermost) = (self.pull.request.clone(), outermost.clone());
         self.export
             .write(move |writer| {
-                writer.list(source, &outermost);
+                writer.list(request, &outermost);
                 Ok(())
             })
             .await?;
@@ -177,26 +177,15 @@ impl<'a> Copier<'a> {
     /// The other side may have rules that this one lacks, so it looks in any case.
     async fn signatures(&mut self) -> Result<Dossier, Error> {
         let subjects: Vec<_> = self.answer.index.into_iter().chain(self.answer.manifest).collect();
-        let stored = self.pull.stored_signatures(subjects.clone()).await?;
-        if subjects.is_empty() {
-            return Ok(stored);
-        }
-        let (subjects, known) = (&subjects, &stored);
-        let look = |mut session: Session<'a>| async move {
-            let mut dossier = known.clone();
-            gather(&mut session, subjects, &mut dossier).await?;
-            // A mirror may have the image alone.
-            dossier
-                .has_documents()
-                .then_some(dossier)
-                .ok_or(Error::unapproved("it has no signature"))
+        let (dossier, failure) = match may_ask(self.pull, self.outage.as_ref()) {
+            Ok(reference) => gather_everywhere(self.pull, reference, &subjects).await?,
+            Err(_) if subjects.is_empty() => return Ok(Dossier::default()),
+            Err(error) => (self.pull.stored_signatures(subjects).await?, Some(error)),
         };
-        match ask(self.pull, &mut self.outage, look).await {
-            Ok(dossier) => return Ok(dossier),
-            Err(error) if error.is_unapproved || stored.has_documents() => {}
-            Err(error) => self.do_without("any signatures that it has", error)?,
+        if let Some(error) = failure.filter(|_| !dossier.has_documents()) {
+            self.do_without("any signatures that it has", error)?;
         }
-        Ok(stored)
+        Ok(dossier)
     }
 
     async fn copy_tree(&mut self, root: Digest, needed: &HashSet<Digest>) -> Result<(), Error> {
@@ -276,14 +265,17 @@ async fn ask<'a, T, Work: Future<Output = Result<T, Error>>>(
     outage: &mut Option<Error>,
     work: impl Fn(Session<'a>) -> Work,
 ) -> Result<T, Error> {
+    let result = ask_in_turn(pull, may_ask(pull, outage.as_ref())?, work).await;
+    *outage = result.as_ref().err().filter(|error| error.code() == Code::Unavailable).cloned();
+    result
+}
+
+fn may_ask<'a>(pull: &Pull<'a>, outage: Option<&Error>) -> Result<&'a Reference, Error> {
     let reference = pull.request.source.reference().filter(|_| pull.shared.may_ask(pull.request));
     let reference = reference.ok_or_else(|| {
         Error::new(Code::NotCached, "offline or the policy Never forbids asking the registry")
     })?;
-    outage.clone().map_or(Ok(()), Err)?;
-    let result = ask_in_turn(pull, reference, work).await;
-    *outage = result.as_ref().err().filter(|error| error.code() == Code::Unavailable).cloned();
-    result
+    outage.cloned().map_or(Ok(reference), Err)
 }
 
 /// Holds a blob until its digest has proved it.

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use larder_cache::Digest;
+use larder_cache::{Digest, Store};
 
 use super::catalogue::Catalogue;
 use crate::{
@@ -42,8 +42,18 @@ impl Fetcher {
         let (pull, mut image) = (Pull::apart(&self.0, &request), image.clone());
         let imported = pull.exclusively(request.source.name().key(), async {
             let (rules, wanted) = (self.0.rules.clone(), request.clone());
-            let cached =
-                pull.on_store(move |store| Cached::find(store, &rules, &wanted, |_| false)).await?;
+            let find = move |store: &Store| match store.entry(wanted.source.name()) {
+                Some(entry)
+                    if !wanted.source.may_print_as(&entry.label) && wanted.source.is_redacted() =>
+                {
+                    Err(Error::new(
+                        Code::InvalidRequest,
+                        "the layout gives it the key of another URL",
+                    ))
+                }
+                _ => Cached::find(store, &rules, &wanted, |_| false),
+            };
+            let cached = pull.on_store(find).await?;
             let text = image.manifest(image.digest).await?;
             take(&pull, &mut image, text, cached.as_ref()).await
         });
@@ -57,6 +67,7 @@ impl Repository for Image {
     async fn manifest(&mut self, digest: Digest) -> Result<String, Error> {
         let catalogue = self.catalogue.clone();
         let text = blocking(move || catalogue.files.manifest(digest, MAX_MANIFEST)).await?;
+        self.catalogue.spend(text.len())?;
         // From a registry the same would be an outage.
         match super::parts::Parts::parse(text.as_bytes()) {
             Ok(parts) if parts.manifests.is_some() || parts.layers.is_some() => Ok(text),
@@ -72,14 +83,25 @@ impl Repository for Image {
 
     async fn small_blob(&mut self, digest: Digest, limit: usize) -> Result<Vec<u8>, Error> {
         let catalogue = self.catalogue.clone();
-        blocking(move || catalogue.files.document(digest, limit)).await
+        let blob = blocking(move || catalogue.files.document(digest, limit)).await?;
+        self.catalogue.spend(blob.len()).map(|()| blob)
     }
 
     async fn attachments(&mut self, subject: Digest, found: &mut Vec<String>) -> Result<(), Error> {
-        let (mut seen, mut size, mut others) = (HashSet::new(), 0, Vec::new());
+        let (mut seen, mut size, mut other, mut outcome) = (HashSet::new(), 0, None, Ok(()));
         let attached = self.catalogue.attachments.get(&subject).cloned().unwrap_or_default();
         for digest in attached.into_iter().filter(|digest| seen.insert(*digest)) {
-            let text = self.manifest(digest).await?;
+            let text = match self.manifest(digest).await {
+                Ok(text) => text,
+                Err(error) => {
+                    outcome = outcome.and(if error.code() == Code::NotFound {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    });
+                    continue;
+                }
+            };
             size += text.len();
             if size > MAX_EVIDENCE {
                 let detail = format!("what is attached to {subject} has over {MAX_EVIDENCE} bytes");
@@ -87,11 +109,11 @@ impl Repository for Image {
             }
             match Attachment::parse(&text).map(|attachment| attachment.kind()) {
                 Some(Kind::Legacy | Kind::Bundle) => found.push(text),
-                Some(Kind::Unverifiable(_)) => others.push(text),
+                Some(Kind::Unverifiable(_)) => other = Some(text),
                 _ => {}
             }
         }
-        found.extend(others.pop().filter(|_| found.is_empty()));
-        Ok(())
+        found.extend(other.filter(|_| found.is_empty()));
+        outcome
     }
 }

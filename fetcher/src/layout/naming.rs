@@ -15,6 +15,10 @@ pub(super) fn assign(images: &[Descriptor], name: Option<&str>) -> Result<Vec<Na
     let is_repository = given.reference().is_some()
         && !text.rsplit('/').next().unwrap_or_default().contains([':', '@']);
     let is_alone = images.len() == 1;
+    if is_repository && !is_alone && images.iter().all(|image| own_name(image).is_ok()) {
+        let detail = "every image has a name already; give a whole URL to pick and rename one";
+        return Err(Error::new(Code::InvalidRequest, detail));
+    }
     if is_repository {
         let within = |image: &Descriptor| match (tag(image), own_name(image)) {
             (_, Ok(own)) if !is_alone => Ok(own),

@@ -13,12 +13,12 @@ use super::{
     CONTAINERD_NAME, KEY, REF_NAME, URL,
     parts::{Descriptor, INDEX, Parts},
 };
-use crate::{Source, oci::tag_for};
+use crate::{Request, Source, oci::tag_for};
 
 pub(super) struct Writer {
     archive: tar::Builder<BufWriter<File>>,
     blobs: HashSet<Digest>,
-    images: Vec<(Source, Descriptor)>,
+    images: Vec<(Request, Descriptor)>,
     /// Each with its subject, newest first.
     signatures: Vec<(Digest, String)>,
 }
@@ -53,8 +53,8 @@ impl Writer {
         self.blob(Digest::of(text), text.len() as u64, text.as_bytes())
     }
 
-    pub(super) fn list(&mut self, source: Source, outermost: &str) {
-        self.images.push((source, Descriptor::of_manifest(outermost)));
+    pub(super) fn list(&mut self, request: Request, outermost: &str) {
+        self.images.push((request, Descriptor::of_manifest(outermost)));
     }
 
     pub(super) fn attach(&mut self, subject: Digest, manifest: String) {
@@ -65,9 +65,9 @@ impl Writer {
 
     /// Returns each image's tag.
     pub(super) fn finish(mut self) -> io::Result<Vec<String>> {
-        let tags = tags(&self.images.iter().map(|(source, _)| source).collect::<Vec<_>>());
-        let mut entries = Vec::new();
-        for ((source, descriptor), tag) in self.images.iter().zip(&tags) {
+        let sources = self.sources();
+        let (tags, mut entries) = (tags(&sources), Vec::new());
+        for (((_, descriptor), source), tag) in self.images.iter().zip(&sources).zip(&tags) {
             let url = source.to_string();
             let key = source.is_redacted().then(|| source.name().key().to_string());
             let descriptor = (descriptor.clone().annotated(REF_NAME, Some(tag.clone())))
@@ -99,6 +99,21 @@ impl Writer {
         Ok(tags)
     }
 
+    /// Pins can choose several images under one URL. The URL goes to the one without a pin, or else
+    /// to the first, and the others go by their digests.
+    fn sources(&self) -> Vec<Source> {
+        let mut owners = HashMap::new();
+        let unpinned = self.images.iter().filter(|(request, _)| request.pin.is_none());
+        for (request, image) in unpinned.chain(&self.images) {
+            owners.entry(request.source.name().key()).or_insert(&image.digest);
+        }
+        let source = |(Request { source, .. }, image): &(Request, Descriptor)| {
+            let other = image.digest().filter(|_| *owners[&source.name().key()] != image.digest);
+            other.and_then(|digest| source.at(digest)).unwrap_or_else(|| source.clone())
+        };
+        self.images.iter().map(source).collect()
+    }
+
     fn text(&mut self, name: &str, text: &str) -> io::Result<()> {
         self.archive.append_data(&mut header(text.len() as u64, 0o644), name, text.as_bytes())
     }
@@ -119,14 +134,14 @@ fn header(size: u64, mode: u32) -> tar::Header {
 }
 
 /// Other tools pick an image by its tag, so each needs its own.
-fn tags(sources: &[&Source]) -> Vec<String> {
+fn tags(sources: &[Source]) -> Vec<String> {
     let own = |source: &Source| source.reference()?.tag.clone();
     let mut uses = HashMap::new();
-    for tag in sources.iter().filter_map(|source| own(source)) {
+    for tag in sources.iter().filter_map(own) {
         *uses.entry(tag).or_insert(0) += 1;
     }
     let mut taken: HashSet<_> = uses.keys().cloned().collect();
-    let tag = |source: &&Source| {
+    let tag = |source: &Source| {
         own(source).filter(|tag| uses[tag] == 1).unwrap_or_else(|| {
             let url = source.to_string();
             let name = url.split('?').next().and_then(|url| url.rsplit('/').next());

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use larder_cache::Digest;
+use parking_lot::Mutex;
 
-use super::Repository;
+use super::{Reference, Repository, Session, ask_in_turn};
 use crate::{
     Code, Error,
     pull::Pull,
@@ -12,7 +13,7 @@ use crate::{
 };
 
 /// What satisfies the rules, or nothing if there are none.
-pub(crate) async fn endorse<R: Repository>(
+pub(super) async fn endorse<R: Repository>(
     pull: &Pull<'_>,
     repository: &mut R,
     subjects: Vec<Digest>,
@@ -31,13 +32,38 @@ pub(crate) async fn endorse<R: Repository>(
         return Ok(dossier);
     }
     let gathered = gather(repository, &subjects, &mut dossier).await;
-    // What could not be read may have been the very signature, so that is no verdict on the image.
-    judge(dossier.clone()).await.map_err(|refusal| gathered.err().unwrap_or(refusal))?;
-    Ok(dossier)
+    match (judge(dossier.clone()).await, gathered) {
+        // What could not be read may have been the very signature, so that is no verdict on the image.
+        (Err(_), Err(failure)) => Err(failure),
+        // Otherwise the damage would show only under a later rule.
+        (Ok(approval), Err(damage)) if R::IS_LOCAL && approval.signers.is_empty() => Err(damage),
+        (Err(refusal), _) if R::IS_LOCAL && !subjects.is_empty() && !dossier.has_documents() => {
+            Err(refusal.noting("if it is signed, copy it with `larder export` or `oras cp -r`"))
+        }
+        (judged, _) => judged.map(|_| dossier),
+    }
+}
+
+/// What is known, with what each server adds, since a mirror may have only some. The inner error
+/// is why there may be more.
+pub(crate) async fn gather_everywhere<'a>(
+    pull: &'a Pull<'a>,
+    reference: &Reference,
+    subjects: &[Digest],
+) -> Result<(Dossier, Option<Error>), Error> {
+    let all = &Mutex::new(pull.stored_signatures(subjects.to_vec()).await?);
+    let ask = |mut session: Session<'a>| async move {
+        let mut dossier = all.lock().clone();
+        let gathered = gather(&mut session, subjects, &mut dossier).await;
+        *all.lock() = dossier;
+        gathered.and::<()>(Err(Error::unapproved("it may have only some signatures")))
+    };
+    let failure = ask_in_turn(pull, reference, ask).await.err();
+    Ok((all.lock().clone(), failure.filter(|error| !error.is_unapproved)))
 }
 
 /// Adds all that can be had, also if it fails.
-pub(crate) async fn gather(
+async fn gather(
     repository: &mut impl Repository,
     subjects: &[Digest],
     dossier: &mut Dossier,
@@ -55,14 +81,15 @@ pub(crate) async fn gather(
     outcome.map_err(|error| error.during("looking for signatures"))
 }
 
-async fn add_blobs(
-    repository: &mut impl Repository,
+async fn add_blobs<R: Repository>(
+    repository: &mut R,
     documents: &mut Vec<String>,
 ) -> Result<(), Error> {
     let attachments = documents.iter().filter_map(|text| Attachment::parse(text));
     let (blobs, mut seen): (Vec<_>, _) =
         (attachments.flat_map(|it| it.blobs()).collect(), HashSet::new());
     let mut size: usize = documents.iter().map(String::len).sum();
+    let mut outcome = Ok(());
     for digest in blobs {
         if !seen.insert(digest) {
             continue;
@@ -77,11 +104,14 @@ async fn add_blobs(
                 documents.extend(String::from_utf8(bytes));
             }
             // One broken signature must not hide the others.
+            Err(error) if R::IS_LOCAL && error.code() == Code::ChecksumMismatch => {
+                outcome = Err(error)
+            }
             Err(error) if is_its_own_fault(&error) => {}
             Err(error) => return Err(error),
         }
     }
-    Ok(())
+    outcome
 }
 
 pub(super) fn is_its_own_fault(error: &Error) -> bool {

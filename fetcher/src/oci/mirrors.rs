@@ -123,7 +123,7 @@ pub(crate) async fn ask_in_turn<'a, T, Work: Future<Output = Result<T, Error>>>(
             }
             settled => return settled,
         };
-        if endpoint.origin.is_some() {
+        if endpoint.origin.is_some() && !error.is_unapproved {
             tracing::warn!(url = %pull.request.source, mirror = endpoint.reference.registry, %error, "a mirror failed");
             if error.code() == Code::Unavailable {
                 pull.shared.benched.note(endpoint, started.elapsed());

@@ -16,9 +16,10 @@ mod verdicts;
 
 use larder_cache::Digest;
 
+use self::endorsement::endorse;
 pub use self::mirrors::Mirror;
 pub(crate) use self::{
-    endorsement::{endorse, gather},
+    endorsement::gather_everywhere,
     grants::Grants,
     logins::{named_secret, unmatched},
     manifest::{Blob, Manifest},

@@ -14,15 +14,10 @@ use crate::{
 
 #[derive(Deserialize)]
 struct Listing {
-    manifests: Option<Vec<Referrer>>,
+    manifests: Option<Vec<Attachment>>,
 }
 
-#[derive(Deserialize)]
-struct Referrer {
-    digest: String,
-    #[serde(flatten)]
-    attachment: Attachment,
-}
+type Referrer = (Kind, Digest);
 
 /// The tag of the index of referrers. With `.sig` it is that of the legacy layout.
 pub(crate) fn tag_for(subject: Digest) -> String {
@@ -36,39 +31,43 @@ impl Session<'_> {
         found: &mut Vec<String>,
     ) -> Result<(), Error> {
         let tag = tag_for(subject);
-        found.extend(self.unless_absent(&format!("{tag}.sig"), None).await?);
+        // One layout may do without the other.
+        let legacy =
+            self.unless_absent(&format!("{tag}.sig"), None).await.map(|it| found.extend(it));
 
         let mut referrers = Vec::new();
         let listed = self.list_referrers(subject, &mut referrers).await;
         // A registry that has gained the API may still have the older index.
-        if referrers.iter().all(|referrer| referrer.attachment.kind() > Kind::Unknown) {
+        if referrers.iter().all(|(kind, _)| *kind > Kind::Unknown) {
             let index = self.unless_absent(&tag, None).await?;
-            referrers.extend(index.and_then(|text| parse(text.as_bytes())).into_iter().flatten());
+            referrers.extend(index.iter().flat_map(|text| candidates(text.as_bytes())));
         }
         referrers.reverse();
-        referrers.sort_by_cached_key(|referrer| referrer.attachment.kind());
-        for (count, Referrer { digest, attachment }) in referrers.iter().enumerate() {
-            match (attachment.kind(), digest.parse::<Digest>()) {
-                // One of these is enough to tell the user why it does not count.
-                (Kind::Unverifiable(_), _) if !found.is_empty() => break,
-                (Kind::Unrelated, _) | (_, Err(_)) => {}
-                _ if count >= MAX_REFERRERS
-                    || found.iter().map(String::len).sum::<usize>() > MAX_EVIDENCE =>
-                {
-                    let detail = format!(
-                        "{subject} has more than {MAX_REFERRERS} referrers that may be signatures, or very large ones"
-                    );
-                    return Err(Error::new(Code::TooLarge, detail).noting("remove some"));
-                }
-                (_, Ok(digest)) => {
-                    let text = self.unless_absent(&digest.to_string(), Some(digest)).await?;
-                    found.extend(text.filter(|text| {
-                        Attachment::parse(text).is_some_and(|it| it.kind() != Kind::Unrelated)
-                    }));
-                }
+        referrers.sort_by(|a, b| a.0.cmp(&b.0));
+        // One is enough to tell the user why it does not count.
+        let mut unverifiable = None;
+        for (count, (kind, digest)) in referrers.into_iter().enumerate() {
+            if kind > Kind::Unknown && (unverifiable.is_some() || !found.is_empty()) {
+                break;
+            }
+            if count >= MAX_REFERRERS || found.iter().map(String::len).sum::<usize>() > MAX_EVIDENCE
+            {
+                let detail = format!(
+                    "{subject} has more than {MAX_REFERRERS} referrers that may be signatures, or very large ones"
+                );
+                return Err(Error::new(Code::TooLarge, detail).noting("remove some"));
+            }
+            let Some(text) = self.unless_absent(&digest.to_string(), Some(digest)).await? else {
+                continue;
+            };
+            match Attachment::parse(&text).map(|attachment| attachment.kind()) {
+                Some(Kind::Legacy | Kind::Bundle) => found.push(text),
+                Some(Kind::Unverifiable(_)) => unverifiable = Some(text),
+                _ => {}
             }
         }
-        listed
+        found.extend(unverifiable.filter(|_| found.is_empty()));
+        legacy.and(listed)
     }
 
     async fn unless_absent(
@@ -100,7 +99,7 @@ impl Session<'_> {
                 // Registries that lack the API say so with all kinds of statuses.
                 Err(_) => break,
             };
-            referrers.extend(parse(&body).into_iter().flatten());
+            referrers.extend(candidates(&body));
             // Only the query is taken, so that no link can lead the login elsewhere.
             let link = reply.header(LINK).and_then(|link| link.split_once('>')?.0.split_once('?'));
             let Some((_, next)) = link else { break };
@@ -110,9 +109,17 @@ impl Session<'_> {
     }
 }
 
-fn parse(json: &[u8]) -> Option<Vec<Referrer>> {
-    serde_json::from_slice::<Listing>(json).ok()?.manifests
+/// One more than the limit, so that passing it shows.
+fn candidates(listing: &[u8]) -> Vec<Referrer> {
+    let entries = serde_json::from_slice::<Listing>(listing).ok().and_then(|it| it.manifests);
+    let entries = entries.into_iter().flatten();
+    let entries = entries.filter_map(|entry| Some((entry.kind(), entry.digest?.parse().ok()?)));
+    let mut entries: Vec<Referrer> = entries.filter(|(kind, _)| *kind != Kind::Unrelated).collect();
+    entries.sort_by(|a, b| a.0.cmp(&b.0));
+    entries.truncate(MAX_REFERRERS + 1);
+    entries
 }
 
-const MAX_REFERRERS: usize = 64;
+/// Where there is no API, each attestation of an image takes a request to rule out.
+const MAX_REFERRERS: usize = 1000;
 const MAX_PAGES: usize = 16;

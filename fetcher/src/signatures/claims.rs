@@ -14,6 +14,8 @@ use crate::error::printable;
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Attachment {
+    /// Only an entry has it.
+    pub(crate) digest: Option<String>,
     artifact_type: Option<String>,
     config: Option<Part>,
     layers: Option<Vec<Part>>,
@@ -72,7 +74,7 @@ impl Attachment {
     fn signed_layers(&self) -> impl Iterator<Item = (Digest, &Part)> {
         let layers = self.layers.iter().flatten();
         let is_signature = self.kind() <= Kind::Bundle;
-        let layers = layers.rev().take(if is_signature { MAX_CLAIMS } else { 0 });
+        let layers = layers.rev().take(if is_signature { MAX_LAYERS } else { 0 });
         layers.filter_map(|layer| Some((layer.digest.parse().ok()?, layer)))
     }
 }
@@ -158,4 +160,5 @@ const PAYLOAD: &str = "application/vnd.dev.cosign.simplesigning";
 const BUNDLE: &str = "application/vnd.dev.sigstore.bundle";
 const PREDICATE_ANNOTATION: &str = "dev.sigstore.bundle.predicateType";
 const SIGNING: &str = "https://sigstore.dev/cosign/sign/v1";
-const MAX_CLAIMS: usize = 128;
+const MAX_LAYERS: usize = 128;
+const MAX_CLAIMS: usize = 1024;

@@ -12,12 +12,6 @@ pub(crate) struct Dossier(BTreeMap<Digest, Vec<String>>);
 
 impl Dossier {
     /// This blocks.
-    pub(crate) fn load(store: &Store, name: &Name, subjects: &[Digest]) -> Self {
-        let kept = subjects.iter().filter_map(|it| Some((*it, store.evidence(name, it)?)));
-        Self(kept.collect())
-    }
-
-    /// This blocks.
     pub(crate) fn save(self, store: &Store, name: &Name) -> Result<(), Error> {
         for (subject, documents) in self.0 {
             store.keep_evidence(name, subject, documents)?;
@@ -25,7 +19,7 @@ impl Dossier {
         Ok(())
     }
 
-    /// Keeps the older ones too, so that no source can take a good signature away.
+    /// Keeps the older ones too, since a mirror or an archive may have only some.
     pub(crate) fn add(&mut self, subject: Digest, newer: Vec<String>) {
         let older = self.0.remove(&subject).unwrap_or_default();
         let (mut seen, mut size) = (HashSet::new(), 0);

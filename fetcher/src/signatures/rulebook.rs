@@ -1,4 +1,4 @@
-//! The rules in force, kept in step with their files. All that takes a store blocks.
+//! The rules in force, kept in step with their files. All that judges blocks.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,6 +19,8 @@ use super::{Approval, Dossier, SignatureRule, claims::claims, rule::Loaded};
 use crate::{Code, Error, Source, source::Location};
 
 pub(crate) struct Rulebook {
+    store: Store,
+    seeds: Vec<Store>,
     edition: RwLock<Arc<Edition>>,
     /// Held while the files are read.
     read_at: Mutex<Instant>,
@@ -35,14 +37,26 @@ struct Edition {
 
 type Files = BTreeMap<PathBuf, Result<String, String>>;
 
-impl Default for Rulebook {
-    fn default() -> Self {
-        let edition = Arc::new(Edition::new(0, Vec::new(), Files::new()));
-        Self { edition: RwLock::new(edition), read_at: Mutex::new(Instant::now()) }
-    }
-}
-
 impl Rulebook {
+    pub(crate) fn new(store: Store, seeds: Vec<Store>) -> Self {
+        let edition = RwLock::new(Arc::new(Edition::new(0, Vec::new(), Files::new())));
+        Self { store, seeds, edition, read_at: Mutex::new(Instant::now()) }
+    }
+
+    /// The signatures in the cache and in the seeds. This blocks.
+    pub(crate) fn known(&self, source: &Source, subjects: &[Digest]) -> Dossier {
+        let mut dossier = Dossier::default();
+        for store in self.seeds.iter().rev().chain([&self.store]) {
+            for subject in subjects {
+                store
+                    .evidence(source.name(), subject)
+                    .into_iter()
+                    .for_each(|it| dossier.add(*subject, it));
+            }
+        }
+        dossier
+    }
+
     /// Changes nothing if a file is of no use. This blocks.
     pub(crate) fn replace(&self, rules: &[SignatureRule]) -> Result<(), Error> {
         let (_turn, before) = (self.read_at.lock(), self.edition.read().clone());
@@ -71,13 +85,8 @@ impl Rulebook {
         self.edition.read().rules.iter().any(|loaded| !loaded.rule.only_warns)
     }
 
-    /// Judges by what the store has.
-    pub(crate) fn recall(
-        &self,
-        store: &Store,
-        source: &Source,
-        subjects: &[Digest],
-    ) -> Result<Approval, Error> {
+    /// Judges by what is known.
+    pub(crate) fn recall(&self, source: &Source, subjects: &[Digest]) -> Result<Approval, Error> {
         if !self.covers(source) {
             return Ok(Approval::default());
         }
@@ -86,8 +95,7 @@ impl Rulebook {
         if let Some(approval) = edition.approved.lock().get(&key) {
             return Ok(approval.clone());
         }
-        let dossier = Dossier::load(store, source.name(), subjects);
-        let approval = edition.judge(source, subjects, &dossier)?;
+        let approval = edition.judge(source, subjects, &self.known(source, subjects))?;
         if approval.warning.is_none() {
             edition.approved.lock().put(key, approval.clone());
         }
@@ -106,16 +114,17 @@ impl Rulebook {
     /// Judges by what a source has just given, and keeps that if it passes.
     pub(crate) fn file(
         &self,
-        store: &Store,
         source: &Source,
         subjects: &[Digest],
         dossier: Dossier,
     ) -> Result<Approval, Error> {
         if dossier.is_empty() {
-            return self.recall(store, source, subjects);
+            return self.recall(source, subjects);
         }
         let approval = self.judge(source, subjects, &dossier)?;
-        dossier.save(store, source.name())?;
+        dossier.save(&self.store, source.name())?;
+        // There may be more signers now.
+        self.edition.read().approved.lock().clear();
         Ok(approval)
     }
 
@@ -187,10 +196,10 @@ impl Edition {
                 Some(subject) if !dossier.is_empty() => {
                     format!("there is no signature on {subject}; sign it with `cosign sign`")
                 }
-                _ => "no signature is cached for it; the policy Always looks for one".into(),
+                _ => "no signature is cached for it, and its registry has yet to be asked".into(),
             };
             let step = format!("checking the signature rule for {}", loaded.rule.pattern);
-            let error = loaded.problems.iter().fold(Error::unapproved(reason), Error::noting);
+            let error = Error::unapproved([&loaded.problems[..], &[reason]].concat().join("; "));
             if !loaded.rule.only_warns {
                 return Err(error.during(step));
             }

@@ -247,6 +247,14 @@ async fn a_key_for_a_redacted_url_cannot_plant_a_module_under_another() {
             .unwrap();
         assert_eq!(lab.fetch(url, never).await.is_ok(), is_hit, "{url}");
     }
+    let url = lab.registry.push("auth:v1", &plugin("one"));
+    lab.pulls(&url, &plugin("one")).await;
+    let annotations =
+        json!({"wasm-larder.url": "https://r.example/a?REDACTED", "wasm-larder.key": digest(&url)});
+    lab.import(&lab.write("a.tar", repacked(&layout(&[("a", annotations)]))), None)
+        .await
+        .unwrap_err();
+    lab.expect(&url, never, Hit, &plugin("one")).await;
 }
 
 #[tokio::test]
@@ -347,4 +355,19 @@ async fn whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
         }
     }
     assert!(outcomes.iter().all(|count| *count > 20), "{outcomes:?}");
+}
+
+#[tokio::test]
+async fn a_damaged_signature_fails_an_import_that_has_no_rule() {
+    let lab = Lab::new();
+    let url = lab.registry.push("team/auth:v1", &plugin("one"));
+    Key::ecdsa().sign(&lab.registry, "team/auth:v1", Way::BundleByTag);
+    let files = entries(&lab.export(&[&url]).await.unwrap().0);
+    for part in ["dsseEnvelope", "subject"] {
+        let mut files = files.clone();
+        let holds = |bytes: &[u8]| String::from_utf8_lossy(bytes).contains(part);
+        files.iter_mut().find(|(_, bytes)| holds(bytes)).unwrap().1.push(b' ');
+        let error = lab.import(&lab.write("bad.tar", repacked(&files)), None).await.unwrap_err();
+        assert_eq!(error.code(), Code::ChecksumMismatch, "{error}");
+    }
 }

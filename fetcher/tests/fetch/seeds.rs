@@ -100,3 +100,26 @@ async fn a_seeded_module_that_fails_a_check_is_passed_over() {
         }
     }
 }
+
+#[tokio::test]
+async fn the_signatures_of_the_cache_and_of_a_seed_count_together() {
+    let (mut lab, old, new) = (Lab::new(), Key::ecdsa(), Key::ecdsa());
+    let url = lab.registry.push("team/auth:v1", &plugin("one"));
+    old.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    lab.trust(&[&old]);
+    lab.pulls(&url, &plugin("one")).await;
+    let seeds = vec![lab.sow()];
+
+    lab.options.seed_dirs.clear();
+    let tag = lab.registry.digest_of("team/auth:v1").replace(':', "-");
+    lab.registry.push_image(&format!("team/auth:{tag}.sig"), &[]);
+    new.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    lab.trust(&[&new]);
+    let module = lab.pulls(&url, &plugin("one")).await.module;
+    lab.options.seed_dirs = seeds;
+    for key in [&old, &new, &new] {
+        lab.trust(&[key]);
+        lab.expect(&url, never, Hit, &plugin("one")).await;
+        fs::remove_file(&module.path).unwrap();
+    }
+}

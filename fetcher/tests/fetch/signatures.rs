@@ -138,6 +138,10 @@ async fn a_registry_that_fails_to_show_signatures_is_unavailable() {
         lab.registry.tamper(part, move |_, _, _| failure.clone());
         lab.refuses(&url, plain, Code::Unavailable, &["looking for signatures"]).await;
     }
+    let url = lab.registry.push("team/auth:bundle", &plugin("bundle"));
+    key.sign(&lab.registry, "team/auth:bundle", Way::BundleByTag);
+    lab.registry.tamper(".sig", |_, _, _| Response::new(403, ""));
+    lab.pulls(&url, &plugin("bundle")).await;
     // Registries without the referrers API say so in many ways.
     for status in [400, 401, 403, 405, 429] {
         let name = format!("team/auth:v{status}");
@@ -173,6 +177,18 @@ async fn referrers_are_followed_across_pages_and_only_likely_ones_are_read() {
 }
 
 #[tokio::test]
+async fn hundreds_of_reports_do_not_crowd_out_the_signature() {
+    let (mut lab, key) = (Lab::new(), Key::ecdsa());
+    lab.trust(&[&key]);
+    let url = lab.registry.push("team/auth:v1", &plugin("one"));
+    key.sign(&lab.registry, "team/auth:v1", Way::BundleByTag);
+    for day in 0..200 {
+        lab.registry.refer("team/auth:v1", Way::BundleByTag, "application/sarif+json", &[day]);
+    }
+    lab.pulls(&url, &plugin("one")).await;
+}
+
+#[tokio::test]
 async fn a_mirror_serves_signatures_and_one_without_them_is_passed_over() {
     let (mut lab, key, mirror) = (Lab::new(), Key::ecdsa(), Registry::start(Auth::None));
     lab.options.registries.entry(mirror.host()).or_default().plain_http = true;
@@ -182,6 +198,13 @@ async fn a_mirror_serves_signatures_and_one_without_them_is_passed_over() {
     key.sign(&mirror, "team/auth:v1", Way::BundleByApi);
     lab.pulls(&lab.registry.oci("team/auth:v1"), &plugin("one")).await;
     assert_eq!(lab.requests(), 0);
+
+    let (url, second) = (lab.registry.push("team/auth:v1", &plugin("one")), Key::ecdsa());
+    second.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    lab.trust(&[&key, &second]);
+    let image = [mirror.digest_of("team/auth:v1").parse().unwrap()];
+    let sought = lab.fetcher.seek_approval(&Request::new(url.parse().unwrap()), &image).await;
+    assert_eq!(sought.unwrap().signers.len(), 2);
 
     mirror.push("team/auth:v2", &plugin("planted"));
     let url = lab.registry.push("team/auth:v2", &plugin("two"));
@@ -303,7 +326,12 @@ fn no_other_spelling_escapes_a_rule() {
             assert!(is_covered(pattern, url), "{pattern} {url}");
         }
     }
-    for url in ["auth", "index.docker.io/library/auth", "registry-1.docker.io:443/library/auth"] {
+    for url in [
+        "auth",
+        "index.docker.io/library/auth",
+        "registry-1.docker.io:443/library/auth",
+        "registry.hub.docker.com/library/auth",
+    ] {
         assert!(
             ["docker.io/library/*", "docker.io/auth"].iter().all(|it| is_covered(it, url)),
             "{url}"

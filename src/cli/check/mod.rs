@@ -69,6 +69,9 @@ async fn check(
         Err(error) => (Err(error), Approval::default()),
     };
     let checked = |module: Option<Module>, interface, report| Checked {
+        escapes_rules: subject.is_under_rules
+            && module.is_some()
+            && approval == Approval::default(),
         approval,
         name: subject.name.clone(),
         advice: plugin::advice(plugin, &report),

@@ -13,6 +13,8 @@ pub(super) struct Checked {
     pub(super) name: String,
     pub(super) module: Option<Module>,
     pub(super) approval: Approval,
+    /// There are rules, and none is for it.
+    pub(super) escapes_rules: bool,
     pub(super) interface: Option<Interface>,
     pub(super) report: Report,
     pub(super) advice: Option<String>,
@@ -79,6 +81,9 @@ impl fmt::Display for Checked {
         }
         for signer in &self.approval.signers {
             writeln!(f, "signed by  {signer}")?;
+        }
+        if self.escapes_rules {
+            writeln!(f, "signed by  not checked, since no signature rule matches")?;
         }
         if let Some(warning) = &self.approval.warning {
             writeln!(f, "warning    {warning}")?;

@@ -15,6 +15,7 @@ use crate::config::{Config, Invalid};
 
 pub(super) struct Subject {
     pub(super) name: String,
+    pub(super) is_under_rules: bool,
     request: Request,
     /// Over the real cache, which is only read. A file is never taken from there.
     cached: Option<Fetcher>,
@@ -59,8 +60,9 @@ impl Subject {
         let scratch = Fetcher::new(Store::open(&dir, limits)?, options);
         scratch.deny(&config.wishes.denied);
         // A file is checked before it is pushed and signed.
-        let scratch = if cached.is_some() { config.under_rules(scratch)? } else { scratch };
-        Ok(Self { name, request, cached, scratch, secrets, _dir: dir })
+        let is_under_rules = cached.is_some() && !config.wishes.rules.is_empty();
+        let scratch = if is_under_rules { config.under_rules(scratch)? } else { scratch };
+        Ok(Self { name, is_under_rules, request, cached, scratch, secrets, _dir: dir })
     }
 
     pub(super) async fn fetch(&self) -> Result<(Module, Approval), Error> {

@@ -10,7 +10,7 @@ use larder_fetcher::Code;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
-use super::{Requests, parse, resources};
+use super::{Requests, outline::Outline, parse, resources};
 use crate::{config::Invalid, wire::Problem};
 
 /// A path that leads nowhere is wrong usage. A bad file is one problem among the results.
@@ -76,7 +76,9 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
             .collect::<Vec<_>>()
             .join(" ")
     });
-    let lines = uncommented.map(|line| line.trim().to_owned()).filter(|line| !line.is_empty());
+    let lines = uncommented
+        .map(|line| line.trim().to_owned())
+        .filter(|line| !["", "---"].contains(&line.as_str()));
     let is_markup = |line: String| {
         line.starts_with(['{', '[', '-']) || line.ends_with(':') || line.contains(": ")
     };
@@ -100,11 +102,13 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
         budget: serde_saphyr::budget! { max_nodes: 4_000_000, max_events: 8_000_000, max_documents: 100_000, max_depth: 128 },
     };
     let mut bytes = text.as_bytes();
-    for document in serde_saphyr::read_with_options::<_, Value>(&mut bytes, options) {
+    for document in serde_saphyr::read_with_options::<_, Outline>(&mut bytes, options) {
         // The lines around a mistake may be a Secret's.
-        let document = document.map_err(|error| {
-            let hint = if text.contains("{{") { "; if it is a template, render it first" } else { "" };
-            error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter) + hint
+        let Outline(document) = document.map_err(|error| {
+            let hint =
+                if text.contains("{{") { "; if it is a template, render it first" } else { "" };
+            error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter)
+                + hint
         })?;
         resources::add_requests(&document, file, requests);
     }

@@ -1,11 +1,12 @@
 //! Which modules a command is about: URLs, those that files name, or the declared plugins.
 
 mod files;
+mod outline;
 mod resources;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use larder_fetcher::{Code, Policy, Request, Source};
@@ -44,6 +45,12 @@ impl Wanted {
         }
         if self.terms.sha256.is_some() && (self.urls.len() > 1 || !self.files.is_empty()) {
             return Err(Invalid("--sha256 pins one module, so give one URL".into()));
+        }
+        // It would be asked of Docker Hub.
+        let is_file =
+            |url: &&String| url.contains('.') && !url.contains(':') && Path::new(url).is_file();
+        if let Some(path) = self.urls.iter().filter(is_file).find(|url| !url.ends_with(".wasm")) {
+            return Err(Invalid(format!("{path:?} is a file; give it with -f")));
         }
         let mut found = Requests::new();
         for path in &self.files {

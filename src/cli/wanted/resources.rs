@@ -10,7 +10,7 @@ use crate::{cli::complain, config::PullPolicy, wire::Problem};
 
 pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests) {
     if let Some(items) = document.as_array().or(document["items"].as_array()) {
-        let is_url = |item: &&str| document.is_array() && item.contains("://");
+        let is_url = |item: &&str| document.is_array() && item.contains('/');
         for item in items {
             requests.extend(item.as_str().filter(is_url).map(parse));
             add_requests(item, file, requests);

@@ -66,6 +66,8 @@ pub(super) struct Job {
     pub(super) role: Role,
     pub(super) choice: Choice,
     pub(super) trial: TrialMode,
+    /// Whether to look for more signatures, though those in the cache will do.
+    pub(super) is_thorough: bool,
 }
 
 /// A version that may run.
@@ -171,7 +173,7 @@ impl Machine {
         if track.asks_source && choice.policy() == Policy::IfNotPresent {
             choice.request.policy = Some(Policy::Always);
         }
-        Some(Job { role, choice, trial: declaration.trial })
+        Some(Job { role, choice, trial: declaration.trial, is_thorough: track.asks_source })
     }
 
     /// When to send [`Event::Tick`] and ask for jobs.
@@ -262,8 +264,9 @@ impl Machine {
     fn heed_ban(&mut self, now: Instant) {
         if let Some(ban) = self.memory.versions.first().and_then(|it| it.ban(&self.denied)) {
             self.start_over(now);
-            // The cache would only offer the same again.
-            (self.memory.trouble, self.wanted.asks_source) = (Some(ban.failure), true);
+            // The cache would only offer it again. One that lacks signatures may yet get them.
+            self.wanted.asks_source = ban.cause == "denyDigests";
+            self.memory.trouble = Some(ban.failure);
             self.reprieve.get_or_insert(now + REPRIEVE);
         }
     }

@@ -18,8 +18,11 @@ fn a_new_rule_spares_a_signed_plugin_and_a_removed_key_takes_it_out_everywhere()
     new.sign(&registry, "auth:v1", Way::Legacy);
     let href = text(&post(&sidecar, "refresh"), "href").to_owned();
 
-    home.write("cosign.pub", old.pem() + &new.pem());
     declare(&home, &plugins, RULE);
+    eventually("a complaint", || {
+        sidecar.get("/v1/status").json()["configError"].as_str().map(drop)
+    });
+    home.write("cosign.pub", old.pem() + &new.pem());
     let signer = eventually("a signer", || {
         sidecar.get("/v1/plugins/auth").json()["signedBy"][0].as_str().map(String::from)
     });
@@ -46,6 +49,37 @@ fn a_new_rule_spares_a_signed_plugin_and_a_removed_key_takes_it_out_everywhere()
     home.write("cosign.pub", Key::ecdsa().pem());
     let _sidecar = home.serve(CONFIG);
     assert!(filter(&home, "auth")["rules"].is_object());
+}
+
+#[test]
+fn a_restart_with_a_new_rule_and_then_a_rotation_keep_the_plugin_that_runs() {
+    let ((home, registry), old, new) =
+        (Home::with_registry(Auth::None), Key::ecdsa(), Key::ecdsa());
+    let plugins = [auth(&registry.push("auth:v1", &plugin("one")), "")];
+    registry.push("auth:kept", &plugin("one"));
+    old.sign(&registry, "auth:kept", Way::BundleByTag);
+    declare(&home, &plugins, "");
+    await_state(&home.serve(CONFIG), "auth", "ready", Some(&plugin("one")));
+    registry.push("auth:v1", &plugin("unsigned"));
+    home.write("cosign.pub", old.pem());
+    declare(&home, &plugins, RULE);
+    let sidecar = home.serve(CONFIG);
+    await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
+
+    let await_signers = |count| {
+        eventually("its signers", || {
+            let status = sidecar.get("/v1/plugins/auth").json();
+            (status["signedBy"].as_array()?.len() == count && status["state"] == "ready")
+                .then_some(())
+        })
+    };
+    new.sign(&registry, "auth:kept", Way::BundleByTag);
+    home.write("cosign.pub", old.pem() + &new.pem());
+    await_signers(2);
+    drop(registry);
+    home.write("cosign.pub", new.pem());
+    await_signers(1);
+    assert_eq!(sidecar.process.log().matches(r#""published""#).count(), 1);
 }
 
 #[test]
