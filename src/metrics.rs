@@ -1,4 +1,4 @@
-//! Prometheus metrics. Labels come from fixed sets or the configuration, never from a request.
+//! Prometheus metrics. Labels come from fixed sets or are names of plugins, and never come from a request.
 
 use std::{
     fmt,
@@ -20,7 +20,10 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use crate::plugins::{State, Status};
+use crate::{
+    envoy::xds::Conversion,
+    plugins::{State, Status},
+};
 
 type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
@@ -30,6 +33,7 @@ pub(crate) struct Metrics {
     registry: Mutex<Registry>,
     lookups: Counters,
     pulls: Counters,
+    conversions: Counters,
     pull_duration: Histogram,
     pulled_bytes: Counter,
     cache_bytes: Gauge<u64, AtomicU64>,
@@ -57,6 +61,12 @@ impl Metrics {
         let metrics = Self {
             lookups: add(r, "lookups", "Lookups by URL", Family::default()),
             pulls: add(r, "pulls", "Times that a source was asked", Family::default()),
+            conversions: add(
+                r,
+                "relay_conversions",
+                "ECDS resources from the control plane",
+                Family::default(),
+            ),
             pull_duration: add(
                 r,
                 "pull_duration_seconds",
@@ -83,13 +93,13 @@ impl Metrics {
             plugin_states: add(
                 r,
                 "plugin_state",
-                "1 for the state that a declared plugin is in",
+                "1 for the state that a plugin is in",
                 Family::default(),
             ),
             plugin_modules: add(
                 r,
                 "plugin_info",
-                "The module that a declared plugin runs",
+                "The module that a plugin runs",
                 Family::default(),
             ),
             watch_up: add(
@@ -113,7 +123,14 @@ impl Metrics {
         for result in ["pulled", "revalidated", "unavailable"] {
             drop(metrics.pulls.get_or_create(&[("result", result)]));
         }
+        for conversion in Conversion::ALL {
+            drop(metrics.conversions.get_or_create(&[("result", conversion.as_str())]));
+        }
         metrics
+    }
+
+    pub(crate) fn converted(&self, conversion: Conversion) {
+        self.conversions.get_or_create(&[("result", conversion.as_str())]).inc();
     }
 
     pub(crate) fn started(&self, took: Duration) {

@@ -1,6 +1,7 @@
-//! Cold pulls beside oras and crane, the sidecar's memory, trials, and the watch on Secrets.
-//! Run it with `scripts/bench`.
+//! Cold pulls beside oras and crane, the sidecar's memory, trials, the relay, and the watch on
+//! Secrets. Run it with `scripts/bench`.
 
+mod relay;
 mod scale;
 mod secrets;
 mod trials;
@@ -22,10 +23,28 @@ const LARDER: &str = env!("CARGO_BIN_EXE_larder");
 const ROUNDS: usize = 31;
 
 fn main() {
-    let read = |variable| fs::read(env::var_os(variable).expect("run scripts/bench")).unwrap();
-    let (small, large) = (read("EXAMPLE_PLUGIN"), read("LARGE_MODULE"));
+    let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let parts: [(_, fn()); 5] = [
+        ("pulls", pulls),
+        ("memory", memory),
+        ("trials", trials::run),
+        ("relay", relay::run),
+        ("secrets", secrets::run),
+    ];
+    for (name, run) in parts {
+        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+            println!("\n{name}\n");
+            run();
+        }
+    }
+}
 
-    println!("Cold pull as a whole process, median of {ROUNDS} interleaved runs\n");
+fn module(variable: &str) -> Vec<u8> {
+    fs::read(env::var_os(variable).expect("run scripts/bench")).unwrap()
+}
+
+fn pulls() {
+    let (small, large) = (module("EXAMPLE_PLUGIN"), module("LARGE_MODULE"));
     println!("| Registry | Module | larder | Peer | Ratio |\n|---|---|---|---|---|");
     for (protection, name, packagings) in [
         (Protection::None, "open, HTTP", &[Packaging::Raw, Packaging::Image][..]),
@@ -46,8 +65,10 @@ fn main() {
             }
         }
     }
+}
 
-    println!("\nResident memory of a new sidecar, with tokens over TLS\n");
+fn memory() {
+    let large = module("LARGE_MODULE");
     println!(
         "| Module | Idle before | Peak while pulling and serving | Idle after |\n|---|---|---|---|"
     );
@@ -61,15 +82,6 @@ fn main() {
             );
         }
     }
-
-    println!("\n`larder check` as a whole process\n");
-    let plugins = ["EXAMPLE_PLUGIN", "MORE_PLUGINS"].into_iter().filter_map(env::var_os);
-    trials::run(
-        &plugins.flat_map(|paths| env::split_paths(&paths).collect::<Vec<_>>()).collect::<Vec<_>>(),
-    );
-
-    println!("\nSecrets, beside 5,000 unrelated ones of 20 KB\n");
-    secrets::run();
 }
 
 #[derive(Clone, Copy)]

@@ -1,8 +1,7 @@
 //! What `larder check` costs.
 
 use std::{
-    fs,
-    path::PathBuf,
+    env, fs,
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -13,12 +12,16 @@ use crate::{LARDER, megabytes, size};
 
 const ROUNDS: usize = 7;
 
-pub(crate) fn run(plugins: &[PathBuf]) {
+pub(crate) fn run() {
+    let lists =
+        ["EXAMPLE_PLUGIN", "MORE_PLUGINS"].map(|name| env::var_os(name).unwrap_or_default());
+    let plugins: Vec<_> =
+        lists.iter().flat_map(env::split_paths).filter(|it| it.is_file()).collect();
     println!(
         "| Plugin | Size | Trial | Stored verdict | Least `trialLimits.memory` | Parent's peak |"
     );
     println!("|---|---|---|---|---|---|");
-    for plugin in plugins {
+    for plugin in &plugins {
         let cache = TempDir::new().unwrap();
         let check = |flags: &str| {
             let mut command = Command::new(LARDER);

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    hash::{BuildHasher, RandomState},
+    hash::{BuildHasher, Hash, Hasher, RandomState},
     sync::{Arc, LazyLock},
 };
 
@@ -34,7 +34,28 @@ pub struct Secret {
 /// A key, and what is wrong with it.
 pub(crate) type Problem = (&'static str, String);
 
+/// By their contents.
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint == other.fingerprint
+    }
+}
+
+impl Eq for Secret {}
+
+impl Hash for Secret {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.fingerprint.hash(state);
+    }
+}
+
 impl Secret {
+    /// One that holds only this `.dockerconfigjson`.
+    pub fn of_docker_config(text: &str) -> Arc<Self> {
+        let data = Data([(DOCKER_CONFIG[0], Ok(text.into()))].into());
+        Self::updated(None, &data).unwrap_or_default()
+    }
+
     /// From `.dockerconfigjson` or `.dockercfg`. It never names a credential helper.
     ///
     /// The error names the key that is malformed, and quotes no value.

@@ -40,7 +40,7 @@ impl<'a> Pull<'a> {
         let (arrived, name) = (Instant::now(), self.request.source.name());
         // Before taking the turn, so that callers who need no Secret do not wait for this one.
         if let Some(secret) = &self.request.secret
-            && let Err(error) = oci::named_secret(&self.shared.options, secret).await
+            && let Err(error) = oci::named_secret(self, secret).await
         {
             return self.conclude(Err(error), arrived.elapsed());
         }

@@ -1,6 +1,7 @@
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use larder_cache::{Digest, Module};
+use larder_credentials::Secret;
 
 use crate::{Approval, Error, Policy, Source};
 
@@ -16,6 +17,8 @@ pub struct Request {
     pub pin: Option<Digest>,
     /// The name of the only Secret whose credentials may be used.
     pub secret: Option<String>,
+    /// Stands in for the Secret that `secret` names, which then need not exist.
+    pub secret_contents: Option<Arc<Secret>>,
     /// `Always` is a hit while this equals the version last confirmed with the source.
     pub version: Option<String>,
 }
@@ -23,7 +26,7 @@ pub struct Request {
 impl Request {
     /// A request with the default policy and no pin.
     pub fn new(source: Source) -> Self {
-        Self { source, policy: None, pin: None, secret: None, version: None }
+        Self { source, policy: None, pin: None, secret: None, secret_contents: None, version: None }
     }
 }
 

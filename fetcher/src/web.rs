@@ -107,7 +107,7 @@ async fn login(pull: &Pull<'_>, url: &Url) -> Result<Login, Error> {
             advice: "check the URL's user, password or signature".into(),
         });
     };
-    let (secret, owner) = (named_secret(options, name).await?, format!("the Secret {name:?}"));
+    let (secret, owner) = (named_secret(pull, name).await?, format!("the Secret {name:?}"));
     let may_send = url.scheme() == "https" || entry.is_some_and(|entry| entry.plain_http);
     let Some(keyring) = secret.keyring().ok().flatten().filter(|_| may_send) else {
         return Ok(Login {

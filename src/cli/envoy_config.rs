@@ -21,19 +21,22 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(config: &Config, args: &Args) -> anyhow::Result<ExitCode> {
+    let is_relay = config.envoy.upstream.is_some() && !args.files;
     let delivery =
         match (config.envoy.xds_listen.clone().filter(|_| !args.files), &config.envoy.dir) {
-            _ if config.wishes.plugins.is_empty() => {
+            _ if config.wishes.plugins.is_empty() && !is_relay => {
                 return Err(Invalid(
-                    "no plugin is declared; give a --config that has `plugins`".into(),
+                    "no plugin is declared; give a --config that has `plugins` or `envoy.upstream`"
+                        .into(),
                 )
                 .into());
             }
             (Some(Address::Unix(socket)), _) => Delivery::Grpc {
                 address: Address::Unix(path::absolute(socket)?),
                 delta: args.delta,
+                is_relay,
             },
-            (Some(address), _) => Delivery::Grpc { address, delta: args.delta },
+            (Some(address), _) => Delivery::Grpc { address, delta: args.delta, is_relay },
             (None, Some(dir)) if !args.delta => Delivery::Files(path::absolute(dir)?),
             (None, _) => {
                 let key = if args.files { "envoy.dir" } else { "envoy.xdsListen" };

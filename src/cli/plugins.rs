@@ -41,7 +41,10 @@ pub(super) async fn status(
     };
     table(output, &overview.plugins)?;
     if overview.plugins.is_empty() {
-        output.summary("no plugin is declared")?;
+        output.summary("no plugin is declared or relayed")?;
+    }
+    if let Some(upstream) = &overview.upstream {
+        output.summary(upstream)?;
     }
     if let Some(removed) = overview.removed_in_words() {
         output.summary(format_args!("no longer declared, but still served: {removed}"))?;
@@ -79,6 +82,7 @@ async fn act(
     has_worked: fn(&Status) -> bool,
 ) -> anyhow::Result<ExitCode> {
     let name: String = url::form_urlencoded::byte_serialize(name.trim().as_bytes()).collect();
+    let name = name.replace('+', "%20");
     match ask(address, Method::POST, &format!("/v1/plugins/{name}/{action}")).await? {
         Ok(status) => {
             table(args.output, std::slice::from_ref(&status))?;

@@ -67,7 +67,9 @@ pub(super) fn prepare(
                 applied => {
                     applied?;
                     plugins.until_all_are_tried().await;
-                    return conclude(&fetcher, &args, &plugins.statuses().0).await;
+                    let declared =
+                        plugins.statuses().0.into_iter().filter(|status| status.is_declared);
+                    return conclude(&fetcher, &args, &declared.collect::<Vec<_>>()).await;
                 }
             }
         }

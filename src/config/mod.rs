@@ -7,6 +7,7 @@ mod origin;
 mod plugins;
 mod preflight;
 mod signatures;
+mod upstream;
 mod values;
 
 use std::{
@@ -32,6 +33,7 @@ pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     origin::Origin,
     plugins::PullPolicy,
+    upstream::Upstream,
     values::{Address, Span},
 };
 use crate::{logging, plugins::Wishes};
@@ -130,7 +132,7 @@ impl Config {
                 .map_or(Duration::from_secs(10), |span| span.0),
             log_level: either(flags.log_level, file.log_level).map(|level| level.0),
             log_format: either(flags.log_format, file.log_format).unwrap_or_default(),
-            envoy: file.envoy.unwrap_or_default().resolve(flags, base),
+            envoy: file.envoy.unwrap_or_default().resolve(flags, base)?,
             wishes,
             origin,
         })

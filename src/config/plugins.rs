@@ -5,7 +5,6 @@ use std::{
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
-    time::Duration,
 };
 
 use larder_cache::Digest;
@@ -16,6 +15,7 @@ use serde_json::Value;
 use super::{
     Address, Flags, Invalid, anchored,
     file::Text,
+    upstream::{Upstream, UpstreamSection},
     values::{LocalAddress, SecretName, Span},
 };
 use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
@@ -25,20 +25,23 @@ use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Sl
 pub(super) struct EnvoySection {
     dir: Option<PathBuf>,
     xds_listen: Option<Text<Blank<LocalAddress>>>,
+    upstream: Option<UpstreamSection>,
 }
 
 pub(crate) struct Envoy {
     pub(crate) dir: Option<PathBuf>,
     pub(crate) xds_listen: Option<Address>,
+    pub(crate) upstream: Option<Upstream>,
 }
 
 impl EnvoySection {
-    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Envoy {
+    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Result<Envoy, Invalid> {
         let in_file = given(self.xds_listen).map(|local| local.0.anchored(base));
-        Envoy {
+        Ok(Envoy {
+            upstream: self.upstream.unwrap_or_default().resolve(base)?,
             dir: flags.envoy_dir.clone().or_else(|| anchored(base, self.dir)),
             xds_listen: flags.xds_listen.clone().map(|local| local.0).or(in_file),
-        }
+        })
     }
 }
 
@@ -150,7 +153,9 @@ impl PluginSection {
             name: self.name.0.0,
             wanted: Choice { request: request("url", &self.url, self.sha256, policy)?, settings },
             fallback,
-            refresh_interval: given(self.refresh_interval).map_or(REFRESH_INTERVAL, |span| span.0),
+            refresh_interval: given(self.refresh_interval)
+                .map_or(Declaration::REFRESH_INTERVAL, |span| span.0),
+            patience: Declaration::PATIENCE,
             trial: given(self.trial).unwrap_or_default(),
         })
     }
@@ -208,11 +213,7 @@ impl FromStr for Name {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let name = text.trim();
-        let is_valid = name.len() <= 200
-            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        is_valid.then(|| Self(name.into())).ok_or(
+        Declaration::is_name(text.trim()).then(|| Self(text.trim().into())).ok_or(
             "a plugin's name is up to 200 letters, digits, `.`, `_` and `-`, and starts with a letter or digit",
         )
     }
@@ -268,5 +269,4 @@ impl FromStr for TrialMode {
     }
 }
 
-const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
 const MAX_PLUGINS: usize = 1000;

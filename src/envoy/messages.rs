@@ -1,4 +1,4 @@
-//! The fields of Envoy's filter configuration that we set, for both protobuf and JSON.
+//! The fields of Envoy's filter configuration that we set or read, for both protobuf and JSON.
 
 use std::collections::BTreeMap;
 
@@ -46,10 +46,13 @@ pub(super) struct PluginConfig {
     pub(super) root_id: String,
     #[prost(message, tag = "3")]
     pub(super) vm_config: Option<VmConfig>,
-    /// Always a `StringValue`, which Envoy passes on bare.
+    /// Ours is always a `StringValue`, which Envoy passes on bare.
     #[prost(message, tag = "4")]
     #[serde(serialize_with = "string_value", skip_serializing_if = "Option::is_none")]
     pub(super) configuration: Option<Any>,
+    #[prost(bool, tag = "5")]
+    #[serde(skip)]
+    pub(super) fail_open: bool,
     #[prost(int32, tag = "7")]
     #[serde(serialize_with = "failure_policy")]
     pub(super) failure_policy: i32,
@@ -64,14 +67,39 @@ pub(super) struct VmConfig {
     pub(super) runtime: String,
     #[prost(message, tag = "3")]
     pub(super) code: Option<Code>,
+    #[prost(message, tag = "4")]
+    #[serde(skip)]
+    pub(super) configuration: Option<Any>,
     #[prost(message, tag = "7")]
     pub(super) environment_variables: Option<Environment>,
 }
 
 #[derive(Message, Serialize)]
+#[prost(skip_debug)]
 pub(super) struct Code {
     #[prost(message, tag = "1")]
     pub(super) local: Option<LocalFile>,
+    #[prost(message, tag = "2")]
+    #[serde(skip)]
+    pub(super) remote: Option<RemoteFile>,
+}
+
+#[derive(Message)]
+#[prost(skip_debug)]
+pub(super) struct RemoteFile {
+    #[prost(message, tag = "1")]
+    pub(super) http_uri: Option<HttpUri>,
+    #[prost(string, tag = "2")]
+    pub(super) sha256: String,
+}
+
+#[derive(Message)]
+#[prost(skip_debug)]
+pub(super) struct HttpUri {
+    #[prost(string, tag = "1")]
+    pub(super) uri: String,
+    #[prost(message, tag = "3")]
+    pub(super) timeout: Option<prost_types::Duration>,
 }
 
 #[derive(Message, Serialize)]

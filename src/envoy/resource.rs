@@ -21,6 +21,7 @@ pub(crate) struct Resource {
     pub(crate) identity: Option<Accepted>,
     pub(super) version: String,
     pub(super) encoded: Any,
+    /// For a file. Null if it is relayed.
     filter: Value,
 }
 
@@ -32,6 +33,15 @@ impl Resource {
         settings: &Settings,
         identity: Accepted,
     ) -> Self {
+        let filename = module.to_string_lossy().into_owned();
+        if let Some(template) = &settings.template {
+            return Self::encoded(
+                name,
+                Some(identity),
+                template.with_module(&filename),
+                Value::Null,
+            );
+        }
         let environment = messages::Environment {
             host_env_keys: settings.host_variables.iter().cloned().collect(),
             key_values: settings.variables.clone(),
@@ -41,18 +51,22 @@ impl Resource {
             bytes if bytes.is_empty() => name.to_owned(),
             bytes => format!("{name}-{}", &Digest::of(bytes).hex()[..8]),
         };
-        let filename = module.to_string_lossy().into_owned();
         let config = messages::PluginConfig {
             name: name.to_owned(),
             root_id: settings.root_id.clone(),
             vm_config: Some(messages::VmConfig {
                 vm_id,
                 runtime: "envoy.wasm.runtime.v8".into(),
-                code: Some(messages::Code { local: Some(messages::LocalFile { filename }) }),
+                code: Some(messages::Code {
+                    local: Some(messages::LocalFile { filename }),
+                    remote: None,
+                }),
+                configuration: None,
                 environment_variables: Some(environment),
             }),
             configuration: (!settings.configuration.is_empty())
                 .then(|| Any::new(messages::STRING_VALUE, &settings.configuration)),
+            fail_open: false,
             failure_policy: match settings.slot.fail_strategy {
                 FailStrategy::Close => messages::FAIL_CLOSED,
                 FailStrategy::Open => messages::FAIL_OPEN,
@@ -100,11 +114,15 @@ impl Resource {
         filter: &(impl Message + Serialize),
     ) -> Self {
         let typed_config = Some(Any::new(type_url, filter));
-        let encoded =
-            Any::new(EXTENSION_CONFIG, &TypedExtensionConfig { name: name.into(), typed_config });
+        let extension = TypedExtensionConfig { name: name.into(), typed_config };
         let mut filter = json!(filter);
         filter["@type"] = type_url.into();
-        let version = Digest::of(&encoded.value).hex()[..16].to_owned();
+        Self::encoded(name, identity, extension.encode_to_vec(), filter)
+    }
+
+    fn encoded(name: &str, identity: Option<Accepted>, value: Vec<u8>, filter: Value) -> Self {
+        let version = Digest::of(&value).hex()[..16].to_owned();
+        let encoded = Any { type_url: EXTENSION_CONFIG.into(), value };
         Self { name: name.into(), identity, version, encoded, filter }
     }
 }

@@ -13,7 +13,7 @@ use crate::{
 /// Paths are absolute.
 pub(crate) enum Delivery {
     Files(PathBuf),
-    Grpc { address: Address, delta: bool },
+    Grpc { address: Address, delta: bool, is_relay: bool },
 }
 
 /// YAML. Users' text goes in as JSON, which is YAML too.
@@ -29,7 +29,8 @@ pub(crate) fn render(plugins: &[Arc<Declaration>], delivery: &Delivery) -> Strin
             sections.push(heading.to_owned() + &filters);
         }
     }
-    if let Delivery::Grpc { address, .. } = delivery {
+    if let Delivery::Grpc { address, delta, is_relay } = delivery {
+        sections.extend(is_relay.then(|| aggregated(*delta)));
         sections.push(cluster(address));
     }
     sections.push(
@@ -50,13 +51,8 @@ fn filter(plugin: &Declaration, delivery: &Delivery) -> String {
         Delivery::Grpc { delta, .. } => format!(
             "initial_fetch_timeout: 60s
         api_config_source:
-          api_type: {}
-          transport_api_version: V3
-          grpc_services:
-            - envoy_grpc:
-                cluster_name: larder
-                retry_policy: {{retry_back_off: {{base_interval: 0.1s, max_interval: 2s}}}}",
-            if *delta { "DELTA_GRPC" } else { "GRPC" }
+          {}",
+            api(*delta, 2).replace('\n', "\n          ")
         ),
     };
     let ([wasm, rbac], stand_in) = (type_urls(slot.kind), Resource::stand_in(&plugin.name, slot));
@@ -73,6 +69,32 @@ fn filter(plugin: &Declaration, delivery: &Delivery) -> String {
 ",
         json!(plugin.name),
         stand_in.filter(),
+    )
+}
+
+fn aggregated(delta: bool) -> String {
+    format!(
+        "# At the top level:
+dynamic_resources:
+  cds_config: {{ads: {{}}, resource_api_version: V3}}
+  lds_config: {{ads: {{}}, resource_api_version: V3}}
+  ads_config:
+    {}
+",
+        // These retries reach the control plane, from a whole fleet.
+        api(delta, 30).replace('\n', "\n    ")
+    )
+}
+
+fn api(delta: bool, most_seconds_to_retry: u32) -> String {
+    format!(
+        "api_type: {}
+transport_api_version: V3
+grpc_services:
+  - envoy_grpc:
+      cluster_name: larder
+      retry_policy: {{retry_back_off: {{base_interval: 0.1s, max_interval: {most_seconds_to_retry}s}}}}",
+        if delta { "DELTA_GRPC" } else { "GRPC" }
     )
 }
 

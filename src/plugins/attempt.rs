@@ -15,6 +15,7 @@ use super::{
     repair::is_cached,
     vetting::seek,
 };
+use crate::envoy::Template;
 
 /// Belongs to one plugin.
 #[derive(Clone)]
@@ -97,16 +98,21 @@ impl Attempts {
 }
 
 fn as_envoy_would_set_up(settings: &Settings) -> Plugin {
-    let mut plugin = Plugin::default();
+    let declared = || {
+        let mut plugin = Plugin::default();
+        plugin.root_id = Some(settings.root_id.clone());
+        plugin.configuration = settings.configuration.clone().into();
+        plugin.environment = settings.variables.clone();
+        (plugin, settings.host_variables.iter().cloned().collect())
+    };
+    let (mut plugin, host_variables) =
+        settings.template.as_ref().and_then(Template::settings).unwrap_or_else(declared);
     plugin.kind = Some(match settings.slot.kind {
         FilterKind::Http => Kind::Http,
         FilterKind::Network => Kind::Network,
     });
-    plugin.root_id = Some(settings.root_id.clone());
-    plugin.configuration = settings.configuration.clone().into();
-    plugin.environment = settings.variables.clone();
     // The containers of a pod often get the same variables.
-    for name in &settings.host_variables {
+    for name in &host_variables {
         match std::env::var(name) {
             Ok(value) => drop(plugin.environment.insert(name.clone(), value)),
             Err(_) => plugin.environment_is_partial = true,

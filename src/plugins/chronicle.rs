@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{
     State, Status,
     machine::Machine,
-    memory::{Accepted, Version},
+    memory::{Accepted, Rejection, Version},
     status::Happening,
 };
 use crate::{wire::timestamp, words::listed};
@@ -57,7 +57,12 @@ impl Chronicle {
         let declared = machine.declaration().map(|it| it.wanted.request.source.to_string());
         // While an edit is being tried, `ready` is about the URL before it.
         let url = running.filter(|_| state == State::Ready).map(|it| it.url.clone()).or(declared);
+        let url = url.or_else(|| Some(memory.relayed.as_ref()?.url.clone()));
+        let is_trouble = |rejection: &Rejection| {
+            !rejection.is_rollback && memory.trouble.as_ref() == Some(&rejection.failure)
+        };
         let due = machine.next_attempt().map(|due| due.saturating_duration_since(Instant::now()));
+        let declared_here = machine.declaration().filter(|_| memory.relayed.is_none());
         Status {
             name: name.to_owned(),
             url: url.unwrap_or_default(),
@@ -83,8 +88,10 @@ impl Chronicle {
             next_attempt: due.map(|due| timestamp(SystemTime::now() + due)),
             history: self.history.clone(),
             config_error: None,
-            secret: machine.declaration().and_then(|it| it.wanted.request.secret.clone()),
-            is_declared: machine.declaration().is_some(),
+            secret: declared_here.and_then(|it| it.wanted.request.secret.clone()),
+            relayed: memory.relayed.is_some(),
+            is_declared: declared_here.is_some(),
+            is_rejected: memory.rejections.iter().any(is_trouble),
             has_tried_all: machine.has_tried_all(),
         }
     }

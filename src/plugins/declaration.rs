@@ -10,16 +10,30 @@ use larder_fetcher::{Policy, Request};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::envoy::Template;
+
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Declaration {
     pub(crate) name: String,
     pub(crate) wanted: Choice,
     pub(crate) fallback: Option<Choice>,
     pub(crate) refresh_interval: Duration,
+    /// After this, the first attempt counts as failed, though it goes on.
+    pub(crate) patience: Duration,
     pub(crate) trial: TrialMode,
 }
 
 impl Declaration {
+    pub(crate) const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
+    pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+    /// Whether the file may declare that name, which then names files.
+    pub(crate) fn is_name(name: &str) -> bool {
+        name.len() <= 200
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    }
+
     /// Tells whether it changed while the sidecar was down.
     pub(super) fn fingerprint(&self) -> Digest {
         let describe = |Choice { request, settings }: &Choice| {
@@ -54,11 +68,14 @@ pub(crate) struct Settings {
     pub(crate) variables: BTreeMap<String, String>,
     /// Envoy takes their values from its own environment.
     pub(crate) host_variables: BTreeSet<String>,
+    /// A relayed plugin has this in place of all but the slot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) template: Option<Template>,
 }
 
 impl Settings {
     pub(super) fn hash(&self) -> Digest {
-        Digest::of(json!(self).to_string())
+        self.template.as_ref().map_or_else(|| Digest::of(json!(self).to_string()), |it| it.digest)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
+use larder_cache::Digest;
 use larder_fetcher::{Code, Fetcher, Outcome};
 use parking_lot::Mutex;
 use tokio::{
@@ -16,14 +17,18 @@ use super::{
     attempt::Attempts,
     chronicle::Chronicle,
     machine::{Event, Found, Machine, Role},
-    memory::{Failure, Version},
+    memory::{Failure, Memory, Version},
     publisher::Publisher,
     repair::{Repair, is_cached, repair},
     vetting::{seek_signatures, vet},
 };
 
-/// An event, and whom to tell once the status shows what came of it. Silence means a refusal.
-pub(super) type Message = (Event, Option<oneshot::Sender<()>>);
+pub(super) enum Message {
+    /// With whom to tell once the status shows what came of it. Silence means a refusal.
+    Event(Event, oneshot::Sender<()>),
+    /// Nothing refers to this relayed plugin any more.
+    Forget,
+}
 
 pub(super) struct Driver {
     name: String,
@@ -38,7 +43,15 @@ pub(super) struct Driver {
 type Attempted = (Role, Result<(Found, Outcome), Failure>);
 
 impl Driver {
-    pub(super) fn new(name: String, shared: Arc<Shared>, machine: Machine) -> Self {
+    pub(super) fn new(
+        name: String,
+        shared: Arc<Shared>,
+        memory: Memory,
+        declaration: Option<Arc<Declaration>>,
+        denied: Arc<[Digest]>,
+    ) -> Self {
+        let machine =
+            Machine::new(memory, declaration, denied, Instant::now(), fastrand::Rng::new());
         let publisher = Arc::new(Mutex::new(Publisher::new(name.clone(), shared.clone())));
         let (chronicle, rules) = (Chronicle::default(), shared.rules.subscribe());
         Self { name, shared, machine, publisher, chronicle, mishap: None, rules }
@@ -50,7 +63,39 @@ impl Driver {
         self.mishap.clone()
     }
 
-    pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+    pub(super) async fn serve(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+        while self.run(&mut inbox).await.is_some() {
+            let (Self { name, shared, publisher, .. }, relayed) =
+                (&self, self.machine.memory().relayed.clone());
+            let publisher = publisher.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || publisher.lock().erase()).await {
+                tracing::warn!(
+                    plugin = name,
+                    error = format!("{error:#}"),
+                    "cannot forget a plugin"
+                );
+            }
+            shared.statuses.send_modify(|all| drop(all.remove(name)));
+            tracing::info!(plugin = name, "no longer relayed");
+            let denied = {
+                let mut roster = shared.roster.lock();
+                if roster.retire(name) {
+                    return;
+                }
+                roster.denied.clone()
+            };
+            self = Self::new(
+                name.clone(),
+                shared.clone(),
+                Memory { relayed, ..Memory::default() },
+                None,
+                denied,
+            );
+        }
+    }
+
+    /// Ends with `Some` when the plugin is to be forgotten.
+    async fn run(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) -> Option<()> {
         let attempts = Attempts::new(
             self.name.clone(),
             self.shared.fetcher.clone(),
@@ -59,6 +104,7 @@ impl Driver {
         let (mut running, mut round) = (JoinSet::<Attempted>::new(), self.machine.round());
         // A refresh is answered by an attempt that begins after it.
         let (mut refreshes, mut begun_refreshes) = (Vec::new(), Vec::new());
+        let mut wishes = Vec::new();
         let mut secrets = self.next_change_of_secrets();
         let (mut repairing, mut seeking) = (JoinSet::new(), JoinSet::new());
         let mut upkeep = interval_at(Instant::now() + UPKEEP, UPKEEP);
@@ -84,13 +130,17 @@ impl Driver {
             let (wake, mut answered) = (self.machine.next_wake(), Vec::new());
             let event = tokio::select! {
                 message = inbox.recv() => {
-                    let Some((event, waiter)) = message else { return };
+                    let Message::Event(event, waiter) = message? else { return Some(()) };
                     if matches!(event, Event::Rollback) && !self.has_file(1).await {
                         continue;
                     }
-                    let waiters = if matches!(event, Event::Refresh(_)) { &mut refreshes } else { &mut answered };
+                    let waiters = match event {
+                        Event::Refresh(_) => &mut refreshes,
+                        Event::Relayed(..) => &mut wishes,
+                        _ => &mut answered,
+                    };
                     waiters.retain(|waiter: &oneshot::Sender<()>| !waiter.is_closed());
-                    waiters.extend(waiter);
+                    waiters.push(waiter);
                     self.unless_lost(event).await
                 }
                 Some(Ok((role, result))) = running.join_next() => {
@@ -128,6 +178,9 @@ impl Driver {
                 }
             };
             self.handle(event).await;
+            if self.machine.has_settled() {
+                answered.append(&mut wishes);
+            }
             for waiter in answered {
                 let _ = waiter.send(());
             }

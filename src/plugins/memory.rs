@@ -21,6 +21,17 @@ pub(super) struct Memory {
     pub(super) rejections: Vec<Rejection>,
     /// Why the wanted version does not run, or should not.
     pub(super) trouble: Option<Failure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) relayed: Option<Relayed>,
+}
+
+/// How a control plane has named it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Relayed {
+    /// In the status. It differs from `name` where two Envoys use that.
+    pub(super) key: String,
+    pub(super) name: String,
+    pub(super) url: String,
 }
 
 impl Memory {
@@ -112,7 +123,7 @@ pub(super) struct Rejection {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Failure {
+pub(crate) struct Failure {
     pub(super) code: String,
     pub(super) detail: String,
     /// The fault is in the module, so the cached copy is no use and only the source can help.
@@ -120,7 +131,7 @@ pub(super) struct Failure {
 }
 
 impl Failure {
-    pub(super) fn new(code: Code, detail: String) -> Self {
+    pub(crate) fn new(code: Code, detail: String) -> Self {
         use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge, UntrustedModule};
         let is_verdict = matches!(
             code,

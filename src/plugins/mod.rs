@@ -1,4 +1,4 @@
-//! Declared plugins. Each goes through fetch, preflight and publishing on its own.
+//! Declared and relayed plugins. Each goes through fetch, preflight and publishing on its own.
 
 mod attempt;
 mod chronicle;
@@ -8,7 +8,9 @@ mod machine;
 mod memory;
 mod publisher;
 mod redact;
+mod relayed;
 mod repair;
+mod roster;
 mod state_dir;
 mod status;
 mod vetting;
@@ -30,22 +32,19 @@ use larder_fetcher::{Admission, Fetcher, SignatureRule};
 use larder_preflight::Runner;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{OnceCell, mpsc, oneshot, watch},
+    sync::{OnceCell, watch},
     task::spawn_blocking,
-    time::{Instant, timeout},
+    time::timeout,
 };
 
 pub(crate) use self::{
     declaration::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode},
-    memory::Accepted,
+    memory::{Accepted, Failure},
+    relayed::{Claim, Verdict, Wish},
     state_dir::{Busy, StateDir},
-    status::{Overview, State, Status},
+    status::{Overview, State, Status, UpstreamStatus},
 };
-use self::{
-    driver::{Driver, Message},
-    machine::{Event, Machine},
-    memory::Memory,
-};
+use self::{driver::Driver, machine::Event, memory::Memory, roster::Roster};
 use crate::{
     config::Config,
     envoy::{Board, Resource, file_in},
@@ -63,7 +62,6 @@ pub(crate) struct Plugins {
     setup: Setup,
     /// Set once there is a use for `stateDir`, so that plain sidecars can share a cache.
     shared: OnceCell<Arc<Shared>>,
-    inboxes: Mutex<BTreeMap<String, mpsc::UnboundedSender<Message>>>,
     was_ready: AtomicBool,
 }
 
@@ -77,6 +75,7 @@ struct Setup {
     state_dir: PathBuf,
     envoy_dir: Option<PathBuf>,
     serves_envoy: bool,
+    roster: Arc<Mutex<Roster>>,
     board: Board,
     statuses: watch::Sender<BTreeMap<String, Status>>,
 }
@@ -92,6 +91,7 @@ struct Shared {
     holds: Mutex<BTreeMap<String, Vec<Digest>>>,
     /// The edition of the signature rules.
     rules: watch::Sender<u64>,
+    roster: Arc<Mutex<Roster>>,
     board: Board,
     statuses: watch::Sender<BTreeMap<String, Status>>,
 }
@@ -114,15 +114,11 @@ impl Plugins {
             state_dir: config.state_dir.clone(),
             envoy_dir: config.envoy.dir.clone(),
             serves_envoy: config.envoy.dir.is_some() || config.envoy.xds_listen.is_some(),
+            roster: Arc::default(),
             board: Board::default(),
             statuses: watch::Sender::default(),
         };
-        Ok(Self {
-            setup,
-            shared: OnceCell::new(),
-            inboxes: Mutex::default(),
-            was_ready: AtomicBool::new(false),
-        })
+        Ok(Self { setup, shared: OnceCell::new(), was_ready: AtomicBool::new(false) })
     }
 
     /// Puts the wishes in force, one call at a time. When it returns, each plugin has something
@@ -148,62 +144,75 @@ impl Plugins {
 
         let declared =
             |name: &str| wishes.plugins.iter().find(|plugin| plugin.name == name).cloned();
-        let known: Vec<_> = self.inboxes.lock().keys().cloned().collect();
-        for name in &known {
-            self.tell(name, Event::Configured(declared(name), wishes.denied.clone())).await;
+        let (mut told, mut drivers) = (Vec::new(), Vec::new());
+        {
+            let mut roster = shared.roster.lock();
+            roster.declared = wishes.plugins.iter().map(|plugin| plugin.name.clone()).collect();
+            roster.denied = wishes.denied.clone();
+            for name in roster.inboxes.keys() {
+                told.push(
+                    roster.tell(name, Event::Configured(declared(name), wishes.denied.clone())),
+                );
+            }
+            for name in roster.declared.iter().filter(|name| !roster.inboxes.contains_key(*name)) {
+                memories.entry(name.clone()).or_default();
+            }
+            for (name, memory) in memories {
+                if memory.relayed.is_some() {
+                    roster.relayed.entry(name.clone()).or_default();
+                }
+                let driver = Driver::new(
+                    name.clone(),
+                    shared.clone(),
+                    memory,
+                    declared(&name),
+                    wishes.denied.clone(),
+                );
+                drivers.push((roster.enrol(&name), name, driver));
+            }
+            roster.relayed.retain(|name, _| declared(name).is_none());
         }
-        for plugin in wishes.plugins.iter().filter(|plugin| !known.contains(&plugin.name)) {
-            memories.entry(plugin.name.clone()).or_default();
-        }
-        let mut drivers = Vec::new();
-        for (name, memory) in memories {
-            let (now, random) = (Instant::now(), fastrand::Rng::new());
-            let machine = Machine::new(memory, declared(&name), wishes.denied.clone(), now, random);
-            let mut driver = Driver::new(name.clone(), shared.clone(), machine);
+        futures_util::future::join_all(told).await;
+        for (_, name, driver) in &mut drivers {
             // Later on it is tried again, but Envoy cannot even start without its file.
             if let (Some(mishap), Some(dir), true) =
-                (driver.open().await, &shared.envoy_dir, is_first)
-                && !tokio::fs::try_exists(file_in(dir, &name)).await.unwrap_or_default()
+                (driver.open().await, &shared.envoy_dir, is_first && declared(name).is_some())
+                && !tokio::fs::try_exists(file_in(dir, name)).await.unwrap_or_default()
             {
                 bail!("plugin {name}: {mishap}");
             }
-            drivers.push((name, driver));
         }
-        for (name, driver) in drivers {
-            let (sender, inbox) = mpsc::unbounded_channel();
-            self.inboxes.lock().insert(name, sender);
-            tokio::spawn(driver.run(inbox));
+        for (inbox, _, driver) in drivers {
+            tokio::spawn(driver.serve(inbox));
         }
+        // Relayed streams ask their control plane for what is not declared.
+        shared.board.send_modify(|_| {});
         Ok(())
     }
 
-    pub(crate) fn board(&self) -> Board {
-        self.setup.board.clone()
+    pub(crate) fn board(&self) -> &Board {
+        &self.setup.board
     }
 
     /// Takes in Envoy's answer to a resource: `None` for an ACK, or its words for a NACK.
-    pub(crate) fn hear(&self, resource: &Resource, refusal: Option<String>) {
+    pub(crate) fn hear(&self, name: &str, resource: &Resource, refusal: Option<String>) {
         let event = match (resource.identity, refusal) {
             (identity, None) => Event::Acknowledged(identity),
             (Some(identity), Some(words)) => Event::Refused(identity.id, words),
             (None, Some(words)) => {
-                return tracing::warn!(
-                    plugin = resource.name,
-                    words,
-                    "Envoy rejected the stand-in"
-                );
+                return tracing::warn!(plugin = name, words, "Envoy rejected the stand-in");
             }
         };
-        self.inboxes.lock().get(&resource.name).map(|inbox| inbox.send((event, None)));
+        drop(self.tell(name, event));
     }
 
-    /// The declared ones, and those that were removed.
+    /// The declared and the relayed ones, and those that were removed.
     pub(crate) fn statuses(&self) -> (Vec<Status>, Vec<Status>) {
-        self.setup.statuses.borrow().values().cloned().partition(|status| status.is_declared)
+        self.setup.statuses.borrow().values().cloned().partition(Status::is_wanted)
     }
 
     pub(crate) fn status(&self, name: &str) -> Option<Status> {
-        self.setup.statuses.borrow().get(name).filter(|status| status.is_declared).cloned()
+        self.setup.statuses.borrow().get(name).filter(|status| status.is_wanted()).cloned()
     }
 
     /// Whether Envoy will get an answer for this name.
@@ -247,10 +256,8 @@ impl Plugins {
         self.was_ready.fetch_or(is_ready, Ordering::Relaxed) || is_ready
     }
 
-    async fn tell(&self, name: &str, event: Event) -> bool {
-        let (waiter, done) = oneshot::channel();
-        self.inboxes.lock().get(name).map(|inbox| inbox.send((event, Some(waiter))));
-        done.await.is_ok()
+    fn tell(&self, name: &str, event: Event) -> impl Future<Output = bool> + use<> {
+        self.setup.roster.lock().tell(name, event)
     }
 }
 
@@ -260,6 +267,10 @@ impl Setup {
         let state = StateDir::open(&self.state_dir)?;
         let (admission, runner) = self.preflight.unzip();
         let (mut memories, edition) = (state.load()?, self.fetcher.rules_edition());
+        // Its stand-in is no answer to what the control plane will say next.
+        memories.retain(|name, it| {
+            it.relayed.is_none() || !it.versions.is_empty() || state.remove(name).is_err()
+        });
         for (plugin, memory) in &mut memories {
             let running = memory.versions.first().map(memory::Version::id);
             for mut version in std::mem::take(&mut memory.versions) {
@@ -298,6 +309,7 @@ impl Setup {
             secrets: self.secrets,
             registry_secrets: self.registry_secrets,
             envoy_dir: self.envoy_dir,
+            roster: self.roster,
             board: self.board,
             statuses: self.statuses,
         };

@@ -45,14 +45,22 @@ impl Publisher {
 
     /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
     pub(super) fn publish(&mut self, memory: &Memory, is_pending: bool) -> anyhow::Result<()> {
+        let name = memory.relayed.as_ref().map_or(&self.name, |relayed| &relayed.name);
         let resource = Arc::new(match memory.versions.first() {
             Some(version) => {
                 let identity = Accepted { id: version.id(), module: version.module };
-                Resource::plugin(&self.name, &version.path, &version.settings, identity)
+                Resource::plugin(name, &version.path, &version.settings, identity)
             }
-            None => Resource::stand_in(&self.name, memory.slot),
+            None => Resource::stand_in(name, memory.slot),
         });
-        let steps = [self.hold(memory), self.save(memory), self.write(&resource)];
+        let has_file = memory.versions.first().is_none_or(|it| it.settings.template.is_none())
+            && memory.relayed.is_none();
+        let modules = memory.versions.iter().map(|version| version.module).collect();
+        let steps = [
+            self.hold(modules),
+            self.save(memory),
+            if has_file { self.write(&resource) } else { Ok(()) },
+        ];
         if !is_pending && self.offered.as_ref() != Some(&resource) {
             self.shared
                 .board
@@ -62,8 +70,15 @@ impl Publisher {
         steps.into_iter().collect()
     }
 
-    fn hold(&mut self, memory: &Memory) -> anyhow::Result<()> {
-        let modules: Vec<_> = memory.versions.iter().map(|version| version.module).collect();
+    /// Undoes all of it.
+    pub(super) fn erase(&mut self) -> anyhow::Result<()> {
+        self.shared.board.send_modify(|board| drop(board.remove(&self.name)));
+        let released = self.hold(Vec::new());
+        self.shared.holds.lock().remove(&self.name);
+        self.shared.state.remove(&self.name).context("cannot remove its state").and(released)
+    }
+
+    fn hold(&mut self, modules: Vec<Digest>) -> anyhow::Result<()> {
         if self.held.as_ref().is_some_and(|(held, at)| *held == modules && at.elapsed() < RENEWAL) {
             return Ok(());
         }

@@ -17,9 +17,11 @@ impl Redactor {
     pub(super) fn new(plugin: &Plugin) -> Self {
         let mut redactor = Self::default();
         plugin.environment.values().for_each(|value| redactor.learn(value));
-        match serde_json::from_slice(&plugin.configuration) {
-            Ok(json) => redactor.learn_values(&json),
-            Err(_) => redactor.learn(&String::from_utf8_lossy(&plugin.configuration)),
+        for configuration in [&plugin.configuration, &plugin.vm_configuration] {
+            match serde_json::from_slice(configuration) {
+                Ok(json) => redactor.learn_values(&json),
+                Err(_) => redactor.learn(&String::from_utf8_lossy(configuration)),
+            }
         }
         redactor
     }

@@ -53,5 +53,6 @@ pub(super) fn request_for(version: &Version, declaration: Option<&Declaration>) 
     request.pin = Some(version.module);
     request.policy = declared.and_then(|it| it.policy).filter(|policy| *policy == Policy::Never);
     request.secret = declared.and_then(|it| it.secret.clone());
+    request.secret_contents = declared.and_then(|it| it.secret_contents.clone());
     Some(request)
 }

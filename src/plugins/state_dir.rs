@@ -11,7 +11,7 @@ use std::{
 use anyhow::Context;
 use larder_cache::Digest;
 
-use super::memory::Memory;
+use super::{Declaration, memory::Memory};
 
 pub(crate) struct StateDir {
     root: PathBuf,
@@ -87,12 +87,13 @@ impl StateDir {
     fn load_from(root: &Path) -> io::Result<BTreeMap<String, Memory>> {
         let files = fs::read_dir(root.join("plugins"))?.flatten().filter_map(|file| {
             let name = file.file_name().to_str()?.strip_suffix(".json")?.to_owned();
-            let memory =
+            let memory: Option<Memory> =
                 fs::read(file.path()).ok().and_then(|json| serde_json::from_slice(&json).ok());
             if memory.is_none() {
                 tracing::warn!(plugin = name, "its saved state is damaged, so it starts afresh");
             }
-            Some((name, memory?))
+            let memory = memory?;
+            Some((memory.relayed.as_ref().map_or(name, |relayed| relayed.key.clone()), memory))
         });
         Ok(files.collect())
     }
@@ -106,7 +107,17 @@ impl StateDir {
         self.file(name).exists()
     }
 
+    pub(super) fn remove(&self, name: &str) -> io::Result<()> {
+        if self.has(name) { fs::remove_file(self.file(name)) } else { Ok(()) }
+    }
+
+    /// A control plane's names are any text, which must not become a path.
     fn file(&self, name: &str) -> PathBuf {
+        let name = if Declaration::is_name(name) {
+            name.into()
+        } else {
+            format!("~{}", Digest::of(name).hex())
+        };
         self.root.join(format!("plugins/{name}.json"))
     }
 }

@@ -25,6 +25,9 @@ pub(crate) struct Status {
     pub(crate) kind: FilterKind,
     pub(crate) fail_strategy: FailStrategy,
     pub(crate) fallback: bool,
+    /// Whether a control plane names it.
+    #[serde(default)]
+    pub(crate) relayed: bool,
     pub(crate) verdict: Option<Verdict>,
     #[serde(default)]
     pub(crate) signed_by: Vec<String>,
@@ -46,9 +49,16 @@ pub(crate) struct Status {
     pub(crate) is_declared: bool,
     #[serde(skip)]
     pub(crate) has_tried_all: bool,
+    /// Whether Envoy has refused the wanted version.
+    #[serde(skip)]
+    pub(crate) is_rejected: bool,
 }
 
 impl Status {
+    pub(super) fn is_wanted(&self) -> bool {
+        self.is_declared || self.relayed
+    }
+
     pub(crate) fn blocks_traffic(&self) -> bool {
         self.state == State::Failed && self.fail_strategy != FailStrategy::Open
     }
@@ -99,6 +109,22 @@ pub(crate) struct Overview {
     pub(crate) plugins: Vec<Status>,
     /// No longer declared, but still served.
     pub(crate) removed: Vec<Status>,
+    pub(crate) upstream: Option<UpstreamStatus>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct UpstreamStatus {
+    pub(crate) url: String,
+    pub(crate) streams: usize,
+    /// Why the last stream failed, until the control plane answers again.
+    pub(crate) error: Option<String>,
+}
+
+impl fmt::Display for UpstreamStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "relaying {} to {}", crate::words::count(self.streams, "stream"), self.url)?;
+        self.error.iter().try_for_each(|error| write!(f, "; the last one failed: {error}"))
+    }
 }
 
 impl Overview {

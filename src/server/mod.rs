@@ -26,13 +26,19 @@ use parking_lot::Mutex;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::listener::{Listener, Protocol};
-use crate::{config::Config, envoy::xds, metrics::Metrics, plugins::Plugins};
+use crate::{
+    config::{Config, Invalid},
+    envoy::xds::{self, Relay},
+    metrics::Metrics,
+    plugins::Plugins,
+};
 
 /// What the routes share.
 struct Sidecar {
     fetcher: Fetcher,
     secrets: Secrets,
     plugins: Arc<Plugins>,
+    relay: Option<Arc<Relay>>,
     reloaded: Mutex<reload::Outcome>,
     metrics: Arc<Metrics>,
     stopping: AtomicBool,
@@ -52,11 +58,23 @@ pub(crate) fn prepare(
     for error in config.docker_config().load().1 {
         tracing::warn!(%error, "a docker config cannot be used");
     }
+    let relay = match (config.envoy.upstream.clone(), &config.envoy.xds_listen) {
+        (Some(_), None) => {
+            return Err(Invalid(
+                "envoy.upstream needs envoy.xdsListen, for Envoy to connect to".into(),
+            )
+            .into());
+        }
+        (upstream, _) => {
+            upstream.map(|it| Relay::new(it, metrics.clone()).map(Arc::new)).transpose()?
+        }
+    };
     let api = Listener::bind(&config.listen)?;
     let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
     let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
     let sidecar = Arc::new(Sidecar {
         plugins: Arc::new(Plugins::new(&config, fetcher.clone(), secrets.clone())?),
+        relay,
         fetcher,
         secrets,
         reloaded: Mutex::default(),
@@ -83,7 +101,12 @@ pub(crate) fn prepare(
             .map(|it| it.serve(routes::probes(sidecar.clone()), Protocol::Http1))
             .transpose()?;
         let _xds = xds
-            .map(|it| it.serve(xds::router(sidecar.plugins.clone()), Protocol::Grpc))
+            .map(|it| {
+                it.serve(
+                    xds::router(sidecar.plugins.clone(), sidecar.relay.clone()),
+                    Protocol::Grpc,
+                )
+            })
             .transpose()?;
         tokio::spawn(sweep(sidecar.fetcher.store().clone()));
         if is_reloadable {

@@ -63,6 +63,9 @@ fn notices(overview: &Overview) -> Markup {
         @if !overview.restart_needed.is_empty() {
             div.notice { "These changes need a restart: " (overview.restart_needed.join(", ")) }
         }
+        @if let Some(upstream) = &overview.upstream {
+            div.text.notice[upstream.error.is_some()] { "It is " (upstream) }
+        }
         @if let Some(removed) = overview.removed_in_words() {
             p.faint { "No longer declared, but still served: " (removed) }
         }
@@ -75,7 +78,7 @@ fn plugins(plugins: &[Status]) -> Markup {
     html! {
         h2 { "Plugins" }
         @if plugins.is_empty() {
-            p.faint { "None is declared." }
+            p.faint { "None is declared or relayed." }
         } @else {
             table #plugins {
                 tr {
@@ -85,7 +88,7 @@ fn plugins(plugins: &[Status]) -> Markup {
                 }
                 @for plugin in plugins {
                     tr {
-                        td.tight { (plugin.name) }
+                        td.tight[!plugin.relayed].text[plugin.relayed] { (plugin.name) @if plugin.relayed { div.faint { "relayed" } } }
                         td { span class={ "state " (plugin.state) } { (plugin.state) } }
                         td { (digest(&plugin.sha256)) }
                         td { (digest(&plugin.previous)) }

@@ -40,6 +40,7 @@ pub(super) fn overview(sidecar: &Sidecar) -> Overview {
         restart_needed: reloaded.restart_needed,
         plugins,
         removed,
+        upstream: sidecar.relay.as_ref().map(|relay| relay.status()),
     }
 }
 

@@ -13,6 +13,7 @@ pub mod server;
 pub mod signing;
 pub mod sigstore;
 pub mod wasm;
+pub mod xds;
 
 use std::{
     fs,
@@ -33,6 +34,10 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 
 pub fn digest(bytes: impl AsRef<[u8]>) -> String {
     format!("sha256:{}", sha256(bytes))
+}
+
+pub fn unbase64(text: &str) -> Vec<u8> {
+    STANDARD.decode(text).unwrap()
 }
 
 /// The `Authorization` header for [`USER`].

@@ -12,6 +12,7 @@ mod manifests;
 mod plugins;
 mod processes;
 mod real;
+mod relay;
 
 use std::{
     fs,

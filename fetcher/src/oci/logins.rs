@@ -12,7 +12,7 @@ use secrecy::ExposeSecret;
 use tokio::time::Instant;
 
 use super::{Reference, mirrors::Endpoint};
-use crate::{Code, Error, Options, blocking, error::printable};
+use crate::{Code, Error, Options, Request, blocking, error::printable, pull::Pull};
 
 #[derive(Clone, Default)]
 pub(super) struct Logins {
@@ -49,19 +49,19 @@ impl Named {
 }
 
 impl Logins {
-    /// `requested` is the request's Secret, and `configured` the endpoint's `pullSecret`.
+    /// `configured` is the endpoint's `pullSecret`.
     pub(super) async fn find(
-        options: &Options,
+        pull: &Pull<'_>,
         endpoint: &Endpoint,
-        requested: Option<&str>,
         configured: Option<&str>,
     ) -> Result<Self, Error> {
+        let (options, requested) = (&pull.shared.options, pull.request.secret.as_deref());
         let (mut logins, reference) = (Self::default(), &endpoint.reference);
         let is_mirror = endpoint.origin.is_some();
         if let Some(name) =
             if is_mirror { configured.or(requested) } else { requested.or(configured) }
         {
-            logins.add_secret(name, &*named_secret(options, name).await?, reference);
+            logins.add_secret(name, &*named_secret(pull, name).await?, reference);
             if !logins.queue.is_empty() {
                 return Ok(logins);
             }
@@ -225,8 +225,13 @@ pub(crate) fn unmatched(
 }
 
 /// A Secret that was asked for by name, which must hold a login.
-pub(crate) async fn named_secret(options: &Options, name: &str) -> Result<Arc<Secret>, Error> {
-    let secret = options.secrets.get(name).await?;
+pub(crate) async fn named_secret(pull: &Pull<'_>, name: &str) -> Result<Arc<Secret>, Error> {
+    let secret = match pull.request {
+        Request { secret: Some(own), secret_contents: Some(contents), .. } if own == name => {
+            contents.clone()
+        }
+        _ => pull.shared.options.secrets.get(name).await?,
+    };
     let problem = match secret.keyring() {
         Ok(Some(keyring)) if keyring.keys().next().is_some() => return Ok(secret),
         Ok(_) => "is empty: it has no login under .dockerconfigjson or .dockercfg".to_owned(),

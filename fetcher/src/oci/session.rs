@@ -40,7 +40,7 @@ impl<'a> Session<'a> {
         let base = endpoint.base(&shared.options).map_err(unaddressable)?;
         let configured =
             shared.options.registry(&base).and_then(|(_, entry)| entry.pull_secret.as_deref());
-        let logins = Logins::find(&shared.options, &endpoint, secret, configured).await?;
+        let logins = Logins::find(pull, &endpoint, configured).await?;
         let trust = shared.transport.trusts.of(&base).await?;
         let grant_key = shared.grants.key(&base, secret, (&logins, &trust.material));
         Ok(Self {

@@ -1,150 +1,134 @@
 //! The two variants of xDS, with the fields that we use.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeSet;
 
-use prost::Message;
+use prost::{DecodeError, Message};
 
 use crate::envoy::{
     Resource,
-    messages::{Any, EXTENSION_CONFIG},
+    fields::{self, Draft},
+    messages::EXTENSION_CONFIG,
 };
 
-/// The names that a stream wants, each with what it was last sent.
-pub(super) type Subscriptions = BTreeMap<String, Option<Arc<Resource>>>;
-
-/// Implemented by a variant's request.
-pub(super) trait Protocol: Message + Default + 'static {
-    type Response: Message + 'static;
-
-    /// Updates the subscriptions, and gives the nonce that is answered, with the error of a NACK.
-    fn read(self, subscriptions: &mut Subscriptions) -> Option<(String, Option<Refusal>)>;
-
-    /// One resource each, so that a NACK is about one plugin.
-    fn respond(resource: &Resource, nonce: String) -> Self::Response;
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Variant {
+    World,
+    Delta,
 }
 
-#[derive(Message)]
+/// The tags of a request's fields.
+pub(super) struct Tags {
+    pub(super) node: u32,
+    pub(super) type_url: u32,
+    pub(super) nonce: u32,
+    pub(super) refusal: u32,
+}
+
+/// Of both responses.
+pub(super) const VERSION: u32 = 1;
+pub(super) const RESOURCES: u32 = 2;
+pub(super) const TYPE_URL: u32 = 4;
+pub(super) const NONCE: u32 = 5;
+/// Of a request: all the names, or in delta the new ones.
+pub(super) const NAMES: u32 = 3;
+pub(super) const DROPPED_NAMES: u32 = 4;
+/// Of a `Resource`, which delta always wraps a resource in.
+pub(super) const WRAPPED: u32 = 2;
+pub(super) const WRAPPED_NAME: u32 = 3;
+pub(super) const WRAPPER: &str = "type.googleapis.com/envoy.service.discovery.v3.Resource";
+
+/// A request for ECDS.
+pub(super) struct Ask {
+    pub(super) names: BTreeSet<String>,
+    /// `None` in state-of-the-world, where all that is not named is dropped.
+    pub(super) dropped: Option<BTreeSet<String>>,
+    pub(super) nonce: String,
+    pub(super) refusal: Option<Refusal>,
+}
+
+/// A `google.rpc.Status`.
+#[derive(Clone, Message)]
 pub(super) struct Refusal {
+    #[prost(int32, tag = "1")]
+    pub(super) code: i32,
     #[prost(string, tag = "2")]
     pub(super) message: String,
 }
 
-#[derive(Message)]
-pub(super) struct WorldRequest {
-    #[prost(string, repeated, tag = "3")]
-    resource_names: Vec<String>,
-    #[prost(string, tag = "4")]
-    type_url: String,
-    #[prost(string, tag = "5")]
-    response_nonce: String,
-    #[prost(message, tag = "6")]
-    error_detail: Option<Refusal>,
+/// What a control plane had around a resource, and what goes around its replacement.
+#[derive(Clone, Default)]
+pub(super) struct Packing {
+    /// The response without its resources, version and nonce.
+    pub(super) response: Draft,
+    /// The `Resource` without its contents and version, such as a time to live.
+    pub(super) wrapper: Option<Draft>,
+    pub(super) version: String,
 }
 
-#[derive(Message)]
-#[prost(skip_debug)]
-pub(super) struct WorldResponse {
-    #[prost(string, tag = "1")]
-    version_info: String,
-    #[prost(message, repeated, tag = "2")]
-    resources: Vec<Any>,
-    #[prost(string, tag = "4")]
-    type_url: String,
-    #[prost(string, tag = "5")]
-    nonce: String,
-}
-
-impl Protocol for WorldRequest {
-    type Response = WorldResponse;
-
-    fn read(self, subscriptions: &mut Subscriptions) -> Option<(String, Option<Refusal>)> {
-        is_ours(&self.type_url).then(|| {
-            let mut before = std::mem::take(subscriptions);
-            for name in self.resource_names {
-                subscriptions.entry(name).or_insert_with_key(|name| before.remove(name).flatten());
-            }
-            (self.response_nonce, self.error_detail)
-        })
+impl Packing {
+    pub(super) fn has_time_to_live(&self) -> bool {
+        self.wrapper.as_ref().is_some_and(|wrapper| wrapper.has(6))
     }
+}
 
-    fn respond(resource: &Resource, nonce: String) -> WorldResponse {
-        WorldResponse {
-            version_info: resource.version.clone(),
-            resources: vec![resource.encoded.clone()],
-            type_url: EXTENSION_CONFIG.into(),
-            nonce,
+impl Variant {
+    pub(super) fn tags(self) -> Tags {
+        match self {
+            Self::World => Tags { node: 2, type_url: 4, nonce: 5, refusal: 6 },
+            Self::Delta => Tags { node: 1, type_url: 2, nonce: 6, refusal: 7 },
         }
     }
-}
 
-#[derive(Message)]
-pub(super) struct DeltaRequest {
-    #[prost(string, tag = "2")]
-    type_url: String,
-    #[prost(string, repeated, tag = "3")]
-    resource_names_subscribe: Vec<String>,
-    #[prost(string, repeated, tag = "4")]
-    resource_names_unsubscribe: Vec<String>,
-    #[prost(string, tag = "6")]
-    response_nonce: String,
-    #[prost(message, tag = "7")]
-    error_detail: Option<Refusal>,
-}
-
-#[derive(Message)]
-#[prost(skip_debug)]
-pub(super) struct DeltaResponse {
-    #[prost(string, tag = "1")]
-    system_version_info: String,
-    #[prost(message, repeated, tag = "2")]
-    resources: Vec<DeltaResource>,
-    #[prost(string, tag = "4")]
-    type_url: String,
-    #[prost(string, tag = "5")]
-    nonce: String,
-}
-
-#[derive(Message)]
-#[prost(skip_debug)]
-struct DeltaResource {
-    #[prost(string, tag = "1")]
-    version: String,
-    #[prost(message, tag = "2")]
-    resource: Option<Any>,
-    #[prost(string, tag = "3")]
-    name: String,
-}
-
-impl Protocol for DeltaRequest {
-    type Response = DeltaResponse;
-
-    /// What Envoy says that it has is sent all the same. It ignores the repeat, and ACKs it.
-    fn read(self, subscriptions: &mut Subscriptions) -> Option<(String, Option<Refusal>)> {
-        is_ours(&self.type_url).then(|| {
-            for name in &self.resource_names_unsubscribe {
-                subscriptions.remove(name);
+    pub(super) fn read(self, request: &[u8]) -> Result<Ask, DecodeError> {
+        let (tags, text) = (self.tags(), |bytes| String::from_utf8_lossy(bytes).into_owned());
+        let dropped = (self == Self::Delta).then(BTreeSet::new);
+        let mut ask = Ask { names: BTreeSet::new(), dropped, nonce: String::new(), refusal: None };
+        for field in fields::fields(request) {
+            let field = field?;
+            match (field.tag, &mut ask.dropped) {
+                (NAMES, _) => drop(ask.names.insert(text(field.contents))),
+                (DROPPED_NAMES, Some(dropped)) => drop(dropped.insert(text(field.contents))),
+                (tag, _) if tag == tags.nonce => ask.nonce = text(field.contents),
+                (tag, _) if tag == tags.refusal => {
+                    ask.refusal = Some(Refusal::decode(field.contents)?)
+                }
+                _ => {}
             }
-            subscriptions
-                .extend(self.resource_names_subscribe.into_iter().map(|name| (name, None)));
-            (self.response_nonce, self.error_detail)
-        })
+        }
+        Ok(ask)
     }
 
-    fn respond(resource: &Resource, nonce: String) -> DeltaResponse {
-        DeltaResponse {
-            system_version_info: resource.version.clone(),
-            resources: vec![DeltaResource {
-                version: resource.version.clone(),
-                resource: Some(resource.encoded.clone()),
-                name: resource.name.clone(),
-            }],
-            type_url: EXTENSION_CONFIG.into(),
-            nonce,
+    /// One resource each, so that a NACK is about one plugin.
+    pub(super) fn respond(
+        self,
+        resource: &Resource,
+        packing: Option<&Packing>,
+        nonce: &str,
+    ) -> Vec<u8> {
+        let Packing { response, wrapper, version } = packing.cloned().unwrap_or_default();
+        // It differs from the control plane's, which therefore sends its own again on a new stream.
+        let version = match packing {
+            Some(_) => format!("{version}/{}", resource.version),
+            None => resource.version.clone(),
+        };
+        let any = resource.encoded.encode_to_vec();
+        let entry = match (self, wrapper) {
+            (Self::World, None) => any,
+            (variant, wrapper) => {
+                let wrapper =
+                    wrapper.unwrap_or_else(|| Draft::default().with(WRAPPED_NAME, &resource.name));
+                variant.entry(wrapper.with(VERSION, &version).with(WRAPPED, any).finish())
+            }
+        };
+        let response = response.with(VERSION, version).with(RESOURCES, entry);
+        response.with(TYPE_URL, EXTENSION_CONFIG).with(NONCE, nonce).finish()
+    }
+
+    /// How a `Resource` stands among a response's resources.
+    pub(super) fn entry(self, wrapper: Vec<u8>) -> Vec<u8> {
+        match self {
+            Self::World => Draft::default().with(1, WRAPPER).with(2, wrapper).finish(),
+            Self::Delta => wrapper,
         }
     }
-}
-
-/// The type may be left out where the service implies it.
-fn is_ours(type_url: &str) -> bool {
-    type_url.is_empty() || type_url == EXTENSION_CONFIG
 }

@@ -12,8 +12,8 @@ use tokio::time::Instant;
 
 use self::track::Track;
 use super::{
-    Choice, Declaration, State, TrialMode,
-    memory::{Accepted, Failure, Memory, Version, Vetting},
+    Choice, Declaration, State, TrialMode, Wish,
+    memory::{Accepted, Failure, Memory, Relayed, Version, Vetting},
 };
 
 pub(super) struct Machine {
@@ -38,6 +38,8 @@ pub(super) struct Machine {
 
 pub(super) enum Event {
     Configured(Option<Arc<Declaration>>, Arc<[Digest]>),
+    /// With the plugin's key.
+    Relayed(String, Box<Wish>),
     Finished(Role, Box<Result<Found, Failure>>),
     /// `None` is the stand-in.
     Acknowledged(Option<Accepted>),
@@ -102,6 +104,7 @@ impl Machine {
             cause: "start",
             random,
         };
+        machine.memory.relayed.take_if(|_| declaration.is_some());
         machine.configure(declaration, denied, now);
         machine.heed_ban(now);
         // No proxy is known to have it loaded, so there is nothing to spare.
@@ -116,7 +119,14 @@ impl Machine {
 
     pub(super) fn handle(&mut self, event: Event, now: Instant) {
         match event {
-            Event::Configured(declaration, denied) => self.configure(declaration, denied, now),
+            Event::Configured(None, denied) if self.memory.relayed.is_some() => {
+                self.configure(self.declaration.clone(), denied, now);
+            }
+            Event::Configured(declaration, denied) => {
+                self.memory.relayed = None;
+                self.configure(declaration, denied, now);
+            }
+            Event::Relayed(key, wish) => self.relay(key, *wish, now),
             Event::Finished(role, result) => self.finish(role, *result, now),
             Event::Acknowledged(accepted) => {
                 self.memory.accepted = accepted;
@@ -173,6 +183,7 @@ impl Machine {
         if track.asks_source && choice.policy() == Policy::IfNotPresent {
             choice.request.policy = Some(Policy::Always);
         }
+        choice.request.version.take_if(|_| track.asks_source);
         Some(Job { role, choice, trial: declaration.trial, is_thorough: track.asks_source })
     }
 
@@ -201,6 +212,11 @@ impl Machine {
     pub(super) fn has_tried_all(&self) -> bool {
         self.declaration.is_none()
             || self.wanted.has_ended && (self.fallback.has_ended || !self.needs_fallback())
+    }
+
+    /// Whether the declaration's first attempt has ended, or is overdue.
+    pub(super) fn has_settled(&self) -> bool {
+        self.overdue_at.is_none()
     }
 
     pub(super) fn failure(&self) -> Option<Failure> {
@@ -248,7 +264,7 @@ impl Machine {
                 (self.memory.declared, self.memory.slot) =
                     (fingerprint, declaration.wanted.settings.slot);
             }
-            self.overdue_at = declaration.as_ref().map(|_| now + FIRST_ATTEMPT);
+            self.overdue_at = declaration.as_ref().map(|it| now + it.patience);
             self.declaration = declaration;
             self.start_over(now);
         }
@@ -258,6 +274,17 @@ impl Machine {
                 self.start_over(now);
             }
             self.heed_ban(now);
+        }
+    }
+
+    fn relay(&mut self, key: String, Wish { name, url, slot, declaration }: Wish, now: Instant) {
+        self.memory.relayed = Some(Relayed { key, name, url });
+        let is_new = self.declaration.is_none() && self.memory.versions.is_empty();
+        self.configure(declaration.clone().ok(), self.denied.clone(), now);
+        match declaration {
+            Ok(_) if is_new => (self.is_pending, self.memory.trouble) = (true, None),
+            Ok(_) => {}
+            Err(failure) => (self.memory.slot, self.memory.trouble) = (slot, Some(failure)),
         }
     }
 
@@ -285,8 +312,8 @@ impl Machine {
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
             let had_no_trouble = self.memory.trouble.is_none();
             if !self.wanted.has_ended {
-                let detail =
-                    format!("the first attempt has taken over {FIRST_ATTEMPT:?}, and goes on");
+                let patience = self.declaration.as_ref().map(|it| it.patience).unwrap_or_default();
+                let detail = format!("the first attempt has taken over {patience:?}, and goes on");
                 self.memory.trouble = Some(Failure::new(Code::Unavailable, detail));
             }
             self.is_pending &= had_no_trouble && self.needs_fallback();
@@ -317,7 +344,6 @@ impl Machine {
     }
 }
 
-const FIRST_ATTEMPT: Duration = Duration::from_secs(30);
 /// Envoy waits 60 s in all.
 const LATE_FALLBACK: Duration = Duration::from_secs(15);
 const REPRIEVE: Duration = Duration::from_secs(5);

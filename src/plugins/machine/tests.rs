@@ -21,6 +21,7 @@ fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
         wanted: choice(tag),
         fallback: fallback.then(|| choice("spare")),
         refresh_interval: Duration::from_secs(300),
+        patience: Declaration::PATIENCE,
         trial: TrialMode::Enforce,
     }))
 }

@@ -1,4 +1,8 @@
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -41,8 +45,24 @@ impl Envoy {
         config.to_string().replace(r#""HERE""#, &format!(" {{{LISTENER}}}"))
     }
 
+    /// It has only the output of `larder envoy-config`, and its control plane must make it
+    /// listen on [`socket`](Self::socket).
+    pub fn with_ads(pasted: &Value) -> Self {
+        let dir = TempDir::new().unwrap();
+        let config = json!({
+            "node": pasted["node"], "dynamic_resources": pasted["dynamic_resources"],
+            "static_resources": {"clusters": pasted["clusters"]},
+        });
+        fs::write(dir.path().join("envoy.json"), config.to_string()).unwrap();
+        Self { process: spawn(&dir.path().join("envoy.json")), dir }
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.dir.path().join("envoy.sock")
+    }
+
     pub fn address(&self) -> String {
-        format!("unix:{}/envoy.sock", self.dir.path().display())
+        format!("unix:{}", self.socket().display())
     }
 
     #[track_caller]
@@ -59,7 +79,7 @@ pub(super) fn filter(kind: &str, mut config: Value) -> Value {
 }
 
 /// An HTTP connection manager with one route for everything.
-pub(super) fn http(mut filters: Vec<Value>, mut route: Value) -> Value {
+pub(crate) fn http(mut filters: Vec<Value>, mut route: Value) -> Value {
     route["match"] = json!({"prefix": "/"});
     filters.push(filter("http.router.v3.Router", json!({})));
     let config = json!({

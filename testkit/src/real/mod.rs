@@ -6,6 +6,7 @@ mod kubernetes;
 mod proving_ground;
 mod token_service;
 
+pub(crate) use self::envoy::http;
 pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
 pub use envoy::Envoy;
 pub use kubernetes::ApiServer;

@@ -33,7 +33,7 @@ pub(super) fn await_header(envoy: &Envoy, label: &str) {
 }
 
 /// Sends requests until `story` ends, and returns the labels in the order that they were seen.
-fn under_traffic(envoy: &Envoy, story: impl FnOnce()) -> Vec<String> {
+pub(super) fn under_traffic(envoy: &Envoy, story: impl FnOnce()) -> Vec<String> {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {

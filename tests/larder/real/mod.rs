@@ -11,6 +11,7 @@ mod kubernetes;
 mod mounts;
 mod oras;
 mod preflight;
+mod relay;
 
 use larder_testkit::real::{Distribution, Protection};
 

@@ -1,0 +1,78 @@
+//! `envoy.upstream`: the control plane to relay.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use url::{Host, Url};
+
+use super::{
+    Invalid, anchored,
+    file::Text,
+    plugins::{Blank, given},
+};
+use crate::plugins::TrialMode;
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct UpstreamSection {
+    url: Option<String>,
+    ca_file: Option<PathBuf>,
+    cert_file: Option<PathBuf>,
+    key_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
+    trial: Option<Text<Blank<TrialMode>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Upstream {
+    /// `http` or `https`, with a host and nothing after the port.
+    pub(crate) url: Url,
+    pub(crate) ca_file: Option<PathBuf>,
+    pub(crate) cert_file: Option<PathBuf>,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) token_file: Option<PathBuf>,
+    pub(crate) trial: TrialMode,
+}
+
+impl UpstreamSection {
+    pub(super) fn resolve(self, base: &Path) -> Result<Option<Upstream>, Invalid> {
+        let invalid = |problem: &str| Err(Invalid(format!("envoy.upstream: {problem}")));
+        let files = [self.ca_file, self.cert_file, self.key_file, self.token_file]
+            .map(|it| anchored(base, it));
+        let Some(text) = self.url.filter(|url| !url.trim().is_empty()) else {
+            return if files.iter().all(Option::is_none) {
+                Ok(None)
+            } else {
+                invalid("it has no url")
+            };
+        };
+        let is_origin = |url: &Url| {
+            ["http", "https"].contains(&url.scheme())
+                && url.as_str() == url.origin().ascii_serialization() + "/"
+        };
+        let Some(url) = Url::parse(text.trim()).ok().filter(is_origin) else {
+            return invalid("url is https://host:port, or http://host:port for no TLS");
+        };
+        let is_local = match url.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            other => other == Some(Host::Domain("localhost")),
+        };
+        match (url.scheme(), &files) {
+            ("http", [Some(_), ..] | [_, Some(_), ..]) => {
+                invalid("certificates need an https:// url")
+            }
+            ("http", [.., Some(_)]) if !is_local => {
+                invalid("tokenFile needs an https:// url, or one on loopback")
+            }
+            (_, [_, certificate, key, _]) if certificate.is_some() != key.is_some() => {
+                invalid("certFile and keyFile go together")
+            }
+            _ => {
+                let ([ca_file, cert_file, key_file, token_file], trial) =
+                    (files, given(self.trial).unwrap_or_default());
+                Ok(Some(Upstream { url, ca_file, cert_file, key_file, token_file, trial }))
+            }
+        }
+    }
+}

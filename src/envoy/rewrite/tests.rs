@@ -1,0 +1,167 @@
+use larder_fetcher::Policy;
+use larder_testkit::{
+    sha256,
+    xds::{
+        Proto,
+        resources::{TYPED_STRUCTS, Wasm, rbac},
+    },
+};
+use serde_json::json;
+
+use super::*;
+
+fn in_each_form(wasm: Wasm) -> impl Iterator<Item = Wasm> {
+    let forms = [None].into_iter().chain(TYPED_STRUCTS.map(Some));
+    forms.flat_map(move |typed_struct| {
+        [false, true].map(|is_network| Wasm { typed_struct, is_network, ..wasm.clone() })
+    })
+}
+
+fn wish(resource: &Proto) -> Wish {
+    match read(&resource.0, TrialMode::Enforce) {
+        Ok((_, Reading::Remote(wish))) => *wish,
+        other => panic!("{:?}", other.map(|(name, _)| name)),
+    }
+}
+
+fn template(resource: &Proto) -> Template {
+    wish(resource).declaration.unwrap().wanted.settings.template.clone().unwrap()
+}
+
+fn private() -> Wasm {
+    let wasm = Wasm::new("auth", "https://user:hunter2@r.example/auth.wasm");
+    let wasm = wasm.with(SECRET, r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#);
+    Wasm {
+        is_newer: true,
+        configuration: "ours".into(),
+        ..wasm.with(POLICY, "Always").with("KEPT", "yes")
+    }
+}
+
+#[test]
+fn istios_conventions_are_read_in_each_form() {
+    let pinned = Wasm { sha256: sha256("x"), fails_open: true, timeout_seconds: 7, ..private() };
+    for wasm in in_each_form(pinned) {
+        let Wish { slot, declaration, url, .. } = wish(&wasm.resource());
+        assert_eq!(url, "https://REDACTED@r.example/auth.wasm");
+        assert!(
+            (slot.kind == FilterKind::Network) == wasm.is_network
+                && slot.fail_strategy == FailStrategy::Open
+        );
+        let declaration = declaration.unwrap();
+        let Request { policy, pin, version, secret_contents, .. } =
+            declaration.wanted.request.clone();
+        assert_eq!(
+            (policy, pin.unwrap().hex(), version.unwrap()),
+            (Some(Policy::Always), sha256("x"), "1".into())
+        );
+        assert_eq!(
+            secret_contents.unwrap().keyring().unwrap().unwrap().keys().collect::<Vec<_>>(),
+            ["r.example"]
+        );
+        assert_eq!(declaration.patience, Duration::from_secs(7));
+        let (plugin, _) = template(&wasm.resource()).settings().unwrap();
+        assert_eq!(
+            (plugin.configuration, json!(plugin.environment)),
+            (b"ours".into(), json!({"KEPT": "yes"}))
+        );
+    }
+    for wasm in in_each_form(
+        Wasm::new("auth", "r.example/auth:v1").with(POLICY, "UNSPECIFIED_POLICY").with(VERSION, ""),
+    ) {
+        let Wish { slot, declaration, .. } = wish(&wasm.resource());
+        assert!(slot.fail_strategy == FailStrategy::Close);
+        assert_eq!(
+            declaration.unwrap().wanted.request,
+            Request::new("r.example/auth:v1".parse().unwrap())
+        );
+    }
+}
+
+#[test]
+fn only_the_code_and_istios_variables_change() {
+    for wasm in in_each_form(private()) {
+        let local = Wasm { url: "/cache/a.wasm".into(), ..wasm.clone() };
+        let expected = Wasm { variables: vec![("KEPT", "yes".into())], ..local.clone() }.resource();
+        assert_eq!(Proto(template(&wasm.resource()).with_module("/cache/a.wasm")), expected);
+        assert!(
+            matches!(read(&local.resource().0, TrialMode::Off), Ok((_, Reading::Scrubbed(it))) if it == expected.0)
+        );
+        assert!(matches!(read(&expected.0, TrialMode::Off), Ok((_, Reading::Untouched))));
+        assert!(
+            template(&wasm.resource()) == template(&wasm.clone().with(VERSION, "2").resource())
+        );
+    }
+    assert!(matches!(read(&rbac("other").0, TrialMode::Off), Ok((_, Reading::Untouched))));
+}
+
+#[test]
+fn what_no_attempt_could_get_is_a_failure_of_the_plugin() {
+    let good = Wasm::new("auth", "r.example/auth:v1");
+    for (wasm, code) in [
+        (good.clone().with(SECRET, ""), "access_denied"),
+        (Wasm { url: "FILE:///etc/passwd".into(), ..good.clone() }, "forbidden_source"),
+        (Wasm { url: "ftp://r.example/a".into(), ..good.clone() }, "invalid_request"),
+        (Wasm { url: String::new(), ..good.clone() }, "invalid_request"),
+        (Wasm { sha256: "short".into(), ..good }, "invalid_request"),
+    ] {
+        for wasm in in_each_form(wasm) {
+            let failure = wish(&wasm.resource()).declaration.err().unwrap();
+            assert_eq!(json!(failure)["code"], code);
+        }
+    }
+}
+
+#[test]
+fn a_trial_gets_the_configuration_as_envoy_would_pass_it() {
+    let object = Proto::object(&json!({"limit": 10, "share": 0.5}));
+    for (kind, value, expected) in [
+        ("google.protobuf.BytesValue", Proto::of(1, b"\xff"), &b"\xff"[..]),
+        ("google.protobuf.Struct", object, br#"{"limit":10,"share":0.5}"#),
+        ("team.Settings", Proto::of(1, "x"), b"\n\x01x"),
+    ] {
+        // A message that comes twice is merged.
+        let filter = Wasm::new("auth", "r.example/auth:v1").resource().at(&[2, 2]);
+        let any = Proto::any(&format!("types.example/{kind}"), value);
+        let filter = filter.and(1, Proto::of(3, Proto::of(4, &any)).and(4, &any));
+        let resource =
+            Proto::of(1, "auth").and(2, Proto::any(&type_urls(FilterKind::Http)[0], filter));
+        let (plugin, _) = template(&resource).settings().unwrap();
+        assert_eq!([plugin.configuration, plugin.vm_configuration], [expected, expected]);
+    }
+}
+
+#[test]
+fn however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
+    let forms: Vec<_> = in_each_form(private()).map(|wasm| wasm.resource().0).collect();
+    let mut outcomes = [0; 2];
+    for seed in 0..5000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = forms[random.usize(..forms.len())].clone();
+        let at = random.usize(..bytes.len());
+        match random.u8(..8) {
+            0 => bytes.truncate(at),
+            1 => bytes.extend_from_within(at..),
+            _ => bytes[at] = random.u8(..),
+        }
+        match read(&bytes, TrialMode::Off) {
+            Err(problem) => {
+                outcomes[0] += 1;
+                assert!(!problem.contains("hunter2"), "seed {seed}: {problem}");
+            }
+            Ok((_, Reading::Remote(wish))) => {
+                let Ok(declaration) = wish.declaration else { continue };
+                let local =
+                    declaration.wanted.settings.template.as_ref().unwrap().with_module("/a");
+                assert!(
+                    matches!(read(&local, TrialMode::Off), Ok((_, Reading::Untouched))),
+                    "seed {seed}"
+                );
+                assert!(Proto(local).holds("/a"), "seed {seed}");
+                outcomes[1] += 1;
+            }
+            Ok(_) => {}
+        }
+    }
+    assert!(outcomes.iter().all(|count| *count > 500), "{outcomes:?}");
+}

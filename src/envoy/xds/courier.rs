@@ -1,0 +1,124 @@
+//! Brings the board to one stream from Envoy, and takes Envoy's answers back to the plugins.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::OptionFuture;
+use tokio::time::{Instant, sleep_until};
+use tonic::Status;
+
+use super::protocol::Ask;
+use crate::{envoy::Resource, plugins::Plugins};
+
+pub(super) struct Courier {
+    plugins: Arc<Plugins>,
+    /// The names that the stream wants, each with what it was last sent.
+    subscriptions: BTreeMap<String, Option<Arc<Resource>>>,
+    /// Newest first.
+    unanswered: VecDeque<Parcel>,
+    /// Envoy may answer only the last of several responses, so each gets time for its own answer.
+    quiet_until: Option<Instant>,
+    sent: u64,
+}
+
+#[derive(Clone)]
+pub(super) struct Parcel {
+    pub(super) nonce: String,
+    /// The plugin's name on the board.
+    key: String,
+    pub(super) resource: Arc<Resource>,
+}
+
+impl Courier {
+    pub(super) fn new(plugins: Arc<Plugins>) -> Self {
+        let (subscriptions, unanswered) = Default::default();
+        Self { plugins, subscriptions, unanswered, quiet_until: None, sent: 0 }
+    }
+
+    /// The next thing to send. `key_of` says which plugin a name stands for, if any.
+    pub(super) fn news(&mut self, key_of: impl Fn(&str) -> Option<String>) -> Option<Parcel> {
+        self.quiet_until.take_if(|until| *until <= Instant::now());
+        let board = self.plugins.board().borrow();
+        let mut subscriptions =
+            self.subscriptions.iter_mut().filter(|_| self.quiet_until.is_none());
+        let (sent, key, resource) = subscriptions.find_map(|(name, sent)| {
+            let key = key_of(name)?;
+            let current = board.get(&key)?;
+            sent.as_ref()
+                .is_none_or(|sent| !Arc::ptr_eq(sent, current))
+                .then_some((sent, key, current))
+        })?;
+        *sent = Some(resource.clone());
+        self.sent += 1;
+        let parcel =
+            Parcel { nonce: format!("{OUR_NONCES}{}", self.sent), key, resource: resource.clone() };
+        self.unanswered.truncate(MAX_UNANSWERED);
+        self.unanswered.push_front(parcel.clone());
+        self.quiet_until = Some(Instant::now() + PATIENCE);
+        Some(parcel)
+    }
+
+    /// Ends when there may be news though nothing has happened. It gives `None` at once if never.
+    pub(super) fn end_of_quiet(&self) -> impl Future<Output = Option<()>> + use<> {
+        OptionFuture::from(self.quiet_until.map(sleep_until))
+    }
+
+    /// Returns the name whose resource Envoy has refused, if so.
+    pub(super) fn hear(&mut self, ask: &Ask) -> Result<Option<String>, Status> {
+        self.subscriptions.retain(|name, _| match &ask.dropped {
+            Some(dropped) => !dropped.contains(name),
+            None => ask.names.contains(name),
+        });
+        for name in &ask.names {
+            // In delta, what Envoy names is sent even if it says that it has it. It ignores a repeat.
+            self.subscriptions.entry(name.clone()).or_default().take_if(|_| ask.dropped.is_some());
+        }
+        if self.subscriptions.len() > MAX_SUBSCRIPTIONS {
+            return Err(Status::resource_exhausted(format!("more than {MAX_SUBSCRIPTIONS} names")));
+        }
+        // A nonce is repeated when only the subscriptions change, so its first answer counts.
+        let place = self.unanswered.iter().position(|parcel| parcel.nonce == ask.nonce);
+        let Some(parcel) = place.and_then(|place| self.unanswered.split_off(place).pop_front())
+        else {
+            return Ok(None);
+        };
+        let words = ask.refusal.as_ref().map(|refusal| shortened(&refusal.message));
+        self.plugins.hear(&parcel.key, &parcel.resource, words);
+        self.quiet_until.take_if(|_| self.unanswered.is_empty());
+        Ok(ask.refusal.is_some().then(|| parcel.resource.name.clone()))
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &String> {
+        self.subscriptions.keys()
+    }
+
+    pub(super) fn wants(&self, name: &str) -> bool {
+        self.subscriptions.contains_key(name)
+    }
+
+    /// Has a name's resource sent once more.
+    pub(super) fn repeat(&mut self, name: &str) {
+        self.subscriptions.get_mut(name).map(Option::take);
+    }
+
+    /// Whether Envoy has answered what the board has for it now.
+    pub(super) fn has_delivered(&self, name: &str, key: &str) -> bool {
+        let (sent, board) =
+            (self.subscriptions.get(name).cloned().flatten(), self.plugins.board().borrow());
+        sent.zip(board.get(key)).is_some_and(|(sent, current)| Arc::ptr_eq(&sent, current))
+            && self.unanswered.iter().all(|parcel| parcel.key != key)
+    }
+}
+
+pub(super) fn shortened(text: &str) -> String {
+    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// What they start with.
+pub(super) const OUR_NONCES: &str = "larder-";
+const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_UNANSWERED: usize = 64;
+const MAX_SUBSCRIPTIONS: usize = 10_000;

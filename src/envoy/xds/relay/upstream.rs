@@ -1,0 +1,210 @@
+//! The connection to the control plane. Each stream has its own, made from the files as they are.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use axum::http::{HeaderValue, Uri, header::AUTHORIZATION, uri::PathAndQuery};
+use bytes::Bytes;
+use futures_util::Stream;
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use larder_credentials::{Authorities, TlsFiles};
+use parking_lot::Mutex;
+use rustix::net::sockopt;
+use rustls::{ClientConfig, RootCertStore, pki_types::ServerName, sign::SingleCertAndKey};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    task::{JoinSet, spawn_blocking},
+    time::timeout,
+};
+use tonic::{Status, Streaming, body::Body, client::Grpc, metadata::MetadataMap};
+
+use super::Conversion;
+use crate::{
+    config::{Invalid, Upstream},
+    envoy::xds::{MAX_MESSAGE, Undecoded, aggregated, courier::shortened, protocol::Variant},
+    metrics::Metrics,
+    plugins::{TrialMode, UpstreamStatus},
+};
+
+pub(crate) struct Relay {
+    upstream: Upstream,
+    tls: TlsFiles,
+    metrics: Arc<Metrics>,
+    status: Mutex<UpstreamStatus>,
+}
+
+/// The control plane's responses. Dropping it closes the connection.
+pub(super) struct Call {
+    responses: Streaming<Bytes>,
+    relay: Arc<Relay>,
+    _connection: JoinSet<hyper::Result<()>>,
+}
+
+impl Relay {
+    /// Reads the files once, so that a wrong path shows now. This blocks.
+    pub(crate) fn new(upstream: Upstream, metrics: Arc<Metrics>) -> Result<Self, Invalid> {
+        let Upstream { ca_file, cert_file, key_file, url, .. } = upstream.clone();
+        let status = Mutex::new(UpstreamStatus {
+            url: url.origin().ascii_serialization(),
+            streams: 0,
+            error: None,
+        });
+        let relay =
+            Self { upstream, tls: TlsFiles::new(ca_file, cert_file, key_file), metrics, status };
+        let checked = relay.tls_config().and_then(|_| relay.authorization());
+        checked.map(|_| relay).map_err(|error| Invalid(format!("envoy.upstream: {error:#}")))
+    }
+
+    pub(crate) fn status(&self) -> UpstreamStatus {
+        self.status.lock().clone()
+    }
+
+    pub(super) fn trial(&self) -> TrialMode {
+        self.upstream.trial
+    }
+
+    pub(super) fn count(&self, conversion: Conversion) {
+        self.metrics.converted(conversion);
+    }
+
+    /// Envoy's own headers go along, such as the `ClusterID` that istiod wants.
+    pub(super) async fn call(
+        self: Arc<Self>,
+        variant: Variant,
+        metadata: MetadataMap,
+        requests: impl Stream<Item = Bytes> + Send + 'static,
+    ) -> Result<Call, Status> {
+        let mut connection = JoinSet::new();
+        let connected = timeout(CONNECT_TIMEOUT, self.connect(&mut connection)).await;
+        let (mut sender, authorization, origin) = connected
+            .unwrap_or_else(|_| Err(anyhow!("no answer within {CONNECT_TIMEOUT:?}")))
+            .map_err(|error| {
+                self.note(Status::unavailable(format!("cannot reach the control plane: {error:#}")))
+            })?;
+
+        let mut headers = metadata.into_headers();
+        for encoding in ["grpc-encoding", "grpc-accept-encoding"] {
+            headers.remove(encoding);
+        }
+        if let Some(value) = authorization {
+            headers.insert(AUTHORIZATION, value);
+        }
+        let mut request = tonic::Request::new(requests);
+        *request.metadata_mut() = MetadataMap::from_headers(headers);
+        let service = tower::service_fn(move |request| sender.send_request(request));
+        let mut grpc = Grpc::with_origin(service, origin).max_decoding_message_size(MAX_MESSAGE);
+        let path = PathAndQuery::from_static(aggregated(variant));
+        let response =
+            grpc.streaming(request, path, Undecoded).await.map_err(|it| self.note(it))?;
+        self.status.lock().streams += 1;
+        Ok(Call { responses: response.into_inner(), relay: self, _connection: connection })
+    }
+
+    async fn connect(
+        self: &Arc<Self>,
+        connection: &mut JoinSet<hyper::Result<()>>,
+    ) -> anyhow::Result<(SendRequest<Body>, Option<HeaderValue>, Uri)> {
+        let (relay, url) = (self.clone(), &self.upstream.url);
+        let read = move || anyhow::Ok((relay.tls_config()?, relay.authorization()?));
+        let (tls, authorization) = spawn_blocking(read).await??;
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let socket =
+            TcpStream::connect((host, url.port_or_known_default().unwrap_or_default())).await?;
+        socket.set_nodelay(true)?;
+        // A stream may be silent for days, and gRPC servers hang up on frequent pings.
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(30))?;
+        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+        sockopt::set_tcp_keepcnt(&socket, 3)?;
+        let sender = match tls {
+            Some(tls) => {
+                let name = ServerName::try_from(host.to_owned())?;
+                let socket = tokio_rustls::TlsConnector::from(Arc::new(tls)).connect(name, socket);
+                shake_hands(socket.await.context("TLS failed")?, connection).await?
+            }
+            None => shake_hands(socket, connection).await?,
+        };
+        Ok((sender, authorization, url.as_str().parse()?))
+    }
+
+    /// `None` for plain HTTP. This blocks.
+    fn tls_config(&self) -> anyhow::Result<Option<ClientConfig>> {
+        if self.upstream.url.scheme() == "http" {
+            return Ok(None);
+        }
+        let (files, mut roots) = (self.tls.reload()?, RootCertStore::empty());
+        let secret = files.value();
+        match secret.and_then(|secret| secret.authorities()).map(Authorities::certificates) {
+            Some(own) => roots.add_parsable_certificates(own.map(Into::into)),
+            None => roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
+        };
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let mut config = match secret.and_then(|secret| secret.identity()) {
+            Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
+                identity.certified_key(),
+            ))),
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![b"h2".into()];
+        Ok(Some(config))
+    }
+
+    /// This blocks.
+    fn authorization(&self) -> anyhow::Result<Option<HeaderValue>> {
+        let Some(path) = &self.upstream.token_file else { return Ok(None) };
+        let read = || {
+            let text = fs::read_to_string(path)?;
+            let token = text.trim_start_matches('\u{feff}').trim();
+            let token = token.strip_prefix("Bearer ").unwrap_or(token);
+            let value =
+                HeaderValue::try_from(format!("Bearer {token}")).ok().filter(|_| !token.is_empty());
+            let mut value = value.context("it must hold one token, on one line")?;
+            value.set_sensitive(true);
+            anyhow::Ok(Some(value))
+        };
+        read().with_context(|| format!("tokenFile {}", path.display()))
+    }
+
+    /// Envoy tries again every few seconds, so the same failure is logged once.
+    fn note(&self, failure: Status) -> Status {
+        let causes = std::iter::successors(std::error::Error::source(&failure), |it| it.source());
+        let cause = causes.last().map(|cause| format!(" ({cause})")).unwrap_or_default();
+        let error = shortened(&format!("{:?}: {}{cause}", failure.code(), failure.message()));
+        if self.status.lock().error.replace(error.clone()).as_ref() != Some(&error) {
+            tracing::warn!(error, "the stream to the control plane has failed");
+        }
+        failure
+    }
+}
+
+async fn shake_hands(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    connection: &mut JoinSet<hyper::Result<()>>,
+) -> hyper::Result<SendRequest<Body>> {
+    let (sender, driver) = http2::handshake(TokioExecutor::new(), TokioIo::new(socket)).await?;
+    connection.spawn(driver);
+    Ok(sender)
+}
+
+impl Call {
+    pub(super) async fn message(&mut self) -> Result<Option<Bytes>, Status> {
+        let message = self.responses.message().await.map_err(|it| self.relay.note(it))?;
+        if message.is_some() && self.relay.status.lock().error.take().is_some() {
+            tracing::info!("the control plane answers again");
+        }
+        Ok(message)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.relay.status.lock().streams -= 1;
+    }
+}
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

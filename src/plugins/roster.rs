@@ -1,0 +1,63 @@
+//! Which plugins have a driver, and who wants each: the configuration file, or relayed streams.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use larder_cache::Digest;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
+
+use super::{driver::Message, machine::Event};
+
+/// All messages are sent under its lock, so none is lost to a driver that is retiring.
+#[derive(Default)]
+pub(super) struct Roster {
+    pub(super) inboxes: BTreeMap<String, mpsc::UnboundedSender<Message>>,
+    pub(super) declared: BTreeSet<String>,
+    pub(super) relayed: BTreeMap<String, Demand>,
+    pub(super) denied: Arc<[Digest]>,
+}
+
+pub(super) struct Demand {
+    /// The id of the Envoy whose streams claim it.
+    pub(super) node: String,
+    pub(super) claims: usize,
+    pub(super) unclaimed_since: Instant,
+}
+
+impl Default for Demand {
+    fn default() -> Self {
+        Self { node: String::new(), claims: 0, unclaimed_since: Instant::now() }
+    }
+}
+
+impl Roster {
+    /// The answer is `false` if there is no such plugin, or it refuses.
+    pub(super) fn tell(&self, name: &str, event: Event) -> impl Future<Output = bool> + use<> {
+        let (waiter, done) = oneshot::channel();
+        self.inboxes.get(name).map(|inbox| inbox.send(Message::Event(event, waiter)));
+        async { done.await.is_ok() }
+    }
+
+    pub(super) fn enrol(&mut self, name: &str) -> mpsc::UnboundedReceiver<Message> {
+        let (sender, inbox) = mpsc::unbounded_channel();
+        self.inboxes.insert(name.to_owned(), sender);
+        inbox
+    }
+
+    /// Takes a forgotten plugin off, unless it is wanted again by now.
+    pub(super) fn retire(&mut self, name: &str) -> bool {
+        let is_wanted = self.declared.contains(name) || self.relayed.contains_key(name);
+        !is_wanted && self.inboxes.remove(name).is_some()
+    }
+
+    pub(super) fn forget(&mut self, name: &str) {
+        if self.relayed.remove(name).is_some() {
+            self.inboxes.get(name).map(|inbox| inbox.send(Message::Forget));
+        }
+    }
+}
