@@ -19,6 +19,8 @@ pub(crate) struct Resource {
     pub(crate) name: String,
     /// `None` for a stand-in.
     pub(crate) identity: Option<Accepted>,
+    /// It is a stand-in only because Envoy has rejected the plugin.
+    pub(crate) follows_refusal: bool,
     pub(super) version: String,
     pub(super) encoded: Any,
     /// For a file. Null if it is relayed.
@@ -123,7 +125,7 @@ impl Resource {
     fn encoded(name: &str, identity: Option<Accepted>, value: Vec<u8>, filter: Value) -> Self {
         let version = Digest::of(&value).hex()[..16].to_owned();
         let encoded = Any { type_url: EXTENSION_CONFIG.into(), value };
-        Self { name: name.into(), identity, version, encoded, filter }
+        Self { name: name.into(), identity, follows_refusal: false, version, encoded, filter }
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{
     State, Status,
     machine::Machine,
-    memory::{Accepted, Rejection, Version},
+    memory::{Accepted, Version},
     status::Happening,
 };
 use crate::{wire::timestamp, words::listed};
@@ -58,9 +58,6 @@ impl Chronicle {
         // While an edit is being tried, `ready` is about the URL before it.
         let url = running.filter(|_| state == State::Ready).map(|it| it.url.clone()).or(declared);
         let url = url.or_else(|| Some(memory.relayed.as_ref()?.url.clone()));
-        let is_trouble = |rejection: &Rejection| {
-            !rejection.is_rollback && memory.trouble.as_ref() == Some(&rejection.failure)
-        };
         let due = machine.next_attempt().map(|due| due.saturating_duration_since(Instant::now()));
         let declared_here = machine.declaration().filter(|_| memory.relayed.is_none());
         Status {
@@ -91,7 +88,7 @@ impl Chronicle {
             secret: declared_here.and_then(|it| it.wanted.request.secret.clone()),
             relayed: memory.relayed.is_some(),
             is_declared: declared_here.is_some(),
-            is_rejected: memory.rejections.iter().any(is_trouble),
+            is_rejected: memory.is_rejected(),
             has_tried_all: machine.has_tried_all(),
         }
     }

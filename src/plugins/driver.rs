@@ -26,7 +26,7 @@ use super::{
 pub(super) enum Message {
     /// With whom to tell once the status shows what came of it. Silence means a refusal.
     Event(Event, oneshot::Sender<()>),
-    /// Nothing refers to this relayed plugin any more.
+    /// Neither the file nor a control plane wants this plugin any more.
     Forget,
 }
 
@@ -76,7 +76,7 @@ impl Driver {
                 );
             }
             shared.statuses.send_modify(|all| drop(all.remove(name)));
-            tracing::info!(plugin = name, "no longer relayed");
+            tracing::info!(plugin = name, "forgotten");
             let denied = {
                 let mut roster = shared.roster.lock();
                 if roster.retire(name) {

@@ -31,10 +31,18 @@ pub(super) struct Relayed {
     /// In the status. It differs from `name` where two Envoys use that.
     pub(super) key: String,
     pub(super) name: String,
+    /// The id of the Envoy that it is for.
+    pub(super) node: String,
     pub(super) url: String,
 }
 
 impl Memory {
+    /// Whether the trouble is that Envoy has refused the wanted version.
+    pub(super) fn is_rejected(&self) -> bool {
+        let refusals = self.rejections.iter().filter(|rejection| !rejection.is_rollback);
+        refusals.map(|refusal| Some(&refusal.failure)).any(|it| it == self.trouble.as_ref())
+    }
+
     /// Where among the versions the one is that Envoy last acknowledged.
     pub(super) fn place_of_accepted(&self) -> Option<usize> {
         let accepted = self.accepted?;

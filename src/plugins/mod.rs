@@ -158,8 +158,8 @@ impl Plugins {
                 memories.entry(name.clone()).or_default();
             }
             for (name, memory) in memories {
-                if memory.relayed.is_some() {
-                    roster.relayed.entry(name.clone()).or_default();
+                if let Some(relayed) = &memory.relayed {
+                    roster.relayed.entry(name.clone()).or_default().node = relayed.node.clone();
                 }
                 let driver = Driver::new(
                     name.clone(),

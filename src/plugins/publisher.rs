@@ -51,7 +51,11 @@ impl Publisher {
                 let identity = Accepted { id: version.id(), module: version.module };
                 Resource::plugin(name, &version.path, &version.settings, identity)
             }
-            None => Resource::stand_in(name, memory.slot),
+            None => {
+                let mut stand_in = Resource::stand_in(name, memory.slot);
+                stand_in.follows_refusal = memory.is_rejected();
+                stand_in
+            }
         });
         let has_file = memory.versions.first().is_none_or(|it| it.settings.template.is_none())
             && memory.relayed.is_none();
@@ -61,21 +65,26 @@ impl Publisher {
             self.save(memory),
             if has_file { self.write(&resource) } else { Ok(()) },
         ];
-        if !is_pending && self.offered.as_ref() != Some(&resource) {
-            self.shared
-                .board
-                .send_modify(|board| drop(board.insert(self.name.clone(), resource.clone())));
-            self.offered = Some(resource);
-        }
+        self.offer((!is_pending).then_some(resource));
         steps.into_iter().collect()
     }
 
     /// Undoes all of it.
     pub(super) fn erase(&mut self) -> anyhow::Result<()> {
-        self.shared.board.send_modify(|board| drop(board.remove(&self.name)));
+        self.offer(None);
         let released = self.hold(Vec::new());
         self.shared.holds.lock().remove(&self.name);
         self.shared.state.remove(&self.name).context("cannot remove its state").and(released)
+    }
+
+    fn offer(&mut self, resource: Option<Arc<Resource>>) {
+        if self.offered != resource {
+            self.shared.board.send_modify(|board| match resource.clone() {
+                Some(resource) => drop(board.insert(self.name.clone(), resource)),
+                None => drop(board.remove(&self.name)),
+            });
+            self.offered = resource;
+        }
     }
 
     fn hold(&mut self, modules: Vec<Digest>) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use larder_cache::Digest;
+use futures_util::{FutureExt, future::OptionFuture};
 use tokio::time::Instant;
 
 use super::{
@@ -34,7 +34,7 @@ pub(crate) enum Verdict {
 
 /// One stream's use of a plugin. When it is dropped the plugin stays, since Envoy may be back.
 pub(crate) struct Claim {
-    key: String,
+    relayed: Relayed,
     shared: Arc<Shared>,
 }
 
@@ -42,25 +42,31 @@ impl Plugins {
     pub(crate) fn claim(&self, name: &str, node: &str) -> Result<Claim, String> {
         let shared = self.shared.get().ok_or("the sidecar is still starting")?;
         let mut roster = shared.roster.lock();
-        // Two Envoys may be told different things under one name.
-        let own = format!("{name}@{}", &Digest::of(node).hex()[..8]);
-        let is_taken = roster.declared.contains(name)
-            || roster.relayed.get(name).is_some_and(|it| it.claims > 0 && it.node != node);
-        let key = if is_taken || roster.relayed.contains_key(&own) { own } else { name.to_owned() };
+        let key = roster.key(name, node);
         if roster.relayed.len() >= MAX_RELAYED && !roster.relayed.contains_key(&key) {
             return Err(format!("{name:?}: there are more than {MAX_RELAYED} remote modules"));
         }
         let demand = roster.relayed.entry(key.clone()).or_default();
         (demand.node, demand.claims) = (node.to_owned(), demand.claims + 1);
+        let relayed =
+            Relayed { key: key.clone(), name: name.into(), node: node.into(), url: String::new() };
         if !roster.inboxes.contains_key(&key) {
-            let relayed =
-                Some(Relayed { key: key.clone(), name: name.to_owned(), url: String::new() });
-            let memory = Memory { relayed, ..Memory::default() };
+            let memory = Memory { relayed: Some(relayed.clone()), ..Memory::default() };
             let driver =
                 Driver::new(key.clone(), shared.clone(), memory, None, roster.denied.clone());
             tokio::spawn(driver.serve(roster.enrol(&key)));
         }
-        Ok(Claim { key, shared: shared.clone() })
+        Ok(Claim { relayed, shared: shared.clone() })
+    }
+
+    /// That Envoy runs no plugin of ours under the name any more. Unless another of its streams
+    /// claims one, it is forgotten, as is one that was once declared.
+    pub(crate) fn give_up(&self, name: &str, node: &str) {
+        let mut roster = self.setup.roster.lock();
+        let key = roster.key(name, node);
+        if roster.relayed.get(&key).is_none_or(|demand| demand.claims == 0) {
+            roster.forget(&key);
+        }
     }
 
     pub(crate) fn forget_unclaimed(&self, for_at_least: Duration) {
@@ -86,39 +92,41 @@ impl Plugins {
 impl Claim {
     /// The plugin's name on the board and in the status.
     pub(crate) fn key(&self) -> &str {
-        &self.key
+        &self.relayed.key
     }
 
-    /// The wish is in force before this returns. The answer comes within its patience.
-    pub(crate) fn pursue(&self, wish: Wish) -> impl Future<Output = Verdict> + use<> {
+    /// Not once the file has declared its name.
+    pub(crate) fn is_in_force(&self) -> bool {
+        self.shared.roster.lock().relayed.contains_key(self.key())
+    }
+
+    /// The first ends when the board reflects the wish, and the second within the wish's patience.
+    pub(crate) fn pursue(
+        &self,
+        wish: Wish,
+    ) -> (impl Future<Output = ()> + use<>, impl Future<Output = Verdict> + use<>) {
         let (roster, key, shared) =
-            (self.shared.roster.lock(), self.key.clone(), self.shared.clone());
-        let is_ours = roster.relayed.contains_key(&key);
-        let told = is_ours.then(|| roster.tell(&key, Event::Relayed(key.clone(), Box::new(wish))));
-        async move {
-            futures_util::future::OptionFuture::from(told).await;
-            match shared.statuses.borrow().get(&key) {
-                Some(status) if status.is_rejected => {
-                    Verdict::Rejected(status.error.clone().unwrap_or_default())
-                }
-                Some(status) if status.state == State::Ready => Verdict::Published,
-                _ => Verdict::Failed,
+            (self.shared.roster.lock(), self.key().to_owned(), self.shared.clone());
+        let tell = |event| {
+            OptionFuture::from(roster.relayed.contains_key(&key).then(|| roster.tell(&key, event)))
+        };
+        let relayed = Relayed { url: wish.url.clone(), ..self.relayed.clone() };
+        let (settled, taken_in) =
+            (tell(Event::Relayed(Box::new((relayed, wish)))), tell(Event::Tick));
+        let verdict = settled.map(move |_| match shared.statuses.borrow().get(&key) {
+            Some(status) if status.is_rejected => {
+                Verdict::Rejected(status.error.clone().unwrap_or_default())
             }
-        }
-    }
-
-    /// Envoy no longer runs it, so it is forgotten unless another stream claims it.
-    pub(crate) fn give_up(self) {
-        let mut roster = self.shared.roster.lock();
-        if roster.relayed.get(&self.key).is_some_and(|demand| demand.claims == 1) {
-            roster.forget(&self.key);
-        }
+            Some(status) if status.state == State::Ready => Verdict::Published,
+            _ => Verdict::Failed,
+        });
+        (taken_in.map(drop), verdict)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(demand) = self.shared.roster.lock().relayed.get_mut(&self.key) {
+        if let Some(demand) = self.shared.roster.lock().relayed.get_mut(self.key()) {
             (demand.claims, demand.unclaimed_since) =
                 (demand.claims.saturating_sub(1), Instant::now());
         }

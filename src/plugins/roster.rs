@@ -23,7 +23,7 @@ pub(super) struct Roster {
 }
 
 pub(super) struct Demand {
-    /// The id of the Envoy whose streams claim it.
+    /// The id of the Envoy that it is for.
     pub(super) node: String,
     pub(super) claims: usize,
     pub(super) unclaimed_since: Instant,
@@ -56,8 +56,16 @@ impl Roster {
     }
 
     pub(super) fn forget(&mut self, name: &str) {
-        if self.relayed.remove(name).is_some() {
-            self.inboxes.get(name).map(|inbox| inbox.send(Message::Forget));
-        }
+        self.relayed.remove(name);
+        self.inboxes.get(name).map(|inbox| inbox.send(Message::Forget));
+    }
+
+    /// What a filter of that Envoy is called in the status. Two may be told different things
+    /// under one name.
+    pub(super) fn key(&self, name: &str, node: &str) -> String {
+        let own = format!("{name}@{}", &Digest::of(node).hex()[..8]);
+        let is_taken = self.declared.contains(name)
+            || self.relayed.get(name).is_some_and(|it| it.node != node);
+        if is_taken || self.relayed.contains_key(&own) { own } else { name.to_owned() }
     }
 }

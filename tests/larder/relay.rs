@@ -405,6 +405,77 @@ fn declared_plugins_are_ours_and_two_envoys_may_differ() {
 }
 
 #[test]
+fn a_new_stream_gets_nothing_that_was_meant_for_an_older_wish_or_another_envoy() {
+    let rig = Rig::new(Auth::None);
+    let absent = Wasm::new("auth", &rig.registry.oci("absent:v1"));
+    let is_deny_all = |resource: Proto| resource.at(&[2, 2]) == Proto::of(1, []);
+    let on_new_stream = |node, resource: Proto| {
+        let ends = rig.subscribed(Variant::World, node, &["auth"]);
+        ends.push("1", &[resource]);
+        ends.take()
+    };
+    for _ in 0..10 {
+        assert!(!is_deny_all(on_new_stream(
+            "a",
+            Wasm { fails_open: true, ..absent.clone() }.resource()
+        )));
+        assert!(is_deny_all(on_new_stream("a", absent.resource())));
+    }
+    let ends = rig.subscribed(Variant::World, "a", &["auth"]);
+    ends.push("1", &[rig.wasm("auth", "one").resource()]);
+    while !ends.take().holds(sha256(plugin("one"))) {}
+    drop(ends);
+    let await_no_stream = || {
+        eventually("no stream", || {
+            (rig.sidecar.get("/v1/status").json()["upstream"]["streams"] == 0).then_some(())
+        })
+    };
+    await_no_stream();
+    assert!(is_deny_all(on_new_stream("b", absent.resource())));
+    assert!(on_new_stream("a", absent.resource()).holds(sha256(plugin("one"))));
+    await_no_stream();
+    assert_eq!(on_new_stream("a", rbac("auth")), rbac("auth"));
+    assert!(is_deny_all(on_new_stream("a", absent.resource())));
+}
+
+#[test]
+fn a_rejected_plugin_gives_way_to_the_stand_in_only_where_envoy_has_nothing_else() {
+    for variant in Variant::BOTH {
+        let rig = Rig::new(Auth::None);
+        let ends = rig.subscribed(variant, "node", &["new", "old"]);
+        ends.push("1", &[rbac("old")]);
+        ends.take();
+        ends.answered("1", "1");
+        for name in ["old", "new"] {
+            ends.push(name, &[rig.wasm(name, "one").resource()]);
+            ends.answer("no good");
+            assert_eq!(ends.answered(name, "1"), "no good");
+            await_state(&rig.sidecar, name, "failed", None);
+        }
+        assert_eq!(ends.take().text(&[1]), "new");
+        ends.is_quiet();
+    }
+}
+
+#[test]
+fn one_answer_for_several_responses_settles_them_and_new_names_never_ride_on_a_nack() {
+    let rig = Rig::new(Auth::None);
+    let mut ends = rig.subscribed(Variant::World, "node", &["a", "b"]);
+    ends.push("1", &[rbac("a"), rig.wasm("b", "one").resource()]);
+    ends.envoy.next();
+    ends.takes("one");
+    ends.answered("1", "1");
+
+    let _gate = rig.registry.hold_downloads();
+    ends.push("2", &[rig.wasm("b", "two").resource()]);
+    ends.push("3", &[rbac("a")]);
+    ends.answer("no good");
+    ends.subscribe("", &["a", "b", "c"]);
+    ends.answered("2", "2");
+    assert_eq!([(); 2].map(|()| ends.answered("3", "2")), ["no good", ""]);
+}
+
+#[test]
 fn when_either_side_closes_so_does_the_other_and_a_slow_reader_slows_only_its_direction() {
     let Rig { home, listener, sidecar, .. } = &Rig::new(Auth::None);
     let connect = || {

@@ -24,12 +24,18 @@ pub(super) struct Courier {
     sent: u64,
 }
 
-#[derive(Clone)]
-pub(super) struct Parcel {
-    pub(super) nonce: String,
-    /// The plugin's name on the board.
-    key: String,
-    pub(super) resource: Arc<Resource>,
+struct Parcel {
+    nonce: String,
+    /// Its name on the board, and what was sent. `None` for a control plane's own response.
+    plugin: Option<(String, Arc<Resource>)>,
+}
+
+/// What a request is the first answer to.
+pub(super) enum Answered {
+    Nothing,
+    Plugin(String),
+    /// What a control plane's response had besides plugins.
+    Rest,
 }
 
 impl Courier {
@@ -38,27 +44,38 @@ impl Courier {
         Self { plugins, subscriptions, unanswered, quiet_until: None, sent: 0 }
     }
 
-    /// The next thing to send. `key_of` says which plugin a name stands for, if any.
-    pub(super) fn news(&mut self, key_of: impl Fn(&str) -> Option<String>) -> Option<Parcel> {
+    /// The next thing to send, with its nonce. `key_of` says which plugin a name stands for, if any.
+    pub(super) fn news(
+        &mut self,
+        key_of: impl Fn(&str) -> Option<String>,
+        is_withheld: impl Fn(&Resource) -> bool,
+    ) -> Option<(String, Arc<Resource>)> {
         self.quiet_until.take_if(|until| *until <= Instant::now());
         let board = self.plugins.board().borrow();
         let mut subscriptions =
             self.subscriptions.iter_mut().filter(|_| self.quiet_until.is_none());
-        let (sent, key, resource) = subscriptions.find_map(|(name, sent)| {
+        let (key, resource) = subscriptions.find_map(|(name, sent)| {
             let key = key_of(name)?;
-            let current = board.get(&key)?;
-            sent.as_ref()
-                .is_none_or(|sent| !Arc::ptr_eq(sent, current))
-                .then_some((sent, key, current))
+            let current = board.get(&key).filter(|current| !is_withheld(current))?;
+            let is_news =
+                sent.replace(current.clone()).is_none_or(|sent| !Arc::ptr_eq(&sent, current));
+            is_news.then(|| (key, current.clone()))
         })?;
-        *sent = Some(resource.clone());
+        drop(board);
         self.sent += 1;
-        let parcel =
-            Parcel { nonce: format!("{OUR_NONCES}{}", self.sent), key, resource: resource.clone() };
+        let nonce = format!("larder-{}", self.sent);
+        self.await_answer(nonce.clone(), Some((key, resource.clone())));
+        Some((nonce, resource))
+    }
+
+    pub(super) fn await_answer(&mut self, nonce: String, plugin: Option<(String, Arc<Resource>)>) {
         self.unanswered.truncate(MAX_UNANSWERED);
-        self.unanswered.push_front(parcel.clone());
+        self.unanswered.push_front(Parcel { nonce, plugin });
         self.quiet_until = Some(Instant::now() + PATIENCE);
-        Some(parcel)
+    }
+
+    pub(super) fn awaits(&self, nonce: &str) -> bool {
+        self.unanswered.iter().any(|parcel| parcel.nonce == nonce)
     }
 
     /// Ends when there may be news though nothing has happened. It gives `None` at once if never.
@@ -66,8 +83,8 @@ impl Courier {
         OptionFuture::from(self.quiet_until.map(sleep_until))
     }
 
-    /// Returns the name whose resource Envoy has refused, if so.
-    pub(super) fn hear(&mut self, ask: &Ask) -> Result<Option<String>, Status> {
+    /// An answer also settles all that was sent before.
+    pub(super) fn hear(&mut self, ask: &Ask) -> Result<Answered, Status> {
         self.subscriptions.retain(|name, _| match &ask.dropped {
             Some(dropped) => !dropped.contains(name),
             None => ask.names.contains(name),
@@ -83,12 +100,12 @@ impl Courier {
         let place = self.unanswered.iter().position(|parcel| parcel.nonce == ask.nonce);
         let Some(parcel) = place.and_then(|place| self.unanswered.split_off(place).pop_front())
         else {
-            return Ok(None);
+            return Ok(Answered::Nothing);
         };
-        let words = ask.refusal.as_ref().map(|refusal| shortened(&refusal.message));
-        self.plugins.hear(&parcel.key, &parcel.resource, words);
         self.quiet_until.take_if(|_| self.unanswered.is_empty());
-        Ok(ask.refusal.is_some().then(|| parcel.resource.name.clone()))
+        let Some((key, resource)) = parcel.plugin else { return Ok(Answered::Rest) };
+        self.plugins.hear(&key, &resource, ask.refusal.as_ref().map(|it| shortened(&it.message)));
+        Ok(Answered::Plugin(resource.name.clone()))
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
@@ -109,7 +126,7 @@ impl Courier {
         let (sent, board) =
             (self.subscriptions.get(name).cloned().flatten(), self.plugins.board().borrow());
         sent.zip(board.get(key)).is_some_and(|(sent, current)| Arc::ptr_eq(&sent, current))
-            && self.unanswered.iter().all(|parcel| parcel.key != key)
+            && self.unanswered.iter().flat_map(|parcel| &parcel.plugin).all(|(own, _)| own != key)
     }
 }
 
@@ -117,8 +134,6 @@ pub(super) fn shortened(text: &str) -> String {
     text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
-/// What they start with.
-pub(super) const OUR_NONCES: &str = "larder-";
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_UNANSWERED: usize = 64;
 const MAX_SUBSCRIPTIONS: usize = 10_000;

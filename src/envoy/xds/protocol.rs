@@ -32,18 +32,32 @@ pub(super) const NONCE: u32 = 5;
 /// Of a request: all the names, or in delta the new ones.
 pub(super) const NAMES: u32 = 3;
 pub(super) const DROPPED_NAMES: u32 = 4;
+pub(super) const KNOWN_VERSIONS: u32 = 5;
 /// Of a `Resource`, which delta always wraps a resource in.
 pub(super) const WRAPPED: u32 = 2;
 pub(super) const WRAPPED_NAME: u32 = 3;
 pub(super) const WRAPPER: &str = "type.googleapis.com/envoy.service.discovery.v3.Resource";
 
 /// A request for ECDS.
+#[derive(Default)]
 pub(super) struct Ask {
+    /// State-of-the-world: whether Envoy has accepted any version so far.
+    has_version: bool,
+    /// Delta: the names that Envoy has, each with its entry in the request.
+    pub(super) known: Vec<(String, Vec<u8>)>,
     pub(super) names: BTreeSet<String>,
     /// `None` in state-of-the-world, where all that is not named is dropped.
     pub(super) dropped: Option<BTreeSet<String>>,
     pub(super) nonce: String,
     pub(super) refusal: Option<Refusal>,
+}
+
+impl Ask {
+    /// By its first request, the names for which Envoy has a filter from an earlier stream.
+    pub(super) fn may_have(&self) -> BTreeSet<String> {
+        let all = self.names.iter().filter(|_| self.has_version);
+        all.chain(self.known.iter().map(|(name, _)| name)).cloned().collect()
+    }
 }
 
 /// A `google.rpc.Status`.
@@ -53,6 +67,12 @@ pub(super) struct Refusal {
     pub(super) code: i32,
     #[prost(string, tag = "2")]
     pub(super) message: String,
+}
+
+impl Refusal {
+    pub(super) fn new(message: String) -> Self {
+        Self { code: tonic::Code::Internal.into(), message }
+    }
 }
 
 /// What a control plane had around a resource, and what goes around its replacement.
@@ -82,12 +102,17 @@ impl Variant {
     pub(super) fn read(self, request: &[u8]) -> Result<Ask, DecodeError> {
         let (tags, text) = (self.tags(), |bytes| String::from_utf8_lossy(bytes).into_owned());
         let dropped = (self == Self::Delta).then(BTreeSet::new);
-        let mut ask = Ask { names: BTreeSet::new(), dropped, nonce: String::new(), refusal: None };
+        let mut ask = Ask { dropped, ..Ask::default() };
         for field in fields::fields(request) {
             let field = field?;
             match (field.tag, &mut ask.dropped) {
                 (NAMES, _) => drop(ask.names.insert(text(field.contents))),
                 (DROPPED_NAMES, Some(dropped)) => drop(dropped.insert(text(field.contents))),
+                (KNOWN_VERSIONS, Some(_)) => {
+                    ask.known
+                        .push((text(fields::last(field.contents, 1)?), field.contents.to_vec()));
+                }
+                (VERSION, None) => ask.has_version = !field.contents.is_empty(),
                 (tag, _) if tag == tags.nonce => ask.nonce = text(field.contents),
                 (tag, _) if tag == tags.refusal => {
                     ask.refusal = Some(Refusal::decode(field.contents)?)

@@ -26,8 +26,8 @@ pub(super) fn converse(
         loop {
             let (requests, courier, board, plugins) = &mut state;
             board.mark_unchanged();
-            if let Some(parcel) = courier.news(|name| Some(name.to_owned())) {
-                let response = variant.respond(&parcel.resource, None, &parcel.nonce);
+            if let Some((nonce, resource)) = courier.news(|name| Some(name.to_owned()), |_| false) {
+                let response = variant.respond(&resource, None, &nonce);
                 return Ok(Some((response.into(), state)));
             }
             tokio::select! {

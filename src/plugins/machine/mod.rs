@@ -38,8 +38,7 @@ pub(super) struct Machine {
 
 pub(super) enum Event {
     Configured(Option<Arc<Declaration>>, Arc<[Digest]>),
-    /// With the plugin's key.
-    Relayed(String, Box<Wish>),
+    Relayed(Box<(Relayed, Wish)>),
     Finished(Role, Box<Result<Found, Failure>>),
     /// `None` is the stand-in.
     Acknowledged(Option<Accepted>),
@@ -126,7 +125,7 @@ impl Machine {
                 self.memory.relayed = None;
                 self.configure(declaration, denied, now);
             }
-            Event::Relayed(key, wish) => self.relay(key, *wish, now),
+            Event::Relayed(both) => self.relay(both.0, both.1, now),
             Event::Finished(role, result) => self.finish(role, *result, now),
             Event::Acknowledged(accepted) => {
                 self.memory.accepted = accepted;
@@ -277,8 +276,8 @@ impl Machine {
         }
     }
 
-    fn relay(&mut self, key: String, Wish { name, url, slot, declaration }: Wish, now: Instant) {
-        self.memory.relayed = Some(Relayed { key, name, url });
+    fn relay(&mut self, relayed: Relayed, Wish { slot, declaration, .. }: Wish, now: Instant) {
+        self.memory.relayed = Some(relayed);
         let is_new = self.declaration.is_none() && self.memory.versions.is_empty();
         self.configure(declaration.clone().ok(), self.denied.clone(), now);
         match declaration {

@@ -56,7 +56,7 @@ impl Peer {
             let request =
                 headers.fold(request, |request, (name, value)| request.header(*name, *value));
             let (response, out) = client.send_request(request.body(()).unwrap(), false).unwrap();
-            Self::new(HeaderMap::new(), variant, out, async {
+            Self::new(HeaderMap::new(), variant, || Some(out), async {
                 Some(response.await.ok()?.into_body())
             })
         })
@@ -97,7 +97,7 @@ impl Peer {
     fn new(
         headers: HeaderMap,
         variant: Variant,
-        out: SendStream<Bytes>,
+        out: impl FnOnce() -> Option<SendStream<Bytes>> + Send + 'static,
         body: impl Future<Output = Option<RecvStream>> + Send + 'static,
     ) -> Self {
         let ((outgoing, queue), (inbox, incoming)) = (mpsc::unbounded_channel(), mpsc::channel(1));
@@ -109,12 +109,14 @@ impl Peer {
 }
 
 async fn write(
-    mut out: SendStream<Bytes>,
+    out: impl FnOnce() -> Option<SendStream<Bytes>>,
     mut queue: mpsc::UnboundedReceiver<Result<Proto, &'static str>>,
     written: Arc<AtomicUsize>,
 ) -> Option<()> {
+    // As real servers do, it sends its headers with its first message.
+    let (mut next, mut out) = (queue.recv().await?, out()?);
     loop {
-        let message = match queue.recv().await? {
+        let message = match next {
             Ok(message) => message.0,
             Err(code) => {
                 let status = ("grpc-status".parse().unwrap(), code.parse().unwrap());
@@ -129,6 +131,7 @@ async fn write(
             out.send_data(frame.split_to(room.min(frame.len())), false).ok()?;
         }
         written.fetch_add(1, Ordering::SeqCst);
+        next = queue.recv().await?;
     }
 }
 
@@ -210,7 +213,7 @@ async fn serve(
         let variant =
             if request.uri().path().contains("Delta") { Variant::Delta } else { Variant::World };
         let response = Response::builder().header("content-type", "application/grpc");
-        let out = respond.send_response(response.body(()).unwrap(), false).ok()?;
+        let out = move || respond.send_response(response.body(()).unwrap(), false).ok();
         let (head, body) = request.into_parts();
         peers.send(Peer::new(head.headers, variant, out, async { Some(body) })).ok()?;
     }

@@ -1,29 +1,29 @@
-//! ECDS on a relayed stream, with no I/O. The control plane sees only its own versions and nonces.
+//! ECDS on a relayed stream, with no I/O.
 //!
 //! Of each push, Envoy gets at once what needs no pull. Each plugin follows in a response of our
 //! own, and the push is answered when Envoy has answered them all.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use prost::Message;
 use tonic::Status;
 
 use super::{
     Conversion, Relay,
+    client::{Client, Open},
     push::{Meaning, Part, Push},
 };
 use crate::{
     envoy::{
-        fields::{self, Draft},
+        Resource, fields,
         messages::EXTENSION_CONFIG,
         xds::{
-            courier::{Courier, OUR_NONCES, shortened},
-            protocol::{Ask, DROPPED_NAMES, NAMES, Packing, Refusal, VERSION, Variant},
+            courier::{Answered, Courier, shortened},
+            protocol::{Ask, Packing, Refusal, Variant},
             undecodable,
         },
     },
@@ -35,80 +35,63 @@ pub(super) struct Exchange {
     plugins: Arc<Plugins>,
     relay: Arc<Relay>,
     courier: Courier,
+    client: Client,
     node_id: Option<String>,
-    /// Envoy may name its node only in its first request, which may be one that is not passed on.
-    unsent_node: Vec<u8>,
-    /// Envoy's last request for ECDS, with only the fields that every request repeats.
-    blank: Draft,
-    /// What the control plane was asked for. `None` before the first request.
-    subscribed: Option<BTreeSet<String>>,
-    /// What it has said of each name: a plugin, or something that Envoy got directly.
-    described: BTreeMap<String, Option<(Claim, Packing)>>,
-    /// Pushes that have not been answered, oldest first.
-    open: VecDeque<Open>,
+    /// What the control plane has said of each name: a plugin, or something that Envoy got directly.
+    described: BTreeMap<String, Option<Pursuit>>,
+    /// Names for which Envoy may have a filter that is none of ours. `None` until it asks for any.
+    foreign: Option<BTreeSet<String>>,
     pushes: u64,
-    accepted_version: String,
-    answered_nonce: String,
-    requests: VecDeque<Bytes>,
 }
 
-struct Open {
-    number: u64,
-    version: String,
-    nonce: String,
-    awaits_rest: bool,
-    /// Its plugins, each with whether its attempt has ended.
-    plugins: BTreeMap<String, bool>,
-    refusal: Option<Refusal>,
+struct Pursuit {
+    claim: Claim,
+    packing: Packing,
+    /// The push that began it. Until the plugin has taken that in, the board is about older wishes.
+    begun_by: Option<u64>,
 }
 
-/// A push's number, one of its plugins, and what came of the attempt.
-pub(super) type Settled = (u64, String, Verdict);
+/// What has become of one plugin of a push.
+pub(super) struct Progress {
+    push: u64,
+    name: String,
+    /// `None` if it has only taken the wish in.
+    verdict: Option<Verdict>,
+}
+
+type Awaited = Vec<BoxFuture<'static, Progress>>;
 
 impl Exchange {
     pub(super) fn new(variant: Variant, plugins: Arc<Plugins>, relay: Arc<Relay>) -> Self {
-        Self {
-            variant,
-            courier: Courier::new(plugins.clone()),
-            plugins,
-            relay,
-            node_id: None,
-            unsent_node: Vec::new(),
-            blank: Draft::default(),
-            subscribed: None,
-            described: BTreeMap::new(),
-            open: VecDeque::new(),
-            pushes: 0,
-            accepted_version: String::new(),
-            answered_nonce: String::new(),
-            requests: VecDeque::new(),
-        }
+        let (courier, client) = (Courier::new(plugins.clone()), Client::new(variant));
+        let (node_id, described, foreign, pushes) = Default::default();
+        Self { variant, plugins, relay, courier, client, node_id, described, foreign, pushes }
     }
 
     pub(super) fn next_request(&mut self) -> Option<Bytes> {
-        let request = self.requests.pop_front()?;
-        let (tag, node) = (self.variant.tags().node, std::mem::take(&mut self.unsent_node));
-        let lacks_node =
-            !node.is_empty() && fields::last(&request, tag).is_ok_and(<[u8]>::is_empty);
-        let with_node =
-            || [&Draft::default().with(tag, &node).finish(), &request[..]].concat().into();
-        Some(if lacks_node { with_node() } else { request })
+        self.client.next_request()
     }
 
     /// Also brings the control plane up to date with what has happened meanwhile.
     pub(super) fn next_response(&mut self) -> Result<Option<Bytes>, Status> {
-        self.subscribe(None);
-        self.answer_what_is_done();
-        if self.requests.len() > MAX_REQUESTS {
+        self.catch_up(&Ask::default());
+        if self.client.requests.len() > MAX_REQUESTS {
             return Err(Status::unavailable("the control plane does not read its stream"));
         }
-        let parcel = self.courier.news(|name| match self.described.get(name) {
-            Some(plugin) => Some(plugin.as_ref()?.0.key().to_owned()),
+        let key_of = |name: &str| match self.described.get(name) {
+            Some(plugin) => {
+                Some(plugin.as_ref().filter(|it| it.begun_by.is_none())?.claim.key().into())
+            }
             None => self.plugins.is_from_file(name).then(|| name.to_owned()),
-        });
-        Ok(parcel.map(|parcel| {
-            let packing = self.described.get(&parcel.resource.name).and_then(Option::as_ref);
-            self.variant.respond(&parcel.resource, packing.map(|it| &it.1), &parcel.nonce).into()
+        };
+        // After a NACK Envoy keeps what it has, and the control plane counts on that.
+        let is_withheld = |resource: &Resource| {
+            resource.follows_refusal
+                && self.foreign.as_ref().is_some_and(|it| it.contains(&resource.name))
+        };
+        Ok(self.courier.news(key_of, is_withheld).map(|(nonce, resource)| {
+            let pursuit = self.described.get(&resource.name).and_then(Option::as_ref);
+            self.variant.respond(&resource, pursuit.map(|it| &it.packing), &nonce).into()
         }))
     }
 
@@ -120,43 +103,39 @@ impl Exchange {
     pub(super) fn hear_envoy(&mut self, request: Bytes) -> Result<bool, Status> {
         let tags = self.variant.tags();
         if self.node_id.is_none() {
-            self.unsent_node = fields::merged(&request, tags.node).map_err(undecodable)?;
-            let id = fields::last(&self.unsent_node, 1).map_err(undecodable)?;
+            self.client.unsent_node = fields::merged(&request, tags.node).map_err(undecodable)?;
+            let id = fields::last(&self.client.unsent_node, 1).map_err(undecodable)?;
             self.node_id = Some(shortened(&String::from_utf8_lossy(id)));
         }
-        if fields::last(&request, tags.type_url).map_err(undecodable)?
-            != EXTENSION_CONFIG.as_bytes()
-        {
-            self.requests.push_back(request);
+        let type_url = fields::last(&request, tags.type_url).map_err(undecodable)?;
+        if type_url != EXTENSION_CONFIG.as_bytes() {
+            self.client.requests.push_back(request);
             return Ok(false);
         }
         let ask = self.variant.read(&request).map_err(undecodable)?;
-        let ours: &[u32] = match self.variant {
-            Variant::World => &[VERSION, NAMES, tags.nonce, tags.refusal],
-            Variant::Delta => {
-                &[NAMES, DROPPED_NAMES, KNOWN_VERSIONS, tags.nonce, tags.refusal, 8, 9]
-            }
-        };
-        self.blank = Draft::without(&request, ours).map_err(undecodable)?;
-
-        let refused = self.courier.hear(&ask)?;
-        self.hear_answer(&ask, refused);
-        self.subscribe(Some((&ask, &request)));
-        self.answer_what_is_done();
+        self.client.imitate(&request).map_err(undecodable)?;
+        self.foreign.get_or_insert_with(|| ask.may_have());
+        let answered = self.courier.hear(&ask)?;
+        if let Some(refusal) = &ask.refusal {
+            self.hear_refusal(refusal, &answered, &ask.nonce);
+        } else if let (Answered::Plugin(name), Some(foreign)) = (answered, &mut self.foreign) {
+            foreign.remove(&name);
+        }
+        self.catch_up(&ask);
         Ok(true)
     }
 
-    /// Gives what Envoy gets at once, and the attempts whose ends [`Self::hear_plugin`] must hear.
+    /// Gives what Envoy gets at once, and what [`Self::hear_plugin`] must be told when it comes.
     pub(super) fn hear_control_plane(
         &mut self,
         response: Bytes,
-    ) -> Result<(Option<Bytes>, Vec<BoxFuture<'static, Settled>>), Status> {
+    ) -> Result<(Option<Bytes>, Awaited), Status> {
         let mut push =
             Push::read(self.variant, response, self.relay.trial()).map_err(undecodable)?;
         self.pushes += 1;
-        let (number, parts) = (self.pushes, std::mem::take(&mut push.parts));
+        let parts = std::mem::take(&mut push.parts);
         let (count, mut passing, mut problems) = (parts.len(), Vec::new(), Vec::new());
-        let (mut plugins, mut settling) = (BTreeMap::new(), Vec::new());
+        let (mut plugins, mut awaited) = (BTreeMap::new(), Vec::new());
         for part in parts {
             match part {
                 Err(problem) => {
@@ -168,12 +147,8 @@ impl Exchange {
                 Ok(Part { meaning: Meaning::Remote(_), name, .. })
                     if !self.courier.wants(&name) => {}
                 Ok(Part { meaning: Meaning::Remote(wish), name, packing, .. }) => {
-                    match self.pursue(*wish, packing) {
-                        Ok(verdict) => {
-                            plugins.insert(name.clone(), false);
-                            settling
-                                .push(verdict.map(move |verdict| (number, name, verdict)).boxed());
-                        }
+                    match self.pursue(*wish, packing, &mut awaited) {
+                        Ok(()) => drop(plugins.insert(name, false)),
                         Err(problem) => problems.push(problem),
                     }
                 }
@@ -183,50 +158,48 @@ impl Exchange {
         let refusal = (!problems.is_empty()).then(|| {
             let message = problems[..problems.len().min(MAX_PROBLEMS)].join("; ");
             tracing::warn!(problem = ?message, "refusing what the control plane sent");
-            Refusal { code: tonic::Code::Internal.into(), message }
+            Refusal::new(message)
         });
-        let (version, nonce) = (push.version.clone(), push.nonce.clone());
+        let (number, version, nonce) = (self.pushes, push.version.clone(), push.nonce.clone());
         let rest = push.rest(passing, count);
-        let awaits_rest = rest.is_some();
-        self.open.push_back(Open { number, version, nonce, awaits_rest, plugins, refusal });
-        if self.open.len() > MAX_OPEN {
-            self.answer_oldest();
+        if rest.is_some() {
+            self.courier.await_answer(nonce.clone(), None);
         }
-        Ok((rest, settling))
+        self.client.open.push_back(Open { number, version, nonce, plugins, refusal });
+        if self.client.open.len() > MAX_OPEN {
+            self.client.answer_oldest();
+        }
+        Ok((rest, awaited))
     }
 
-    pub(super) fn hear_plugin(&mut self, (number, name, verdict): &Settled) {
-        self.relay.count(match verdict {
-            Verdict::Failed => Conversion::FetchFailure,
-            _ => Conversion::Success,
-        });
-        if let Some(open) = self.open.iter_mut().find(|open| open.number == *number) {
-            open.plugins.insert(name.clone(), true);
-            if let Verdict::Rejected(message) = verdict {
-                let code = tonic::Code::Internal.into();
-                open.refusal.get_or_insert(Refusal { code, message: message.clone() });
+    pub(super) fn hear_plugin(&mut self, Progress { push, name, verdict }: Progress) {
+        if let Some(Some(pursuit)) = self.described.get_mut(&name) {
+            pursuit.begun_by.take_if(|first| *first <= push);
+        }
+        let Some(verdict) = verdict else { return };
+        let has_failed = matches!(verdict, Verdict::Failed);
+        self.relay.count(if has_failed { Conversion::FetchFailure } else { Conversion::Success });
+        if let Some(open) = self.client.open.iter_mut().find(|open| open.number == push) {
+            open.plugins.insert(name, true);
+            if let Verdict::Rejected(words) = verdict {
+                open.refusal.get_or_insert(Refusal::new(words));
             }
         }
     }
 
-    /// `refused` is the plugin that Envoy's answer is a NACK of, if any.
-    fn hear_answer(&mut self, ask: &Ask, refused: Option<String>) {
-        let rest = self.open.iter().position(|open| open.awaits_rest && open.nonce == ask.nonce);
-        let mut is_late = match &refused {
-            Some(name) => self.described.contains_key(name),
-            None => !ask.nonce.starts_with(OUR_NONCES),
+    fn hear_refusal(&mut self, refusal: &Refusal, answered: &Answered, nonce: &str) {
+        let is_about = |open: &&mut Open| match answered {
+            Answered::Plugin(name) => open.plugins.contains_key(name),
+            _ => open.nonce == nonce,
         };
-        for (place, open) in self.open.iter_mut().enumerate() {
-            if rest == Some(place)
-                || refused.as_ref().is_some_and(|it| open.plugins.contains_key(it))
-            {
-                (open.refusal, is_late) = (open.refusal.take().or(ask.refusal.clone()), false);
-            }
-            // Envoy may answer only the last of several.
-            open.awaits_rest &= rest.is_none_or(|answered| answered < place);
-        }
-        if is_late && ask.refusal.is_some() {
-            self.request(ask.refusal.clone());
+        let pushes = self.client.open.iter_mut().filter(is_about);
+        let is_late = pushes.map(|open| open.refusal.get_or_insert(refusal.clone())).count() == 0;
+        let is_theirs = match answered {
+            Answered::Plugin(name) => self.described.contains_key(name),
+            other => matches!(other, Answered::Rest),
+        };
+        if is_late && is_theirs {
+            self.client.request(Some(refusal.clone()));
         }
     }
 
@@ -234,131 +207,88 @@ impl Exchange {
         &mut self,
         wish: Wish,
         packing: Packing,
-    ) -> Result<impl Future<Output = Verdict> + use<>, String> {
-        let before = self.described.remove(&wish.name).flatten();
-        let had_time_to_live =
-            before.as_ref().is_some_and(|(_, packing)| packing.has_time_to_live());
-        let claim = match before {
-            Some((claim, _)) => claim,
-            None => self.plugins.claim(&wish.name, self.node_id.as_deref().unwrap_or_default())?,
-        };
-        let name = wish.name.clone();
+        awaited: &mut Awaited,
+    ) -> Result<(), String> {
+        let (push, name) = (self.pushes, wish.name.clone());
+        let before = self.described.remove(&name).flatten().filter(|it| it.claim.is_in_force());
         // A time to live has to be renewed, or lifted, even if nothing else has changed.
-        if had_time_to_live || packing.has_time_to_live() {
+        if before.iter().map(|it| &it.packing).chain([&packing]).any(Packing::has_time_to_live) {
             self.courier.repeat(&name);
         }
-        let verdict = claim.pursue(wish);
-        self.described.insert(name, Some((claim, packing)));
-        Ok(verdict)
+        let pursuit = match before {
+            Some(before) => Pursuit { packing, ..before },
+            None => Pursuit {
+                claim: self.plugins.claim(&name, self.node())?,
+                packing,
+                begun_by: Some(push),
+            },
+        };
+        let (taken_in, verdict) = pursuit.claim.pursue(wish);
+        for verdict in [taken_in.map(|()| None).boxed(), verdict.map(Some).boxed()] {
+            let name = name.clone();
+            awaited.push(verdict.map(move |verdict| Progress { push, name, verdict }).boxed());
+        }
+        self.described.insert(name, Some(pursuit));
+        Ok(())
     }
 
     /// `None` if Envoy is not to get it.
     fn pass(&mut self, part: Part) -> Option<Part> {
         match (&part.meaning, self.described.get_mut(&part.name)) {
             // Envoy knows it under our version, so it gets the resource again instead.
-            (Meaning::Heartbeat, Some(Some((_, packing)))) => {
-                packing.wrapper = part.packing.wrapper;
+            (Meaning::Heartbeat, Some(Some(pursuit))) => {
+                pursuit.packing.wrapper = part.packing.wrapper;
                 self.courier.repeat(&part.name);
                 return None;
             }
             (Meaning::Heartbeat, _) => return Some(part),
+            // istiod says so of every name that it does not know.
+            (Meaning::Removed, None) if self.plugins.is_from_file(&part.name) => return None,
             (Meaning::Plain, _) => self.relay.count(Conversion::NoRemoteLoad),
             _ => {}
         }
         if self.courier.wants(&part.name) {
-            let before = self.described.insert(part.name.clone(), None);
-            before.flatten().into_iter().for_each(|(claim, _)| claim.give_up());
+            self.described.insert(part.name.clone(), None);
+            self.plugins.give_up(&part.name, self.node());
             self.courier.repeat(&part.name);
+            if let Some(foreign) = &mut self.foreign {
+                foreign.remove(&part.name);
+                foreign.extend(matches!(part.meaning, Meaning::Plain).then(|| part.name.clone()));
+            }
         }
         Some(part)
     }
 
-    /// Asks the control plane for what Envoy wants, except for the declared plugins.
-    fn subscribe(&mut self, heard: Option<(&Ask, &[u8])>) {
+    /// Asks for what Envoy wants, except for the declared plugins, and answers what is done.
+    fn catch_up(&mut self, ask: &Ask) {
         let names = self.courier.names().filter(|name| !self.plugins.is_declared(name));
         let wanted: BTreeSet<_> = names.cloned().collect();
-        for (_, plugin) in self.described.extract_if(.., |name, _| !wanted.contains(name)) {
-            plugin.into_iter().for_each(|(claim, _)| claim.give_up());
+        let ended = self.described.extract_if(.., |name, _| !wanted.contains(name));
+        for name in ended.filter_map(|(name, plugin)| plugin.map(|_| name)).collect::<Vec<_>>() {
+            self.plugins.give_up(&name, self.node());
         }
-        let before = self.subscribed.clone().unwrap_or_default();
-        let repeated = heard.filter(|(ask, _)| ask.dropped.is_some()).map(|(ask, _)| &ask.names);
-        let is_asked = |name: &&String| {
-            !before.contains(*name) || repeated.is_some_and(|it| it.contains(*name))
+        self.foreign.iter_mut().for_each(|names| names.retain(|name| wanted.contains(name)));
+        let repeated = ask.dropped.as_ref().map(|_| ask.names.clone()).unwrap_or_default();
+        self.client.subscribe(wanted, &repeated, &ask.known);
+        while self.client.open.front().is_some_and(|open| self.is_done(open)) {
+            self.client.answer_oldest();
+        }
+    }
+
+    fn is_done(&self, open: &Open) -> bool {
+        let is_delivered = |(name, has_ended): (&String, &bool)| match self.described.get(name) {
+            Some(Some(it)) => *has_ended && self.courier.has_delivered(name, it.claim.key()),
+            _ => true,
         };
-        let added: Vec<_> = wanted.iter().filter(is_asked).collect();
-        // A first request with no name would ask for everything.
-        if added.is_empty() && wanted.len() == before.len() {
-            return;
-        }
-        if self.variant == Variant::Delta {
-            let known =
-                heard.into_iter().flat_map(|(_, request)| fields::fields(request).flatten());
-            let known =
-                known.filter(|field| field.tag == KNOWN_VERSIONS).map(|field| field.contents);
-            let is_wanted = |entry: &&[u8]| {
-                fields::last(entry, 1)
-                    .is_ok_and(|name| wanted.contains(&*String::from_utf8_lossy(name)))
-            };
-            let request = (self.blank.clone().with_each(NAMES, added))
-                .with_each(DROPPED_NAMES, before.difference(&wanted))
-                .with_each(KNOWN_VERSIONS, known.filter(is_wanted));
-            self.requests.push_back(request.finish().into());
-            self.subscribed = Some(wanted);
-            return;
-        }
-        self.subscribed = Some(wanted);
-        // A request with an old nonce would be ignored, and a new name must not wait for a pull.
-        if self.open.is_empty() {
-            self.request(None);
-        }
-        while !self.open.is_empty() {
-            self.answer_oldest();
-        }
+        open.refusal.is_some()
+            || !self.courier.awaits(&open.nonce) && open.plugins.iter().all(is_delivered)
     }
 
-    fn answer_what_is_done(&mut self) {
-        let is_done = |exchange: &Self, open: &Open| {
-            let is_delivered =
-                |(name, has_ended): (&String, &bool)| match exchange.described.get(name) {
-                    Some(Some((claim, _))) => {
-                        *has_ended && exchange.courier.has_delivered(name, claim.key())
-                    }
-                    _ => true,
-                };
-            open.refusal.is_some() || !open.awaits_rest && open.plugins.iter().all(is_delivered)
-        };
-        while self.open.front().is_some_and(|open| is_done(self, open)) {
-            self.answer_oldest();
-        }
-    }
-
-    fn answer_oldest(&mut self) {
-        let Some(open) = self.open.pop_front() else { return };
-        if open.refusal.is_none() {
-            self.accepted_version = open.version;
-        }
-        self.answered_nonce = open.nonce;
-        self.request(open.refusal);
-    }
-
-    /// On a new stream it names no version, so that the control plane says again what it wants.
-    fn request(&mut self, refusal: Option<Refusal>) {
-        let tags = self.variant.tags();
-        let mut request = (self.blank.clone().with(tags.nonce, &self.answered_nonce))
-            .with_each(tags.refusal, refusal.map(|refusal| refusal.encode_to_vec()));
-        if self.variant == Variant::World {
-            request = request.with(VERSION, &self.accepted_version);
-            request = request.with_each(NAMES, self.subscribed.iter().flatten());
-        }
-        // A push that nobody asked for has no request to answer it with.
-        if self.subscribed.is_some() {
-            self.requests.push_back(request.finish().into());
-        }
+    fn node(&self) -> &str {
+        self.node_id.as_deref().unwrap_or_default()
     }
 }
 
-/// `initial_resource_versions`.
-const KNOWN_VERSIONS: u32 = 5;
 const MAX_OPEN: usize = 64;
 const MAX_REQUESTS: usize = 1024;
 const MAX_PROBLEMS: usize = 8;

@@ -3,6 +3,7 @@
 //! Each direction is a stream that its receiver pulls, so either has back-pressure and neither
 //! waits for the other. They meet in an [`Exchange`].
 
+mod client;
 mod exchange;
 mod push;
 mod upstream;
@@ -24,7 +25,7 @@ use tonic::{Status, Streaming};
 
 pub(crate) use self::upstream::Relay;
 use self::{
-    exchange::{Exchange, Settled},
+    exchange::{Exchange, Progress},
     upstream::Call,
 };
 use super::{
@@ -98,7 +99,7 @@ impl Relay {
                 call,
                 board: plugins.board().subscribe(),
                 plugins,
-                settling: FuturesUnordered::new(),
+                awaited: FuturesUnordered::new(),
                 sweep: interval_at(Instant::now() + UNCLAIMED, UNCLAIMED),
             };
             stream::try_unfold(downward, async |mut downward| {
@@ -133,7 +134,7 @@ struct Downward {
     call: Call,
     plugins: Arc<Plugins>,
     board: watch::Receiver<Resources>,
-    settling: FuturesUnordered<BoxFuture<'static, Settled>>,
+    awaited: FuturesUnordered<BoxFuture<'static, Progress>>,
     sweep: Interval,
 }
 
@@ -158,13 +159,13 @@ impl Downward {
                     if fields::last(&response, TYPE_URL).map_err(undecodable)? != EXTENSION_CONFIG.as_bytes() {
                         return Ok(Some(response));
                     }
-                    let (rest, settling) = self.link.exchange.lock().hear_control_plane(response)?;
-                    self.settling.extend(settling);
+                    let (rest, awaited) = self.link.exchange.lock().hear_control_plane(response)?;
+                    self.awaited.extend(awaited);
                     if rest.is_some() {
                         return Ok(rest);
                     }
                 }
-                Some(settled) = self.settling.next() => self.link.exchange.lock().hear_plugin(&settled),
+                Some(progress) = self.awaited.next() => self.link.exchange.lock().hear_plugin(progress),
                 () = self.link.wake_downward.notified() => {}
                 Ok(()) = self.board.changed() => {}
                 Some(()) = end_of_quiet => {}

@@ -5,7 +5,7 @@ use std::{fs, sync::Arc, time::Duration};
 use anyhow::{Context, anyhow};
 use axum::http::{HeaderValue, Uri, header::AUTHORIZATION, uri::PathAndQuery};
 use bytes::Bytes;
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use larder_credentials::{Authorities, TlsFiles};
@@ -18,12 +18,14 @@ use tokio::{
     task::{JoinSet, spawn_blocking},
     time::timeout,
 };
-use tonic::{Status, Streaming, body::Body, client::Grpc, metadata::MetadataMap};
+use tonic::{Status, body::Body, client::Grpc, metadata::MetadataMap};
 
 use super::Conversion;
 use crate::{
     config::{Invalid, Upstream},
-    envoy::xds::{MAX_MESSAGE, Undecoded, aggregated, courier::shortened, protocol::Variant},
+    envoy::xds::{
+        MAX_MESSAGE, Responses, Undecoded, aggregated, courier::shortened, protocol::Variant,
+    },
     metrics::Metrics,
     plugins::{TrialMode, UpstreamStatus},
 };
@@ -37,7 +39,7 @@ pub(crate) struct Relay {
 
 /// The control plane's responses. Dropping it closes the connection.
 pub(super) struct Call {
-    responses: Streaming<Bytes>,
+    responses: Responses,
     relay: Arc<Relay>,
     _connection: JoinSet<hyper::Result<()>>,
 }
@@ -96,10 +98,11 @@ impl Relay {
         let service = tower::service_fn(move |request| sender.send_request(request));
         let mut grpc = Grpc::with_origin(service, origin).max_decoding_message_size(MAX_MESSAGE);
         let path = PathAndQuery::from_static(aggregated(variant));
-        let response =
-            grpc.streaming(request, path, Undecoded).await.map_err(|it| self.note(it))?;
+        // A server sends no headers before its first message, and our own must not wait for that.
+        let response = async move { grpc.streaming(request, path, Undecoded).await };
+        let responses = response.map_ok(tonic::Response::into_inner).try_flatten_stream().boxed();
         self.status.lock().streams += 1;
-        Ok(Call { responses: response.into_inner(), relay: self, _connection: connection })
+        Ok(Call { responses, relay: self, _connection: connection })
     }
 
     async fn connect(
@@ -193,7 +196,7 @@ async fn shake_hands(
 
 impl Call {
     pub(super) async fn message(&mut self) -> Result<Option<Bytes>, Status> {
-        let message = self.responses.message().await.map_err(|it| self.relay.note(it))?;
+        let message = self.responses.try_next().await.map_err(|it| self.relay.note(it))?;
         if message.is_some() && self.relay.status.lock().error.take().is_some() {
             tracing::info!("the control plane answers again");
         }
