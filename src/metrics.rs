@@ -34,6 +34,7 @@ pub(crate) struct Metrics {
     lookups: Counters,
     pulls: Counters,
     conversions: Counters,
+    streams: Gauge<u64, AtomicU64>,
     pull_duration: Histogram,
     pulled_bytes: Counter,
     cache_bytes: Gauge<u64, AtomicU64>,
@@ -67,6 +68,7 @@ impl Metrics {
                 "ECDS resources from the control plane",
                 Family::default(),
             ),
+            streams: add(r, "relay_streams", "Streams to the control plane", Gauge::default()),
             pull_duration: add(
                 r,
                 "pull_duration_seconds",
@@ -127,6 +129,10 @@ impl Metrics {
             drop(metrics.conversions.get_or_create(&[("result", conversion.as_str())]));
         }
         metrics
+    }
+
+    pub(crate) fn relaying(&self, streams: usize) {
+        self.streams.set(streams as u64);
     }
 
     pub(crate) fn converted(&self, conversion: Conversion) {

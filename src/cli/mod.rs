@@ -84,7 +84,7 @@ Examples:
   larder check --json oci://registry.example/team/auth:v1")]
     Check(check::Args),
 
-    /// Show the declared plugins of the running sidecar
+    /// Show the declared and the relayed plugins of the running sidecar
     ///
     /// Exits with 1 if any has failed.
     #[command(

@@ -111,8 +111,12 @@ fn table(output: Output, plugins: &[Status]) -> io::Result<()> {
             &relative(plugin.next_attempt.as_deref()),
             plugin.reason().unwrap_or_default(),
         ]);
-        let signers = signed_by(&plugin.signed_by).map(|signers| format!("\n    {signers}"));
-        output.result(plugin, text + &signers.unwrap_or_default())?;
+        let lagging = plugin.accepted.as_deref().filter(|_| plugin.accepted != plugin.sha256);
+        let lagging = lagging.map(|module| {
+            format!("Envoy has not taken this yet, and last accepted {}", short(module))
+        });
+        let remarks = signed_by(&plugin.signed_by).into_iter().chain(lagging);
+        output.result(plugin, remarks.fold(text, |text, remark| text + "\n    " + &remark))?;
     }
     Ok(())
 }

@@ -6,8 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::OptionFuture;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 use tonic::Status;
 
 use super::protocol::Ask;
@@ -78,9 +77,9 @@ impl Courier {
         self.unanswered.iter().any(|parcel| parcel.nonce == nonce)
     }
 
-    /// Ends when there may be news though nothing has happened. It gives `None` at once if never.
-    pub(super) fn end_of_quiet(&self) -> impl Future<Output = Option<()>> + use<> {
-        OptionFuture::from(self.quiet_until.map(sleep_until))
+    /// When there may be news though nothing has happened.
+    pub(super) fn quiet_until(&self) -> Option<Instant> {
+        self.quiet_until
     }
 
     /// An answer also settles all that was sent before.

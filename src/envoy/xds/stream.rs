@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{Stream, stream};
+use futures_util::{Stream, future::OptionFuture, stream};
+use tokio::time::sleep_until;
 use tonic::{Status, Streaming};
 
 use super::{
@@ -36,7 +37,7 @@ pub(super) fn converse(
                     None => return Ok(None),
                 },
                 Ok(()) = board.changed() => {}
-                Some(()) = courier.end_of_quiet() => {}
+                Some(()) = OptionFuture::from(courier.quiet_until().map(sleep_until)) => {}
             }
         }
     })

@@ -1,9 +1,13 @@
 //! What the control plane hears on a relayed stream. Of ECDS, that is only its own versions and nonces.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use prost::{DecodeError, Message};
+use tokio::time::Instant;
 
 use crate::envoy::{
     fields::{self, Draft},
@@ -23,6 +27,10 @@ pub(super) struct Client {
     /// On a new stream it is empty, so that the control plane says again what it wants.
     accepted_version: String,
     answered_nonce: String,
+    /// The version that was last refused, and when.
+    refused: Option<(String, Instant)>,
+    /// The control plane ignores new names that cross with a push, since their nonce is then stale.
+    names_may_have_crossed: bool,
     pub(super) requests: VecDeque<Bytes>,
 }
 
@@ -32,6 +40,8 @@ pub(super) struct Open {
     pub(super) nonce: String,
     /// Its plugins, each with whether its attempt has ended.
     pub(super) plugins: BTreeMap<String, bool>,
+    /// The names to which it gives something other than a plugin of ours.
+    pub(super) plain: Vec<String>,
     pub(super) refusal: Option<Refusal>,
 }
 
@@ -44,6 +54,8 @@ impl Client {
             unsent_node,
             blank,
             subscribed: None,
+            refused: None,
+            names_may_have_crossed: false,
             open,
             accepted_version,
             answered_nonce,
@@ -95,9 +107,36 @@ impl Client {
             self.subscribed = Some(wanted);
             return;
         }
-        self.subscribed = Some(wanted);
-        // A new name must not wait for a pull. Names count only with the latest nonce, and for
-        // istiod not in a NACK.
+        self.names_may_have_crossed = self.subscribed.replace(wanted).is_some();
+        self.send_names();
+    }
+
+    /// `lacks_names` says whether any that it was asked for is still unknown.
+    pub(super) fn hear(&mut self, push: Open, lacks_names: bool) {
+        self.open.push_back(push);
+        if std::mem::take(&mut self.names_may_have_crossed) && lacks_names {
+            self.send_names();
+        } else if self.open.len() > MAX_OPEN {
+            self.answer_oldest();
+        }
+    }
+
+    pub(super) fn has_refused(&self, version: &str) -> bool {
+        self.refused.as_ref().is_some_and(|(refused, _)| refused == version)
+    }
+
+    /// When the oldest push may be answered, if not at once. go-control-plane repeats a push as fast as
+    /// it is refused.
+    pub(super) fn paused_until(&self) -> Option<Instant> {
+        self.open
+            .front()
+            .filter(|open| open.refusal.is_some() && self.has_refused(&open.version))?;
+        self.refused.as_ref().map(|(_, at)| *at + BETWEEN_REFUSALS)
+    }
+
+    /// A new name must not wait for a pull. Names count only with the latest nonce, and for istiod
+    /// not in a NACK.
+    fn send_names(&mut self) {
         let needs_own_request = self.open.back().is_none_or(|open| open.refusal.is_some());
         while !self.open.is_empty() {
             self.answer_oldest();
@@ -109,8 +148,9 @@ impl Client {
 
     pub(super) fn answer_oldest(&mut self) {
         let Some(open) = self.open.pop_front() else { return };
-        if open.refusal.is_none() {
-            self.accepted_version = open.version;
+        match open.refusal {
+            None => self.accepted_version = open.version,
+            Some(_) => self.refused = Some((open.version, Instant::now())),
         }
         self.answered_nonce = open.nonce;
         self.request(open.refusal);
@@ -128,3 +168,6 @@ impl Client {
         self.requests.push_back(request.finish().into());
     }
 }
+
+const MAX_OPEN: usize = 64;
+const BETWEEN_REFUSALS: Duration = Duration::from_secs(1);

@@ -10,6 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
+use tokio::time::Instant;
 use tonic::Status;
 
 use super::{
@@ -95,8 +96,9 @@ impl Exchange {
         }))
     }
 
-    pub(super) fn end_of_quiet(&self) -> impl Future<Output = Option<()>> + use<> {
-        self.courier.end_of_quiet()
+    /// When there may be more to do though nothing has happened.
+    pub(super) fn next_wake(&self) -> Option<Instant> {
+        self.courier.quiet_until().into_iter().chain(self.client.paused_until()).min()
     }
 
     /// Returns whether it was about ECDS.
@@ -157,18 +159,22 @@ impl Exchange {
         }
         let refusal = (!problems.is_empty()).then(|| {
             let message = problems[..problems.len().min(MAX_PROBLEMS)].join("; ");
-            tracing::warn!(problem = ?message, "refusing what the control plane sent");
+            if !self.client.has_refused(&push.version) {
+                tracing::warn!(problem = ?message, "refusing what the control plane sent");
+            }
             Refusal::new(message)
         });
         let (number, version, nonce) = (self.pushes, push.version.clone(), push.nonce.clone());
+        let plain = passing.iter().filter(|part| matches!(part.meaning, Meaning::Plain));
+        let plain = plain.map(|part| part.name.clone()).collect();
         let rest = push.rest(passing, count);
         if rest.is_some() {
             self.courier.await_answer(nonce.clone(), None);
         }
-        self.client.open.push_back(Open { number, version, nonce, plugins, refusal });
-        if self.client.open.len() > MAX_OPEN {
-            self.client.answer_oldest();
-        }
+        let is_unknown =
+            |name: &String| !self.described.contains_key(name) && !self.plugins.is_declared(name);
+        let lacks_names = self.courier.names().any(is_unknown);
+        self.client.hear(Open { number, version, nonce, plugins, plain, refusal }, lacks_names);
         Ok((rest, awaited))
     }
 
@@ -177,8 +183,8 @@ impl Exchange {
             pursuit.begun_by.take_if(|first| *first <= push);
         }
         let Some(verdict) = verdict else { return };
-        let has_failed = matches!(verdict, Verdict::Failed);
-        self.relay.count(if has_failed { Conversion::FetchFailure } else { Conversion::Success });
+        let has_worked = matches!(verdict, Verdict::Published);
+        self.relay.count(if has_worked { Conversion::Success } else { Conversion::FetchFailure });
         if let Some(open) = self.client.open.iter_mut().find(|open| open.number == push) {
             open.plugins.insert(name, true);
             if let Verdict::Rejected(words) = verdict {
@@ -249,7 +255,9 @@ impl Exchange {
         }
         if self.courier.wants(&part.name) {
             self.described.insert(part.name.clone(), None);
-            self.plugins.give_up(&part.name, self.node());
+            if matches!(part.meaning, Meaning::Removed) {
+                self.plugins.give_up(&part.name, self.node());
+            }
             self.courier.repeat(&part.name);
             if let Some(foreign) = &mut self.foreign {
                 foreign.remove(&part.name);
@@ -270,7 +278,13 @@ impl Exchange {
         self.foreign.iter_mut().for_each(|names| names.retain(|name| wanted.contains(name)));
         let repeated = ask.dropped.as_ref().map(|_| ask.names.clone()).unwrap_or_default();
         self.client.subscribe(wanted, &repeated, &ask.known);
-        while self.client.open.front().is_some_and(|open| self.is_done(open)) {
+        while let Some(open) = self.client.open.front().filter(|open| self.is_done(open))
+            && self.client.paused_until().is_none_or(|until| until <= Instant::now())
+        {
+            // Until now, Envoy might have kept the plugins that had these names.
+            for name in open.plain.iter().filter(|_| open.refusal.is_none()) {
+                self.plugins.give_up(name, self.node());
+            }
             self.client.answer_oldest();
         }
     }
@@ -289,6 +303,5 @@ impl Exchange {
     }
 }
 
-const MAX_OPEN: usize = 64;
 const MAX_REQUESTS: usize = 1024;
 const MAX_PROBLEMS: usize = 8;

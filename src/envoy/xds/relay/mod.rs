@@ -13,13 +13,13 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{
     Stream, StreamExt, TryFutureExt,
-    future::BoxFuture,
+    future::{BoxFuture, OptionFuture},
     stream::{self, FuturesUnordered},
 };
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, Interval, interval_at},
+    time::{Instant, Interval, interval_at, sleep_until},
 };
 use tonic::{Status, Streaming};
 
@@ -145,9 +145,9 @@ impl Downward {
                 return end.map(|()| None);
             }
             self.board.mark_unchanged();
-            let (response, end_of_quiet) = {
+            let (response, wake) = {
                 let mut exchange = self.link.exchange.lock();
-                (exchange.next_response()?, exchange.end_of_quiet())
+                (exchange.next_response()?, exchange.next_wake())
             };
             self.link.wake_upward.notify_one();
             if response.is_some() {
@@ -168,7 +168,7 @@ impl Downward {
                 Some(progress) = self.awaited.next() => self.link.exchange.lock().hear_plugin(progress),
                 () = self.link.wake_downward.notified() => {}
                 Ok(()) = self.board.changed() => {}
-                Some(()) = end_of_quiet => {}
+                Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
                 _ = self.sweep.tick() => self.plugins.forget_unclaimed(UNCLAIMED),
             }
         }

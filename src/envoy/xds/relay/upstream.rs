@@ -7,7 +7,7 @@ use axum::http::{HeaderValue, Uri, header::AUTHORIZATION, uri::PathAndQuery};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 use hyper::client::conn::http2::{self, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use larder_credentials::{Authorities, TlsFiles};
 use parking_lot::Mutex;
 use rustix::net::sockopt;
@@ -101,7 +101,7 @@ impl Relay {
         // A server sends no headers before its first message, and our own must not wait for that.
         let response = async move { grpc.streaming(request, path, Undecoded).await };
         let responses = response.map_ok(tonic::Response::into_inner).try_flatten_stream().boxed();
-        self.status.lock().streams += 1;
+        self.count_streams(1);
         Ok(Call { responses, relay: self, _connection: connection })
     }
 
@@ -116,7 +116,7 @@ impl Relay {
         let socket =
             TcpStream::connect((host, url.port_or_known_default().unwrap_or_default())).await?;
         socket.set_nodelay(true)?;
-        // A stream may be silent for days, and gRPC servers hang up on frequent pings.
+        // This finds a lost host sooner than pings may.
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, Duration::from_secs(30))?;
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
@@ -173,6 +173,12 @@ impl Relay {
         read().with_context(|| format!("tokenFile {}", path.display()))
     }
 
+    fn count_streams(&self, more: isize) {
+        let mut status = self.status.lock();
+        status.streams = status.streams.saturating_add_signed(more);
+        self.metrics.relaying(status.streams);
+    }
+
     /// Envoy tries again every few seconds, so the same failure is logged once.
     fn note(&self, failure: Status) -> Status {
         let causes = std::iter::successors(std::error::Error::source(&failure), |it| it.source());
@@ -189,7 +195,9 @@ async fn shake_hands(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     connection: &mut JoinSet<hyper::Result<()>>,
 ) -> hyper::Result<SendRequest<Body>> {
-    let (sender, driver) = http2::handshake(TokioExecutor::new(), TokioIo::new(socket)).await?;
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder.timer(TokioTimer::new()).keep_alive_interval(PING_AFTER);
+    let (sender, driver) = builder.handshake(TokioIo::new(socket)).await?;
     connection.spawn(driver);
     Ok(sender)
 }
@@ -206,8 +214,10 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.relay.status.lock().streams -= 1;
+        self.relay.count_streams(-1);
     }
 }
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// By default, gRPC servers hang up on pings that are less than five minutes apart.
+const PING_AFTER: Duration = Duration::from_secs(330);
