@@ -86,6 +86,25 @@ fn a_rejected_plugin_gives_way_to_the_stand_in_only_where_envoy_has_nothing_else
 }
 
 #[test]
+fn a_replacement_that_envoy_rejects_leaves_the_last_good_version_even_if_its_repeat_is_acked() {
+    for variant in Variant::BOTH {
+        let rig = Rig::new(Auth::None);
+        let ends = rig.subscribed(variant, "node", &["auth"]);
+        ends.push("1", &[rig.wasm("auth", "one").resource()]);
+        ends.takes("one");
+        ends.answered("1", "1");
+        for (words, accepted) in [("no good", "1"), ("", "2")] {
+            ends.push("2", &[rbac("auth")]);
+            ends.answer(words);
+            assert_eq!(ends.answered("2", accepted), words);
+        }
+        let broken = rig.registry.push("plugin:broken", b"no module");
+        ends.push("3", &[Wasm::new("auth", &broken).resource()]);
+        ends.takes("one");
+    }
+}
+
+#[test]
 fn one_answer_for_several_responses_settles_them_and_new_names_never_ride_on_a_nack() {
     let rig = Rig::new(Auth::None);
     let mut ends = rig.subscribed(Variant::World, "node", &["a", "b"]);

@@ -281,8 +281,10 @@ impl Exchange {
         while let Some(open) = self.client.open.front().filter(|open| self.is_done(open))
             && self.client.paused_until().is_none_or(|until| until <= Instant::now())
         {
-            // Until now, Envoy might have kept the plugins that had these names.
-            for name in open.plain.iter().filter(|_| open.refusal.is_none()) {
+            // Until now, Envoy might have kept the plugins that had these names. It ACKs a repeat of
+            // what it has rejected, and still keeps them.
+            let is_applied = open.refusal.is_none() && !self.client.has_refused(&open.version);
+            for name in open.plain.iter().filter(|_| is_applied) {
                 self.plugins.give_up(name, self.node());
             }
             self.client.answer_oldest();
