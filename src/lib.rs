@@ -2,6 +2,17 @@
 //!
 //! To use its parts as a library, see the crates `larder-fetcher`,
 //! `larder-cache`, `larder-credentials` and `larder-preflight`.
+//!
+//! ```
+//! let dir = tempfile::tempdir()?;
+//! let (module, cache) = (dir.path().join("empty.wasm"), dir.path().display().to_string());
+//! std::fs::write(&module, b"\0asm\x01\0\0\0")?;
+//! let url = format!("file://{}", module.display());
+//!
+//! let status = wasm_larder::run(["larder", "warm", "--host=none", "--cache-dir", &cache, &url]);
+//! assert_eq!(status, std::process::ExitCode::SUCCESS);
+//! # Ok::<(), std::io::Error>(())
+//! ```
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod cli;
@@ -15,6 +26,9 @@ mod wire;
 mod words;
 
 use std::{ffi::OsString, io, process::ExitCode};
+
+/// With the commit, where the build knew one.
+const VERSION: &str = env!("BUILD_VERSION");
 
 /// Runs the command line `args`, whose first item is the program's name.
 ///

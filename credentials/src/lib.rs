@@ -1,37 +1,4 @@
-//! Registry logins and TLS material: from a [`DockerConfig`] and its helpers,
-//! from [`TlsFiles`], from kubelet's [`Provider`] plugins, and from [`Secrets`]
-//! that are mounted or watched on the API server.
-//!
-//! No type here prints a secret, and no error quotes one.
-//!
-//! ```
-//! use larder_credentials::Keyring;
-//!
-//! let keyring = Keyring::parse(r#"{"auths": {"*.example": {"auth": "Y2k6aHVudGVyMg=="}}}"#)?;
-//! let logins = keyring.logins("registry.example", "team/auth");
-//! assert_eq!(logins[0].key(), "*.example");
-//! assert!(!format!("{logins:?}").contains("hunter2"));
-//! # Ok::<(), larder_credentials::Error>(())
-//! ```
-//!
-//! To hear of changes to a Secret:
-//!
-//! ```no_run
-//! use larder_credentials::{Kubernetes, Secrets, Sources};
-//!
-//! # async fn example() {
-//! let mut sources = Sources::default();
-//! sources.kubernetes = Some(Kubernetes::default());
-//! let secrets = Secrets::new(sources);
-//! tokio::spawn(secrets.run());
-//!
-//! let mut tls = secrets.subscribe("team", "registry-tls");
-//! loop {
-//!     let secret = tls.changed().await;
-//!     println!("now: {:?}", secret.and_then(|secret| secret.identity()));
-//! }
-//! # }
-//! ```
+#![doc = include_str!("../README.md")]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod authorities;

@@ -1,23 +1,4 @@
-//! Pulls Wasm modules from OCI registries, HTTP servers and files into a
-//! [`larder_cache::Store`], under a pull policy.
-//!
-//! ```
-//! use larder_cache::{Limits, Store};
-//! use larder_fetcher::{Fetcher, Options, Outcome, Request};
-//!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let dir = tempfile::tempdir()?;
-//! # let file = dir.path().join("plugin.wasm");
-//! # std::fs::write(&file, b"\0asm\x01\0\0\0")?;
-//! # let url = format!("file://{}", file.display());
-//! let fetcher = Fetcher::new(Store::open(dir.path(), Limits::default())?, Options::default());
-//! let answer = fetcher.fetch(&Request::new(url.parse()?)).await?;
-//! assert_eq!(answer.outcome, Outcome::Pulled);
-//! println!("{}", answer.module.path.display());
-//! # Ok(())
-//! # }
-//! ```
+#![doc = include_str!("../README.md")]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod admission;

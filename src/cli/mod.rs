@@ -34,7 +34,7 @@ use crate::{
 #[derive(Parser)]
 #[command(
     name = "larder",
-    version,
+    version = crate::VERSION,
     after_help = "\
 Examples:
   larder check plugin.wasm

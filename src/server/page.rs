@@ -44,7 +44,7 @@ fn render(sidecar: &Sidecar, listings: &[Listing]) -> Markup {
                 h1 { "larder" }
                 p.faint {
                     @if overview.ready { "Ready" } @else { "Not ready" }
-                    " · version " (env!("CARGO_PKG_VERSION")) " · as of " (timestamp(std::time::SystemTime::now()))
+                    " · version " (crate::VERSION) " · as of " (timestamp(std::time::SystemTime::now()))
                 }
                 (notices(&overview))
                 (plugins(&overview.plugins))
