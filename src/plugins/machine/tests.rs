@@ -156,7 +156,7 @@ fn failures_back_off_from_one_second_to_thirty_for_ever() {
 
 #[test]
 fn always_asks_at_jittered_intervals_and_sooner_while_stale() {
-    let mut rig = Rig::after(&["one"], false);
+    let mut rig = Rig::after(&["one", "one"], false);
     let delays: Vec<_> = (0..50).map(|_| rig.attempt(Role::Wanted, found("one")).0).collect();
     assert!(delays.iter().all(|delay| (270.0..=330.0).contains(delay)));
     assert!(delays.iter().any(|delay| *delay < 285.0) && delays.iter().any(|delay| *delay > 315.0));
@@ -164,6 +164,31 @@ fn always_asks_at_jittered_intervals_and_sooner_while_stale() {
     rig.attempt(Role::Wanted, found("one").map(|it| Found { stale: Some("down".into()), ..it }));
     assert_eq!((rig.shows().as_str(), rig.machine.warning()), ("ready one", Some("down")));
     assert_eq!(rig.attempt(Role::Wanted, found("one")).0, 1.0);
+}
+
+#[test]
+fn what_reaches_a_fleet_at_once_is_followed_by_attempts_all_over_the_interval() {
+    let events: [fn(&mut Rig); 3] = [
+        |rig| rig.restart(),
+        |rig| {
+            rig.redeclare(None);
+            rig.redeclare(declare("latest", false));
+        },
+        |rig| _ = rig.attempt(Role::Wanted, failure(Code::Unavailable)),
+    ];
+    for event in events {
+        let mut fifths = [0; 5];
+        for seed in 0..500 {
+            let mut rig = Rig::after(&["one", "one"], false);
+            event(&mut rig);
+            rig.machine.random = fastrand::Rng::with_seed(seed);
+            rig.attempt(Role::Wanted, found("one"));
+            let (delay, _) = rig.begin(Role::Wanted);
+            assert!((30.0..=330.0).contains(&delay));
+            fifths[(delay - 30.0) as usize / 60] += 1;
+        }
+        assert!(fifths.iter().all(|count| (70..130).contains(count)), "{fifths:?}");
+    }
 }
 
 #[test]

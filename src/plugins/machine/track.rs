@@ -48,9 +48,13 @@ impl Track {
 
     /// `chance` is random, from 0 to 1, so that a fleet does not ask in step.
     pub(super) fn succeed(&mut self, now: Instant, interval: Option<Duration>, chance: f64) {
+        // A start, an edit and the end of an outage reach a whole fleet at once. Spreading the
+        // next attempt over one whole interval makes the load even from then on.
+        let is_in_step = !self.has_ended || self.failures > 0;
+        let share = if is_in_step { 0.1 + chance } else { 0.9 + 0.2 * chance };
         self.failures = 0;
         self.asks_source &= self.goes_again;
-        self.end(now, interval.map(|interval| interval.mul_f64(0.9 + 0.2 * chance)));
+        self.end(now, interval.map(|interval| interval.mul_f64(share)));
     }
 
     pub(super) fn fail(&mut self, now: Instant, chance: f64) {
