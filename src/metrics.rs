@@ -7,7 +7,7 @@ use std::{
 };
 
 use larder_credentials::Secrets;
-use larder_fetcher::{Event, Expiry, Fetcher, Outcome};
+use larder_fetcher::{Code, Event, Expiry, Fetcher, Outcome};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text,
@@ -22,7 +22,7 @@ use prometheus_client::{
 
 use crate::{
     envoy::xds::Conversion,
-    plugins::{State, Status},
+    plugins::{Overview, State},
 };
 
 type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
@@ -33,8 +33,10 @@ pub(crate) struct Metrics {
     registry: Mutex<Registry>,
     lookups: Counters,
     pulls: Counters,
+    mirror_failures: Counter,
     conversions: Counters,
     streams: Gauge<u64, AtomicU64>,
+    upstream_up: Gauge,
     pull_duration: Histogram,
     pulled_bytes: Counter,
     cache_bytes: Gauge<u64, AtomicU64>,
@@ -47,6 +49,7 @@ pub(crate) struct Metrics {
     plugin_states: PerPlugin,
     plugin_modules: PerPlugin,
     watch_up: Gauge,
+    config_ok: Gauge,
     expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
 }
 
@@ -58,10 +61,19 @@ impl Metrics {
         }
         let mut registry = Registry::with_prefix("larder");
         let r = &mut registry;
+        let build = [("version", env!("CARGO_PKG_VERSION")), ("commit", env!("BUILD_COMMIT"))];
+        let builds = Family::<_, Gauge>::default();
+        add(r, "build_info", "The version that runs", builds).get_or_create(&build).set(1);
         let buckets = exponential_buckets(0.005, 2.0, 15);
         let metrics = Self {
             lookups: add(r, "lookups", "Lookups by URL", Family::default()),
             pulls: add(r, "pulls", "Times that a source was asked", Family::default()),
+            mirror_failures: add(
+                r,
+                "mirror_failures",
+                "Times that a mirror was passed over",
+                Counter::default(),
+            ),
             conversions: add(
                 r,
                 "relay_conversions",
@@ -69,6 +81,12 @@ impl Metrics {
                 Family::default(),
             ),
             streams: add(r, "relay_streams", "Streams to the control plane", Gauge::default()),
+            upstream_up: add(
+                r,
+                "relay_upstream_up",
+                "0 while the control plane is failing",
+                Gauge::default(),
+            ),
             pull_duration: add(
                 r,
                 "pull_duration_seconds",
@@ -110,6 +128,12 @@ impl Metrics {
                 "0 while a watch on Secrets is failing",
                 Gauge::default(),
             ),
+            config_ok: add(
+                r,
+                "config_ok",
+                "0 while the configuration file cannot be reloaded",
+                Gauge::default(),
+            ),
             expiries: add(
                 r,
                 "certificate_expiry_timestamp_seconds",
@@ -122,17 +146,13 @@ impl Metrics {
         for outcome in ["hit", "pulled", "revalidated", "stale", "error"] {
             drop(metrics.lookups.get_or_create(&[("outcome", outcome)]));
         }
-        for result in ["pulled", "revalidated", "unavailable"] {
+        for result in ["pulled", "revalidated"].into_iter().chain(PULL_ERRORS.map(Code::as_str)) {
             drop(metrics.pulls.get_or_create(&[("result", result)]));
         }
         for conversion in Conversion::ALL {
             drop(metrics.conversions.get_or_create(&[("result", conversion.as_str())]));
         }
         metrics
-    }
-
-    pub(crate) fn relaying(&self, streams: usize) {
-        self.streams.set(streams as u64);
     }
 
     pub(crate) fn converted(&self, conversion: Conversion) {
@@ -151,6 +171,7 @@ impl Metrics {
     pub(crate) fn observe(&self, event: Event) {
         match event {
             Event::Received { bytes, .. } => drop(self.pulled_bytes.inc_by(bytes)),
+            Event::MirrorFailed { .. } => drop(self.mirror_failures.inc()),
             Event::Finished { result, elapsed, .. } => {
                 let result = result.map_or_else(|code| code.as_str(), Outcome::as_str);
                 self.pulls.get_or_create(&[("result", result)]).inc();
@@ -171,10 +192,14 @@ impl Metrics {
         &self,
         fetcher: &Fetcher,
         secrets: &Secrets,
-        plugins: &[Status],
+        overview: &Overview,
     ) -> Result<String, fmt::Error> {
         let (registry, store) = (self.registry.lock(), fetcher.store());
         self.watch_up.set(secrets.is_watch_up().unwrap_or(true).into());
+        self.config_ok.set(overview.config_error.is_none().into());
+        let upstream = overview.upstream.as_ref();
+        self.streams.set(upstream.map_or(0, |it| it.streams as u64));
+        self.upstream_up.set(upstream.is_none_or(|it| it.error.is_none()).into());
         self.expiries.clear();
         for Expiry { registry, kind, at, .. } in fetcher.expiries() {
             let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
@@ -184,7 +209,7 @@ impl Metrics {
         }
         self.plugin_states.clear();
         self.plugin_modules.clear();
-        for plugin in plugins {
+        for plugin in &overview.plugins {
             let name = || ("name", plugin.name.clone());
             for state in State::ALL {
                 self.plugin_states
@@ -207,3 +232,17 @@ impl Metrics {
         text::encode(&mut rendered, &registry).map(|()| rendered)
     }
 }
+
+const PULL_ERRORS: [Code; 11] = [
+    Code::ForbiddenSource,
+    Code::AccessDenied,
+    Code::NotFound,
+    Code::ChecksumMismatch,
+    Code::NoModule,
+    Code::InvalidModule,
+    Code::IncompatibleModule,
+    Code::UntrustedModule,
+    Code::TooLarge,
+    Code::Unavailable,
+    Code::CacheFull,
+];

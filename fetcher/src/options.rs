@@ -113,6 +113,9 @@ pub enum Event {
         /// How much more.
         bytes: u64,
     },
+    /// A mirror was passed over.
+    #[non_exhaustive]
+    MirrorFailed,
     /// The source was asked, and the pull is over.
     #[non_exhaustive]
     Finished {

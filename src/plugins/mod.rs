@@ -245,6 +245,11 @@ impl Plugins {
         let _ = self.setup.statuses.subscribe().wait_for(|all| self.latch(all)).await;
     }
 
+    pub(crate) async fn until_none_is_pending(&self) {
+        let is_pending = |status: &Status| status.is_declared && status.state == State::Pending;
+        let _ = self.setup.statuses.subscribe().wait_for(|all| !all.values().any(is_pending)).await;
+    }
+
     pub(crate) async fn until_all_are_tried(&self) {
         let mut statuses = self.setup.statuses.subscribe();
         let _ = statuses.wait_for(|all| all.values().all(|status| status.has_tried_all)).await;

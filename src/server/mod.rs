@@ -23,6 +23,7 @@ use larder_cache::Store;
 use larder_credentials::Secrets;
 use larder_fetcher::Fetcher;
 use parking_lot::Mutex;
+use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::listener::{Listener, Protocol};
@@ -108,6 +109,7 @@ pub(crate) fn prepare(
                 )
             })
             .transpose()?;
+        tokio::spawn(tell_systemd(sidecar.clone()));
         tokio::spawn(sweep(sidecar.fetcher.store().clone()));
         if is_reloadable {
             tokio::spawn(reload::follow(sidecar.clone(), Arc::new(config.origin), hangup));
@@ -117,7 +119,7 @@ pub(crate) fn prepare(
             probe_listen = probe_listen.map(tracing::field::display),
             xds_listen = xds_listen.map(tracing::field::display),
             cache_dir = ?config.cache_dir,
-            version = env!("CARGO_PKG_VERSION"),
+            version = crate::VERSION,
             "serving"
         );
 
@@ -152,6 +154,15 @@ impl Stop {
 async fn time_start_up(sidecar: Arc<Sidecar>, started: Instant) {
     sidecar.plugins.until_ready().await;
     sidecar.metrics.started(started.elapsed());
+}
+
+/// Also when a plugin has failed, since systemd would otherwise kill the process that retries it.
+async fn tell_systemd(sidecar: Arc<Sidecar>) {
+    sidecar.plugins.until_none_is_pending().await;
+    let told = tokio::task::spawn_blocking(|| sd_notify::notify(&[NotifyState::Ready])).await;
+    if let Ok(Err(error)) = told {
+        tracing::warn!(%error, "cannot tell systemd that the sidecar has started");
+    }
 }
 
 async fn sweep(store: Store) {

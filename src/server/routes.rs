@@ -107,7 +107,11 @@ async fn readiness(State(sidecar): Shared) -> Result<&'static str, Problem> {
 
 async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
     let text = blocking(move || {
-        sidecar.metrics.render(&sidecar.fetcher, &sidecar.secrets, &sidecar.plugins.statuses().0)
+        sidecar.metrics.render(
+            &sidecar.fetcher,
+            &sidecar.secrets,
+            &plugin_routes::overview(&sidecar),
+        )
     })
     .await?;
     Ok((

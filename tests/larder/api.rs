@@ -161,6 +161,8 @@ fn metrics_count_what_happened() {
         r#"larder_lookups_total{outcome="error"} 1"#,
         r#"larder_pulls_total{result="pulled"} 2"#,
         r#"larder_pulls_total{result="not_found"} 1"#,
+        r#"larder_pulls_total{result="access_denied"} 0"#,
+        "larder_mirror_failures_total 0",
         "larder_pull_duration_seconds_count 4",
         &format!("larder_pulled_bytes_total {}", 2 * size),
         &format!("larder_cache_bytes {size}"),
@@ -170,6 +172,21 @@ fn metrics_count_what_happened() {
         assert!(metrics.lines().any(|found| found == line), "{line} is not in\n{metrics}");
     }
     assert!(!metrics.contains(&registry.host()));
+}
+
+#[test]
+fn a_mirror_that_is_passed_over_is_counted() {
+    let [origin, mirror] = [(); 2].map(|()| Registry::start(Auth::None));
+    let home = Home::new(&format!("{},{}", origin.host(), mirror.host()));
+    let entry = format!("'{}': {{mirrors: ['{}']}}", origin.host(), mirror.host());
+    home.write("larder.yaml", format!("registries: {{{entry}}}"));
+    let sidecar = home.serve("--config larder.yaml");
+    mirror.push("a:v1", &plugin("a"));
+    for (name, failures) in [("a", 0), ("b", 1)] {
+        let url = origin.push(&format!("{name}:v1"), &plugin(name));
+        assert_eq!(sidecar.lookup(&url, &[])["outcome"], "pulled");
+        assert!(has_metric(&sidecar, &format!("larder_mirror_failures_total {failures}")));
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use std::thread;
+use std::{os::unix::net::UnixDatagram, thread};
 
 use larder_testkit::{
     age,
@@ -26,6 +26,25 @@ fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
     gate.open();
     assert_eq!(lookup.join().unwrap().body, plugin("a"));
     assert!(sidecar.process.wait().success());
+}
+
+#[test]
+fn systemd_hears_of_the_start_once_each_plugin_was_tried_even_in_vain() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (gate, url) = (registry.hold_downloads(), registry.push("a:v1", b"no module"));
+    plugins::declare(&home, &[plugins::auth(&url, "")], "");
+    let systemd = UnixDatagram::bind(home.path("notify")).unwrap();
+    systemd.set_nonblocking(true).unwrap();
+    let mut serve = home.larder("serve --config larder.yaml");
+    let sidecar = Sidecar::start(serve.env("NOTIFY_SOCKET", home.path("notify")));
+    let mut message = [0; 64];
+
+    eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
+    assert!(systemd.recv(&mut message).is_err());
+    gate.open();
+    let length = eventually("systemd is told", || systemd.recv(&mut message).ok());
+    assert_eq!(&message[..length], b"READY=1\n");
+    assert_eq!(sidecar.get("/v1/plugins/auth").json()["state"], "failed");
 }
 
 #[test]

@@ -131,3 +131,7 @@ impl Ran {
 fn text<'a>(object: &'a Value, field: &str) -> &'a str {
     object[field].as_str().unwrap_or_else(|| panic!("no {field} in {object}"))
 }
+
+fn has_metric(sidecar: &Sidecar, line: &str) -> bool {
+    sidecar.get("/metrics").text().lines().any(|found| found == line)
+}

@@ -10,7 +10,7 @@ use super::{
     Reference, Session,
     reference::{is_path_component, normalised_registry},
 };
-use crate::{Code, Error, Options, net::Attempts, pull::Pull};
+use crate::{Code, Error, Event, Options, net::Attempts, pull::Pull};
 
 /// `host[:port][/prefix]`. The prefix is put before the repository's name.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -125,6 +125,7 @@ pub(crate) async fn ask_in_turn<'a, T, Work: Future<Output = Result<T, Error>>>(
         };
         if endpoint.origin.is_some() && !error.is_unapproved {
             tracing::warn!(url = %pull.request.source, mirror = endpoint.reference.registry, %error, "a mirror failed");
+            pull.notify(Event::MirrorFailed);
             if error.code() == Code::Unavailable {
                 pull.shared.benched.note(endpoint, started.elapsed());
             }

@@ -41,11 +41,13 @@ fn a_configmap_swap_is_followed_and_a_bad_file_changes_nothing() {
     assert!(
         home.run(&format!("status --listen {}", sidecar.address)).exits(0).stdout.contains("urll")
     );
+    assert!(has_metric(&sidecar, "larder_config_ok 0"));
 
     swap("3", file("three") + "maxCacheSize: 2Gi\n");
     await_state(&sidecar, "auth", "ready", Some(&plugin("three")));
     await_overview(&sidecar, "restartNeeded", |keys| *keys == json!(["maxCacheSize"]));
     await_overview(&sidecar, "configError", Value::is_null);
+    assert!(has_metric(&sidecar, "larder_config_ok 1"));
 
     sidecar.process.signal("HUP");
     eventually("a reload with no change", || {

@@ -40,12 +40,14 @@ fn when_either_side_closes_so_does_the_other_and_a_slow_reader_slows_only_its_di
         (Peer::connect(&address, Variant::World, &[]), listener.accept())
     };
     let (envoy, plane) = connect();
+    assert!(has_metric(sidecar, "larder_relay_upstream_up 1"));
     plane.end("7");
     assert_eq!(envoy.next_or_end().unwrap_err().trim(), "7");
     assert!(
         text(&sidecar.get("/v1/status").json()["upstream"], "error")
             .starts_with("PermissionDenied")
     );
+    assert!(has_metric(sidecar, "larder_relay_upstream_up 0"));
     let (envoy, plane) = connect();
     drop(plane);
     envoy.next_or_end().unwrap_err();

@@ -176,7 +176,6 @@ impl Relay {
     fn count_streams(&self, more: isize) {
         let mut status = self.status.lock();
         status.streams = status.streams.saturating_add_signed(more);
-        self.metrics.relaying(status.streams);
     }
 
     /// Envoy tries again every few seconds, so the same failure is logged once.
