@@ -19,6 +19,11 @@ have() {
     chromium) provide "$1" "your system's chromium package" from_debian usr/lib/chromium ;;
     kube-apiserver) provide "$1" "micromamba, or Kubernetes' server binaries" from_conda kubernetes-server=1.34.3 ;;
     etcd) provide "$1" "micromamba, or your system's etcd package" from_conda etcd=3.4.16 ;;
+    kubectl) provide "$1" "micromamba, or Kubernetes' client" from_conda kubernetes-client=1.34.3 ;;
+    helm) provide "$1" "micromamba, or a release of Helm" from_conda kubernetes-helm=4.2.0 ;;
+    bwrap) provide "$1" "micromamba, or your system's bubblewrap package" from_conda bubblewrap=0.11.1 ;;
+    prometheus | promtool) provide "$1" "your system's prometheus package" from_debian usr/bin prometheus ;;
+    systemd-analyze) provide "$1" "your system's systemd package" false ;;
     shellcheck) provide "$1" "micromamba, or your system's shellcheck package" from_conda shellcheck=0.11.0 ;;
     example-plugin) rust_plugin examples/plugin plugin EXAMPLE_PLUGIN ;;
     test-plugin) rust_plugin testkit/plugin test_plugin TEST_PLUGIN ;;
@@ -29,12 +34,12 @@ have() {
   esac
 }
 
-# provide PROGRAM ADVICE INSTALLER [ARGUMENT]
+# provide PROGRAM ADVICE INSTALLER [ARGUMENT...]
 provide() {
   command -v "$1" >/dev/null && return
   if [ ! -e "$failures/$1" ]; then
     echo "Installing $1 into $tools" >&2
-    "$3" "$1" "${4-}" >"$tools/$1.log" 2>&1 && command -v "$1" >/dev/null && return
+    "$3" "$1" "${@:4}" >"$tools/$1.log" 2>&1 && command -v "$1" >/dev/null && return
     tail -n 5 "$tools/$1.log" >&2
     touch "$failures/$1"
   fi
@@ -57,16 +62,17 @@ from_conda() {
   conda_create "$tools/$1" "$2" && ln -sf "$tools/$1/bin/$1" "$tools/bin/"
 }
 
-# from_debian PACKAGE [FOLDER OF ITS PROGRAM]
+# from_debian PROGRAM [ITS FOLDER [ITS PACKAGE]]
 # Unpacks a package and the dependencies that the system lacks. The system's
-# release fixes the version: Distribution 2.8 and buildah 1.28 on Debian 12.
+# release fixes the version: Distribution 2.8, buildah 1.28 and Prometheus 2.42
+# on Debian 12.
 from_debian() {
   local root=$tools/$1 package libraries
   local apt=(apt-get -o "Dir::State::Lists=$tools/apt" -o "Dir::Cache=$root/apt" -o Debug::NoLocking=true
     -o APT::Sandbox::User=root --yes --no-install-recommends)
   rm -rf "$root" && mkdir -p "$tools/apt/partial" "$root/apt/archives/partial" || return
   "${apt[@]}" update
-  "${apt[@]}" install --reinstall --download-only "$1" || return
+  "${apt[@]}" install --reinstall --download-only "${3:-$1}" || return
   for package in "$root"/apt/archives/*.deb; do
     dpkg-deb --extract "$package" "$root" || return
   done

@@ -1,0 +1,16 @@
+# A pull-through cache in the cluster takes the fleet's downloads.
+config:
+  plugins:
+    - name: auth
+      url: oci://registry.example/team/auth:stable
+      imagePullPolicy: Always
+  registries:
+    registry.example:
+      mirrors: [mirror.example]
+      # With true, the registry gets no load while the mirror is away, and new pods get no plugin.
+      mirrorsOnly: false
+    mirror.example:
+      tlsSecret: mirror-ca # its ca.crt
+
+secrets:
+  mounted: [mirror-ca]

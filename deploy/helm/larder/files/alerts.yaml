@@ -1,0 +1,81 @@
+# Prometheus rules. docs/operations.md has a runbook entry for each. They name no job, so one copy
+# serves every sidecar that a Prometheus scrapes, and a fleet raises one alert, not one for each pod.
+groups:
+  - name: wasm-larder
+    rules:
+      - alert: LarderPluginFailed
+        expr: sum by (namespace, job, name) (larder_plugin_state{state="failed", container!="larder-node"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} sidecar(s) have no version of {{ $labels.name }}. Envoy denies requests there, or lets all pass under FAIL_OPEN."
+
+      - alert: LarderPluginDegraded
+        expr: sum by (namespace, job, name) (larder_plugin_state{state!="ready"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) do not run {{ $labels.name }} as it is declared."
+
+      - alert: LarderVersionsDiffer
+        expr: count by (namespace, job, name) (count by (namespace, job, name, sha256) (larder_plugin_info)) > 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} different modules run as {{ $labels.name }}."
+
+      - alert: LarderConfigRejected
+        expr: count by (namespace, job) (larder_config_ok == 0)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} sidecar(s) cannot load their configuration. They run on, but a new one would not start."
+
+      - alert: LarderSourceUnavailable
+        expr: count by (namespace, job) (rate(larder_pulls_total{result="unavailable"}[5m]) > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) cannot reach a source. What is cached keeps running."
+
+      - alert: LarderPullsRefused
+        expr: count by (namespace, job, result) (rate(larder_pulls_total{result!~"pulled|revalidated|unavailable"}[5m]) > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pulls end in {{ $labels.result }} in {{ $value }} sidecar(s)."
+
+      - alert: LarderMirrorFailing
+        expr: count by (namespace, job) (rate(larder_mirror_failures_total[10m]) > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) pass over a mirror, so its load goes to the next one or to the registry."
+
+      - alert: LarderSecretWatchDown
+        expr: count by (namespace, job) (larder_secret_watch_up == 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) cannot watch their Secrets, and would miss a rotation."
+
+      - alert: LarderCertificateExpiring
+        expr: min by (namespace, job, registry, kind) (larder_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} certificate for {{ $labels.registry }} has expired, or will within a week."
+
+      - alert: LarderControlPlaneAway
+        expr: count by (namespace, job) (larder_relay_upstream_up == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) cannot reach the control plane, so their Envoys get no updates."
+
+      - alert: LarderDown
+        expr: count by (namespace, job) (up == 0 and on (job, instance) last_over_time(larder_build_info[1d]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) do not answer. Envoy keeps its plugins, but would not get them after a restart."

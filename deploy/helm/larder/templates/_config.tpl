@@ -1,0 +1,88 @@
+{{/* What the sidecar, the init container and the DaemonSet have in common. */}}
+{{- define "larder.baseConfig" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- $credentials := $config.credentials | default dict -}}
+{{- if .Values.secrets.mounted -}}
+  {{- $_ := set $credentials "secretsDir" "/var/run/larder-secrets" -}}
+{{- end -}}
+{{- with .Values.secrets.watched -}}
+  {{- $_ := set $credentials "kubernetes" (dict "namespace" $.Release.Namespace "secrets" .) -}}
+{{- end -}}
+{{- with $credentials }}{{ $_ := set $config "credentials" . }}{{ end -}}
+{{- $_ := set $config "cacheDir" "/var/cache/larder" -}}
+{{- $_ := set $config "stateDir" "/var/lib/larder/state" -}}
+{{- $host := ternary (printf "[%s]" .Values.bindAddress) .Values.bindAddress (contains ":" .Values.bindAddress) -}}
+{{- $_ := set $config "probeListen" (printf "%s:%d" $host (int .Values.probePort)) -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{- define "larder.config" -}}
+{{- include "larder.checkValues" . -}}
+{{- $config := include "larder.baseConfig" . | fromYaml -}}
+{{- if eq .Values.mode "init" -}}
+  {{- $_ := set $config "envoy" (dict "dir" "/run/larder") -}}
+{{- end -}}
+{{- if .Values.nodeCache.enabled -}}
+  {{- $_ := set $config "seedDirs" (prepend ($config.seedDirs | default list) "/var/cache/larder-node") -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{/*
+The DaemonSet only fills a cache. It runs no plugin's code, and so needs no plugin's settings.
+A fallback is a plugin of its own there, since it would otherwise be pulled only when needed.
+*/}}
+{{- define "larder.nodeConfig" -}}
+{{- $config := omit (include "larder.baseConfig" . | fromYaml) "envoy" -}}
+{{- $plugins := list -}}
+{{- range $config.plugins -}}
+  {{- $plugin := set (pick . "name" "url" "sha256" "imagePullPolicy" "imagePullSecret" "refreshInterval") "trial" "off" -}}
+  {{- $plugins = append $plugins $plugin -}}
+  {{- if (.fallback).url -}}
+    {{- $name := dict "name" (print .name ".fallback") -}}
+    {{- $plugins = append $plugins (merge $name (pick .fallback "url" "sha256") (omit $plugin "sha256" "imagePullPolicy")) -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml (set $config "plugins" $plugins) -}}
+{{- end -}}
+
+{{/* Changes with all that a running pod would not take up. */}}
+{{- define "larder.checksum" -}}
+{{- $config := include "larder.config" . | fromYaml -}}
+{{- $files := .Values.files | default dict -}}
+{{- if eq .Values.mode "sidecar" -}}
+  {{- $config = omit $config "plugins" "denyDigests" "signatures" -}}
+  {{- $files = pick $files (($config.credentials).providerConfig | default "" | base) -}}
+{{- end -}}
+{{- list $config $files | toJson | sha256sum -}}
+{{- end -}}
+
+{{/* Mistakes that the schema cannot see. Running pods would get them too, through the ConfigMap. */}}
+{{- define "larder.checkValues" -}}
+{{- $config := .Values.config -}}
+{{- $given := concat (.Values.secrets.mounted | default list) (.Values.secrets.watched | default list) -}}
+{{- $wanted := list -}}
+{{- $names := list -}}
+{{- range $config.plugins -}}
+  {{- if has (lower .name) $names }}{{ fail (printf "config.plugins: the name %q is used twice" .name) }}{{ end -}}
+  {{- $names = append $names (lower .name) -}}
+  {{- $wanted = append $wanted .imagePullSecret -}}
+{{- end -}}
+{{- range $config.registries -}}
+  {{- with . }}{{ $wanted = concat $wanted (list .pullSecret .tlsSecret) }}{{ end -}}
+{{- end -}}
+{{- range compact $wanted -}}
+  {{- if not (has (trimPrefix (print $.Release.Namespace "/") (trim .)) $given) -}}
+    {{- fail (printf "config names the Secret %q, so list it in secrets.mounted or secrets.watched" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- if and (eq .Values.mode "init") (not $config.plugins) -}}
+  {{- fail "with `mode: init` there is nothing to do without config.plugins" -}}
+{{- end -}}
+{{- if ($config.envoy).upstream -}}
+  {{- if eq .Values.mode "init" }}{{ fail "config.envoy.upstream needs `mode: sidecar`" }}{{ end -}}
+  {{- if and .Values.envoy.enabled (not .Values.envoy.bootstrap) -}}
+    {{- fail "config.envoy.upstream needs an envoy.bootstrap whose ads_config names the cluster larder" -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}

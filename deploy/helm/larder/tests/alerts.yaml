@@ -1,0 +1,159 @@
+# For `promtool test rules`. Each alert is silent at first, and then fires for the first series only.
+rule_files: [../files/alerts.yaml]
+
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'larder_plugin_state{job="gateway", instance="a", name="auth", state="failed"}', values: 1x5}
+      - {series: 'larder_plugin_state{job="gateway", instance="b", name="auth", state="failed"}', values: 1x5}
+      - {series: 'larder_plugin_state{job="gateway", instance="c", name="limit", state="failed"}', values: 0 1 0 1 0}
+      - {series: 'larder_plugin_state{job="gateway", instance="d", name="limit", state="degraded"}', values: 1x5}
+      - {series: 'larder_plugin_state{job="gateway", instance="e", name="other", state="failed", container="larder-node"}', values: 1x5}
+    alert_rule_test:
+      - {alertname: LarderPluginFailed, eval_time: 0m}
+      - alertname: LarderPluginFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gateway, name: auth}
+            exp_annotations:
+              summary: "2 sidecar(s) have no version of auth. Envoy denies requests there, or lets all pass under FAIL_OPEN."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_plugin_state{job="gateway", instance="a", name="auth", state="degraded"}', values: 1x20}
+      - {series: 'larder_plugin_state{job="gateway", instance="b", name="limit", state="degraded"}', values: 0x20}
+      - {series: 'larder_plugin_state{job="gateway", instance="c", name="limit", state="ready"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: LarderPluginDegraded, eval_time: 14m}
+      - alertname: LarderPluginDegraded
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, name: auth}
+            exp_annotations:
+              summary: "1 sidecar(s) do not run auth as it is declared."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_plugin_info{job="gateway", instance="a", name="auth", sha256="aa"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gateway", instance="b", name="auth", sha256="aa"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gateway", instance="c", name="auth", sha256="bb"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gateway", instance="d", name="limit", sha256="cc"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gateway", instance="e", name="limit", sha256="cc"}', values: 1x35}
+    alert_rule_test:
+      - {alertname: LarderVersionsDiffer, eval_time: 29m}
+      - alertname: LarderVersionsDiffer
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, name: auth}
+            exp_annotations:
+              summary: "2 different modules run as auth."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_config_ok{job="gateway", instance="a"}', values: 0x10}
+      - {series: 'larder_config_ok{job="gateway", instance="b"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: LarderConfigRejected, eval_time: 4m}
+      - alertname: LarderConfigRejected
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gateway}
+            exp_annotations:
+              summary: "1 sidecar(s) cannot load their configuration. They run on, but a new one would not start."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_pulls_total{job="gateway", instance="a", result="unavailable"}', values: 0+2x20}
+      - {series: 'larder_pulls_total{job="gateway", instance="b", result="unavailable"}', values: 0 3x20}
+      - {series: 'larder_pulls_total{job="gateway", instance="c", result="revalidated"}', values: 0+1x20}
+    alert_rule_test:
+      - {alertname: LarderSourceUnavailable, eval_time: 15m}
+      - alertname: LarderSourceUnavailable
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway}
+            exp_annotations:
+              summary: "1 sidecar(s) cannot reach a source. What is cached keeps running."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_pulls_total{job="gateway", instance="a", result="access_denied"}', values: 0+2x15}
+      - {series: 'larder_pulls_total{job="gateway", instance="b", result="not_found"}', values: 0 1x15}
+      - {series: 'larder_pulls_total{job="gateway", instance="c", result="unavailable"}', values: 0+2x15}
+      - {series: 'larder_pulls_total{job="gateway", instance="d", result="revalidated"}', values: 0+1x15}
+    alert_rule_test:
+      - {alertname: LarderPullsRefused, eval_time: 10m}
+      - alertname: LarderPullsRefused
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, result: access_denied}
+            exp_annotations:
+              summary: "Pulls end in access_denied in 1 sidecar(s)."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_mirror_failures_total{job="gateway", instance="a"}', values: 0x4 1x4 2x4 3x4 4x4 5x4}
+      - {series: 'larder_mirror_failures_total{job="gateway", instance="b"}', values: 0 1x30}
+    alert_rule_test:
+      - {alertname: LarderMirrorFailing, eval_time: 15m}
+      - alertname: LarderMirrorFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway}
+            exp_annotations:
+              summary: "1 sidecar(s) pass over a mirror, so its load goes to the next one or to the registry."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_secret_watch_up{job="gateway", instance="a"}', values: 0x20}
+      - {series: 'larder_secret_watch_up{job="gateway", instance="b"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: LarderSecretWatchDown, eval_time: 14m}
+      - alertname: LarderSecretWatchDown
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway}
+            exp_annotations:
+              summary: "1 sidecar(s) cannot watch their Secrets, and would miss a rotation."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_certificate_expiry_timestamp_seconds{job="gateway", instance="a", registry="registry.example", kind="client"}', values: 518400x20}
+      - {series: 'larder_certificate_expiry_timestamp_seconds{job="gateway", instance="b", registry="registry.example", kind="ca"}', values: 691200x20}
+    alert_rule_test:
+      - {alertname: LarderCertificateExpiring, eval_time: 14m}
+      - alertname: LarderCertificateExpiring
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, registry: registry.example, kind: client}
+            exp_annotations:
+              summary: "The client certificate for registry.example has expired, or will within a week."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_relay_upstream_up{job="gateway", instance="a"}', values: 0x10}
+      - {series: 'larder_relay_upstream_up{job="gateway", instance="b"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: LarderControlPlaneAway, eval_time: 4m}
+      - alertname: LarderControlPlaneAway
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway}
+            exp_annotations:
+              summary: "1 sidecar(s) cannot reach the control plane, so their Envoys get no updates."
+
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="gateway", instance="a"}', values: 1 0x40}
+      - {series: 'larder_build_info{job="gateway", instance="a"}', values: 1 stale}
+      - {series: 'up{job="gateway", instance="b"}', values: 1x40}
+      - {series: 'larder_build_info{job="gateway", instance="b"}', values: 1x40}
+      - {series: 'up{job="database", instance="c"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: LarderDown, eval_time: 5m}
+      - alertname: LarderDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway}
+            exp_annotations:
+              summary: "1 sidecar(s) do not answer. Envoy keeps its plugins, but would not get them after a restart."

@@ -1,0 +1,124 @@
+# Build the image from the Containerfile, and push it where your cluster can pull it.
+image:
+  repository: wasm-larder
+  tag: "" # the chart's appVersion
+  digest: "" # beats the tag
+  pullPolicy: IfNotPresent
+
+# sidecar: delivers the plugins over gRPC, and upgrades them live.
+# init: pulls them once before Envoy starts, and leaves files behind.
+mode: sidecar
+
+# larder.yaml. Running pods follow `plugins`, `denyDigests` and `signatures`, and any other change
+# replaces them. The chart sets the directories, `probeListen` and where Secrets come from.
+config:
+  plugins: []
+  # - name: auth
+  #   url: oci://registry.example/team/auth:v1
+  #   imagePullSecret: pull
+  maxCacheSize: 256MiB
+  logFormat: json
+  # Only `kubectl exec` reaches this. With 127.0.0.1:7870, `kubectl port-forward` does too, and so
+  # does every container of the pod.
+  listen: unix:/var/lib/larder/api.sock
+  envoy:
+    xdsListen: 127.0.0.1:7872
+
+# Public files to put beside larder.yaml, by name: keys for `signatures`, authorities, providers.
+files: {}
+
+# Secrets with logins or certificates for registries. Envoy's container sees none of them.
+secrets:
+  mounted: [] # no RBAC; a change arrives within about a minute
+  watched: [] # a Role limited to these names; a change arrives at once
+
+serviceAccount:
+  create: true
+  name: "" # the release's name
+  annotations: {}
+
+# For probes and metrics. Use "::" in a cluster without IPv4.
+bindAddress: 0.0.0.0
+probePort: 7871
+
+# The limit leaves room for a trial. There is none on CPU, which would only slow a pod's start.
+resources:
+  requests: {cpu: 50m, memory: 48Mi}
+  limits: {memory: 256Mi}
+
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+
+# More for larder's container, as in a pod's spec.
+env: []
+volumeMounts: []
+volumes: []
+
+# The source of the cache's volume. The default is an emptyDir, which outlasts a container's
+# restart, but not its pod.
+cacheVolume: {}
+
+# A DaemonSet keeps the plugins in this directory of each node, and the pods read it as a seed.
+# Both then need a namespace at the `privileged` Pod Security level.
+nodeCache:
+  enabled: false
+  path: "" # /var/lib/larder/<namespace>/<release>
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 192Mi}
+
+envoy:
+  # Without it, the chart only supports a pod of your own.
+  enabled: true
+  image:
+    repository: envoyproxy/envoy
+    tag: distroless-v1.40.2
+    digest: ""
+    pullPolicy: IfNotPresent
+  port: 10000
+  statusPort: 10001 # /ready and /stats/prometheus
+  concurrency: 2
+  # Envoy's own Route and Cluster messages.
+  routes:
+    - match: {prefix: /}
+      direct_response: {status: 200, body: {inline_string: "Set envoy.routes.\n"}}
+  clusters: []
+  # Envoy's whole configuration instead, as a template. It must answer /ready on statusPort.
+  bootstrap: ""
+  # How long it goes on serving once its pod is to be deleted.
+  drainSeconds: 15
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  env: []
+  volumeMounts: []
+
+replicas: 2
+service:
+  type: ClusterIP
+  port: 80
+  annotations: {}
+# Lets a drained node take one pod at a time.
+podDisruptionBudget: true
+
+fullnameOverride: ""
+imagePullSecrets: []
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""
+
+monitoring:
+  annotations: true # prometheus.io/scrape and its kin
+  podMonitor: false # these two need the Prometheus Operator
+  rules: false
+  dashboard: false # a ConfigMap for Grafana's sidecar
+  labels: {} # for those three, so that they are selected
