@@ -27,6 +27,11 @@ have() {
     shellcheck) provide "$1" "micromamba, or your system's shellcheck package" from_conda shellcheck=0.11.0 ;;
     example-plugin) rust_plugin examples/plugin plugin EXAMPLE_PLUGIN ;;
     test-plugin) rust_plugin testkit/plugin test_plugin TEST_PLUGIN ;;
+    installations)
+      [ -e .git ] || lacking "The git repository" "the project with git clone" || return
+      export INSTALLATIONS=$PWD/target/installations
+      scripts/install-packages "$INSTALLATIONS" || exit 1
+      ;;
     unshare)
       unshare --map-root-user --mount true 2>/dev/null ||
         lacking unshare "util-linux, on a kernel that allows user namespaces"

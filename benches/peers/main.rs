@@ -1,6 +1,7 @@
-//! Cold pulls beside oras and crane, the sidecar's memory, trials, the relay, and the watch on
-//! Secrets. Run it with `scripts/bench`.
+//! Cold pulls beside oras and crane, the sidecar's memory, trials, the relay, the watch on
+//! Secrets, and a fleet. Run it with `scripts/bench`.
 
+mod fleet;
 mod relay;
 mod scale;
 mod secrets;
@@ -24,12 +25,13 @@ const ROUNDS: usize = 31;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 5] = [
+    let parts: [(_, fn()); 6] = [
         ("pulls", pulls),
         ("memory", memory),
         ("trials", trials::run),
         ("relay", relay::run),
         ("secrets", secrets::run),
+        ("fleet", fleet::run),
     ];
     for (name, run) in parts {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {
@@ -162,8 +164,7 @@ impl Bench {
         let mut times = [Vec::new(), Vec::new()];
         for _ in 0..ROUNDS {
             for ((program, arguments), times) in racers.iter().zip(&mut times) {
-                // On the project's disk, since the system's temporary folder may make fsync free.
-                let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+                let dir = scratch();
                 let mut command = self.command(program, &dir);
                 command.env("LARDER_HOST", host);
                 let started = Instant::now();
@@ -176,7 +177,7 @@ impl Bench {
     }
 
     fn memory(&self, url: &str) -> [f64; 3] {
-        let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let dir = scratch();
         let sidecar = Sidecar::start(self.command(LARDER, &dir).args(["serve", "--host", "none"]));
         let megabytes = |field| megabytes(sidecar.process.id(), field).unwrap();
         sidecar.get("/readyz");
@@ -185,6 +186,11 @@ impl Bench {
         std::thread::sleep(Duration::from_secs(1));
         [before, megabytes("VmHWM:"), megabytes("VmRSS:")]
     }
+}
+
+/// On the project's disk, since the system's temporary folder may make fsync free.
+fn scratch() -> TempDir {
+    TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
 fn megabytes(process: u32, field: &str) -> Option<f64> {

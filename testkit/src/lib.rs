@@ -90,3 +90,8 @@ pub fn age(cache: &Path, sha256: &str, seconds: u64) {
     let lease = fs::File::open(cache.join(format!("v1/leases/{sha256}.used"))).unwrap();
     lease.set_modified(std::time::SystemTime::now() - Duration::from_secs(seconds)).unwrap();
 }
+
+/// The items of a JSON array, and none if it is absent.
+pub fn items(list: &serde_json::Value) -> &[serde_json::Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}

@@ -59,7 +59,7 @@ impl Process {
     }
 
     pub fn signal(&self, name: &str) {
-        run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &self.id().to_string()]));
+        signal(self.id(), name);
     }
 
     #[track_caller]
@@ -73,6 +73,10 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+pub(crate) fn signal(process: u32, name: &str) {
+    run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &process.to_string()]));
 }
 
 /// Runs a command that must succeed, and returns its stdout.

@@ -35,7 +35,7 @@ pub fn object(name: &str, keys: &Keys) -> Value {
 }
 
 /// Writes or updates a mounted Secret as kubelet does: a new folder, and a swap of `..data`.
-pub fn mount(dir: &Path, keys: &Keys) {
+pub fn mount(dir: &Path, keys: &[(&str, String)]) {
     let (old, new) = (fs::canonicalize(dir.join("..data")), format!("..{}", fastrand::u64(..)));
     fs::create_dir_all(dir.join(&new)).unwrap();
     for (key, value) in keys {

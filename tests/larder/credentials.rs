@@ -74,7 +74,7 @@ fn failures_are_reported_by_name_and_key_and_leak_nothing_at_trace_level() {
     let (host, url) = (registry.host(), registry.push("a:latest", &plugin("a")));
     let clients =
         [authority.for_loopback(), authority.issue("old", expired), authority.for_loopback()];
-    let secret = |name: &str, keys| mount(&home.path("secrets").join(name), &keys);
+    let secret = |name: &str, keys: Vec<_>| mount(&home.path("secrets").join(name), &keys);
     secret("tls", tls_keys(&clients[0], &authority));
     secret("wrong", pull_keys(&host, "hunter2"));
     secret("broken", vec![(".dockerconfigjson", r#"{"auths": "hunter2"#.into())]);

@@ -9,6 +9,7 @@ mod credentials;
 mod kubernetes;
 mod lifecycle;
 mod manifests;
+mod openapi;
 mod plugins;
 mod processes;
 mod real;
@@ -134,4 +135,19 @@ fn text<'a>(object: &'a Value, field: &str) -> &'a str {
 
 fn has_metric(sidecar: &Sidecar, line: &str) -> bool {
     sidecar.get("/metrics").text().lines().any(|found| found == line)
+}
+
+/// A file of this project.
+fn project(path: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), path].iter().collect()
+}
+
+#[track_caller]
+fn read(path: &str) -> String {
+    fs::read_to_string(project(path)).unwrap()
+}
+
+#[track_caller]
+fn yaml(text: &str) -> Value {
+    serde_saphyr::from_str(text).unwrap()
 }

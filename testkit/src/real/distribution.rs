@@ -61,7 +61,7 @@ impl Distribution {
         let mut config = json!({
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": dir.path().join("data")}},
-        "http": {"addr": "127.0.0.1:0"},
+        "http": {},
         });
         let authority = Arc::new(Identity::authority());
         if matches!(protection, Protection::Password | Protection::PasswordAndCertificate) {
@@ -85,12 +85,8 @@ impl Distribution {
         if let Some(origin) = origin {
             config["proxy"] = json!({"remoteurl": format!("http://{}", origin.host)});
         }
-        // It would read any `REGISTRY_*` variable as configuration.
-        let mut command = Command::new("docker-registry");
-        command.current_dir(&dir).env_clear().env("PATH", env::var_os("PATH").unwrap());
-        let mut process =
-            Process::spawn(command.arg("serve").arg(write("config.yml", config.to_string())));
-        let line = process.await_line("listening on ");
+        write("config.yml", config.to_string());
+        let (process, line) = serve(&dir, "127.0.0.1:0");
         let host = line
             .split("listening on ")
             .nth(1)
@@ -135,6 +131,33 @@ impl Distribution {
 
     /// How many requests from larder its access log shows.
     pub fn requests_from_larder(&self) -> usize {
-        self.process.log().lines().filter(|line| line.contains(r#" "" "larder/"#)).count()
+        self.requests(r#" "" "larder/"#)
     }
+
+    /// How many lines of its access log hold `part`.
+    pub fn requests(&self, part: &str) -> usize {
+        let log = self.process.log();
+        log.lines().filter(|line| line.starts_with("127.0.0.1 - ") && line.contains(part)).count()
+    }
+
+    pub fn stop(&mut self) {
+        self.process.signal("KILL");
+        self.process.wait();
+    }
+
+    /// With the same address and contents, and an empty log.
+    pub fn resume(&mut self) {
+        self.process = serve(&self.dir, &self.host).0;
+    }
+}
+
+/// Also gives the line of its log that has the address.
+fn serve(dir: &TempDir, address: &str) -> (Process, String) {
+    // It would read any `REGISTRY_*` variable as configuration.
+    let mut command = Command::new("docker-registry");
+    command.current_dir(dir).env_clear().env("PATH", env::var_os("PATH").unwrap());
+    command.env("REGISTRY_HTTP_ADDR", address).args(["serve", "config.yml"]);
+    let mut process = Process::spawn(&mut command);
+    let line = process.await_line("listening on ");
+    (process, line)
 }

@@ -1,8 +1,9 @@
-use std::{fs, net::TcpListener, path::PathBuf, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::free_port;
 use crate::{
     certs::Identity,
     client, eventually,
@@ -19,9 +20,9 @@ const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/team";
 pub struct ApiServer {
     server: Option<Process>,
     _etcd: Process,
-    port: u16,
+    pub(super) port: u16,
     etcd_url: String,
-    authority: Identity,
+    pub(super) authority: Identity,
     dir: TempDir,
 }
 
@@ -90,20 +91,23 @@ impl ApiServer {
 
     /// A kubeconfig with a token of the service account.
     pub fn kubeconfig(&self) -> PathBuf {
-        let reply = self
-            .create("/api/v1/namespaces/team/serviceaccounts/larder/token", json!({"spec": {}}));
+        self.kubeconfig_with("kubeconfig", &self.token("larder"))
+    }
+
+    pub fn admin_kubeconfig(&self) -> PathBuf {
+        self.kubeconfig_with("admin", ADMIN_TOKEN)
+    }
+
+    pub(super) fn token(&self, account: &str) -> String {
+        let tokens = format!("/api/v1/namespaces/team/serviceaccounts/{account}/token");
+        self.create(&tokens, json!({"spec": {}}))["status"]["token"].as_str().unwrap().into()
+    }
+
+    fn kubeconfig_with(&self, name: &str, token: &str) -> PathBuf {
         let (server, authority) =
             (format!("https://127.0.0.1:{}", self.port), self.dir.path().join("ca.crt"));
-        let path = self.dir.path().join("kubeconfig");
-        fs::write(
-            &path,
-            secrets::kubeconfig(
-                &server,
-                Some(&authority),
-                reply["status"]["token"].as_str().unwrap(),
-            ),
-        )
-        .unwrap();
+        let path = self.dir.path().join(name);
+        fs::write(&path, secrets::kubeconfig(&server, Some(&authority), token)).unwrap();
         path
     }
 
@@ -136,13 +140,13 @@ impl ApiServer {
     }
 
     #[track_caller]
-    fn create(&self, collection: &str, object: Value) -> Value {
+    pub fn create(&self, collection: &str, object: Value) -> Value {
         let reply = self.send("POST", collection, &object);
         assert_eq!(reply.status, 201, "{}", reply.text());
         reply.json()
     }
 
-    fn send(&self, method: &str, path: &str, body: &Value) -> Response {
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Response {
         let body = body.to_string();
         // HTTP/1.0, so that the answer is not chunked.
         let request = format!(
@@ -152,11 +156,4 @@ impl ApiServer {
         );
         client::send_over_tls(self.port, &self.authority, &request).unwrap()
     }
-}
-
-/// Below the range that the system hands out, so that no other test takes it during a restart.
-fn free_port() -> u16 {
-    std::iter::repeat_with(|| fastrand::u16(20_000..32_000))
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .unwrap()
 }

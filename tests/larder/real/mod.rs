@@ -6,12 +6,17 @@ mod chromium;
 mod cosign;
 mod crane;
 mod delivery;
+mod deploy;
 mod envoy;
+mod image;
 mod kubernetes;
+mod monitoring;
 mod mounts;
 mod oras;
+mod packages;
 mod preflight;
 mod relay;
+mod systemd;
 
 use larder_testkit::real::{Distribution, Protection};
 

@@ -68,8 +68,20 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
   {{- $names = append $names (lower .name) -}}
   {{- $wanted = append $wanted .imagePullSecret -}}
 {{- end -}}
+{{- $paths := list ($config.credentials).providerConfig -}}
 {{- range $config.registries -}}
-  {{- with . }}{{ $wanted = concat $wanted (list .pullSecret .tlsSecret) }}{{ end -}}
+  {{- with . -}}
+    {{- $wanted = concat $wanted (list .pullSecret .tlsSecret) -}}
+    {{- $paths = append $paths .caFile -}}
+  {{- end -}}
+{{- end -}}
+{{- range $config.signatures -}}
+  {{- $paths = concat $paths (list .trustRoot) (.keys | default list) -}}
+{{- end -}}
+{{- range compact $paths -}}
+  {{- if not (or (isAbs .) (hasKey ($.Values.files | default dict) (clean .))) -}}
+    {{- fail (printf "config names the file %q, so give it under files" .) -}}
+  {{- end -}}
 {{- end -}}
 {{- range compact $wanted -}}
   {{- if not (has (trimPrefix (print $.Release.Namespace "/") (trim .)) $given) -}}

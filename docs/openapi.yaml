@@ -1,0 +1,362 @@
+openapi: 3.1.0
+info:
+  title: larder
+  version: 0.1.0
+  description: >-
+    The API on `listen`. It has no authentication. `probeListen` serves the routes tagged `probes`.
+    Each GET also takes HEAD, and later releases may add fields. Any route answers 403 to a request
+    that comes from a web page, and 405 to another method. http-api.md says more.
+  license: {name: Apache-2.0, identifier: Apache-2.0}
+servers:
+  - url: http://127.0.0.1:7870
+security: []
+tags: [{name: modules}, {name: plugins}, {name: probes}]
+
+paths:
+  /v1/lookup:
+    parameters:
+      - $ref: "#/components/parameters/url"
+      - $ref: "#/components/parameters/policy"
+      - $ref: "#/components/parameters/sha256"
+      - $ref: "#/components/parameters/secret"
+      - $ref: "#/components/parameters/version"
+    get:
+      operationId: lookup
+      tags: [modules]
+      summary: Says where a module is, after pulling it if need be
+      responses:
+        "200":
+          description: The module is in the cache.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Lookup"}}}
+        "400": {$ref: "#/components/responses/Problem"}
+        "403": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "422": {$ref: "#/components/responses/Problem"}
+        "503": {$ref: "#/components/responses/Problem"}
+        "507": {$ref: "#/components/responses/Problem"}
+
+  /v1/module:
+    parameters:
+      - $ref: "#/components/parameters/url"
+      - $ref: "#/components/parameters/policy"
+      - $ref: "#/components/parameters/sha256"
+      - $ref: "#/components/parameters/secret"
+      - $ref: "#/components/parameters/version"
+      - $ref: "#/components/parameters/Range"
+      - $ref: "#/components/parameters/If-Range"
+      - $ref: "#/components/parameters/If-None-Match"
+    get:
+      operationId: getModuleByUrl
+      tags: [modules]
+      summary: Gives a module's bytes, after pulling it if need be
+      responses:
+        "200": {$ref: "#/components/responses/Bytes"}
+        "206": {$ref: "#/components/responses/Bytes"}
+        "304": {description: The ETag matches.}
+        "400": {$ref: "#/components/responses/Problem"}
+        "403": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "416": {$ref: "#/components/responses/Problem"}
+        "422": {$ref: "#/components/responses/Problem"}
+        "503": {$ref: "#/components/responses/Problem"}
+        "507": {$ref: "#/components/responses/Problem"}
+
+  /v1/modules:
+    get:
+      operationId: listModules
+      tags: [modules]
+      summary: Lists the cache, most recently used first
+      responses:
+        "200":
+          description: The modules.
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Listed"}}}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/modules/{digest}:
+    parameters:
+      - {name: digest, in: path, required: true, schema: {$ref: "#/components/schemas/Digest"}}
+      - $ref: "#/components/parameters/Range"
+      - $ref: "#/components/parameters/If-Range"
+      - $ref: "#/components/parameters/If-None-Match"
+    get:
+      operationId: getModuleByDigest
+      tags: [modules]
+      summary: Gives a cached module's bytes
+      responses:
+        "200": {$ref: "#/components/responses/Bytes"}
+        "206": {$ref: "#/components/responses/Bytes"}
+        "304": {description: The ETag matches.}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "416": {$ref: "#/components/responses/Problem"}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /v1/plugins:
+    get:
+      operationId: listPlugins
+      tags: [plugins]
+      summary: Lists the declared and the relayed plugins
+      responses:
+        "200":
+          description: Their status.
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Plugin"}}}}
+
+  /v1/plugins/{name}:
+    parameters:
+      - $ref: "#/components/parameters/name"
+    get:
+      operationId: getPlugin
+      tags: [plugins]
+      summary: Gives one plugin's status
+      responses:
+        "200": {$ref: "#/components/responses/Plugin"}
+        "404": {$ref: "#/components/responses/Problem"}
+
+  /v1/plugins/{name}/refresh:
+    parameters:
+      - $ref: "#/components/parameters/name"
+      - name: force
+        in: query
+        description: Also ends a rollback, and offers Envoy again what it has rejected.
+        schema: {type: boolean, default: false}
+    post:
+      operationId: refreshPlugin
+      tags: [plugins]
+      summary: Asks the source now, and waits for up to a minute
+      responses:
+        "200": {$ref: "#/components/responses/Plugin"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+
+  /v1/plugins/{name}/rollback:
+    parameters:
+      - $ref: "#/components/parameters/name"
+    post:
+      operationId: rollBackPlugin
+      tags: [plugins]
+      summary: Goes back to the previous version
+      responses:
+        "200": {$ref: "#/components/responses/Plugin"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+
+  /v1/status:
+    get:
+      operationId: getStatus
+      tags: [plugins]
+      summary: Gives the whole sidecar's status
+      responses:
+        "200":
+          description: The status.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Status"}}}
+
+  /:
+    get:
+      operationId: getPage
+      tags: [plugins]
+      summary: The status page
+      responses:
+        "200": {description: One self-contained page., content: {text/html: {}}}
+        default: {$ref: "#/components/responses/Problem"}
+
+  /healthz:
+    get:
+      operationId: getHealth
+      tags: [probes]
+      summary: Answers while the process runs
+      responses:
+        "200": {description: It runs., content: {text/plain: {}}}
+
+  /readyz:
+    get:
+      operationId: getReadiness
+      tags: [probes]
+      summary: Answers 200 from when the plugins are first ready until shutdown
+      responses:
+        "200": {description: It is ready., content: {text/plain: {}}}
+        "503": {$ref: "#/components/responses/Problem"}
+
+  /metrics:
+    get:
+      operationId: getMetrics
+      tags: [probes]
+      summary: Prometheus metrics
+      responses:
+        "200": {description: The metrics., content: {application/openmetrics-text: {}}}
+
+components:
+  parameters:
+    url:
+      name: url
+      in: query
+      required: true
+      description: An `oci://`, `https://` or `http://` URL. No scheme means `oci://`.
+      schema: {type: string, maxLength: 8192, examples: ["oci://registry.example/team/auth:v1"]}
+    policy:
+      name: policy
+      in: query
+      description: The default is `Always` for the tag `latest`, and otherwise `IfNotPresent`.
+      schema: {type: string, enum: [Always, IfNotPresent, Never]}
+    sha256:
+      name: sha256
+      in: query
+      description: The digest of the index, the manifest or the module.
+      schema: {type: string, pattern: "^(sha256:)?[0-9A-Fa-f]{64}$"}
+    secret:
+      name: secret
+      in: query
+      description: The only Secret whose logins are used.
+      schema: {type: string, maxLength: 1024}
+    version:
+      name: version
+      in: query
+      description: "`Always` is a hit while this equals the version last confirmed with the source."
+      schema: {type: string, maxLength: 1024}
+    name: {name: name, in: path, required: true, schema: {type: string}}
+    Range: {name: Range, in: header, description: A single range., schema: {type: string}}
+    If-Range: {name: If-Range, in: header, schema: {type: string}}
+    If-None-Match: {name: If-None-Match, in: header, schema: {type: string}}
+
+  responses:
+    Bytes:
+      description: The module, or the range of it that was asked for.
+      headers:
+        ETag: {description: Its digest in quotes., schema: {type: string}}
+      content: {application/wasm: {}}
+    Plugin:
+      description: The plugin's status. It never holds the plugin's settings.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Plugin"}}}
+    Problem:
+      description: An error. operations.md says what to do about each code.
+      content: {application/problem+json: {schema: {$ref: "#/components/schemas/Problem"}}}
+
+  schemas:
+    Hex: {type: string, pattern: "^[0-9a-f]{64}$"}
+    HexOrNull: {type: [string, "null"], pattern: "^[0-9a-f]{64}$"}
+    Digest: {type: string, pattern: "^sha256:[0-9a-f]{64}$"}
+    DigestOrNull: {type: [string, "null"], pattern: "^sha256:[0-9a-f]{64}$"}
+    Outcome: {type: string, enum: [hit, pulled, revalidated, stale]}
+    Signers: {type: array, items: {type: string}, description: The keys and identities that satisfy the rules.}
+    Code:
+      type: string
+      enum:
+        - invalid_request
+        - forbidden_source
+        - access_denied
+        - not_found
+        - not_cached
+        - checksum_mismatch
+        - no_module
+        - invalid_module
+        - incompatible_module
+        - untrusted_module
+        - too_large
+        - unavailable
+        - cache_full
+
+    Problem:
+      type: object
+      required: [status, title, code, detail]
+      properties:
+        status: {type: integer}
+        title: {type: string}
+        code: {$ref: "#/components/schemas/Code"}
+        detail: {type: string, description: "The step that failed, the cause, and what to try."}
+        url: {type: string}
+
+    Lookup:
+      type: object
+      required: [url, outcome, sha256, size, path, href, manifestDigest, indexDigest]
+      properties:
+        url: {type: string, description: "Normalised, with any password and query redacted."}
+        outcome: {$ref: "#/components/schemas/Outcome"}
+        sha256: {$ref: "#/components/schemas/Hex"}
+        size: {type: integer}
+        path: {type: string, description: "A read-only file, which stays for at least a minute."}
+        href: {type: string, description: The route for its bytes.}
+        manifestDigest: {$ref: "#/components/schemas/DigestOrNull"}
+        indexDigest: {$ref: "#/components/schemas/DigestOrNull"}
+        signedBy: {$ref: "#/components/schemas/Signers"}
+        warning: {type: string, description: "Why it is stale, or fails a rule that only warns."}
+
+    Listed:
+      type: object
+      required: [sha256, size, path, href, pinned, held, lastUsed, sources]
+      properties:
+        sha256: {$ref: "#/components/schemas/Hex"}
+        size: {type: integer}
+        path: {type: string}
+        href: {type: string}
+        pinned: {type: boolean}
+        held: {type: boolean, description: Whether a plugin keeps it.}
+        lastUsed: {type: string, format: date-time}
+        sources:
+          type: array
+          items:
+            type: object
+            required: [url, manifestDigest, indexDigest]
+            properties:
+              url: {type: string}
+              manifestDigest: {$ref: "#/components/schemas/DigestOrNull"}
+              indexDigest: {$ref: "#/components/schemas/DigestOrNull"}
+              signedBy: {$ref: "#/components/schemas/Signers"}
+              untrusted: {type: string, description: Why it fails a signature rule.}
+
+    Plugin:
+      type: object
+      required: [name, url, state, sha256, previous, accepted, error, code, warning, type, failStrategy,
+        fallback, relayed, verdict, signedBy, outcome, size, path, href, manifestDigest, indexDigest,
+        lastCheck, nextAttempt, history, configError]
+      properties:
+        name: {type: string}
+        url: {type: string}
+        state: {type: string, enum: [pending, ready, degraded, failed]}
+        sha256: {$ref: "#/components/schemas/HexOrNull", description: The module that is published.}
+        previous: {$ref: "#/components/schemas/HexOrNull", description: The one before it.}
+        accepted: {$ref: "#/components/schemas/HexOrNull", description: The one that Envoy last ACKed.}
+        error: {type: [string, "null"], description: Why the wanted version does not run.}
+        code:
+          anyOf: [{$ref: "#/components/schemas/Code"}, {const: rolled_back}, {type: "null"}]
+        warning: {type: [string, "null"], description: Why the source could not confirm it.}
+        type: {type: string, enum: [HTTP, NETWORK]}
+        failStrategy: {type: string, enum: [FAIL_CLOSE, FAIL_OPEN, FAIL_RELOAD]}
+        fallback: {type: boolean, description: Whether the fallback runs.}
+        relayed: {type: boolean, description: Whether a control plane names it.}
+        verdict: {type: [string, "null"], enum: [pass, fail, inconclusive, null]}
+        signedBy: {$ref: "#/components/schemas/Signers"}
+        outcome:
+          anyOf: [{$ref: "#/components/schemas/Outcome"}, {type: "null"}]
+        size: {type: [integer, "null"]}
+        path: {type: [string, "null"]}
+        href: {type: [string, "null"]}
+        manifestDigest: {$ref: "#/components/schemas/DigestOrNull"}
+        indexDigest: {$ref: "#/components/schemas/DigestOrNull"}
+        lastCheck: {type: [string, "null"], format: date-time}
+        nextAttempt: {type: [string, "null"], format: date-time}
+        history:
+          type: array
+          description: Newest first.
+          items:
+            type: object
+            required: [at, what]
+            properties:
+              at: {type: string, format: date-time}
+              what: {type: string}
+        configError: {type: [string, "null"]}
+
+    Status:
+      type: object
+      required: [ready, configError, restartNeeded, plugins, removed, upstream]
+      properties:
+        ready: {type: boolean}
+        configError: {type: [string, "null"], description: Why the configuration file was not reloaded.}
+        restartNeeded: {type: array, items: {type: string}, description: Changed keys that wait for a restart.}
+        plugins: {type: array, items: {$ref: "#/components/schemas/Plugin"}}
+        removed: {type: array, items: {$ref: "#/components/schemas/Plugin"}, description: "No longer declared, but still served."}
+        upstream:
+          type: [object, "null"]
+          required: [url, streams, error]
+          properties:
+            url: {type: string}
+            streams: {type: integer}
+            error: {type: [string, "null"]}

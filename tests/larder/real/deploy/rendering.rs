@@ -1,0 +1,130 @@
+//! What the chart renders, held against the program.
+
+use super::*;
+
+fn template(home: &Home, values: &str) -> Ran {
+    home.write("values.yaml", values);
+    let arguments = ["template", "larder", CHART, "-n", "team", "-f", "values.yaml"];
+    home.command("helm").args(arguments).output().unwrap().into()
+}
+
+/// Writes out `larder.yaml`, and returns Envoy's configuration.
+fn render(home: &Home, values: &str) -> Value {
+    let objects: Vec<Value> =
+        template(home, values).exits(0).stdout.split("\n---\n").map(yaml).collect();
+    let file = |name| objects.iter().find_map(|object| object["data"][name].as_str()).unwrap();
+    home.write("larder.yaml", file("larder.yaml"));
+    yaml(file("envoy.yaml"))
+}
+
+#[test]
+#[ignore = "needs Helm: run scripts/test"]
+fn envoys_side_is_what_envoy_config_prints() {
+    let home = Home::new("");
+    let plugins = "plugins: [{name: a, url: a}, {name: '2', url: b, failStrategy: FAIL_OPEN, trial: off}, \
+        {name: c, url: c, type: NETWORK, failStrategy: FAIL_RELOAD}, {name: d, url: d, type: NETWORK, failStrategy: FAIL_OPEN}]";
+    for (mode, xds) in [
+        ("sidecar", "127.0.0.1:7872"),
+        ("sidecar", "[::1]:80"),
+        ("sidecar", "unix:/run/x:1"),
+        ("init", "127.0.0.1:1"),
+    ] {
+        let values = format!("mode: {mode}\nconfig: {{{plugins}, envoy: {{xdsListen: '{xds}'}}}}");
+        let resources = &render(&home, &values)["static_resources"];
+        let printed = home.run("envoy-config --json -c larder.yaml").exits(0).objects().remove(0);
+        let (http, network) =
+            items(&resources["listeners"][0]["filter_chains"][0]["filters"]).split_last().unwrap();
+        assert_eq!(network, items(&printed["filters"]));
+        let (_router, http) = items(&http["typed_config"]["http_filters"]).split_last().unwrap();
+        assert_eq!(http, items(&printed["http_filters"]));
+        assert_eq!(&items(&resources["clusters"])[1..], items(&printed["clusters"]));
+    }
+}
+
+#[test]
+#[ignore = "needs Helm: run scripts/test"]
+fn a_plugins_settings_stay_text() {
+    let home = Home::new("");
+    let settings = json!({"a": "{{ fail \"x\" }}\n---\nkind: Secret", "b": [1073741824, 0.5, "NO", "007", null], "y": "$(HOME)"});
+    let values =
+        json!({"config": {"plugins": [{"name": "a", "url": "a", "pluginConfig": settings}]}});
+    render(&home, &values.to_string());
+    let config = yaml(&fs::read_to_string(home.path("larder.yaml")).unwrap());
+    assert_eq!(config["plugins"][0]["pluginConfig"], settings);
+}
+
+#[test]
+#[ignore = "needs Helm: run scripts/test"]
+fn mistakes_are_refused_before_they_reach_a_pod() {
+    let home = Home::new("");
+    for (values, words) in [
+        ("replica: 3", "replica"),
+        ("config: {maxCacheSzie: 1Gi}", "maxCacheSzie"),
+        ("config: {maxCacheSize: much}", "maxCacheSize"),
+        ("config: {listen: '0.0.0.0:7870'}", "listen"),
+        ("config: {denyDigests: [abc]}", "denyDigests"),
+        ("config: {plugins: [{name: a}]}", "url"),
+        ("config: {plugins: [{name: a, url: a, failStrategy: open}]}", "FAIL_OPEN"),
+        ("config: {plugins: [{name: a, url: a}, {name: A, url: b}]}", "used twice"),
+        ("config: {plugins: [{name: a, url: a, imagePullSecret: pull}]}", "secrets.mounted"),
+        ("config: {registries: {a.example: {tlsSecret: tls}}}", "secrets.mounted"),
+        ("config: {signatures: [{match: '*', keys: [cosign.pub]}]}", "under files"),
+        ("config: {envoy: {upstream: {url: 'https://a.example'}}}", "envoy.bootstrap"),
+        ("config: {credentials: {kubernetes: {}}}", "kubernetes"),
+        ("secrets: {watched: ['']}", "watched"),
+        ("{secrets: {watched: [pull]}, serviceAccount: {create: false}}", "serviceAccount.name"),
+        ("files: {larder.yaml: ''}", "larder.yaml"),
+        ("mode: init", "config.plugins"),
+    ] {
+        template(&home, values).exits(1).complains(&[words]);
+    }
+}
+
+/// The program names only the nearest known key, so its sections are read from the source.
+#[test]
+fn the_schema_has_every_key_of_the_configuration_that_the_chart_does_not_set() {
+    fn keys(schema: &Value, found: &mut Vec<String>) {
+        for (key, inner) in schema["properties"].as_object().into_iter().flatten() {
+            found.push(key.to_lowercase());
+            [inner, &inner["items"], &inner["additionalProperties"]]
+                .iter()
+                .for_each(|it| keys(it, found));
+        }
+    }
+    let mut in_schema: Vec<_> = [
+        "cachedir",
+        "statedir",
+        "probelisten",
+        "secretsdir",
+        "kubernetes",
+        "namespace",
+        "secrets",
+        "dir",
+    ]
+    .map(String::from)
+    .into();
+    keys(
+        &yaml(&read("deploy/helm/larder/values.schema.json"))["properties"]["config"],
+        &mut in_schema,
+    );
+
+    let mut in_source = Vec::new();
+    for file in larder_testkit::files(&project("src/config")) {
+        for section in fs::read_to_string(file).unwrap().split("deny_unknown_fields)]").skip(1) {
+            let mut renamed = None;
+            for line in
+                section.lines().take_while(|line| *line != "}").filter(|line| !line.contains("//"))
+            {
+                if let Some((field, _)) = line.split_once(": ") {
+                    let name = renamed.take().or(field.split(' ').next_back()).unwrap();
+                    in_source.push(name.replace('_', ""));
+                } else {
+                    renamed = line.split('"').nth(1);
+                }
+            }
+        }
+    }
+    in_schema.sort();
+    in_source.sort();
+    assert_eq!(in_schema, in_source);
+}
