@@ -36,9 +36,14 @@ impl Mounted {
     /// The first read, which says so if the directory is of no use. This blocks.
     pub(crate) fn scan(&self) {
         match self.refresh() {
-            Err(error) => tracing::warn!(dir = ?self.dir, %error, "cannot read secretsDir"),
+            Err(error) => {
+                tracing::warn!(dir = &*self.dir.to_string_lossy(), %error, "cannot read secretsDir")
+            }
             Ok(()) if keys_that_matter().any(|key| self.dir.join(key).is_file()) => {
-                tracing::warn!(dir = ?self.dir, "secretsDir is itself a Secret; mount each one as a folder inside it");
+                tracing::warn!(
+                    dir = &*self.dir.to_string_lossy(),
+                    "secretsDir is itself a Secret; mount each one as a folder inside it"
+                );
             }
             Ok(()) => {}
         }

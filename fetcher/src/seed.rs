@@ -56,7 +56,7 @@ impl Seeds {
                 Ok(None) => {}
                 Ok(found) => return Ok(found),
                 Err(error) => {
-                    tracing::warn!(url = %request.source, ?dir, %error, "a seeded module will not do");
+                    tracing::warn!(url = %request.source, dir = &*dir.to_string_lossy(), %error, "a seeded module will not do");
                     outcome = outcome.and(Err(error.during(format!("in seedDirs {dir:?}"))));
                 }
             }

@@ -154,7 +154,7 @@ impl Config {
         let secrets = options.secrets.clone();
         for dir in options.seed_dirs.iter().filter(|dir| !dir.join("v1").is_dir()) {
             tracing::warn!(
-                ?dir,
+                dir = &*dir.to_string_lossy(),
                 "this entry of seedDirs holds no cache; `warm` and `import` fill one with --cache-dir"
             );
         }

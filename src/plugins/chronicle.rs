@@ -38,7 +38,7 @@ impl Chronicle {
         let problem = error.clone().or_else(|| warning.clone());
         if problem != self.problem {
             if let Some(problem) = &problem {
-                tracing::warn!(plugin = name, state = %machine.state(), ?problem, "a plugin has a problem");
+                tracing::warn!(plugin = name, state = %machine.state(), problem, "a plugin has a problem");
             }
             self.note(problem.as_deref().unwrap_or("the problem is over"));
             self.problem = problem;

@@ -118,7 +118,7 @@ pub(crate) fn prepare(
             %listen,
             probe_listen = probe_listen.map(tracing::field::display),
             xds_listen = xds_listen.map(tracing::field::display),
-            cache_dir = ?config.cache_dir,
+            cache_dir = &*config.cache_dir.to_string_lossy(),
             version = crate::VERSION,
             "serving"
         );

@@ -52,7 +52,7 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
                     let error = format!("{error:#}");
                     if shown.error.replace(error.clone()).as_ref() != Some(&error) || !is_retry {
                         tracing::error!(
-                            ?error,
+                            error,
                             "the configuration was not reloaded, and all runs as before"
                         );
                     }

@@ -52,7 +52,7 @@ fn a_local_docker_config_may_name_a_helper() {
 fn a_helper_that_a_secret_names_is_never_run() {
     let (home, registry) = Home::with_registry(Auth::Bearer);
     let config = json!({"auths": {registry.host(): {}}, "credsStore": "test", "credHelpers": {registry.host(): "test"}});
-    mount(&home.path("secrets/pull"), &vec![(".dockerconfigjson", config.to_string())]);
+    mount(&home.path("secrets/pull"), &[(".dockerconfigjson", config.to_string())]);
     for flags in ["", "--secret pull"] {
         let mut warm = home.larder(&format!(
             "warm --secrets-dir secrets {flags} {}",

@@ -3,7 +3,9 @@ use std::{os::unix::net::UnixDatagram, thread};
 use larder_testkit::{
     age,
     client::{get, send},
-    eventually, files, sha256,
+    eventually, files,
+    process::Process,
+    sha256,
     wasm::plugin,
 };
 
@@ -111,4 +113,15 @@ fn a_write_that_fails_is_cache_full_and_loses_nothing() {
     Ran::from(limited.output().unwrap()).exits(1).complains(&["cache_full", "cannot write"]);
     assert_eq!(files(&home.cache()), before);
     assert_eq!(home.run(&format!("warm --json {url}")).column("sha256"), [sha256(plugin("v1"))]);
+}
+
+#[test]
+fn a_path_stays_one_field_of_one_log_line_in_either_format() {
+    let (home, dir) = (Home::new(""), "a \"b\"\nc");
+    let logged = |format: &str| {
+        let mut serve = home.larder(&format!("serve --listen 127.0.0.1:0 --log-format {format}"));
+        Process::spawn(serve.env("LARDER_CACHE_DIR", home.path(dir))).await_line("serving")
+    };
+    assert!(logged("text").contains(r#"/a \"b\"\nc" version="#));
+    assert_eq!(text(&yaml(&logged("json")), "cache_dir"), home.path(dir).to_str().unwrap());
 }

@@ -23,7 +23,7 @@ fn each_kind_gives_its_modules_with_their_terms_and_each_is_pulled_once() {
     let web = Server::start(|_| Response::new(200, plugin("web")));
     mount(
         &home.path("secrets/pull"),
-        &vec![(".dockerconfigjson", docker_config(&registry.host(), PASSWORD))],
+        &[(".dockerconfigjson", docker_config(&registry.host(), PASSWORD))],
     );
     let [auth, limit, trace] =
         ["auth", "limit", "trace"].map(|name| registry.push(&format!("{name}:v1"), &plugin(name)));

@@ -211,7 +211,7 @@ fn a_changed_secret_cuts_the_back_off_short() {
     let set_password = |password| {
         mount(
             &home.path("secrets/pull"),
-            &vec![(".dockerconfigjson", docker_config(&registry.host(), password))],
+            &[(".dockerconfigjson", docker_config(&registry.host(), password))],
         )
     };
     set_password("wrong");

@@ -27,7 +27,7 @@ fn the_page_shows_everything_and_hostile_text_stays_text() {
     let bad = complete(&format!(r#"(data (i32.const 0) "{hostile}") {}"#, on("configure", &logs)));
     mount(
         &home.path("secrets/pull"),
-        &vec![(".dockerconfigjson", docker_config(&registry.host(), "hunter2"))],
+        &[(".dockerconfigjson", docker_config(&registry.host(), "hunter2"))],
     );
     let plugins = [
         auth(&registry.push("team/auth:v1", &plugin("one")), ""),

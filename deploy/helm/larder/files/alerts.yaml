@@ -4,7 +4,10 @@ groups:
   - name: wasm-larder
     rules:
       - alert: LarderPluginFailed
-        expr: sum by (namespace, job, name) (larder_plugin_state{state="failed", container!="larder-node"}) > 0
+        # The DaemonSet serves no traffic. A PodMonitor labels it in one way, and annotations in the other.
+        expr: >-
+          sum by (namespace, job, name)
+          (larder_plugin_state{state="failed", container!="larder-node", app_kubernetes_io_component!="node-cache"}) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -18,7 +21,10 @@ groups:
           summary: "{{ $value }} sidecar(s) do not run {{ $labels.name }} as it is declared."
 
       - alert: LarderVersionsDiffer
-        expr: count by (namespace, job, name) (count by (namespace, job, name, sha256) (larder_plugin_info)) > 1
+        # Under annotations all releases share one job.
+        expr: >-
+          count by (namespace, job, app_kubernetes_io_instance, name)
+          (count by (namespace, job, app_kubernetes_io_instance, name, sha256) (larder_plugin_info)) > 1
         for: 30m
         labels: {severity: warning}
         annotations:

@@ -9,6 +9,7 @@ tests:
       - {series: 'larder_plugin_state{job="gateway", instance="c", name="limit", state="failed"}', values: 0 1 0 1 0}
       - {series: 'larder_plugin_state{job="gateway", instance="d", name="limit", state="degraded"}', values: 1x5}
       - {series: 'larder_plugin_state{job="gateway", instance="e", name="other", state="failed", container="larder-node"}', values: 1x5}
+      - {series: 'larder_plugin_state{job="pods", instance="f", name="other", state="failed", app_kubernetes_io_component="node-cache"}', values: 1x5}
     alert_rule_test:
       - {alertname: LarderPluginFailed, eval_time: 0m}
       - alertname: LarderPluginFailed
@@ -39,6 +40,8 @@ tests:
       - {series: 'larder_plugin_info{job="gateway", instance="c", name="auth", sha256="bb"}', values: 1x35}
       - {series: 'larder_plugin_info{job="gateway", instance="d", name="limit", sha256="cc"}', values: 1x35}
       - {series: 'larder_plugin_info{job="gateway", instance="e", name="limit", sha256="cc"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="pods", instance="f", name="auth", sha256="aa", app_kubernetes_io_instance="inner"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="pods", instance="g", name="auth", sha256="bb", app_kubernetes_io_instance="outer"}', values: 1x35}
     alert_rule_test:
       - {alertname: LarderVersionsDiffer, eval_time: 29m}
       - alertname: LarderVersionsDiffer

@@ -160,7 +160,7 @@ impl Exchange {
         let refusal = (!problems.is_empty()).then(|| {
             let message = problems[..problems.len().min(MAX_PROBLEMS)].join("; ");
             if !self.client.has_refused(&push.version) {
-                tracing::warn!(problem = ?message, "refusing what the control plane sent");
+                tracing::warn!(problem = message, "refusing what the control plane sent");
             }
             Refusal::new(message)
         });
