@@ -21,7 +21,8 @@ fn what_is_installed_from_the_packages_or_from_git_names_its_commit_and_serves_a
         assert_eq!(run(&mut larder("--version")), version, "{source}");
 
         let url = format!("{}/team/auth:v1", registry.host);
-        registry.client(&format!("oras push {url} a.wasm"), &[("a.wasm", &plugin(source))]);
+        let push = format!("oras push --plain-http {url} a.wasm");
+        registry.client(&push, &[("a.wasm", &plugin(source))]);
         declare(&home, &[auth(&url, "")], "envoy: {xdsListen: 'unix:xds.sock'}");
         let sidecar = Sidecar::start(&mut larder("serve -c larder.yaml"));
         let pasted = yaml(&run(&mut larder("envoy-config -c larder.yaml")));

@@ -87,7 +87,8 @@ fn a_pod_waits_for_its_plugin_follows_upgrades_and_outlasts_an_outage() {
 #[ignore = "needs Helm, kube-apiserver, bubblewrap and Envoy: run scripts/test"]
 fn xds_can_use_a_socket_that_no_other_container_mounts() {
     let cluster = Cluster::start();
-    let values = declaring(&cluster.registry(Auth::None).oci("team/auth:v1"), "");
+    let registry = cluster.registry(Auth::None);
+    let values = declaring(&registry.oci("team/auth:v1"), "");
     cluster.install(&values, "--set config.envoy.xdsListen=unix:/var/cache/larder/xds.sock");
     assert_eq!(serving(&cluster.start_pod(DEPLOYMENT)), "v1");
 }
