@@ -82,7 +82,7 @@ impl Fleet {
         let mut padding = vec![0; 3_000_000];
         fastrand::Rng::with_seed(number).fill(&mut padding[1..]);
         let module = [module("EXAMPLE_PLUGIN"), section(0, &padding)].concat();
-        let push = format!("oras push {} a.wasm:application/wasm", self.url(tag));
+        let push = format!("oras push --plain-http {} a.wasm:application/wasm", self.url(tag));
         self.origin.client(&push, &[("a.wasm", &module)]);
         sha256(module)
     }

@@ -1,4 +1,4 @@
-# For /etc/larder/larder.yaml. Only root and the group larder can reach these sockets.
+# For /etc/larder/larder.yaml. The sockets are for root and the user larder, and xds.sock also for its group.
 cacheDir: /var/lib/larder
 listen: unix:/run/larder/api.sock
 probeListen: 127.0.0.1:7871

@@ -110,11 +110,12 @@ pub(crate) fn not_cached(cached: Option<&Cached>, offline: bool) -> Error {
         }
         None => "the module is not there".to_owned(),
     };
-    let reason = if offline { "offline is set" } else { "the policy is Never" };
-    Error::new(
-        Code::NotCached,
-        format!("looking in the cache: {found}, and {reason}; pull it first with `larder warm`"),
-    )
+    let reason = if offline {
+        "offline is set; bring it in with `larder import`, or `larder warm --offline=false URL`"
+    } else {
+        "the policy is Never; pull it first with `larder warm URL`"
+    };
+    Error::new(Code::NotCached, format!("looking in the cache: {found}, and {reason}"))
 }
 
 fn standing(entry: &Entry, request: &Request) -> Standing {

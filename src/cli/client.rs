@@ -1,11 +1,11 @@
-//! One request to the running sidecar.
+//! One request to the running sidecar, or to its Envoy.
 
 use std::time::Duration;
 
 use anyhow::Context;
 use axum::{
-    body::{Body, to_bytes},
-    http::{Method, Request, header::HOST},
+    body::{Body, Bytes, to_bytes},
+    http::{Method, Request, StatusCode, header::HOST},
 };
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
@@ -23,34 +23,44 @@ pub(super) async fn ask<T: DeserializeOwned>(
     method: Method,
     target: &str,
 ) -> anyhow::Result<Result<T, Value>> {
-    let request =
-        Request::builder().method(method).uri(target).header(HOST, "larder").body(Body::empty())?;
-    let answer = tokio::time::timeout(PATIENCE, async {
-        match address {
-            Address::Tcp(address) => exchange(TcpStream::connect(address).await?, request).await,
-            Address::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
-        }
-    });
-    answer.await.unwrap_or_else(|error| Err(error.into())).with_context(|| {
+    let answer = async {
+        let (status, body) = send(address, method, target).await?;
+        anyhow::Ok(if status.is_success() {
+            Ok(serde_json::from_slice(&body)?)
+        } else {
+            Err(serde_json::from_slice(&body)?)
+        })
+    };
+    answer.await.with_context(|| {
         format!("no sidecar answers on {address}; start `larder serve`, or give its --config or --listen")
     })
 }
 
-async fn exchange<T: DeserializeOwned>(
+pub(super) async fn send(
+    address: &Address,
+    method: Method,
+    target: &str,
+) -> anyhow::Result<(StatusCode, Bytes)> {
+    let request =
+        Request::builder().method(method).uri(target).header(HOST, "larder").body(Body::empty())?;
+    let answer = async {
+        match address {
+            Address::Tcp(address) => exchange(TcpStream::connect(address).await?, request).await,
+            Address::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
+        }
+    };
+    tokio::time::timeout(PATIENCE, answer).await?
+}
+
+async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request<Body>,
-) -> anyhow::Result<Result<T, Value>> {
+) -> anyhow::Result<(StatusCode, Bytes)> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     let response = sender.send_request(request).await?;
-    let succeeded = response.status().is_success();
-    let body = to_bytes(Body::new(response.into_body()), MAX_BODY).await?;
-    Ok(if succeeded {
-        Ok(serde_json::from_slice(&body)?)
-    } else {
-        Err(serde_json::from_slice(&body)?)
-    })
+    Ok((response.status(), to_bytes(Body::new(response.into_body()), MAX_BODY).await?))
 }
 
 /// A refresh may take a minute.

@@ -2,6 +2,7 @@
 
 mod check;
 mod client;
+mod drain;
 mod envoy_config;
 mod export;
 mod import;
@@ -116,6 +117,12 @@ Examples:
     )]
     EnvoyConfig(envoy_config::Args),
 
+    /// Have Envoy ask its clients to close their connections, before it is stopped
+    ///
+    /// For a preStop hook. Envoy goes on serving, and never keeps a connection alive again.
+    #[command(after_help = "Examples:\n  larder drain\n  larder drain --admin 127.0.0.1:15000")]
+    Drain(drain::Args),
+
     /// Write modules and their signatures to an OCI image layout, to cross an air gap
     ///
     /// With no URL it takes the declared plugins and their fallbacks. If one fails, it writes nothing.
@@ -211,6 +218,7 @@ impl Cli {
                 briefly(plugins::roll_back(sidecar(&plugin.args)?, plugin))
             }
             Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
+            Command::Drain(args) => briefly(drain::run(args)),
             Command::Export(args) => briefly(export::prepare(args, &configure(None)?)?),
             Command::Import(args) => briefly(import::prepare(args, &configure(None)?)?),
             Command::List(output) => list::run(&configure(None)?.local_fetcher()?, output),

@@ -39,6 +39,16 @@ pub fn send(
     }
 }
 
+/// Whether the server would keep the connection after a GET of `/`, which must succeed.
+#[track_caller]
+pub fn keeps_alive(address: &str) -> bool {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.write_all(b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
+    let ([_, status], headers) = read_head(&mut BufReader::new(stream)).unwrap();
+    assert_eq!(status, "200");
+    !headers.contains(&("connection".into(), "close".into()))
+}
+
 /// Sends a whole `request` to a port of 127.0.0.1.
 pub(crate) fn send_over_tls(
     port: u16,

@@ -196,7 +196,12 @@ fn wrong_usage_exits_2() {
 fn every_command_has_examples_and_completes() {
     let home = Home::new("");
     let completions = home.run("completions bash").exits(0).stdout;
-    for command in ["serve", "warm", "list", "remove", "unpin", "prune", "verify", "completions"] {
+    let overview = home.run("--help").exits(0).stdout;
+    let listed = overview.split_once("Commands:\n").unwrap().1.lines();
+    let commands = listed.map_while(|line| line.split_whitespace().next());
+    let commands: Vec<_> = commands.filter(|command| *command != "help").collect();
+    assert!(commands.contains(&"serve") && commands.contains(&"completions"), "{commands:?}");
+    for command in commands {
         let help = home.run(&format!("{command} --help")).exits(0).stdout;
         assert!(
             help.split_once("Examples:").unwrap().1.contains(&format!("larder {command}")),
@@ -215,4 +220,12 @@ fn a_new_release_may_evict_the_idle_one_that_it_replaces() {
     home.run(&warm("v2")).exits(1).complains(&["cache_full", "maxCacheSize"]);
     age(&home.cache(), &sha256(plugin("v1")), 100);
     home.run(&warm("v2")).exits(0);
+}
+
+#[test]
+fn drain_fails_unless_envoys_admin_interface_answers() {
+    let home = Home::new("");
+    home.run("drain --admin unix:gone.sock").exits(1).complains(&["no Envoy answers", "--admin"]);
+    let other = home.serve("");
+    home.run(&format!("drain --admin {}", other.address)).exits(1).complains(&["404"]);
 }

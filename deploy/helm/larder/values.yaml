@@ -34,7 +34,7 @@ secrets:
 
 serviceAccount:
   create: true
-  name: "" # the release's name
+  name: "" # the Deployment's name
   annotations: {}
 
 # For probes and metrics. Use "::" in a cluster without IPv4.
@@ -57,18 +57,20 @@ securityContext:
 
 # More for larder's container, as in a pod's spec.
 env: []
+lifecycle: {} # with the chart's own Envoy, a preStop hook that runs `larder drain`
 volumeMounts: []
 volumes: []
 
 # The source of the cache's volume. The default is an emptyDir, which outlasts a container's
-# restart, but not its pod.
+# restart, but not its pod. Pods share a claim, so it must be ReadWriteMany, and writable for
+# larder's user: set podSecurityContext.fsGroup.
 cacheVolume: {}
 
 # A DaemonSet keeps the plugins in this directory of each node, and the pods read it as a seed.
 # Both then need a namespace at the `privileged` Pod Security level.
 nodeCache:
   enabled: false
-  path: "" # /var/lib/larder/<namespace>/<release>
+  path: "" # /var/lib/larder/<namespace>/<the Deployment's name>
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 192Mi}
@@ -89,25 +91,32 @@ envoy:
     - match: {prefix: /}
       direct_response: {status: 200, body: {inline_string: "Set envoy.routes.\n"}}
   clusters: []
-  # Envoy's whole configuration instead, as a template. It must answer /ready on statusPort.
+  # Envoy's whole configuration instead, as a template. It must answer /ready on statusPort, and
+  # have its admin interface on 127.0.0.1:9901 to be drained.
   bootstrap: ""
-  # How long it goes on serving once its pod is to be deleted.
+  # How long it goes on serving once its pod is to be deleted. It asks clients to leave meanwhile.
   drainSeconds: 15
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+  args: [] # more flags, such as [--log-level, warn]
   env: []
   volumeMounts: []
 
-replicas: 2
+replicas: 2 # null leaves it to an autoscaler
 service:
   type: ClusterIP
   port: 80
+  extraPorts: [] # such as {name: https, port: 443, targetPort: 10443}, for an envoy.bootstrap
+  externalTrafficPolicy: "" # Local lets plugins see a load balancer's clients
   annotations: {}
 # Lets a drained node take one pod at a time.
 podDisruptionBudget: true
 
 fullnameOverride: ""
 imagePullSecrets: []
+initContainers: [] # these run before larder
+extraContainers: []
+podSecurityContext: {}
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}

@@ -6,6 +6,11 @@ kind: Component
 patches:
   - path: sidecar.yaml
     target: {kind: Deployment, labelSelector: wasm-larder/sidecar=true}
+  # That has put it first, where it could wait for ever for what another init container sets up.
+  - patch: |-
+      - {op: test, path: /spec/template/spec/initContainers/0/name, value: larder}
+      - {op: move, from: /spec/template/spec/initContainers/0, path: /spec/template/spec/initContainers/-}
+    target: {kind: Deployment, labelSelector: wasm-larder/sidecar=true}
 
 # A patch would need the proxy container's name, or a list of mounts that exists already.
 resources: [proxy-mount.yaml]

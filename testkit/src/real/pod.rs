@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     client, eventually, items,
-    process::{Process, signal},
+    process::{Process, run, signal},
     server::Response,
 };
 
@@ -97,6 +97,14 @@ impl<'a> Pod<'a> {
         self.sandbox(name, "exec", arguments)
     }
 
+    /// Runs the container's preStop hook, which must be its own program.
+    #[track_caller]
+    pub fn pre_stop(&self, name: &str) {
+        let command = items(&self.container(name)["lifecycle"]["preStop"]["exec"]["command"]);
+        assert_eq!(command[0], name);
+        run(&mut self.exec(name, &command[1..].iter().map(text).collect::<Vec<_>>()));
+    }
+
     #[track_caller]
     pub fn stop(&mut self, name: &str, how: &str) -> ExitStatus {
         let info: Value = serde_json::from_slice(&fs::read(self.dir.join(name)).unwrap()).unwrap();
@@ -132,7 +140,7 @@ impl<'a> Pod<'a> {
     }
 
     #[track_caller]
-    fn address(&self, port: &Value) -> String {
+    pub fn address(&self, port: &Value) -> String {
         let mut declared = self.containers().flat_map(|container| items(&container["ports"]));
         let declared = declared.find(|it| it["name"] == *port || it["containerPort"] == *port);
         self.translate(&format!("127.0.0.1:{}", declared.unwrap()["containerPort"]))
@@ -199,7 +207,7 @@ impl<'a> Pod<'a> {
             let value = self.translate(text(&variable["value"]));
             command.args(["--setenv", text(&variable["name"]), &value]);
         }
-        command.arg(program).args(arguments);
+        command.arg(program).args(arguments.iter().map(|it| self.translate(it)));
         command
     }
 }

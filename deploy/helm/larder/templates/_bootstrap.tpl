@@ -23,6 +23,9 @@ static_resources:
                 {{- /* So that a plugin judges the path that the upstream will see. */}}
                 normalize_path: true
                 merge_slashes: true
+                {{- /* So that a client cannot choose the address that it is known by. */}}
+                use_remote_address: true
+                request_headers_timeout: 30s
                 route_config:
                   virtual_hosts:
                     - name: all

@@ -2,10 +2,10 @@
 {{- define "larder.baseConfig" -}}
 {{- $config := deepCopy .Values.config -}}
 {{- $credentials := $config.credentials | default dict -}}
-{{- if .Values.secrets.mounted -}}
+{{- if (.Values.secrets).mounted -}}
   {{- $_ := set $credentials "secretsDir" "/var/run/larder-secrets" -}}
 {{- end -}}
-{{- with .Values.secrets.watched -}}
+{{- with (.Values.secrets).watched -}}
   {{- $_ := set $credentials "kubernetes" (dict "namespace" $.Release.Namespace "secrets" .) -}}
 {{- end -}}
 {{- with $credentials }}{{ $_ := set $config "credentials" . }}{{ end -}}
@@ -22,7 +22,7 @@
 {{- if eq .Values.mode "init" -}}
   {{- $_ := set $config "envoy" (dict "dir" "/run/larder") -}}
 {{- end -}}
-{{- if .Values.nodeCache.enabled -}}
+{{- if (.Values.nodeCache).enabled -}}
   {{- $_ := set $config "seedDirs" (prepend ($config.seedDirs | default list) "/var/cache/larder-node") -}}
 {{- end -}}
 {{- toYaml $config -}}
@@ -60,7 +60,7 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
 {{/* Mistakes that the schema cannot see. Running pods would get them too, through the ConfigMap. */}}
 {{- define "larder.checkValues" -}}
 {{- $config := .Values.config -}}
-{{- $given := concat (.Values.secrets.mounted | default list) (.Values.secrets.watched | default list) -}}
+{{- $given := concat ((.Values.secrets).mounted | default list) ((.Values.secrets).watched | default list) -}}
 {{- $wanted := list -}}
 {{- $names := list -}}
 {{- range $config.plugins -}}
@@ -68,11 +68,12 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
   {{- $names = append $names (lower .name) -}}
   {{- $wanted = append $wanted .imagePullSecret -}}
 {{- end -}}
-{{- $paths := list ($config.credentials).providerConfig -}}
+{{- $paths := pick ($config.credentials | default dict) "providerConfig" "dockerConfig" | values -}}
+{{- $paths = concat $paths (omit (($config.envoy).upstream | default dict) "url" "trial" | values) -}}
 {{- range $config.registries -}}
   {{- with . -}}
     {{- $wanted = concat $wanted (list .pullSecret .tlsSecret) -}}
-    {{- $paths = append $paths .caFile -}}
+    {{- $paths = concat $paths (list .caFile .certFile .keyFile) -}}
   {{- end -}}
 {{- end -}}
 {{- range $config.signatures -}}
@@ -80,12 +81,19 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
 {{- end -}}
 {{- range compact $paths -}}
   {{- if not (or (isAbs .) (hasKey ($.Values.files | default dict) (clean .))) -}}
-    {{- fail (printf "config names the file %q, so give it under files" .) -}}
+    {{- fail (printf "config names the file %q, so give it under files if it is public, or else mount it and give its absolute path" .) -}}
   {{- end -}}
 {{- end -}}
 {{- range compact $wanted -}}
   {{- if not (has (trimPrefix (print $.Release.Namespace "/") (trim .)) $given) -}}
     {{- fail (printf "config names the Secret %q, so list it in secrets.mounted or secrets.watched" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- if .Values.envoy.enabled -}}
+  {{- $xds := regexFind ":[0-9]+$" ($config.envoy.xdsListen | default "") | trimPrefix ":" -}}
+  {{- $ports := list (int .Values.envoy.port) (int .Values.envoy.statusPort) (int .Values.probePort) (int $xds) 9901 -}}
+  {{- if ne (len $ports) (len (uniq $ports)) -}}
+    {{- fail "envoy.port, envoy.statusPort, probePort, config.envoy.xdsListen and Envoy's admin port 9901 must all differ" -}}
   {{- end -}}
 {{- end -}}
 {{- if and (eq .Values.mode "init") (not $config.plugins) -}}

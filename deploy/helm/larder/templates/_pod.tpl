@@ -15,6 +15,14 @@
     periodSeconds: 1
     failureThreshold: 86400
   {{- include "larder.probes" . | nindent 2 }}
+  {{- if .Values.lifecycle }}
+  lifecycle: {{ toJson .Values.lifecycle }}
+  {{- else if and .Values.envoy.enabled .Values.envoy.drainSeconds }}
+  {{- /* kubelet runs this as soon as the pod is to be deleted, while Envoy's own hook sleeps. */}}
+  lifecycle:
+    preStop:
+      exec: {command: [larder, drain, --admin, "127.0.0.1:9901"]}
+  {{- end }}
   {{- end }}
   resources: {{ toJson .Values.resources }}
   securityContext: {{ toJson .Values.securityContext }}
@@ -23,7 +31,7 @@
     {{- if eq .Values.mode "init" }}
     - {name: larder-envoy, mountPath: /run/larder}
     {{- end }}
-    {{- if .Values.nodeCache.enabled }}
+    {{- if (.Values.nodeCache).enabled }}
     - {name: larder-node, mountPath: /var/cache/larder-node, readOnly: true}
     {{- end }}
 {{- end -}}
@@ -37,7 +45,7 @@
 {{- if eq .Values.mode "init" }}
 - {name: larder-envoy, emptyDir: {}}
 {{- end }}
-{{- if .Values.nodeCache.enabled }}
+{{- if (.Values.nodeCache).enabled }}
 - name: larder-node
   {{- include "larder.nodeDirectory" . | nindent 2 }}
 {{- end }}
@@ -65,7 +73,7 @@ checksum/larder: {{ include "larder.checksum" . | quote }}
 {{/* The rest is shared with the DaemonSet, and is not for other charts. */}}
 
 {{- define "larder.scrapeAnnotations" -}}
-{{- if .Values.monitoring.annotations }}
+{{- if (.Values.monitoring).annotations }}
 prometheus.io/scrape: "true"
 prometheus.io/port: {{ int .Values.probePort | quote }}
 prometheus.io/path: /metrics
@@ -97,10 +105,10 @@ livenessProbe:
 - {name: larder-config, mountPath: /etc/larder, readOnly: true}
 - {name: larder-cache, mountPath: /var/cache/larder}
 - {name: larder-state, mountPath: /var/lib/larder}
-{{- range $index, $name := .Values.secrets.mounted }}
+{{- range $index, $name := (.Values.secrets).mounted }}
 - {name: larder-secret-{{ $index }}, mountPath: {{ print "/var/run/larder-secrets/" $name | quote }}, readOnly: true}
 {{- end }}
-{{- if .Values.secrets.watched }}
+{{- if (.Values.secrets).watched }}
 - {name: larder-token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
 {{- end }}
 {{- with .Values.volumeMounts }}{{ toYaml . | nindent 0 }}{{ end }}
@@ -109,12 +117,12 @@ livenessProbe:
 {{- define "larder.ownVolumes" -}}
 - {name: larder-state, emptyDir: {}}
 {{- /* Optional, so that a pod with a seed starts without them. */}}
-{{- range $index, $name := .Values.secrets.mounted }}
+{{- range $index, $name := (.Values.secrets).mounted }}
 - name: larder-secret-{{ $index }}
   secret: {secretName: {{ quote $name }}, optional: true}
 {{- end }}
 {{- /* Unlike the automatic mount, this keeps the token from the other containers. */}}
-{{- if .Values.secrets.watched }}
+{{- if (.Values.secrets).watched }}
 - name: larder-token
   projected:
     sources:
@@ -127,7 +135,7 @@ livenessProbe:
 
 {{- define "larder.nodeDirectory" -}}
 hostPath:
-  path: {{ .Values.nodeCache.path | default (printf "/var/lib/larder/%s/%s" .Release.Namespace (include "larder.fullname" .)) | quote }}
+  path: {{ (.Values.nodeCache).path | default (printf "/var/lib/larder/%s/%s" .Release.Namespace (include "larder.fullname" .)) | quote }}
   type: DirectoryOrCreate
 {{- end -}}
 

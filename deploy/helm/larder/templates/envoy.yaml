@@ -33,7 +33,11 @@ spec:
       {{- include "larder.podBase" (list . "affinity" "topologySpreadConstraints") | nindent 6 }}
       {{- /* The sidecar is stopped after Envoy, and takes up to shutdownTimeout. */}}
       terminationGracePeriodSeconds: {{ add .Values.envoy.drainSeconds 15 }}
+      {{- with .Values.podSecurityContext }}
+      securityContext: {{ toJson . }}
+      {{- end }}
       initContainers:
+        {{- with .Values.initContainers }}{{ toYaml . | nindent 8 }}{{ end }}
         {{- include "larder.container" . | nindent 8 }}
       containers:
         - name: envoy
@@ -44,6 +48,10 @@ spec:
             - --concurrency
             - {{ int .Values.envoy.concurrency | quote }}
             - --disable-hot-restart
+            {{- /* By default it would take ten minutes to tell all clients. */}}
+            - --drain-strategy
+            - immediate
+            {{- with .Values.envoy.args }}{{ toYaml . | nindent 12 }}{{ end }}
           terminationMessagePolicy: FallbackToLogsOnError
           {{- with .Values.envoy.env }}
           env: {{ toJson . }}
@@ -67,6 +75,7 @@ spec:
             - {name: envoy-config, mountPath: /etc/envoy, readOnly: true}
             {{- include "larder.proxyVolumeMounts" . | nindent 12 }}
             {{- with .Values.envoy.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- with .Values.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - name: envoy-config
           configMap: {name: {{ print (include "larder.fullname" .) "-envoy" | quote }}}
@@ -81,9 +90,13 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.externalTrafficPolicy }}
+  externalTrafficPolicy: {{ . }}
+  {{- end }}
   selector: {{ toJson $selector }}
   ports:
     - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+    {{- with .Values.service.extraPorts }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- if .Values.podDisruptionBudget }}
 ---
 apiVersion: policy/v1

@@ -1,5 +1,5 @@
-{{- $labels := .Values.monitoring.labels | default dict }}
-{{- if .Values.monitoring.podMonitor }}
+{{- $labels := (.Values.monitoring).labels | default dict }}
+{{- if (.Values.monitoring).podMonitor }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -9,12 +9,12 @@ spec:
     matchLabels:
       {{- include "larder.podLabels" . | nindent 6 }}
   podMetricsEndpoints:
-    {{- if or (eq .Values.mode "sidecar") .Values.nodeCache.enabled }}
+    {{- if or (eq .Values.mode "sidecar") (.Values.nodeCache).enabled }}
     - {port: larder-metrics, path: /metrics}
     {{- end }}
     - {port: envoy-status, path: /stats/prometheus}
 {{- end }}
-{{- if .Values.monitoring.rules }}
+{{- if (.Values.monitoring).rules }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -23,7 +23,7 @@ metadata:
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
-{{- if .Values.monitoring.dashboard }}
+{{- if (.Values.monitoring).dashboard }}
 ---
 apiVersion: v1
 kind: ConfigMap

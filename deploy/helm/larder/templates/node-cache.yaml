@@ -1,4 +1,4 @@
-{{- if .Values.nodeCache.enabled }}
+{{- if (.Values.nodeCache).enabled }}
 {{- $selector := set (include "larder.labels" . | fromYaml) "app.kubernetes.io/component" "node-cache" }}
 apiVersion: v1
 kind: ConfigMap
@@ -32,7 +32,7 @@ spec:
           {{- include "larder.containerBase" . | nindent 10 }}
           args: [serve]
           {{- include "larder.probes" . | nindent 10 }}
-          resources: {{ toJson .Values.nodeCache.resources }}
+          resources: {{ toJson (.Values.nodeCache).resources }}
           {{- /* kubelet creates the directory for root. No capability is needed to use it. */}}
           securityContext: {{ mergeOverwrite (deepCopy .Values.securityContext) (dict "runAsNonRoot" false "runAsUser" 0 "runAsGroup" 0) | toJson }}
           volumeMounts:

@@ -8,7 +8,7 @@ metadata:
   annotations: {{ toJson . }}
   {{- end }}
 {{- end }}
-{{- with .Values.secrets.watched }}
+{{- with (.Values.secrets).watched }}
 {{- if eq (include "larder.serviceAccountName" $) "default" }}
 {{- fail "secrets.watched would open these Secrets to every pod with the default service account; set serviceAccount.name" }}
 {{- end }}

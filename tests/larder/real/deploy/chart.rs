@@ -1,3 +1,5 @@
+use larder_testkit::client::keeps_alive;
+
 use super::*;
 use crate::plugins::broken;
 
@@ -80,7 +82,36 @@ fn a_pod_waits_for_its_plugin_follows_upgrades_and_outlasts_an_outage() {
     pod.stop("envoy", "KILL");
     pod.start();
     assert_eq!(serving(&pod), "v2");
+
+    let address = pod.address(&json!("http"));
+    assert!(keeps_alive(&address));
+    pod.pre_stop("larder");
+    eventually("Envoy drains", || (!keeps_alive(&address)).then_some(()));
+    assert!((0..20).all(|_| !keeps_alive(&address)) && serving(&pod) == "v2");
     assert!(["envoy", "larder"].iter().all(|name| pod.stop(name, "TERM").success()));
+}
+
+#[test]
+#[ignore = "needs Helm and kube-apiserver: run scripts/test"]
+fn additions_to_the_pod_and_the_service_arrive_in_their_places() {
+    let cluster = Cluster::start();
+    let values = json!({
+        "initContainers": [{"name": "before", "image": "a"}], "extraContainers": [{"name": "beside", "image": "b"}],
+        "podSecurityContext": {"fsGroup": 7}, "lifecycle": {"preStop": {"sleep": {"seconds": 1}}},
+        "envoy": {"args": ["--log-level", "warn"]},
+        "service": {"type": "NodePort", "externalTrafficPolicy": "Local", "extraPorts": [{"name": "https", "port": 443}]},
+    });
+    cluster.install(&values.to_string(), "");
+    let pod = &cluster.get(DEPLOYMENT)["spec"]["template"]["spec"];
+    let service = &cluster.get("service/larder")["spec"];
+    let names = |list: &Value| items(list).iter().map(|it| it["name"].clone()).collect::<Vec<_>>();
+    assert_eq!(names(&pod["initContainers"]), ["before", "larder"]);
+    assert_eq!(names(&pod["containers"]), ["envoy", "beside"]);
+    assert_eq!(names(&service["ports"]), ["http", "https"]);
+    assert_eq!(service["externalTrafficPolicy"], "Local");
+    assert_eq!(pod["securityContext"], values["podSecurityContext"]);
+    assert_eq!(pod["initContainers"][1]["lifecycle"], values["lifecycle"]);
+    assert!(items(&pod["containers"][0]["args"]).ends_with(items(&values["envoy"]["args"])));
 }
 
 #[test]

@@ -18,13 +18,13 @@ fn example(name: &str, registry: &Registry) -> String {
 }
 
 /// Copies a folder of `deploy/` to the operator's home.
-fn copy(cluster: &Cluster, folder: &str, registry: &Registry) {
+fn copy(home: &Home, folder: &str, registry: &Registry) {
     let deploy = project("deploy");
     for file in files(&deploy.join(folder)) {
         let contents = fs::read(&file).unwrap();
         let contents =
             String::from_utf8_lossy(&contents).replace("registry.example", &registry.host());
-        cluster.home.write(file.strip_prefix(&deploy).unwrap().to_str().unwrap(), contents);
+        home.write(file.strip_prefix(&deploy).unwrap().to_str().unwrap(), contents);
     }
 }
 
@@ -103,7 +103,7 @@ fn a_chart_of_ones_own_takes_the_sidecar_or_the_init_container() {
     let cluster = Cluster::start();
     let registry = cluster.registry(Auth::Basic);
     cluster.node.api.apply("pull", &pull_keys(&registry.host(), PASSWORD));
-    copy(&cluster, "helm", &registry);
+    copy(&cluster.home, "helm", &registry);
     cluster.run("helm dependency update --skip-refresh helm/own-chart").exits(0);
     for mode in ["sidecar", "init"] {
         cluster
@@ -121,7 +121,7 @@ fn the_kustomize_component_adds_the_charts_sidecar_to_a_deployment() {
     let registry = cluster.registry(Auth::Basic);
     registry.push("team/auth:v2", &plugin("v2"));
     cluster.node.api.apply("larder-pull", &pull_keys(&registry.host(), PASSWORD));
-    copy(&cluster, "kustomize", &registry);
+    copy(&cluster.home, "kustomize", &registry);
     cluster.run("kubectl apply -k kustomize/example").exits(0);
     let mut pod = cluster.start_pod("deployment/gateway");
     assert_eq!(serving(&pod), "v1");
@@ -139,8 +139,23 @@ fn the_kustomize_component_adds_the_charts_sidecar_to_a_deployment() {
     cluster.install("fullnameOverride: chart", "");
     let of_chart = cluster.create_pod("deployment/chart");
     for (field, value) in of_chart.container("larder").as_object().unwrap() {
-        if !["image", "env", "volumeMounts"].contains(&field.as_str()) {
+        if !["image", "env", "volumeMounts", "lifecycle"].contains(&field.as_str()) {
             assert_eq!(pod.container("larder")[field], *value, "{field}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs kubectl: run scripts/test"]
+fn the_kustomize_component_puts_the_sidecar_after_other_init_containers() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    copy(&home, "kustomize", &registry);
+    let others = "      initContainers: [{name: a, image: a}, {name: z, image: z}]\n";
+    let deployment = read("deploy/kustomize/example/gateway.yaml") + others;
+    home.write("kustomize/example/gateway.yaml", deployment);
+    let built = run(home.command("kubectl").args(["kustomize", "kustomize/example"]));
+    let deployment =
+        built.split("\n---\n").map(yaml).find(|it| it["kind"] == "Deployment").unwrap();
+    let containers = items(&deployment["spec"]["template"]["spec"]["initContainers"]);
+    assert!(containers.iter().map(|it| text(it, "name")).eq(["a", "z", "larder"]), "{built}");
 }

@@ -43,6 +43,16 @@ fn envoys_side_is_what_envoy_config_prints() {
 
 #[test]
 #[ignore = "needs Helm: run scripts/test"]
+fn an_empty_section_turns_its_feature_off() {
+    let rendered = |values| template(&Home::new(""), values).exits(0).stdout;
+    assert_eq!(
+        rendered("secrets:\r\nnodeCache:\r\nmonitoring:\r\nfiles:\r\n"),
+        rendered("monitoring: {annotations: false}")
+    );
+}
+
+#[test]
+#[ignore = "needs Helm: run scripts/test"]
 fn a_plugins_settings_stay_text() {
     let home = Home::new("");
     let settings = json!({"a": "{{ fail \"x\" }}\n---\nkind: Secret", "b": [1073741824, 0.5, "NO", "007", null], "y": "$(HOME)"});
@@ -69,6 +79,12 @@ fn mistakes_are_refused_before_they_reach_a_pod() {
         ("config: {plugins: [{name: a, url: a, imagePullSecret: pull}]}", "secrets.mounted"),
         ("config: {registries: {a.example: {tlsSecret: tls}}}", "secrets.mounted"),
         ("config: {signatures: [{match: '*', keys: [cosign.pub]}]}", "under files"),
+        ("config: {signatures: [{match: '*'}]}", "keys"),
+        ("config: {registries: {a.example: {keyFile: tls.key}}}", "tls.key"),
+        ("config: {credentials: {dockerConfig: config.json}}", "config.json"),
+        ("config: {envoy: {upstream: {url: 'https://a.example', caFile: ca.crt}}}", "ca.crt"),
+        ("envoy: {port: 7871}", "must all differ"),
+        ("probePort: 7872", "must all differ"),
         ("config: {envoy: {upstream: {url: 'https://a.example'}}}", "envoy.bootstrap"),
         ("config: {credentials: {kubernetes: {}}}", "kubernetes"),
         ("secrets: {watched: ['']}", "watched"),

@@ -1,0 +1,26 @@
+//! `drain`, since neither Envoy's distroless image nor ours has a program that can send a POST.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use axum::http::Method;
+
+use super::client::send;
+use crate::config::Address;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Envoy's admin interface: ADDRESS:PORT or unix:PATH
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9901")]
+    admin: Address,
+}
+
+pub(super) async fn run(Args { admin }: Args) -> anyhow::Result<ExitCode> {
+    // With `skip_exit` it goes on accepting, for clients that have not yet heard of the pod's end.
+    let (status, _) =
+        send(&admin, Method::POST, "/drain_listeners?graceful&skip_exit").await.with_context(
+            || format!("no Envoy answers on {admin}; give its admin address as --admin"),
+        )?;
+    ensure!(status.is_success(), "{admin} answered {status}; is it Envoy's admin interface?");
+    Ok(ExitCode::SUCCESS)
+}
