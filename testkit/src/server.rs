@@ -175,7 +175,7 @@ pub enum Delivery {
     CutAfter(usize),
     /// Like `CutAfter`, but with no `Content-Length` to give the cut away.
     UnframedCutAfter(usize),
-    /// Sends this much, and the rest once the gate opens.
+    /// Sends this much, but never all, and the rest once the gate opens.
     HeldAfter(usize, Gate),
     /// Pieces of this size, with this pause before each.
     Paced(usize, Duration),
@@ -257,11 +257,13 @@ impl Response {
         match &self.delivery {
             Delivery::CutAfter(at) | Delivery::UnframedCutAfter(at) => send(split(at).0).and(close),
             Delivery::HeldAfter(at, gate) => {
-                send(split(at).0)?;
+                let last = self.body.len().saturating_sub(1);
+                let (first, rest) = split(at.min(&last));
+                send(first)?;
                 while !gate.0.load(Ordering::SeqCst) && !stopped.load(Ordering::SeqCst) {
                     thread::sleep(Duration::from_millis(2));
                 }
-                send(split(at).1)
+                send(rest)
             }
             Delivery::Paced(size, pause) => self.body.chunks(*size).try_for_each(|piece| {
                 thread::sleep(*pause);
