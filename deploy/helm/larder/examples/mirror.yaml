@@ -1,4 +1,5 @@
-# A pull-through cache in the cluster takes the fleet's downloads.
+# A pull-through cache in the cluster takes the fleet's downloads. Pull a release through it once
+# before a rollout, since it may pass on all requests until it has the module.
 config:
   plugins:
     - name: auth
