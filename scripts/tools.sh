@@ -23,6 +23,8 @@ have() {
     helm) provide "$1" "micromamba, or a release of Helm" from_conda kubernetes-helm=4.2.0 ;;
     bwrap) provide "$1" "micromamba, or your system's bubblewrap package" from_conda bubblewrap=0.11.1 ;;
     prometheus | promtool) provide "$1" "your system's prometheus package" from_debian usr/bin prometheus ;;
+    nginx) provide "$1" "your system's nginx package" from_debian usr/sbin ;;
+    wrk | strace) provide "$1" "your system's $1 package" from_debian ;;
     systemd-analyze) provide "$1" "your system's systemd package" false ;;
     shellcheck) provide "$1" "micromamba, or your system's shellcheck package" from_conda shellcheck=0.11.0 ;;
     example-plugin) rust_plugin examples/plugin plugin EXAMPLE_PLUGIN ;;

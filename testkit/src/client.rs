@@ -39,6 +39,27 @@ pub fn send(
     }
 }
 
+/// For one request after another.
+pub struct Connection(BufReader<TcpStream>);
+
+impl Connection {
+    #[track_caller]
+    pub fn open(address: &str) -> Self {
+        Self(BufReader::new(TcpStream::connect(address).unwrap()))
+    }
+
+    #[track_caller]
+    pub fn get(&mut self, target: &str) -> Response {
+        let head = format!("GET {target} HTTP/1.1\r\nhost: localhost\r\n\r\n");
+        self.0.get_mut().write_all(head.as_bytes()).unwrap();
+        let ([_, status], headers) = read_head(&mut self.0).unwrap();
+        let mut response = Response { headers, ..Response::new(status.parse().unwrap(), "") };
+        response.body.resize(response.header("content-length").unwrap().parse().unwrap(), 0);
+        self.0.read_exact(&mut response.body).unwrap();
+        response
+    }
+}
+
 /// Whether the server would keep the connection after a GET of `/`, which must succeed.
 #[track_caller]
 pub fn keeps_alive(address: &str) -> bool {

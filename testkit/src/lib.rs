@@ -5,6 +5,7 @@ pub mod archive;
 pub mod cases;
 pub mod certs;
 pub mod client;
+pub mod fuzz;
 pub mod process;
 pub mod real;
 pub mod registry;
@@ -87,7 +88,10 @@ pub fn damage(path: impl AsRef<Path>) {
 
 /// Makes it look as if a module was last used `seconds` ago.
 pub fn age(cache: &Path, sha256: &str, seconds: u64) {
-    let lease = fs::File::open(cache.join(format!("v1/leases/{sha256}.used"))).unwrap();
+    let path = cache.join(format!("v1/leases/{sha256}.used"));
+    let lease = fs::File::options().write(true).open(path).unwrap();
+    // Without the reading of the monotonic clock, only the mtime counts.
+    lease.set_len(1).unwrap();
     lease.set_modified(std::time::SystemTime::now() - Duration::from_secs(seconds)).unwrap();
 }
 

@@ -79,6 +79,17 @@ pub(crate) fn signal(process: u32, name: &str) {
     run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &process.to_string()]));
 }
 
+/// The bytes of a field such as `VmRSS`, while the process lives.
+pub fn memory(process: u32, field: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
+    Some(kibibytes.trim_matches([':', ' ', '\t']).parse::<u64>().ok()? << 10)
+}
+
+pub fn open_files(process: u32) -> usize {
+    fs::read_dir(format!("/proc/{process}/fd")).unwrap().count()
+}
+
 /// Runs a command that must succeed, and returns its stdout.
 #[track_caller]
 pub fn run(command: &mut Command) -> String {

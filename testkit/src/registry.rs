@@ -39,6 +39,7 @@ type Tamper = Box<dyn FnMut(&Request, Response) -> Response + Send>;
 #[derive(Default)]
 struct State {
     auth: Auth,
+    password: String,
     scheme: &'static str,
     /// Raised to revoke all tokens.
     epoch: u32,
@@ -54,7 +55,12 @@ impl Registry {
 
     pub fn start_with(auth: Auth, tls: Option<&Identity>) -> Self {
         let scheme = if tls.is_some() { "https" } else { "http" };
-        let state = Arc::new(Mutex::new(State { auth, scheme, ..State::default() }));
+        let state = Arc::new(Mutex::new(State {
+            auth,
+            password: PASSWORD.into(),
+            scheme,
+            ..State::default()
+        }));
         let shared = state.clone();
         let server = Server::start_with(tls, move |request| {
             let mut state = shared.lock();
@@ -155,6 +161,10 @@ impl Registry {
         self.state.lock().tamper = None;
     }
 
+    pub fn set_password(&self, password: &str) {
+        self.state.lock().password = password.into();
+    }
+
     pub fn revoke_tokens(&self) {
         self.state.lock().epoch += 1;
     }
@@ -171,7 +181,7 @@ impl Deref for Registry {
 impl State {
     fn answer(&self, request: &Request) -> Response {
         let sent = request.header("authorization");
-        let knows_password = sent == Some(&basic(PASSWORD));
+        let knows_password = sent == Some(&basic(&self.password));
         let token_for = |scope: &str| format!("token-{}-{scope}", self.epoch);
         if request.path == "/token" {
             let known =

@@ -1,12 +1,13 @@
 //! A loopback HTTP server that can misbehave at the level of bytes.
 
 use std::{
+    collections::HashMap,
     io::{self, BufRead, BufReader, Read, Write},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
     thread::{self, JoinHandle},
     time::Duration,
@@ -27,8 +28,7 @@ pub struct Server {
 struct Shared {
     handler: Box<dyn Fn(&Request) -> Response + Send + Sync>,
     requests: Mutex<Vec<Request>>,
-    connections: Mutex<Vec<TcpStream>>,
-    open: AtomicUsize,
+    connections: Mutex<HashMap<usize, TcpStream>>,
     stopped: AtomicBool,
 }
 
@@ -47,17 +47,14 @@ impl Server {
             handler: Box::new(handler),
             requests: Mutex::default(),
             connections: Mutex::default(),
-            open: AtomicUsize::new(0),
             stopped: AtomicBool::new(false),
         });
         let (config, state) = (tls.map(Identity::server_config), shared.clone());
         let acceptor = thread::spawn(move || {
-            for stream in
-                listener.incoming().flatten().take_while(|_| !state.stopped.load(Ordering::SeqCst))
-            {
+            let streams = listener.incoming().flatten().enumerate();
+            for (number, stream) in streams.take_while(|_| !state.stopped.load(Ordering::SeqCst)) {
                 stream.set_nodelay(true).unwrap();
-                state.open.fetch_add(1, Ordering::SeqCst);
-                state.connections.lock().push(stream.try_clone().unwrap());
+                state.connections.lock().insert(number, stream.try_clone().unwrap());
                 let (config, state) = (config.clone(), state.clone());
                 thread::spawn(move || {
                     let tls = config.map(|config| rustls::ServerConnection::new(config).unwrap());
@@ -67,7 +64,7 @@ impl Server {
                         None => state.converse(&stream),
                     }));
                     let _ = stream.shutdown(Shutdown::Both);
-                    state.open.fetch_sub(1, Ordering::SeqCst);
+                    state.connections.lock().remove(&number);
                 });
             }
         });
@@ -88,7 +85,7 @@ impl Server {
     }
 
     pub fn open_connections(&self) -> usize {
-        self.shared.open.load(Ordering::SeqCst)
+        self.shared.connections.lock().len()
     }
 
     /// The requests since the last call.
@@ -107,7 +104,7 @@ impl Drop for Server {
         self.shared.stopped.store(true, Ordering::SeqCst);
         let _ = TcpStream::connect(self.address);
         self.acceptor.take().map(JoinHandle::join);
-        for connection in self.shared.connections.lock().drain(..) {
+        for connection in self.shared.connections.lock().values() {
             let _ = connection.shutdown(Shutdown::Both);
         }
     }

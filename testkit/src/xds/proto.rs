@@ -53,24 +53,42 @@ impl Proto {
 
     /// Every string, bytes or message with that tag.
     pub fn all(&self, wanted: usize) -> Vec<Self> {
-        fn number(rest: &mut &[u8]) -> usize {
-            let length = rest.iter().position(|byte| *byte < 0x80).unwrap() + 1;
-            let digits = rest.split_off(..length).unwrap().iter().rev();
-            digits.fold(0, |sum, byte| sum << 7 | usize::from(byte & 0x7f))
-        }
-        let (mut rest, mut found) = (&self.0[..], Vec::new());
+        let fields = self.fields().unwrap().into_iter().filter(|(key, _)| *key == wanted << 3 | 2);
+        fields.map(|(_, contents)| contents).collect()
+    }
+
+    /// Another encoding of the same message, with fields repeated, reordered and unknown.
+    pub fn respelt(&self, rng: &mut fastrand::Rng) -> Self {
+        let is_text = self.0.iter().all(|byte| (b' '..=b'~').contains(byte));
+        let Some(mut fields) = self.fields().filter(|_| !is_text) else { return self.clone() };
+        rng.shuffle(&mut fields);
+        fields.extend(rng.choice(fields.clone()).filter(|_| rng.u8(..4) == 0));
+        fields.extend(rng.bool().then(|| (999 << 3, Self(vec![1]))));
+        fields.into_iter().fold(Self::default(), |message, (key, contents)| match key & 7 {
+            2 => message.and(key >> 3, contents.respelt(rng)),
+            _ => Self([message.0, leb(key), contents.0].concat()),
+        })
+    }
+
+    /// Each field's key and contents, if it is a message.
+    fn fields(&self) -> Option<Vec<(usize, Self)>> {
+        let width = |rest: &[u8]| Some(rest.iter().take(10).position(|byte| *byte < 0x80)? + 1);
+        let number = |rest: &mut &[u8]| {
+            let digits = rest.split_off(..width(rest)?)?.iter().rev();
+            Some(digits.fold(0, |sum, byte| sum << 7 | usize::from(byte & 0x7f)))
+        };
+        let (mut rest, mut fields) = (&self.0[..], Vec::new());
         while !rest.is_empty() {
-            let key = number(&mut rest);
+            let key = number(&mut rest)?;
             let length = match key & 7 {
-                0 => (number(&mut rest), 0).1,
+                0 => width(rest)?,
                 1 => 8,
-                2 => number(&mut rest),
+                2 => number(&mut rest)?,
                 _ => 4,
             };
-            let contents = rest.split_off(..length).unwrap();
-            found.extend((key == wanted << 3 | 2).then(|| Self(contents.to_vec())));
+            fields.push((key, Self(rest.split_off(..length)?.to_vec())));
         }
-        found
+        Some(fields)
     }
 
     /// What is at the end of a path of tags, or nothing.
