@@ -5,8 +5,8 @@ use std::{fs, panic::resume_unwind, thread, time::SystemTime};
 use tempfile::NamedTempFile;
 
 use crate::{
-    Entry, Error, Module, Name, Provenance, Staged, Store, error::DiskResult, layout::Stamp, lease,
-    record::Record, store::Seen, temp,
+    Entry, Error, Module, Name, Provenance, Staged, Store, error::DiskResult, lease, memory::Seen,
+    record::Record, stamp::Stamp, temp,
 };
 
 impl Store {
@@ -52,7 +52,7 @@ impl Store {
         self.publish(record, name)?;
         drop(lock);
 
-        *self.memory.slot(&digest).lock() = Seen { intact, leased };
+        *self.memory.slot(&digest).write() = Seen { intact, leased };
         self.layout.records.sync()?;
         Ok(module)
     }

@@ -17,7 +17,22 @@ impl Digest {
 
     /// Bare lower-case hex, as Envoy wants it.
     pub fn hex(&self) -> String {
-        hex::encode(self.0)
+        self.digits().as_str().to_owned()
+    }
+
+    pub(crate) fn digits(&self) -> Digits {
+        let mut digits = [0; 64];
+        let _ = hex::encode_to_slice(self.0, &mut digits);
+        Digits(digits)
+    }
+}
+
+/// Hex that needs no allocation.
+pub(crate) struct Digits([u8; 64]);
+
+impl Digits {
+    pub(crate) fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or_default()
     }
 }
 
@@ -37,7 +52,7 @@ impl FromStr for Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sha256:{}", self.hex())
+        write!(f, "sha256:{}", self.digits().as_str())
     }
 }
 

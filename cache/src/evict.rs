@@ -1,6 +1,10 @@
 //! Which modules go when room is needed, or when they have been idle too long.
 
-use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::atomic::Ordering,
+    time::Duration,
+};
 
 use crate::{Digest, Entry, Error, Listing, Module, Store, lease, lock::StoreLock};
 
@@ -66,6 +70,30 @@ impl Store {
         Ok(Evicted { modules: evicted, remaining })
     }
 
+    /// Any number of URLs can lead to one module, and `max_cache_size` does not count them. The
+    /// oldest names stay beside the newest, so that a flood does not push out those in real use.
+    pub(crate) fn trim_names(&self, _lock: &StoreLock<'_>, modules: usize) -> Result<(), Error> {
+        for shelf in [&self.layout.aliases, &self.layout.records] {
+            let keys = shelf.keys()?;
+            if keys.len() <= MAX_NAMES + USUAL_NAMES * modules {
+                continue;
+            }
+            let mut names: HashMap<_, Vec<_>> = HashMap::new();
+            for key in keys {
+                let written = shelf.metadata(&key)?.and_then(|file| file.modified().ok());
+                let module = Entry::read(&shelf.path(&key)).map(|entry| entry.module);
+                names.entry(module).or_default().push((written, key));
+            }
+            for names in names.values_mut().filter(|names| names.len() > MAX_NAMES) {
+                names.sort_unstable();
+                for (_, key) in &names[MAX_NAMES / 2..names.len() - MAX_NAMES / 2] {
+                    shelf.remove(key)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// `doomed` gets `None` for a record that cannot be read.
     pub(crate) fn remove_records(
         &self,
@@ -99,3 +127,7 @@ fn is_protected(listing: &Listing) -> bool {
 fn bytes<'a>(modules: impl Iterator<Item = &'a Listing>) -> u64 {
     modules.map(|listing| listing.module.size).sum()
 }
+
+const MAX_NAMES: usize = 1000;
+/// While modules have no more on average, a sweep reads no record.
+const USUAL_NAMES: usize = 4;

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, fs, time::Duration};
 
-use crate::{Digest, Error, Store, error::DiskResult, temp};
+use crate::{Digest, Error, Store, error::DiskResult, lease, temp};
 
 impl Store {
     /// Keeps `modules` from eviction and expiry in every process, in place of what `owner` held
@@ -13,6 +13,12 @@ impl Store {
         let _lock = self.lock()?;
         temp::rename(file, &self.layout.holds.path(owner))?;
         self.layout.holds.sync()
+    }
+
+    /// Whether the hold of `owner` is missing, or an hour or more from the clock.
+    pub fn is_hold_due(&self, owner: &Digest) -> bool {
+        let file = self.layout.holds.metadata(owner).ok().flatten();
+        file.and_then(|file| file.modified().ok()).is_none_or(|at| lease::distance(at) >= RENEWAL)
     }
 
     pub(crate) fn held(&self) -> Result<HashSet<Digest>, Error> {
@@ -38,4 +44,5 @@ impl Store {
     }
 }
 
+const RENEWAL: Duration = Duration::from_secs(3600);
 const LASTS: Duration = Duration::from_secs(7 * 86_400);

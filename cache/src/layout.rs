@@ -2,7 +2,8 @@
 
 use std::{
     fs::{self, File, Metadata},
-    os::unix::fs::MetadataExt,
+    io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
 };
@@ -99,7 +100,11 @@ pub(crate) struct Shelf {
 
 impl Shelf {
     pub(crate) fn path(&self, key: &Digest) -> PathBuf {
-        self.dir.join(key.hex() + self.suffix)
+        // Every hit comes here, so it allocates once.
+        let mut path = PathBuf::with_capacity(self.dir.as_os_str().len() + 80);
+        path.extend([&*self.dir, Path::new(key.digits().as_str())]);
+        path.as_mut_os_string().push(self.suffix);
+        path
     }
 
     pub(crate) fn metadata(&self, key: &Digest) -> Result<Option<Metadata>, Error> {
@@ -142,26 +147,17 @@ pub(crate) fn open_marker(path: &Path) -> Result<File, Error> {
         .doing("open", path)
 }
 
+/// A marker's number has one width, so that a single write replaces it.
+pub(crate) fn write_number(marker: &File, number: u64) -> io::Result<()> {
+    marker.write_all_at(format!("{number:020}").as_bytes(), 0)
+}
+
+pub(crate) fn read_number(marker: &File) -> Option<u64> {
+    let mut digits = [0; 20];
+    marker.read_exact_at(&mut digits, 0).ok()?;
+    str::from_utf8(&digits).ok()?.parse().ok()
+}
+
 fn sync_dir(dir: &Path) -> Result<(), Error> {
     File::open(dir).and_then(|dir| dir.sync_all()).doing("sync", dir)
-}
-
-/// Changes whenever a file is written or replaced, even if its mtime is put back.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp {
-    inode: u64,
-    size: u64,
-    modified: (i64, i64),
-    changed: (i64, i64),
-}
-
-impl From<&Metadata> for Stamp {
-    fn from(metadata: &Metadata) -> Self {
-        Self {
-            inode: metadata.ino(),
-            size: metadata.len(),
-            modified: (metadata.mtime(), metadata.mtime_nsec()),
-            changed: (metadata.ctime(), metadata.ctime_nsec()),
-        }
-    }
 }

@@ -3,13 +3,22 @@
 //! A lookup stamps the marker under a shared lock and then looks for the
 //! module. Eviction reads it and removes the module under an exclusive lock.
 //! So a path that was handed out stays until the lease ends.
+//!
+//! The marker holds a reading of the monotonic clock as well, so that a jump of
+//! the wall clock ends no lease.
 
 use std::{
     fs::{File, Metadata},
     time::{Duration, SystemTime},
 };
 
-use crate::{Digest, Error, error::DiskResult, layout::Layout};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{
+    Digest, Error,
+    error::DiskResult,
+    layout::{Layout, read_number, write_number},
+};
 
 const RENEW_AFTER: Duration = Duration::from_secs(1);
 const LEASE: Duration = Duration::from_secs(60).saturating_add(RENEW_AFTER);
@@ -17,8 +26,9 @@ const LEASE: Duration = Duration::from_secs(60).saturating_add(RENEW_AFTER);
 pub(crate) fn renew(layout: &Layout, digest: &Digest) -> Result<(), Error> {
     let path = layout.leases.path(digest);
     let marker = layout.marker(&layout.leases, digest)?;
-    // Truncating stamps the file, and unlike setting the time needs no ownership.
-    marker.lock_shared().and_then(|()| marker.set_len(1)).doing("stamp", &path)
+    // Both stamp the file, and unlike setting the time need no ownership. A full disk can truncate.
+    let stamp = |()| write_number(&marker, uptime()).or_else(|_| marker.set_len(1));
+    marker.lock_shared().and_then(stamp).doing("stamp", &path)
 }
 
 /// Blocks renewals for as long as the file is held. `None` if the module is leased.
@@ -26,7 +36,9 @@ pub(crate) fn take_if_free(layout: &Layout, digest: &Digest) -> Result<Option<Fi
     let path = layout.leases.path(digest);
     let marker = layout.marker(&layout.leases, digest)?;
     let free = marker.try_lock().is_ok()
-        && !stamped(&marker.metadata().doing("examine", &path)?).is_some_and(is_live);
+        && !stamped(&marker.metadata().doing("examine", &path)?).is_some_and(is_live)
+        && read_number(&marker)
+            .is_none_or(|then| !(then..=then.saturating_add(LEASE.as_secs())).contains(&uptime()));
     Ok(free.then_some(marker))
 }
 
@@ -48,6 +60,10 @@ pub(crate) fn stamped(marker: &Metadata) -> Option<SystemTime> {
 }
 
 /// Counts both ways, so that a clock set back does not lease everything until it catches up.
-fn distance(time: SystemTime) -> Duration {
+pub(crate) fn distance(time: SystemTime) -> Duration {
     time.elapsed().unwrap_or_else(|ahead| ahead.duration())
+}
+
+fn uptime() -> u64 {
+    clock_gettime(ClockId::Monotonic).tv_sec.unsigned_abs()
 }

@@ -1,8 +1,12 @@
 //! The lock that orders commits and removals. Hits and downloads never take it.
 
-use std::{fs::File, os::unix::fs::FileExt, path::Path};
+use std::{fs::File, path::Path};
 
-use crate::{Error, Store, error::DiskResult, layout::open_marker};
+use crate::{
+    Error, Store,
+    error::DiskResult,
+    layout::{open_marker, read_number, write_number},
+};
 
 pub(crate) struct StoreLock<'a> {
     file: File,
@@ -23,12 +27,10 @@ impl Store {
 /// spares a commit from listing them while the cache has room.
 impl StoreLock<'_> {
     pub(crate) fn tally(&self) -> Option<u64> {
-        let mut digits = [0; 20];
-        self.file.read_exact_at(&mut digits, 0).ok()?;
-        str::from_utf8(&digits).ok()?.parse().ok()
+        read_number(&self.file)
     }
 
     pub(crate) fn set_tally(&self, bytes: u64) -> Result<(), Error> {
-        self.file.write_all_at(format!("{bytes:020}").as_bytes(), 0).doing("write", self.path)
+        write_number(&self.file, bytes).doing("write", self.path)
     }
 }

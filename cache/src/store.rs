@@ -3,21 +3,21 @@
 use std::{
     fs::File,
     io::{self, BufReader},
-    num::NonZeroUsize,
+    ops::Range,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicU64},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
-
-use lru::LruCache;
-use parking_lot::Mutex;
 
 use crate::{
     Digest, Entry, Error, Hasher, Name, Provenance,
     error::DiskResult,
-    layout::{Layout, Shelf, Stamp},
+    layout::{Layout, Shelf},
     lease,
+    memory::{Memory, Seen},
     record::Record,
+    stamp::Stamp,
 };
 
 /// A cache directory. Clones share what this process has learnt about it.
@@ -62,12 +62,7 @@ impl Store {
     /// Opens `dir` without touching it. The first write creates it.
     pub fn open(dir: impl AsRef<Path>, limits: Limits) -> Result<Self, Error> {
         let dir = std::path::absolute(&dir).doing("locate", dir.as_ref())?;
-        let memory = Memory {
-            entries: Mutex::new(LruCache::sparse(REMEMBERED)),
-            modules: Mutex::new(LruCache::sparse(REMEMBERED)),
-            evictions: AtomicU64::new(0),
-        };
-        Ok(Self { layout: Arc::new(Layout::new(&dir)), limits, memory: Arc::new(memory) })
+        Ok(Self { layout: Arc::new(Layout::new(&dir)), limits, memory: Arc::new(Memory::new()) })
     }
 
     /// The bounds that the store was opened with.
@@ -107,7 +102,7 @@ impl Store {
         };
         // Held throughout, so that many callers of one module hash it once.
         let slot = self.memory.slot(digest);
-        let mut seen = slot.lock();
+        let mut seen = slot.write();
         if seen.leased.is_none_or(lease::is_due) {
             seen.leased = Some(SystemTime::now());
             if let Err(error) = lease::renew(&self.layout, digest) {
@@ -129,6 +124,23 @@ impl Store {
         Ok(Some(self.describe(digest, metadata.len())))
     }
 
+    /// Hands a module out as [`module`](Self::module) does, and gives its bytes within `range`.
+    /// They are right even if the file is damaged meanwhile.
+    pub fn read(&self, digest: &Digest, range: Range<u64>) -> Result<Option<Vec<u8>>, Error> {
+        // A file that changed under the first read may be a good copy from another process.
+        for _ in 0..2 {
+            let Some(Module { path, size, .. }) = self.module(digest)? else { break };
+            let intact = self.memory.slot(digest).read().intact;
+            let Some(file) = File::open(&path).if_present("open", &path)? else { continue };
+            let mut bytes = vec![0; range.end.min(size).saturating_sub(range.start) as usize];
+            let read = file.read_exact_at(&mut bytes, range.start);
+            if intact == Some(Stamp::from(&file.metadata().doing("examine", &path)?)) {
+                return read.doing("read", &path).map(|()| Some(bytes));
+            }
+        }
+        Ok(None)
+    }
+
     /// Like [`module`](Self::module), but writes nothing: no lease, and no repair.
     pub fn inspect(&self, digest: &Digest) -> Result<Option<Module>, Error> {
         let Some(metadata) = self.layout.modules.metadata(digest)? else {
@@ -137,7 +149,7 @@ impl Store {
         let intact = self.is_still_intact(
             digest,
             Stamp::from(&metadata),
-            &mut self.memory.slot(digest).lock(),
+            &mut self.memory.slot(digest).write(),
         )?;
         Ok(intact.then(|| self.describe(digest, metadata.len())))
     }
@@ -182,34 +194,11 @@ impl Store {
 
     fn read_entry(&self, shelf: &Shelf, key: Digest) -> Option<Arc<Entry>> {
         let stamp = Stamp::from(&shelf.metadata(&key).ok()??);
-        if let Some((known, entry)) = self.memory.entries.lock().get(&key)
-            && *known == stamp
-        {
-            return Some(entry.clone());
+        if let Some(entry) = self.memory.entry(&key, stamp) {
+            return Some(entry);
         }
         let entry = Arc::new(Entry::read(&shelf.path(&key))?);
-        self.memory.entries.lock().put(key, (stamp, entry.clone()));
+        self.memory.keep_entry(key, stamp, entry.clone());
         Some(entry)
     }
 }
-
-/// Spares repeated work. The files are the truth: a [`Stamp`] guards each fact here.
-pub(crate) struct Memory {
-    entries: Mutex<LruCache<Digest, (Stamp, Arc<Entry>)>>,
-    modules: Mutex<LruCache<Digest, Arc<Mutex<Seen>>>>,
-    pub(crate) evictions: AtomicU64,
-}
-
-impl Memory {
-    pub(crate) fn slot(&self, digest: &Digest) -> Arc<Mutex<Seen>> {
-        self.modules.lock().get_or_insert(*digest, Arc::default).clone()
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Seen {
-    pub(crate) intact: Option<Stamp>,
-    pub(crate) leased: Option<SystemTime>,
-}
-
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(8192).unwrap();

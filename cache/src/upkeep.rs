@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use crate::{Digest, Entry, Error, Module, Store, layout::Stamp, lock::StoreLock, temp};
+use crate::{Digest, Entry, Error, Module, Store, lock::StoreLock, stamp::Stamp, temp};
 
 /// What [`Store::verify`] found.
 #[derive(Debug, Clone, Default)]
@@ -123,7 +123,9 @@ impl Store {
                 self.layout.holds.remove(&owner)?;
             }
         }
-        let evicted = self.evict(lock, self.scan()?, self.limits.max_cache_size, idle)?;
+        let modules = self.scan()?;
+        self.trim_names(lock, modules.len())?;
+        let evicted = self.evict(lock, modules, self.limits.max_cache_size, idle)?;
         lock.set_tally(evicted.remaining)?;
         Ok(evicted.modules)
     }

@@ -53,6 +53,21 @@ impl Cached {
         }
     }
 
+    /// The URL's own entry, if it can be judged and its module handed out without blocking.
+    pub(crate) fn at_hand(
+        store: &Store,
+        rules: &Rulebook,
+        request: &Request,
+        hands_out: impl Fn(Standing) -> bool,
+    ) -> Option<Self> {
+        let source = &request.source;
+        let entry =
+            store.entry_at_hand(source.name()).filter(|it| source.may_print_as(&it.label))?;
+        let standing = Some(standing(&entry, request)).filter(|standing| hands_out(*standing))?;
+        let approval = Ok(rules.recall_at_hand(source, || subjects(source, &entry))?);
+        Some(Self { module: store.module_at_hand(&entry.module)?, entry, standing, approval })
+    }
+
     pub(crate) fn answer(&self, request: &Request, outcome: Outcome) -> Result<Answer, Error> {
         Ok(answer(
             &request.source,

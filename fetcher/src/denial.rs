@@ -34,6 +34,18 @@ impl Denials {
         self.check([answer.index, answer.manifest, Some(answer.module.digest)])
     }
 
+    /// Whether [`check_origins`](Self::check_origins) is known to pass under that edition.
+    pub(crate) fn has_cleared(
+        &self,
+        rules: &Rulebook,
+        module: Digest,
+        edition: Option<u64>,
+    ) -> bool {
+        let list = self.0.read();
+        list.denied.is_empty() && !rules.enforces_any()
+            || edition.is_some_and(|edition| list.cleared.get(&module) == Some(&edition))
+    }
+
     /// A module that is asked for by its digest needs one origin that is not denied, and that
     /// satisfies the signature rules. This blocks.
     pub(crate) fn check_origins(
@@ -43,13 +55,9 @@ impl Denials {
         module: Digest,
     ) -> Result<(), Error> {
         let edition = rules.number();
-        let list = self.0.read();
-        if list.denied.is_empty() && !rules.enforces_any()
-            || list.cleared.get(&module) == Some(&edition)
-        {
+        if self.has_cleared(rules, module, Some(edition)) {
             return Ok(());
         }
-        drop(list);
         let approve = |entry: Entry| {
             let source: Source = entry.label.parse().map_err(|_| unknown_origin())?;
             rules.recall(&source, &subjects(&source, &entry)).map(|_| entry)

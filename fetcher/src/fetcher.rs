@@ -87,12 +87,10 @@ impl Fetcher {
     ///
     /// Callers of one module share a pull, and dropping this future does not cancel it.
     pub async fn fetch(&self, request: &Request) -> Result<Answer, Error> {
-        let answer = match self.0.look(request, &[Action::Serve]).await? {
-            (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit)?,
-            (Action::Revalidate, _) if self.0.options.stale_if_error => {
-                self.revalidate(request).await?
-            }
-            _ => self.0.flights.join(&self.0, request)?.result().await?,
+        let answer = match self.0.hit_at_hand(request) {
+            Some(cached) => cached.answer(request, Outcome::Hit)?,
+            // Boxed, so that a hit does not carry its state.
+            None => Box::pin(self.seek(request)).await?,
         };
         self.0.release(answer).await
     }
@@ -111,7 +109,42 @@ impl Fetcher {
     /// Gives a cached module by its digest. One that was damaged or deleted on
     /// disk is pulled again, unless its URL held a secret or was a file.
     pub async fn module(&self, digest: Digest) -> Result<Module, Error> {
-        self.0.denials.check([Some(digest)])?;
+        let Shared { store, denials, rules, gate, .. } = &*self.0;
+        denials.check([Some(digest)])?;
+        match store.module_at_hand(&digest) {
+            Some(module) if denials.has_cleared(rules, digest, rules.number_at_hand()) => {
+                gate.admit_cached(&module).await.map(|()| module)
+            }
+            _ => Box::pin(self.seek_module(digest)).await,
+        }
+    }
+
+    /// Reads every registry's TLS files, and fails on the first that is of no use. This blocks.
+    pub fn check_tls_files(&self) -> Result<(), Error> {
+        self.0.transport.trusts.check_files()
+    }
+
+    /// When the registries' own authorities and client certificates expire. This blocks.
+    pub fn expiries(&self) -> Vec<Expiry> {
+        self.0.transport.trusts.expiries()
+    }
+
+    /// Waits for the downloads that are under way, including those whose callers have left.
+    pub async fn settle(&self) {
+        self.0.slots.all_free().await;
+    }
+
+    async fn seek(&self, request: &Request) -> Result<Answer, Error> {
+        match self.0.look(request, &[Action::Serve]).await? {
+            (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit),
+            (Action::Revalidate, _) if self.0.options.stale_if_error => {
+                self.revalidate(request).await
+            }
+            _ => self.0.flights.join(&self.0, request)?.result().await,
+        }
+    }
+
+    async fn seek_module(&self, digest: Digest) -> Result<Module, Error> {
         let shared = self.0.clone();
         let (module, lost) = blocking(move || {
             let Shared { store, denials, rules, .. } = &*shared;
@@ -140,21 +173,6 @@ impl Fetcher {
                     .module)
             }
         }
-    }
-
-    /// Reads every registry's TLS files, and fails on the first that is of no use. This blocks.
-    pub fn check_tls_files(&self) -> Result<(), Error> {
-        self.0.transport.trusts.check_files()
-    }
-
-    /// When the registries' own authorities and client certificates expire. This blocks.
-    pub fn expiries(&self) -> Vec<Expiry> {
-        self.0.transport.trusts.expiries()
-    }
-
-    /// Waits for the downloads that are under way, including those whose callers have left.
-    pub async fn settle(&self) {
-        self.0.slots.all_free().await;
     }
 
     /// Asks the source, but keeps the caller waiting only while that looks promising.
@@ -211,6 +229,14 @@ impl Shared {
 
     pub(crate) fn may_ask(&self, request: &Request) -> bool {
         !self.options.offline && request.policy != Some(Policy::Never)
+    }
+
+    /// The hit that [`look`](Self::look) would find, if that takes no other thread.
+    fn hit_at_hand(&self, request: &Request) -> Option<Cached> {
+        self.allow(request).ok()?;
+        let policy = request.policy.unwrap_or_else(|| request.source.default_policy());
+        let serves = |standing| decide(policy, self.options.offline, standing) == Action::Serve;
+        Cached::at_hand(&self.store, &self.rules, request, serves)
     }
 
     /// Consults the cache, the seeds and the policy. A refusal is an error. The module is

@@ -1,10 +1,9 @@
 //! Carries out a plugin's decisions: hold its modules, save its state, tell Envoy. This blocks.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Context;
 use larder_cache::Digest;
-use tokio::time::Instant;
 
 use super::{
     Shared,
@@ -16,7 +15,7 @@ pub(super) struct Publisher {
     name: String,
     shared: Arc<Shared>,
     /// What each step last did well. One that failed is tried again at the next call.
-    held: Option<(Vec<Digest>, Instant)>,
+    held: Option<Vec<Digest>>,
     saved: Option<Memory>,
     written: Option<Arc<Resource>>,
     offered: Option<Arc<Resource>>,
@@ -88,18 +87,19 @@ impl Publisher {
     }
 
     fn hold(&mut self, modules: Vec<Digest>) -> anyhow::Result<()> {
-        if self.held.as_ref().is_some_and(|(held, at)| *held == modules && at.elapsed() < RENEWAL) {
+        let (store, owner) = (self.shared.fetcher.store(), &self.shared.state.owner);
+        if self.held.as_ref() == Some(&modules) && !store.is_hold_due(owner) {
             return Ok(());
         }
         let mut holds = self.shared.holds.lock();
         holds.insert(self.name.clone(), modules.clone());
         let all: Vec<_> = holds.values().flatten().copied().collect();
-        match self.shared.fetcher.store().hold(&self.shared.state.owner, &all) {
+        match store.hold(owner, &all) {
             // Nothing is evicted from there.
             Err(error) if error.is_read_only() => {}
             other => other.context("cannot keep its modules from eviction")?,
         }
-        self.held = Some((modules, Instant::now()));
+        self.held = Some(modules);
         Ok(())
     }
 
@@ -126,6 +126,3 @@ impl Publisher {
         Ok(())
     }
 }
-
-/// Far below the week after which a hold lapses.
-const RENEWAL: Duration = Duration::from_secs(3600);

@@ -8,25 +8,28 @@ use std::{
         net::{UnixListener, UnixStream},
     },
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use anyhow::Context;
 use axum::Router;
-use futures_util::future::Either;
-use hyper::server::conn::{http1, http2};
+use futures_util::{FutureExt, future::Either};
+use hyper::{
+    server::conn::{http1, http2},
+    service::{Service, service_fn},
+};
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioExecutor, TokioIo},
     server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::{Semaphore, oneshot},
+    sync::oneshot,
     task::JoinHandle,
 };
 
+use super::seats::{Activity, Seats};
 use crate::config::Address;
 
 pub(super) struct Listener {
@@ -44,6 +47,8 @@ impl Listener {
         let bind = || match wanted {
             Address::Tcp(address) => {
                 let socket = TcpListener::bind(address)?;
+                rustix::net::listen(&socket, BACKLOG)?;
+                rustix::net::sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;
                 socket.set_nonblocking(true)?;
                 io::Result::Ok(Self {
                     address: Address::Tcp(socket.local_addr()?),
@@ -115,41 +120,51 @@ async fn accept_all(
     protocol: Protocol,
     mut stopped: oneshot::Receiver<()>,
 ) {
-    let connections = GracefulShutdown::new();
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let (connections, mut seats) = (GracefulShutdown::new(), Seats::default());
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_BUFFER);
+    http.header_read_timeout(None).max_buf_size(MAX_BUFFER);
     let mut grpc = http2::Builder::new(TokioExecutor::new());
     grpc.max_concurrent_streams(MAX_STREAMS);
+    let mut rounds = tokio::time::interval(Duration::from_secs(5));
     loop {
-        let (place, accepted) = tokio::select! {
-            next = async { (room.clone().acquire_owned().await, listener.accept().await) } => next,
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = rounds.tick() => {
+                seats.close_abandoned();
+                continue;
+            }
             _ = &mut stopped => break,
         };
-        match accepted {
-            Ok(stream) => {
-                let (io, service) =
-                    (TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-                let connection = match protocol {
-                    Protocol::Http1 => {
-                        Either::Left(connections.watch(http.serve_connection(io, service)))
-                    }
-                    Protocol::Grpc => {
-                        Either::Right(connections.watch(grpc.serve_connection(io, service)))
-                    }
-                };
-                tokio::spawn(async move {
-                    if let Err(error) = connection.await {
-                        tracing::trace!(%error, "a connection ended early");
-                    }
-                    drop(place);
-                });
+        let Ok(stream) =
+            accepted.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
+        else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        seats.make_room().await;
+        let activity = Activity::new();
+        let io = TokioIo::new(activity.watch(stream));
+        let (router, working) = (TowerToHyperService::new(router.clone()), activity.clone());
+        let service = service_fn(move |request| {
+            let working = working.clone();
+            working.begin_work();
+            // An xDS stream may rightly be silent for days.
+            let ends = matches!(protocol, Protocol::Http1);
+            router.call(request).inspect(move |_| {
+                if ends {
+                    working.end_work()
+                }
+            })
+        });
+        let connection = match protocol {
+            Protocol::Http1 => Either::Left(connections.watch(http.serve_connection(io, service))),
+            Protocol::Grpc => Either::Right(connections.watch(grpc.serve_connection(io, service))),
+        };
+        seats.take(activity, async move {
+            if let Err(error) = connection.await {
+                tracing::trace!(%error, "a connection ended early");
             }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
+        });
     }
     drop(listener);
     connections.shutdown().await;
@@ -198,10 +213,10 @@ fn remove_dead_socket(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Further connections wait in the system's backlog.
-const MAX_CONNECTIONS: usize = 512;
+const BACKLOG: i32 = 1024;
+/// Linux would let it grow to 4 MiB for each client that does not read.
+const SEND_BUFFER: usize = 192 << 10;
 /// Envoy opens one for each plugin.
 const MAX_STREAMS: u32 = 1024;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Bounds a request's head, and what is queued for a slow reader.
 const MAX_BUFFER: usize = 64 << 10;

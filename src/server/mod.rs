@@ -8,6 +8,7 @@ mod plugin_routes;
 mod query;
 mod reload;
 mod routes;
+mod seats;
 
 use std::{
     process::ExitCode,
@@ -37,6 +38,7 @@ use crate::{
 /// What the routes share.
 struct Sidecar {
     fetcher: Fetcher,
+    bodies: module_bytes::Bodies,
     secrets: Secrets,
     plugins: Arc<Plugins>,
     relay: Option<Arc<Relay>>,
@@ -76,6 +78,7 @@ pub(crate) fn prepare(
     let sidecar = Arc::new(Sidecar {
         plugins: Arc::new(Plugins::new(&config, fetcher.clone(), secrets.clone())?),
         relay,
+        bodies: module_bytes::Bodies::new(fetcher.store().clone()),
         fetcher,
         secrets,
         reloaded: Mutex::default(),
@@ -166,15 +169,20 @@ async fn tell_systemd(sidecar: Arc<Sidecar>) {
 }
 
 async fn sweep(store: Store) {
+    let mut was_read_only = false;
     loop {
         let store = store.clone();
-        match tokio::task::spawn_blocking(move || store.sweep()).await {
-            Ok(Err(error)) if error.is_read_only() => {
-                return tracing::warn!(%error, "the cache is read-only, so it serves only what it holds");
+        let swept = tokio::task::spawn_blocking(move || store.sweep()).await;
+        let error = swept.ok().and_then(Result::err);
+        let is_read_only = error.as_ref().is_some_and(larder_cache::Error::is_read_only);
+        match error {
+            Some(error) if !is_read_only => tracing::warn!(%error, "cannot sweep the cache"),
+            Some(error) if !was_read_only => {
+                tracing::warn!(%error, "the cache is read-only, so it serves only what it holds");
             }
-            Ok(Err(error)) => tracing::warn!(%error, "cannot sweep the cache"),
             _ => {}
         }
+        was_read_only = is_read_only;
         tokio::time::sleep(SWEEP_INTERVAL).await;
     }
 }

@@ -1,26 +1,24 @@
 //! Sends a module's bytes, with `ETag` and `Range`.
 
-use std::{
-    fs::File,
-    io::{self, Read, Seek, SeekFrom},
-    ops::Range,
-    path::Path,
-};
+use std::{num::NonZeroUsize, ops::Range};
 
 use axum::{
     body::Body,
     http::{HeaderMap, StatusCode, header},
     response::{AppendHeaders, IntoResponse, Response},
 };
-use larder_cache::Module;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use larder_cache::{Digest, Module, Store};
 use larder_fetcher::Code;
-use tokio::io::AsyncReadExt;
-use tokio_util::io::ReaderStream;
+use lru::LruCache;
+use parking_lot::Mutex;
 
 use super::routes::blocking;
 use crate::wire::Problem;
 
 pub(super) async fn respond(
+    bodies: &Bodies,
     module: Module,
     request: &HeaderMap,
     cache_control: &str,
@@ -63,22 +61,48 @@ pub(super) async fn respond(
     let length = (span.end - span.start).to_string();
     let content =
         [(header::CONTENT_TYPE, "application/wasm"), (header::CONTENT_LENGTH, length.as_str())];
-    let body = blocking(move || open(&module.path, span)).await?;
+    let body = bodies.of(&module, span).await?;
     Ok((status, headers, content, AppendHeaders(content_range), body).into_response())
 }
 
-/// Most plugins fit in one chunk, and so take one trip to the disk. This blocks.
-fn open(path: &Path, span: Range<u64>) -> io::Result<Body> {
-    let length = span.end - span.start;
-    let mut file = File::open(path)?;
-    file.seek(SeekFrom::Start(span.start))?;
-    if length > CHUNK as u64 {
-        let rest = tokio::fs::File::from_std(file).take(length);
-        return Ok(Body::from_stream(ReaderStream::with_capacity(rest, CHUNK)));
+/// Gives only bytes that match their digest. A client that stalls holds a chunk, and no file.
+pub(super) struct Bodies {
+    store: Store,
+    small: Mutex<LruCache<Digest, Bytes>>,
+}
+
+impl Bodies {
+    pub(super) fn new(store: Store) -> Self {
+        Self { store, small: Mutex::new(LruCache::sparse(KEPT)) }
     }
-    let mut bytes = vec![0; length as usize];
-    file.read_exact(&mut bytes)?;
-    Ok(bytes.into())
+
+    async fn of(&self, module: &Module, span: Range<u64>) -> Result<Body, Problem> {
+        let (digest, end) = (module.digest, span.end);
+        if module.size <= MAX_KEPT_SIZE {
+            return Ok(self.whole(module).await?.slice(span.start as usize..end as usize).into());
+        }
+        let store = self.store.clone();
+        let chunk = move |start: u64| read(store.clone(), digest, start..end.min(start + CHUNK));
+        let first = chunk(span.start).await?;
+        let rest = stream::iter(span.step_by(CHUNK as usize).skip(1)).then(chunk);
+        Ok(Body::from_stream(stream::iter([Ok(first)]).chain(rest).map_err(|it| it.detail)))
+    }
+
+    async fn whole(&self, module: &Module) -> Result<Bytes, Problem> {
+        if let Some(bytes) = self.small.lock().get(&module.digest) {
+            return Ok(bytes.clone());
+        }
+        let bytes = read(self.store.clone(), module.digest, 0..module.size).await?;
+        self.small.lock().put(module.digest, bytes.clone());
+        Ok(bytes)
+    }
+}
+
+async fn read(store: Store, digest: Digest, span: Range<u64>) -> Result<Bytes, Problem> {
+    let bytes = blocking(move || store.read(&digest, span)).await?;
+    bytes.map(Bytes::from).ok_or_else(|| {
+        Problem::new(Code::Unavailable, "reading the cache: the module has just gone; try again")
+    })
 }
 
 /// `None` for several ranges or a malformed one, which HTTP lets a server ignore.
@@ -93,7 +117,9 @@ fn single_range(header: &str, size: u64) -> Option<Range<u64>> {
     }
 }
 
-const CHUNK: usize = 128 << 10;
+const CHUNK: u64 = 64 << 10;
+const MAX_KEPT_SIZE: u64 = 256 << 10;
+const KEPT: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 #[cfg(test)]
 mod tests {

@@ -64,7 +64,7 @@ async fn module_by_url(
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
     let (_, answer) = fetch(&sidecar, query).await?;
-    module_bytes::respond(answer.module, &headers, "no-cache").await
+    module_bytes::respond(&sidecar.bodies, answer.module, &headers, "no-cache").await
 }
 
 async fn module_by_digest(
@@ -76,6 +76,7 @@ async fn module_by_digest(
         Problem::new(Code::InvalidRequest, "a module is named as sha256: and 64 hex digits")
     })?;
     module_bytes::respond(
+        &sidecar.bodies,
         sidecar.fetcher.module(digest).await?,
         &headers,
         "max-age=31536000, immutable",

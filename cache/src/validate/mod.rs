@@ -6,29 +6,30 @@
 //! sections, which have no bearing on validity, not at all.
 
 mod data;
+mod functions;
 mod input;
 
-use wasmparser::{
-    BinaryReader, Chunk, FuncValidatorAllocations, Parser, ValidPayload, Validator, WasmFeatures,
-};
+use wasmparser::{BinaryReader, Chunk, Parser, ValidPayload, Validator, WasmFeatures};
 
-use self::input::{Fill, Input};
+use self::{
+    functions::Functions,
+    input::{Fill, Input},
+};
 use crate::Error;
 
 /// Accepts every feature, since which ones a proxy supports is the proxy's matter.
 pub(crate) fn validate<'a>(fill: &'a mut Fill<'a>) -> Result<(), Error> {
     let mut input = Input::new(fill);
-    let mut checker = Checker {
-        validator: Validator::new_with_features(WasmFeatures::all()),
-        allocations: FuncValidatorAllocations::default(),
-    };
-    binary(&mut input, &mut checker, TO_THE_END, 0)
+    functions::validate(|functions| {
+        let validator = Validator::new_with_features(WasmFeatures::all());
+        binary(&mut input, &mut Checker { validator, functions }, TO_THE_END, 0)
+    })
 }
 
 /// One module or component, which ends at `end`.
 fn binary(
     input: &mut Input<'_>,
-    checker: &mut Checker,
+    checker: &mut Checker<'_, '_, '_>,
     end: u64,
     depth: usize,
 ) -> Result<(), Error> {
@@ -81,7 +82,7 @@ fn custom_section(input: &mut Input<'_>, section: &Frame) -> Result<(), Error> {
 
 fn code_section(
     input: &mut Input<'_>,
-    checker: &mut Checker,
+    checker: &mut Checker<'_, '_, '_>,
     parser: &mut Parser,
     section: &Frame,
 ) -> Result<(), Error> {
@@ -141,28 +142,24 @@ fn peek_number(input: &mut Input<'_>, lead: usize, end: u64) -> Result<(u32, usi
     Ok((reader.read_var_u32().map_err(malformed)?, reader.current_position()))
 }
 
-struct Checker {
+struct Checker<'a, 'scope, 'env> {
     validator: Validator,
-    allocations: FuncValidatorAllocations,
+    functions: &'a mut Functions<'scope, 'env>,
 }
 
-impl Checker {
+impl Checker<'_, '_, '_> {
     /// Validates one whole item, which stands at `position` in the stream. No bytes mean the end.
     fn feed(&mut self, parser: &mut Parser, item: &[u8], position: u64) -> Result<(), Error> {
         // The parser's offsets lag by what it was not shown.
         let lag = position.wrapping_sub(parser.offset());
-        self.check(parser, item)
-            .map_err(|error| invalid(error.message(), error.offset().wrapping_add(lag)))
-    }
-
-    fn check(&mut self, parser: &mut Parser, item: &[u8]) -> wasmparser::Result<()> {
+        let placed =
+            |error: wasmparser::Error| invalid(error.message(), error.offset().wrapping_add(lag));
         // Told that no more bytes come, the parser fails rather than ask for them.
-        if let Chunk::Parsed { payload, .. } = parser.parse(item, true)?
-            && let ValidPayload::Func(function, body) = self.validator.payload(&payload)?
+        if let Chunk::Parsed { payload, .. } = parser.parse(item, true).map_err(placed)?
+            && let ValidPayload::Func(function, body) =
+                self.validator.payload(&payload).map_err(placed)?
         {
-            let mut validator = function.into_validator(std::mem::take(&mut self.allocations));
-            validator.validate(&body)?;
-            self.allocations = validator.into_allocations();
+            self.functions.add(function, body.as_bytes(), body.range().start.wrapping_add(lag))?;
         }
         Ok(())
     }

@@ -1,7 +1,10 @@
-use std::time::Duration;
+use std::{
+    fs::{self, File},
+    time::{Duration, SystemTime},
+};
 
 use larder_cache::{Error, Module, Name};
-use larder_testkit::wasm::padded;
+use larder_testkit::{sha256, wasm::padded};
 
 use crate::{Fixture, get, put};
 
@@ -79,14 +82,41 @@ fn expiry_and_pruning_spare_what_is_pinned_or_in_use() {
 }
 
 #[test]
-fn a_clock_set_back_does_not_lease_everything() {
-    let (fixture, _) = full([0, 0, 0]);
-    for lease in fixture.files_in("leases") {
-        let tomorrow = std::time::SystemTime::now() + Duration::from_secs(86_400);
-        std::fs::File::open(lease).unwrap().set_modified(tomorrow).unwrap();
+fn a_jump_of_the_clock_ends_no_lease_and_begins_none() {
+    let (now, day) = (SystemTime::now(), Duration::from_secs(86_400));
+    for stamp in [now + day, now - day] {
+        let (fixture, [a, ..]) = full([0, 0, 0]);
+        get(&fixture.reopen(), "a").unwrap();
+        for lease in fixture.files_in("leases") {
+            File::open(lease).unwrap().set_modified(stamp).unwrap();
+        }
+        fixture.store.prune(Some(Duration::ZERO)).unwrap();
+        assert_eq!(fixture.labels(), ["a"]);
+        assert!(a.path.exists());
     }
-    fixture.put("d", &module("d")).unwrap();
-    assert_eq!(fixture.store.usage().unwrap().modules, 3);
+}
+
+#[test]
+fn a_flood_of_names_for_one_module_leaves_the_oldest_and_the_newest() {
+    let fixture = Fixture::new(|_| {});
+    fixture.put("other", &module("other")).unwrap();
+    let flooded = fixture.put("0", &module("a")).unwrap();
+    let record = |name: &str| fixture.dir.path().join(format!("v1/records/{}.json", sha256(name)));
+    let first = fs::read_to_string(record("0")).unwrap();
+    for number in 1..1500 {
+        // Written here, since so many commits would wait for the disk too long.
+        let name = number.to_string();
+        fs::write(record(&name), first.replace(&sha256("0"), &sha256(&name))).unwrap();
+        let written = SystemTime::now() + Duration::from_secs(number);
+        File::open(record(&name)).unwrap().set_modified(written).unwrap();
+    }
+    fixture.store.sweep().unwrap();
+    let is_known = |name| fixture.store.entry(&Name::new(name)).is_some();
+    assert_eq!(
+        ["other", "0", "499", "500", "999", "1000", "1499"].map(is_known),
+        [true, true, true, false, false, true, true]
+    );
+    assert!(flooded.path.exists());
 }
 
 #[test]
@@ -128,14 +158,14 @@ fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
     fixture.store.hold(&one, &[]).unwrap();
     assert_eq!(prune(), [c]);
     let renewed = |days: u64| {
-        let hold =
-            std::fs::File::open(fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex())));
-        hold.unwrap()
-            .set_modified(std::time::SystemTime::now() - Duration::from_secs(days * 86_400))
-            .unwrap();
+        let hold = File::open(fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex())));
+        hold.unwrap().set_modified(SystemTime::now() - Duration::from_secs(days * 86_400)).unwrap();
     };
+    assert!(!fixture.store.is_hold_due(&two));
     renewed(6);
+    assert!(fixture.store.is_hold_due(&two));
     assert_eq!(prune(), []);
     renewed(8);
     assert_eq!((prune(), fixture.files_in("holds").len()), (vec![a, b], 1));
+    assert!(fixture.store.is_hold_due(&two));
 }

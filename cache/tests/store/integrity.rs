@@ -136,3 +136,33 @@ fn digests_parse_in_every_spelling() {
         }
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn what_is_at_hand_is_never_out_of_date() {
+    let (fixture, name) = (Fixture::new(|_| {}), Name::new("a"));
+    let (store, module) = (&fixture.store, put(&fixture.reopen(), "a", &plugin("v1")).unwrap());
+    let at_hand = || (store.entry_at_hand(&name).is_some(), store.module_at_hand(&module.digest));
+    assert_eq!(at_hand(), (false, None), "this process has checked nothing yet");
+    larder_testkit::eventually("both are at hand", || {
+        get(store, "a").filter(|_| at_hand() == (true, Some(module.clone())))
+    });
+    larder_testkit::eventually("the lease is due", || (at_hand() == (true, None)).then_some(()));
+
+    get(store, "a").unwrap();
+    damage(&module.path);
+    put(&fixture.reopen(), "a", &plugin("v2")).unwrap();
+    assert_eq!(at_hand(), (false, None));
+}
+
+#[test]
+fn a_range_is_read_only_while_the_whole_is_intact() {
+    let (fixture, bytes) = (Fixture::new(|_| {}), plugin("v1"));
+    let module = fixture.put("a", &bytes).unwrap();
+    let read = |range| fixture.store.read(&module.digest, range).unwrap();
+    assert_eq!(read(3..9).unwrap(), bytes[3..9]);
+    assert_eq!(read(9..u64::MAX).unwrap(), bytes[9..]);
+    assert_eq!(read(9000..9001).unwrap(), b"");
+    damage(&module.path);
+    assert_eq!(read(3..9), None);
+}

@@ -1,7 +1,10 @@
 use std::io::{self, Read};
 
 use larder_cache::Error;
-use larder_testkit::wasm::{leb, padded, plugin, section, wat};
+use larder_testkit::{
+    fuzz,
+    wasm::{leb, padded, plugin, section, wat},
+};
 use wasmparser::{Validator, WasmFeatures};
 
 use crate::Fixture;
@@ -63,28 +66,42 @@ fn streaming_agrees_with_whole_validation_on_every_prefix() {
 }
 
 #[test]
-fn streaming_agrees_with_whole_validation_on_mutants() {
+fn fuzz_streaming_agrees_with_whole_validation() {
     let (fixture, samples) = (Fixture::new(|_| {}), samples());
-    let mut valid = 0;
-    for seed in 0..6000 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let mut bytes = samples[rng.usize(..samples.len())].clone();
-        for _ in 0..rng.usize(1..3) {
-            let at = rng.usize(..bytes.len());
-            match rng.u8(..5) {
-                0 => bytes.insert(at, rng.u8(..)),
-                1 => drop(bytes.remove(at)),
-                2 => bytes[at] = rng.u8(..),
-                3 => bytes[at] = rng.u8(..13),
-                _ => bytes[at] ^= 1 << rng.u8(..8),
-            }
-        }
-        valid += usize::from(assert_agrees(&fixture, &bytes, seed));
+    let mut verdicts = [0, 0];
+    for mut case in fuzz::cases(6000) {
+        let sample = case.pick(&samples);
+        let bytes = case.mutate(&sample, &["\x01", "\x04", "\x0a", "\x0b", "\x0c"]);
+        verdicts[usize::from(assert_agrees(&fixture, &bytes, case.u64(..)))] += 1;
     }
-    assert!(
-        (100..3000).contains(&valid),
-        "both verdicts must be exercised, but {valid} were valid"
-    );
+    assert!(verdicts.iter().all(|count| *count > 100), "{verdicts:?}");
+}
+
+#[test]
+fn the_first_faulty_function_is_reported_whichever_thread_finds_it() {
+    const NOP: u8 = 0x01;
+    const ADD: u8 = 0x6a;
+    // Many batches, and one function that is too large for any.
+    let module = |faulty: &[usize]| {
+        let bodies = (0..120).flat_map(|index| {
+            let last = if faulty.contains(&index) { ADD } else { NOP };
+            let nops = vec![NOP; if index == 60 { 600_000 } else { 10_000 }];
+            let body = [&[0][..], &nops, &[last, 0x0b]].concat();
+            [leb(body.len()), body].concat()
+        });
+        let functions = section(3, &[&[120][..], &[0; 120]].concat());
+        let code = section(10, &[120].into_iter().chain(bodies).collect::<Vec<_>>());
+        [HEADER, &section(1, b"\x01\x60\0\0"), &functions, &code].concat()
+    };
+    let fixture = Fixture::new(|_| {});
+    assert!(fixture.store.stage(&module(&[])[..]).is_ok());
+    for faulty in [&[0][..], &[119], &[60], &[9, 10, 100], &[59, 60], &[60, 61]] {
+        let bytes = module(faulty);
+        let expected = Validator::new().validate_all(&bytes).map(drop).unwrap_err().offset();
+        // Nor does a later fault in the framing come first.
+        let error = fixture.store.stage(&[&bytes[..], &[99]].concat()[..]).unwrap_err();
+        assert!(matches!(error, Error::Invalid { offset, .. } if offset == expected), "{error}");
+    }
 }
 
 #[test]

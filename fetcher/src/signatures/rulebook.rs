@@ -102,6 +102,22 @@ impl Rulebook {
         Ok(approval)
     }
 
+    /// What [`recall`](Self::recall) has approved, unless the files are due to be read.
+    pub(crate) fn recall_at_hand(
+        &self,
+        source: &Source,
+        subjects: impl FnOnce() -> Vec<Digest>,
+    ) -> Option<Approval> {
+        if !self.covers(source) {
+            return Some(Approval::default());
+        }
+        self.current_at_hand()?.approved.lock().get(&(source.name().key(), subjects())).cloned()
+    }
+
+    pub(crate) fn number_at_hand(&self) -> Option<u64> {
+        Some(self.current_at_hand()?.number)
+    }
+
     pub(crate) fn judge(
         &self,
         source: &Source,
@@ -126,6 +142,11 @@ impl Rulebook {
         // There may be more signers now.
         self.edition.read().approved.lock().clear();
         Ok(approval)
+    }
+
+    fn current_at_hand(&self) -> Option<Arc<Edition>> {
+        let (read_at, edition) = (self.read_at.try_lock()?, self.edition.read());
+        (edition.files.is_empty() || read_at.elapsed() < RECHECK).then(|| edition.clone())
     }
 
     fn current(&self) -> Arc<Edition> {
