@@ -17,7 +17,7 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{LARDER, megabytes, module, scratch};
+use crate::{larder, megabytes, module, scratch};
 
 const SIDECARS: usize = 100;
 const SHARERS: usize = 30;
@@ -108,7 +108,7 @@ impl Fleet {
     }
 
     fn larder(&self, cache: &str) -> Command {
-        let mut command = Command::new(LARDER);
+        let mut command = larder();
         command
             .env("LARDER_CONFIG", self.path("larder.yaml"))
             .env("LARDER_CACHE_DIR", self.path(cache));
@@ -185,7 +185,7 @@ impl Fleet {
         let before = busy();
         thread::sleep(Duration::from_secs(INTERVAL));
         let millicores = (busy() - before) * 1e3 / INTERVAL as f64 / SIDECARS as f64;
-        let resident = self.sidecars.iter().filter_map(|it| megabytes(it.process.id(), "VmRSS:"));
+        let resident = self.sidecars.iter().filter_map(|it| megabytes(it.process.id(), "VmRSS"));
         println!(
             "An idle sidecar: {millicores:.1} millicores, and at most {:.1} MB",
             resident.fold(0.0, f64::max)
@@ -195,7 +195,7 @@ impl Fleet {
     fn share_a_directory(&self) {
         let module = self.release("shared", 5);
         let warm = || {
-            let mut command = Command::new(LARDER);
+            let mut command = larder();
             command.args(["warm", "--plain-http", &self.origin.host, &self.url("shared")]);
             command
                 .env("LARDER_CACHE_DIR", self.path("shared"))

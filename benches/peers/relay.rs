@@ -13,7 +13,7 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{LARDER, megabytes};
+use crate::megabytes;
 
 const ROUNDS: usize = 11;
 
@@ -71,7 +71,7 @@ fn through_the_relay(variant: Variant, response: &Proto) -> (f64, f64) {
         plane.next();
         started.elapsed()
     };
-    (median((0..ROUNDS).map(time).collect()), megabytes(sidecar.process.id(), "VmHWM:").unwrap())
+    (median((0..ROUNDS).map(time).collect()), megabytes(sidecar.process.id(), "VmHWM").unwrap())
 }
 
 fn larder(dir: &TempDir, port: u16) -> Command {
@@ -79,7 +79,7 @@ fn larder(dir: &TempDir, port: u16) -> Command {
     let config =
         format!("cacheDir: cache\nenvoy: {{xdsListen: 'unix:xds.sock', upstream: {upstream}}}");
     fs::write(dir.path().join("larder.yaml"), config).unwrap();
-    let mut command = Command::new(LARDER);
+    let mut command = crate::larder();
     command.env("LARDER_CONFIG", dir.path().join("larder.yaml"));
     command
 }

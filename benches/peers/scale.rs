@@ -1,11 +1,23 @@
+//! Larger modules, made from real ones.
+
 use larder_testkit::wasm::{leb, section};
 
 const FUNCTION: u8 = 3;
 const CODE: u8 = 10;
 const DATA: u8 = 11;
 
-/// A valid module with ten times the functions and ten times the data.
-pub(crate) fn tenfold(module: &[u8]) -> Vec<u8> {
+/// The same module with another digest.
+pub(crate) fn numbered(module: &[u8], number: usize) -> Vec<u8> {
+    [module, &section(0, format!("\x01n{number}").as_bytes())].concat()
+}
+
+pub(crate) fn to_size(module: &[u8], size: usize) -> Vec<u8> {
+    let step = times(module, 2).len() - module.len();
+    times(module, 1 + (size - module.len()).div_ceil(step))
+}
+
+/// A valid module with `factor` times the functions and the data.
+pub(crate) fn times(module: &[u8], factor: usize) -> Vec<u8> {
     let (header, mut rest) = module.split_at(8);
     let mut scaled = header.to_vec();
     while let Some((&id, tail)) = rest.split_first() {
@@ -16,11 +28,11 @@ pub(crate) fn tenfold(module: &[u8]) -> Vec<u8> {
         scaled.extend(section(
             id,
             &match id {
-                FUNCTION | CODE => [leb(count * 10), items.repeat(10)].concat(),
+                FUNCTION | CODE => [leb(count * factor), items.repeat(factor)].concat(),
                 // One more segment, a passive one, since their number has a limit.
                 DATA => {
-                    [leb(count + 1), items.to_vec(), vec![1], leb(items.len() * 9), items.repeat(9)]
-                        .concat()
+                    let more = items.repeat(factor - 1);
+                    [leb(count + 1), items.to_vec(), vec![1], leb(more.len()), more].concat()
                 }
                 _ => contents.to_vec(),
             },

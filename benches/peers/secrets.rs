@@ -1,6 +1,6 @@
 //! The watch on a crowded namespace, against a real API server.
 
-use std::{fs, process::Command, time::Instant};
+use std::{fs, time::Instant};
 
 use larder_testkit::{
     PASSWORD,
@@ -12,7 +12,7 @@ use larder_testkit::{
     wasm::plugin,
 };
 
-use crate::{LARDER, megabytes};
+use crate::{larder, megabytes};
 
 const UNRELATED: usize = 5000;
 const ROTATIONS: usize = 20;
@@ -57,7 +57,7 @@ pub(crate) fn run() {
             format!("cacheDir: cache\ncredentials: {{{section}}}\nregistries: {{{entry}}}");
         fs::write(registry.file("larder.yaml"), config).unwrap();
 
-        let mut serve = Command::new(LARDER);
+        let mut serve = larder();
         serve
             .env("KUBECONFIG", api.kubeconfig())
             .args(["serve", "--config"])
@@ -84,7 +84,7 @@ pub(crate) fn run() {
         });
         println!(
             "| {name} | {synced:.2} s | {:.1} MB | {password} ms | {certificate} ms |",
-            megabytes(sidecar.process.id(), "VmHWM:").unwrap()
+            megabytes(sidecar.process.id(), "VmHWM").unwrap()
         );
     }
 }

@@ -2,13 +2,13 @@
 
 use std::{
     env, fs,
-    process::{Command, Stdio},
+    process::Stdio,
     time::{Duration, Instant},
 };
 
 use tempfile::TempDir;
 
-use crate::{LARDER, megabytes, size};
+use crate::{larder, megabytes, size};
 
 const ROUNDS: usize = 7;
 
@@ -24,7 +24,7 @@ pub(crate) fn run() {
     for plugin in &plugins {
         let cache = TempDir::new().unwrap();
         let check = |flags: &str| {
-            let mut command = Command::new(LARDER);
+            let mut command = larder();
             command.args(["check", "--strict"]).arg(plugin).args(flags.split_whitespace());
             command.env("LARDER_CACHE_DIR", cache.path()).stdout(Stdio::null());
             command
@@ -44,7 +44,7 @@ pub(crate) fn run() {
         });
         let (mut parent, mut peak) = (check("--fresh").spawn().unwrap(), 0.0);
         while parent.try_wait().unwrap().is_none() {
-            peak = megabytes(parent.id(), "VmHWM:").unwrap_or(peak);
+            peak = megabytes(parent.id(), "VmHWM").unwrap_or(peak);
             std::thread::sleep(Duration::from_millis(1));
         }
         println!(

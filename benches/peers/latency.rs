@@ -1,0 +1,137 @@
+//! How long a hit takes while the sidecar is idle, hard at work, or badly used.
+
+use std::{
+    fs,
+    io::Write,
+    net::TcpStream,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use larder_testkit::{
+    client::{self, Connection},
+    process::{Sidecar, open_files, run as output},
+    real::Protection,
+    sha256,
+};
+
+use crate::{
+    megabytes, module, percentile,
+    rig::{Packaging, Rig},
+    scale, scratch,
+};
+
+const ROUNDS: usize = 5;
+const SPELL: Duration = Duration::from_secs(2);
+
+pub(crate) fn run() {
+    let (rig, dir, plugin) = (Rig::new(Protection::None), scratch(), module("EXAMPLE_PLUGIN"));
+    let medium = scale::to_size(&plugin, 3_600_000);
+    let [small, streamed, large] = [&plugin, &medium, &scale::to_size(&plugin, 140_000_000)]
+        .map(|module| rig.push(Packaging::Raw, module));
+    let (file, config) = (dir.path().join("tried.wasm"), dir.path().join("larder.yaml"));
+    fs::write(&file, &medium).unwrap();
+    let registries = fs::read_to_string(rig.registry.file("larder.yaml")).unwrap();
+    let plugins = format!("plugins: [{{name: tried, url: 'file://{}'}}]", file.display());
+    fs::write(&config, format!("{registries}\nenvoy: {{dir: envoy}}\n{plugins}")).unwrap();
+    let sidecar = rig.serve(&dir, &["--config", config.to_str().unwrap()]);
+    let href = [&small, &streamed].map(|url| sidecar.lookup(url, &[]))[1]["href"].clone();
+    let mut releases = 0..;
+    let mut try_a_release = || {
+        let release = scale::numbered(&medium, releases.next().unwrap());
+        fs::write(&file, &release).unwrap();
+        let status = client::send(&sidecar.address, "POST", "/v1/plugins/tried/refresh", &[]);
+        assert_eq!(status.unwrap().json()["sha256"], sha256(release));
+    };
+    try_a_release();
+
+    let hit = format!("/v1/lookup?url={small}");
+    let (mut samples, mut files) = ([const { Vec::new() }; 4], [0; 4]);
+    for _ in 0..ROUNDS {
+        let mut measure = |row: usize, load: &mut dyn FnMut()| {
+            samples[row].extend(hits_during(&sidecar, &hit, load));
+            files[row] = files[row].max(open_files(sidecar.process.id()));
+        };
+        measure(0, &mut || thread::sleep(SPELL));
+        measure(1, &mut || {
+            thread::scope(|scope| {
+                let pull = scope.spawn(|| sidecar.lookup(&large, &[]));
+                while !pull.is_finished() {
+                    try_a_release();
+                }
+                assert_eq!(pull.join().unwrap()["outcome"], "pulled");
+            });
+        });
+        output(rig.larder(&dir).args(["remove", &large]));
+        let loiterers = loiter(&sidecar, href.as_str().unwrap());
+        measure(2, &mut || thread::sleep(SPELL));
+        drop(loiterers);
+        measure(3, &mut || flood(&sidecar, &rig.registry.host));
+    }
+
+    println!("| Meanwhile | Hits | Median | 99th percentile | To idle | Open files after |");
+    println!("|---|---|---|---|---|---|");
+    let idle = percentile(&mut samples[0], 99);
+    let names = [
+        "nothing",
+        "a pull of 140 MB, and trials",
+        "800 clients that are idle or do not read",
+        "16 clients that ask for new URLs",
+    ];
+    for ((name, samples), files) in names.iter().zip(&mut samples).zip(files) {
+        let [median, tail] = [50, 99].map(|percent| percentile(samples, percent));
+        let (count, ratio) = (samples.len(), tail / idle);
+        println!("| {name} | {count} | {median:.0} µs | {tail:.0} µs | {ratio:.1} | {files} |");
+    }
+    println!("\nPeak memory: {:.1} MB", megabytes(sidecar.process.id(), "VmHWM").unwrap());
+}
+
+/// The microseconds of each hit, with a millisecond's pause between them, on a new connection.
+fn hits_during(sidecar: &Sidecar, hit: &str, load: &mut dyn FnMut()) -> Vec<f64> {
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let hits = scope.spawn(|| {
+            let (mut connection, mut times) = (Connection::open(&sidecar.address), Vec::new());
+            while !is_over.load(Ordering::Relaxed) {
+                let started = Instant::now();
+                assert_eq!(connection.get(hit).status, 200);
+                times.push(started.elapsed().as_secs_f64() * 1e6);
+                thread::sleep(Duration::from_millis(1));
+            }
+            times
+        });
+        let loaded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(load));
+        is_over.store(true, Ordering::Relaxed);
+        loaded.and(hits.join()).unwrap()
+    })
+}
+
+/// By turns they say nothing, stop in the middle of a request, and leave downloads unread.
+fn loiter(sidecar: &Sidecar, href: &str) -> Vec<TcpStream> {
+    let downloads = format!("GET {href} HTTP/1.1\r\nhost: localhost\r\n\r\n").repeat(4);
+    let loiterers = ["", "GET /v1/look", &downloads].into_iter().cycle().take(800).map(|words| {
+        let mut stream = TcpStream::connect(&sidecar.address).unwrap();
+        let _ = stream.write_all(words.as_bytes());
+        stream
+    });
+    let loiterers = loiterers.collect();
+    // Until the system's buffers are full, those that do not read are as busy as any client.
+    thread::sleep(SPELL);
+    loiterers
+}
+
+fn flood(sidecar: &Sidecar, registry: &str) {
+    let started = Instant::now();
+    thread::scope(|scope| {
+        for _ in 0..16 {
+            scope.spawn(|| {
+                let mut connection = Connection::open(&sidecar.address);
+                while started.elapsed() < SPELL {
+                    let target = format!("/v1/lookup?url={registry}/no:{}", fastrand::u64(..));
+                    assert_eq!(connection.get(&target).status, 404);
+                }
+            });
+        }
+    });
+}
