@@ -6,6 +6,7 @@ mod check;
 mod commands;
 mod configuration;
 mod credentials;
+mod formats;
 mod kubernetes;
 mod lifecycle;
 mod manifests;
