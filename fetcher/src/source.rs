@@ -3,7 +3,7 @@ use std::{fmt, path::PathBuf, str::FromStr};
 use larder_cache::{Digest, Name};
 use url::{Position, Url};
 
-use crate::{Code, Error, Policy, error::printable, oci::Reference};
+use crate::{Code, Error, Policy, error::printable, oci::{Reference, is_host}};
 
 /// Where a module comes from: `oci://`, `https://`, `http://` or `file://`.
 ///
@@ -120,6 +120,14 @@ impl Source {
     }
 
     fn web(text: &str) -> Result<Self, String> {
+        // `user:/word@host` would pass for a host with an empty port, and a path to show.
+        let (_, rest) = text.split_once("://").unwrap_or_default();
+        if let Some((authority, after)) = rest.split_once(['/', '\\', '?', '#'])
+            && authority.ends_with(':')
+            && after.contains('@')
+        {
+            return Err("percent-encode the password".into());
+        }
         let mut url = Url::parse(text).map_err(|error| error.to_string())?;
         url.set_fragment(None);
         // A new password is the same module, and no hash of one should lie on disk.
@@ -181,9 +189,7 @@ impl fmt::Debug for Source {
 
 /// `target/plugin.wasm` would otherwise be asked of Docker Hub.
 fn looks_like_a_path(text: &str) -> bool {
-    let has_host = text
-        .split_once('/')
-        .is_some_and(|(first, _)| first.contains(['.', ':']) || first == "localhost");
+    let has_host = text.split_once('/').is_some_and(|(first, _)| is_host(first));
     text.starts_with(['/', '.', '~']) || (text.ends_with(".wasm") && !has_host)
 }
 

@@ -112,22 +112,32 @@ fn problems_are_named_and_quote_no_secret() {
 }
 
 #[test]
-fn no_mutant_of_a_config_prints_its_password() {
-    let config = r#"{"auths":{"r.example":{"username":"ci","password":"hunter2"},"b":{"identitytoken":"hunter2"}}}"#;
-    let mut rng = fastrand::Rng::with_seed(3);
-    for _ in 0..5000 {
-        let mut mutant = config.to_owned();
-        let at = rng.usize(..mutant.len());
-        mutant.replace_range(
-            at..at + rng.usize(..2),
-            rng.choice(["\"", "{", "}", ":", ",", "*", "/", "é", ""]).unwrap(),
-        );
-        let shown = format!(
-            "{:?}",
-            Keyring::parse(&mutant).map(|keyring| (keyring.logins("r.example", "a"), keyring))
-        );
-        assert!(!shown.contains("hunter2"), "{mutant}");
+fn fuzz_no_config_prints_its_password() {
+    let configs = [
+        r#"{"auths":{"r.example":{"username":"ci","password":"hunter2"},"b":{"identitytoken":"hunter2"}}}"#,
+        r#"{"https://*.example/v1/":{"auth":"Y2k6aHVudGVyMg=="},"r.example/a":{"registrytoken":"hunter2"}}"#,
+        r#"{"auths":{"r.example":{"auth":"hunter2"}},"credsStore":"a","credHelpers":{"r.example":"b"}}"#,
+    ];
+    let words =
+        ["\"", "{", "}", "[", ":", ",", "*", "/", "é", "=", "null", "\\u0000", "\r\n", "\u{feff}"];
+    let mut outcomes = [0, 0];
+    for mut case in larder_testkit::fuzz::cases(10_000) {
+        let config = case.pick(&configs);
+        let mutant = case.mutate_text(config, &words);
+        let parsed = Keyring::parse(&mutant).map_err(|error| error.to_string());
+        outcomes[usize::from(parsed.is_ok())] += 1;
+        // A mutation can move the password into a name, which is no secret.
+        let is_name =
+            |after: &str| after.split_once('"').is_some_and(|it| it.1.trim().starts_with(':'));
+        let is_helper = mutant.split_once("credsStore").is_some_and(|it| it.1.contains("hunter2"));
+        if parsed.is_ok() && (is_helper || mutant.split("hunter2").skip(1).any(is_name)) {
+            continue;
+        }
+        let logins = parsed.iter().flat_map(|keyring| keyring.logins("r.example", "a"));
+        let shown = format!("{parsed:?} {:?}", logins.collect::<Vec<_>>());
+        assert!(!shown.contains("hunter2"), "{mutant}: {shown}");
     }
+    assert!(outcomes.iter().all(|count| *count > 1000), "{outcomes:?}");
 }
 
 #[test]

@@ -98,10 +98,9 @@ mod tests {
     }
 
     #[test]
-    fn junk_before_a_challenge_does_not_hide_it() {
-        let mut rng = fastrand::Rng::with_seed(1);
+    fn fuzz_junk_before_a_challenge_does_not_hide_it() {
         let pieces = ["=", ",", " ", "\"", "\\", "é", "realm", "Bearer", "\t", "\u{a0}"];
-        for _ in 0..5000 {
+        for mut rng in larder_testkit::fuzz::cases(5000) {
             let junk: String =
                 (0..rng.usize(..12)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
             assert_eq!(

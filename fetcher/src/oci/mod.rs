@@ -24,7 +24,7 @@ pub(crate) use self::{
     logins::{named_secret, unmatched},
     manifest::{Blob, Manifest},
     mirrors::{Benched, ask_in_turn},
-    reference::{Reference, normalised_registry},
+    reference::{Reference, is_host, normalised_registry},
     referrers::tag_for,
     remote::MAX_MANIFEST,
     repository::{Repository, take},

@@ -67,7 +67,7 @@ impl Reference {
 }
 
 /// Docker's rule for telling a registry from the first part of a repository.
-fn is_host(first: &str) -> bool {
+pub(crate) fn is_host(first: &str) -> bool {
     first.contains(['.', ':']) || first.eq_ignore_ascii_case("localhost")
 }
 

@@ -56,16 +56,16 @@ fn visit(
     // macOS adds a `._` twin to files with extended attributes.
     let is_module = name.ends_with(".wasm") && !name.starts_with("._");
 
+    layer.shadow.cast_directory(if kind.is_dir() { &path } else { dir });
     if name == ".wh..wh..opq" {
         layer.shadow.cast(dir);
     } else if let Some(deleted) = name.strip_prefix(".wh.") {
         layer.shadow.cast(&normalised(&format!("{dir}/{deleted}")));
-    } else if kind.is_dir() || kind.is_pax_global_extensions() || path.is_empty() {
-        if is_module {
-            layer.shadow.cast(&path);
-        }
-    } else if !reader.above.covers(&path) {
+    } else if !(kind.is_dir() || kind.is_pax_global_extensions() || path.is_empty()) {
         layer.shadow.cast(&path);
+        if reader.above.covers(&path) {
+            return Ok(());
+        }
         let link =
             entry.link_name_bytes().map(|target| String::from_utf8_lossy(&target).into_owned());
         let candidate = match (kind, link) {

@@ -322,7 +322,7 @@ async fn a_damaged_archive_is_told_apart_and_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
+async fn fuzz_whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     let url = lab.push_deep("team/auth:v1", &plugin("one"));
     WAYS[..2].iter().for_each(|way| key.sign(&lab.registry, "team/auth:v1", *way));
@@ -330,8 +330,8 @@ async fn whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
     lab.trust(&[&key]);
     lab.rules[0].pattern = "*".parse().unwrap();
     let mut outcomes = [0, 0];
-    for seed in 0..150 {
-        let (mut random, mut files) = (fastrand::Rng::with_seed(seed), files.clone());
+    for mut random in larder_testkit::fuzz::cases(150) {
+        let mut files = files.clone();
         let (place, other) = (random.usize(..files.len()), random.usize(..files.len()));
         let at = random.usize(..files[place].1.len());
         match random.u8(..4) {
@@ -349,8 +349,7 @@ async fn whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
             [usize::from(lab.import(&lab.write("changed.tar", archive), None).await.is_ok())] += 1;
         for listing in lab.fetcher.store().list().unwrap() {
             assert!(
-                listing.module.digest.hex() == sha256(plugin("one")) && !listing.entries.is_empty(),
-                "seed {seed}"
+                listing.module.digest.hex() == sha256(plugin("one")) && !listing.entries.is_empty()
             );
         }
     }

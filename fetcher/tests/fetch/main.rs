@@ -3,6 +3,7 @@
 mod admission;
 mod auth;
 mod faults;
+mod fuzz;
 mod keyless;
 mod layouts;
 mod mirrors;

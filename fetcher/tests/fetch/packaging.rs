@@ -12,7 +12,7 @@ type Packing<'a> = &'a dyn Fn(&[u8]) -> Vec<u8>;
 
 impl Lab {
     /// Pushes layers, lowest first, under a name of their own.
-    fn image(&self, layers: &[Value]) -> String {
+    pub(crate) fn image(&self, layers: &[Value]) -> String {
         let name = format!("r{}:v1", &larder_testkit::sha256(json!(layers).to_string())[..12]);
         self.registry.push_image(&name, layers);
         self.registry.oci(&name)
@@ -100,6 +100,9 @@ async fn the_module_is_chosen_from_the_final_file_system() {
         &[&[("plugin.wasm", wrong)], &[(".wh..wh..opq", b""), ("a.wasm", right)]],
         &[&[("d/plugin.wasm", wrong), ("a.wasm", right)], &[("d", junk)]],
         &[&[("plugin.wasm", wrong)], &[(".wh.plugin.wasm", b"")], &[("plugin.wasm", right)]],
+        &[&[("plugin.wasm", wrong)], &[("plugin.wasm/a.wasm", right)]],
+        &[&[("d.wasm/a.wasm", right)], &[("d.wasm/", b"")]],
+        &[&[("d.wasm/b.wasm", wrong)], &[("d.wasm", wrong)], &[("d.wasm/a.wasm", right)]],
         &[&[("lib/v2.wasm", right)], &[("plugin.wasm -> lib/v2.wasm", b"")]],
         &[&[("a.wasm", right), ("plugin.wasm => a.wasm", b"")]],
     ];
@@ -234,31 +237,4 @@ async fn an_index_leads_to_wasm_or_else_to_any_image() {
     }
     lab.pulls(&lab.registry.oci("multi:deep"), &plugin("linux")).await;
     lab.refuses(&index("deeper", &[&nested]).1, plain, Code::TooLarge, &["nest"]).await;
-}
-
-#[tokio::test]
-async fn a_mutated_archive_gives_the_right_module_or_a_clean_refusal() {
-    let (lab, module) = (Lab::new(), plugin("v1"));
-    let archive = tar(&[
-        ("dir/", b""),
-        ("README", b"hello"),
-        (&format!("{}plugin.wasm", "d/".repeat(60)), &module),
-    ]);
-    let mut rng = fastrand::Rng::with_seed(4);
-    for _ in 0..300 {
-        let mut bytes = gzip(&archive);
-        let at = rng.usize(..bytes.len());
-        if rng.bool() {
-            bytes[at] = rng.u8(..)
-        } else {
-            bytes.truncate(at)
-        }
-        match lab.fetch(&format!("file://{}", lab.write("mutant", &bytes).display()), plain).await {
-            Ok(answer) => assert_eq!(fs::read(answer.module.path).unwrap(), module),
-            Err(error) => {
-                assert!(matches!(error.code(), Code::InvalidModule | Code::TooLarge), "{error}")
-            }
-        }
-    }
-    assert!(files(&lab.dir.path().join("cache/v1/tmp")).is_empty());
 }

@@ -1,7 +1,6 @@
 use larder_fetcher::Source;
 use larder_testkit::{digest, registry::WASM, sha256, wasm::plugin};
 use oci_client::{
-    Reference,
     client::{ClientConfig, ClientProtocol},
     secrets::RegistryAuth,
 };
@@ -66,6 +65,8 @@ fn mistakes_are_named_without_repeating_a_secret() {
         ("oci://ci:hunter2@r.example/a", "docker config"),
         ("https://ci:hunter2/x@files.example/a", "port"),
         ("https://ci:hunter2?x@files.example/a", "port"),
+        ("https://ci:/hunter2@files.example/a", "percent-encode"),
+        ("https://ci:\\hunter2@files.example/a", "percent-encode"),
         ("ftp://ci:hunter2@files.example/a", "scheme"),
         ("https://files.example/a\nb", "control"),
         ("./plugin.wasm", "file:///"),
@@ -84,34 +85,6 @@ fn mistakes_are_named_without_repeating_a_secret() {
             "{message}"
         );
     }
-}
-
-#[test]
-fn random_references_agree_with_oci_client_and_normalise_once() {
-    let mut rng = fastrand::Rng::with_seed(5);
-    let pieces = ["a", "b1", "c", "/", "/", ".", "-", "_", "__", ":", ":v1", "é", "@", "%2f"];
-    let mut accepted = 0;
-    for _ in 0..5000 {
-        let host = rng
-            .choice(["r.example/", "localhost:5000/", "docker.io/", "index.docker.io/"])
-            .unwrap();
-        let text: String = [host]
-            .into_iter()
-            .chain((0..rng.usize(1..6)).map(|_| rng.choice(pieces).unwrap()))
-            .collect();
-        let theirs = text.parse::<Reference>().ok().filter(|_| text.is_ascii());
-        let ours = text.parse::<Source>().ok();
-        assert_eq!(
-            ours.as_ref().map(Source::to_string),
-            theirs.map(|reference| format!("oci://{}", reference.whole())),
-            "{text}"
-        );
-        if let Some(ours) = ours {
-            assert_eq!(source(&ours.to_string()), ours);
-            accepted += 1;
-        }
-    }
-    assert!(accepted > 200);
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 use larder_fetcher::Policy;
 use larder_testkit::{
-    sha256,
+    fuzz, sha256,
     xds::{
         Proto,
         resources::{TYPED_STRUCTS, Wasm, rbac},
@@ -132,36 +132,44 @@ fn a_trial_gets_the_configuration_as_envoy_would_pass_it() {
 }
 
 #[test]
-fn however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
+fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
     let forms: Vec<_> = in_each_form(private()).map(|wasm| wasm.resource().0).collect();
     let mut outcomes = [0; 2];
-    for seed in 0..5000 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut bytes = forms[random.usize(..forms.len())].clone();
-        let at = random.usize(..bytes.len());
-        match random.u8(..8) {
-            0 => bytes.truncate(at),
-            1 => bytes.extend_from_within(at..),
-            _ => bytes[at] = random.u8(..),
-        }
+    for mut case in fuzz::cases(10_000) {
+        let form = Proto(case.pick(&forms));
+        let form = if case.bool() { form.respelt(&mut case) } else { form };
+        let bytes = case.mutate(&form.0, &["\x0a", "\x12", "\x1a", "\x3a", "\x0b", "_"]);
         match read(&bytes, TrialMode::Off) {
             Err(problem) => {
                 outcomes[0] += 1;
-                assert!(!problem.contains("hunter2"), "seed {seed}: {problem}");
+                assert!(!problem.contains("hunter2"), "{problem}");
             }
             Ok((_, Reading::Remote(wish))) => {
                 let Ok(declaration) = wish.declaration else { continue };
                 let local =
                     declaration.wanted.settings.template.as_ref().unwrap().with_module("/a");
-                assert!(
-                    matches!(read(&local, TrialMode::Off), Ok((_, Reading::Untouched))),
-                    "seed {seed}"
-                );
-                assert!(Proto(local).holds("/a"), "seed {seed}");
+                assert!(matches!(read(&local, TrialMode::Off), Ok((_, Reading::Untouched))));
+                assert!(Proto(local).holds("/a"));
                 outcomes[1] += 1;
             }
             Ok(_) => {}
         }
     }
     assert!(outcomes.iter().all(|count| *count > 500), "{outcomes:?}");
+}
+
+#[test]
+fn fuzz_however_it_is_encoded_the_wish_is_the_same_and_the_secret_stays_behind() {
+    let forms: Vec<_> = in_each_form(private()).map(|wasm| wasm.resource()).collect();
+    for mut case in fuzz::cases(2000) {
+        let form = case.pick(&forms);
+        let respelt = form.respelt(&mut case);
+        let [plain, other] = [&form, &respelt].map(|it| wish(it).declaration.unwrap());
+        let [mut plain, mut other] = [plain, other].map(|it| it.wanted.request.clone());
+        (plain.secret_contents, other.secret_contents) = (None, None);
+        assert_eq!(plain, other);
+        let local = Proto(template(&respelt).with_module("/a"));
+        assert!(!local.holds("hunter2") && !local.holds("ISTIO_META"), "{local:?}");
+        assert!(local.holds("KEPT") && local.holds("/a"), "{local:?}");
+    }
 }
