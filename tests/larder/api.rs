@@ -1,3 +1,8 @@
+use std::{
+    io::{ErrorKind, Write},
+    net::TcpStream,
+};
+
 use larder_testkit::{
     PASSWORD, basic,
     client::{get, query, send},
@@ -230,4 +235,21 @@ fn no_secret_shows_anywhere_at_trace_level() {
     for secret in ["hunter2", PASSWORD, &basic(PASSWORD)[6..], "token-0-"] {
         assert!(!seen.contains(secret), "{secret} is in {seen}");
     }
+}
+
+#[test]
+fn idle_clients_make_way_for_a_hit() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (url, sidecar) = (registry.push("auth:v1", &plugin("v1")), home.serve(""));
+    sidecar.lookup(&url, &[]);
+    let idlers: Vec<_> = (0..600).map(|_| TcpStream::connect(&sidecar.address).unwrap()).collect();
+    idlers.iter().step_by(2).for_each(|mut idler| idler.write_all(b"GET /v1/look").unwrap());
+
+    assert_eq!(sidecar.lookup(&url, &[])["outcome"], "hit");
+    // Had the hit waited for their time to run out, the last of the first 512 would be gone too.
+    let is_open = |idler: &TcpStream| {
+        idler.set_nonblocking(true).unwrap();
+        idler.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    };
+    assert_eq!([0, 1, 511, 599].map(|index| is_open(&idlers[index])), [false, false, true, true]);
 }
