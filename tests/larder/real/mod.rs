@@ -2,6 +2,7 @@
 //! out a module by its name if its programs cannot be had.
 
 mod buildah;
+mod campaign;
 mod chromium;
 mod cosign;
 mod crane;

@@ -1,0 +1,94 @@
+//! A small file system that can be filled and made read-only, without root.
+
+use std::{io, time::SystemTime};
+
+use larder_testkit::{files, process::run};
+
+use super::*;
+
+const MARK: &str = "CAMPAIGN_NAMESPACE";
+
+pub(super) fn is_in_own_namespace() -> bool {
+    env::var_os(MARK).is_some()
+}
+
+pub(super) fn rerun_in_own_namespace() {
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount"]).arg(env::current_exe().unwrap()).env(MARK, "");
+    command.args(["--ignored", "--nocapture", "real::campaign::"]);
+    let output = command.output().unwrap();
+    print!("{}", String::from_utf8_lossy(&output.stdout));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+pub(super) struct Disk {
+    root: PathBuf,
+    is_frozen: bool,
+}
+
+impl Disk {
+    pub(super) fn mount(root: PathBuf) -> Self {
+        fs::create_dir(&root).unwrap();
+        run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=48m", "none"]).arg(&root));
+        Self { root, is_frozen: false }
+    }
+
+    pub(super) fn cache(&self) -> PathBuf {
+        self.root.join("cache")
+    }
+
+    pub(super) fn shelf(&self, name: &str) -> Vec<PathBuf> {
+        files(&self.cache().join("v1").join(name))
+    }
+
+    pub(super) fn module(&self, sha256: &str) -> PathBuf {
+        self.cache().join(format!("v1/modules/{sha256}.wasm"))
+    }
+
+    pub(super) fn is_frozen(&self) -> bool {
+        self.is_frozen
+    }
+
+    /// Leaves `spare` bytes, so that a write can fail at any step.
+    pub(super) fn fill(&self, spare: u64) {
+        let mut ballast = fs::File::create(self.root.join("ballast")).unwrap();
+        let full = io::copy(&mut io::repeat(0), &mut ballast).unwrap_err();
+        assert_eq!(full.kind(), io::ErrorKind::StorageFull);
+        ballast.set_len(ballast.metadata().unwrap().len().saturating_sub(spare)).unwrap();
+    }
+
+    /// Makes the cache read-only. A mount with files open for writing cannot be, so one is laid over it.
+    pub(super) fn freeze(&mut self) {
+        if !std::mem::replace(&mut self.is_frozen, true) {
+            let store = self.cache().join("v1");
+            run(Command::new("mount").args(["-o", "bind,ro"]).args([&store, &store]));
+        }
+    }
+
+    pub(super) fn mend(&mut self) {
+        if std::mem::take(&mut self.is_frozen) {
+            run(Command::new("umount").arg("--lazy").arg(self.cache().join("v1")));
+        }
+        let _ = fs::remove_file(self.root.join("ballast"));
+    }
+
+    /// To a program that compares them with the clock, this is a jump of the clock.
+    pub(super) fn shift_times(&self, shift: impl Fn(SystemTime) -> SystemTime) {
+        for path in files(&self.root) {
+            let _ = fs::File::open(path)
+                .and_then(|file| file.set_modified(shift(file.metadata()?.modified()?)));
+        }
+    }
+
+    /// How many files it holds, and their bytes.
+    pub(super) fn usage(&self) -> [u64; 2] {
+        let found: Vec<_> = files(&self.root).iter().flat_map(fs::metadata).collect();
+        [found.len() as u64, found.iter().map(fs::Metadata::len).sum()]
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.root).status();
+    }
+}
