@@ -3,7 +3,11 @@ use std::{fmt, path::PathBuf, str::FromStr};
 use larder_cache::{Digest, Name};
 use url::{Position, Url};
 
-use crate::{Code, Error, Policy, error::printable, oci::{Reference, is_host}};
+use crate::{
+    Code, Error, Policy,
+    error::printable,
+    oci::{Reference, is_host},
+};
 
 /// Where a module comes from: `oci://`, `https://`, `http://` or `file://`.
 ///

@@ -41,12 +41,13 @@ pub(super) struct Endpoint {
     pub(super) reference: Reference,
     /// For a mirror, the registry that it stands in for.
     pub(super) origin: Option<String>,
-    is_last: bool,
+    /// The registry, or under `mirrorsOnly` the mirror that is asked last. It gets every attempt.
+    is_last_resort: bool,
 }
 
 impl Endpoint {
     pub(super) fn attempts(&self) -> Attempts {
-        if self.is_last { Attempts::default() } else { Attempts::few() }
+        if self.is_last_resort { Attempts::default() } else { Attempts::few() }
     }
 
     /// Ends in `/v2/<repository>/`.
@@ -101,7 +102,9 @@ pub(crate) async fn ask_in_turn<'a, T, Work: Future<Output = Result<T, Error>>>(
 ) -> Result<T, Error> {
     let mut endpoints = endpoints(&pull.shared.options, reference);
     endpoints.sort_by_cached_key(|endpoint| pull.shared.benched.holds(endpoint));
-    endpoints.last_mut().into_iter().for_each(|last| last.is_last = true);
+    if let Some(last) = endpoints.iter_mut().max_by_key(|endpoint| endpoint.origin.is_none()) {
+        last.is_last_resort = true;
+    }
 
     let mut failures = Vec::new();
     for endpoint in &endpoints {
@@ -136,7 +139,7 @@ pub(crate) async fn ask_in_turn<'a, T, Work: Future<Output = Result<T, Error>>>(
 }
 
 fn endpoints(options: &Options, reference: &Reference) -> Vec<Endpoint> {
-    let origin = Endpoint { reference: reference.clone(), origin: None, is_last: false };
+    let origin = Endpoint { reference: reference.clone(), origin: None, is_last_resort: false };
     let Some((_, entry)) = origin.base(options).ok().and_then(|base| options.registry(&base))
     else {
         return vec![origin];
@@ -148,7 +151,7 @@ fn endpoints(options: &Options, reference: &Reference) -> Vec<Endpoint> {
             ..reference.clone()
         },
         origin: Some(reference.registry.clone()),
-        is_last: false,
+        is_last_resort: false,
     });
     mirrors.chain((!entry.mirrors_only).then_some(origin)).collect()
 }

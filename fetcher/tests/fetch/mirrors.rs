@@ -111,6 +111,9 @@ async fn a_mirror_that_has_wasted_time_is_asked_last() {
     let silent = larder_testkit::server::Delivery::HeldAfter(0, Default::default());
     mirror.tamper("", move |_, _, _| Response::new(200, "{}").delivered(silent.clone()));
     lab.pulls(&url, &plugin("origin")).await;
+    // The registry keeps all its attempts, though a mirror now comes after it.
+    let is_down = |seen, _: &_, answer| if seen < 2 { Response::new(503, "") } else { answer };
+    lab.registry.tamper("/manifests/", is_down);
     lab.expect(&url, always, Revalidated, &plugin("origin")).await;
     assert_eq!(mirror.count(""), 2);
 }
