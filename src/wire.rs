@@ -56,9 +56,13 @@ impl From<&Module> for ModuleFile {
             sha256: module.digest.hex(),
             size: module.size,
             path: module.path.to_string_lossy().into_owned(),
-            href: format!("/v1/modules/{}", module.digest),
+            href: href(&module.digest),
         }
     }
+}
+
+pub(crate) fn href(module: &larder_cache::Digest) -> String {
+    format!("/v1/modules/{module}")
 }
 
 #[derive(Serialize)]

@@ -234,7 +234,7 @@ impl Shared {
     /// The hit that [`look`](Self::look) would find, if that takes no other thread.
     fn hit_at_hand(&self, request: &Request) -> Option<Cached> {
         self.allow(request).ok()?;
-        let policy = request.policy.unwrap_or_else(|| request.source.default_policy());
+        let policy = request.effective_policy();
         let serves = |standing| decide(policy, self.options.offline, standing) == Action::Serve;
         Cached::at_hand(&self.store, &self.rules, request, serves)
     }
@@ -248,7 +248,7 @@ impl Shared {
         hands_out: &'static [Action],
     ) -> Result<(Action, Option<Cached>), Error> {
         self.allow(request)?;
-        let policy = request.policy.unwrap_or_else(|| request.source.default_policy());
+        let policy = request.effective_policy();
         let (offline, may_ask) = (self.options.offline, self.may_ask(request));
         let action = move |standing| decide(policy, offline, standing);
         let (store, seeds, owned) = (self.store.clone(), self.seeds.clone(), request.clone());

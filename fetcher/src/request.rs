@@ -28,6 +28,11 @@ impl Request {
     pub fn new(source: Source) -> Self {
         Self { source, policy: None, pin: None, secret: None, secret_contents: None, version: None }
     }
+
+    /// The policy that applies: the one given, else the source's default.
+    pub fn effective_policy(&self) -> Policy {
+        self.policy.unwrap_or_else(|| self.source.default_policy())
+    }
 }
 
 /// A module that is ready to load.

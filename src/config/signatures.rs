@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use larder_fetcher::SignatureRule;
+use larder_fetcher::{KeylessSigner, SignatureRule};
 use serde::Deserialize;
 
 use super::{
@@ -61,7 +61,7 @@ impl RuleSection {
             if issuer.is_empty() || issuer.contains('*') || subject.is_empty() {
                 return Err("`keyless` needs an issuer without `*`, and a subject".into());
             }
-            rule.keyless.push((issuer.into(), subject.into()));
+            rule.keyless.push(KeylessSigner::new(issuer, subject));
         }
         match (&rule.keys[..], &rule.keyless[..], &rule.trust_root) {
             ([], [], _) => Err("it needs `keys` or `keyless`".into()),

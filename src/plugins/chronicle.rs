@@ -12,6 +12,7 @@ use super::{
     memory::{Accepted, Version},
     status::Happening,
 };
+use crate::wire::href;
 use crate::{wire::timestamp, words::listed};
 
 #[derive(Default)]
@@ -78,7 +79,7 @@ impl Chronicle {
             outcome: self.last_check.and_then(|(_, outcome)| Some(outcome?.to_string())),
             size: running.map(|version| version.size),
             path: running.map(|version| version.path.to_string_lossy().into_owned()),
-            href: running.map(|version| format!("/v1/modules/{}", version.module)),
+            href: running.map(|version| href(&version.module)),
             manifest_digest: running.and_then(|version| version.manifest),
             index_digest: running.and_then(|version| version.index),
             last_check: self.last_check.map(|(at, _)| timestamp(at)),

@@ -54,7 +54,7 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(super) fn policy(&self) -> Policy {
-        self.request.policy.unwrap_or_else(|| self.request.source.default_policy())
+        self.request.effective_policy()
     }
 }
 

@@ -7,7 +7,7 @@ mod keys;
 mod rule;
 mod rulebook;
 
-pub use self::rule::SignatureRule;
+pub use self::rule::{KeylessSigner, SignatureRule};
 pub(crate) use self::{
     claims::{Attachment, Kind, signed_digest},
     dossier::{Dossier, MAX_EVIDENCE},

@@ -10,7 +10,7 @@ use wildmatch::WildMatchPattern;
 
 use super::{
     claims::{Claim, Form},
-    keyless::Authority,
+    keyless::{Authority, Identity},
     keys::Key,
 };
 use crate::{Pattern, error::printable};
@@ -25,8 +25,8 @@ pub struct SignatureRule {
     pub only_warns: bool,
     /// PEM files of public keys. They are read again when they change.
     pub keys: Vec<PathBuf>,
-    /// Issuers, each with a subject in which `*` stands for any text.
-    pub keyless: Vec<(String, String)>,
+    /// Those whose keyless signatures count.
+    pub keyless: Vec<KeylessSigner>,
     /// The Sigstore `trusted_root.json` that `keyless` needs. It is read again too.
     pub trust_root: Option<PathBuf>,
 }
@@ -39,6 +39,25 @@ impl SignatureRule {
 
     pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {
         self.keys.iter().chain(&self.trust_root)
+    }
+}
+
+/// Whom a Sigstore certificate must name.
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeylessSigner {
+    issuer: String,
+    subject: String,
+}
+
+impl KeylessSigner {
+    /// The issuer must match exactly. In the subject, `*` stands for any text.
+    pub fn new(issuer: impl Into<String>, subject: impl Into<String>) -> Self {
+        Self { issuer: issuer.into(), subject: subject.into() }
+    }
+
+    fn is(&self, identity: &Identity) -> bool {
+        self.issuer == identity.issuer
+            && WildMatchPattern::<'*', '\0'>::new(&self.subject).matches(&identity.subject)
     }
 }
 
@@ -109,11 +128,7 @@ impl Loaded {
                     let what = "a keyless signature that does not verify against trustRoot";
                     Obstacle::Unverifiable(format!("{what} ({cause})"))
                 })?;
-                let is_listed = self.rule.keyless.iter().any(|(issuer, subject)| {
-                    *issuer == identity.issuer
-                        && WildMatchPattern::<'*', '\0'>::new(subject).matches(&identity.subject)
-                });
-                if !is_listed {
+                if !self.rule.keyless.iter().any(|signer| signer.is(&identity)) {
                     return Err(Obstacle::OtherIdentity(identity.to_string()));
                 }
                 identity.to_string()

@@ -1,4 +1,4 @@
-use larder_fetcher::Outcome::Hit;
+use larder_fetcher::{KeylessSigner, Outcome::Hit};
 use larder_testkit::{
     digest,
     signing::{Key, Way},
@@ -16,7 +16,7 @@ fn trusting(root: &Value) -> Lab {
     let mut lab = Lab::new();
     let mut rule = lab.rule("cosign.pub", &[&Key::ecdsa()]);
     rule.keyless = ["https://ci.example/team/*", "release@team.example"]
-        .map(|subject| (ISSUER.into(), subject.into()))
+        .map(|subject| KeylessSigner::new(ISSUER, subject))
         .into();
     rule.trust_root = Some(lab.write("trusted_root.json", root.to_string()));
     lab.rules = vec![rule];

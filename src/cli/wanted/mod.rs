@@ -88,7 +88,7 @@ fn parse(url: &str) -> Result<Request, Problem> {
 /// Of two policies for one module, it takes the one that asks the source more.
 pub(super) fn each_once(requests: impl IntoIterator<Item = Result<Request, Problem>>) -> Requests {
     let eagerness = |request: &Request| {
-        let policy = request.policy.unwrap_or_else(|| request.source.default_policy());
+        let policy = request.effective_policy();
         (policy == Policy::Always, policy != Policy::Never)
     };
     let (mut once, mut places) = (Requests::new(), HashMap::new());
