@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{
     Flags, Invalid, anchored,
-    file::{Text, values},
+    file::{Scalar, Text, given, values},
     values::{ObjectName, RegistryHost, SecretName, Switch},
 };
 
@@ -28,22 +28,22 @@ pub(super) struct CredentialsSection {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct KubernetesSection {
-    namespace: Option<Text<ObjectName>>,
+    namespace: Scalar<ObjectName>,
     secrets: Option<Vec<Text<ObjectName>>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct RegistrySection {
-    plain_http: Option<Text<Switch>>,
-    insecure_skip_verify: Option<Text<Switch>>,
+    plain_http: Scalar<Switch>,
+    insecure_skip_verify: Scalar<Switch>,
     ca_file: Option<PathBuf>,
     cert_file: Option<PathBuf>,
     key_file: Option<PathBuf>,
     tls_secret: Option<Text<SecretName>>,
     pull_secret: Option<Text<SecretName>>,
     mirrors: Option<Vec<Text<Mirror>>>,
-    mirrors_only: Option<Text<Switch>>,
+    mirrors_only: Scalar<Switch>,
 }
 
 /// Where credentials are. Nothing has been read yet.
@@ -62,7 +62,7 @@ impl CredentialsSection {
         secrets.dir = path(&flags.secrets_dir, self.secrets_dir);
         secrets.kubernetes = self.kubernetes.map(|section| {
             let mut kubernetes = Kubernetes::default();
-            kubernetes.namespace = section.namespace.map(|Text(name)| name.0);
+            kubernetes.namespace = given(section.namespace).map(|name| name.0);
             kubernetes.secrets =
                 section.secrets.map(|names| names.into_iter().map(|Text(name)| name.0).collect());
             kubernetes
@@ -115,7 +115,7 @@ pub(super) fn registries(
 
 impl RegistrySection {
     fn resolve(self, base: &Path) -> RegistryOptions {
-        let is_on = |switch: Option<Text<Switch>>| switch.is_some_and(|Text(switch)| switch.0);
+        let is_on = |switch: Scalar<Switch>| given(switch).is_some_and(|switch| switch.0);
         let name = |name: Option<Text<SecretName>>| name.and_then(|Text(name)| name.0);
         let mut entry = RegistryOptions::default();
         entry.plain_http = is_on(self.plain_http);

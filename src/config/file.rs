@@ -20,7 +20,8 @@ use serde::{
 use super::{
     Invalid,
     credentials::{CredentialsSection, RegistrySection},
-    plugins::{EnvoySection, PluginSection},
+    envoy::EnvoySection,
+    plugins::PluginSection,
     preflight::{HostSetting, TrialLimitsSection},
     signatures::RuleSection,
     values::{Address, Expiry, LocalAddress, LogLevel, Network, Size, Span, Switch},
@@ -34,24 +35,24 @@ pub(super) struct Settings {
     pub(super) cache_dir: Option<PathBuf>,
     pub(super) seed_dirs: Option<Vec<PathBuf>>,
     pub(super) state_dir: Option<PathBuf>,
-    pub(super) max_cache_size: Option<Text<Size>>,
-    pub(super) max_module_size: Option<Text<Size>>,
-    pub(super) expiry: Option<Text<Expiry>>,
-    pub(super) listen: Option<Text<LocalAddress>>,
-    pub(super) probe_listen: Option<Text<Address>>,
-    pub(super) offline: Option<Text<Switch>>,
-    pub(super) stale_if_error: Option<Text<Switch>>,
+    pub(super) max_cache_size: Scalar<Size>,
+    pub(super) max_module_size: Scalar<Size>,
+    pub(super) expiry: Scalar<Expiry>,
+    pub(super) listen: Scalar<LocalAddress>,
+    pub(super) probe_listen: Scalar<Address>,
+    pub(super) offline: Scalar<Switch>,
+    pub(super) stale_if_error: Scalar<Switch>,
     pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
     pub(super) deny_networks: Option<Vec<Text<Network>>>,
     pub(super) deny_digests: Option<Vec<Text<Digest>>>,
-    pub(super) host: Option<Text<HostSetting>>,
+    pub(super) host: Scalar<HostSetting>,
     pub(super) extra_imports: Option<Vec<Text<ImportName>>>,
     pub(super) trial_limits: Option<TrialLimitsSection>,
-    pub(super) connect_timeout: Option<Text<Span>>,
-    pub(super) silence_timeout: Option<Text<Span>>,
-    pub(super) shutdown_timeout: Option<Text<Span>>,
-    pub(super) log_level: Option<Text<LogLevel>>,
-    pub(super) log_format: Option<Text<logging::Format>>,
+    pub(super) connect_timeout: Scalar<Span>,
+    pub(super) silence_timeout: Scalar<Span>,
+    pub(super) shutdown_timeout: Scalar<Span>,
+    pub(super) log_level: Scalar<LogLevel>,
+    pub(super) log_format: Scalar<logging::Format>,
     pub(super) credentials: Option<CredentialsSection>,
     pub(super) registries: Option<BTreeMap<String, Option<RegistrySection>>>,
     pub(super) signatures: Option<Vec<RuleSection>>,
@@ -107,6 +108,24 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
             .map(Self)
             .map_err(|problem| de::Error::custom(format_args!("{text:?} will not do: {problem}")))
     }
+}
+
+/// A key that may be absent, null or empty.
+pub(super) type Scalar<T> = Option<Text<Blank<T>>>;
+
+/// `None` where a template left it empty.
+pub(super) struct Blank<T>(pub(super) Option<T>);
+
+impl<T: FromStr> FromStr for Blank<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        Ok(Self((!text.trim().is_empty()).then(|| text.parse()).transpose()?))
+    }
+}
+
+pub(super) fn given<T>(value: Scalar<T>) -> Option<T> {
+    value?.0.0
 }
 
 pub(super) fn values<T>(list: Option<Vec<Text<T>>>) -> Vec<T> {

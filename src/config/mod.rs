@@ -1,13 +1,14 @@
 //! The settings in force. A flag beats `LARDER_*`, which beats the file.
 
+mod build;
 mod credentials;
+mod envoy;
 mod file;
 mod flags;
 mod origin;
 mod plugins;
 mod preflight;
 mod signatures;
-mod upstream;
 mod values;
 
 use std::{
@@ -17,23 +18,23 @@ use std::{
     time::Duration,
 };
 
-use larder_cache::{Limits, Store};
-use larder_credentials::{DockerConfig, Provider, Secrets};
-use larder_fetcher::{Fetcher, Observer, Options};
+use larder_cache::Limits;
+use larder_credentials::DockerConfig;
+use larder_fetcher::Options;
 use tracing::level_filters::LevelFilter;
 
 use self::{
     credentials::Credentials,
-    file::{Settings, Text, values},
-    plugins::Envoy,
+    envoy::Envoy,
+    file::{Scalar, Settings, given, values},
     preflight::Preflight,
     values::LocalAddress,
 };
 pub(crate) use self::{
+    envoy::Upstream,
     flags::{Flags, ListenFlag, ServeFlags},
     origin::Origin,
     plugins::PullPolicy,
-    upstream::Upstream,
     values::{Address, Span},
 };
 use crate::{logging, plugins::Wishes};
@@ -127,7 +128,7 @@ impl Config {
             listen: serve.api.or(file.listen, base),
             probe_listen: serve
                 .probe_listen
-                .or(file.probe_listen.map(|Text(address)| address.anchored(base))),
+                .or(given(file.probe_listen).map(|address| address.anchored(base))),
             shutdown_timeout: either(serve.shutdown_timeout, file.shutdown_timeout)
                 .map_or(Duration::from_secs(10), |span| span.0),
             log_level: either(flags.log_level, file.log_level).map(|level| level.0),
@@ -136,54 +137,6 @@ impl Config {
             wishes,
             origin,
         })
-    }
-
-    pub(crate) fn store(&self) -> Result<Store, larder_cache::Error> {
-        Store::open(&self.cache_dir, self.limits)
-    }
-
-    pub(crate) fn trials_dir(&self) -> PathBuf {
-        self.cache_dir.join("trials")
-    }
-
-    /// Reads the files that the configuration names, so that a wrong path shows now and
-    /// not at some later pull. The caller runs the controller of the Secrets.
-    pub(crate) fn fetcher(&self, observer: Observer) -> anyhow::Result<(Fetcher, Secrets)> {
-        let mut options = self.options()?;
-        options.observer = Some(observer);
-        let secrets = options.secrets.clone();
-        for dir in options.seed_dirs.iter().filter(|dir| !dir.join("v1").is_dir()) {
-            tracing::warn!(
-                dir = &*dir.to_string_lossy(),
-                "this entry of seedDirs holds no cache; `warm` and `import` fill one with --cache-dir"
-            );
-        }
-        let fetcher = self.under_rules(Fetcher::new(self.store()?, options))?;
-        fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
-        Ok((fetcher, secrets))
-    }
-
-    /// For commands that ask no source, and so need no credentials.
-    pub(crate) fn local_fetcher(&self) -> anyhow::Result<Fetcher> {
-        Ok(self.under_rules(Fetcher::new(self.store()?, self.options.clone()))?)
-    }
-
-    pub(crate) fn under_rules(&self, fetcher: Fetcher) -> Result<Fetcher, Invalid> {
-        fetcher.deny(&self.wishes.denied);
-        fetcher.require(&self.wishes.rules).map_err(|error| Invalid(error.to_string()))?;
-        Ok(fetcher)
-    }
-
-    pub(crate) fn options(&self) -> Result<Options, Invalid> {
-        let mut options = self.options.clone();
-        options.secrets = Secrets::new(self.credentials.secrets.clone());
-        options.docker_config = self.docker_config().clone();
-        if let Some((config, bin_dir)) = &self.credentials.providers {
-            let providers = Provider::load_all(config, bin_dir);
-            options.providers = providers
-                .map_err(|error| Invalid(format!("credentials.providerConfig: {error}")))?;
-        }
-        Ok(options)
     }
 
     /// The Secrets that entries of `registries` name.
@@ -212,7 +165,7 @@ impl ListenFlag {
     pub(crate) fn of_running_sidecar(&self, flags: &Flags) -> Result<Address, Invalid> {
         #[derive(Default, serde::Deserialize)]
         struct OnlyListen {
-            listen: Option<Text<LocalAddress>>,
+            listen: Scalar<LocalAddress>,
         }
         let file = match flags.config.as_deref().filter(|_| self.listen.is_none()) {
             Some(path) => file::parse(path, &file::read(path)?)?,
@@ -221,9 +174,9 @@ impl ListenFlag {
         Ok(self.clone().or(file.listen, flags.base()))
     }
 
-    fn or(self, file: Option<Text<LocalAddress>>, base: &Path) -> Address {
+    fn or(self, file: Scalar<LocalAddress>, base: &Path) -> Address {
         (self.listen.map(|local| local.0))
-            .or(file.map(|Text(local)| local.0.anchored(base)))
+            .or(given(file).map(|local| local.0.anchored(base)))
             .unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into()))
     }
 }
@@ -250,8 +203,8 @@ fn fetcher_options(flags: &Flags, file: &mut Settings) -> Options {
     options
 }
 
-fn either<T>(flag: Option<T>, file: Option<Text<T>>) -> Option<T> {
-    flag.or(file.map(|Text(value)| value))
+fn either<T>(flag: Option<T>, file: Scalar<T>) -> Option<T> {
+    flag.or(given(file))
 }
 
 fn set<T>(setting: &mut T, value: Option<T>) {
@@ -260,9 +213,12 @@ fn set<T>(setting: &mut T, value: Option<T>) {
     }
 }
 
-/// A path in the file is relative to the file, and no shell has expanded its `~`.
 fn anchored(base: &Path, path: Option<PathBuf>) -> Option<PathBuf> {
-    let path = path.filter(|path| !path.as_os_str().is_empty())?;
+    path.filter(|path| !path.as_os_str().is_empty()).map(|path| relative_to(base, &path))
+}
+
+/// A path in the file is relative to the file, and no shell has expanded its `~`.
+fn relative_to(base: &Path, path: &Path) -> PathBuf {
     let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest)));
-    Some(in_home.unwrap_or_else(|| base.join(path)))
+    in_home.unwrap_or_else(|| base.join(path))
 }

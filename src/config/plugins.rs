@@ -1,11 +1,6 @@
-//! The `plugins` and `envoy` sections. Field names follow Istio's WasmPlugin.
+//! The `plugins` section. Field names follow Istio's WasmPlugin.
 
-use std::{
-    collections::HashSet,
-    path::{Path, PathBuf},
-    str::FromStr,
-    sync::Arc,
-};
+use std::{collections::HashSet, str::FromStr, sync::Arc};
 
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request, Source};
@@ -13,37 +8,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Address, Flags, Invalid, anchored,
-    file::Text,
-    upstream::{Upstream, UpstreamSection},
-    values::{LocalAddress, SecretName, Span},
+    Invalid,
+    file::{Blank, Scalar, Text, given},
+    values::{SecretName, Span, keyword},
 };
 use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct EnvoySection {
-    dir: Option<PathBuf>,
-    xds_listen: Option<Text<Blank<LocalAddress>>>,
-    upstream: Option<UpstreamSection>,
-}
-
-pub(crate) struct Envoy {
-    pub(crate) dir: Option<PathBuf>,
-    pub(crate) xds_listen: Option<Address>,
-    pub(crate) upstream: Option<Upstream>,
-}
-
-impl EnvoySection {
-    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Result<Envoy, Invalid> {
-        let in_file = given(self.xds_listen).map(|local| local.0.anchored(base));
-        Ok(Envoy {
-            upstream: self.upstream.unwrap_or_default().resolve(base)?,
-            dir: flags.envoy_dir.clone().or_else(|| anchored(base, self.dir)),
-            xds_listen: flags.xds_listen.clone().map(|local| local.0).or(in_file),
-        })
-    }
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -51,17 +20,17 @@ pub(super) struct PluginSection {
     name: Text<Name>,
     /// Not a `Text`, whose errors would quote its password.
     url: String,
-    sha256: Option<Text<Blank<Digest>>>,
+    sha256: Scalar<Digest>,
     image_pull_policy: Option<Text<PullPolicy>>,
     image_pull_secret: Option<Text<SecretName>>,
     plugin_name: Option<String>,
     plugin_config: Option<Value>,
-    fail_strategy: Option<Text<Blank<FailStrategy>>>,
+    fail_strategy: Scalar<FailStrategy>,
     #[serde(rename = "type")]
-    kind: Option<Text<Blank<FilterKind>>>,
+    kind: Scalar<FilterKind>,
     vm_config: Option<VmSection>,
-    refresh_interval: Option<Text<Blank<Span>>>,
-    trial: Option<Text<Blank<TrialMode>>>,
+    refresh_interval: Scalar<Span>,
+    trial: Scalar<TrialMode>,
     fallback: Option<FallbackSection>,
 }
 
@@ -83,7 +52,7 @@ struct Variable {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct FallbackSection {
     url: Option<String>,
-    sha256: Option<Text<Blank<Digest>>>,
+    sha256: Scalar<Digest>,
     plugin_config: Option<Value>,
 }
 
@@ -186,25 +155,6 @@ fn as_text(configuration: Value) -> String {
         Value::String(text) => text,
         other => other.to_string(),
     }
-}
-
-/// `None` where a template left it empty.
-pub(super) struct Blank<T>(pub(super) Option<T>);
-
-impl<T: FromStr> FromStr for Blank<T> {
-    type Err = T::Err;
-
-    fn from_str(text: &str) -> Result<Self, T::Err> {
-        Ok(Self((!text.trim().is_empty()).then(|| text.parse()).transpose()?))
-    }
-}
-
-pub(super) fn given<T>(value: Option<Text<Blank<T>>>) -> Option<T> {
-    value?.0.0
-}
-
-fn keyword(text: &str) -> String {
-    text.trim().to_ascii_lowercase().replace(['-', '_'], "")
 }
 
 struct Name(String);

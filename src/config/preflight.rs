@@ -8,9 +8,9 @@ use serde::Deserialize;
 
 use super::{
     Flags, either,
-    file::{Settings, Text, values},
+    file::{Scalar, Settings, values},
     set,
-    values::{Size, Span},
+    values::{Size, Span, keyword},
 };
 
 pub(crate) struct Preflight {
@@ -62,8 +62,8 @@ impl Preflight {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TrialLimitsSection {
-    memory: Option<Text<TrialMemory>>,
-    timeout: Option<Text<Span>>,
+    memory: Scalar<TrialMemory>,
+    timeout: Scalar<Span>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ impl FromStr for HostSetting {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_lowercase().replace(['-', '_'], "").as_str() {
+        match keyword(text).as_str() {
             "envoy" => Ok(Self(Some(Host::Envoy))),
             "proxywasm" => Ok(Self(Some(Host::ProxyWasm))),
             "none" => Ok(Self(None)),

@@ -10,8 +10,8 @@ use serde::Deserialize;
 
 use super::{
     Invalid, anchored,
-    file::Text,
-    plugins::{Blank, given},
+    file::{Scalar, given},
+    values::keyword,
 };
 
 #[derive(Deserialize)]
@@ -19,7 +19,7 @@ use super::{
 pub(super) struct RuleSection {
     #[serde(rename = "match")]
     pattern: String,
-    mode: Option<Text<Blank<Mode>>>,
+    mode: Scalar<Mode>,
     keys: Option<Vec<PathBuf>>,
     keyless: Option<Vec<IdentitySection>>,
     trust_root: Option<PathBuf>,
@@ -81,7 +81,7 @@ impl FromStr for Mode {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_lowercase().as_str() {
+        match keyword(text).as_str() {
             "enforce" => Ok(Self { only_warns: false }),
             "warn" => Ok(Self { only_warns: true }),
             _ => Err("mode is enforce or warn"),

@@ -87,7 +87,7 @@ impl Address {
     /// A socket's path in the file is relative to the file.
     pub(super) fn anchored(self, base: &Path) -> Self {
         match self {
-            Self::Unix(path) => Self::Unix(base.join(path)),
+            Self::Unix(path) => Self::Unix(super::relative_to(base, &path)),
             tcp => tcp,
         }
     }
@@ -135,7 +135,7 @@ impl FromStr for RegistryHost {
         let url = url
             .ok_or("a registry is named as host or host:port, with no scheme, path or wildcard")?;
         let host = match url.host_str().unwrap_or_default() {
-            "index.docker.io" => "docker.io",
+            "index.docker.io" | "registry-1.docker.io" => "docker.io",
             host => host,
         };
         let port = url.port().or(text.ends_with(":443").then_some(443));
@@ -217,6 +217,11 @@ impl FromStr for SecretName {
     }
 }
 
+/// The spelling in which words such as `FAIL_OPEN` and `fail-open` are compared.
+pub(super) fn keyword(text: &str) -> String {
+    text.trim().to_ascii_lowercase().replace(['-', '_'], "")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -248,6 +253,13 @@ mod tests {
         for text in ["", "30", "0s", "-1s", "soon"] {
             assert!(text.parse::<Span>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_socket_is_placed_like_any_other_path() {
+        let placed = |text: &str| text.parse::<Address>().unwrap().anchored(Path::new("/etc"));
+        assert_eq!(placed("unix:a.sock"), Address::Unix("/etc/a.sock".into()));
+        assert_eq!(placed("unix:~/a"), Address::Unix(dirs::home_dir().unwrap().join("a")));
     }
 
     #[test]

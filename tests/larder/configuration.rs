@@ -35,6 +35,11 @@ fn files_as_people_save_them() {
             "\u{feff}maxCacheSize: 2mib  \r\nlogFormat: JSON\r\noffline: False\r\nhost: none\r\n\r\n",
             "2.0 MiB",
         ),
+        (
+            "maxCacheSize: ''\nlogLevel: ' '\nlisten: ''\nhost: ''\ntrialLimits: {memory: ''}\n\
+             registries: {r.example: {plainHttp: ''}}\n",
+            "1.0 GiB",
+        ),
         ("maxCacheSize: 2097152\nregistries:\n  Registry.Example:5000:\n", "2.0 MiB"),
         ("{\n\t\"maxCacheSize\": 2097152,\n\t\"registries\": {\"[::1]:5000\": {}}\n}", "2.0 MiB"),
         (include_str!("../../examples/larder.yaml"), "512.0 MiB"),
@@ -64,6 +69,7 @@ fn a_mistake_names_its_place_and_the_way_out() {
         ("offline: true\noffline: false", &["line 2", "offline"]),
         ("registries: {'https://r.example': {}}", &["https://r.example", "no scheme"]),
         ("registries: {r.example: {}, R.example: {}}", &["twice"]),
+        ("registries: {docker.io: {}, registry-1.docker.io: {}}", &["twice"]),
         ("registries: {r.example: {caFile: gone.crt}}", &["r.example", "gone.crt"]),
         ("registries: {r.example: {certFile: a}}", &["keyFile"]),
         ("registries: {r.example: {caFile: a, tlsSecret: b}}", &["tlsSecret"]),

@@ -1,4 +1,4 @@
-//! `envoy.upstream`: the control plane to relay.
+//! The `envoy` section: how plugins reach Envoy, and the control plane to relay.
 
 use std::path::{Path, PathBuf};
 
@@ -6,21 +6,46 @@ use serde::Deserialize;
 use url::{Host, Url};
 
 use super::{
-    Invalid, anchored,
-    file::Text,
-    plugins::{Blank, given},
+    Address, Flags, Invalid, anchored,
+    file::{Scalar, given},
+    values::LocalAddress,
 };
 use crate::plugins::TrialMode;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct UpstreamSection {
+pub(super) struct EnvoySection {
+    dir: Option<PathBuf>,
+    xds_listen: Scalar<LocalAddress>,
+    upstream: Option<UpstreamSection>,
+}
+
+pub(crate) struct Envoy {
+    pub(crate) dir: Option<PathBuf>,
+    pub(crate) xds_listen: Option<Address>,
+    pub(crate) upstream: Option<Upstream>,
+}
+
+impl EnvoySection {
+    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Result<Envoy, Invalid> {
+        let in_file = given(self.xds_listen).map(|local| local.0.anchored(base));
+        Ok(Envoy {
+            upstream: self.upstream.unwrap_or_default().resolve(base)?,
+            dir: flags.envoy_dir.clone().or_else(|| anchored(base, self.dir)),
+            xds_listen: flags.xds_listen.clone().map(|local| local.0).or(in_file),
+        })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct UpstreamSection {
     url: Option<String>,
     ca_file: Option<PathBuf>,
     cert_file: Option<PathBuf>,
     key_file: Option<PathBuf>,
     token_file: Option<PathBuf>,
-    trial: Option<Text<Blank<TrialMode>>>,
+    trial: Scalar<TrialMode>,
 }
 
 #[derive(Clone)]
@@ -35,7 +60,7 @@ pub(crate) struct Upstream {
 }
 
 impl UpstreamSection {
-    pub(super) fn resolve(self, base: &Path) -> Result<Option<Upstream>, Invalid> {
+    fn resolve(self, base: &Path) -> Result<Option<Upstream>, Invalid> {
         let invalid = |problem: &str| Err(Invalid(format!("envoy.upstream: {problem}")));
         let files = [self.ca_file, self.cert_file, self.key_file, self.token_file]
             .map(|it| anchored(base, it));
