@@ -11,13 +11,13 @@ mod redact;
 mod relayed;
 mod repair;
 mod roster;
+mod setup;
 mod state_dir;
 mod status;
 mod vetting;
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -28,14 +28,8 @@ use std::{
 use anyhow::bail;
 use larder_cache::Digest;
 use larder_credentials::Secrets;
-use larder_fetcher::{Admission, Fetcher, SignatureRule};
-use larder_preflight::Runner;
-use parking_lot::Mutex;
-use tokio::{
-    sync::{OnceCell, watch},
-    task::spawn_blocking,
-    time::timeout,
-};
+use larder_fetcher::{Fetcher, SignatureRule};
+use tokio::{sync::OnceCell, task::spawn_blocking, time::timeout};
 
 pub(crate) use self::{
     declaration::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode},
@@ -44,7 +38,11 @@ pub(crate) use self::{
     state_dir::{Busy, StateDir},
     status::{Overview, State, Status, UpstreamStatus},
 };
-use self::{driver::Driver, machine::Event, memory::Memory, roster::Roster};
+use self::{
+    driver::Driver,
+    machine::Event,
+    setup::{Setup, Shared},
+};
 use crate::{
     config::Config,
     envoy::{Board, Resource, file_in},
@@ -65,59 +63,13 @@ pub(crate) struct Plugins {
     was_ready: AtomicBool,
 }
 
-#[derive(Clone)]
-struct Setup {
-    fetcher: Fetcher,
-    secrets: Secrets,
-    registry_secrets: Vec<String>,
-    /// `None` under `host: none`.
-    preflight: Option<(Admission, Runner)>,
-    state_dir: PathBuf,
-    envoy_dir: Option<PathBuf>,
-    serves_envoy: bool,
-    roster: Arc<Mutex<Roster>>,
-    board: Board,
-    statuses: watch::Sender<BTreeMap<String, Status>>,
-}
-
-/// What the drivers share.
-struct Shared {
-    fetcher: Fetcher,
-    secrets: Secrets,
-    registry_secrets: Vec<String>,
-    runner: Option<Runner>,
-    state: StateDir,
-    envoy_dir: Option<PathBuf>,
-    holds: Mutex<BTreeMap<String, Vec<Digest>>>,
-    /// The edition of the signature rules.
-    rules: watch::Sender<u64>,
-    roster: Arc<Mutex<Roster>>,
-    board: Board,
-    statuses: watch::Sender<BTreeMap<String, Status>>,
-}
-
 impl Plugins {
     pub(crate) fn new(
         config: &Config,
         fetcher: Fetcher,
         secrets: Secrets,
     ) -> std::io::Result<Self> {
-        let preflight = config
-            .preflight
-            .as_ref()
-            .map(|it| Ok::<_, std::io::Error>((it.admission(), it.runner()?)));
-        let setup = Setup {
-            fetcher,
-            secrets,
-            registry_secrets: config.registry_secrets(),
-            preflight: preflight.transpose()?,
-            state_dir: config.state_dir.clone(),
-            envoy_dir: config.envoy.dir.clone(),
-            serves_envoy: config.envoy.dir.is_some() || config.envoy.xds_listen.is_some(),
-            roster: Arc::default(),
-            board: Board::default(),
-            statuses: watch::Sender::default(),
-        };
+        let setup = Setup::new(config, fetcher, secrets)?;
         Ok(Self { setup, shared: OnceCell::new(), was_ready: AtomicBool::new(false) })
     }
 
@@ -263,61 +215,5 @@ impl Plugins {
 
     fn tell(&self, name: &str, event: Event) -> impl Future<Output = bool> + use<> {
         self.setup.roster.lock().tell(name, event)
-    }
-}
-
-impl Setup {
-    /// Takes `stateDir`, and reads the saved versions that can still run. This blocks.
-    fn open(self) -> anyhow::Result<(Shared, BTreeMap<String, Memory>)> {
-        let state = StateDir::open(&self.state_dir)?;
-        let (admission, runner) = self.preflight.unzip();
-        let (mut memories, edition) = (state.load()?, self.fetcher.rules_edition());
-        // Its stand-in is no answer to what the control plane will say next.
-        memories.retain(|name, it| {
-            it.relayed.is_none() || !it.versions.is_empty() || state.remove(name).is_err()
-        });
-        for (plugin, memory) in &mut memories {
-            let running = memory.versions.first().map(memory::Version::id);
-            for mut version in std::mem::take(&mut memory.versions) {
-                // A disk that fails for a moment must not cost the last good version.
-                match self.fetcher.store().module(&version.module)? {
-                    Some(module)
-                        if admission
-                            .as_ref()
-                            .map_or(Ok(None), |check| check(&module.path))?
-                            .is_none() =>
-                    {
-                        (version.vetting, version.path) =
-                            (vetting::vet(&self.fetcher, &version), module.path);
-                        memory.versions.push(version);
-                    }
-                    _ => {
-                        tracing::warn!(plugin, module = %version.module, "a saved version is no longer cached, or no longer fits");
-                    }
-                }
-            }
-            if memory.versions.first().map(memory::Version::id) != running {
-                let detail = "the version that ran is no longer cached, or no longer fits".into();
-                memory.trouble =
-                    Some(memory::Failure::new(larder_fetcher::Code::NotCached, detail));
-            }
-        }
-        let modules =
-            |memory: &Memory| memory.versions.iter().map(|version| version.module).collect();
-        let holds = memories.iter().map(|(name, memory)| (name.clone(), modules(memory))).collect();
-        let shared = Shared {
-            runner: runner.map(|runner| runner.storing_in(state.trials())),
-            state,
-            holds: Mutex::new(holds),
-            rules: watch::Sender::new(edition),
-            fetcher: self.fetcher,
-            secrets: self.secrets,
-            registry_secrets: self.registry_secrets,
-            envoy_dir: self.envoy_dir,
-            roster: self.roster,
-            board: self.board,
-            statuses: self.statuses,
-        };
-        Ok((shared, memories))
     }
 }

@@ -1,6 +1,7 @@
 //! OCI image layouts, in which modules and their signatures cross an air gap.
 
 mod catalogue;
+mod copier;
 mod export;
 mod files;
 mod import;
