@@ -91,7 +91,7 @@ fn as_they_run(config: &Config) -> Requests {
             }
             Some((url, _)) => {
                 complain(format_args!(
-                    "warning: {name} is degraded, and runs another release from {url}"
+                    "warning: {name} is degraded: this exports the declared version, not the one from {url} that it runs"
                 ));
             }
             None => {}

@@ -157,7 +157,7 @@ Examples:
 
     /// Apply the size limit and the expiry now, and clear leftovers
     ///
-    /// Modules that are pinned, or were used in the last minute, always stay.
+    /// Modules that are pinned, held for a plugin, or were used in the last minute, always stay.
     #[command(
         after_help = "Examples:\n  larder prune\n  larder prune --unused-for 7d\n  larder prune --all"
     )]

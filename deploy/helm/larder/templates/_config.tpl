@@ -85,7 +85,7 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
   {{- end -}}
 {{- end -}}
 {{- range compact $wanted -}}
-  {{- if not (has (trimPrefix (print $.Release.Namespace "/") (trim .)) $given) -}}
+  {{- if not (has (trimPrefix (ternary (print $.Release.Namespace "/") "" (not (empty $.Values.secrets.watched))) (trim .)) $given) -}}
     {{- fail (printf "config names the Secret %q, so list it in secrets.mounted or secrets.watched" .) -}}
   {{- end -}}
 {{- end -}}
