@@ -54,7 +54,9 @@ impl Source {
 
     /// Makes text that did not parse safe to show.
     pub fn redact(text: &str) -> String {
-        let (scheme, rest) = text.find("://").map_or(("", text), |at| text.split_at(at + 3));
+        // A password or a query may hold `://` too.
+        let scheme_end = text.find("://").filter(|at| !text[..*at].contains([':', '@', '?']));
+        let (scheme, rest) = text.split_at(scheme_end.map_or(0, |at| at + 3));
         let is_digest =
             |after: &str| after.starts_with("sha") && after.contains(':') && !after.contains('/');
         let login_end =

@@ -67,6 +67,7 @@ fn mistakes_are_named_without_repeating_a_secret() {
         ("https://ci:hunter2?x@files.example/a", "port"),
         ("https://ci:/hunter2@files.example/a", "percent-encode"),
         ("https://ci:\\hunter2@files.example/a", "percent-encode"),
+        ("ci:hunter2://x@r.example/a", "scheme"),
         ("ftp://ci:hunter2@files.example/a", "scheme"),
         ("https://files.example/a\nb", "control"),
         ("./plugin.wasm", "file:///"),
