@@ -1,4 +1,5 @@
-//! How long a hit takes while the sidecar is idle, hard at work, or badly used.
+//! How long a hit takes while the sidecar is idle, hard at work, or badly used. An nginx
+//! that has no other work is asked by turns, which shows what the machine itself adds.
 
 use std::{
     fs,
@@ -17,13 +18,21 @@ use larder_testkit::{
 };
 
 use crate::{
-    megabytes, module, percentile,
+    megabytes, module, nginx, percentile,
     rig::{Packaging, Rig},
     scale, scratch,
 };
 
 const ROUNDS: usize = 5;
 const SPELL: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Row {
+    ours: Vec<f64>,
+    nginx: Vec<f64>,
+    files: usize,
+    memory: f64,
+}
 
 pub(crate) fn run() {
     let (rig, dir, plugin) = (Rig::new(Protection::None), scratch(), module("EXAMPLE_PLUGIN"));
@@ -47,11 +56,17 @@ pub(crate) fn run() {
     try_a_release();
 
     let hit = format!("/v1/lookup?url={small}");
-    let (mut samples, mut files) = ([const { Vec::new() }; 4], [0; 4]);
+    fs::write(dir.path().join("body"), sidecar.get(&hit).body).unwrap();
+    let (nginx, _process) = nginx::start(dir.path());
+    let mut rows: [Row; 4] = Default::default();
     for _ in 0..ROUNDS {
         let mut measure = |row: usize, load: &mut dyn FnMut()| {
-            samples[row].extend(hits_during(&sidecar, &hit, load));
-            files[row] = files[row].max(open_files(sidecar.process.id()));
+            let [ours, theirs] = hits_during([(&sidecar.address, &hit), (&nginx, "/read")], load);
+            let (row, process) = (&mut rows[row], sidecar.process.id());
+            row.ours.extend(ours);
+            row.nginx.extend(theirs);
+            row.files = row.files.max(open_files(process));
+            row.memory = row.memory.max(megabytes(process, "VmRSS").unwrap());
         };
         measure(0, &mut || thread::sleep(SPELL));
         measure(1, &mut || {
@@ -70,36 +85,43 @@ pub(crate) fn run() {
         measure(3, &mut || flood(&sidecar, &rig.registry.host));
     }
 
-    println!("| Meanwhile | Hits | Median | 99th percentile | To idle | Open files after |");
-    println!("|---|---|---|---|---|---|");
-    let idle = percentile(&mut samples[0], 99);
+    println!(
+        "| Meanwhile | Hits | Median | 99th percentile | To idle | nginx's | Open files | Memory |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
+    let idle = percentile(&mut rows[0].ours, 99);
     let names = [
         "nothing",
         "a pull of 140 MB, and trials",
         "800 clients that are idle or do not read",
         "16 clients that ask for new URLs",
     ];
-    for ((name, samples), files) in names.iter().zip(&mut samples).zip(files) {
-        let [median, tail] = [50, 99].map(|percent| percentile(samples, percent));
-        let (count, ratio) = (samples.len(), tail / idle);
-        println!("| {name} | {count} | {median:.0} µs | {tail:.0} µs | {ratio:.1} | {files} |");
+    for (name, Row { mut ours, mut nginx, files, memory }) in names.iter().zip(rows) {
+        let [median, tail] = [50, 99].map(|percent| percentile(&mut ours, percent));
+        let (count, ratio, theirs) = (ours.len(), tail / idle, percentile(&mut nginx, 99));
+        println!(
+            "| {name} | {count} | {median:.0} µs | {tail:.0} µs | {ratio:.1} | {theirs:.0} µs \
+             | {files} | {memory:.0} MB |"
+        );
     }
     println!("\nPeak memory: {:.1} MB", megabytes(sidecar.process.id(), "VmHWM").unwrap());
 }
 
 /// The microseconds of each hit, with a millisecond's pause between them, on a new connection.
-fn hits_during(sidecar: &Sidecar, hit: &str, load: &mut dyn FnMut()) -> Vec<f64> {
+fn hits_during(servers: [(&str, &str); 2], load: &mut dyn FnMut()) -> [Vec<f64>; 2] {
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let hits = scope.spawn(|| {
-            let (mut connection, mut times) = (Connection::open(&sidecar.address), Vec::new());
+            let mut servers = servers.map(|(at, target)| (Connection::open(at), target, vec![]));
             while !is_over.load(Ordering::Relaxed) {
-                let started = Instant::now();
-                assert_eq!(connection.get(hit).status, 200);
-                times.push(started.elapsed().as_secs_f64() * 1e6);
-                thread::sleep(Duration::from_millis(1));
+                for (connection, target, times) in &mut servers {
+                    let started = Instant::now();
+                    assert_eq!(connection.get(target).status, 200);
+                    times.push(started.elapsed().as_secs_f64() * 1e6);
+                    thread::sleep(Duration::from_millis(1));
+                }
             }
-            times
+            servers.map(|(_, _, times)| times)
         });
         let loaded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(load));
         is_over.store(true, Ordering::Relaxed);

@@ -4,6 +4,7 @@ mod delay;
 mod fleet;
 mod latency;
 mod memory;
+mod nginx;
 mod pulls;
 mod relay;
 mod rig;

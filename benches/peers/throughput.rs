@@ -1,15 +1,11 @@
 //! Hits a second, beside one nginx worker that serves the same bytes from files.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, process::Command};
 
-use larder_testkit::{
-    client, eventually,
-    process::{Process, run as output},
-    real::{Protection, free_port},
-};
+use larder_testkit::{client, process::run as output, real::Protection};
 
 use crate::{
-    by_turns, module,
+    by_turns, module, nginx,
     rig::{Packaging, Rig},
     scratch, size,
 };
@@ -20,7 +16,7 @@ pub(crate) fn run() {
     let (rig, dir, plugin) = (Rig::new(Protection::None), scratch(), module("EXAMPLE_PLUGIN"));
     let (url, sidecar) = (rig.push(Packaging::Raw, &plugin), rig.serve(&dir, &[]));
     let href = sidecar.lookup(&url, &[])["href"].as_str().unwrap().to_owned();
-    let (nginx, _process) = nginx(dir.path());
+    let (nginx, _process) = nginx::start(dir.path());
     println!("| Requests a second | larder | nginx | Ratio |\n|---|---|---|---|");
     for (name, target) in [
         ("lookup".to_owned(), format!("/v1/lookup?url={url}")),
@@ -29,10 +25,7 @@ pub(crate) fn run() {
     ] {
         let body = sidecar.get(&target).body;
         fs::write(dir.path().join("body"), &body).unwrap();
-        assert_eq!(
-            eventually("nginx", || client::send(&nginx, "GET", "/read", &[]).ok()).body,
-            body
-        );
+        assert_eq!(client::get(&nginx, "/read").body, body);
         let [ours, read, sent] = by_turns(
             ROUNDS,
             [&|| rate(&sidecar.address, &target), &|| rate(&nginx, "/read"), &|| {
@@ -42,28 +35,6 @@ pub(crate) fn run() {
         let theirs = read.max(sent);
         println!("| {name} | {ours:.0} | {theirs:.0} | {:.2} |", ours / theirs);
     }
-}
-
-/// It serves the file `body` in both of its ways.
-fn nginx(dir: &Path) -> (String, Process) {
-    let (address, body) = (format!("127.0.0.1:{}", free_port()), dir.join("body"));
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path .;"));
-    let config = format!(
-        "daemon off; master_process off; pid nginx.pid; events {{}}
-        http {{
-            access_log off; keepalive_requests 100000000; {}
-            server {{
-                listen {address};
-                location = /read {{ alias {body:?}; }}
-                location = /sendfile {{ alias {body:?}; sendfile on; tcp_nopush on; }}
-            }}
-        }}",
-        temporary.concat()
-    );
-    fs::write(dir.join("nginx.conf"), config).unwrap();
-    let arguments = ["-e", "stderr", "-c", "nginx.conf", "-p"];
-    (address, Process::spawn(Command::new("nginx").args(arguments).arg(dir)))
 }
 
 fn rate(address: &str, target: &str) -> f64 {

@@ -1,4 +1,5 @@
 use std::{
+    fs::File,
     io::{self, Read, Write},
     path::Path,
 };
@@ -13,12 +14,18 @@ pub struct Staged {
     pub(crate) file: NamedTempFile,
     pub(crate) size: u64,
     digest: Digest,
+    has_plain_code: bool,
 }
 
 impl Staged {
     /// The digest of the module.
     pub fn digest(&self) -> Digest {
         self.digest
+    }
+
+    /// Whether its functions are known to use no instruction newer than WebAssembly 2.0.
+    pub fn has_plain_code(&self) -> bool {
+        self.has_plain_code
     }
 
     /// Where its bytes can be read until it is committed or dropped.
@@ -36,11 +43,14 @@ impl Store {
         }
         let file = temp::create(&self.layout)?;
         let mut source = Counted { source, size: 0, limit: self.limits.max_module_size };
-        let mut hasher = Hasher::default();
+        let (mut hasher, mut written) = (Hasher::default(), 0);
         let verdict = validate(&mut |buffer| {
             let count = source.read(buffer)?;
             hasher.update(&buffer[..count]);
             file.as_file().write_all(&buffer[..count]).doing("write", file.path())?;
+            if source.size >= written + WRITE_BEHIND {
+                start_writing(file.as_file(), std::mem::replace(&mut written, source.size));
+            }
             Ok(count)
         });
         if matches!(verdict, Err(Error::Invalid { .. })) {
@@ -48,9 +58,22 @@ impl Store {
             let mut scrap = vec![0; 64 << 10];
             while source.read(&mut scrap)? > 0 {}
         }
-        verdict.map(|()| Staged { file, size: source.size, digest: hasher.finish() })
+        let has_plain_code = verdict?;
+        start_writing(file.as_file(), written);
+        Ok(Staged { file, size: source.size, digest: hasher.finish(), has_plain_code })
     }
 }
+
+/// Sets the disk to work on all after `offset`, so that the commit's sync finds little left to do.
+/// With this advice, Linux writes dirty pages out and keeps them.
+fn start_writing(file: &File, offset: u64) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(file, offset, None, rustix::fs::Advice::DontNeed);
+    #[cfg(not(target_os = "linux"))]
+    let _ = (file, offset);
+}
+
+const WRITE_BEHIND: u64 = 1 << 20;
 
 struct Counted<R> {
     source: R,

@@ -2,15 +2,37 @@
 
 use std::{io, num::NonZeroUsize, path::Path, sync::Arc};
 
-use larder_cache::{Digest, Module};
+use larder_cache::{Digest, Module, Staged};
 use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::{Code, Error, blocking, error::printable};
 
-/// Says why the valid module at a path does not fit its user, or gives `None` if it does.
+/// Says why a valid module does not fit its user, or gives `None` if it does.
 /// It may block, and its answer is remembered.
-pub type Admission = Arc<dyn Fn(&Path) -> io::Result<Option<String>> + Send + Sync>;
+pub type Admission = Arc<dyn Fn(Applicant<'_>) -> io::Result<Option<String>> + Send + Sync>;
+
+/// What an [`Admission`] check is asked about.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Applicant<'a> {
+    /// Where its bytes are.
+    pub path: &'a Path,
+    /// [`Staged::has_plain_code`] for a new module, and `false` for one that is cached.
+    pub has_plain_code: bool,
+}
+
+impl<'a> From<&'a Module> for Applicant<'a> {
+    fn from(module: &'a Module) -> Self {
+        Self { path: &module.path, has_plain_code: false }
+    }
+}
+
+impl<'a> From<&'a Staged> for Applicant<'a> {
+    fn from(staged: &'a Staged) -> Self {
+        Self { path: staged.path(), has_plain_code: staged.has_plain_code() }
+    }
+}
 
 pub(crate) struct Gate {
     check: Option<Admission>,
@@ -34,7 +56,7 @@ impl Gate {
     }
 
     /// This blocks.
-    pub(crate) fn admit(&self, module: Digest, path: &Path) -> Result<(), Error> {
+    pub(crate) fn admit(&self, module: Digest, applicant: Applicant<'_>) -> Result<(), Error> {
         let Some(check) = &self.check else { return Ok(()) };
         let slot = self.admitted.lock().get_or_insert(module, Arc::default).clone();
         let mut admitted = slot.lock();
@@ -45,7 +67,7 @@ impl Gate {
         let failed = |code, cause: &str| {
             Error::new(code, printable(cause, MAX_REFUSAL)).during("checking the interface")
         };
-        match check(path).map_err(|error| failed(Code::Unavailable, &error.to_string()))? {
+        match check(applicant).map_err(|error| failed(Code::Unavailable, &error.to_string()))? {
             None => *admitted = true,
             Some(reason) => {
                 let error = failed(Code::IncompatibleModule, &reason);
@@ -64,7 +86,7 @@ impl Gate {
             return Ok(());
         }
         let (gate, module) = (self.clone(), module.clone());
-        blocking(move || gate.admit(module.digest, &module.path)).await.map_err(|error| {
+        blocking(move || gate.admit(module.digest, (&module).into())).await.map_err(|error| {
             error.noting("this is the cached copy; the policy Always looks for a newer one")
         })
     }

@@ -28,7 +28,7 @@ mod turns;
 mod unpack;
 mod web;
 
-pub use admission::Admission;
+pub use admission::{Admission, Applicant};
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
 pub use layout::{Export, Exported, Image, Layout};

@@ -109,14 +109,14 @@ impl<'a> Pull<'a> {
         let (denials, rules) = (self.shared.denials.clone(), self.shared.rules.clone());
         self.on_store(move |store| {
             let name = request.source.name();
-            let (digest, path) = match &offer {
-                Offer::Held(module) => (module.digest, module.path.as_path()),
-                Offer::New(staged) => (staged.digest(), staged.path()),
+            let (digest, applicant) = match &offer {
+                Offer::Held(module) => (module.digest, module.into()),
+                Offer::New(staged) => (staged.digest(), staged.into()),
             };
             let entry = Entry::new(name, digest, &provenance);
             check_pin(&entry, &request)?;
             denials.check([entry.index, entry.manifest, Some(digest)])?;
-            gate.admit(digest, path)?;
+            gate.admit(digest, applicant)?;
             let approval =
                 rules.file(&request.source, &subjects(&request.source, &entry), dossier)?;
             let module = match offer {

@@ -84,7 +84,7 @@ impl Seeds {
         if staged.digest() != found.entry.module {
             return Err(Error::new(Code::ChecksumMismatch, "the module changed while it was read"));
         }
-        checks.gate.admit(staged.digest(), staged.path())?;
+        checks.gate.admit(staged.digest(), (&staged).into())?;
         checks
             .rules
             .known(&request.source, &subjects(&request.source, &found.entry))

@@ -203,24 +203,20 @@ impl Cli {
         };
         let sidecar = |args: &plugins::Args| args.listen.of_running_sidecar(&self.flags);
         match self.command {
-            Command::Serve(flags) => {
-                let config = configure(Some(flags))?;
-                // Threads cost memory, and a big node has many cores.
-                block_on(Builder::new_multi_thread().worker_threads(2), server::prepare(config)?)
-            }
-            Command::Warm(args) => briefly(warm::prepare(args, &configure(None)?)?),
-            Command::Check(args) => briefly(check::prepare(args, &configure(None)?)?),
-            Command::Status(args) => briefly(plugins::status(sidecar(&args)?, args)),
+            Command::Serve(flags) => serve(configure(Some(flags))?),
+            Command::Warm(args) => block_on(warm::prepare(args, &configure(None)?)?),
+            Command::Check(args) => block_on(check::prepare(args, &configure(None)?)?),
+            Command::Status(args) => block_on(plugins::status(sidecar(&args)?, args)),
             Command::Refresh { plugin, force } => {
-                briefly(plugins::refresh(sidecar(&plugin.args)?, plugin, force))
+                block_on(plugins::refresh(sidecar(&plugin.args)?, plugin, force))
             }
             Command::Rollback(plugin) => {
-                briefly(plugins::roll_back(sidecar(&plugin.args)?, plugin))
+                block_on(plugins::roll_back(sidecar(&plugin.args)?, plugin))
             }
             Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
-            Command::Drain(args) => briefly(drain::run(args)),
-            Command::Export(args) => briefly(export::prepare(args, &configure(None)?)?),
-            Command::Import(args) => briefly(import::prepare(args, &configure(None)?)?),
+            Command::Drain(args) => block_on(drain::run(args)),
+            Command::Export(args) => block_on(export::prepare(args, &configure(None)?)?),
+            Command::Import(args) => block_on(import::prepare(args, &configure(None)?)?),
             Command::List(output) => list::run(&configure(None)?.local_fetcher()?, output),
             Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),
             Command::Unpin(args) => remove::unpin(&configure(None)?.store()?, &args),
@@ -236,8 +232,20 @@ impl Cli {
     }
 }
 
-fn briefly(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    block_on(&mut Builder::new_current_thread(), work)
+/// With a thread of its own for the API, a hit waits for no pull, and wakes no other thread.
+fn serve(config: Config) -> anyhow::Result<ExitCode> {
+    let api = Builder::new_multi_thread()
+        .worker_threads(1)
+        .max_blocking_threads(8)
+        .enable_all()
+        .build()?;
+    let serving = server::prepare(config, api.handle().clone())?;
+    block_on(async {
+        let result = serving.await;
+        // First, since its requests use the other runtime.
+        tokio::task::spawn_blocking(|| api.shutdown_timeout(LAST_MOMENT)).await?;
+        result
+    })
 }
 
 /// Returning, unlike dying, removes temporary files.
@@ -253,18 +261,17 @@ async fn unless_interrupted(
     }
 }
 
-fn block_on(
-    builder: &mut Builder,
-    work: impl Future<Output = anyhow::Result<ExitCode>>,
-) -> anyhow::Result<ExitCode> {
+fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     const SIGXFSZ: i32 = 25;
-    let runtime = builder.enable_all().max_blocking_threads(48).build()?;
+    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(48).build()?;
     let result = runtime.block_on(async {
         // Caught, it makes a file size limit a failed write instead of the end of the process.
         let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;
         work.await
     });
-    // Abandoned pulls get a moment to remove their files, and a hung name lookup no more.
-    runtime.shutdown_timeout(Duration::from_millis(500));
+    runtime.shutdown_timeout(LAST_MOMENT);
     result
 }
+
+/// Abandoned pulls get this long to remove their files, and a hung name lookup no more.
+const LAST_MOMENT: Duration = Duration::from_millis(500);

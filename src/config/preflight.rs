@@ -37,7 +37,8 @@ impl Preflight {
     pub(crate) fn admission(&self) -> Admission {
         let target = self.target.clone();
         Arc::new(move |module| {
-            let problems = target.check(module)?.problems;
+            let check = if module.has_plain_code { Target::check_plain } else { Target::check };
+            let problems = check(&target, module.path)?.problems;
             Ok((!problems.is_empty()).then(|| {
                 format!(
                     "the module does not fit {}: {}; if it is not meant for that, set `host`",

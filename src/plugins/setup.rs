@@ -89,7 +89,7 @@ impl Setup {
                     Some(module)
                         if admission
                             .as_ref()
-                            .map_or(Ok(None), |check| check(&module.path))?
+                            .map_or(Ok(None), |check| check((&module).into()))?
                             .is_none() =>
                     {
                         (version.vetting, version.path) =

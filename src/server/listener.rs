@@ -13,7 +13,10 @@ use std::{
 
 use anyhow::Context;
 use axum::Router;
-use futures_util::{FutureExt, future::Either};
+use futures_util::{
+    FutureExt,
+    future::{Either, poll_fn},
+};
 use hyper::{
     server::conn::{http1, http2},
     service::{Service, service_fn},
@@ -25,6 +28,7 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
+    runtime::Handle,
     sync::oneshot,
     task::JoinHandle,
 };
@@ -74,19 +78,28 @@ impl Listener {
         self.address.clone()
     }
 
-    pub(super) fn serve(self, router: Router, protocol: Protocol) -> io::Result<Server> {
-        let (stop, stopped) = oneshot::channel();
+    /// Its connections run on `runtime`. Tasks that their requests start run on the current one.
+    pub(super) fn serve(
+        self,
+        router: Router,
+        protocol: Protocol,
+        runtime: &Handle,
+    ) -> io::Result<Server> {
+        let ((stop, stopped), elsewhere) = (oneshot::channel(), Handle::current());
+        let _entered = runtime.enter();
         let task = match self.socket {
             Socket::Tcp(socket) => tokio::spawn(accept_all(
                 tokio::net::TcpListener::from_std(socket)?,
                 router,
                 protocol,
+                elsewhere,
                 stopped,
             )),
             Socket::Unix(socket, file) => tokio::spawn(accept_all(
                 (tokio::net::UnixListener::from_std(socket)?, file),
                 router,
                 protocol,
+                elsewhere,
                 stopped,
             )),
         };
@@ -118,6 +131,7 @@ async fn accept_all(
     listener: impl Accept,
     router: Router,
     protocol: Protocol,
+    elsewhere: Handle,
     mut stopped: oneshot::Receiver<()>,
 ) {
     let (connections, mut seats) = (GracefulShutdown::new(), Seats::default());
@@ -145,12 +159,18 @@ async fn accept_all(
         let activity = Activity::new();
         let io = TokioIo::new(activity.watch(stream));
         let (router, working) = (TowerToHyperService::new(router.clone()), activity.clone());
+        let elsewhere = elsewhere.clone();
         let service = service_fn(move |request| {
-            let working = working.clone();
+            let (working, elsewhere) = (working.clone(), elsewhere.clone());
             working.begin_work();
             // An xDS stream may rightly be silent for days.
             let ends = matches!(protocol, Protocol::Http1);
-            router.call(request).inspect(move |_| {
+            let mut answer = router.call(request);
+            let answer = poll_fn(move |context| {
+                let _entered = elsewhere.enter();
+                answer.poll_unpin(context)
+            });
+            answer.inspect(move |_| {
                 if ends {
                     working.end_work()
                 }

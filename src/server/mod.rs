@@ -6,6 +6,7 @@ mod module_bytes;
 mod page;
 mod plugin_routes;
 mod query;
+mod recent;
 mod reload;
 mod routes;
 mod seats;
@@ -25,7 +26,10 @@ use larder_credentials::Secrets;
 use larder_fetcher::Fetcher;
 use parking_lot::Mutex;
 use sd_notify::NotifyState;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::{
+    runtime::Handle,
+    signal::unix::{Signal, SignalKind, signal},
+};
 
 use self::listener::{Listener, Protocol};
 use crate::{
@@ -39,6 +43,7 @@ use crate::{
 struct Sidecar {
     fetcher: Fetcher,
     bodies: module_bytes::Bodies,
+    recent: recent::Recent,
     secrets: Secrets,
     plugins: Arc<Plugins>,
     relay: Option<Arc<Relay>>,
@@ -47,9 +52,10 @@ struct Sidecar {
     stopping: AtomicBool,
 }
 
-/// Does the part of start-up that blocks, and returns the rest.
+/// Does the part of start-up that blocks, and returns the rest. The API answers on `api_runtime`.
 pub(crate) fn prepare(
     config: Config,
+    api_runtime: Handle,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>>> {
     let started = Instant::now();
     let metrics = Arc::new(Metrics::new());
@@ -79,6 +85,7 @@ pub(crate) fn prepare(
         plugins: Arc::new(Plugins::new(&config, fetcher.clone(), secrets.clone())?),
         relay,
         bodies: module_bytes::Bodies::new(fetcher.store().clone()),
+        recent: recent::Recent::new(),
         fetcher,
         secrets,
         reloaded: Mutex::default(),
@@ -99,16 +106,17 @@ pub(crate) fn prepare(
         let [probe_listen, xds_listen] =
             [&probes, &xds].map(|it| it.as_ref().map(Listener::address));
         let listen = api.address();
-        let api = api.serve(routes::api(sidecar.clone()), Protocol::Http1)?;
+        let api = api.serve(routes::api(sidecar.clone()), Protocol::Http1, &api_runtime)?;
         // These two are answered until the very end.
         let _probes = probes
-            .map(|it| it.serve(routes::probes(sidecar.clone()), Protocol::Http1))
+            .map(|it| it.serve(routes::probes(sidecar.clone()), Protocol::Http1, &api_runtime))
             .transpose()?;
         let _xds = xds
             .map(|it| {
                 it.serve(
                     xds::router(sidecar.plugins.clone(), sidecar.relay.clone()),
                     Protocol::Grpc,
+                    &Handle::current(),
                 )
             })
             .transpose()?;

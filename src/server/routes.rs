@@ -5,17 +5,17 @@ use std::{
 
 use axum::{
     Json, Router,
-    extract::{Path, RawQuery, State, rejection::PathRejection},
-    http::{HeaderMap, StatusCode, header},
+    extract::{Path, Request, State, rejection::PathRejection},
+    http::{HeaderMap, HeaderValue, StatusCode, Uri, header},
     middleware,
     response::{IntoResponse, Response},
     routing::get,
 };
 use larder_cache::Digest;
-use larder_fetcher::{Answer, Code, Source};
+use larder_fetcher::{Answer, Code};
 
-use super::{Sidecar, browser, module_bytes, page, plugin_routes, query};
-use crate::wire::{Listed, Lookup, Problem};
+use super::{Sidecar, browser, module_bytes, page, plugin_routes, recent::Question};
+use crate::wire::{Listed, Problem};
 
 pub(super) type Shared = State<Arc<Sidecar>>;
 
@@ -50,21 +50,17 @@ fn with_probes(routes: Router<Arc<Sidecar>>, sidecar: Arc<Sidecar>) -> Router {
         .with_state(sidecar)
 }
 
-async fn lookup(
-    State(sidecar): Shared,
-    RawQuery(query): RawQuery,
-) -> Result<Json<Lookup>, Problem> {
-    let (source, answer) = fetch(&sidecar, query).await?;
-    Ok(Json(Lookup::new(&source, &answer)))
+async fn lookup(State(sidecar): Shared, uri: Uri) -> Result<Response, Problem> {
+    let (question, answer) = fetch(&sidecar, uri.query()).await?;
+    let json = question.json(answer).map_err(|error| Problem::new(Code::Unavailable, error))?;
+    let kind = HeaderValue::from_static("application/json");
+    Ok(([(header::CONTENT_TYPE, kind)], json).into_response())
 }
 
-async fn module_by_url(
-    State(sidecar): Shared,
-    RawQuery(query): RawQuery,
-    headers: HeaderMap,
-) -> Result<Response, Problem> {
-    let (_, answer) = fetch(&sidecar, query).await?;
-    module_bytes::respond(&sidecar.bodies, answer.module, &headers, "no-cache").await
+async fn module_by_url(State(sidecar): Shared, request: Request) -> Result<Response, Problem> {
+    let (request, _) = request.into_parts();
+    let (_, answer) = fetch(&sidecar, request.uri.query()).await?;
+    module_bytes::respond(&sidecar.bodies, answer.module, &request.headers, "no-cache").await
 }
 
 async fn module_by_digest(
@@ -122,18 +118,20 @@ async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
         .into_response())
 }
 
-async fn fetch(sidecar: &Sidecar, query: Option<String>) -> Result<(Source, Answer), Problem> {
+async fn fetch(sidecar: &Sidecar, query: Option<&str>) -> Result<(Arc<Question>, Answer), Problem> {
     let result = async {
-        let request = query::parse(&query.unwrap_or_default())?;
-        match sidecar.fetcher.fetch(&request).await {
-            Ok(answer) => Ok((request.source, answer)),
-            Err(error) => Err(Problem::from(error).about(request.source)),
+        let question = sidecar.recent.parse(query.unwrap_or_default())?;
+        match sidecar.fetcher.fetch(&question.request).await {
+            Ok(answer) => Ok((question, answer)),
+            Err(error) => Err(Problem::from(error).about(question.request.source.clone())),
         }
     };
     let result = result.await;
     sidecar.metrics.looked_up(result.as_ref().ok().map(|(_, answer)| answer.outcome));
     match &result {
-        Ok((url, answer)) => tracing::debug!(%url, outcome = %answer.outcome, "lookup"),
+        Ok((question, answer)) => {
+            tracing::debug!(url = %question.request.source, outcome = %answer.outcome, "lookup")
+        }
         Err(problem) => tracing::debug!(url = problem.url, code = problem.code, "lookup failed"),
     }
     result

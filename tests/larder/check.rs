@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use larder_testkit::{
-    cases::{call, complete, on},
+    cases::{call, complete, on, shapes},
     eventually, files,
     process::Process,
     sha256, wasm,
@@ -246,6 +246,22 @@ fn checking_a_url_never_changes_what_is_handed_out() {
     );
     assert_eq!(verdict(&home, &format!("{url} --offline"))["sha256"], sha256(&good));
     assert_eq!(home.run("list --json").column("sha256"), [sha256(&good)]);
+}
+
+/// A pull decodes less of a module than `check` does, since it has just validated it.
+#[test]
+fn a_pull_finds_every_misfit_that_a_check_finds() {
+    let (home, cases) = (Home::new(""), shapes());
+    let urls = cases.iter().enumerate().map(|(index, case)| {
+        format!(" file://{}", home.write(&format!("{index}.wasm"), &case.module).display())
+    });
+    let answers = home.run(&format!("warm --json{}", urls.collect::<String>())).objects();
+    assert_eq!(answers.len(), cases.len());
+    for (case, answer) in cases.iter().zip(answers) {
+        let is_refused = answer["code"] == "incompatible_module"
+            && text(&answer, "detail").contains(&case.words);
+        assert_eq!(is_refused, case.expected == "fail interface", "{}: {answer}", case.name);
+    }
 }
 
 #[test]

@@ -3,13 +3,17 @@
 use std::{
     mem,
     ops::Range,
-    sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel},
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc::{Receiver, SyncSender, TrySendError, sync_channel},
+    },
     thread::{self, Scope},
 };
 
 use parking_lot::Mutex;
 use wasmparser::{
     BinaryReader, FuncToValidate, FuncValidatorAllocations, FunctionBody, ValidatorResources,
+    WasmFeatures,
 };
 
 use super::malformed;
@@ -18,12 +22,13 @@ use crate::Error;
 type Function = FuncToValidate<ValidatorResources>;
 
 /// Runs `read`, and validates the functions that it adds. The first fault in the module is the
-/// one reported, however the threads ran.
+/// one reported, however the threads ran. Returns whether the module is plain.
 pub(super) fn validate(
     read: impl FnOnce(&mut Functions<'_, '_>) -> Result<(), Error>,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let (sender, queue) = sync_channel(QUEUED);
-    let shared = Shared { queue: Mutex::new(queue), fault: Mutex::default() };
+    let shared =
+        Shared { queue: Mutex::new(queue), fault: Mutex::default(), is_plain: true.into() };
     let rest = thread::scope(|scope| {
         let mut functions =
             Functions { scope, shared: &shared, sender, batch: Batch::default(), has_help: false };
@@ -38,7 +43,7 @@ pub(super) fn validate(
         (Some(fault), Ok(()) | Err(Error::Invalid { .. } | Error::PartTooLarge { .. })) => {
             Err(malformed(fault))
         }
-        (_, rest) => rest,
+        (_, rest) => rest.map(|()| shared.is_plain.into_inner()),
     }
 }
 
@@ -51,6 +56,10 @@ pub(super) struct Functions<'scope, 'env> {
 }
 
 impl Functions<'_, '_> {
+    pub(super) fn expect_any_feature(&self) {
+        self.shared.is_plain.store(false, Ordering::Relaxed);
+    }
+
     /// `body` stands at `position` in the stream. An error may be an earlier function's.
     pub(super) fn add(
         &mut self,
@@ -60,7 +69,7 @@ impl Functions<'_, '_> {
     ) -> Result<(), Error> {
         if body.len() > MAX_COPIED {
             let mut allocations = FuncValidatorAllocations::default();
-            let checked = check(function, body, position, &mut allocations);
+            let checked = self.shared.check_one(function, body, position, &mut allocations);
             return checked.map_err(malformed);
         }
         let start = self.batch.code.len();
@@ -97,6 +106,7 @@ struct Batch {
 struct Shared {
     queue: Mutex<Receiver<Batch>>,
     fault: Mutex<Option<wasmparser::Error>>,
+    is_plain: AtomicBool,
 }
 
 impl Shared {
@@ -107,26 +117,38 @@ impl Shared {
     fn check(&self, Batch { code, functions }: Batch) {
         let mut allocations = FuncValidatorAllocations::default();
         let checked = functions.into_iter().try_for_each(|(function, place, position)| {
-            check(function, &code[place], position, &mut allocations)
+            self.check_one(function, &code[place], position, &mut allocations)
         });
         if let Err(fault) = checked {
             let mut first = self.fault.lock();
             *first = first.take().into_iter().chain([fault]).min_by_key(wasmparser::Error::offset);
         }
     }
+
+    fn check_one(
+        &self,
+        function: Function,
+        body: &[u8],
+        position: u64,
+        allocations: &mut FuncValidatorAllocations,
+    ) -> wasmparser::Result<()> {
+        let FuncToValidate { resources, index, ty, features } = function;
+        let mut check = |features| {
+            let function = FuncToValidate { resources: &resources, index, ty, features };
+            let mut validator = function.into_validator(mem::take(allocations));
+            validator.validate(&FunctionBody::new(BinaryReader::new(body, position)))?;
+            *allocations = validator.into_allocations();
+            Ok(())
+        };
+        if self.is_plain.load(Ordering::Relaxed) && check(PLAIN).is_ok() {
+            return Ok(());
+        }
+        self.is_plain.store(false, Ordering::Relaxed);
+        check(features)
+    }
 }
 
-fn check(
-    function: Function,
-    body: &[u8],
-    position: u64,
-    allocations: &mut FuncValidatorAllocations,
-) -> wasmparser::Result<()> {
-    let mut validator = function.into_validator(mem::take(allocations));
-    validator.validate(&FunctionBody::new(BinaryReader::new(body, position)))?;
-    *allocations = validator.into_allocations();
-    Ok(())
-}
+pub(super) const PLAIN: WasmFeatures = WasmFeatures::WASM2;
 
 /// A small plugin is one batch, and starts no thread.
 const BATCH_BYTES: usize = 96 << 10;

@@ -9,20 +9,22 @@ mod data;
 mod functions;
 mod input;
 
-use wasmparser::{BinaryReader, Chunk, Parser, ValidPayload, Validator, WasmFeatures};
+use wasmparser::{BinaryReader, Chunk, Parser, Payload, ValidPayload, Validator, WasmFeatures};
 
 use self::{
-    functions::Functions,
+    functions::{Functions, PLAIN},
     input::{Fill, Input},
 };
 use crate::Error;
 
-/// Accepts every feature, since which ones a proxy supports is the proxy's matter.
-pub(crate) fn validate<'a>(fill: &'a mut Fill<'a>) -> Result<(), Error> {
+/// Accepts every feature, since which ones a proxy supports is the proxy's matter. Returns whether
+/// the code is plain, which comes free here and would otherwise take a second pass.
+pub(crate) fn validate<'a>(fill: &'a mut Fill<'a>) -> Result<bool, Error> {
     let mut input = Input::new(fill);
     functions::validate(|functions| {
         let validator = Validator::new_with_features(WasmFeatures::all());
-        binary(&mut input, &mut Checker { validator, functions }, TO_THE_END, 0)
+        let plain = Some(Validator::new_with_features(PLAIN));
+        binary(&mut input, &mut Checker { validator, plain, functions }, TO_THE_END, 0)
     })
 }
 
@@ -144,6 +146,9 @@ fn peek_number(input: &mut Input<'_>, lead: usize, end: u64) -> Result<(u32, usi
 
 struct Checker<'a, 'scope, 'env> {
     validator: Validator,
+    /// Follows the declarations while they are plain. Only then is what is valid as plain code
+    /// sure to be valid with every feature.
+    plain: Option<Validator>,
     functions: &'a mut Functions<'scope, 'env>,
 }
 
@@ -155,9 +160,17 @@ impl Checker<'_, '_, '_> {
         let placed =
             |error: wasmparser::Error| invalid(error.message(), error.offset().wrapping_add(lag));
         // Told that no more bytes come, the parser fails rather than ask for them.
-        if let Chunk::Parsed { payload, .. } = parser.parse(item, true).map_err(placed)?
-            && let ValidPayload::Func(function, body) =
-                self.validator.payload(&payload).map_err(placed)?
+        let Chunk::Parsed { payload, .. } = parser.parse(item, true).map_err(placed)? else {
+            return Ok(());
+        };
+        if matches!(payload, Payload::CodeSectionStart { .. }) {
+            self.plain = None;
+        }
+        if self.plain.take_if(|plain| plain.payload(&payload).is_err()).is_some() {
+            self.functions.expect_any_feature();
+        }
+        if let ValidPayload::Func(function, body) =
+            self.validator.payload(&payload).map_err(placed)?
         {
             self.functions.add(function, body.as_bytes(), body.range().start.wrapping_add(lag))?;
         }

@@ -26,12 +26,13 @@ const EVERY_SECTION: &str = r#"
     (data (memory $second) (offset (i32.add (global.get $base) (i32.const 4))) "")
     (@custom "note" "anything")"#;
 
-fn samples() -> [Vec<u8>; 3] {
+fn samples() -> [Vec<u8>; 4] {
     let component = format!(
         r#"(component (core module {EVERY_SECTION}) (component (core module (func)) (type (record (field "a" u8))))
              (import "f" (func $f)) (export "g" (func $f)))"#
     );
-    [plugin("v1"), wat(&format!("(module {EVERY_SECTION})")), wat(&component)]
+    let tail_call = "(module (func $f (result i32) (return_call $f)) (func (drop (call $f))))";
+    [plugin("v1"), wat(tail_call), wat(&format!("(module {EVERY_SECTION})")), wat(&component)]
 }
 
 /// Hands out a few bytes at a time.
@@ -50,6 +51,11 @@ fn assert_agrees(fixture: &Fixture, bytes: &[u8], seed: u64) -> bool {
     let streamed = fixture.store.stage(Dribble(bytes, fastrand::Rng::with_seed(seed)));
     assert_eq!(streamed.is_ok(), whole.is_ok(), "{streamed:?}, {whole:?}, {bytes:02x?}");
     assert!(matches!(streamed, Ok(_) | Err(Error::Invalid { .. })), "{streamed:?}");
+    if let Ok(staged) = streamed {
+        let is_plain =
+            Validator::new_with_features(WasmFeatures::WASM2).validate_all(bytes).is_ok();
+        assert_eq!(staged.has_plain_code(), is_plain, "{bytes:02x?}");
+    }
     whole.is_ok()
 }
 

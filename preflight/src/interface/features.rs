@@ -8,6 +8,8 @@ use crate::abi::{MAX_MEMORY, MAX_TABLE};
 pub(super) const IN_ENVOY: WasmFeatures =
     WasmFeatures::WASM3.union(WasmFeatures::LEGACY_EXCEPTIONS);
 
+pub(super) const MAX_BRANCHES: u32 = 65_520;
+
 const NOT_IN_ENVOY: [(WasmFeatures, &str); 8] = [
     (WasmFeatures::WIDE_ARITHMETIC, "wide-arithmetic"),
     (WasmFeatures::CUSTOM_PAGE_SIZES, "custom-page-sizes"),
@@ -62,7 +64,6 @@ fn proposals(outline: &Outline) -> Vec<String> {
 fn sizes(module: &Module<'_>, outline: &Outline) -> Vec<String> {
     const PAGE: u64 = 64 << 10;
     const MAX_DECLARED_PAGES: u64 = (16 << 30) / PAGE;
-    const MAX_BRANCHES: u32 = 65_520;
     let types = module.types;
     let memories = || (0..types.memory_count()).map(|index| types.memory_at(index));
     let mut tables = (0..types.table_count()).map(|index| types.table_at(index));

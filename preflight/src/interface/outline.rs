@@ -18,8 +18,9 @@ pub(super) struct Outline {
 }
 
 impl Outline {
-    /// `None` for a component. Code and names are read only if `thorough`.
-    pub(super) fn read(file: File, thorough: bool) -> io::Result<Option<Self>> {
+    /// `None` for a component. Code and names are read only if `thorough`, and no function
+    /// below `least_size`.
+    pub(super) fn read(file: File, thorough: bool, least_size: u64) -> io::Result<Option<Self>> {
         let mut input = BufReader::with_capacity(64 << 10, file);
         let mut outline = Self::default();
         append(&mut input, 8, &mut outline.declarations)?;
@@ -41,7 +42,7 @@ impl Outline {
                     outline.declarations.extend(length);
                     append(&mut section, size, &mut outline.declarations)?;
                 }
-                CODE if thorough => read_code(&mut section, &mut outline.instructions)?,
+                CODE if thorough => read_code(&mut section, least_size, &mut outline.instructions)?,
                 CUSTOM if wants_names && is_named(&mut section, b"name")? => {
                     wants_names = false;
                     outline.has_corrupt_names = match read_names(&mut section) {
@@ -62,13 +63,19 @@ pub(super) fn is_malformed(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof)
 }
 
-fn read_code(section: &mut impl Read, instructions: &mut Instructions) -> io::Result<()> {
+fn read_code(
+    section: &mut impl Read,
+    least_size: u64,
+    instructions: &mut Instructions,
+) -> io::Result<()> {
     let mut body = Vec::new();
     for _ in 0..number(section)? {
         let size = number(section)?;
         body.clear();
         append(section, size, &mut body)?;
-        instructions.scan(&body);
+        if size >= least_size {
+            instructions.scan(&body);
+        }
     }
     Ok(())
 }

@@ -1,0 +1,30 @@
+//! One nginx worker, as a yardstick.
+
+use std::{fs, path::Path, process::Command};
+
+use larder_testkit::{client, eventually, process::Process, real::free_port};
+
+/// It serves the file `body` in both of its ways, at `/read` and `/sendfile`.
+pub(crate) fn start(dir: &Path) -> (String, Process) {
+    let (address, body) = (format!("127.0.0.1:{}", free_port()), dir.join("body"));
+    let temporary =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path .;"));
+    let config = format!(
+        "daemon off; master_process off; pid nginx.pid; events {{}}
+        http {{
+            access_log off; keepalive_requests 100000000; {}
+            server {{
+                listen {address};
+                location = / {{ return 204; }}
+                location = /read {{ alias {body:?}; }}
+                location = /sendfile {{ alias {body:?}; sendfile on; tcp_nopush on; }}
+            }}
+        }}",
+        temporary.concat()
+    );
+    fs::write(dir.join("nginx.conf"), config).unwrap();
+    let arguments = ["-e", "stderr", "-c", "nginx.conf", "-p"];
+    let process = Process::spawn(Command::new("nginx").args(arguments).arg(dir));
+    eventually("nginx", || client::send(&address, "GET", "/", &[]).ok());
+    (address, process)
+}
