@@ -18,14 +18,16 @@ pub(crate) fn run() {
     let href = sidecar.lookup(&url, &[])["href"].as_str().unwrap().to_owned();
     let (nginx, _process) = nginx::start(dir.path());
     println!("| Requests a second | larder | nginx | Ratio |\n|---|---|---|---|");
-    for (name, target) in [
-        ("lookup".to_owned(), format!("/v1/lookup?url={url}")),
-        (format!("{} by digest", size(&plugin)), href),
-        (format!("{} by URL", size(&plugin)), format!("/v1/module?url={url}")),
+    for (name, target, connections) in [
+        ("lookup".to_owned(), format!("/v1/lookup?url={url}"), 16),
+        ("lookup, on one connection".to_owned(), format!("/v1/lookup?url={url}"), 1),
+        (format!("{} by digest", size(&plugin)), href, 16),
+        (format!("{} by URL", size(&plugin)), format!("/v1/module?url={url}"), 16),
     ] {
         let body = sidecar.get(&target).body;
         fs::write(dir.path().join("body"), &body).unwrap();
         assert_eq!(client::get(&nginx, "/read").body, body);
+        let rate = |address, target| rate(address, target, connections);
         let [ours, read, sent] = by_turns(
             ROUNDS,
             [&|| rate(&sidecar.address, &target), &|| rate(&nginx, "/read"), &|| {
@@ -37,9 +39,10 @@ pub(crate) fn run() {
     }
 }
 
-fn rate(address: &str, target: &str) -> f64 {
+fn rate(address: &str, target: &str, connections: u32) -> f64 {
     let url = format!("http://{address}{target}");
-    let report = output(Command::new("wrk").args(["-t1", "-c16", "-d3s", &url]));
+    let report =
+        output(Command::new("wrk").args(["-t1", &format!("-c{connections}"), "-d3s", &url]));
     assert!(!report.contains("Non-2xx") && !report.contains("errors"), "{report}");
     let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
     rate.unwrap().trim().parse().unwrap()

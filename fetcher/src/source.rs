@@ -126,10 +126,11 @@ impl Source {
     }
 
     fn web(text: &str) -> Result<Self, String> {
-        // `user:/word@host` would pass for a host with an empty port, and a path to show.
+        // In `user:/word@host` and `user:a@word#@host`, a part of the password would be shown.
         let (_, rest) = text.split_once("://").unwrap_or_default();
         if let Some((authority, after)) = rest.split_once(['/', '\\', '?', '#'])
-            && authority.ends_with(':')
+            && (authority.ends_with(':')
+                || authority.contains('@') && rest[authority.len()..].starts_with(['?', '#']))
             && after.contains('@')
         {
             return Err("percent-encode the password".into());

@@ -19,7 +19,7 @@ use crate::wire::Problem;
 
 pub(super) async fn respond(
     bodies: &Bodies,
-    module: Module,
+    module: &Module,
     request: &HeaderMap,
     cache_control: &str,
 ) -> Result<Response, Problem> {
@@ -61,7 +61,7 @@ pub(super) async fn respond(
     let length = (span.end - span.start).to_string();
     let content =
         [(header::CONTENT_TYPE, "application/wasm"), (header::CONTENT_LENGTH, length.as_str())];
-    let body = bodies.of(&module, span).await?;
+    let body = bodies.of(module, span).await?;
     Ok((status, headers, content, AppendHeaders(content_range), body).into_response())
 }
 

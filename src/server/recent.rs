@@ -1,10 +1,14 @@
-//! Remembers how recent queries parse and how their answers print, which is much of a hit's cost.
-//! The answer itself is always looked up afresh.
+//! Spares a much-asked query its parsing and printing, and lets requests that wait side by side
+//! share one look at the cache.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{
+    num::NonZeroUsize,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use bytes::Bytes;
-use larder_fetcher::{Answer, Request};
+use larder_fetcher::{Answer, Error, Fetcher, Outcome, Request};
 use lru::LruCache;
 use parking_lot::Mutex;
 
@@ -15,7 +19,13 @@ pub(super) struct Recent(Mutex<LruCache<String, Arc<Question>>>);
 
 pub(super) struct Question {
     pub(super) request: Request,
-    printed: Mutex<Option<(Answer, Bytes)>>,
+    /// With the time at which the look that found it began.
+    last_hit: Mutex<Option<(Instant, Arc<Reply>)>>,
+}
+
+pub(super) struct Reply {
+    pub(super) answer: Answer,
+    json: OnceLock<Bytes>,
 }
 
 impl Recent {
@@ -28,7 +38,7 @@ impl Recent {
             return Ok(known.clone());
         }
         let question =
-            Arc::new(Question { request: query::parse(query)?, printed: Mutex::default() });
+            Arc::new(Question { request: query::parse(query)?, last_hit: Mutex::default() });
         if query.len() <= MAX_KEPT_LENGTH {
             self.0.lock().put(query.to_owned(), question.clone());
         }
@@ -37,14 +47,31 @@ impl Recent {
 }
 
 impl Question {
-    pub(super) fn json(&self, answer: Answer) -> serde_json::Result<Bytes> {
-        let mut printed = self.printed.lock();
-        if let Some((_, json)) = printed.as_ref().filter(|(last, _)| *last == answer) {
+    /// A look that began after this call is as fresh as one of its own. No older one is used.
+    pub(super) async fn ask(&self, fetcher: &Fetcher) -> Result<Arc<Reply>, Error> {
+        let arrived = Instant::now();
+        tokio::task::yield_now().await;
+        let last = match self.last_hit.lock().clone() {
+            Some((began, reply)) if began > arrived => return Ok(reply),
+            last => last.map(|(_, reply)| reply),
+        };
+        let began = Instant::now();
+        let answer = fetcher.fetch(&self.request).await?;
+        let reply = last
+            .filter(|last| last.answer == answer)
+            .unwrap_or_else(|| Arc::new(Reply { answer, json: OnceLock::new() }));
+        if reply.answer.outcome == Outcome::Hit {
+            *self.last_hit.lock() = Some((began, reply.clone()));
+        }
+        Ok(reply)
+    }
+
+    pub(super) fn json(&self, reply: &Reply) -> serde_json::Result<Bytes> {
+        if let Some(json) = reply.json.get() {
             return Ok(json.clone());
         }
-        let json = Bytes::from(serde_json::to_vec(&Lookup::new(&self.request.source, &answer))?);
-        *printed = Some((answer, json.clone()));
-        Ok(json)
+        let json = serde_json::to_vec(&Lookup::new(&self.request.source, &reply.answer))?;
+        Ok(reply.json.get_or_init(|| json.into()).clone())
     }
 }
 

@@ -12,9 +12,12 @@ use axum::{
     routing::get,
 };
 use larder_cache::Digest;
-use larder_fetcher::{Answer, Code};
+use larder_fetcher::Code;
 
-use super::{Sidecar, browser, module_bytes, page, plugin_routes, recent::Question};
+use super::{
+    Sidecar, browser, module_bytes, page, plugin_routes,
+    recent::{Question, Reply},
+};
 use crate::wire::{Listed, Problem};
 
 pub(super) type Shared = State<Arc<Sidecar>>;
@@ -51,16 +54,16 @@ fn with_probes(routes: Router<Arc<Sidecar>>, sidecar: Arc<Sidecar>) -> Router {
 }
 
 async fn lookup(State(sidecar): Shared, uri: Uri) -> Result<Response, Problem> {
-    let (question, answer) = fetch(&sidecar, uri.query()).await?;
-    let json = question.json(answer).map_err(|error| Problem::new(Code::Unavailable, error))?;
+    let (question, reply) = fetch(&sidecar, uri.query()).await?;
+    let json = question.json(&reply).map_err(|error| Problem::new(Code::Unavailable, error))?;
     let kind = HeaderValue::from_static("application/json");
     Ok(([(header::CONTENT_TYPE, kind)], json).into_response())
 }
 
 async fn module_by_url(State(sidecar): Shared, request: Request) -> Result<Response, Problem> {
     let (request, _) = request.into_parts();
-    let (_, answer) = fetch(&sidecar, request.uri.query()).await?;
-    module_bytes::respond(&sidecar.bodies, answer.module, &request.headers, "no-cache").await
+    let (_, reply) = fetch(&sidecar, request.uri.query()).await?;
+    module_bytes::respond(&sidecar.bodies, &reply.answer.module, &request.headers, "no-cache").await
 }
 
 async fn module_by_digest(
@@ -73,7 +76,7 @@ async fn module_by_digest(
     })?;
     module_bytes::respond(
         &sidecar.bodies,
-        sidecar.fetcher.module(digest).await?,
+        &sidecar.fetcher.module(digest).await?,
         &headers,
         "max-age=31536000, immutable",
     )
@@ -118,19 +121,22 @@ async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
         .into_response())
 }
 
-async fn fetch(sidecar: &Sidecar, query: Option<&str>) -> Result<(Arc<Question>, Answer), Problem> {
+async fn fetch(
+    sidecar: &Sidecar,
+    query: Option<&str>,
+) -> Result<(Arc<Question>, Arc<Reply>), Problem> {
     let result = async {
         let question = sidecar.recent.parse(query.unwrap_or_default())?;
-        match sidecar.fetcher.fetch(&question.request).await {
-            Ok(answer) => Ok((question, answer)),
+        match question.ask(&sidecar.fetcher).await {
+            Ok(reply) => Ok((question, reply)),
             Err(error) => Err(Problem::from(error).about(question.request.source.clone())),
         }
     };
     let result = result.await;
-    sidecar.metrics.looked_up(result.as_ref().ok().map(|(_, answer)| answer.outcome));
+    sidecar.metrics.looked_up(result.as_ref().ok().map(|(_, reply)| reply.answer.outcome));
     match &result {
-        Ok((question, answer)) => {
-            tracing::debug!(url = %question.request.source, outcome = %answer.outcome, "lookup")
+        Ok((question, reply)) => {
+            tracing::debug!(url = %question.request.source, outcome = %reply.answer.outcome, "lookup")
         }
         Err(problem) => tracing::debug!(url = problem.url, code = problem.code, "lookup failed"),
     }

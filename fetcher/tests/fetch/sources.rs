@@ -68,6 +68,7 @@ fn mistakes_are_named_without_repeating_a_secret() {
         ("https://ci:/hunter2@files.example/a", "percent-encode"),
         ("https://ci:\\hunter2@files.example/a", "percent-encode"),
         ("ci:hunter2://x@r.example/a", "scheme"),
+        ("https://ci:a@hunter2#@files.example/a", "percent-encode"),
         ("ftp://ci:hunter2@files.example/a", "scheme"),
         ("https://files.example/a\nb", "control"),
         ("./plugin.wasm", "file:///"),
