@@ -2,34 +2,28 @@
 
 use std::net::Ipv4Addr;
 
-use axum::{
-    extract::Request,
-    http::{
-        HeaderMap, StatusCode,
-        header::{HOST, ORIGIN},
-        uri::Authority,
-    },
+use axum::http::{
+    HeaderMap, HeaderName, StatusCode,
+    header::{HOST, ORIGIN},
+    uri::Authority,
 };
 use larder_fetcher::Code;
 
 use crate::wire::Problem;
 
-pub(super) async fn refuse_web_pages(request: Request) -> Result<Request, Problem> {
-    match objection(request.headers()) {
-        Some(detail) => {
-            Err(Problem::with_status(StatusCode::FORBIDDEN, Code::AccessDenied, detail))
-        }
-        None => Ok(request),
-    }
+pub(super) fn refusal(headers: &HeaderMap) -> Option<Problem> {
+    objection(headers).map(|it| Problem::with_status(StatusCode::FORBIDDEN, Code::AccessDenied, it))
 }
 
+static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+
 fn objection(headers: &HeaderMap) -> Option<&'static str> {
-    let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
-    let host = header(HOST.as_str()).unwrap_or_default();
+    let header = |name: &HeaderName| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
+    let host = header(&HOST).unwrap_or_default();
     let foreign_site =
-        header("sec-fetch-site").is_some_and(|site| !matches!(site, "none" | "same-origin"));
+        header(&SEC_FETCH_SITE).is_some_and(|site| !matches!(site, "none" | "same-origin"));
     let foreign_origin =
-        header(ORIGIN.as_str()).is_some_and(|origin| origin.strip_prefix("http://") != Some(host));
+        header(&ORIGIN).is_some_and(|origin| origin.strip_prefix("http://") != Some(host));
     if foreign_site || foreign_origin {
         return Some("requests that a web page makes are refused");
     }

@@ -12,12 +12,14 @@ use std::{
 };
 
 use anyhow::Context;
-use axum::Router;
+use axum::{Router, response::IntoResponse};
 use futures_util::{
     FutureExt,
-    future::{Either, poll_fn},
+    future::{Either, poll_fn, ready},
 };
 use hyper::{
+    Request,
+    body::Incoming,
     server::conn::{http1, http2},
     service::{Service, service_fn},
 };
@@ -33,7 +35,10 @@ use tokio::{
     task::JoinHandle,
 };
 
-use super::seats::{Activity, Seats};
+use super::{
+    browser,
+    seats::{Activity, Seats},
+};
 use crate::config::Address;
 
 pub(super) struct Listener {
@@ -79,26 +84,21 @@ impl Listener {
     }
 
     /// Its connections run on `runtime`. Tasks that their requests start run on the current one.
-    pub(super) fn serve(
-        self,
-        router: Router,
-        protocol: Protocol,
-        runtime: &Handle,
-    ) -> io::Result<Server> {
+    pub(super) fn serve(self, router: Router, role: Role, runtime: &Handle) -> io::Result<Server> {
         let ((stop, stopped), elsewhere) = (oneshot::channel(), Handle::current());
         let _entered = runtime.enter();
         let task = match self.socket {
             Socket::Tcp(socket) => tokio::spawn(accept_all(
                 tokio::net::TcpListener::from_std(socket)?,
                 router,
-                protocol,
+                role,
                 elsewhere,
                 stopped,
             )),
             Socket::Unix(socket, file) => tokio::spawn(accept_all(
                 (tokio::net::UnixListener::from_std(socket)?, file),
                 router,
-                protocol,
+                role,
                 elsewhere,
                 stopped,
             )),
@@ -107,10 +107,11 @@ impl Listener {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Protocol {
-    Http1,
-    Grpc,
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Api,
+    Probes,
+    Xds,
 }
 
 /// Stops accepting when dropped.
@@ -130,7 +131,7 @@ impl Server {
 async fn accept_all(
     listener: impl Accept,
     router: Router,
-    protocol: Protocol,
+    role: Role,
     elsewhere: Handle,
     mut stopped: oneshot::Receiver<()>,
 ) {
@@ -160,25 +161,32 @@ async fn accept_all(
         let io = TokioIo::new(activity.watch(stream));
         let (router, working) = (TowerToHyperService::new(router.clone()), activity.clone());
         let elsewhere = elsewhere.clone();
-        let service = service_fn(move |request| {
+        let service = service_fn(move |request: Request<Incoming>| {
+            // As a layer of the router, this would cost each hit several allocations.
+            if role == Role::Api
+                && let Some(refusal) = browser::refusal(request.headers())
+            {
+                return Either::Left(ready(Ok(refusal.into_response())));
+            }
             let (working, elsewhere) = (working.clone(), elsewhere.clone());
             working.begin_work();
-            // An xDS stream may rightly be silent for days.
-            let ends = matches!(protocol, Protocol::Http1);
             let mut answer = router.call(request);
             let answer = poll_fn(move |context| {
                 let _entered = elsewhere.enter();
                 answer.poll_unpin(context)
             });
-            answer.inspect(move |_| {
-                if ends {
+            Either::Right(answer.inspect(move |_| {
+                // An xDS stream may rightly be silent for days.
+                if role != Role::Xds {
                     working.end_work()
                 }
-            })
+            }))
         });
-        let connection = match protocol {
-            Protocol::Http1 => Either::Left(connections.watch(http.serve_connection(io, service))),
-            Protocol::Grpc => Either::Right(connections.watch(grpc.serve_connection(io, service))),
+        let connection = match role {
+            Role::Api | Role::Probes => {
+                Either::Left(connections.watch(http.serve_connection(io, service)))
+            }
+            Role::Xds => Either::Right(connections.watch(grpc.serve_connection(io, service))),
         };
         seats.take(activity, async move {
             if let Err(error) = connection.await {

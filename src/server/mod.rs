@@ -31,7 +31,7 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
 };
 
-use self::listener::{Listener, Protocol};
+use self::listener::{Listener, Role};
 use crate::{
     config::{Config, Invalid},
     envoy::xds::{self, Relay},
@@ -106,16 +106,16 @@ pub(crate) fn prepare(
         let [probe_listen, xds_listen] =
             [&probes, &xds].map(|it| it.as_ref().map(Listener::address));
         let listen = api.address();
-        let api = api.serve(routes::api(sidecar.clone()), Protocol::Http1, &api_runtime)?;
+        let api = api.serve(routes::api(sidecar.clone()), Role::Api, &api_runtime)?;
         // These two are answered until the very end.
         let _probes = probes
-            .map(|it| it.serve(routes::probes(sidecar.clone()), Protocol::Http1, &api_runtime))
+            .map(|it| it.serve(routes::probes(sidecar.clone()), Role::Probes, &api_runtime))
             .transpose()?;
         let _xds = xds
             .map(|it| {
                 it.serve(
                     xds::router(sidecar.plugins.clone(), sidecar.relay.clone()),
-                    Protocol::Grpc,
+                    Role::Xds,
                     &Handle::current(),
                 )
             })

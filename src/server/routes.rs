@@ -7,7 +7,6 @@ use axum::{
     Json, Router,
     extract::{Path, Request, State, rejection::PathRejection},
     http::{HeaderMap, HeaderValue, StatusCode, Uri, header},
-    middleware,
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -15,7 +14,7 @@ use larder_cache::Digest;
 use larder_fetcher::Code;
 
 use super::{
-    Sidecar, browser, module_bytes, page, plugin_routes,
+    Sidecar, module_bytes, page, plugin_routes,
     recent::{Question, Reply},
 };
 use crate::wire::{Listed, Problem};
@@ -30,7 +29,7 @@ pub(super) fn api(sidecar: Arc<Sidecar>) -> Router {
         .route("/v1/modules/{digest}", get(module_by_digest))
         .route("/", get(page::page))
         .merge(plugin_routes::routes());
-    with_probes(routes, sidecar).layer(middleware::map_request(browser::refuse_web_pages))
+    with_probes(routes, sidecar)
 }
 
 pub(super) fn probes(sidecar: Arc<Sidecar>) -> Router {
