@@ -82,8 +82,10 @@ pub fn damage(path: impl AsRef<Path>) {
     // Older kernels stamp files with a clock that ticks every few milliseconds.
     thread::sleep(Duration::from_millis(20));
     fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
-    fs::write(path, bytes).unwrap();
-    fs::File::open(path).unwrap().set_modified(modified).unwrap();
+    // Through one handle, since a sidecar may drop the file as soon as it has changed.
+    let mut file = fs::File::options().write(true).open(path).unwrap();
+    std::io::Write::write_all(&mut file, &bytes).unwrap();
+    file.set_modified(modified).unwrap();
 }
 
 /// Makes it look as if a module was last used `seconds` ago.

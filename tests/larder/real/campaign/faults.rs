@@ -117,9 +117,10 @@ fn harm_module(world: &mut World, harm: fn(&PathBuf)) {
     let in_use = world.in_use();
     let module = world.rng.choice(in_use).unwrap();
     world.tell(&module);
-    world.expect_loss(&module);
+    // What was harmed before, the sidecar may be dropping just now.
+    let is_first_harm = world.expect_loss(&module);
     let path = world.disk.module(&module);
-    if path.exists() && !world.disk.is_frozen() {
+    if is_first_harm && path.exists() && !world.disk.is_frozen() {
         harm(&path);
     }
 }

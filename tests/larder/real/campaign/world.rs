@@ -157,10 +157,10 @@ impl World {
         running.into_iter().chain(self.downloaded.clone()).collect()
     }
 
-    /// Call it before the harm is done.
-    pub(super) fn expect_loss(&mut self, sha256: &str) {
+    /// Call it before the harm is done. Returns whether it is the round's first to this module.
+    pub(super) fn expect_loss(&mut self, sha256: &str) -> bool {
         self.witness.facts().may_refuse |= !self.downloaded.iter().any(|it| it == sha256);
-        self.harmed.insert(sha256.to_owned());
+        self.harmed.insert(sha256.to_owned())
     }
 
     /// Another process evicts all that it may.
