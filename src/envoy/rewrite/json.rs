@@ -55,7 +55,8 @@ pub(super) fn rewrite(filter: &[u8], change: CodeChange<'_>) -> Result<Vec<u8>, 
             variables.fields.retain(|name, _| !is_istios(name));
         }
         if let Some(code) = inside(vm, "code").filter(|_| !matches!(change, CodeChange::Keep)) {
-            code.fields.retain(|name, _| name != "remote" && name != "local");
+            code.fields
+                .retain(|name, _| !is_spelling(name, "remote") && !is_spelling(name, "local"));
             if let CodeChange::Local(path) = change {
                 let local = BTreeMap::from([("filename".to_owned(), path.into())]);
                 code.fields.insert("local".into(), local.into());

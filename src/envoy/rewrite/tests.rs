@@ -132,6 +132,21 @@ fn a_trial_gets_the_configuration_as_envoy_would_pass_it() {
 }
 
 #[test]
+fn remote_code_goes_in_any_spelling_that_is_read() {
+    let mut respelt = 0;
+    for wasm in in_each_form(private()) {
+        let Proto(mut bytes) = wasm.resource();
+        // Only a `TypedStruct` names its fields.
+        let Some(at) = bytes.windows(6).position(|it| it == b"remote") else { continue };
+        bytes[at] = b'R';
+        let local = Proto(template(&Proto(bytes)).with_module("/a"));
+        assert!(local.holds("/a") && !local.holds("hunter2"), "{local:?}");
+        respelt += 1;
+    }
+    assert!(respelt > 0);
+}
+
+#[test]
 fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
     let forms: Vec<_> = in_each_form(private()).map(|wasm| wasm.resource().0).collect();
     let mut outcomes = [0; 2];
@@ -148,7 +163,9 @@ fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
                 let Ok(declaration) = wish.declaration else { continue };
                 let local =
                     declaration.wanted.settings.template.as_ref().unwrap().with_module("/a");
-                assert!(matches!(read(&local, TrialMode::Off), Ok((_, Reading::Untouched))));
+                let again =
+                    read(&local, TrialMode::Off).map(|(_, it)| matches!(it, Reading::Untouched));
+                assert_eq!(again, Ok(true), "{}", bytes.escape_ascii());
                 assert!(Proto(local).holds("/a"));
                 outcomes[1] += 1;
             }
