@@ -80,9 +80,15 @@ impl Disk {
         }
     }
 
-    /// How many files it holds, and their bytes.
+    /// How many files it holds, and their bytes. Stored verdicts take most of a soak to reach
+    /// their limit, so they are held to that instead.
     pub(super) fn usage(&self) -> [u64; 2] {
-        let found: Vec<_> = files(&self.root).iter().flat_map(fs::metadata).collect();
+        let trials = self.cache().join("state/trials");
+        let (verdicts, rest): (Vec<_>, Vec<_>) =
+            files(&self.root).into_iter().partition(|path| path.starts_with(&trials));
+        // One more may be on its way in.
+        assert!((1..=513).contains(&verdicts.len()), "{} stored verdicts", verdicts.len());
+        let found: Vec<_> = rest.iter().flat_map(fs::metadata).collect();
         [found.len() as u64, found.iter().map(fs::Metadata::len).sum()]
     }
 }
