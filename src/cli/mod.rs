@@ -11,24 +11,24 @@ mod output;
 mod plugins;
 mod progress;
 mod remove;
+mod runtime;
 mod terms;
 mod upkeep;
 mod wanted;
 mod warm;
 
-use std::{ffi::OsString, io::Write, process::ExitCode, time::Duration};
+use std::{ffi::OsString, io::Write, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use tokio::{
-    runtime::Builder,
-    signal::unix::{SignalKind, signal},
-};
 
-use self::output::Output;
 pub(crate) use self::output::complain;
+use self::{
+    output::Output,
+    runtime::{block_on, serve, unless_interrupted},
+};
 use crate::{
     config::{Config, Flags, ServeFlags},
-    logging, server,
+    logging,
 };
 
 /// Pulls Wasm plugins from registries, validates and caches them, and serves them to a proxy
@@ -231,47 +231,3 @@ impl Cli {
         }
     }
 }
-
-/// With a thread of its own for the API, a hit waits for no pull, and wakes no other thread.
-fn serve(config: Config) -> anyhow::Result<ExitCode> {
-    let api = Builder::new_multi_thread()
-        .worker_threads(1)
-        .max_blocking_threads(8)
-        .enable_all()
-        .build()?;
-    let serving = server::prepare(config, api.handle().clone())?;
-    block_on(async {
-        let result = serving.await;
-        // First, since its requests use the other runtime.
-        tokio::task::spawn_blocking(|| api.shutdown_timeout(LAST_MOMENT)).await?;
-        result
-    })
-}
-
-/// Returning, unlike dying, removes temporary files.
-async fn unless_interrupted(
-    work: impl Future<Output = anyhow::Result<ExitCode>>,
-) -> anyhow::Result<ExitCode> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    tokio::select! {
-        done = work => done,
-        _ = interrupt.recv() => Ok(ExitCode::from(130)),
-        _ = terminate.recv() => Ok(ExitCode::from(143)),
-    }
-}
-
-fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    const SIGXFSZ: i32 = 25;
-    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(48).build()?;
-    let result = runtime.block_on(async {
-        // Caught, it makes a file size limit a failed write instead of the end of the process.
-        let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;
-        work.await
-    });
-    runtime.shutdown_timeout(LAST_MOMENT);
-    result
-}
-
-/// Abandoned pulls get this long to remove their files, and a hung name lookup no more.
-const LAST_MOMENT: Duration = Duration::from_millis(500);

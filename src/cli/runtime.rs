@@ -1,0 +1,103 @@
+//! The threads that a command runs on, and how they end.
+
+use std::{process::ExitCode, sync::mpsc, thread, time::Duration};
+
+use tokio::{
+    runtime::{Builder, Runtime},
+    signal::unix::{SignalKind, signal},
+};
+
+use crate::{config::Config, server};
+
+/// With a thread of its own for the API, a hit waits for no pull, and wakes no other thread.
+pub(super) fn serve(config: Config) -> anyhow::Result<ExitCode> {
+    let api = Builder::new_multi_thread()
+        .worker_threads(1)
+        .max_blocking_threads(8)
+        .enable_all()
+        .build()?;
+    let serving = server::prepare(config, api.handle().clone())?;
+    block_on(async {
+        let result = serving.await;
+        // First, since its requests use the other runtime.
+        tokio::task::spawn_blocking(|| shut_down(api, LAST_MOMENT)).await?;
+        result
+    })
+}
+
+/// Returning, unlike dying, removes temporary files.
+pub(super) async fn unless_interrupted(
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        done = work => done,
+        _ = interrupt.recv() => Ok(ExitCode::from(130)),
+        _ = terminate.recv() => Ok(ExitCode::from(143)),
+    }
+}
+
+pub(super) fn block_on(
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    const SIGXFSZ: i32 = 25;
+    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(48).build()?;
+    let result = runtime.block_on(async {
+        // Caught, it makes a file size limit a failed write instead of the end of the process.
+        let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;
+        work.await
+    });
+    shut_down(runtime, LAST_MOMENT);
+    result
+}
+
+/// Drops the tasks, and then waits for blocking work. On a runtime without worker threads,
+/// `Runtime::shutdown_timeout` waits first, in vain for work that a task feeds.
+fn shut_down(runtime: Runtime, patience: Duration) {
+    let (ending, ended) = mpsc::channel::<()>();
+    let _ = thread::Builder::new().spawn(move || drop((runtime, ending)));
+    let _ = ended.recv_timeout(patience);
+}
+
+/// Abandoned pulls get this long to remove their files, and a hung name lookup no more.
+const LAST_MOMENT: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns once blocking work has begun that waits for `input` to end.
+    fn runtime_reading(input: mpsc::Receiver<()>) -> (Runtime, mpsc::Receiver<&'static str>) {
+        let runtime = Builder::new_current_thread().build().unwrap();
+        let (step, steps) = mpsc::channel();
+        runtime.spawn_blocking(move || {
+            step.send("began").unwrap();
+            let _ = input.recv();
+            thread::sleep(Duration::from_millis(20));
+            let _ = step.send("cleaned up");
+        });
+        assert_eq!(steps.recv(), Ok("began"));
+        (runtime, steps)
+    }
+
+    #[test]
+    fn blocking_work_that_a_task_feeds_cleans_up_before_the_end() {
+        let (feed, input) = mpsc::channel();
+        let (runtime, steps) = runtime_reading(input);
+        runtime.spawn(async move {
+            let _feed = feed;
+            std::future::pending::<()>().await;
+        });
+        shut_down(runtime, Duration::from_secs(60));
+        assert_eq!(steps.try_recv(), Ok("cleaned up"));
+    }
+
+    #[test]
+    fn blocking_work_that_hangs_is_left_behind() {
+        let (_feed, input) = mpsc::channel();
+        let (runtime, steps) = runtime_reading(input);
+        shut_down(runtime, Duration::from_millis(10));
+        assert_eq!(steps.try_recv(), Err(mpsc::TryRecvError::Empty));
+    }
+}
