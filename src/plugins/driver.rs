@@ -203,14 +203,19 @@ impl Driver {
 
     async fn publish(&mut self) {
         let (publisher, memory) = (self.publisher.clone(), self.machine.memory().clone());
-        let is_pending = self.machine.state() == State::Pending;
-        let published = spawn_blocking(move || publisher.lock().publish(&memory, is_pending)).await;
-        self.mishap = published
-            .unwrap_or_else(|error| Err(error.into()))
-            .err()
-            .map(|error| format!("{error:#}"));
+        let (resource, stored) =
+            match spawn_blocking(move || publisher.lock().publish(&memory)).await {
+                Ok((resource, stored)) => (Some(resource), stored),
+                Err(error) => (None, Err(error.into())),
+            };
+        self.mishap = stored.err().map(|error| format!("{error:#}"));
         let status = self.chronicle.update(&self.name, &self.machine, self.mishap.as_deref());
         self.shared.statuses.send_modify(|all| drop(all.insert(self.name.clone(), status)));
+        // Last, so that the status is never behind what a stream has sent.
+        if let Some(resource) = resource {
+            let is_pending = self.machine.state() == State::Pending;
+            self.publisher.lock().offer((!is_pending).then_some(resource));
+        }
     }
 
     /// Envoy also refuses a good module whose file is gone, and that must not be held against it.
@@ -225,11 +230,11 @@ impl Driver {
         }
     }
 
-    /// Whether Envoy could load the version at that place, if there is one.
+    /// Whether there is a version at that place, and Envoy could load it.
     async fn has_file(&self, place: usize) -> bool {
         match self.machine.memory().versions.get(place) {
             Some(version) => is_cached(&self.shared.fetcher, version).await,
-            None => true,
+            None => false,
         }
     }
 

@@ -183,7 +183,7 @@ impl Plugins {
         let _ = timeout(Duration::from_secs(60), self.tell(name, Event::Refresh(forgives))).await;
     }
 
-    /// Returns `false` if the previous version's module is not in the cache.
+    /// Returns `false` if there is no previous version, or its module is not in the cache.
     pub(crate) async fn roll_back(&self, name: &str) -> bool {
         self.tell(name, Event::Rollback).await
     }

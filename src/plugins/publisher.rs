@@ -43,7 +43,8 @@ impl Publisher {
     }
 
     /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
-    pub(super) fn publish(&mut self, memory: &Memory, is_pending: bool) -> anyhow::Result<()> {
+    /// The resource is for [`Self::offer`].
+    pub(super) fn publish(&mut self, memory: &Memory) -> (Arc<Resource>, anyhow::Result<()>) {
         let name = memory.relayed.as_ref().map_or(&self.name, |relayed| &relayed.name);
         let resource = Arc::new(match memory.versions.first() {
             Some(version) => {
@@ -64,8 +65,7 @@ impl Publisher {
             self.save(memory),
             if has_file { self.write(&resource) } else { Ok(()) },
         ];
-        self.offer((!is_pending).then_some(resource));
-        steps.into_iter().collect()
+        (resource, steps.into_iter().collect())
     }
 
     /// Undoes all of it.
@@ -76,7 +76,8 @@ impl Publisher {
         self.shared.state.remove(&self.name).context("cannot remove its state").and(released)
     }
 
-    fn offer(&mut self, resource: Option<Arc<Resource>>) {
+    /// Shows the resource to the gRPC streams. This alone does not block.
+    pub(super) fn offer(&mut self, resource: Option<Arc<Resource>>) {
         if self.offered != resource {
             self.shared.board.send_modify(|board| match resource.clone() {
                 Some(resource) => drop(board.insert(self.name.clone(), resource)),

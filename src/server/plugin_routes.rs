@@ -59,11 +59,13 @@ async fn refresh(
 }
 
 async fn roll_back(State(sidecar): Shared, name: Name) -> Result<Json<Status>, Problem> {
-    let Json(status) = find(&sidecar, &name)?;
-    let obstacle = if status.previous.is_none() {
+    // The driver decides, since the status may be a moment behind Envoy's files.
+    let is_done = sidecar.plugins.roll_back(&find(&sidecar, &name)?.name).await;
+    let status = find(&sidecar, &name)?;
+    let obstacle = if is_done {
+        return Ok(status);
+    } else if status.previous.is_none() {
         "there is no previous version to go back to"
-    } else if sidecar.plugins.roll_back(&status.name).await {
-        return find(&sidecar, &name);
     } else {
         "the previous version has gone from the cache, and has not been pulled again yet"
     };
