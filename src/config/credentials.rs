@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::{
     Flags, Invalid, anchored,
     file::{Scalar, Text, given, values},
-    values::{ObjectName, RegistryHost, SecretName, Switch},
+    values::{ObjectName, RegistryHost, Switch},
 };
 
 #[derive(Default, Deserialize)]
@@ -40,8 +40,8 @@ pub(super) struct RegistrySection {
     ca_file: Option<PathBuf>,
     cert_file: Option<PathBuf>,
     key_file: Option<PathBuf>,
-    tls_secret: Option<Text<SecretName>>,
-    pull_secret: Option<Text<SecretName>>,
+    tls_secret: Scalar<String>,
+    pull_secret: Scalar<String>,
     mirrors: Option<Vec<Text<Mirror>>>,
     mirrors_only: Scalar<Switch>,
 }
@@ -116,15 +116,14 @@ pub(super) fn registries(
 impl RegistrySection {
     fn resolve(self, base: &Path) -> RegistryOptions {
         let is_on = |switch: Scalar<Switch>| given(switch).is_some_and(|switch| switch.0);
-        let name = |name: Option<Text<SecretName>>| name.and_then(|Text(name)| name.0);
         let mut entry = RegistryOptions::default();
         entry.plain_http = is_on(self.plain_http);
         entry.insecure_skip_verify = is_on(self.insecure_skip_verify);
         entry.ca_file = anchored(base, self.ca_file);
         entry.cert_file = anchored(base, self.cert_file);
         entry.key_file = anchored(base, self.key_file);
-        entry.tls_secret = name(self.tls_secret);
-        entry.pull_secret = name(self.pull_secret);
+        entry.tls_secret = given(self.tls_secret);
+        entry.pull_secret = given(self.pull_secret);
         entry.mirrors = values(self.mirrors);
         entry.mirrors_only = is_on(self.mirrors_only);
         entry

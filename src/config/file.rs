@@ -120,7 +120,7 @@ impl<T: FromStr> FromStr for Blank<T> {
     type Err = T::Err;
 
     fn from_str(text: &str) -> Result<Self, T::Err> {
-        Ok(Self((!text.trim().is_empty()).then(|| text.parse()).transpose()?))
+        Ok(Self((!text.trim().is_empty()).then(|| text.trim().parse()).transpose()?))
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{
     Invalid,
     file::{Blank, Scalar, Text, given},
-    values::{SecretName, Span, keyword},
+    values::{Span, keyword},
 };
 use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
 
@@ -22,7 +22,7 @@ pub(super) struct PluginSection {
     url: String,
     sha256: Scalar<Digest>,
     image_pull_policy: Option<Text<PullPolicy>>,
-    image_pull_secret: Option<Text<SecretName>>,
+    image_pull_secret: Scalar<String>,
     plugin_name: Option<String>,
     plugin_config: Option<Value>,
     fail_strategy: Scalar<FailStrategy>,
@@ -89,7 +89,7 @@ impl PluginSection {
         }
         let (policy, secret) = (
             self.image_pull_policy.and_then(|Text(policy)| policy.0),
-            self.image_pull_secret.and_then(|Text(name)| name.0),
+            given(self.image_pull_secret),
         );
         let request = |key: &str, url: &str, pin, policy| {
             let mut request =

@@ -206,17 +206,6 @@ impl FromStr for ObjectName {
     }
 }
 
-/// `None` where a template left it empty.
-pub(crate) struct SecretName(pub(crate) Option<String>);
-
-impl FromStr for SecretName {
-    type Err = std::convert::Infallible;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Ok(Self(Some(text.trim().to_owned()).filter(|name| !name.is_empty())))
-    }
-}
-
 /// The spelling in which words such as `FAIL_OPEN` and `fail-open` are compared.
 pub(super) fn keyword(text: &str) -> String {
     text.trim().to_ascii_lowercase().replace(['-', '_'], "")
