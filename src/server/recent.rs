@@ -77,3 +77,36 @@ impl Question {
 
 const KEPT: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 const MAX_KEPT_LENGTH: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+    use larder_cache::{Limits, Store};
+    use larder_fetcher::{Code, Options, Policy};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_look_serves_those_who_came_before_it_and_no_one_after() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = dir.path().join("plugin.wasm");
+        std::fs::write(&file, b"\0asm\x01\0\0\0").unwrap();
+        let store = Store::open(dir.path().join("cache"), Limits::default()).unwrap();
+        let fetcher = Fetcher::new(store.clone(), Options::default());
+        let mut request = Request::new(format!("file://{}", file.display()).parse().unwrap());
+        let module = fetcher.fetch(&request).await.unwrap().module.digest;
+        request.policy = Some(Policy::Never);
+        let question = Question { request, last_hit: Mutex::default() };
+
+        let mut earlier = pin!(question.ask(&fetcher));
+        assert!(earlier.as_mut().now_or_never().is_none());
+        question.ask(&fetcher).await.unwrap();
+        store.remove(&module).unwrap();
+
+        let later = question.ask(&fetcher).await;
+        assert_eq!(later.err().map(|error| error.code()), Some(Code::NotCached));
+        assert_eq!(earlier.await.unwrap().answer.module.digest, module);
+    }
+}

@@ -5,7 +5,7 @@ use larder_testkit::{
     fuzz,
     wasm::{leb, padded, plugin, section, wat},
 };
-use wasmparser::{Validator, WasmFeatures};
+use wasmparser::{Parser, Payload, Validator, WasmFeatures};
 
 use crate::Fixture;
 
@@ -26,13 +26,21 @@ const EVERY_SECTION: &str = r#"
     (data (memory $second) (offset (i32.add (global.get $base) (i32.const 4))) "")
     (@custom "note" "anything")"#;
 
-fn samples() -> [Vec<u8>; 4] {
+fn samples() -> [Vec<u8>; 5] {
     let component = format!(
         r#"(component (core module {EVERY_SECTION}) (component (core module (func)) (type (record (field "a" u8))))
              (import "f" (func $f)) (export "g" (func $f)))"#
     );
     let tail_call = "(module (func $f (result i32) (return_call $f)) (func (drop (call $f))))";
-    [plugin("v1"), wat(tail_call), wat(&format!("(module {EVERY_SECTION})")), wat(&component)]
+    let summed_offset =
+        r#"(module (memory 1) (func) (data (offset (i32.add (i32.const 1) (i32.const 2))) "a"))"#;
+    [
+        plugin("v1"),
+        wat(tail_call),
+        wat(summed_offset),
+        wat(&format!("(module {EVERY_SECTION})")),
+        wat(&component),
+    ]
 }
 
 /// Hands out a few bytes at a time.
@@ -52,11 +60,19 @@ fn assert_agrees(fixture: &Fixture, bytes: &[u8], seed: u64) -> bool {
     assert_eq!(streamed.is_ok(), whole.is_ok(), "{streamed:?}, {whole:?}, {bytes:02x?}");
     assert!(matches!(streamed, Ok(_) | Err(Error::Invalid { .. })), "{streamed:?}");
     if let Ok(staged) = streamed {
-        let is_plain =
-            Validator::new_with_features(WasmFeatures::WASM2).validate_all(bytes).is_ok();
-        assert_eq!(staged.has_plain_code(), is_plain, "{bytes:02x?}");
+        match Validator::new_with_features(WasmFeatures::WASM2).validate_all(bytes) {
+            // Data is no code, and an error there hides those of the functions.
+            Err(error) if is_in_data(bytes, error.offset()) => {}
+            plain => assert_eq!(staged.has_plain_code(), plain.is_ok(), "{bytes:02x?}"),
+        }
     }
     whole.is_ok()
+}
+
+fn is_in_data(module: &[u8], offset: u64) -> bool {
+    Parser::new(0).parse_all(module).any(
+        |payload| matches!(payload, Ok(Payload::DataSection(data)) if data.range().contains(&offset)),
+    )
 }
 
 #[test]
