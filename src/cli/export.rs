@@ -17,7 +17,6 @@ use tempfile::NamedTempFile;
 use super::{
     output::{Output, complain},
     progress::Progress,
-    unless_interrupted,
     wanted::{Requests, Wanted, each_once},
 };
 use crate::{
@@ -71,10 +70,10 @@ pub(super) fn prepare(
         .tempfile_in(&dir)
         .with_context(|| format!("cannot write to {}", dir.display()))?;
     let export = Export::new(fetcher, draft.reopen()?, dir)?;
-    Ok(unless_interrupted(async move {
+    Ok(async move {
         tokio::spawn(secrets.run());
         write(&args, export, each_once(requests), draft, &progress).await
-    }))
+    })
 }
 
 /// The declared plugins and their fallbacks. A tag may name a release that the sidecar has turned down.

@@ -204,8 +204,8 @@ impl Cli {
         let sidecar = |args: &plugins::Args| args.listen.of_running_sidecar(&self.flags);
         match self.command {
             Command::Serve(flags) => serve(configure(Some(flags))?),
-            Command::Warm(args) => block_on(warm::prepare(args, &configure(None)?)?),
-            Command::Check(args) => block_on(check::prepare(args, &configure(None)?)?),
+            Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
+            Command::Check(args) => unless_interrupted(check::prepare(args, &configure(None)?)?),
             Command::Status(args) => block_on(plugins::status(sidecar(&args)?, args)),
             Command::Refresh { plugin, force } => {
                 block_on(plugins::refresh(sidecar(&plugin.args)?, plugin, force))
@@ -215,8 +215,8 @@ impl Cli {
             }
             Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
             Command::Drain(args) => block_on(drain::run(args)),
-            Command::Export(args) => block_on(export::prepare(args, &configure(None)?)?),
-            Command::Import(args) => block_on(import::prepare(args, &configure(None)?)?),
+            Command::Export(args) => unless_interrupted(export::prepare(args, &configure(None)?)?),
+            Command::Import(args) => unless_interrupted(import::prepare(args, &configure(None)?)?),
             Command::List(output) => list::run(&configure(None)?.local_fetcher()?, output),
             Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),
             Command::Unpin(args) => remove::unpin(&configure(None)?.store()?, &args),

@@ -25,17 +25,20 @@ pub(super) fn serve(config: Config) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// Returning, unlike dying, removes temporary files.
-pub(super) async fn unless_interrupted(
+/// Returning, unlike dying, removes temporary files. And as a container's first process, a command
+/// gets no signal that it does not catch.
+pub(super) fn unless_interrupted(
     work: impl Future<Output = anyhow::Result<ExitCode>>,
 ) -> anyhow::Result<ExitCode> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    tokio::select! {
-        done = work => done,
-        _ = interrupt.recv() => Ok(ExitCode::from(130)),
-        _ = terminate.recv() => Ok(ExitCode::from(143)),
-    }
+    block_on(async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! {
+            done = work => done,
+            _ = interrupt.recv() => Ok(ExitCode::from(130)),
+            _ = terminate.recv() => Ok(ExitCode::from(143)),
+        }
+    })
 }
 
 pub(super) fn block_on(

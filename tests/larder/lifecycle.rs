@@ -5,8 +5,9 @@ use larder_testkit::{
     client::{get, send},
     eventually, files,
     process::Process,
+    server::{Delivery, Gate},
     sha256,
-    wasm::plugin,
+    wasm::{padded, plugin},
 };
 
 use crate::*;
@@ -49,18 +50,46 @@ fn systemd_hears_of_the_start_once_each_plugin_was_tried_even_in_vain() {
     assert_eq!(sidecar.get("/v1/plugins/auth").json()["state"], "failed");
 }
 
+/// Its download stops for good, once enough has come for a file to be begun.
+fn push_stuck(registry: &Registry) -> String {
+    registry.tamper("/blobs/", |_, _, reply| {
+        reply.delivered(Delivery::HeldAfter(10_000, Gate::default()))
+    });
+    registry.push("a:v1", &padded("a", 20_000))
+}
+
 #[test]
 fn the_deadline_ends_a_stuck_pull_and_leaves_nothing_behind() {
     let (home, registry) = Home::with_registry(Auth::None);
     let sidecar = home.serve("--shutdown-timeout 100ms --silence-timeout 1h");
-    let (_gate, url) = (registry.hold_downloads(), registry.push("a:v1", &plugin("a")));
+    let url = push_stuck(&registry);
     let address = sidecar.address.clone();
     let lookup =
         thread::spawn(move || send(&address, "GET", &format!("/v1/lookup?url={url}"), &[]));
-    eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
+    eventually("the module is being written", || files(&home.cache().join("v1/tmp")).pop());
     sidecar.stop();
     assert!(!lookup.join().unwrap().is_ok_and(|reply| reply.status == 200));
     assert_eq!(files(&home.cache()), [home.cache().join("v1/lock")]);
+}
+
+#[test]
+fn an_interrupted_command_says_so_and_leaves_nothing_behind() {
+    for command in ["warm", "check", "export -o plugins.tar"] {
+        for (signal, status) in [("INT", 130), ("TERM", 143)] {
+            let (home, registry) = Home::with_registry(Auth::None);
+            let url = push_stuck(&registry);
+            let mut larder = home.larder(&format!("{command} --silence-timeout 1h {url}"));
+            let mut process = Process::spawn(larder.env("TMPDIR", home.dir.path()));
+            let left = || files(home.dir.path()).into_iter().filter(|it| !it.ends_with("v1/lock"));
+            eventually("a file is being written", || {
+                let is_draft = |path: PathBuf| path.extension().is_none();
+                (registry.count("/blobs/") > 0 && left().any(is_draft)).then_some(())
+            });
+            process.signal(signal);
+            assert_eq!(process.wait().code(), Some(status), "{command}: {}", process.log());
+            assert_eq!(left().next(), None, "{command}");
+        }
+    }
 }
 
 #[test]

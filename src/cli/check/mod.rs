@@ -14,7 +14,6 @@ use self::{plugin::PluginArgs, report::Checked, subject::Subject};
 use super::{
     output::{Output, exit_code},
     terms::Terms,
-    unless_interrupted,
 };
 use crate::{config::Config, wire::Problem};
 
@@ -55,7 +54,7 @@ pub(super) fn prepare(
         anyhow::Ok((preflight.target.clone(), runner))
     });
     let preflight = preflight.transpose()?;
-    Ok(unless_interrupted(async move { check(&args, &subject, &plugin, preflight).await }))
+    Ok(async move { check(&args, &subject, &plugin, preflight).await })
 }
 
 async fn check(
