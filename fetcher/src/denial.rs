@@ -71,7 +71,7 @@ impl Denials {
             .into_iter()
             .map(|origin| origin.and_then(|it| list.check([it.index, it.manifest])));
         match verdicts.reduce(Result::or).transpose()? {
-            Some(()) => drop(list.cleared.insert(module, edition)),
+            Some(()) => list.note_cleared(module, edition),
             None if rules.enforces_any() => return Err(unknown_origin()),
             None => {}
         }
@@ -86,6 +86,14 @@ fn unknown_origin() -> Error {
 }
 
 impl List {
+    /// It starts over when full, since keeping an order would make every hit take the write lock.
+    fn note_cleared(&mut self, module: Digest, edition: u64) {
+        if self.cleared.len() >= MAX_CLEARED {
+            self.cleared = HashMap::new();
+        }
+        self.cleared.insert(module, edition);
+    }
+
     fn check(&self, digests: impl IntoIterator<Item = Option<Digest>>) -> Result<(), Error> {
         match digests.into_iter().flatten().find(|digest| self.denied.contains(digest)) {
             None => Ok(()),
@@ -96,3 +104,5 @@ impl List {
         }
     }
 }
+
+const MAX_CLEARED: usize = 8192;
