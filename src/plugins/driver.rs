@@ -22,6 +22,7 @@ use super::{
     repair::{Repair, is_cached, repair},
     vetting::{seek_signatures, vet},
 };
+use crate::envoy::Resource;
 
 pub(super) enum Message {
     /// With whom to tell once the status shows what came of it. Silence means a refusal.
@@ -65,6 +66,7 @@ impl Driver {
 
     pub(super) async fn serve(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
         while self.run(&mut inbox).await.is_some() {
+            self.offer(None);
             let (Self { name, shared, publisher, .. }, relayed) =
                 (&self, self.machine.memory().relayed.clone());
             let publisher = publisher.clone();
@@ -214,8 +216,22 @@ impl Driver {
         // Last, so that the status is never behind what a stream has sent.
         if let Some(resource) = resource {
             let is_pending = self.machine.state() == State::Pending;
-            self.publisher.lock().offer((!is_pending).then_some(resource));
+            self.offer((!is_pending).then_some(resource));
         }
+    }
+
+    /// Shows the resource to the gRPC streams, and wakes them only if that is news.
+    fn offer(&self, resource: Option<Arc<Resource>>) {
+        self.shared.board.send_if_modified(|board| {
+            if board.get(&self.name) == resource.as_ref() {
+                return false;
+            }
+            match resource {
+                Some(resource) => board.insert(self.name.clone(), resource),
+                None => board.remove(&self.name),
+            };
+            true
+        });
     }
 
     /// Envoy also refuses a good module whose file is gone, and that must not be held against it.

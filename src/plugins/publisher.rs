@@ -1,4 +1,4 @@
-//! Carries out a plugin's decisions: hold its modules, save its state, tell Envoy. This blocks.
+//! Carries out a plugin's decisions: hold its modules, save its state, write its file. This blocks.
 
 use std::sync::Arc;
 
@@ -18,22 +18,13 @@ pub(super) struct Publisher {
     held: Option<Vec<Digest>>,
     saved: Option<Memory>,
     written: Option<Arc<Resource>>,
-    offered: Option<Arc<Resource>>,
     /// Envoy may have failed to load the file, and looks again only after a rename.
     must_rewrite: bool,
 }
 
 impl Publisher {
     pub(super) fn new(name: String, shared: Arc<Shared>) -> Self {
-        Self {
-            name,
-            shared,
-            held: None,
-            saved: None,
-            written: None,
-            offered: None,
-            must_rewrite: false,
-        }
+        Self { name, shared, held: None, saved: None, written: None, must_rewrite: false }
     }
 
     /// Has the next call restore files that someone has removed.
@@ -43,7 +34,7 @@ impl Publisher {
     }
 
     /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
-    /// The resource is for [`Self::offer`].
+    /// Returns what the gRPC streams are to get.
     pub(super) fn publish(&mut self, memory: &Memory) -> (Arc<Resource>, anyhow::Result<()>) {
         let name = memory.relayed.as_ref().map_or(&self.name, |relayed| &relayed.name);
         let resource = Arc::new(match memory.versions.first() {
@@ -70,21 +61,9 @@ impl Publisher {
 
     /// Undoes all of it.
     pub(super) fn erase(&mut self) -> anyhow::Result<()> {
-        self.offer(None);
         let released = self.hold(Vec::new());
         self.shared.holds.lock().remove(&self.name);
         self.shared.state.remove(&self.name).context("cannot remove its state").and(released)
-    }
-
-    /// Shows the resource to the gRPC streams. This alone does not block.
-    pub(super) fn offer(&mut self, resource: Option<Arc<Resource>>) {
-        if self.offered != resource {
-            self.shared.board.send_modify(|board| match resource.clone() {
-                Some(resource) => drop(board.insert(self.name.clone(), resource)),
-                None => drop(board.remove(&self.name)),
-            });
-            self.offered = resource;
-        }
     }
 
     fn hold(&mut self, modules: Vec<Digest>) -> anyhow::Result<()> {
