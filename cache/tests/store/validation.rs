@@ -26,18 +26,18 @@ const EVERY_SECTION: &str = r#"
     (data (memory $second) (offset (i32.add (global.get $base) (i32.const 4))) "")
     (@custom "note" "anything")"#;
 
+const SUMMED_OFFSET: &str = r#"(data (offset (i32.add (i32.const 1) (i32.const 2))) "a")"#;
+
 fn samples() -> [Vec<u8>; 5] {
     let component = format!(
         r#"(component (core module {EVERY_SECTION}) (component (core module (func)) (type (record (field "a" u8))))
              (import "f" (func $f)) (export "g" (func $f)))"#
     );
     let tail_call = "(module (func $f (result i32) (return_call $f)) (func (drop (call $f))))";
-    let summed_offset =
-        r#"(module (memory 1) (func) (data (offset (i32.add (i32.const 1) (i32.const 2))) "a"))"#;
     [
         plugin("v1"),
         wat(tail_call),
-        wat(summed_offset),
+        wat(&format!("(module (memory 1) (func) {SUMMED_OFFSET})")),
         wat(&format!("(module {EVERY_SECTION})")),
         wat(&component),
     ]
@@ -73,6 +73,15 @@ fn is_in_data(module: &[u8], offset: u64) -> bool {
     Parser::new(0).parse_all(module).any(
         |payload| matches!(payload, Ok(Payload::DataSection(data)) if data.range().contains(&offset)),
     )
+}
+
+#[test]
+fn newer_data_does_not_decide_whether_the_code_is_plain() {
+    let fixture = Fixture::new(|_| {});
+    for (body, is_plain) in [("nop", true), ("return_call 0", false)] {
+        let module = wat(&format!("(module (memory 1) (func {body}) {SUMMED_OFFSET})"));
+        assert_eq!(fixture.store.stage(&module[..]).unwrap().has_plain_code(), is_plain, "{body}");
+    }
 }
 
 #[test]
