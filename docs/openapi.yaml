@@ -127,6 +127,7 @@ paths:
         "200": {$ref: "#/components/responses/Plugin"}
         "400": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
+        "503": {$ref: "#/components/responses/Problem"}
 
   /v1/plugins/{name}/rollback:
     parameters:

@@ -106,3 +106,18 @@ impl List {
 }
 
 const MAX_CLEARED: usize = 8192;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cleared_modules_are_bounded_and_include_the_newest() {
+        let mut list = List::default();
+        for number in 0..=2 * MAX_CLEARED {
+            let module = Digest::of(number.to_le_bytes());
+            list.note_cleared(module, 1);
+            assert!(list.cleared.len() <= MAX_CLEARED && list.cleared.contains_key(&module));
+        }
+    }
+}

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use larder_cache::{Digest, Module, Store};
+use tokio::sync::Semaphore;
 
 use crate::{
     Answer, Code, Error, Options, Outcome, Pattern, Plan, Policy, Request, Source,
@@ -9,7 +10,7 @@ use crate::{
     cached::{Cached, not_cached},
     denial::Denials,
     error::Recourse,
-    flight::Flights,
+    flight::{Flight, Flights},
     net::{Expiry, Transport},
     oci::{Benched, Grants, Verdicts},
     policy::{Action, Standing, decide},
@@ -22,7 +23,11 @@ use crate::{
 
 /// The one way to get a module. Clones share connections, tokens and pulls in flight.
 #[derive(Clone)]
-pub struct Fetcher(pub(crate) Arc<Shared>);
+pub struct Fetcher(
+    pub(crate) Arc<Shared>,
+    /// Places for callers who wait for a pull that another has started.
+    Arc<Semaphore>,
+);
 
 pub(crate) struct Shared {
     pub(crate) store: Store,
@@ -54,7 +59,7 @@ impl Fetcher {
         }
         let (seeds, options) =
             (Arc::new(Seeds::new(&options.seed_dirs, store.limits())), Arc::new(options));
-        Self(Arc::new(Shared {
+        let shared = Shared {
             rules: Arc::new(Rulebook::new(store.clone(), seeds.stores())),
             seeds,
             store,
@@ -69,7 +74,15 @@ impl Fetcher {
             flights: Flights::default(),
             setbacks: Setbacks::default(),
             slots: Slots::default(),
-        }))
+        };
+        Self(Arc::new(shared), Arc::new(Semaphore::new(Semaphore::MAX_PERMITS)))
+    }
+
+    /// A clone through which at most so many callers wait for pulls that others have started.
+    /// Further ones are treated as if the source were unavailable.
+    #[must_use]
+    pub fn with_max_waiting(&self, callers: u16) -> Self {
+        Self(self.0.clone(), Arc::new(Semaphore::new(callers.into())))
     }
 
     /// The cache that it fills.
@@ -140,8 +153,12 @@ impl Fetcher {
             (Action::Revalidate, _) if self.0.options.stale_if_error => {
                 self.revalidate(request).await
             }
-            _ => self.0.flights.join(&self.0, request)?.result().await,
+            _ => self.join(request)?.result().await,
         }
+    }
+
+    fn join(&self, request: &Request) -> Result<Flight, Error> {
+        self.0.flights.join(&self.0, request, &self.1)
     }
 
     async fn seek_module(&self, digest: Digest) -> Result<Module, Error> {
@@ -179,9 +196,7 @@ impl Fetcher {
     async fn revalidate(&self, request: &Request) -> Result<Answer, Error> {
         let result = match self.0.setbacks.in_force(request) {
             Some(error) => Err(error),
-            None => {
-                async { self.0.flights.join(&self.0, request)?.result_while_moving().await }.await
-            }
+            None => async { self.join(request)?.result_while_moving().await }.await,
         };
         match result {
             Err(error) if error.recourse != Recourse::None => {

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::watch,
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{Instant, timeout_at},
 };
 
@@ -15,10 +15,20 @@ pub(crate) struct Flights(Mutex<HashMap<Request, Flight>>);
 
 impl Flights {
     /// Starts the pull, unless it is under way. It runs as a task of its own.
-    pub(crate) fn join(&self, shared: &Arc<Shared>, request: &Request) -> Result<Flight, Error> {
+    /// Only a later caller needs one of the `places`, so that a crowd keeps no other pull from starting.
+    pub(crate) fn join(
+        &self,
+        shared: &Arc<Shared>,
+        request: &Request,
+        places: &Arc<Semaphore>,
+    ) -> Result<Flight, Error> {
         let mut flights = self.0.lock();
         if let Some(flight) = flights.get(request) {
-            return Ok(flight.clone());
+            let detail = "joining the pull: too many callers are waiting; try again later";
+            let place = places.clone().try_acquire_owned();
+            return Ok(
+                flight.share(Some(place.map_err(|_| Error::new(Code::Unavailable, detail))?))
+            );
         }
         let same_host =
             flights.keys().filter(|other| other.source.host() == request.source.host()).count();
@@ -32,8 +42,8 @@ impl Flights {
         let failing = shared.setbacks.is_recent(request);
         let patience = Patience::new(failing);
         let (sender, result) = watch::channel(None);
-        let flight = Flight { result, patience: patience.clone() };
-        flights.insert(request.clone(), flight.clone());
+        let flight = Flight { result, patience: patience.clone(), _place: None };
+        flights.insert(request.clone(), flight.share(None));
         drop(flights);
 
         let landing = Landing { shared: shared.clone(), request: request.clone() };
@@ -48,13 +58,17 @@ impl Flights {
     }
 }
 
-#[derive(Clone)]
 pub(crate) struct Flight {
     result: watch::Receiver<Option<Result<Answer, Error>>>,
     patience: Patience,
+    _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Flight {
+    fn share(&self, place: Option<OwnedSemaphorePermit>) -> Self {
+        Self { result: self.result.clone(), patience: self.patience.clone(), _place: place }
+    }
+
     pub(crate) async fn result(&mut self) -> Result<Answer, Error> {
         let result =
             self.result.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());

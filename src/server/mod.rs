@@ -29,6 +29,7 @@ use sd_notify::NotifyState;
 use tokio::{
     runtime::Handle,
     signal::unix::{Signal, SignalKind, signal},
+    sync::Semaphore,
 };
 
 use self::listener::{Listener, Role};
@@ -46,6 +47,7 @@ struct Sidecar {
     recent: recent::Recent,
     secrets: Secrets,
     plugins: Arc<Plugins>,
+    refreshes: Semaphore,
     relay: Option<Arc<Relay>>,
     reloaded: Mutex<reload::Outcome>,
     metrics: Arc<Metrics>,
@@ -83,10 +85,11 @@ pub(crate) fn prepare(
     let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
     let sidecar = Arc::new(Sidecar {
         plugins: Arc::new(Plugins::new(&config, fetcher.clone(), secrets.clone())?),
+        refreshes: Semaphore::new(seats::FOR_REFRESHES),
         relay,
         bodies: module_bytes::Bodies::new(fetcher.store().clone()),
         recent: recent::Recent::new(),
-        fetcher,
+        fetcher: fetcher.with_max_waiting(seats::FOR_JOINING_PULLS),
         secrets,
         reloaded: Mutex::default(),
         metrics,

@@ -54,7 +54,11 @@ async fn refresh(
         "force" | "force=true" => true,
         _ => return Err(Problem::new(Code::InvalidRequest, "the only parameter is force=true")),
     };
-    sidecar.plugins.refresh(&find(&sidecar, &name)?.name, forgives).await;
+    let plugin = find(&sidecar, &name)?;
+    let _place = sidecar.refreshes.try_acquire().map_err(|_| {
+        Problem::new(Code::Unavailable, "too many refreshes are waiting; try again later")
+    })?;
+    sidecar.plugins.refresh(&plugin.name, forgives).await;
     find(&sidecar, &name)
 }
 

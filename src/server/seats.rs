@@ -140,6 +140,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
 }
 
 const SEATS: usize = 512;
+/// With the 128 callers who may start a pull, these two leave 64 seats that no source can hold up.
+pub(super) const FOR_JOINING_PULLS: u16 = 256;
+pub(super) const FOR_REFRESHES: usize = 64;
 /// Time to send a request, so that a burst of clients do not push each other out.
 const GRACE: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -4,6 +4,8 @@ use std::{
     io::{self, BufReader, Read, Write},
     net::TcpStream,
     os::unix::net::UnixStream,
+    sync::mpsc,
+    thread,
 };
 
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
@@ -37,6 +39,17 @@ pub fn send(
         Some(path) => exchange(UnixStream::connect(path)?, &head),
         None => exchange(TcpStream::connect(address)?, &head),
     }
+}
+
+/// Sends one request from `count` clients at once, and gives the answers as they come.
+pub fn crowd(address: &str, method: &str, target: &str, count: usize) -> mpsc::Receiver<Response> {
+    let (sender, answers) = mpsc::channel();
+    for _ in 0..count {
+        let (sender, [address, method, target]) =
+            (sender.clone(), [address, method, target].map(str::to_owned));
+        thread::spawn(move || send(&address, &method, &target, &[]).map(|it| sender.send(it).ok()));
+    }
+    answers
 }
 
 /// For one request after another.

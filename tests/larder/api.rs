@@ -1,12 +1,13 @@
 use std::{
     io::{ErrorKind, Write},
     net::TcpStream,
+    sync::Mutex,
 };
 
 use larder_testkit::{
     PASSWORD, basic,
-    client::{get, query, send},
-    damage, digest, docker_config, files,
+    client::{crowd, get, query, send},
+    damage, digest, docker_config, eventually, files,
     registry::{TAR, WASM},
     server::Response,
     sha256,
@@ -237,8 +238,36 @@ fn no_secret_shows_anywhere_at_trace_level() {
     }
 }
 
+/// Two such tests at once would pass the usual limit of 1,024 open files.
+static MANY_SOCKETS: Mutex<()> = Mutex::new(());
+
+#[test]
+fn callers_who_wait_for_a_stalled_pull_leave_room_for_others() {
+    let _turn = MANY_SOCKETS.lock();
+    let (home, registry) = Home::with_registry(Auth::None);
+    let sidecar = home.serve("--silence-timeout 1h");
+    let cached = registry.push("cached:v1", &plugin("cached"));
+    sidecar.lookup(&cached, &[]);
+    let gate = registry.hold_downloads();
+    let target = format!("/v1/lookup?url={}", registry.push("stalled:v1", &plugin("stalled")));
+    let answers = crowd(&sidecar.address, "GET", &target, 600);
+
+    eventually("the download is held", || (registry.count("/stalled/blobs/") > 0).then_some(()));
+    // One has started the pull, and 256 have joined it.
+    for _ in 257..600 {
+        let refusal = eventually("a caller is refused", || answers.try_recv().ok());
+        assert_eq!((refusal.status, text(&refusal.json(), "code")), (503, "unavailable"));
+    }
+    assert_eq!(sidecar.lookup(&cached, &[])["outcome"], "hit");
+    registry.behave();
+    assert_eq!(sidecar.lookup(&registry.push("new:v1", &plugin("new")), &[])["outcome"], "pulled");
+    gate.open();
+    assert_eq!(answers.iter().map(|answer| answer.status).collect::<Vec<_>>(), [200; 257]);
+}
+
 #[test]
 fn idle_clients_make_way_for_a_hit() {
+    let _turn = MANY_SOCKETS.lock();
     let (home, registry) = Home::with_registry(Auth::None);
     let (url, sidecar) = (registry.push("auth:v1", &plugin("v1")), home.serve(""));
     sidecar.lookup(&url, &[]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use larder_testkit::{
-    client, digest, files, items,
+    client, digest, eventually, files, items,
     server::Response,
     sha256,
     signing::{Key, Way},
@@ -157,8 +157,8 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     let rules =
         format!("signatures: [{{match: '{}/signed/*', keys: [key.pub]}}]\n", registry.host());
     declare(&home, &plugins, &(rules + &relay::relaying_to(1)));
-    let sidecar = home
-        .serve("-c larder.yaml --secrets-dir secrets --max-module-size 3000 --max-cache-size 2100");
+    let limits = "--max-module-size 3000 --max-cache-size 2100 --silence-timeout 1h";
+    let sidecar = home.serve(&format!("-c larder.yaml --secrets-dir secrets {limits}"));
     await_state(&sidecar, "auth", "ready", Some(&module));
     await_state(&sidecar, "gone", "failed", None);
     let mut client = Client::new(&sidecar);
@@ -221,9 +221,17 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
         client.ask(route, "", &[], 200);
     }
     client.ask("/readyz", "", &[], 503);
-    registry.push("gone:v1", &module);
-    client.ask(&refresh, "gone", &[], 200);
-    await_state(&sidecar, "gone", "ready", Some(&module));
+    let (gate, late) = (registry.hold_downloads(), plugin("late"));
+    registry.push("gone:v1", &late);
+    let refreshes =
+        |count| client::crowd(&sidecar.address, "POST", "/v1/plugins/gone/refresh", count);
+    refreshes(1);
+    eventually("the download is held", || (registry.count("/gone/blobs/") > 0).then_some(()));
+    let waiting = refreshes(65);
+    assert_eq!(eventually("a refresh is refused", || waiting.try_recv().ok()).status, 503);
+    client.ask(&refresh, "gone", &[], 503);
+    gate.open();
+    await_state(&sidecar, "gone", "ready", Some(&late));
     client.ask("/readyz", "", &[], 200);
 
     assert_eq!(client.seen, client.described());

@@ -22,8 +22,8 @@ fn hold_first_download(lab: &Lab) -> Gate {
     gate
 }
 
-async fn download_starts(lab: &Lab) {
-    while lab.registry.count("/blobs/") == 0 {
+async fn downloads_start(lab: &Lab, count: usize) {
+    while lab.registry.count("/blobs/") < count {
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
@@ -51,7 +51,7 @@ async fn different_names_and_pins_share_the_download_but_not_the_verdict() {
     });
     let others = join_all(urls.iter().map(|url| lab.pulls(url, &module)));
     let wrong = async {
-        download_starts(&lab).await;
+        downloads_start(&lab, 1).await;
         lab.fetch(&urls[0], pinned(digest("other"), Policy::Always)).await
     };
     assert_eq!(tokio::join!(others, wrong).1.unwrap_err().code(), Code::ChecksumMismatch);
@@ -66,7 +66,7 @@ async fn a_slow_pull_holds_up_no_other_and_outlives_its_caller() {
     let gate = hold_first_download(&lab);
     tokio::select! {
         _ = lab.fetch(&slow, plain) => panic!("the download is held"),
-        () = download_starts(&lab) => {}
+        () = downloads_start(&lab, 1) => {}
     }
     lab.pulls(&quick, &plugin("quick")).await;
     gate.open();
@@ -96,6 +96,26 @@ async fn a_flood_of_pulls_is_refused_past_its_bound_and_hits_go_on() {
     }
     let other_host = Server::start(|_| Response::new(200, plugin("other")));
     lab.pulls(&other_host.url("/a.wasm"), &plugin("other")).await;
+}
+
+#[tokio::test]
+async fn a_caller_who_may_not_wait_gets_the_stale_copy() {
+    let lab = Lab::new();
+    let url = lab.registry.push("auth:latest", &plugin("v1"));
+    lab.pulls(&url, &plugin("v1")).await;
+    lab.registry.push("auth:latest", &plugin("v2"));
+    let (gate, hasty) = (lab.registry.hold_downloads(), lab.fetcher.with_max_waiting(0));
+    let request = Request::new(url.parse().unwrap());
+    tokio::select! {
+        _ = hasty.fetch(&request) => {}
+        () = downloads_start(&lab, 2) => {}
+    }
+    let answer = hasty.fetch(&request).await.unwrap();
+    assert_eq!(answer.outcome, Outcome::Stale);
+    assert!(answer.failure.unwrap().to_string().contains("too many callers"));
+    gate.open();
+    lab.fetcher.settle().await;
+    lab.expect(&url, never, Outcome::Hit, &plugin("v2")).await;
 }
 
 #[tokio::test]
