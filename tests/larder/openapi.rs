@@ -231,6 +231,9 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     assert_eq!(eventually("a refresh is refused", || waiting.try_recv().ok()).status, 503);
     client.ask(&refresh, "gone", &[], 503);
     gate.open();
+    // Of the 64 that had a place, one may be the first refresh.
+    assert!(waiting.iter().filter(|answer| answer.status == 200).count() >= 63);
+    client.ask(&refresh, "gone", &[], 200);
     await_state(&sidecar, "gone", "ready", Some(&late));
     client.ask("/readyz", "", &[], 200);
 
