@@ -24,11 +24,11 @@ impl Flights {
     ) -> Result<Flight, Error> {
         let mut flights = self.0.lock();
         if let Some(flight) = flights.get(request) {
-            let detail = "joining the pull: too many callers are waiting; try again later";
-            let place = places.clone().try_acquire_owned();
-            return Ok(
-                flight.share(Some(place.map_err(|_| Error::new(Code::Unavailable, detail))?))
-            );
+            let Ok(place) = places.clone().try_acquire_owned() else {
+                let detail = "joining the pull: too many callers are waiting; try again later";
+                return Err(Error::new(Code::Unavailable, detail));
+            };
+            return Ok(flight.share(Some(place)));
         }
         let same_host =
             flights.keys().filter(|other| other.source.host() == request.source.host()).count();

@@ -15,7 +15,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::certs::Identity;
+use crate::{certs::Identity, eventually};
 
 /// Stops, and closes its connections, when dropped.
 pub struct Server {
@@ -96,6 +96,11 @@ impl Server {
     /// How many of the requests not yet taken have `part` in their path.
     pub fn count(&self, part: &str) -> usize {
         self.shared.requests.lock().iter().filter(|request| request.path.contains(part)).count()
+    }
+
+    #[track_caller]
+    pub fn await_request(&self, part: &str) {
+        eventually(&format!("a request for {part}"), || (self.count(part) > 0).then_some(()));
     }
 }
 

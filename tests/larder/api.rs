@@ -252,7 +252,7 @@ fn callers_who_wait_for_a_stalled_pull_leave_room_for_others() {
     let target = format!("/v1/lookup?url={}", registry.push("stalled:v1", &plugin("stalled")));
     let answers = crowd(&sidecar.address, "GET", &target, 600);
 
-    eventually("the download is held", || (registry.count("/stalled/blobs/") > 0).then_some(()));
+    registry.await_request("/stalled/blobs/");
     // One has started the pull, and 256 have joined it.
     for _ in 257..600 {
         let refusal = eventually("a caller is refused", || answers.try_recv().ok());

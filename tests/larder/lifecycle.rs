@@ -19,7 +19,7 @@ fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
     let (gate, url) = (registry.hold_downloads(), registry.push("a:v1", &plugin("a")));
     let address = sidecar.address.clone();
     let lookup = thread::spawn(move || get(&address, &format!("/v1/module?url={url}")));
-    eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
+    registry.await_request("/blobs/");
     let _idle = std::net::TcpStream::connect(&sidecar.address).unwrap();
 
     sidecar.process.terminate();
@@ -42,7 +42,7 @@ fn systemd_hears_of_the_start_once_each_plugin_was_tried_even_in_vain() {
     let sidecar = Sidecar::start(serve.env("NOTIFY_SOCKET", home.path("notify")));
     let mut message = [0; 64];
 
-    eventually("the download starts", || (registry.count("/blobs/") > 0).then_some(()));
+    registry.await_request("/blobs/");
     assert!(systemd.recv(&mut message).is_err());
     gate.open();
     let length = eventually("systemd is told", || systemd.recv(&mut message).ok());

@@ -226,7 +226,7 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     let refreshes =
         |count| client::crowd(&sidecar.address, "POST", "/v1/plugins/gone/refresh", count);
     refreshes(1);
-    eventually("the download is held", || (registry.count("/gone/blobs/") > 0).then_some(()));
+    registry.await_request("/gone/blobs/");
     let waiting = refreshes(65);
     assert_eq!(eventually("a refresh is refused", || waiting.try_recv().ok()).status, 503);
     client.ask(&refresh, "gone", &[], 503);
