@@ -4,6 +4,7 @@
 mod abi;
 mod child;
 mod container;
+mod envoy_version;
 mod interface;
 mod plugin;
 mod report;
@@ -14,6 +15,7 @@ mod verdicts;
 
 pub use abi::Abi;
 pub use child::serve_if_child;
+pub use envoy_version::EnvoyVersion;
 pub use interface::Interface;
 pub use plugin::{Kind, Plugin};
 pub use report::{Report, Stage, Verdict};

@@ -12,6 +12,10 @@ pub struct Plugin {
     pub kind: Option<Kind>,
     /// Envoy's `root_id`, if it is known.
     pub root_id: Option<String>,
+    /// Envoy's `vm_id`, if it is known.
+    pub vm_id: Option<String>,
+    /// Envoy's `allow_on_headers_stop_iteration`: a plugin that pauses on headers still gets the body.
+    pub allow_on_headers_stop_iteration: bool,
     /// What `proxy_on_configure` gets.
     pub configuration: Vec<u8>,
     /// What `proxy_on_vm_start` gets.

@@ -20,13 +20,24 @@ pub struct Report {
     /// Whether this was read from an earlier trial's record.
     #[serde(skip)]
     pub stored: bool,
+    /// The trial could not be run, so this says nothing about the plugin. It is never stored.
+    #[serde(skip)]
+    pub could_not_run: bool,
 }
 
 impl Report {
     /// A report with no log and no backtrace.
     pub fn new(verdict: Verdict, stage: Stage, reason: impl Into<String>) -> Self {
         let (logs, backtrace) = Default::default();
-        Self { verdict, stage, reason: reason.into(), logs, backtrace, stored: false }
+        Self {
+            verdict,
+            stage,
+            reason: reason.into(),
+            logs,
+            backtrace,
+            stored: false,
+            could_not_run: false,
+        }
     }
 }
 

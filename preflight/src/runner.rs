@@ -50,13 +50,21 @@ pub struct Runner {
     target: Target,
     limits: Limits,
     dir: Option<PathBuf>,
+    reads_stored: bool,
     turns: Arc<OnceCell<Semaphore>>,
 }
 
 impl Runner {
     /// `program` must call [`serve_if_child`](crate::serve_if_child) first.
     pub fn new(program: impl Into<PathBuf>, target: Target, limits: Limits) -> Self {
-        Self { program: program.into(), target, limits, dir: None, turns: Arc::default() }
+        Self {
+            program: program.into(),
+            target,
+            limits,
+            dir: None,
+            reads_stored: true,
+            turns: Arc::default(),
+        }
     }
 
     /// Keeps verdicts in a directory of their own, so that no trial is run twice.
@@ -64,22 +72,35 @@ impl Runner {
         Self { dir: Some(dir.into()), ..self }
     }
 
+    /// A runner for another proxy, which shares this one's bound and stored verdicts.
+    pub fn with_target(self, target: Target) -> Self {
+        Self { target, ..self }
+    }
+
+    /// A runner that runs each trial even if its verdict is stored, and stores the new verdict.
+    pub fn ignoring_stored(self) -> Self {
+        Self { reads_stored: false, ..self }
+    }
+
     /// Starts and configures a module that passed [`Target::check`], and passes traffic through it.
     /// A trial that cannot be run is inconclusive. Dropping the future ends the child.
     pub async fn trial(&self, module: &Path, plugin: &Plugin) -> Report {
         self.recall_or_run(module, plugin).await.unwrap_or_else(|error| {
             let reason = format!("the trial could not be run: {error}");
-            Report::new(Verdict::Inconclusive, Stage::Start, reason)
+            Report {
+                could_not_run: true,
+                ..Report::new(Verdict::Inconclusive, Stage::Start, reason)
+            }
         })
     }
 
     async fn recall_or_run(&self, module: &Path, plugin: &Plugin) -> io::Result<Report> {
         let (runner, path, owned) = (self.clone(), module.to_owned(), plugin.clone());
         let (slot, known) = spawn_blocking(move || {
-            let Self { program, target, limits, dir, .. } = runner;
+            let Self { program, target, limits, dir, reads_stored, .. } = runner;
             let slot = dir.map(|dir| Slot::new(&dir, &program, &path, (&target, &owned, limits)));
             let slot = slot.transpose()?;
-            let known = slot.as_ref().and_then(Slot::read);
+            let known = slot.as_ref().filter(|_| reads_stored).and_then(Slot::read);
             io::Result::Ok((slot, known))
         })
         .await??;

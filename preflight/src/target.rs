@@ -2,12 +2,16 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::EnvoyVersion;
+
 /// The proxy that a module must fit. The default is an unpatched Envoy.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Target {
     /// Whose rules apply.
     pub host: Host,
+    /// The Envoy whose rules apply under [`Host::Envoy`]. With `None` it is the newest one known.
+    pub envoy_version: Option<EnvoyVersion>,
     /// What a patched proxy offers besides. Any type is accepted for these.
     pub extra_imports: Vec<ImportName>,
 }

@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout, and progress and logs to stderr.
 
+mod arguments;
 mod check;
 mod client;
 mod drain;
@@ -16,6 +17,7 @@ mod terms;
 mod upkeep;
 mod wanted;
 mod warm;
+mod warm_plugins;
 
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
@@ -183,15 +185,7 @@ impl Cli {
     pub(crate) fn from_args(
         args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
     ) -> Result<Self, clap::Error> {
-        // Templates set variables to nothing when they mean unset.
-        let skip_if_empty = |arg: clap::Arg| match arg.get_env().and_then(std::env::var_os) {
-            Some(value) if value.is_empty() => arg.env(None),
-            _ => arg,
-        };
-        let command = Self::command()
-            .mut_args(skip_if_empty)
-            .mut_subcommands(|command| command.mut_args(skip_if_empty));
-        Self::from_arg_matches(&command.try_get_matches_from(args)?)
+        Self::from_arg_matches(&arguments::parse(Self::command(), args)?)
     }
 
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {

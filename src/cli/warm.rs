@@ -7,15 +7,12 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::{
-    output::{Output, complain, exit_code},
+    output::{Output, exit_code},
     progress::Progress,
     wanted::Wanted,
+    warm_plugins,
 };
-use crate::{
-    config::Config,
-    plugins::{Busy, Plugins, Status},
-    wire::Problem,
-};
+use crate::{config::Config, plugins::Plugins, wire::Problem};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -24,14 +21,18 @@ pub(super) struct Args {
 
     /// Keep the modules from eviction and expiry
     #[arg(long)]
-    pin: bool,
+    pub(super) pin: bool,
+
+    /// With no URL: exit with 0 though a release was refused, if an older one or a fallback runs
+    #[arg(long)]
+    pub(super) allow_degraded: bool,
 
     /// Say what would happen, with no request and no write
     #[arg(long)]
     dry_run: bool,
 
     #[command(flatten)]
-    output: Output,
+    pub(super) output: Output,
 }
 
 enum Done {
@@ -57,21 +58,10 @@ pub(super) fn prepare(
         if !args.dry_run {
             tokio::spawn(secrets.run());
         }
-        if let Some(plugins) = plugins {
-            match plugins.apply(&wishes).await {
-                Err(error) if error.is::<Busy>() => {
-                    complain(
-                        "note: a sidecar is running these plugins, so this only fills the cache",
-                    );
-                }
-                applied => {
-                    applied?;
-                    plugins.until_all_are_tried().await;
-                    let declared =
-                        plugins.statuses().0.into_iter().filter(|status| status.is_declared);
-                    return conclude(&fetcher, &args, &declared.collect::<Vec<_>>()).await;
-                }
-            }
+        if let Some(plugins) = plugins
+            && let Some(status) = warm_plugins::run(&plugins, &wishes, &fetcher, &args).await?
+        {
+            return Ok(status);
         }
         // Results keep the order of the arguments, and a slow one holds up no other pull.
         let turns = Semaphore::new(PARALLEL);
@@ -95,15 +85,6 @@ pub(super) fn prepare(
     })
 }
 
-/// Fails as `/readyz` would, so that an init container holds a pod back only when it must.
-async fn conclude(fetcher: &Fetcher, args: &Args, plugins: &[Status]) -> anyhow::Result<ExitCode> {
-    for module in plugins.iter().filter(|_| args.pin).filter_map(|plugin| plugin.sha256.as_ref()) {
-        pin(fetcher, fetcher.module(module.parse()?).await?).await?;
-    }
-    plugins.iter().try_for_each(|plugin| report_plugin(args.output, plugin))?;
-    Ok(exit_code(!plugins.iter().any(Status::blocks_traffic)))
-}
-
 pub(super) async fn pin(fetcher: &Fetcher, module: Module) -> Result<(), Error> {
     let store = fetcher.store().clone();
     Ok(tokio::task::spawn_blocking(move || store.pin(&module)).await??)
@@ -122,28 +103,6 @@ async fn warm(fetcher: &Fetcher, args: &Args, request: Request) -> Result<(Sourc
     };
     let done = done.await.map_err(|error: Error| Problem::from(error).about(&request.source))?;
     Ok((request.source, done))
-}
-
-/// A status has the fields of a lookup's answer, and with `detail` those of a problem.
-fn report_plugin(output: Output, plugin: &Status) -> io::Result<()> {
-    #[derive(Serialize)]
-    struct Line<'a> {
-        #[serde(flatten)]
-        status: &'a Status,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        detail: Option<&'a str>,
-    }
-    let Status { name, state, url, .. } = plugin;
-    if let Some(reason) = plugin.reason().filter(|_| !output.json) {
-        let level = if plugin.blocks_traffic() { "error" } else { "warning" };
-        let code = plugin.code.as_ref().map(|code| format!("{code}: ")).unwrap_or_default();
-        complain(format_args!("{level}: {name}: {code}{reason}"));
-    }
-    let text = format_args!(
-        "{state} {name}: {url}\n  {}",
-        plugin.path.as_deref().unwrap_or("the stand-in")
-    );
-    output.result(&Line { status: plugin, detail: plugin.error.as_deref() }, text)
 }
 
 fn report_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {

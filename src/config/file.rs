@@ -11,7 +11,7 @@ use std::{
 
 use larder_cache::Digest;
 use larder_fetcher::Pattern;
-use larder_preflight::ImportName;
+use larder_preflight::{EnvoyVersion, ImportName};
 use serde::{
     Deserialize, Deserializer,
     de::{self, DeserializeOwned},
@@ -46,6 +46,7 @@ pub(super) struct Settings {
     pub(super) deny_networks: Option<Vec<Text<Network>>>,
     pub(super) deny_digests: Option<Vec<Text<Digest>>>,
     pub(super) host: Scalar<HostSetting>,
+    pub(super) envoy_version: Scalar<EnvoyVersion>,
     pub(super) extra_imports: Option<Vec<Text<ImportName>>>,
     pub(super) trial_limits: Option<TrialLimitsSection>,
     pub(super) connect_timeout: Scalar<Span>,

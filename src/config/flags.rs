@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use larder_cache::Digest;
 use larder_fetcher::Pattern;
-use larder_preflight::ImportName;
+use larder_preflight::{EnvoyVersion, ImportName};
 
 use super::{
     preflight::{HostSetting, TrialMemory},
@@ -122,6 +122,10 @@ pub(crate) struct Flags {
     /// What a module must fit: envoy, proxy-wasm or none [default: envoy]
     #[arg(long, global = true, env = "LARDER_HOST", value_name = "KIND")]
     pub(super) host: Option<HostSetting>,
+
+    /// The Envoy that a module must fit, such as 1.36 [default: the connected one, else the newest]
+    #[arg(long, global = true, env = "LARDER_ENVOY_VERSION", value_name = "VERSION")]
+    pub(super) envoy_version: Option<EnvoyVersion>,
 
     /// What a patched proxy offers besides, such as env.proxy_redis_call
     #[arg(long, global = true, env = "LARDER_EXTRA_IMPORTS", value_name = "MODULE.NAME")]

@@ -6,6 +6,7 @@ mod envoy;
 mod file;
 mod flags;
 mod origin;
+mod plugin_config;
 mod plugins;
 mod preflight;
 mod signatures;

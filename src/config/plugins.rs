@@ -5,11 +5,11 @@ use std::{collections::HashSet, str::FromStr, sync::Arc};
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request, Source};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::{
     Invalid,
     file::{Blank, Scalar, Text, given},
+    plugin_config::PluginConfig,
     values::{Span, keyword},
 };
 use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
@@ -24,7 +24,7 @@ pub(super) struct PluginSection {
     image_pull_policy: Option<Text<PullPolicy>>,
     image_pull_secret: Scalar<String>,
     plugin_name: Option<String>,
-    plugin_config: Option<Value>,
+    plugin_config: Option<PluginConfig>,
     fail_strategy: Scalar<FailStrategy>,
     #[serde(rename = "type")]
     kind: Scalar<FilterKind>,
@@ -53,7 +53,7 @@ struct Variable {
 struct FallbackSection {
     url: Option<String>,
     sha256: Scalar<Digest>,
-    plugin_config: Option<Value>,
+    plugin_config: Option<PluginConfig>,
 }
 
 pub(super) fn declarations(sections: Vec<PluginSection>) -> Result<Vec<Arc<Declaration>>, Invalid> {
@@ -81,7 +81,7 @@ impl PluginSection {
                 fail_strategy: given(self.fail_strategy).unwrap_or_default(),
             },
             root_id: self.plugin_name.unwrap_or_default().trim().to_owned(),
-            configuration: self.plugin_config.map(as_text).unwrap_or_default(),
+            configuration: self.plugin_config.map(|it| it.0).unwrap_or_default(),
             ..Settings::default()
         };
         for variable in self.vm_config.and_then(|section| section.env).unwrap_or_default() {
@@ -102,7 +102,7 @@ impl PluginSection {
                 if !url.trim().is_empty() =>
             {
                 let configuration =
-                    plugin_config.map_or_else(|| settings.configuration.clone(), as_text);
+                    plugin_config.map_or_else(|| settings.configuration.clone(), |it| it.0);
                 Some(Choice {
                     request: request(
                         "fallback.url",
@@ -147,13 +147,6 @@ impl Variable {
             _ => return Err(format!("{name:?}: valueFrom is INLINE or HOST")),
         }
         Ok(())
-    }
-}
-
-fn as_text(configuration: Value) -> String {
-    match configuration {
-        Value::String(text) => text,
-        other => other.to_string(),
     }
 }
 

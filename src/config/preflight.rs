@@ -25,6 +25,7 @@ impl Preflight {
         if let Some(HostSetting(host)) = either(flags.host, file.host.take()) {
             target.host = host?;
         }
+        target.envoy_version = either(flags.envoy_version, file.envoy_version.take());
         target.extra_imports = (flags.extra_imports.clone())
             .unwrap_or_else(|| values::<ImportName>(file.extra_imports.take()));
         let (mut limits, section) =

@@ -4,18 +4,17 @@ use std::{collections::VecDeque, sync::Arc};
 
 use larder_cache::Digest;
 use larder_fetcher::{Code, Fetcher, Outcome};
-use larder_preflight::{Kind, Plugin, Report, Runner, Verdict};
+use larder_preflight::{Report, Runner, Verdict};
 use parking_lot::Mutex;
 
 use super::{
-    FilterKind, Settings, TrialMode,
+    TrialMode,
     machine::{Found, Job},
     memory::{Failure, Version, Vetting},
     redact::Redactor,
     repair::is_cached,
     vetting::seek,
 };
-use crate::envoy::Template;
 
 /// Belongs to one plugin.
 #[derive(Clone)]
@@ -78,7 +77,7 @@ impl Attempts {
         if let Some((_, report)) = self.judged.lock().iter().find(|(judged, _)| *judged == id) {
             return report.clone();
         }
-        let plugin = as_envoy_would_set_up(&version.settings);
+        let plugin = version.settings.for_trial(&self.name);
         let mut report = runner.trial(&version.path, &plugin).await;
         let redactor = Redactor::new(&plugin);
         report.logs.iter_mut().for_each(|line| *line = redactor.apply(line));
@@ -95,30 +94,6 @@ impl Attempts {
         }
         report
     }
-}
-
-fn as_envoy_would_set_up(settings: &Settings) -> Plugin {
-    let declared = || {
-        let mut plugin = Plugin::default();
-        plugin.root_id = Some(settings.root_id.clone());
-        plugin.configuration = settings.configuration.clone().into();
-        plugin.environment = settings.variables.clone();
-        (plugin, settings.host_variables.iter().cloned().collect())
-    };
-    let (mut plugin, host_variables) =
-        settings.template.as_ref().and_then(Template::settings).unwrap_or_else(declared);
-    plugin.kind = Some(match settings.slot.kind {
-        FilterKind::Http => Kind::Http,
-        FilterKind::Network => Kind::Network,
-    });
-    // The containers of a pod often get the same variables.
-    for name in &host_variables {
-        match std::env::var(name) {
-            Ok(value) => drop(plugin.environment.insert(name.clone(), value)),
-            Err(_) => plugin.environment_is_partial = true,
-        }
-    }
-    plugin
 }
 
 const REMEMBERED: usize = 4;

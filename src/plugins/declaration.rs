@@ -7,6 +7,7 @@ use std::{
 
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request};
+use larder_preflight::{Kind, Plugin};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -74,6 +75,32 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// The plugin of that name, as Envoy would set it up.
+    pub(crate) fn for_trial(&self, name: &str) -> Plugin {
+        let declared = || {
+            let mut plugin = Plugin::default();
+            plugin.vm_id = Some(name.to_owned());
+            plugin.root_id = Some(self.root_id.clone());
+            plugin.configuration = self.configuration.clone().into();
+            plugin.environment = self.variables.clone();
+            (plugin, self.host_variables.iter().cloned().collect())
+        };
+        let (mut plugin, host_variables) =
+            self.template.as_ref().and_then(Template::settings).unwrap_or_else(declared);
+        plugin.kind = Some(match self.slot.kind {
+            FilterKind::Http => Kind::Http,
+            FilterKind::Network => Kind::Network,
+        });
+        // The containers of a pod often get the same variables.
+        for name in &host_variables {
+            match std::env::var(name) {
+                Ok(value) => drop(plugin.environment.insert(name.clone(), value)),
+                Err(_) => plugin.environment_is_partial = true,
+            }
+        }
+        plugin
+    }
+
     pub(super) fn hash(&self) -> Digest {
         self.template.as_ref().map_or_else(|| Digest::of(json!(self).to_string()), |it| it.digest)
     }
