@@ -4,6 +4,7 @@
 mod claim;
 mod commit;
 mod digest;
+mod digest_prefix;
 mod error;
 mod evict;
 mod evidence;
@@ -23,6 +24,7 @@ mod validate;
 
 pub use claim::Claim;
 pub use digest::{Digest, Hasher, ParseDigestError};
+pub use digest_prefix::{DigestPrefix, ParseDigestPrefixError};
 pub use error::Error;
 pub use inventory::{Listing, Usage};
 pub use record::{Entry, Name, Provenance};
