@@ -22,6 +22,7 @@ mod logging;
 mod metrics;
 mod plugins;
 mod server;
+mod supervisor;
 mod wire;
 mod words;
 

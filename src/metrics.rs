@@ -22,7 +22,7 @@ use prometheus_client::{
 
 use crate::{
     envoy::xds::Conversion,
-    plugins::{Overview, State},
+    plugins::{Overview, ProxyRuns, State},
 };
 
 type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
@@ -48,6 +48,7 @@ pub(crate) struct Metrics {
     first_pull: Mutex<Option<Option<Instant>>>,
     plugin_states: PerPlugin,
     plugin_modules: PerPlugin,
+    plugin_proxies: PerPlugin,
     watch_up: Gauge,
     config_ok: Gauge,
     expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
@@ -120,6 +121,12 @@ impl Metrics {
                 r,
                 "plugin_info",
                 "The module that a plugin runs",
+                Family::default(),
+            ),
+            plugin_proxies: add(
+                r,
+                "plugin_proxies",
+                "Subscribed Envoys, by whether they run the published version",
                 Family::default(),
             ),
             watch_up: add(
@@ -209,12 +216,22 @@ impl Metrics {
         }
         self.plugin_states.clear();
         self.plugin_modules.clear();
-        for plugin in &overview.plugins {
+        self.plugin_proxies.clear();
+        for plugin in overview.all() {
             let name = || ("name", plugin.name.clone());
             for state in State::ALL {
                 self.plugin_states
                     .get_or_create(&[name(), ("state", state.to_string())])
                     .set((state == plugin.state).into());
+            }
+            let published =
+                plugin.proxies.iter().filter(|it| it.runs == ProxyRuns::Published).count();
+            for (runs, count) in
+                [("published", published), ("other", plugin.proxies.len() - published)]
+            {
+                self.plugin_proxies
+                    .get_or_create(&[name(), ("runs", runs.into())])
+                    .set(count as i64);
             }
             if let Some(module) = plugin.sha256.clone() {
                 self.plugin_modules.get_or_create(&[name(), ("sha256", module)]).set(1);

@@ -14,6 +14,16 @@ pub(crate) fn short(hex: &str) -> &str {
     hex.get(..SHORT_DIGEST).unwrap_or(hex)
 }
 
+/// The start of a message, for a table or a history.
+pub(crate) fn first_line(text: &str) -> String {
+    text.lines().next().unwrap_or_default().chars().take(500).collect()
+}
+
+/// Text from a peer, made safe for a log or a terminal.
+pub(crate) fn shortened(text: &str) -> String {
+    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
 pub(crate) fn ago(time: SystemTime) -> String {
     match time.elapsed().unwrap_or_default() {
         elapsed if elapsed.as_secs() < 60 => "just now".to_owned(),

@@ -21,13 +21,18 @@ impl Store {
         file.and_then(|file| file.modified().ok()).is_none_or(|at| lease::distance(at) >= RENEWAL)
     }
 
+    /// What the hold of `owner` lists.
+    pub fn held_by(&self, owner: &Digest) -> Result<Vec<Digest>, Error> {
+        let path = self.layout.holds.path(owner);
+        let lines = fs::read(&path).if_present("read", &path)?.unwrap_or_default();
+        Ok(String::from_utf8_lossy(&lines).lines().flat_map(str::parse).collect())
+    }
+
     pub(crate) fn held(&self) -> Result<HashSet<Digest>, Error> {
         let mut held = HashSet::new();
         for owner in self.layout.holds.keys()? {
-            let path = self.layout.holds.path(&owner);
             if !self.has_lapsed(&owner)? {
-                let lines = fs::read(&path).if_present("read", &path)?.unwrap_or_default();
-                held.extend(String::from_utf8_lossy(&lines).lines().flat_map(str::parse::<Digest>));
+                held.extend(self.held_by(&owner)?);
             }
         }
         Ok(held)

@@ -23,6 +23,7 @@ pub(crate) struct Layout {
     pub(crate) pins: Shelf,
     pub(crate) holds: Shelf,
     pub(crate) claims: Shelf,
+    pub(crate) copies: PathBuf,
     pub(crate) temp: PathBuf,
     pub(crate) lock: PathBuf,
 }
@@ -40,6 +41,7 @@ impl Layout {
             pins: shelf("pins", ".pin"),
             holds: shelf("holds", ".txt"),
             claims: shelf("claims", ".lock"),
+            copies: root.join("copies"),
             temp: root.join("tmp"),
             lock: root.join("lock"),
             durable: AtomicBool::new(false),
@@ -63,7 +65,7 @@ impl Layout {
         shelves
             .map(|shelf| &shelf.dir)
             .into_iter()
-            .chain([&self.temp])
+            .chain([&self.copies, &self.temp])
             .try_for_each(|dir| self.create_dir(dir))
     }
 

@@ -3,6 +3,7 @@
 
 mod claim;
 mod commit;
+mod copy;
 mod digest;
 mod digest_prefix;
 mod error;
@@ -23,6 +24,7 @@ mod upkeep;
 mod validate;
 
 pub use claim::Claim;
+pub use copy::MarkedCopy;
 pub use digest::{Digest, Hasher, ParseDigestError};
 pub use digest_prefix::{DigestPrefix, ParseDigestPrefixError};
 pub use error::Error;

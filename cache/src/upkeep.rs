@@ -123,6 +123,7 @@ impl Store {
                 self.layout.holds.remove(&owner)?;
             }
         }
+        self.remove_unheld_copies_locked(lock)?;
         let modules = self.scan()?;
         self.trim_names(lock, modules.len())?;
         let evicted = self.evict(lock, modules, self.limits.max_cache_size, idle)?;

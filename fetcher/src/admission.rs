@@ -6,7 +6,7 @@ use larder_cache::{Digest, Module, Staged};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::{Code, Error, blocking, error::printable};
+use crate::{Code, Error, Fetcher, blocking, error::printable};
 
 /// Says why a valid module does not fit its user, or gives `None` if it does.
 /// It may block, and its answer is remembered.
@@ -34,15 +34,52 @@ impl<'a> From<&'a Staged> for Applicant<'a> {
     }
 }
 
-pub(crate) struct Gate {
+impl Fetcher {
+    /// From now on, checks modules with `check` in place of [`Options::admission`](crate::Options).
+    /// Each module is checked anew.
+    pub fn replace_admission(&self, check: Admission) {
+        *self.0.gate.0.lock() = Arc::new(AdmissionCache::new(Some(check)));
+        self.0.rejects.clear();
+    }
+}
+
+/// The check is replaced together with its answers, so a late answer of an old check is lost.
+pub(crate) struct Gate(Mutex<Arc<AdmissionCache>>);
+
+impl Gate {
+    pub(crate) fn new(check: Option<Admission>) -> Self {
+        Self(Mutex::new(Arc::new(AdmissionCache::new(check))))
+    }
+
+    /// Fails if the module is known not to fit, which spares a download.
+    pub(crate) fn recall(&self, module: &Digest) -> Result<(), Error> {
+        self.current().recall(module)
+    }
+
+    /// This blocks.
+    pub(crate) fn admit(&self, module: Digest, applicant: Applicant<'_>) -> Result<(), Error> {
+        self.current().admit(module, applicant)
+    }
+
+    /// It may have been cached under other rules. Only the first call leaves the runtime.
+    pub(crate) async fn admit_cached(&self, module: &Module) -> Result<(), Error> {
+        self.current().admit_cached(module).await
+    }
+
+    fn current(&self) -> Arc<AdmissionCache> {
+        self.0.lock().clone()
+    }
+}
+
+struct AdmissionCache {
     check: Option<Admission>,
     /// Each lock is held during the check, so that many callers of one module make one.
     admitted: Mutex<LruCache<Digest, Arc<Mutex<bool>>>>,
     refused: Mutex<LruCache<Digest, Error>>,
 }
 
-impl Gate {
-    pub(crate) fn new(check: Option<Admission>) -> Self {
+impl AdmissionCache {
+    fn new(check: Option<Admission>) -> Self {
         Self {
             check,
             admitted: Mutex::new(LruCache::sparse(ADMITTED)),
@@ -50,13 +87,11 @@ impl Gate {
         }
     }
 
-    /// Fails if the module is known not to fit, which spares a download.
-    pub(crate) fn recall(&self, module: &Digest) -> Result<(), Error> {
+    fn recall(&self, module: &Digest) -> Result<(), Error> {
         self.refused.lock().get(module).cloned().map_or(Ok(()), Err)
     }
 
-    /// This blocks.
-    pub(crate) fn admit(&self, module: Digest, applicant: Applicant<'_>) -> Result<(), Error> {
+    fn admit(&self, module: Digest, applicant: Applicant<'_>) -> Result<(), Error> {
         let Some(check) = &self.check else { return Ok(()) };
         let slot = self.admitted.lock().get_or_insert(module, Arc::default).clone();
         let mut admitted = slot.lock();
@@ -78,8 +113,7 @@ impl Gate {
         Ok(())
     }
 
-    /// It may have been cached under other rules. Only the first call leaves the runtime.
-    pub(crate) async fn admit_cached(self: &Arc<Self>, module: &Module) -> Result<(), Error> {
+    async fn admit_cached(self: &Arc<Self>, module: &Module) -> Result<(), Error> {
         let is_admitted = |slot: &Arc<Mutex<bool>>| slot.try_lock().is_some_and(|is| *is);
         if self.check.is_none() || self.admitted.lock().get(&module.digest).is_some_and(is_admitted)
         {

@@ -56,7 +56,7 @@ pub(super) fn prepare(
     }
     let mut requests = args.wanted.requests(config)?;
     if args.wanted.means_declared() {
-        requests = as_they_run(config);
+        requests = as_they_run(config)?;
     }
 
     let progress = Arc::new(Progress::default());
@@ -77,11 +77,12 @@ pub(super) fn prepare(
 }
 
 /// The declared plugins and their fallbacks. A tag may name a release that the sidecar has turned down.
-fn as_they_run(config: &Config) -> Requests {
-    let (plugins, held_back) = (&config.wishes.plugins, StateDir::held_back(&config.state_dir));
+fn as_they_run(config: &Config) -> anyhow::Result<Requests> {
+    let (plugins, degraded) =
+        (&config.wishes.plugins, StateDir::degraded_versions(&config.state_dir)?);
     let wanted = plugins.iter().map(|plugin| {
         let (name, mut request) = (&plugin.name, plugin.wanted.request.clone());
-        match held_back.get(name) {
+        match degraded.get(name) {
             Some((url, digest)) if *url == request.source.to_string() && request.pin.is_none() => {
                 complain(format_args!(
                     "note: {name} is degraded, so this exports what it runs: {digest}"
@@ -97,10 +98,8 @@ fn as_they_run(config: &Config) -> Requests {
         }
         request
     });
-    wanted
-        .chain(plugins.iter().filter_map(|plugin| Some(plugin.fallback.clone()?.request)))
-        .map(Ok)
-        .collect()
+    let fallbacks = plugins.iter().filter_map(|plugin| Some(plugin.fallback.clone()?.request));
+    Ok(wanted.chain(fallbacks).map(Ok).collect())
 }
 
 async fn write(

@@ -22,6 +22,7 @@ mod warm_plugins;
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use larder_cache::DigestPrefix;
 
 pub(crate) use self::output::complain;
 use self::{
@@ -102,16 +103,36 @@ Examples:
     Refresh {
         #[command(flatten)]
         plugin: plugins::OnePlugin,
-        /// Also undo a rollback, and offer Envoy again what it has rejected
+        /// Also run the trial again, undo rollbacks, and offer Envoy again what it has rejected
         #[arg(long)]
         force: bool,
     },
 
-    /// Have the sidecar go back to a plugin's previous version
+    /// Show a plugin's saved versions, and the releases that were refused
+    #[command(after_help = "Examples:\n  larder history auth\n  larder history auth --json")]
+    History(plugins::OnePlugin),
+
+    /// Have the sidecar go back to an earlier version of a plugin
     ///
-    /// It stays until the source offers another module, or the declaration changes.
-    #[command(after_help = "Examples:\n  larder rollback auth")]
-    Rollback(plugins::OnePlugin),
+    /// Each time it goes one version further back. What was rolled back stays out until
+    /// `promote`, `rollback --to` or `refresh --force`. A new release runs as usual.
+    #[command(
+        after_help = "Examples:\n  larder rollback auth\n  larder rollback auth --to 27e277314f9a"
+    )]
+    Rollback {
+        #[command(flatten)]
+        plugin: plugins::OnePlugin,
+        /// The saved version with this digest, from the column SHA256 or SETTINGS of `history`
+        #[arg(long, value_name = "DIGEST")]
+        to: Option<DigestPrefix>,
+    },
+
+    /// Have the sidecar run the release that is held back
+    ///
+    /// It overrides a trial, a rollback and a rejection by Envoy. It never overrides a pin, a
+    /// signature rule, denyDigests or the interface check.
+    #[command(after_help = "Examples:\n  larder promote auth")]
+    Promote(plugins::OnePlugin),
 
     /// Print the configuration that makes Envoy use the declared plugins
     #[command(
@@ -204,9 +225,11 @@ impl Cli {
             Command::Refresh { plugin, force } => {
                 block_on(plugins::refresh(sidecar(&plugin.args)?, plugin, force))
             }
-            Command::Rollback(plugin) => {
-                block_on(plugins::roll_back(sidecar(&plugin.args)?, plugin))
+            Command::History(plugin) => block_on(plugins::history(sidecar(&plugin.args)?, plugin)),
+            Command::Rollback { plugin, to } => {
+                block_on(plugins::roll_back(sidecar(&plugin.args)?, plugin, to))
             }
+            Command::Promote(plugin) => block_on(plugins::promote(sidecar(&plugin.args)?, plugin)),
             Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
             Command::Drain(args) => block_on(drain::run(args)),
             Command::Export(args) => unless_interrupted(export::prepare(args, &configure(None)?)?),

@@ -1,8 +1,9 @@
-//! `status`, `refresh` and `rollback`, which talk to the running sidecar.
+//! `status`, `history`, `refresh`, `rollback` and `promote`, which talk to the running sidecar.
 
 use std::{io, process::ExitCode};
 
 use axum::http::Method;
+use larder_cache::DigestPrefix;
 use serde_json::Value;
 
 use super::{
@@ -11,8 +12,8 @@ use super::{
 };
 use crate::{
     config::{Address, ListenFlag},
-    plugins::{Overview, State, Status},
-    words::{relative, short, signed_by},
+    plugins::{Overview, Release, State, Status},
+    words::{relative, short},
 };
 
 #[derive(clap::Args)]
@@ -39,15 +40,16 @@ pub(super) async fn status(
         Ok(overview) => overview,
         Err(problem) => return refused(output, &problem),
     };
-    table(output, &overview.plugins)?;
-    if overview.plugins.is_empty() {
+    let plugins: Vec<_> = overview.all().collect();
+    table(output, &plugins)?;
+    if plugins.is_empty() {
         output.summary("no plugin is declared or relayed")?;
     }
     if let Some(upstream) = &overview.upstream {
         output.summary(upstream)?;
     }
-    if let Some(removed) = overview.removed_in_words() {
-        output.summary(format_args!("no longer declared, but still served: {removed}"))?;
+    if let Some(undeclared) = overview.undeclared_in_words() {
+        output.notice(undeclared)?;
     }
     if !overview.restart_needed.is_empty() {
         output.notice(format_args!(
@@ -58,7 +60,7 @@ pub(super) async fn status(
     if let Some(error) = &overview.config_error {
         output.notice(format_args!("the configuration was not reloaded: {error}"))?;
     }
-    Ok(exit_code(overview.plugins.iter().all(|plugin| plugin.state != State::Failed)))
+    Ok(exit_code(plugins.iter().all(|plugin| plugin.state != State::Failed)))
 }
 
 /// Fails unless the wanted module runs afterwards.
@@ -71,33 +73,88 @@ pub(super) async fn refresh(
     act(&address, &plugin, action, |status| status.state == State::Ready).await
 }
 
-pub(super) async fn roll_back(address: Address, plugin: OnePlugin) -> anyhow::Result<ExitCode> {
-    act(&address, &plugin, "rollback", |status| status.state != State::Failed).await
+pub(super) async fn roll_back(
+    address: Address,
+    plugin: OnePlugin,
+    to: Option<DigestPrefix>,
+) -> anyhow::Result<ExitCode> {
+    let action = to.map_or("rollback".into(), |digits| format!("rollback?to={}", digits.hex()));
+    act(&address, &plugin, &action, |status| status.sha256.is_some()).await
+}
+
+/// Fails if Envoy rejects the release.
+pub(super) async fn promote(address: Address, plugin: OnePlugin) -> anyhow::Result<ExitCode> {
+    act(&address, &plugin, "promote", |status| status.state == State::Ready).await
+}
+
+pub(super) async fn history(address: Address, plugin: OnePlugin) -> anyhow::Result<ExitCode> {
+    let output = plugin.args.output;
+    let releases: Vec<Release> = match ask(&address, Method::GET, &plugin.route("history")).await? {
+        Ok(releases) => releases,
+        Err(problem) => return refused(output, &problem),
+    };
+    let tags = releases.iter().filter_map(|release| release.tag.as_ref());
+    let width = tags.map(String::len).fold("TAG".len(), usize::max);
+    let row = |[module, settings, tag, state, published, ended, verdict, reason]: [&str; 8]| {
+        let start = format!("{module:12}  {settings:12}  {tag:width$}  {state:11}");
+        format!("{start}  {published:9}  {ended:9}  {verdict:12}  {reason}").trim_end().to_owned()
+    };
+    output.summary(row([
+        "SHA256",
+        "SETTINGS",
+        "TAG",
+        "STATE",
+        "PUBLISHED",
+        "ENDED",
+        "VERDICT",
+        "REASON",
+    ]))?;
+    for release in &releases {
+        let text = row([
+            release.sha256.as_deref().map_or("-", short),
+            release.config_hash.as_deref().map_or("-", short),
+            release.tag.as_deref().unwrap_or("-"),
+            release.state.in_words(),
+            &relative(release.published_at.as_deref()),
+            &relative(release.ended_at.as_deref()),
+            &release.verdict.map_or("-".into(), |verdict| verdict.to_string()),
+            release.reason.as_deref().unwrap_or_default(),
+        ]);
+        output.result(release, text)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl OnePlugin {
+    fn route(&self, action: &str) -> String {
+        let name: String =
+            url::form_urlencoded::byte_serialize(self.name.trim().as_bytes()).collect();
+        format!("/v1/plugins/{}/{action}", name.replace('+', "%20"))
+    }
 }
 
 async fn act(
     address: &Address,
-    OnePlugin { name, args }: &OnePlugin,
+    plugin: &OnePlugin,
     action: &str,
     has_worked: fn(&Status) -> bool,
 ) -> anyhow::Result<ExitCode> {
-    let name: String = url::form_urlencoded::byte_serialize(name.trim().as_bytes()).collect();
-    let name = name.replace('+', "%20");
-    match ask(address, Method::POST, &format!("/v1/plugins/{name}/{action}")).await? {
+    match ask(address, Method::POST, &plugin.route(action)).await? {
         Ok(status) => {
-            table(args.output, std::slice::from_ref(&status))?;
+            table(plugin.args.output, &[&status])?;
             Ok(exit_code(has_worked(&status)))
         }
-        Err(problem) => refused(args.output, &problem),
+        Err(problem) => refused(plugin.args.output, &problem),
     }
 }
 
-/// A long reason goes on below its row.
-fn table(output: Output, plugins: &[Status]) -> io::Result<()> {
+/// A long reason and the details go on below the row.
+fn table(output: Output, plugins: &[&Status]) -> io::Result<()> {
     let width = plugins.iter().map(|plugin| plugin.name.len()).fold("NAME".len(), usize::max);
     let row = |[name, state, digest, last, next, reason]: [&str; 6]| {
-        let row = format!("{name:width$}  {state:8}  {digest:12}  {last:10}  {next:12}  {reason}");
-        row.trim_end().replace('\n', "\n    ")
+        format!("{name:width$}  {state:8}  {digest:12}  {last:10}  {next:12}  {reason}")
+            .trim_end()
+            .to_owned()
     };
     if !plugins.is_empty() {
         output.summary(row(["NAME", "STATE", "SHA256", "LAST CHECK", "NEXT ATTEMPT", "REASON"]))?;
@@ -109,14 +166,10 @@ fn table(output: Output, plugins: &[Status]) -> io::Result<()> {
             plugin.sha256.as_deref().map_or("-", short),
             &relative(plugin.last_check.as_deref()),
             &relative(plugin.next_attempt.as_deref()),
-            plugin.reason().unwrap_or_default(),
+            &plugin.remarks().collect::<Vec<_>>().join("\n"),
         ]);
-        let lagging = plugin.accepted.as_deref().filter(|_| plugin.accepted != plugin.sha256);
-        let lagging = lagging.map(|module| {
-            format!("Envoy has not taken this yet, and last accepted {}", short(module))
-        });
-        let remarks = signed_by(&plugin.signed_by).into_iter().chain(lagging);
-        output.result(plugin, remarks.fold(text, |text, remark| text + "\n    " + &remark))?;
+        let lines = [vec![text], plugin.details()].concat();
+        output.result(plugin, lines.join("\n").replace('\n', "\n    "))?;
     }
     Ok(())
 }

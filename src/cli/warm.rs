@@ -10,9 +10,9 @@ use super::{
     output::{Output, exit_code},
     progress::Progress,
     wanted::Wanted,
-    warm_plugins,
+    warm_plugins::DeclaredPlugins,
 };
-use crate::{config::Config, plugins::Plugins, wire::Problem};
+use crate::{config::Config, wire::Problem};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -51,15 +51,14 @@ pub(super) fn prepare(
     let (fetcher, secrets) =
         config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
     let plugins = (args.wanted.means_declared() && !args.dry_run)
-        .then(|| Plugins::new(config, fetcher.clone(), secrets.clone()))
+        .then(|| DeclaredPlugins::new(config, fetcher.clone(), secrets.clone()))
         .transpose()?;
-    let wishes = config.wishes.clone();
     Ok(async move {
         if !args.dry_run {
             tokio::spawn(secrets.run());
         }
         if let Some(plugins) = plugins
-            && let Some(status) = warm_plugins::run(&plugins, &wishes, &fetcher, &args).await?
+            && let Some(status) = plugins.warm(&fetcher, &args).await?
         {
             return Ok(status);
         }

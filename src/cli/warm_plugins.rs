@@ -2,6 +2,8 @@
 
 use std::{io, process::ExitCode};
 
+use futures_util::FutureExt;
+use larder_credentials::Secrets;
 use larder_fetcher::Fetcher;
 use serde::Serialize;
 
@@ -9,38 +11,58 @@ use super::{
     output::{Output, complain, exit_code},
     warm::{Args, pin},
 };
-use crate::plugins::{Busy, Plugins, Status, Wishes};
+use crate::{
+    config::Config,
+    plugins::{Busy, Plugins, Status, Wishes},
+    supervisor::Supervisor,
+};
 
-/// `None` if a sidecar is running these plugins.
-pub(super) async fn run(
-    plugins: &Plugins,
-    wishes: &Wishes,
-    fetcher: &Fetcher,
-    args: &Args,
-) -> anyhow::Result<Option<ExitCode>> {
-    match plugins.apply(wishes).await {
-        Err(error) if error.is::<Busy>() => {
-            complain("note: a sidecar is running these plugins, so this only fills the cache");
-            return Ok(None);
-        }
-        applied => applied?,
-    }
-    plugins.until_all_are_tried().await;
-    let declared = plugins.statuses().0.into_iter().filter(|status| status.is_declared);
-    conclude(fetcher, args, &declared.collect::<Vec<_>>()).await.map(Some)
+pub(super) struct DeclaredPlugins {
+    plugins: Plugins,
+    wishes: Wishes,
+    supervisor: Supervisor,
 }
 
-/// Fails as `/readyz` would, so that an init container holds a pod back only when it must.
+impl DeclaredPlugins {
+    pub(super) fn new(config: &Config, fetcher: Fetcher, secrets: Secrets) -> io::Result<Self> {
+        let supervisor = Supervisor::default();
+        let plugins = Plugins::new(config, fetcher, secrets, supervisor.clone())?;
+        Ok(Self { plugins, wishes: config.wishes.clone(), supervisor })
+    }
+
+    /// `None` if a sidecar is running these plugins.
+    pub(super) async fn warm(
+        &self,
+        fetcher: &Fetcher,
+        args: &Args,
+    ) -> anyhow::Result<Option<ExitCode>> {
+        let Self { plugins, wishes, supervisor } = self;
+        match plugins.apply(wishes).await {
+            Err(error) if error.is::<Busy>() => {
+                complain("note: a sidecar is running these plugins, so this only fills the cache");
+                return Ok(None);
+            }
+            applied => applied?,
+        }
+        supervisor.unless_panicked(plugins.until_all_are_tried().map(Ok)).await?;
+        let declared = plugins.statuses().0.into_iter().filter(|status| status.is_declared);
+        conclude(fetcher, args, &declared.collect::<Vec<_>>()).await.map(Some)
+    }
+}
+
+/// An outage is no failure while something can run, so that an init container does not hold a pod back.
 async fn conclude(fetcher: &Fetcher, args: &Args, plugins: &[Status]) -> anyhow::Result<ExitCode> {
     for module in plugins.iter().filter(|_| args.pin).filter_map(|plugin| plugin.sha256.as_ref()) {
         pin(fetcher, fetcher.module(module.parse()?).await?).await?;
     }
-    plugins.iter().try_for_each(|plugin| report_plugin(args.output, plugin))?;
-    Ok(exit_code(!plugins.iter().any(Status::blocks_traffic)))
+    let has_failed =
+        |plugin: &Status| plugin.blocks_traffic() || plugin.is_refused && !args.allow_degraded;
+    plugins.iter().try_for_each(|plugin| report_plugin(args.output, plugin, has_failed(plugin)))?;
+    Ok(exit_code(!plugins.iter().any(has_failed)))
 }
 
 /// A status has the fields of a lookup's answer, and with `detail` those of a problem.
-fn report_plugin(output: Output, plugin: &Status) -> io::Result<()> {
+fn report_plugin(output: Output, plugin: &Status, has_failed: bool) -> io::Result<()> {
     #[derive(Serialize)]
     struct Line<'a> {
         #[serde(flatten)]
@@ -50,7 +72,7 @@ fn report_plugin(output: Output, plugin: &Status) -> io::Result<()> {
     }
     let Status { name, state, url, .. } = plugin;
     if let Some(reason) = plugin.reason().filter(|_| !output.json) {
-        let level = if plugin.blocks_traffic() { "error" } else { "warning" };
+        let level = if has_failed { "error" } else { "warning" };
         let code = plugin.code.as_ref().map(|code| format!("{code}: ")).unwrap_or_default();
         complain(format_args!("{level}: {name}: {code}{reason}"));
     }

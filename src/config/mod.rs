@@ -28,7 +28,6 @@ use self::{
     credentials::Credentials,
     envoy::Envoy,
     file::{Scalar, Settings, given, values},
-    preflight::Preflight,
     values::LocalAddress,
 };
 pub(crate) use self::{
@@ -36,6 +35,7 @@ pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     origin::Origin,
     plugins::PullPolicy,
+    preflight::Preflight,
     values::{Address, Span},
 };
 use crate::{logging, plugins::Wishes};

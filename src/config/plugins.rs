@@ -10,7 +10,7 @@ use super::{
     Invalid,
     file::{Blank, Scalar, Text, given},
     plugin_config::PluginConfig,
-    values::{Span, keyword},
+    values::{Span, Switch, keyword},
 };
 use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
 
@@ -31,12 +31,16 @@ pub(super) struct PluginSection {
     vm_config: Option<VmSection>,
     refresh_interval: Scalar<Span>,
     trial: Scalar<TrialMode>,
+    keep_versions: Scalar<KeepVersions>,
+    allow_on_headers_stop_iteration: Scalar<Switch>,
     fallback: Option<FallbackSection>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct VmSection {
+    id: Option<String>,
+    configuration: Option<PluginConfig>,
     env: Option<Vec<Variable>>,
 }
 
@@ -75,6 +79,7 @@ pub(super) fn declarations(sections: Vec<PluginSection>) -> Result<Vec<Arc<Decla
 
 impl PluginSection {
     fn resolve(self) -> Result<Declaration, String> {
+        let vm = self.vm_config.unwrap_or_default();
         let mut settings = Settings {
             slot: Slot {
                 kind: given(self.kind).unwrap_or_default(),
@@ -82,9 +87,13 @@ impl PluginSection {
             },
             root_id: self.plugin_name.unwrap_or_default().trim().to_owned(),
             configuration: self.plugin_config.map(|it| it.0).unwrap_or_default(),
+            vm_id: vm.id.filter(|id| !id.trim().is_empty()),
+            vm_configuration: vm.configuration.map(|it| it.0).unwrap_or_default(),
+            allow_on_headers_stop_iteration: given(self.allow_on_headers_stop_iteration)
+                .is_some_and(|it| it.0),
             ..Settings::default()
         };
-        for variable in self.vm_config.and_then(|section| section.env).unwrap_or_default() {
+        for variable in vm.env.unwrap_or_default() {
             variable.add_to(&mut settings).map_err(|problem| format!("vmConfig.env: {problem}"))?;
         }
         let (policy, secret) = (
@@ -118,15 +127,48 @@ impl PluginSection {
             }
             _ => None,
         };
+        let mut request = request("url", &self.url, self.sha256, policy)?;
+        let refresh_interval = given(self.refresh_interval).map(|span| span.0);
+        if refresh_interval.is_some() {
+            follow_source(&mut request)?;
+        }
         Ok(Declaration {
             name: self.name.0.0,
-            wanted: Choice { request: request("url", &self.url, self.sha256, policy)?, settings },
+            wanted: Choice { request, settings },
             fallback,
-            refresh_interval: given(self.refresh_interval)
-                .map_or(Declaration::REFRESH_INTERVAL, |span| span.0),
+            refresh_interval: refresh_interval.unwrap_or(Declaration::REFRESH_INTERVAL),
             patience: Declaration::PATIENCE,
             trial: given(self.trial).unwrap_or_default(),
+            keep_versions: given(self.keep_versions).map_or(Declaration::KEEP_VERSIONS, |it| it.0),
         })
+    }
+}
+
+/// Whoever sets `refreshInterval` expects new releases, which only the policy `Always` brings.
+fn follow_source(request: &mut Request) -> Result<(), String> {
+    let is_pinned = request.pin.is_some() || request.source.to_string().contains("@sha256:");
+    match request.policy {
+        _ if is_pinned => Ok(()),
+        None | Some(Policy::Always) => {
+            request.policy = Some(Policy::Always);
+            Ok(())
+        }
+        Some(_) => {
+            Err("refreshInterval has no effect under this imagePullPolicy, which never looks \
+                        for a new release; remove one of the two keys"
+                .into())
+        }
+    }
+}
+
+struct KeepVersions(usize);
+
+impl FromStr for KeepVersions {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let count = text.parse().ok().filter(|count| (1..=100).contains(count));
+        count.map(Self).ok_or("keepVersions is from 1 to 100, and counts the version that runs")
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, str::FromStr, sync::Arc};
 
 use larder_fetcher::Admission;
-use larder_preflight::{Host, ImportName, Limits, Runner, Target};
+use larder_preflight::{EnvoyVersion, Host, ImportName, Limits, Runner, Target};
 use serde::Deserialize;
 
 use super::{
@@ -13,6 +13,7 @@ use super::{
     values::{Size, Span, keyword},
 };
 
+#[derive(Clone)]
 pub(crate) struct Preflight {
     pub(crate) target: Target,
     limits: Limits,
@@ -33,6 +34,18 @@ impl Preflight {
         set(&mut limits.memory, either(flags.trial_memory, section.memory).map(|size| size.0));
         set(&mut limits.timeout, either(flags.trial_timeout, section.timeout).map(|span| span.0));
         Some(Self { target, limits })
+    }
+
+    /// Whether the rules are those of whichever Envoy connects.
+    pub(crate) fn follows_connected_envoy(&self) -> bool {
+        self.target.host == Host::Envoy && self.target.envoy_version.is_none()
+    }
+
+    /// The same for the connected Envoy, unless a version is configured.
+    pub(crate) fn for_envoy(&self, connected: Option<EnvoyVersion>) -> Self {
+        let mut preflight = self.clone();
+        preflight.target.envoy_version = self.target.envoy_version.or(connected);
+        preflight
     }
 
     pub(crate) fn admission(&self) -> Admission {

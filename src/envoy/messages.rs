@@ -1,9 +1,12 @@
 //! The fields of Envoy's filter configuration that we set or read, for both protobuf and JSON.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use prost::Message;
 use serde::{Serialize, Serializer};
+
+use crate::plugins::FailStrategy;
 
 #[derive(Clone, PartialEq, Message)]
 #[prost(skip_debug)]
@@ -51,11 +54,49 @@ pub(super) struct PluginConfig {
     #[serde(serialize_with = "string_value", skip_serializing_if = "Option::is_none")]
     pub(super) configuration: Option<Any>,
     #[prost(bool, tag = "5")]
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) fail_open: bool,
     #[prost(int32, tag = "7")]
-    #[serde(serialize_with = "failure_policy")]
+    #[serde(serialize_with = "failure_policy", skip_serializing_if = "is_unspecified")]
     pub(super) failure_policy: i32,
+    #[prost(message, tag = "8")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) reload_config: Option<ReloadConfig>,
+    /// A `BoolValue`.
+    #[prost(message, tag = "9")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) allow_on_headers_stop_iteration: Option<bool>,
+}
+
+impl PluginConfig {
+    /// With only the fields that say what follows a crash.
+    pub(super) fn failing(strategy: FailStrategy) -> Self {
+        // Envoy's default of a second would answer 503 for that long after each crash.
+        let base_interval = Some(prost_types::Duration { seconds: 0, nanos: 10_000_000 });
+        match strategy {
+            FailStrategy::Close => Self { failure_policy: FAIL_CLOSED, ..Self::default() },
+            // Under `failure_policy: FAIL_OPEN`, the request that crashes it still gets a 503.
+            FailStrategy::Open => Self { fail_open: true, ..Self::default() },
+            FailStrategy::Reload => Self {
+                failure_policy: FAIL_RELOAD,
+                reload_config: Some(ReloadConfig { backoff: Some(Backoff { base_interval }) }),
+                ..Self::default()
+            },
+        }
+    }
+}
+
+#[derive(Message, Serialize)]
+pub(super) struct ReloadConfig {
+    #[prost(message, tag = "1")]
+    backoff: Option<Backoff>,
+}
+
+#[derive(Message, Serialize)]
+struct Backoff {
+    #[prost(message, tag = "1")]
+    #[serde(serialize_with = "duration")]
+    base_interval: Option<prost_types::Duration>,
 }
 
 #[derive(Message, Serialize)]
@@ -68,7 +109,7 @@ pub(super) struct VmConfig {
     #[prost(message, tag = "3")]
     pub(super) code: Option<Code>,
     #[prost(message, tag = "4")]
-    #[serde(skip)]
+    #[serde(serialize_with = "string_value", skip_serializing_if = "Option::is_none")]
     pub(super) configuration: Option<Any>,
     #[prost(message, tag = "7")]
     pub(super) environment_variables: Option<Environment>,
@@ -78,7 +119,7 @@ pub(super) struct VmConfig {
 #[prost(skip_debug)]
 pub(super) struct Code {
     #[prost(message, tag = "1")]
-    pub(super) local: Option<LocalFile>,
+    pub(super) local: Option<DataSource>,
     #[prost(message, tag = "2")]
     #[serde(skip)]
     pub(super) remote: Option<RemoteFile>,
@@ -102,10 +143,26 @@ pub(super) struct HttpUri {
     pub(super) timeout: Option<prost_types::Duration>,
 }
 
+/// One of the two fields is set.
 #[derive(Message, Serialize)]
-pub(super) struct LocalFile {
+#[prost(skip_debug)]
+pub(super) struct DataSource {
     #[prost(string, tag = "1")]
-    pub(super) filename: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    filename: String,
+    #[prost(bytes, tag = "2")]
+    #[serde(serialize_with = "base64", skip_serializing_if = "Vec::is_empty")]
+    inline_bytes: Vec<u8>,
+}
+
+impl DataSource {
+    pub(super) fn file(path: &Path) -> Self {
+        Self { filename: path.to_string_lossy().into_owned(), inline_bytes: Vec::new() }
+    }
+
+    pub(super) fn inline(inline_bytes: Vec<u8>) -> Self {
+        Self { filename: String::new(), inline_bytes }
+    }
 }
 
 #[derive(Message, Serialize)]
@@ -138,13 +195,25 @@ fn string_value<S: Serializer>(any: &Option<Any>, serializer: S) -> Result<S::Ok
 }
 
 fn failure_policy<S: Serializer>(number: &i32, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(match *number {
-        FAIL_RELOAD => "FAIL_RELOAD",
-        FAIL_OPEN => "FAIL_OPEN",
-        _ => "FAIL_CLOSED",
-    })
+    serializer.serialize_str(if *number == FAIL_RELOAD { "FAIL_RELOAD" } else { "FAIL_CLOSED" })
 }
 
+fn is_unspecified(failure_policy: &i32) -> bool {
+    *failure_policy == UNSPECIFIED
+}
+
+fn duration<S: Serializer>(
+    duration: &Option<prost_types::Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&duration.unwrap_or_default())
+}
+
+fn base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&STANDARD.encode(bytes))
+}
+
+pub(super) const UNSPECIFIED: i32 = 0;
 pub(super) const FAIL_RELOAD: i32 = 1;
 pub(super) const FAIL_CLOSED: i32 = 2;
 pub(super) const FAIL_OPEN: i32 = 3;

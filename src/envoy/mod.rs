@@ -1,16 +1,19 @@
 //! Delivery to Envoy, through its extension config discovery service (ECDS).
 
 mod fields;
+mod file;
 mod messages;
 mod resource;
 mod rewrite;
 pub(crate) mod snippet;
+mod version_info;
 pub(crate) mod xds;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(crate) use self::{
-    resource::{Resource, file_in},
+    file::{file_in, label_in_file},
+    resource::{ModuleCode, Resource},
     rewrite::Template,
 };
 

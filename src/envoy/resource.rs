@@ -1,141 +1,175 @@
 //! The filter that Envoy gets for a plugin.
 
-use std::{
-    fs::{self, File},
-    io::{self, Write},
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
-use larder_cache::Digest;
+use larder_cache::{Digest, MarkedCopy};
 use prost::Message;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::messages::{self, Any, EXTENSION_CONFIG, TypedExtensionConfig};
-use crate::plugins::{Accepted, FailStrategy, FilterKind, Settings, Slot};
+use super::messages::{
+    self, Any, DataSource, EXTENSION_CONFIG, PluginConfig, TypedExtensionConfig,
+};
+use crate::plugins::{
+    Accepted, FailStrategy, FilterKind, Settings, Slot, Substitute, VersionLabel,
+};
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Resource {
     pub(crate) name: String,
-    /// `None` for a stand-in.
+    /// These two are `None` for a stand-in.
     pub(crate) identity: Option<Accepted>,
+    pub(super) label: Option<VersionLabel>,
+    /// The file that Envoy loads, unless the code is inside the filter.
+    pub(crate) copy: Option<MarkedCopy>,
     /// It is a stand-in only because Envoy has rejected the plugin.
     pub(crate) follows_refusal: bool,
+    pub(crate) substitute: Option<Substitute>,
     pub(super) version: String,
     pub(super) encoded: Any,
     /// For a file. Null if it is relayed.
-    filter: Value,
+    pub(super) filter: Value,
+}
+
+/// Where Envoy finds a module. It is never remote: while Envoy fetches one, requests bypass the plugin.
+pub(crate) enum ModuleCode {
+    Copy(MarkedCopy),
+    Path(PathBuf),
+    Inline(Vec<u8>),
 }
 
 impl Resource {
-    /// Only local paths will do: while Envoy fetches a remote module, requests bypass the plugin.
     pub(crate) fn plugin(
         name: &str,
-        module: &Path,
+        code: ModuleCode,
         settings: &Settings,
         identity: Accepted,
+        label: VersionLabel,
     ) -> Self {
-        let filename = module.to_string_lossy().into_owned();
-        if let Some(template) = &settings.template {
-            return Self::encoded(
-                name,
-                Some(identity),
-                template.with_module(&filename),
-                Value::Null,
-            );
-        }
-        let environment = messages::Environment {
-            host_env_keys: settings.host_variables.iter().cloned().collect(),
-            key_values: settings.variables.clone(),
+        let (source, copy) = match code {
+            ModuleCode::Copy(copy) => (DataSource::file(copy.path()), Some(copy)),
+            ModuleCode::Path(path) => (DataSource::file(&path), None),
+            ModuleCode::Inline(bytes) => (DataSource::inline(bytes), None),
         };
-        // Envoy reuses a VM with the same id and code, and with it the old environment.
-        let vm_id = match environment.encode_to_vec() {
-            bytes if bytes.is_empty() => name.to_owned(),
-            bytes => format!("{name}-{}", &Digest::of(bytes).hex()[..8]),
+        let resource = match &settings.template {
+            Some(template) => Self::encoded(name, template.with_module(&source), Value::Null),
+            None => Self::wasm(name, source, settings),
         };
-        let config = messages::PluginConfig {
-            name: name.to_owned(),
-            root_id: settings.root_id.clone(),
-            vm_config: Some(messages::VmConfig {
-                vm_id,
-                runtime: "envoy.wasm.runtime.v8".into(),
-                code: Some(messages::Code {
-                    local: Some(messages::LocalFile { filename }),
-                    remote: None,
-                }),
-                configuration: None,
-                environment_variables: Some(environment),
-            }),
-            configuration: (!settings.configuration.is_empty())
-                .then(|| Any::new(messages::STRING_VALUE, &settings.configuration)),
-            fail_open: false,
-            failure_policy: match settings.slot.fail_strategy {
-                FailStrategy::Close => messages::FAIL_CLOSED,
-                FailStrategy::Open => messages::FAIL_OPEN,
-                FailStrategy::Reload => messages::FAIL_RELOAD,
-            },
-        };
-        let [wasm, _] = type_urls(settings.slot.kind);
-        Self::new(name, Some(identity), &wasm, &messages::Wasm { config: Some(config) })
+        Self { identity: Some(identity), label: Some(label), copy, ..resource }
     }
 
+    /// What takes the place of a plugin that has no version to run.
     pub(crate) fn stand_in(name: &str, slot: Slot) -> Self {
+        let denies = slot.fail_strategy != FailStrategy::Open;
+        if denies && slot.kind == FilterKind::Network {
+            // The RBAC filter decides at the client's first byte, so a server that speaks first
+            // would be heard.
+            let slot = Slot { fail_strategy: FailStrategy::Close, ..slot };
+            let settings = Settings { slot, ..Settings::default() };
+            return Self::wasm(name, DataSource::inline(CLOSE_CONNECTION.into()), &settings);
+        }
         let rbac = messages::Rbac {
-            rules: (slot.fail_strategy != FailStrategy::Open).then_some(messages::Rules {}),
+            rules: denies.then_some(messages::Rules {}),
             stat_prefix: if slot.kind == FilterKind::Network { name.into() } else { String::new() },
         };
         let [_, rbac_type] = type_urls(slot.kind);
-        Self::new(name, None, &rbac_type, &rbac)
+        Self::new(name, &rbac_type, &rbac)
     }
 
-    /// Replaces the file by a rename, which is all that Envoy notices.
-    pub(crate) fn write_to(&self, dir: &Path, even_if_same: bool) -> io::Result<()> {
-        let resource =
-            json!({"@type": EXTENSION_CONFIG, "name": self.name, "typed_config": self.filter});
+    /// Of all that Envoy gets.
+    pub(crate) fn digest(&self) -> Digest {
+        Digest::of(&self.encoded.value)
+    }
+
+    pub(crate) fn runs(&self, version: &VersionLabel) -> bool {
+        self.label.is_some_and(|label| label.is_same_version(version))
+    }
+
+    /// Whether an Envoy that runs that version is better off without this resource.
+    pub(crate) fn leaves_alone(&self, running: &VersionLabel) -> bool {
+        !self.runs(running) && self.substitute.as_ref().is_some_and(|it| !it.may_replace(running))
+    }
+
+    fn wasm(name: &str, source: DataSource, settings: &Settings) -> Self {
         let text =
-            format!("{:#}\n", json!({"version_info": self.version, "resources": [resource]}));
-        let path = file_in(dir, &self.name);
-        if !even_if_same && fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
-            return Ok(());
-        }
-        fs::create_dir_all(dir)?;
-        let draft = dir.join(format!(".{}.new", self.name));
-        let mut file = File::create(&draft)?;
-        file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
-        fs::rename(draft, path)
+            |text: &String| (!text.is_empty()).then(|| Any::new(messages::STRING_VALUE, text));
+        let config = PluginConfig {
+            name: name.to_owned(),
+            root_id: settings.root_id.clone(),
+            vm_config: Some(messages::VmConfig {
+                vm_id: settings.vm_id(name),
+                runtime: "envoy.wasm.runtime.v8".into(),
+                code: Some(messages::Code { local: Some(source), remote: None }),
+                configuration: text(&settings.vm_configuration),
+                environment_variables: Some(messages::Environment {
+                    host_env_keys: settings.host_variables.iter().cloned().collect(),
+                    key_values: settings.variables.clone(),
+                }),
+            }),
+            configuration: text(&settings.configuration),
+            allow_on_headers_stop_iteration: settings
+                .allow_on_headers_stop_iteration
+                .then_some(true),
+            ..PluginConfig::failing(settings.slot.fail_strategy)
+        };
+        let [wasm, _] = type_urls(settings.slot.kind);
+        Self::new(name, &wasm, &messages::Wasm { config: Some(config) })
     }
 
-    pub(super) fn filter(&self) -> &Value {
-        &self.filter
-    }
-
-    fn new(
-        name: &str,
-        identity: Option<Accepted>,
-        type_url: &str,
-        filter: &(impl Message + Serialize),
-    ) -> Self {
+    fn new(name: &str, type_url: &str, filter: &(impl Message + Serialize)) -> Self {
         let typed_config = Some(Any::new(type_url, filter));
         let extension = TypedExtensionConfig { name: name.into(), typed_config };
         let mut filter = json!(filter);
         filter["@type"] = type_url.into();
-        Self::encoded(name, identity, extension.encode_to_vec(), filter)
+        Self::encoded(name, extension.encode_to_vec(), filter)
     }
 
-    fn encoded(name: &str, identity: Option<Accepted>, value: Vec<u8>, filter: Value) -> Self {
-        let version = Digest::of(&value).hex()[..16].to_owned();
-        let encoded = Any { type_url: EXTENSION_CONFIG.into(), value };
-        Self { name: name.into(), identity, follows_refusal: false, version, encoded, filter }
+    fn encoded(name: &str, value: Vec<u8>, filter: Value) -> Self {
+        Self {
+            name: name.into(),
+            identity: None,
+            label: None,
+            copy: None,
+            follows_refusal: false,
+            substitute: None,
+            version: Digest::of(&value).hex()[..16].to_owned(),
+            encoded: Any { type_url: EXTENSION_CONFIG.into(), value },
+            filter,
+        }
     }
 }
 
-pub(crate) fn file_in(dir: &Path, name: &str) -> PathBuf {
-    dir.join(format!("{name}.json"))
-}
-
-/// Of the plugin, and of its stand-in.
+/// Of the Wasm filter and of the RBAC filter.
 pub(super) fn type_urls(kind: FilterKind) -> [String; 2] {
     let family = if kind == FilterKind::Network { "network" } else { "http" };
     ["wasm.v3.Wasm", "rbac.v3.RBAC"]
         .map(|message| format!("type.googleapis.com/envoy.extensions.filters.{family}.{message}"))
+}
+
+/// A plugin that closes each new connection before the next filter sees it. The test below has its text.
+const CLOSE_CONNECTION: &[u8] = b"\0asm\x01\0\0\0\
+    \x01\x10\x03\x60\x01\x7f\x01\x7f\x60\0\0\x60\x03\x7f\x7f\x7f\x01\x7f\
+    \x02\x1a\x01\x03env\x12proxy_close_stream\0\0\
+    \x03\x05\x04\x01\0\0\x02\
+    \x05\x03\x01\0\0\
+    \x07\x7b\x06\x06memory\x02\0\x17proxy_abi_version_0_2_1\0\x01\x06malloc\0\x02\
+    \x17proxy_on_new_connection\0\x03\x18proxy_on_downstream_data\0\x04\x16proxy_on_upstream_data\0\x04\
+    \x0a\x18\x04\x02\0\x0b\x04\0\x41\0\x0b\x09\0\x41\x02\x10\0\x1a\x41\x01\x0b\x04\0\x41\x01\x0b";
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_network_stand_in_is_this_module() {
+        let text = r#"(module
+          (import "env" "proxy_close_stream" (func (param i32) (result i32)))
+          (memory (export "memory") 0)
+          (func (export "proxy_abi_version_0_2_1"))
+          (func (export "malloc") (param i32) (result i32) i32.const 0)
+          ;; Close the downstream, and stop.
+          (func (export "proxy_on_new_connection") (param i32) (result i32)
+            (drop (call 0 (i32.const 2))) i32.const 1)
+          (func (export "proxy_on_downstream_data") (export "proxy_on_upstream_data")
+            (param i32 i32 i32) (result i32) i32.const 1))"#;
+        assert_eq!(super::CLOSE_CONNECTION, larder_testkit::wasm::wat(text));
+    }
 }

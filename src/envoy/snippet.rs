@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use serde_json::json;
 
-use super::resource::{Resource, file_in, type_urls};
+use super::{Resource, file_in, resource::type_urls};
 use crate::{
     config::Address,
     plugins::{Declaration, FilterKind},
@@ -68,7 +68,7 @@ fn filter(plugin: &Declaration, delivery: &Delivery) -> String {
       default_config: {}
 ",
         json!(plugin.name),
-        stand_in.filter(),
+        stand_in.filter,
     )
 }
 

@@ -1,28 +1,64 @@
 //! What is remembered of a plugin across restarts. It is saved, so fields are only ever added.
 
-use std::path::PathBuf;
-
 use larder_cache::Digest;
-use larder_fetcher::{Code, Error};
 use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
 
-use super::{Settings, Slot};
+use super::{Failure, Slot, version::Version};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Memory {
-    /// The fingerprint of the latest declaration.
+    /// Only the first release wrote this. It stays until the state has been migrated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) declared: Option<Digest>,
     pub(super) slot: Slot,
-    /// The good ones. The first runs, and the second is the previous one.
+    /// The saved versions, newest first.
     pub(super) versions: Vec<Version>,
     pub(super) accepted: Option<Accepted>,
     pub(super) rejections: Vec<Rejection>,
+    /// The id of the version that the last rollback chose, until a new release is published.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) rollback_target: Option<Digest>,
+    /// The releases that were refused or taken out, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) refused: Vec<RefusedRelease>,
     /// Why the wanted version does not run, or should not.
     pub(super) trouble: Option<Failure>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) relayed: Option<Relayed>,
+}
+
+impl Memory {
+    /// The version that Envoy is offered. `None` stands for the stand-in.
+    pub(super) fn published(&self) -> Option<&Version> {
+        self.versions.iter().find(|version| version.is_publishable())
+    }
+
+    /// The version that a plain rollback goes to. Its module may be missing.
+    pub(super) fn previous(&self) -> Option<&Version> {
+        let older = self.versions.iter().skip_while(|version| !version.is_publishable()).skip(1);
+        older.into_iter().find(|version| !version.record.is_rolled_back)
+    }
+
+    /// The version that would be published if no module were missing.
+    pub(super) fn latest(&self) -> Option<&Version> {
+        self.versions.iter().find(|version| !version.record.is_rolled_back)
+    }
+
+    pub(super) fn version(&self, id: Digest) -> Option<&Version> {
+        self.place_of(id).map(|place| &self.versions[place])
+    }
+
+    pub(super) fn place_of(&self, id: Digest) -> Option<usize> {
+        self.versions.iter().position(|version| version.id() == id)
+    }
+
+    /// Whether the trouble is that Envoy has refused the wanted version.
+    pub(super) fn is_rejected(&self) -> bool {
+        let refusals = self.rejections.iter().filter(|rejection| !rejection.is_rollback);
+        refusals.map(|refusal| Some(&refusal.failure)).any(|it| it == self.trouble.as_ref())
+    }
 }
 
 /// How a control plane has named it.
@@ -34,82 +70,6 @@ pub(super) struct Relayed {
     /// The id of the Envoy that it is for.
     pub(super) node: String,
     pub(super) url: String,
-}
-
-impl Memory {
-    /// Whether the trouble is that Envoy has refused the wanted version.
-    pub(super) fn is_rejected(&self) -> bool {
-        let refusals = self.rejections.iter().filter(|rejection| !rejection.is_rollback);
-        refusals.map(|refusal| Some(&refusal.failure)).any(|it| it == self.trouble.as_ref())
-    }
-
-    /// Where among the versions the one is that Envoy last acknowledged.
-    pub(super) fn place_of_accepted(&self) -> Option<usize> {
-        let accepted = self.accepted?;
-        self.versions.iter().position(|version| version.id() == accepted.id)
-    }
-}
-
-/// A module together with its settings.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Version {
-    /// Without password or query.
-    pub(super) url: String,
-    pub(super) module: Digest,
-    pub(super) manifest: Option<Digest>,
-    pub(super) index: Option<Digest>,
-    pub(super) size: u64,
-    /// Looked up afresh at each start, since the cache may have moved.
-    #[serde(skip)]
-    pub(super) path: PathBuf,
-    pub(super) settings: Settings,
-    /// `None` if there was no trial.
-    pub(super) verdict: Option<Verdict>,
-    pub(super) is_fallback: bool,
-    /// Found out afresh at each start, since the rules may have changed.
-    #[serde(skip)]
-    pub(super) vetting: Vetting,
-}
-
-/// What the signature rules make of a version.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Vetting {
-    pub(super) signers: Vec<String>,
-    pub(super) refusal: Option<Failure>,
-}
-
-impl Version {
-    pub(super) fn id(&self) -> Digest {
-        Digest::of(format!("{} {}", self.module, self.settings.hash()))
-    }
-
-    /// What a signature may name, outermost first.
-    pub(super) fn subjects(&self) -> Vec<Digest> {
-        self.index.into_iter().chain(self.manifest).collect()
-    }
-
-    /// Why it must not run, if so.
-    pub(super) fn ban(&self, denied: &[Digest]) -> Option<Ban> {
-        match self.subjects().into_iter().chain([self.module]).find(|it| denied.contains(it)) {
-            Some(digest) => {
-                let detail =
-                    format!("checking denyDigests: {digest} is listed; use another release");
-                Some(Ban {
-                    cause: "denyDigests",
-                    failure: Failure::new(Code::UntrustedModule, detail),
-                })
-            }
-            None => {
-                self.vetting.refusal.clone().map(|failure| Ban { cause: "signatures", failure })
-            }
-        }
-    }
-}
-
-pub(super) struct Ban {
-    pub(super) cause: &'static str,
-    pub(super) failure: Failure,
 }
 
 /// What Envoy last acknowledged.
@@ -127,30 +87,37 @@ pub(super) struct Rejection {
     /// Otherwise Envoy refused it.
     pub(super) is_rollback: bool,
     pub(super) failure: Failure,
+    #[serde(default)]
+    pub(super) module: Option<Digest>,
+    /// A rollback to another module keeps this one out under any settings.
+    #[serde(default)]
+    pub(super) covers_module: bool,
+    /// The release of the Envoy that refused it, such as 1.36.4, if that Envoy said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) envoy_release: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+impl Rejection {
+    pub(super) fn covers(&self, version: &Version) -> bool {
+        self.module.is_none_or(|module| module == version.module)
+            && (self.covers_module || self.id == version.id())
+    }
+}
+
+/// An entry of the history for a release that is not among the saved versions.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Failure {
-    pub(super) code: String,
-    pub(super) detail: String,
-    /// The fault is in the module, so the cached copy is no use and only the source can help.
-    pub(super) is_verdict: bool,
-}
-
-impl Failure {
-    pub(crate) fn new(code: Code, detail: String) -> Self {
-        use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge, UntrustedModule};
-        let is_verdict = matches!(
-            code,
-            IncompatibleModule | InvalidModule | NoModule | TooLarge | UntrustedModule
-        );
-        Self { code: code.to_string(), detail, is_verdict }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::new(error.code(), error.to_string())
-    }
+pub(super) struct RefusedRelease {
+    /// The version's id, if the release got as far as being one.
+    pub(super) id: Option<Digest>,
+    pub(super) url: String,
+    /// Of the module, or of the image if no module was found.
+    pub(super) digest: Option<Digest>,
+    pub(super) config_hash: Digest,
+    pub(super) verdict: Option<Verdict>,
+    pub(super) published_at: Option<String>,
+    pub(super) refused_at: String,
+    pub(super) reason: String,
+    /// A signature rule took it out, so an Envoy that still runs it must stop.
+    pub(super) is_untrusted: bool,
 }

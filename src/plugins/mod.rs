@@ -4,16 +4,24 @@ mod attempt;
 mod chronicle;
 mod declaration;
 mod driver;
+mod envoy_rules;
+mod failure;
+mod history;
 mod machine;
 mod memory;
+mod migration;
+mod proxies;
 mod publisher;
+mod readiness;
 mod redact;
 mod relayed;
 mod repair;
 mod roster;
+mod settings;
 mod setup;
 mod state_dir;
 mod status;
+mod version;
 mod vetting;
 
 use std::{
@@ -26,33 +34,42 @@ use std::{
 };
 
 use anyhow::bail;
-use larder_cache::Digest;
+use larder_cache::DigestPrefix;
 use larder_credentials::Secrets;
 use larder_fetcher::{Fetcher, SignatureRule};
 use tokio::{sync::OnceCell, task::spawn_blocking, time::timeout};
 
 pub(crate) use self::{
-    declaration::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode},
-    memory::{Accepted, Failure},
+    declaration::{Choice, Declaration, TrialMode},
+    envoy_rules::ConnectedEnvoy,
+    failure::Failure,
+    history::Release,
+    memory::Accepted,
+    proxies::{Loaded, Node, Subscription, Substitute},
     relayed::{Claim, Verdict, Wish},
+    settings::{FailStrategy, FilterKind, Settings, Slot},
     state_dir::{Busy, StateDir},
-    status::{Overview, State, Status, UpstreamStatus},
+    status::{Overview, ProxyRuns, State, Status, UpstreamStatus},
+    version::VersionLabel,
 };
 use self::{
-    driver::Driver,
+    driver::{Driver, Request},
     machine::Event,
-    setup::{Setup, Shared},
+    readiness::Readiness,
+    setup::{HELD_AT_START, Setup, Shared},
 };
 use crate::{
     config::Config,
     envoy::{Board, Resource, file_in},
+    supervisor::Supervisor,
+    words::shortened,
 };
 
 /// The part of the configuration that changes without a restart.
 #[derive(Clone, Default)]
 pub(crate) struct Wishes {
     pub(crate) plugins: Vec<Arc<Declaration>>,
-    pub(crate) denied: Arc<[Digest]>,
+    pub(crate) denied: Arc<[DigestPrefix]>,
     pub(crate) rules: Arc<[SignatureRule]>,
 }
 
@@ -60,7 +77,9 @@ pub(crate) struct Plugins {
     setup: Setup,
     /// Set once there is a use for `stateDir`, so that plain sidecars can share a cache.
     shared: OnceCell<Arc<Shared>>,
-    was_ready: AtomicBool,
+    readiness: Readiness,
+    /// Whether the file has been applied before.
+    is_configured: AtomicBool,
 }
 
 impl Plugins {
@@ -68,9 +87,15 @@ impl Plugins {
         config: &Config,
         fetcher: Fetcher,
         secrets: Secrets,
+        supervisor: Supervisor,
     ) -> std::io::Result<Self> {
-        let setup = Setup::new(config, fetcher, secrets)?;
-        Ok(Self { setup, shared: OnceCell::new(), was_ready: AtomicBool::new(false) })
+        let setup = Setup::new(config, fetcher, secrets, supervisor)?;
+        Ok(Self {
+            setup,
+            shared: OnceCell::new(),
+            readiness: Readiness::default(),
+            is_configured: AtomicBool::new(false),
+        })
     }
 
     /// Puts the wishes in force, one call at a time. When it returns, each plugin has something
@@ -79,7 +104,12 @@ impl Plugins {
         let (fetcher, owned) = (self.setup.fetcher.clone(), wishes.clone());
         spawn_blocking(move || vetting::require(&fetcher, &owned)).await??;
         let is_first = !self.shared.initialized();
-        if is_first && wishes.plugins.is_empty() && !self.setup.serves_envoy {
+        let delivery = self.setup.delivery;
+        if self.is_configured.swap(true, Ordering::Relaxed) {
+            let names = wishes.plugins.iter().map(|plugin| &plugin.name);
+            self.readiness.on_edit(&self.setup.statuses.borrow(), names, delivery);
+        }
+        if is_first && wishes.plugins.is_empty() && !delivery.by_grpc && !delivery.by_files {
             self.setup.fetcher.deny(&wishes.denied);
             return Ok(());
         }
@@ -88,7 +118,8 @@ impl Plugins {
             let setup = self.setup.clone();
             let shared;
             (shared, memories) = spawn_blocking(move || setup.open()).await??;
-            tokio::spawn(vetting::follow_rules(shared.fetcher.clone(), shared.rules.clone()));
+            let follow = vetting::follow_rules(shared.fetcher.clone(), shared.rules.clone());
+            shared.supervisor.spawn("follows the signature rules", follow);
             anyhow::Ok(Arc::new(shared))
         };
         let shared = self.shared.get_or_try_init(open).await?;
@@ -96,6 +127,10 @@ impl Plugins {
 
         let declared =
             |name: &str| wishes.plugins.iter().find(|plugin| plugin.name == name).cloned();
+        let searches = memories.iter_mut().map(|(name, memory)| {
+            vetting::seek_at_start(shared.fetcher.clone(), declared(name), &mut memory.versions)
+        });
+        futures_util::future::join_all(searches).await;
         let (mut told, mut drivers) = (Vec::new(), Vec::new());
         {
             let mut roster = shared.roster.lock();
@@ -127,15 +162,16 @@ impl Plugins {
         futures_util::future::join_all(told).await;
         for (_, name, driver) in &mut drivers {
             // Later on it is tried again, but Envoy cannot even start without its file.
-            if let (Some(mishap), Some(dir), true) =
+            if let (Some(error), Some(dir), true) =
                 (driver.open().await, &shared.envoy_dir, is_first && declared(name).is_some())
                 && !tokio::fs::try_exists(file_in(dir, name)).await.unwrap_or_default()
             {
-                bail!("plugin {name}: {mishap}");
+                bail!("plugin {name}: {error}");
             }
         }
+        shared.holds.lock().remove(HELD_AT_START);
         for (inbox, _, driver) in drivers {
-            tokio::spawn(driver.serve(inbox));
+            driver.spawn(inbox);
         }
         // Relayed streams ask their control plane for what is not declared.
         shared.board.send_modify(|_| {});
@@ -146,25 +182,55 @@ impl Plugins {
         &self.setup.board
     }
 
-    /// Takes in Envoy's answer to a resource: `None` for an ACK, or its words for a NACK.
-    pub(crate) fn hear(&self, name: &str, resource: &Resource, refusal: Option<String>) {
-        let event = match (resource.identity, refusal) {
-            (identity, None) => Event::Acknowledged(identity),
-            (Some(identity), Some(words)) => Event::Refused(identity.id, words),
-            (None, Some(words)) => {
-                return tracing::warn!(plugin = name, words, "Envoy rejected the stand-in");
-            }
-        };
-        drop(self.tell(name, event));
+    /// Notes a stream from that Envoy, for as long as the result is kept.
+    pub(crate) fn connect(&self, node: &Node) -> Option<ConnectedEnvoy> {
+        ConnectedEnvoy::new(node, self.shared.get()?)
     }
 
-    /// The declared and the relayed ones, and those that were removed.
+    /// Whether the plugins are being checked against an Envoy that has just connected. The board
+    /// changes when that is over, and nothing should be sent before.
+    pub(crate) fn is_checking_again(&self) -> bool {
+        self.shared.get().is_some_and(|shared| shared.envoy_rules.are_changing())
+    }
+
+    /// Notes that an Envoy uses the plugin, for as long as the result is kept.
+    pub(crate) fn subscribe(&self, name: String, node: Arc<Node>, loaded: Loaded) -> Subscription {
+        Subscription::new(self.setup.roster.clone(), name, node, loaded)
+    }
+
+    pub(crate) fn on_ack(&self, name: &str, resource: &Resource) {
+        drop(self.ask(name, Request::Event(Event::Acknowledged(resource.identity))));
+    }
+
+    pub(crate) fn on_nack(
+        &self,
+        name: &str,
+        resource: Arc<Resource>,
+        node: Arc<Node>,
+        words: String,
+    ) {
+        if resource.identity.is_none() {
+            return tracing::warn!(plugin = name, words, "Envoy rejected the stand-in");
+        }
+        drop(self.ask(name, Request::Nack(resource, node, words)));
+    }
+
+    /// Those that are declared, relayed or in use, and those that were removed.
     pub(crate) fn statuses(&self) -> (Vec<Status>, Vec<Status>) {
-        self.setup.statuses.borrow().values().cloned().partition(Status::is_wanted)
+        let all = self.setup.statuses.borrow();
+        let those = |test: fn(&&Status) -> bool| all.values().filter(test).cloned().collect();
+        (those(|status| status.is_listed()), those(|status| status.removed))
     }
 
     pub(crate) fn status(&self, name: &str) -> Option<Status> {
-        self.setup.statuses.borrow().get(name).filter(|status| status.is_wanted()).cloned()
+        self.setup.statuses.borrow().get(name).filter(|status| status.is_listed()).cloned()
+    }
+
+    /// Names that an Envoy has subscribed to, and will get no answer for.
+    pub(crate) fn undeclared(&self) -> Vec<String> {
+        let roster = self.setup.roster.lock();
+        let names = roster.proxies.names().filter(|name| !roster.inboxes.contains_key(*name));
+        names.take(MAX_UNDECLARED).map(|name| shortened(name)).collect()
     }
 
     /// Whether Envoy will get an answer for this name.
@@ -179,22 +245,31 @@ impl Plugins {
     }
 
     /// Returns once the source has been asked, or after a minute.
-    pub(crate) async fn refresh(&self, name: &str, forgives: bool) {
-        let _ = timeout(Duration::from_secs(60), self.tell(name, Event::Refresh(forgives))).await;
+    pub(crate) async fn refresh(&self, name: &str, force: bool) {
+        let refresh = self.command(name, Request::Event(Event::Refresh(force)));
+        let _ = timeout(Duration::from_secs(60), refresh).await;
     }
 
-    /// Returns `false` if there is no previous version, or its module is not in the cache.
-    pub(crate) async fn roll_back(&self, name: &str) -> bool {
-        self.tell(name, Event::Rollback).await
+    /// Goes to the previous version, or to the one with that digest. An error says why not.
+    pub(crate) async fn roll_back(
+        &self,
+        name: &str,
+        to: Option<DigestPrefix>,
+    ) -> Result<(), String> {
+        self.command(name, Request::Rollback(to)).await
     }
 
-    /// It stays so, since one bad edit must not make a whole fleet unready.
+    /// Publishes the release that is held back. An error says why not.
+    pub(crate) async fn promote(&self, name: &str) -> Result<(), String> {
+        self.command(name, Request::Promote).await
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
-        self.latch(&self.setup.statuses.borrow())
+        self.readiness.is_ready(&self.setup.statuses.borrow())
     }
 
     pub(crate) async fn until_ready(&self) {
-        let _ = self.setup.statuses.subscribe().wait_for(|all| self.latch(all)).await;
+        let _ = self.setup.statuses.subscribe().wait_for(|all| self.readiness.is_ready(all)).await;
     }
 
     pub(crate) async fn until_none_is_pending(&self) {
@@ -207,13 +282,24 @@ impl Plugins {
         let _ = statuses.wait_for(|all| all.values().all(|status| status.has_tried_all)).await;
     }
 
-    fn latch(&self, all: &BTreeMap<String, Status>) -> bool {
-        let is_ready = (all.values().filter(|status| status.is_declared))
-            .all(|status| status.state != State::Pending && !status.blocks_traffic());
-        self.was_ready.fetch_or(is_ready, Ordering::Relaxed) || is_ready
+    /// Also waits for Envoy's answer, so that the operator is not told of a version that it rejects.
+    async fn command(&self, name: &str, request: Request) -> Result<(), String> {
+        self.ask(name, request).await?;
+        let mut statuses = self.setup.statuses.subscribe();
+        let answered = statuses.wait_for(|all| !all.get(name).is_some_and(Status::awaits_envoy));
+        let _ = timeout(ENVOY_ANSWER_TIMEOUT, answered).await;
+        Ok(())
     }
 
-    fn tell(&self, name: &str, event: Event) -> impl Future<Output = bool> + use<> {
-        self.setup.roster.lock().tell(name, event)
+    fn ask(
+        &self,
+        name: &str,
+        request: Request,
+    ) -> impl Future<Output = Result<(), String>> + use<> {
+        self.setup.roster.lock().ask(name, request)
     }
 }
+
+/// Envoy compiles a large module in about a second.
+const ENVOY_ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_UNDECLARED: usize = 100;

@@ -54,7 +54,7 @@ impl Plugins {
             let memory = Memory { relayed: Some(relayed.clone()), ..Memory::default() };
             let driver =
                 Driver::new(key.clone(), shared.clone(), memory, None, roster.denied.clone());
-            tokio::spawn(driver.serve(roster.enrol(&key)));
+            driver.spawn(roster.enrol(&key));
         }
         Ok(Claim { relayed, shared: shared.clone() })
     }

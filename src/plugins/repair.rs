@@ -1,36 +1,55 @@
 //! Brings back a plugin's modules when their files are damaged or removed.
 
-use larder_fetcher::{Fetcher, Policy, Request, Source};
+use larder_cache::{Digest, Module};
+use larder_fetcher::{Code, Fetcher, Policy, Request, Source};
 use tokio::task::spawn_blocking;
 
-use super::{Declaration, memory::Version};
+use super::{Declaration, Failure, version::Version};
 
-/// What became of the running version's file.
-#[derive(PartialEq)]
-pub(super) enum Repair {
-    Unneeded,
-    Done,
-    Failed,
+/// What came of a look at some versions' modules.
+#[derive(Default)]
+pub(super) struct Repairs {
+    pub(super) restored: Vec<Module>,
+    /// The ids of the versions whose modules are still missing, each with the reason.
+    pub(super) failed: Vec<(Digest, Failure)>,
 }
 
 pub(super) async fn repair(
     fetcher: Fetcher,
     declaration: Option<Declaration>,
     versions: Vec<Version>,
-) -> Repair {
-    let mut outcomes = Vec::new();
-    for version in &versions {
-        outcomes.push(if is_cached(&fetcher, version).await {
-            Repair::Unneeded
-        } else if let Some(request) = request_for(version, declaration.as_ref())
-            && fetcher.fetch(&request).await.is_ok()
-        {
-            Repair::Done
-        } else {
-            Repair::Failed
-        });
+) -> Repairs {
+    let mut repairs = Repairs::default();
+    for version in versions {
+        if version.path.is_some() && is_cached(&fetcher, &version).await {
+            continue;
+        }
+        let pulled = match request_for(&version, declaration.as_ref()) {
+            Some(request) => fetcher.fetch(&request).await.map_err(Failure::from),
+            None => Err(lost(&version)),
+        };
+        match pulled {
+            Ok(answer) => repairs.restored.push(answer.module),
+            Err(failure) => repairs.failed.push((version.id(), failure)),
+        }
     }
-    outcomes.into_iter().next().unwrap_or(Repair::Unneeded)
+    repairs
+}
+
+/// Fails if Envoy could not load the version's module.
+pub(super) async fn check_loadable(fetcher: &Fetcher, version: &Version) -> Result<(), Failure> {
+    if !is_cached(fetcher, version).await {
+        return Err(lost(version));
+    }
+    match fetcher.module(version.module).await {
+        Err(error) if error.code() == Code::IncompatibleModule => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn lost(version: &Version) -> Failure {
+    let detail = format!("{} has gone from the cache, and is being pulled again", version.module);
+    Failure::new(Code::NotCached, detail)
 }
 
 /// A disk that fails to answer is no proof of a loss.

@@ -5,13 +5,18 @@ use std::{
     sync::Arc,
 };
 
-use larder_cache::Digest;
+use futures_util::FutureExt;
+use larder_cache::{Digest, DigestPrefix};
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
 };
 
-use super::{driver::Message, machine::Event};
+use super::{
+    driver::{Message, Request},
+    machine::Event,
+    proxies::ProxyTable,
+};
 
 /// All messages are sent under its lock, so none is lost to a driver that is retiring.
 #[derive(Default)]
@@ -19,7 +24,8 @@ pub(super) struct Roster {
     pub(super) inboxes: BTreeMap<String, mpsc::UnboundedSender<Message>>,
     pub(super) declared: BTreeSet<String>,
     pub(super) relayed: BTreeMap<String, Demand>,
-    pub(super) denied: Arc<[Digest]>,
+    pub(super) denied: Arc<[DigestPrefix]>,
+    pub(super) proxies: ProxyTable,
 }
 
 pub(super) struct Demand {
@@ -36,11 +42,20 @@ impl Default for Demand {
 }
 
 impl Roster {
-    /// The answer is `false` if there is no such plugin, or it refuses.
-    pub(super) fn tell(&self, name: &str, event: Event) -> impl Future<Output = bool> + use<> {
-        let (waiter, done) = oneshot::channel();
-        self.inboxes.get(name).map(|inbox| inbox.send(Message::Event(event, waiter)));
-        async { done.await.is_ok() }
+    /// The future ends once the status reflects the event.
+    pub(super) fn tell(&self, name: &str, event: Event) -> impl Future<Output = ()> + use<> {
+        self.ask(name, Request::Event(event)).map(drop)
+    }
+
+    /// An error is why the request was refused.
+    pub(super) fn ask(
+        &self,
+        name: &str,
+        request: Request,
+    ) -> impl Future<Output = Result<(), String>> + use<> {
+        let (reply, answer) = oneshot::channel();
+        self.inboxes.get(name).map(|inbox| inbox.send(Message::Request(request, reply)));
+        async { answer.await.unwrap_or_else(|_| Err("the plugin has been forgotten".into())) }
     }
 
     pub(super) fn enrol(&mut self, name: &str) -> mpsc::UnboundedReceiver<Message> {

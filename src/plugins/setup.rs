@@ -4,18 +4,19 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use larder_cache::Digest;
 use larder_credentials::Secrets;
-use larder_fetcher::{Admission, Fetcher};
+use larder_fetcher::{Code, Fetcher};
 use larder_preflight::Runner;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::{
-    StateDir, Status,
-    memory::{self, Memory},
-    roster::Roster,
-    vetting,
+    Failure, StateDir, Status, envoy_rules::EnvoyRules, memory::Memory, roster::Roster, vetting,
 };
-use crate::{config::Config, envoy::Board};
+use crate::{
+    config::{Config, Preflight},
+    envoy::Board,
+    supervisor::Supervisor,
+};
 
 #[derive(Clone)]
 pub(super) struct Setup {
@@ -23,13 +24,22 @@ pub(super) struct Setup {
     secrets: Secrets,
     pub(super) registry_secrets: Vec<String>,
     /// `None` under `host: none`.
-    preflight: Option<(Admission, Runner)>,
+    preflight: Option<(Preflight, Runner)>,
     state_dir: PathBuf,
     envoy_dir: Option<PathBuf>,
-    pub(super) serves_envoy: bool,
+    pub(super) delivery: Delivery,
     pub(super) roster: Arc<Mutex<Roster>>,
     pub(super) board: Board,
     pub(super) statuses: watch::Sender<BTreeMap<String, Status>>,
+    supervisor: Supervisor,
+}
+
+/// The ways in which this process gives plugins to Envoy.
+#[derive(Clone, Copy)]
+pub(super) struct Delivery {
+    pub(super) by_grpc: bool,
+    pub(super) by_files: bool,
+    pub(super) is_relay: bool,
 }
 
 /// What the drivers share.
@@ -37,15 +47,27 @@ pub(super) struct Shared {
     pub(super) fetcher: Fetcher,
     pub(super) secrets: Secrets,
     pub(super) registry_secrets: Vec<String>,
-    pub(super) runner: Option<Runner>,
+    pub(super) preflight: Option<(Preflight, Runner)>,
+    pub(super) envoy_rules: EnvoyRules,
     pub(super) state: StateDir,
     pub(super) envoy_dir: Option<PathBuf>,
+    pub(super) delivery: Delivery,
     pub(super) holds: Mutex<BTreeMap<String, Vec<Digest>>>,
     /// The edition of the signature rules.
     pub(super) rules: watch::Sender<u64>,
     pub(super) roster: Arc<Mutex<Roster>>,
     pub(super) board: Board,
     pub(super) statuses: watch::Sender<BTreeMap<String, Status>>,
+    pub(super) supervisor: Supervisor,
+    pub(super) started: Instant,
+}
+
+impl Shared {
+    /// For the Envoy whose rules are in force. `None` under `host: none`.
+    pub(super) fn runner(&self) -> Option<Runner> {
+        let (preflight, runner) = self.preflight.as_ref()?;
+        Some(runner.clone().with_target(preflight.for_envoy(self.envoy_rules.in_force()).target))
+    }
 }
 
 impl Setup {
@@ -53,11 +75,10 @@ impl Setup {
         config: &Config,
         fetcher: Fetcher,
         secrets: Secrets,
+        supervisor: Supervisor,
     ) -> std::io::Result<Self> {
-        let preflight = config
-            .preflight
-            .as_ref()
-            .map(|it| Ok::<_, std::io::Error>((it.admission(), it.runner()?)));
+        let preflight =
+            config.preflight.as_ref().map(|it| it.runner().map(|run| (it.clone(), run)));
         Ok(Self {
             fetcher,
             secrets,
@@ -65,64 +86,77 @@ impl Setup {
             preflight: preflight.transpose()?,
             state_dir: config.state_dir.clone(),
             envoy_dir: config.envoy.dir.clone(),
-            serves_envoy: config.envoy.dir.is_some() || config.envoy.xds_listen.is_some(),
+            delivery: Delivery {
+                by_grpc: config.envoy.xds_listen.is_some(),
+                by_files: config.envoy.dir.is_some(),
+                is_relay: config.envoy.upstream.is_some(),
+            },
             roster: Arc::default(),
             board: Board::default(),
             statuses: watch::Sender::default(),
+            supervisor,
         })
     }
 
-    /// Takes `stateDir`, and reads the saved versions that can still run. This blocks.
+    /// Takes `stateDir`, and reads the saved versions. This blocks.
     pub(super) fn open(self) -> anyhow::Result<(Shared, BTreeMap<String, Memory>)> {
         let state = StateDir::open(&self.state_dir)?;
-        let (admission, runner) = self.preflight.unzip();
         let (mut memories, edition) = (state.load()?, self.fetcher.rules_edition());
         // Its stand-in is no answer to what the control plane will say next.
         memories.retain(|name, it| {
-            it.relayed.is_none() || !it.versions.is_empty() || state.remove(name).is_err()
+            it.relayed.is_none()
+                || !it.versions.is_empty()
+                || it.rejections.iter().any(|rejection| rejection.is_rollback)
+                || state.remove(name).is_err()
         });
         for (plugin, memory) in &mut memories {
-            let running = memory.versions.first().map(memory::Version::id);
-            for mut version in std::mem::take(&mut memory.versions) {
-                // A disk that fails for a moment must not cost the last good version.
-                match self.fetcher.store().module(&version.module)? {
-                    Some(module)
-                        if admission
-                            .as_ref()
-                            .map_or(Ok(None), |check| check((&module).into()))?
-                            .is_none() =>
-                    {
-                        (version.vetting, version.path) =
-                            (vetting::vet(&self.fetcher, &version), module.path);
-                        memory.versions.push(version);
-                    }
-                    _ => {
-                        tracing::warn!(plugin, module = %version.module, "a saved version is no longer cached, or no longer fits");
-                    }
-                }
-            }
-            if memory.versions.first().map(memory::Version::id) != running {
-                let detail = "the version that ran is no longer cached, or no longer fits".into();
-                memory.trouble =
-                    Some(memory::Failure::new(larder_fetcher::Code::NotCached, detail));
-            }
+            self.find_modules(plugin, memory)?;
         }
-        let modules =
-            |memory: &Memory| memory.versions.iter().map(|version| version.module).collect();
-        let holds = memories.iter().map(|(name, memory)| (name.clone(), modules(memory))).collect();
+        // Until a plugin has published again, its copies are known only from the hold on disk.
+        let held = self.fetcher.store().held_by(&state.owner)?;
         let shared = Shared {
-            runner: runner.map(|runner| runner.storing_in(state.trials())),
+            preflight: (self.preflight)
+                .map(|(preflight, runner)| (preflight, runner.storing_in(state.trials()))),
+            envoy_rules: EnvoyRules::default(),
             state,
-            holds: Mutex::new(holds),
+            holds: Mutex::new([(HELD_AT_START.to_owned(), held)].into()),
             rules: watch::Sender::new(edition),
             fetcher: self.fetcher,
             secrets: self.secrets,
             registry_secrets: self.registry_secrets,
             envoy_dir: self.envoy_dir,
+            delivery: self.delivery,
             roster: self.roster,
             board: self.board,
             statuses: self.statuses,
+            supervisor: self.supervisor,
+            started: Instant::now(),
         };
         Ok((shared, memories))
     }
+
+    /// A version whose module is missing stays saved, and is pulled again by its digest.
+    fn find_modules(&self, plugin: &str, memory: &mut Memory) -> anyhow::Result<()> {
+        let admission = self.preflight.as_ref().map(|(preflight, _)| preflight.admission());
+        for version in &mut memory.versions {
+            // A disk that fails for a moment must not cost the last good version.
+            if let Some(module) = self.fetcher.store().module(&version.module)?
+                && admission.as_ref().map_or(Ok(None), |check| check((&module).into()))?.is_none()
+            {
+                version.path = Some(module.path);
+                version.vetting = vetting::vet(&self.fetcher, version);
+            } else {
+                let module = version.module;
+                tracing::warn!(plugin, %module, "a saved version is no longer cached, or no longer fits");
+            }
+        }
+        if memory.latest().is_some_and(|latest| latest.path.is_none()) {
+            let detail = "the version that ran is no longer cached, or no longer fits".into();
+            memory.trouble = Some(Failure::new(Code::NotCached, detail));
+        }
+        Ok(())
+    }
 }
+
+/// The entry of [`Shared::holds`] for what the last process held. No plugin has this name.
+pub(super) const HELD_AT_START: &str = "";

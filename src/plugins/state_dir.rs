@@ -44,7 +44,10 @@ impl StateDir {
                 TryLockError::Error(error) => error.into(),
             })?;
             let path = root.join("owner");
-            let known = fs::read_to_string(&path).ok().and_then(|text| text.parse().ok());
+            let known = match fs::read(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                other => String::from_utf8_lossy(&other?).parse().ok(),
+            };
             let owner = known.unwrap_or_else(|| {
                 // The generator's seed alone may repeat in pods that start together.
                 Digest::of(format!(
@@ -64,38 +67,36 @@ impl StateDir {
         self.root.join("trials")
     }
 
-    /// A file that cannot be read counts as absent.
-    pub(super) fn load(&self) -> io::Result<BTreeMap<String, Memory>> {
-        Self::load_from(&self.root)
+    /// Fails if a file cannot be read, since starting without it would undo its rollbacks and then
+    /// overwrite it. A file that is read and makes no sense is set aside.
+    pub(super) fn load(&self) -> anyhow::Result<BTreeMap<String, Memory>> {
+        let mut memories = BTreeMap::new();
+        for (name, path, memory) in read_all(&self.root)? {
+            if let Some(memory) = memory {
+                memories.insert(name, memory);
+                continue;
+            }
+            let kept = path.with_added_extension("damaged");
+            fs::rename(&path, &kept)
+                .with_context(|| format!("cannot set {} aside", path.display()))?;
+            let kept = &*kept.to_string_lossy();
+            tracing::warn!(plugin = name, kept, "its saved state is damaged, so it starts afresh");
+        }
+        Ok(memories)
     }
 
     /// For each plugin that was last degraded and runs no fallback: the URL and digest of what it
     /// runs. It needs no lock, since files are replaced whole.
-    pub(crate) fn held_back(dir: &Path) -> BTreeMap<String, (String, Digest)> {
-        let memories = Self::load_from(&dir.join("v1")).unwrap_or_default().into_iter();
-        let running = |(name, memory): (String, Memory)| {
-            let version =
-                memory.trouble.and(memory.versions.first()).filter(|it| !it.is_fallback)?;
-            Some((
-                name,
-                (version.url.clone(), version.index.or(version.manifest).unwrap_or(version.module)),
-            ))
+    pub(crate) fn degraded_versions(
+        dir: &Path,
+    ) -> anyhow::Result<BTreeMap<String, (String, Digest)>> {
+        let running = |(name, _, memory): (String, PathBuf, Option<Memory>)| {
+            let memory = memory.filter(|memory| memory.trouble.is_some())?;
+            let version = memory.latest().filter(|it| !it.is_fallback)?;
+            let digest = version.index.or(version.manifest).unwrap_or(version.module);
+            Some((name, (version.url.clone(), digest)))
         };
-        memories.filter_map(running).collect()
-    }
-
-    fn load_from(root: &Path) -> io::Result<BTreeMap<String, Memory>> {
-        let files = fs::read_dir(root.join("plugins"))?.flatten().filter_map(|file| {
-            let name = file.file_name().to_str()?.strip_suffix(".json")?.to_owned();
-            let memory: Option<Memory> =
-                fs::read(file.path()).ok().and_then(|json| serde_json::from_slice(&json).ok());
-            if memory.is_none() {
-                tracing::warn!(plugin = name, "its saved state is damaged, so it starts afresh");
-            }
-            let memory = memory?;
-            Some((memory.relayed.as_ref().map_or(name, |relayed| relayed.key.clone()), memory))
-        });
-        Ok(files.collect())
+        Ok(read_all(&dir.join("v1"))?.into_iter().filter_map(running).collect())
     }
 
     pub(super) fn save(&self, name: &str, memory: &Memory) -> io::Result<()> {
@@ -120,6 +121,30 @@ impl StateDir {
         };
         self.root.join(format!("plugins/{name}.json"))
     }
+}
+
+/// Each plugin's name, its file, and its state unless that is damaged.
+fn read_all(root: &Path) -> anyhow::Result<Vec<(String, PathBuf, Option<Memory>)>> {
+    let unreadable =
+        |path: &Path| format!("cannot read {}, which is left as it is", path.display());
+    let dir = root.join("plugins");
+    let files = match fs::read_dir(&dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        files => files.with_context(|| unreadable(&dir))?,
+    };
+    let mut all = Vec::new();
+    for file in files {
+        let path = file.with_context(|| unreadable(&dir))?.path();
+        let Some(name) = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".json"))
+        else {
+            continue;
+        };
+        let json = fs::read(&path).with_context(|| unreadable(&path))?;
+        let memory: Option<Memory> = serde_json::from_slice(&json).ok();
+        let relayed = memory.as_ref().and_then(|memory| memory.relayed.as_ref());
+        all.push((relayed.map_or(name, |relayed| &relayed.key).to_owned(), path, memory));
+    }
+    Ok(all)
 }
 
 fn create_private(root: &Path) -> io::Result<()> {

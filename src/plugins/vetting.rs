@@ -1,6 +1,6 @@
 //! Holds a plugin's good versions against the signature rules, at a start and after each change.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use larder_fetcher::{Approval, Error, Fetcher, Request};
@@ -12,9 +12,10 @@ use tokio::{
 
 use super::{
     Declaration, Wishes,
-    memory::{Version, Vetting},
     repair::request_for,
+    version::{Version, Vetting},
 };
+use crate::supervisor::joined;
 
 /// Puts the rules in force. This blocks.
 pub(super) fn require(fetcher: &Fetcher, wishes: &Wishes) -> Result<(), Error> {
@@ -30,6 +31,10 @@ pub(super) fn require(fetcher: &Fetcher, wishes: &Wishes) -> Result<(), Error> {
 
 /// By the signatures in the cache. This blocks.
 pub(super) fn vet(fetcher: &Fetcher, version: &Version) -> Vetting {
+    // Its signatures may have left the cache with its module. Pulling it again checks them.
+    if version.path.is_none() {
+        return version.vetting.clone();
+    }
     let approval =
         version.url.parse().and_then(|source| fetcher.approval(&source, &version.subjects()));
     match approval {
@@ -49,6 +54,23 @@ pub(super) async fn seek_signatures(
     join_all(versions.iter().map(seek)).await;
 }
 
+/// For a rule that was added while the sidecar was down. Without this, a signed version would be
+/// dropped for signatures that nobody has asked the registry for.
+pub(super) async fn seek_at_start(
+    fetcher: Fetcher,
+    declaration: Option<Arc<Declaration>>,
+    versions: &mut [Version],
+) {
+    let seek = async |version: &mut Version| {
+        let request = request_for(version, declaration.as_deref())?;
+        let approval = seek(&fetcher, &request, version).await?;
+        version.vetting = Vetting { signers: approval.signers, refusal: None };
+        Some(())
+    };
+    join_all(versions.iter_mut().filter(|version| version.vetting.refusal.is_some()).map(seek))
+        .await;
+}
+
 /// A silent registry must not hold up a plugin that is in the cache.
 pub(super) async fn seek(
     fetcher: &Fetcher,
@@ -63,7 +85,7 @@ pub(super) async fn follow_rules(fetcher: Fetcher, edition: watch::Sender<u64>) 
     loop {
         sleep(INTERVAL).await;
         let fetcher = fetcher.clone();
-        if let Ok(now) = spawn_blocking(move || fetcher.rules_edition()).await {
+        if let Some(now) = joined(spawn_blocking(move || fetcher.rules_edition()).await) {
             edition.send_if_modified(|known| std::mem::replace(known, now) != now);
         }
     }

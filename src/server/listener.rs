@@ -39,7 +39,7 @@ use super::{
     browser,
     seats::{Activity, Seats},
 };
-use crate::config::Address;
+use crate::{config::Address, supervisor::Supervisor};
 
 pub(super) struct Listener {
     address: Address,
@@ -84,24 +84,37 @@ impl Listener {
     }
 
     /// Its connections run on `runtime`. Tasks that their requests start run on the current one.
-    pub(super) fn serve(self, router: Router, role: Role, runtime: &Handle) -> io::Result<Server> {
+    pub(super) fn serve(
+        self,
+        router: Router,
+        role: Role,
+        runtime: &Handle,
+        tasks: &Supervisor,
+    ) -> io::Result<Server> {
         let ((stop, stopped), elsewhere) = (oneshot::channel(), Handle::current());
         let _entered = runtime.enter();
+        let job = format!("accepts connections on {}", self.address);
         let task = match self.socket {
-            Socket::Tcp(socket) => tokio::spawn(accept_all(
-                tokio::net::TcpListener::from_std(socket)?,
-                router,
-                role,
-                elsewhere,
-                stopped,
-            )),
-            Socket::Unix(socket, file) => tokio::spawn(accept_all(
-                (tokio::net::UnixListener::from_std(socket)?, file),
-                router,
-                role,
-                elsewhere,
-                stopped,
-            )),
+            Socket::Tcp(socket) => tasks.spawn(
+                job,
+                accept_all(
+                    tokio::net::TcpListener::from_std(socket)?,
+                    router,
+                    role,
+                    elsewhere,
+                    stopped,
+                ),
+            ),
+            Socket::Unix(socket, file) => tasks.spawn(
+                job,
+                accept_all(
+                    (tokio::net::UnixListener::from_std(socket)?, file),
+                    router,
+                    role,
+                    elsewhere,
+                    stopped,
+                ),
+            ),
         };
         Ok(Server { stop, task })
     }

@@ -10,6 +10,7 @@ mod recent;
 mod reload;
 mod routes;
 mod seats;
+mod systemd;
 
 use std::{
     process::ExitCode,
@@ -25,7 +26,6 @@ use larder_cache::Store;
 use larder_credentials::Secrets;
 use larder_fetcher::Fetcher;
 use parking_lot::Mutex;
-use sd_notify::NotifyState;
 use tokio::{
     runtime::Handle,
     signal::unix::{Signal, SignalKind, signal},
@@ -38,6 +38,7 @@ use crate::{
     envoy::xds::{self, Relay},
     metrics::Metrics,
     plugins::Plugins,
+    supervisor::{Supervisor, joined},
 };
 
 /// What the routes share.
@@ -83,8 +84,14 @@ pub(crate) fn prepare(
     let api = Listener::bind(&config.listen)?;
     let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
     let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
+    let supervisor = Supervisor::default();
     let sidecar = Arc::new(Sidecar {
-        plugins: Arc::new(Plugins::new(&config, fetcher.clone(), secrets.clone())?),
+        plugins: Arc::new(Plugins::new(
+            &config,
+            fetcher.clone(),
+            secrets.clone(),
+            supervisor.clone(),
+        )?),
         refreshes: Semaphore::new(seats::FOR_REFRESHES),
         relay,
         bodies: module_bytes::Bodies::new(fetcher.store().clone()),
@@ -97,22 +104,23 @@ pub(crate) fn prepare(
     });
     let is_reloadable = config.origin.can_be_followed();
 
-    Ok(async move {
+    let tasks = supervisor.clone();
+    let serve = async move {
         let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         // Caught in any case, so that it never ends the process.
         let hangup = signal(SignalKind::hangup())?;
-        tokio::spawn(sidecar.secrets.run());
+        tasks.spawn("watches Secrets", sidecar.secrets.run());
         // Before any listener answers, so that Envoy's files exist once the sidecar is healthy.
         sidecar.plugins.apply(&config.wishes).await?;
-        tokio::spawn(time_start_up(sidecar.clone(), started));
+        tasks.spawn("times the start", time_start_up(sidecar.clone(), started));
 
         let [probe_listen, xds_listen] =
             [&probes, &xds].map(|it| it.as_ref().map(Listener::address));
         let listen = api.address();
-        let api = api.serve(routes::api(sidecar.clone()), Role::Api, &api_runtime)?;
+        let api = api.serve(routes::api(sidecar.clone()), Role::Api, &api_runtime, &tasks)?;
         // These two are answered until the very end.
         let _probes = probes
-            .map(|it| it.serve(routes::probes(sidecar.clone()), Role::Probes, &api_runtime))
+            .map(|it| it.serve(routes::probes(sidecar.clone()), Role::Probes, &api_runtime, &tasks))
             .transpose()?;
         let _xds = xds
             .map(|it| {
@@ -120,13 +128,20 @@ pub(crate) fn prepare(
                     xds::router(sidecar.plugins.clone(), sidecar.relay.clone()),
                     Role::Xds,
                     &Handle::current(),
+                    &tasks,
                 )
             })
             .transpose()?;
-        tokio::spawn(tell_systemd(sidecar.clone()));
-        tokio::spawn(sweep(sidecar.fetcher.store().clone()));
+        tasks.spawn(
+            "tells systemd of the start",
+            systemd::notify_when_started(sidecar.plugins.clone()),
+        );
+        tasks.spawn("sweeps the cache", sweep(sidecar.fetcher.store().clone()));
         if is_reloadable {
-            tokio::spawn(reload::follow(sidecar.clone(), Arc::new(config.origin), hangup));
+            tasks.spawn(
+                "reloads the configuration",
+                reload::follow(sidecar.clone(), Arc::new(config.origin), hangup),
+            );
         }
         tracing::info!(
             %listen,
@@ -150,7 +165,8 @@ pub(crate) fn prepare(
             () = stop.requested() => tracing::warn!("stopped by a second signal"),
         }
         Ok(ExitCode::SUCCESS)
-    })
+    };
+    Ok(async move { supervisor.unless_panicked(serve).await })
 }
 
 struct Stop([Signal; 2]);
@@ -170,21 +186,12 @@ async fn time_start_up(sidecar: Arc<Sidecar>, started: Instant) {
     sidecar.metrics.started(started.elapsed());
 }
 
-/// Also when a plugin has failed, since systemd would otherwise kill the process that retries it.
-async fn tell_systemd(sidecar: Arc<Sidecar>) {
-    sidecar.plugins.until_none_is_pending().await;
-    let told = tokio::task::spawn_blocking(|| sd_notify::notify(&[NotifyState::Ready])).await;
-    if let Ok(Err(error)) = told {
-        tracing::warn!(%error, "cannot tell systemd that the sidecar has started");
-    }
-}
-
 async fn sweep(store: Store) {
     let mut was_read_only = false;
     loop {
         let store = store.clone();
         let swept = tokio::task::spawn_blocking(move || store.sweep()).await;
-        let error = swept.ok().and_then(Result::err);
+        let error = joined(swept).and_then(Result::err);
         let is_read_only = error.as_ref().is_some_and(larder_cache::Error::is_read_only);
         match error {
             Some(error) if !is_read_only => tracing::warn!(%error, "cannot sweep the cache"),

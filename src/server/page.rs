@@ -17,7 +17,7 @@ use super::{
 use crate::{
     plugins::{Overview, Status},
     wire::{ListedSource, Problem, timestamp},
-    words::{ago, count, relative, short, signed_by, size},
+    words::{ago, count, relative, short, size},
 };
 
 pub(super) async fn page(State(sidecar): Shared) -> Result<impl IntoResponse, Problem> {
@@ -47,7 +47,7 @@ fn render(sidecar: &Sidecar, listings: &[Listing]) -> Markup {
                     " · version " (crate::VERSION) " · as of " (timestamp(std::time::SystemTime::now()))
                 }
                 (notices(&overview))
-                (plugins(&overview.plugins))
+                (plugins(&overview.all().collect::<Vec<_>>()))
                 (cache(&sidecar.fetcher, listings))
                 (secrets(sidecar))
             }
@@ -66,13 +66,13 @@ fn notices(overview: &Overview) -> Markup {
         @if let Some(upstream) = &overview.upstream {
             div.text.notice[upstream.error.is_some()] { "It is " (upstream) }
         }
-        @if let Some(removed) = overview.removed_in_words() {
-            p.faint { "No longer declared, but still served: " (removed) }
+        @if let Some(undeclared) = overview.undeclared_in_words() {
+            div.text.notice { (undeclared) }
         }
     }
 }
 
-fn plugins(plugins: &[Status]) -> Markup {
+fn plugins(plugins: &[&Status]) -> Markup {
     let digest =
         |hex: &Option<String>| html! { code title=[hex] { (hex.as_deref().map_or("-", short)) } };
     html! {
@@ -82,7 +82,7 @@ fn plugins(plugins: &[Status]) -> Markup {
         } @else {
             table #plugins {
                 tr {
-                    @for title in ["Name", "State", "Running", "Previous", "Envoy accepted", "Last check", "Next attempt", "Source and reason"] {
+                    @for title in ["Name", "State", "Published", "Previous", "Envoy accepted", "Last check", "Next attempt", "Source and reason"] {
                         th { (title) }
                     }
                 }
@@ -96,9 +96,9 @@ fn plugins(plugins: &[Status]) -> Markup {
                         td.tight { (relative(plugin.last_check.as_deref())) }
                         td.tight { (relative(plugin.next_attempt.as_deref())) }
                         td {
-                            div.text.faint { (plugin.url) }
-                            @if let Some(signers) = signed_by(&plugin.signed_by) { div.text.faint { (signers) } }
-                            div.text { (plugin.reason().unwrap_or_default()) }
+                            @if plugin.published_url.as_ref() != Some(&plugin.url) { div.text.faint { (plugin.url) } }
+                            @for detail in plugin.details() { div.text.faint { (detail) } }
+                            @for remark in plugin.remarks() { div.text { (remark) } }
                         }
                     }
                 }

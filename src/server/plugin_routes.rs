@@ -1,6 +1,6 @@
 //! `/v1/plugins` and `/v1/status`.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
 use axum::{
     Json, Router,
@@ -12,7 +12,7 @@ use larder_fetcher::Code;
 
 use super::{Sidecar, routes::Shared};
 use crate::{
-    plugins::{Overview, Status},
+    plugins::{Overview, Release, Status},
     wire::Problem,
 };
 
@@ -28,6 +28,8 @@ pub(super) fn routes() -> Router<Arc<Sidecar>> {
         )
         .route("/v1/plugins/{name}/refresh", post(refresh))
         .route("/v1/plugins/{name}/rollback", post(roll_back))
+        .route("/v1/plugins/{name}/promote", post(promote))
+        .route("/v1/plugins/{name}/history", get(history))
 }
 
 pub(super) fn overview(sidecar: &Sidecar) -> Overview {
@@ -40,6 +42,7 @@ pub(super) fn overview(sidecar: &Sidecar) -> Overview {
         restart_needed: reloaded.restart_needed,
         plugins,
         removed,
+        undeclared: sidecar.plugins.undeclared(),
         upstream: sidecar.relay.as_ref().map(|relay| relay.status()),
     }
 }
@@ -49,7 +52,7 @@ async fn refresh(
     name: Name,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Status>, Problem> {
-    let forgives = match query.as_deref().unwrap_or_default() {
+    let force = match query.as_deref().unwrap_or_default() {
         "" | "force=false" => false,
         "force" | "force=true" => true,
         _ => return Err(Problem::new(Code::InvalidRequest, "the only parameter is force=true")),
@@ -58,23 +61,38 @@ async fn refresh(
     let _place = sidecar.refreshes.try_acquire().map_err(|_| {
         Problem::new(Code::Unavailable, "too many refreshes are waiting; try again later")
     })?;
-    sidecar.plugins.refresh(&plugin.name, forgives).await;
+    sidecar.plugins.refresh(&plugin.name, force).await;
     find(&sidecar, &name)
 }
 
-async fn roll_back(State(sidecar): Shared, name: Name) -> Result<Json<Status>, Problem> {
-    // The driver decides, since the status may be a moment behind Envoy's files.
-    let is_done = sidecar.plugins.roll_back(&find(&sidecar, &name)?.name).await;
-    let status = find(&sidecar, &name)?;
-    let obstacle = if is_done {
-        return Ok(status);
-    } else if status.previous.is_none() {
-        "there is no previous version to go back to"
-    } else {
-        "the previous version has gone from the cache, and has not been pulled again yet"
+async fn roll_back(
+    State(sidecar): Shared,
+    name: Name,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Status>, Problem> {
+    let invalid = |problem: &dyn Display| Problem::new(Code::InvalidRequest, problem);
+    let query = query.unwrap_or_default();
+    // A parameter that is misspelt or empty must not become a rollback by one version.
+    let to = match &url::form_urlencoded::parse(query.as_bytes()).collect::<Vec<_>>()[..] {
+        [] => None,
+        [(name, digest)] if name == "to" => Some(digest.parse().map_err(|it| invalid(&it))?),
+        _ => return Err(invalid(&"the only parameter is to=DIGEST")),
     };
-    let detail = format!("{obstacle}; change the url, or use denyDigests");
-    Err(Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail))
+    sidecar.plugins.roll_back(&find(&sidecar, &name)?.name, to).await.map_err(conflict)?;
+    find(&sidecar, &name)
+}
+
+async fn promote(State(sidecar): Shared, name: Name) -> Result<Json<Status>, Problem> {
+    sidecar.plugins.promote(&find(&sidecar, &name)?.name).await.map_err(conflict)?;
+    find(&sidecar, &name)
+}
+
+async fn history(State(sidecar): Shared, name: Name) -> Result<Json<Vec<Release>>, Problem> {
+    Ok(Json(find(&sidecar, &name)?.releases.to_vec()))
+}
+
+fn conflict(detail: String) -> Problem {
+    Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail)
 }
 
 fn find(sidecar: &Sidecar, name: &Name) -> Result<Json<Status>, Problem> {

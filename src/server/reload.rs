@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::Sidecar;
-use crate::config::Origin;
+use crate::{config::Origin, supervisor::joined};
 
 #[derive(Clone, Default)]
 pub(super) struct Outcome {
@@ -27,7 +27,9 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
             () = sleep(INTERVAL) => false,
         };
         let source = origin.clone();
-        let Ok(text) = spawn_blocking(move || source.read().map_err(|error| error.0)).await else {
+        let Some(text) =
+            joined(spawn_blocking(move || source.read().map_err(|error| error.0)).await)
+        else {
             continue;
         };
         // A file that is being written may look like one with no plugins and nothing denied.

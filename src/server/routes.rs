@@ -46,7 +46,7 @@ fn with_probes(routes: Router<Arc<Sidecar>>, sidecar: Arc<Sidecar>) -> Router {
             Problem::with_status(
                 StatusCode::METHOD_NOT_ALLOWED,
                 Code::InvalidRequest,
-                "use GET or HEAD, or POST for refresh and rollback",
+                "use GET or HEAD, or POST for refresh, rollback and promote",
             )
         })
         .with_state(sidecar)

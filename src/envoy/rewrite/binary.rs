@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use prost::{DecodeError, Message};
 
-use super::{CodeChange, Filter, Remote, fail_strategy, is_istios, json, message_name};
+use super::{CodeChange, Filter, Remote, is_istios, json, message_name};
 use crate::envoy::{
     fields::{self, Draft},
     messages::{Any, Wasm},
@@ -21,19 +21,23 @@ pub(super) fn read(filter: &[u8]) -> Result<Filter, DecodeError> {
     });
     Ok(Filter {
         root_id: config.root_id,
+        vm_id: vm.vm_id,
+        allow_on_headers_stop_iteration: config.allow_on_headers_stop_iteration == Some(true),
         configurations: Some([
             as_plugin_gets(config.configuration)?,
             as_plugin_gets(vm.configuration)?,
         ]),
         variables: environment.key_values,
         host_variables: environment.host_env_keys.into_iter().collect(),
-        fail_strategy: fail_strategy(config.failure_policy, config.fail_open),
+        failure_policy: config.failure_policy,
+        fail_open: config.fail_open,
         remote,
     })
 }
 
 pub(super) fn rewrite(filter: &[u8], change: CodeChange<'_>) -> Result<Vec<u8>, DecodeError> {
     const VM_CONFIG: [u32; 2] = [1, 3];
+    const POLICY: [u32; 2] = [5, 7];
     const CODE: u32 = 3;
     const ENVIRONMENT: u32 = 7;
     let scrub = |environment: &[u8]| {
@@ -46,13 +50,18 @@ pub(super) fn rewrite(filter: &[u8], change: CodeChange<'_>) -> Result<Vec<u8>, 
         Ok(match change {
             CodeChange::Keep => code.to_vec(),
             CodeChange::Clear => Draft::without(code, &[1, 2])?.finish(),
-            CodeChange::Local(path) => Draft::without(code, &[1, 2])?
-                .with(1, Draft::default().with(1, path).finish())
-                .finish(),
+            CodeChange::Local(source, _) => {
+                Draft::without(code, &[1, 2])?.with(1, source.encode_to_vec()).finish()
+            }
         })
     };
-    fields::edit(filter, &VM_CONFIG, |vm| {
+    let filter = fields::edit(filter, &VM_CONFIG, |vm| {
         fields::edit(&fields::edit(vm, &[ENVIRONMENT], scrub)?, &[CODE], recode)
+    })?;
+    let CodeChange::Local(_, Some(policy)) = change else { return Ok(filter) };
+    // Protobuf merges what follows into what came before, so the control plane's back-off wins.
+    fields::edit(&filter, &VM_CONFIG[..1], |config| {
+        Ok([policy.encode_to_vec(), Draft::without(config, &POLICY)?.finish()].concat())
     })
 }
 

@@ -1,14 +1,14 @@
 //! A Wasm filter inside a `TypedStruct`, whose fields have either of their two JSON names.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use prost::{DecodeError, Message};
 use prost_types::{Struct, value::Kind};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{CodeChange, Filter, Remote, fail_strategy, is_istios, message_name};
-use crate::envoy::messages::{FAIL_CLOSED, FAIL_OPEN, FAIL_RELOAD};
+use super::{CodeChange, Filter, Remote, is_istios, message_name};
+use crate::envoy::messages::{FAIL_CLOSED, FAIL_OPEN, FAIL_RELOAD, UNSPECIFIED};
 
 pub(super) fn read(filter: &[u8]) -> Result<Filter, String> {
     let filter = decode(filter).map_err(|error| error.to_string())?;
@@ -23,19 +23,22 @@ pub(super) fn read(filter: &[u8]) -> Result<Filter, String> {
     let policy = match field(config, "failure_policy")? {
         name if name == "FAIL_OPEN" => FAIL_OPEN,
         name if name == "FAIL_RELOAD" => FAIL_RELOAD,
-        name if name.is_null() || name == "UNSPECIFIED" => 0,
+        name if name.is_null() || name == "UNSPECIFIED" => UNSPECIFIED,
         other => other.as_i64().and_then(|it| it.try_into().ok()).unwrap_or(FAIL_CLOSED),
     };
     let configurations = as_plugin_gets(field(config, "configuration")?)
         .zip(as_plugin_gets(field(vm, "configuration")?));
     Ok(Filter {
         root_id: text(config, "root_id")?,
+        vm_id: text(vm, "vm_id")?,
+        allow_on_headers_stop_iteration: *field(config, "allow_on_headers_stop_iteration")? == true,
         configurations: configurations.map(Into::into),
         variables: variables.collect::<Result<_, String>>()?,
         host_variables: host_variables
             .map(|it| string(it, "host_env_keys"))
             .collect::<Result<_, _>>()?,
-        fail_strategy: fail_strategy(policy, *field(config, "fail_open")? == true),
+        failure_policy: policy,
+        fail_open: *field(config, "fail_open")? == true,
         remote: (!remote.is_null()).then(|| read_remote(remote)).transpose()?,
     })
 }
@@ -57,13 +60,37 @@ pub(super) fn rewrite(filter: &[u8], change: CodeChange<'_>) -> Result<Vec<u8>, 
         if let Some(code) = inside(vm, "code").filter(|_| !matches!(change, CodeChange::Keep)) {
             code.fields
                 .retain(|name, _| !is_spelling(name, "remote") && !is_spelling(name, "local"));
-            if let CodeChange::Local(path) = change {
-                let local = BTreeMap::from([("filename".to_owned(), path.into())]);
-                code.fields.insert("local".into(), local.into());
+            if let CodeChange::Local(source, _) = change {
+                code.fields.insert("local".into(), encode(&json!(source)));
+            }
+        }
+    }
+    if let (Some(config), CodeChange::Local(_, Some(policy))) =
+        (inside(&mut filter, "config"), change)
+    {
+        let (fields, policy) = (&mut config.fields, json!(policy));
+        fields.retain(|name, _| {
+            !is_spelling(name, "fail_open") && !is_spelling(name, "failure_policy")
+        });
+        for name in ["fail_open", "failure_policy", "reload_config"] {
+            if !policy[name].is_null() && !fields.keys().any(|key| is_spelling(key, name)) {
+                fields.insert(name.into(), encode(&policy[name]));
             }
         }
     }
     Ok(filter.encode_to_vec())
+}
+
+/// JSON as a `Struct`'s value. Ours has only objects, strings and booleans.
+fn encode(json: &Value) -> prost_types::Value {
+    let kind = match json {
+        Value::Object(object) => Kind::StructValue(Struct {
+            fields: object.iter().map(|(name, value)| (name.clone(), encode(value))).collect(),
+        }),
+        Value::Bool(is) => Kind::BoolValue(*is),
+        other => Kind::StringValue(other.as_str().unwrap_or_default().into()),
+    };
+    kind.into()
 }
 
 /// A `Struct` as JSON.

@@ -18,7 +18,7 @@ use prost::Message;
 pub(crate) use self::template::Template;
 use super::{
     fields::{self, Draft},
-    messages::{Any, TypedExtensionConfig},
+    messages::{self, Any, DataSource, PluginConfig, TypedExtensionConfig},
     resource::type_urls,
 };
 use crate::plugins::{
@@ -37,11 +37,14 @@ pub(super) enum Reading {
 #[derive(Default)]
 struct Filter {
     root_id: String,
+    vm_id: String,
+    allow_on_headers_stop_iteration: bool,
     /// `None` if only Envoy can tell the bytes.
     configurations: Option<[Vec<u8>; 2]>,
     variables: BTreeMap<String, String>,
     host_variables: BTreeSet<String>,
-    fail_strategy: FailStrategy,
+    failure_policy: i32,
+    fail_open: bool,
     remote: Option<Remote>,
 }
 
@@ -56,7 +59,8 @@ struct Remote {
 enum CodeChange<'a> {
     Keep,
     Clear,
-    Local(&'a str),
+    /// With the failure policy to set, if any.
+    Local(&'a DataSource, Option<&'a PluginConfig>),
 }
 
 /// Reads a `TypedExtensionConfig`, and gives its name.
@@ -77,13 +81,14 @@ pub(super) fn read(resource: &[u8], trial: TrialMode) -> Result<(String, Reading
         }
         Some(remote) => {
             let template = Template::new(rewritten(resource, CodeChange::Clear).map_err(named)?);
-            let slot = Slot { kind, fail_strategy: filter.fail_strategy };
+            let slot = Slot { kind, fail_strategy: filter.fail_strategy() };
             let settings = Settings { slot, template: Some(template), ..Settings::default() };
             let declaration = request(remote, &filter.variables).map(|request| Declaration {
                 name: name.clone(),
                 wanted: Choice { request, settings },
                 fallback: None,
                 refresh_interval: Declaration::REFRESH_INTERVAL,
+                keep_versions: Declaration::KEEP_VERSIONS,
                 patience: remote
                     .timeout
                     .filter(|it| !it.is_zero())
@@ -165,12 +170,22 @@ fn request(remote: &Remote, variables: &BTreeMap<String, String>) -> Result<Requ
     Ok(request)
 }
 
-fn fail_strategy(policy: i32, fails_open: bool) -> FailStrategy {
-    match policy {
-        super::messages::FAIL_RELOAD => FailStrategy::Reload,
-        super::messages::FAIL_OPEN => FailStrategy::Open,
-        0 if fails_open => FailStrategy::Open,
-        _ => FailStrategy::Close,
+impl Filter {
+    fn fail_strategy(&self) -> FailStrategy {
+        match self.failure_policy {
+            messages::UNSPECIFIED if self.fail_open => FailStrategy::Open,
+            messages::UNSPECIFIED | messages::FAIL_RELOAD => FailStrategy::Reload,
+            messages::FAIL_OPEN => FailStrategy::Open,
+            _ => FailStrategy::Close,
+        }
+    }
+
+    /// A filter with no policy gets the default of declared plugins, and one that fails open gets
+    /// the spelling that also lets the crashing request through. Any other choice stays.
+    fn policy_to_set(&self) -> Option<PluginConfig> {
+        let is_open_or_unset =
+            [messages::UNSPECIFIED, messages::FAIL_OPEN].contains(&self.failure_policy);
+        (is_open_or_unset && !self.fail_open).then(|| PluginConfig::failing(self.fail_strategy()))
     }
 }
 

@@ -8,8 +8,8 @@ use larder_preflight::Plugin;
 use prost::Message;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{CodeChange, parse, rewritten};
-use crate::envoy::messages::TypedExtensionConfig;
+use super::{CodeChange, Filter, parse, rewritten};
+use crate::envoy::messages::{DataSource, TypedExtensionConfig};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Template {
@@ -22,19 +22,26 @@ impl Template {
         Self { digest: Digest::of(&resource), resource: resource.into() }
     }
 
-    /// A `TypedExtensionConfig` that loads this file.
-    pub(in crate::envoy) fn with_module(&self, path: &str) -> Vec<u8> {
+    /// A `TypedExtensionConfig` that loads this module.
+    pub(in crate::envoy) fn with_module(&self, source: &DataSource) -> Vec<u8> {
+        let policy = self.filter().and_then(|filter| filter.policy_to_set());
         // It was rewritten once already, or checked when it was loaded.
-        rewritten(&self.resource, CodeChange::Local(path)).unwrap_or_default()
+        rewritten(&self.resource, CodeChange::Local(source, policy.as_ref())).unwrap_or_default()
     }
 
     /// What a trial is given, and the variables that Envoy adds from its own environment.
     pub(crate) fn settings(&self) -> Option<(Plugin, Vec<String>)> {
-        let (_, filter) = parse(TypedExtensionConfig::decode(&self.resource[..]).ok()?).ok()??;
+        let filter = self.filter()?;
         let mut plugin = Plugin::default();
         [plugin.configuration, plugin.vm_configuration] = filter.configurations.unwrap_or_default();
         (plugin.root_id, plugin.environment) = (Some(filter.root_id), filter.variables);
+        plugin.vm_id = Some(filter.vm_id);
+        plugin.allow_on_headers_stop_iteration = filter.allow_on_headers_stop_iteration;
         Some((plugin, filter.host_variables.into_iter().collect()))
+    }
+
+    fn filter(&self) -> Option<Filter> {
+        Some(parse(TypedExtensionConfig::decode(&self.resource[..]).ok()?).ok()??.1)
     }
 }
 

@@ -28,6 +28,10 @@ fn template(resource: &Proto) -> Template {
     wish(resource).declaration.unwrap().wanted.settings.template.clone().unwrap()
 }
 
+fn file(path: &str) -> DataSource {
+    DataSource::file(path.as_ref())
+}
+
 fn private() -> Wasm {
     let wasm = Wasm::new("auth", "https://user:hunter2@r.example/auth.wasm");
     let wasm = wasm.with(SECRET, r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#);
@@ -40,7 +44,7 @@ fn private() -> Wasm {
 
 #[test]
 fn istios_conventions_are_read_in_each_form() {
-    let pinned = Wasm { sha256: sha256("x"), fails_open: true, timeout_seconds: 7, ..private() };
+    let pinned = Wasm { sha256: sha256("x"), failure_policy: 3, timeout_seconds: 7, ..private() };
     for wasm in in_each_form(pinned) {
         let Wish { slot, declaration, url, .. } = wish(&wasm.resource());
         assert_eq!(url, "https://REDACTED@r.example/auth.wasm");
@@ -83,7 +87,7 @@ fn only_the_code_and_istios_variables_change() {
     for wasm in in_each_form(private()) {
         let local = Wasm { url: "/cache/a.wasm".into(), ..wasm.clone() };
         let expected = Wasm { variables: vec![("KEPT", "yes".into())], ..local.clone() }.resource();
-        assert_eq!(Proto(template(&wasm.resource()).with_module("/cache/a.wasm")), expected);
+        assert_eq!(Proto(template(&wasm.resource()).with_module(&file("/cache/a.wasm"))), expected);
         assert!(
             matches!(read(&local.resource().0, TrialMode::Off), Ok((_, Reading::Scrubbed(it))) if it == expected.0)
         );
@@ -93,6 +97,31 @@ fn only_the_code_and_istios_variables_change() {
         );
     }
     assert!(matches!(read(&rbac("other").0, TrialMode::Off), Ok((_, Reading::Untouched))));
+}
+
+#[test]
+fn a_crash_is_reloaded_or_let_through_unless_the_control_plane_chose_otherwise() {
+    use messages::{FAIL_CLOSED, FAIL_OPEN, FAIL_RELOAD, UNSPECIFIED};
+    for (given, sent, strategy) in [
+        ((UNSPECIFIED, false), (FAIL_RELOAD, false), FailStrategy::Reload),
+        ((FAIL_OPEN, false), (UNSPECIFIED, true), FailStrategy::Open),
+        ((UNSPECIFIED, true), (UNSPECIFIED, true), FailStrategy::Open),
+        ((FAIL_CLOSED, false), (FAIL_CLOSED, false), FailStrategy::Close),
+        ((FAIL_RELOAD, false), (FAIL_RELOAD, false), FailStrategy::Reload),
+    ] {
+        let wasm = Wasm { failure_policy: given.0 as usize, fails_open: given.1, ..private() };
+        for resource in in_each_form(wasm).map(|wasm| wasm.resource()) {
+            assert!(wish(&resource).slot.fail_strategy == strategy);
+            let local = template(&resource).with_module(&DataSource::inline(b"code".into()));
+            let (_, filter) =
+                parse(TypedExtensionConfig::decode(&local[..]).unwrap()).unwrap().unwrap();
+            assert_eq!((filter.failure_policy, filter.fail_open), sent);
+            // Ten milliseconds, in either encoding.
+            let has_back_off =
+                [&b"0.010s"[..], b"\x10\x80\xad\xe2\x04"].map(|it| Proto(local.clone()).holds(it));
+            assert_eq!(has_back_off.contains(&true), given == (UNSPECIFIED, false));
+        }
+    }
 }
 
 #[test]
@@ -139,7 +168,7 @@ fn remote_code_goes_in_any_spelling_that_is_read() {
         // Only a `TypedStruct` names its fields.
         let Some(at) = bytes.windows(6).position(|it| it == b"remote") else { continue };
         bytes[at] = b'R';
-        let local = Proto(template(&Proto(bytes)).with_module("/a"));
+        let local = Proto(template(&Proto(bytes)).with_module(&file("/a")));
         assert!(local.holds("/a") && !local.holds("hunter2"), "{local:?}");
         respelt += 1;
     }
@@ -162,7 +191,7 @@ fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
             Ok((_, Reading::Remote(wish))) => {
                 let Ok(declaration) = wish.declaration else { continue };
                 let local =
-                    declaration.wanted.settings.template.as_ref().unwrap().with_module("/a");
+                    declaration.wanted.settings.template.as_ref().unwrap().with_module(&file("/a"));
                 let again =
                     read(&local, TrialMode::Off).map(|(_, it)| matches!(it, Reading::Untouched));
                 assert_eq!(again, Ok(true), "{}", bytes.escape_ascii());
@@ -185,7 +214,7 @@ fn fuzz_however_it_is_encoded_the_wish_is_the_same_and_the_secret_stays_behind()
         let [mut plain, mut other] = [plain, other].map(|it| it.wanted.request.clone());
         (plain.secret_contents, other.secret_contents) = (None, None);
         assert_eq!(plain, other);
-        let local = Proto(template(&respelt).with_module("/a"));
+        let local = Proto(template(&respelt).with_module(&file("/a")));
         assert!(!local.holds("hunter2") && !local.holds("ISTIO_META"), "{local:?}");
         assert!(local.holds("KEPT") && local.holds("/a"), "{local:?}");
     }

@@ -9,13 +9,20 @@ use std::{
 use tokio::time::Instant;
 use tonic::Status;
 
-use super::protocol::Ask;
-use crate::{envoy::Resource, plugins::Plugins};
+use super::protocol::{Ask, Variant};
+use crate::{
+    envoy::{Resource, version_info},
+    plugins::{ConnectedEnvoy, Loaded, Node, Plugins, Subscription},
+    words::shortened,
+};
 
 pub(super) struct Courier {
+    variant: Variant,
     plugins: Arc<Plugins>,
-    /// The names that the stream wants, each with what it was last sent.
-    subscriptions: BTreeMap<String, Option<Arc<Resource>>>,
+    /// `None` until the stream's first request.
+    node: Option<(Arc<Node>, Option<ConnectedEnvoy>)>,
+    /// The names that the stream wants.
+    filters: BTreeMap<String, Filter>,
     /// Newest first.
     unanswered: VecDeque<Parcel>,
     /// Envoy may answer only the last of several responses, so each gets time for its own answer.
@@ -23,10 +30,26 @@ pub(super) struct Courier {
     sent: u64,
 }
 
+/// What the stream knows of one of Envoy's filters.
+#[derive(Default)]
+struct Filter {
+    last_sent: Option<Arc<Resource>>,
+    loaded: Loaded,
+    /// `None` while the name stands for no plugin of ours.
+    subscription: Option<Subscription>,
+}
+
 struct Parcel {
     nonce: String,
     /// Its name on the board, and what was sent. `None` for a control plane's own response.
     plugin: Option<(String, Arc<Resource>)>,
+}
+
+/// A resource to send.
+pub(super) struct Update {
+    pub(super) resource: Arc<Resource>,
+    pub(super) version_info: String,
+    pub(super) nonce: String,
 }
 
 /// What a request is the first answer to.
@@ -38,33 +61,61 @@ pub(super) enum Answered {
 }
 
 impl Courier {
-    pub(super) fn new(plugins: Arc<Plugins>) -> Self {
-        let (subscriptions, unanswered) = Default::default();
-        Self { plugins, subscriptions, unanswered, quiet_until: None, sent: 0 }
+    pub(super) fn new(variant: Variant, plugins: Arc<Plugins>) -> Self {
+        let (node, filters, unanswered, quiet_until) = Default::default();
+        Self { variant, plugins, node, filters, unanswered, quiet_until, sent: 0 }
     }
 
-    /// The next thing to send, with its nonce. `key_of` says which plugin a name stands for, if any.
+    /// Call it with each request, of any type. Envoy may name its node only in the first.
+    pub(super) fn read_node(&mut self, request: &[u8]) -> Result<(), prost::DecodeError> {
+        if self.node.is_none() {
+            let node = self.variant.read_node(request)?;
+            let connected = self.plugins.connect(&node);
+            self.node = Some((Arc::new(node), connected));
+        }
+        Ok(())
+    }
+
+    pub(super) fn node(&self) -> Arc<Node> {
+        self.node.as_ref().map(|(node, _)| node.clone()).unwrap_or_default()
+    }
+
+    /// The next thing to send. `key_of` says which plugin a name stands for, if any.
     pub(super) fn news(
         &mut self,
         key_of: impl Fn(&str) -> Option<String>,
         is_withheld: impl Fn(&Resource) -> bool,
-    ) -> Option<(String, Arc<Resource>)> {
+    ) -> Option<Update> {
+        let node = self.node();
+        for (name, filter) in &mut self.filters {
+            let key = key_of(name);
+            if filter.subscription.as_ref().map(Subscription::plugin) != key.as_deref() {
+                filter.subscription =
+                    key.map(|key| self.plugins.subscribe(key, node.clone(), filter.loaded));
+            }
+        }
         self.quiet_until.take_if(|until| *until <= Instant::now());
+        if self.quiet_until.is_some() || self.plugins.is_checking_again() {
+            return None;
+        }
         let board = self.plugins.board().borrow();
-        let mut subscriptions =
-            self.subscriptions.iter_mut().filter(|_| self.quiet_until.is_none());
-        let (key, resource) = subscriptions.find_map(|(name, sent)| {
-            let key = key_of(name)?;
-            let current = board.get(&key).filter(|current| !is_withheld(current))?;
-            let is_news =
-                sent.replace(current.clone()).is_none_or(|sent| !Arc::ptr_eq(&sent, current));
-            is_news.then(|| (key, current.clone()))
+        let (key, resource) = self.filters.values_mut().find_map(|filter| {
+            let key = filter.subscription.as_ref()?.plugin();
+            let current =
+                board.get(key).filter(|it| !is_withheld(it) && !filter.keeps_its_own(it))?;
+            let last_sent = filter.last_sent.replace(current.clone());
+            let is_news = last_sent.is_none_or(|sent| !Arc::ptr_eq(&sent, current));
+            is_news.then(|| (key.to_owned(), current.clone()))
         })?;
         drop(board);
         self.sent += 1;
         let nonce = format!("larder-{}", self.sent);
         self.await_answer(nonce.clone(), Some((key, resource.clone())));
-        Some((nonce, resource))
+        // In delta, Envoy keeps a version for each name.
+        let others = self.filters.iter().filter(|_| self.variant == Variant::World);
+        let others = others.filter_map(|(name, filter)| Some((name, filter.loaded.label()?)));
+        let version_info = version_info::of(&resource, others);
+        Some(Update { resource, version_info, nonce })
     }
 
     pub(super) fn await_answer(&mut self, nonce: String, plugin: Option<(String, Arc<Resource>)>) {
@@ -84,15 +135,21 @@ impl Courier {
 
     /// An answer also settles all that was sent before.
     pub(super) fn hear(&mut self, ask: &Ask) -> Result<Answered, Status> {
-        self.subscriptions.retain(|name, _| match &ask.dropped {
+        self.filters.retain(|name, _| match &ask.dropped {
             Some(dropped) => !dropped.contains(name),
             None => ask.names.contains(name),
         });
+        // Later on, a name is new because Envoy has just made a filter for it.
+        let is_first = self.filters.is_empty() && ask.nonce.is_empty() && self.sent == 0;
         for name in &ask.names {
+            let label = is_first.then(|| version_info::label_of(ask.version_of(name), name));
+            let loaded = label.flatten().map_or(Loaded::Nothing, Loaded::Version);
+            let filter = self.filters.entry(name.clone());
+            let filter = filter.or_insert(Filter { loaded, ..Filter::default() });
             // In delta, what Envoy names is sent even if it says that it has it. It ignores a repeat.
-            self.subscriptions.entry(name.clone()).or_default().take_if(|_| ask.dropped.is_some());
+            filter.last_sent.take_if(|_| ask.dropped.is_some());
         }
-        if self.subscriptions.len() > MAX_SUBSCRIPTIONS {
+        if self.filters.len() > MAX_SUBSCRIPTIONS {
             return Err(Status::resource_exhausted(format!("more than {MAX_SUBSCRIPTIONS} names")));
         }
         // A nonce is repeated when only the subscriptions change, so its first answer counts.
@@ -103,34 +160,53 @@ impl Courier {
         };
         self.quiet_until.take_if(|_| self.unanswered.is_empty());
         let Some((key, resource)) = parcel.plugin else { return Ok(Answered::Rest) };
-        self.plugins.hear(&key, &resource, ask.refusal.as_ref().map(|it| shortened(&it.message)));
-        Ok(Answered::Plugin(resource.name.clone()))
+        let name = resource.name.clone();
+        match &ask.refusal {
+            Some(refusal) => {
+                self.plugins.on_nack(&key, resource, self.node(), shortened(&refusal.message));
+            }
+            None => {
+                self.plugins.on_ack(&key, &resource);
+                self.set_loaded(&name, resource.label.map_or(Loaded::StandIn, Loaded::Version));
+            }
+        }
+        Ok(Answered::Plugin(name))
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
-        self.subscriptions.keys()
+        self.filters.keys()
     }
 
     pub(super) fn wants(&self, name: &str) -> bool {
-        self.subscriptions.contains_key(name)
+        self.filters.contains_key(name)
     }
 
     /// Has a name's resource sent once more.
     pub(super) fn repeat(&mut self, name: &str) {
-        self.subscriptions.get_mut(name).map(Option::take);
+        self.filters.get_mut(name).map(|filter| filter.last_sent.take());
     }
 
-    /// Whether Envoy has answered what the board has for it now.
+    pub(super) fn set_loaded(&mut self, name: &str, loaded: Loaded) {
+        if let Some(filter) = self.filters.get_mut(name) {
+            filter.loaded = loaded;
+            filter.subscription.iter().for_each(|subscription| subscription.set(loaded));
+        }
+    }
+
+    /// Whether Envoy has answered what the board has for it now, or is not to get that.
     pub(super) fn has_delivered(&self, name: &str, key: &str) -> bool {
-        let (sent, board) =
-            (self.subscriptions.get(name).cloned().flatten(), self.plugins.board().borrow());
-        sent.zip(board.get(key)).is_some_and(|(sent, current)| Arc::ptr_eq(&sent, current))
-            && self.unanswered.iter().flat_map(|parcel| &parcel.plugin).all(|(own, _)| own != key)
+        let board = self.plugins.board().borrow();
+        self.filters.get(name).zip(board.get(key)).is_some_and(|(filter, current)| {
+            filter.keeps_its_own(current)
+                || filter.last_sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, current))
+        }) && self.unanswered.iter().flat_map(|parcel| &parcel.plugin).all(|(own, _)| own != key)
     }
 }
 
-pub(super) fn shortened(text: &str) -> String {
-    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+impl Filter {
+    fn keeps_its_own(&self, offered: &Resource) -> bool {
+        self.loaded.label().is_some_and(|running| offered.leaves_alone(running))
+    }
 }
 
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -1,13 +1,17 @@
 //! The two variants of xDS, with the fields that we use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::{DecodeError, Message};
 
-use crate::envoy::{
-    Resource,
-    fields::{self, Draft},
-    messages::EXTENSION_CONFIG,
+use super::courier::Update;
+use crate::{
+    envoy::{
+        fields::{self, Draft},
+        messages::EXTENSION_CONFIG,
+    },
+    plugins::Node,
+    words::shortened,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,8 +45,10 @@ pub(super) const WRAPPER: &str = "type.googleapis.com/envoy.service.discovery.v3
 /// A request for ECDS.
 #[derive(Default)]
 pub(super) struct Ask {
-    /// State-of-the-world: whether Envoy has accepted any version so far.
-    has_version: bool,
+    /// State-of-the-world: the version that Envoy has last accepted, if any.
+    version: String,
+    /// Delta: the same for each name.
+    versions: BTreeMap<String, String>,
     /// Delta: the names that Envoy has, each with its entry in the request.
     pub(super) known: Vec<(String, Vec<u8>)>,
     pub(super) names: BTreeSet<String>,
@@ -53,11 +59,25 @@ pub(super) struct Ask {
 }
 
 impl Ask {
+    pub(super) fn version_of(&self, name: &str) -> &str {
+        self.versions.get(name).unwrap_or(&self.version)
+    }
+
     /// By its first request, the names for which Envoy has a filter from an earlier stream.
     pub(super) fn may_have(&self) -> BTreeSet<String> {
-        let all = self.names.iter().filter(|_| self.has_version);
+        let all = self.names.iter().filter(|_| !self.version.is_empty());
         all.chain(self.known.iter().map(|(name, _)| name)).cloned().collect()
     }
+}
+
+#[derive(Message)]
+struct SemanticVersion {
+    #[prost(uint32, tag = "1")]
+    major: u32,
+    #[prost(uint32, tag = "2")]
+    minor: u32,
+    #[prost(uint32, tag = "3")]
+    patch: u32,
 }
 
 /// A `google.rpc.Status`.
@@ -109,10 +129,11 @@ impl Variant {
                 (NAMES, _) => drop(ask.names.insert(text(field.contents))),
                 (DROPPED_NAMES, Some(dropped)) => drop(dropped.insert(text(field.contents))),
                 (KNOWN_VERSIONS, Some(_)) => {
-                    ask.known
-                        .push((text(fields::last(field.contents, 1)?), field.contents.to_vec()));
+                    let name = text(fields::last(field.contents, 1)?);
+                    ask.versions.insert(name.clone(), text(fields::last(field.contents, 2)?));
+                    ask.known.push((name, field.contents.to_vec()));
                 }
-                (VERSION, None) => ask.has_version = !field.contents.is_empty(),
+                (VERSION, None) => ask.version = text(field.contents),
                 (tag, _) if tag == tags.nonce => ask.nonce = text(field.contents),
                 (tag, _) if tag == tags.refusal => {
                     ask.refusal = Some(Refusal::decode(field.contents)?)
@@ -123,18 +144,26 @@ impl Variant {
         Ok(ask)
     }
 
+    pub(super) fn read_node(self, request: &[u8]) -> Result<Node, DecodeError> {
+        /// `user_agent_build_version.version`
+        const RELEASE: [u32; 2] = [8, 1];
+        let node = fields::merged(request, self.tags().node)?;
+        let release = fields::merged(&fields::merged(&node, RELEASE[0])?, RELEASE[1])?;
+        let SemanticVersion { major, minor, patch } = SemanticVersion::decode(&release[..])?;
+        Ok(Node {
+            id: shortened(&String::from_utf8_lossy(fields::last(&node, 1)?)),
+            release: (major > 0).then_some([major, minor, patch]),
+        })
+    }
+
     /// One resource each, so that a NACK is about one plugin.
-    pub(super) fn respond(
-        self,
-        resource: &Resource,
-        packing: Option<&Packing>,
-        nonce: &str,
-    ) -> Vec<u8> {
+    pub(super) fn respond(self, update: &Update, packing: Option<&Packing>) -> Vec<u8> {
+        let Update { resource, version_info, nonce } = update;
         let Packing { response, wrapper, version } = packing.cloned().unwrap_or_default();
         // It differs from the control plane's, which therefore sends its own again on a new stream.
         let version = match packing {
-            Some(_) => format!("{version}/{}", resource.version),
-            None => resource.version.clone(),
+            Some(_) => format!("{version}/{version_info}"),
+            None => version_info.clone(),
         };
         let any = resource.encoded.encode_to_vec();
         let entry = match (self, wrapper) {

@@ -7,14 +7,11 @@ use futures_util::{Stream, future::OptionFuture, stream};
 use tokio::time::sleep_until;
 use tonic::{Status, Streaming};
 
-use super::{
-    courier::{Courier, shortened},
-    protocol::Variant,
-    undecodable,
-};
+use super::{courier::Courier, protocol::Variant, undecodable};
 use crate::{
     envoy::{fields, messages::EXTENSION_CONFIG},
     plugins::Plugins,
+    words::shortened,
 };
 
 pub(super) fn converse(
@@ -22,13 +19,14 @@ pub(super) fn converse(
     requests: Streaming<Bytes>,
     plugins: Arc<Plugins>,
 ) -> impl Stream<Item = Result<Bytes, Status>> + Send {
-    let state = (requests, Courier::new(plugins.clone()), plugins.board().subscribe(), plugins);
+    let state =
+        (requests, Courier::new(variant, plugins.clone()), plugins.board().subscribe(), plugins);
     stream::try_unfold(state, move |mut state| async move {
         loop {
             let (requests, courier, board, plugins) = &mut state;
             board.mark_unchanged();
-            if let Some((nonce, resource)) = courier.news(|name| Some(name.to_owned()), |_| false) {
-                let response = variant.respond(&resource, None, &nonce);
+            if let Some(update) = courier.news(|name| Some(name.to_owned()), |_| false) {
+                let response = variant.respond(&update, None);
                 return Ok(Some((response.into(), state)));
             }
             tokio::select! {
@@ -49,6 +47,7 @@ fn hear(
     courier: &mut Courier,
     plugins: &Plugins,
 ) -> Result<(), Status> {
+    courier.read_node(request).map_err(undecodable)?;
     // The type may be left out where the service implies it.
     let type_url = fields::last(request, variant.tags().type_url).map_err(undecodable)?;
     if !type_url.is_empty() && type_url != EXTENSION_CONFIG.as_bytes() {

@@ -1,35 +1,45 @@
 //! Every decision about one plugin, with no I/O: what runs, and what to try when.
 
+mod history;
 mod results;
-mod retreats;
+mod rollback;
 mod track;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use larder_cache::Digest;
+use larder_cache::{Digest, DigestPrefix};
 use larder_fetcher::{Code, Policy};
+use larder_preflight::Verdict;
 use tokio::time::Instant;
 
 use self::track::Track;
 use super::{
-    Choice, Declaration, State, TrialMode, Wish,
-    memory::{Accepted, Failure, Memory, Relayed, Version, Vetting},
+    Choice, Declaration, Failure, Node, State, Substitute, TrialMode, Wish,
+    memory::{Accepted, Memory, Relayed},
+    migration::migrate,
+    proxies::Proxy,
+    version::{Denial, Version, Vetting},
 };
 
 pub(super) struct Machine {
     /// `None` once it is removed. It then keeps what it runs, for proxies that still refer to it.
     declaration: Option<Arc<Declaration>>,
     memory: Memory,
-    denied: Arc<[Digest]>,
+    denied: Arc<[DigestPrefix]>,
+    proxies: Vec<Proxy>,
     wanted: Track,
     fallback: Track,
+    /// The wanted version, while only a trial, a rollback or Envoy's rejection keeps it out.
+    held: Option<Version>,
+    /// The last attempt found a release that may not run. A rollback does not count.
+    is_wanted_refused: bool,
     /// Changes when the attempts under way become pointless.
     round: u64,
     /// When the first attempt for this declaration counts as failed, though it goes on.
     overdue_at: Option<Instant>,
     is_pending: bool,
-    /// Until then, a banned version runs on if there is no other and one may be coming.
-    reprieve: Option<Instant>,
+    /// Until then, a denied version runs on if there is no other and one may be coming.
+    grace_until: Option<Instant>,
     warning: Option<String>,
     fallback_failure: Option<Failure>,
     cause: &'static str,
@@ -37,22 +47,32 @@ pub(super) struct Machine {
 }
 
 pub(super) enum Event {
-    Configured(Option<Arc<Declaration>>, Arc<[Digest]>),
+    Configured(Option<Arc<Declaration>>, Arc<[DigestPrefix]>),
     Relayed(Box<(Relayed, Wish)>),
     Finished(Role, Box<Result<Found, Failure>>),
+    /// These Envoys are now subscribed.
+    Proxies(Vec<Proxy>),
     /// `None` is the stand-in.
     Acknowledged(Option<Accepted>),
-    Refused(Digest, String),
-    /// That module is no longer in the cache.
-    Lost(Digest),
+    /// That Envoy has rejected the version with that id, in those words.
+    Refused(Digest, Arc<Node>, String),
+    /// That module cannot be published for now: it has left the cache, or does not fit the proxy.
+    Unavailable(Digest, Failure),
+    /// That module can be published again, from that path.
+    Restored(Digest, PathBuf),
     /// The file of the running module is gone, though Envoy may still have it loaded.
     Missing,
-    /// With `true`, also forget rollbacks and Envoy's refusals.
+    /// With `true`, also forget rollbacks and Envoy's refusals, and run the trial again.
     Refresh(bool),
-    Rollback,
-    SecretsChanged,
+    /// To the saved version with that id.
+    Rollback(Digest),
+    Promote,
+    /// A Secret or the connected Envoy has changed, so an attempt that failed may now succeed.
+    ConditionsChanged,
     /// The signature rules have changed. It is about each version in turn.
     Vetted(Vec<Vetting>),
+    /// The signature rules refuse the version with that id, whose module is missing.
+    Untrusted(Digest, Failure),
     /// Time has passed.
     Tick,
 }
@@ -69,47 +89,65 @@ pub(super) struct Job {
     pub(super) trial: TrialMode,
     /// Whether to look for more signatures, though those in the cache will do.
     pub(super) is_thorough: bool,
+    /// Whether to run the trial even if its verdict is stored.
+    pub(super) reruns_trial: bool,
+    /// The version that a new one would replace. It gets the same trial if that is inconclusive.
+    pub(super) incumbent: Option<Version>,
 }
 
-/// A version that may run.
+/// A version that was fetched, and fits the proxy.
 pub(super) struct Found {
     pub(super) version: Version,
     /// Why the source could not confirm it.
     pub(super) stale: Option<String>,
-    /// The failed trial or signature rule that a `warn` lets through.
-    pub(super) caveat: Option<Failure>,
+    /// The signature rule that it fails, if that rule only warns.
+    pub(super) signature_warning: Option<Failure>,
+    /// The trial's whole report, unless the version passed or had none.
+    pub(super) trial_problem: Option<TrialProblem>,
+    /// The id of the job's incumbent and its verdict, if it was tried.
+    pub(super) incumbent_verdict: Option<(Digest, Verdict)>,
+}
+
+pub(super) enum TrialProblem {
+    Failed(String),
+    Inconclusive(String),
+    NotRun(String),
 }
 
 impl Machine {
     pub(super) fn new(
-        memory: Memory,
+        mut memory: Memory,
         declaration: Option<Arc<Declaration>>,
-        denied: Arc<[Digest]>,
+        denied: Arc<[DigestPrefix]>,
         now: Instant,
         random: fastrand::Rng,
     ) -> Self {
+        memory.relayed.take_if(|_| declaration.is_some());
+        migrate(&mut memory, declaration.as_deref());
         let mut machine = Self {
             declaration: None,
             memory,
             denied: Arc::new([]),
+            proxies: Vec::new(),
             wanted: Track::due_at(now),
             fallback: Track::due_at(now),
+            held: None,
+            is_wanted_refused: false,
             round: 0,
             overdue_at: None,
             is_pending: false,
-            reprieve: None,
+            grace_until: None,
             warning: None,
             fallback_failure: None,
             cause: "start",
             random,
         };
-        machine.memory.relayed.take_if(|_| declaration.is_some());
         machine.configure(declaration, denied, now);
-        machine.heed_ban(now);
-        // No proxy is known to have it loaded, so there is nothing to spare.
-        machine.reprieve = None;
+        machine.on_denial(now);
+        // At a start, drop a denied version at once. The grace period only protects running proxies.
+        machine.grace_until = None;
         machine.settle(now);
-        if machine.memory.versions.is_empty() && machine.declaration.is_some() {
+        if machine.memory.published().is_none() && machine.declaration.is_some() {
             (machine.is_pending, machine.memory.trouble) = (true, None);
         }
         machine.cause = "start";
@@ -117,6 +155,7 @@ impl Machine {
     }
 
     pub(super) fn handle(&mut self, event: Event, now: Instant) {
+        let before = self.memory.published().map(Version::id);
         match event {
             Event::Configured(None, denied) if self.memory.relayed.is_some() => {
                 self.configure(self.declaration.clone(), denied, now);
@@ -127,32 +166,37 @@ impl Machine {
             }
             Event::Relayed(both) => self.relay(both.0, both.1, now),
             Event::Finished(role, result) => self.finish(role, *result, now),
+            Event::Proxies(proxies) => self.on_proxies(proxies, now),
             Event::Acknowledged(accepted) => {
                 self.memory.accepted = accepted;
                 self.drop_spare_versions();
             }
-            Event::Refused(id, words) => self.heed_refusal(id, &words, now),
-            Event::Lost(module) => {
-                let detail = format!("{module} has gone from the cache, and is being pulled again");
-                self.withdraw(
-                    |version| version.module == module,
-                    "lost",
-                    Failure::new(Code::NotCached, detail),
-                    now,
-                );
+            Event::Refused(id, node, words) => self.on_nack(id, &node, &words, now),
+            Event::Unavailable(module, failure) => {
+                self.on_withdrawal(|version| version.module == module, "lost", failure, now);
+                self.set_path(module, None);
             }
-            Event::Refresh(forgives) => {
-                self.memory.rejections.retain(|_| !forgives);
+            Event::Restored(module, path) => {
+                self.set_path(module, Some(path));
+                if self.memory.published().map(Version::id) != before {
+                    self.cause = "restored";
+                    self.wanted.hurry(now);
+                }
+            }
+            Event::Refresh(force) => {
+                self.memory.rejections.retain(|_| !force);
                 for track in [&mut self.wanted, &mut self.fallback] {
                     track.hurry(now);
                     track.asks_source = true;
+                    track.reruns_trial |= force;
                 }
             }
             Event::Missing => [&mut self.wanted, &mut self.fallback]
                 .into_iter()
                 .for_each(|track| track.hurry(now)),
-            Event::Rollback => self.roll_back(),
-            Event::SecretsChanged => {
+            Event::Rollback(target) => self.roll_back(target, now),
+            Event::Promote => self.promote(),
+            Event::ConditionsChanged => {
                 let tracks = [&mut self.wanted, &mut self.fallback].into_iter();
                 tracks.filter(|track| track.may_be_failing()).for_each(|track| track.hurry(now));
             }
@@ -161,20 +205,27 @@ impl Machine {
                 versions.zip(vettings).for_each(|(version, vetting)| version.vetting = vetting);
                 // An attempt under way may have passed the old rules.
                 self.start_over(now);
-                self.heed_ban(now);
+                self.on_denial(now);
+            }
+            Event::Untrusted(id, failure) => {
+                if let Some(place) = self.memory.place_of(id) {
+                    self.memory.versions[place].vetting.refusal = Some(failure);
+                    self.on_denial(now);
+                }
             }
             Event::Tick => {}
         }
         self.settle(now);
+        self.record_change(before);
     }
 
     /// The next attempt that is due, which then counts as running.
     pub(super) fn next_job(&mut self, now: Instant) -> Option<Job> {
         let declaration = self.declaration.clone()?;
         let (role, track, choice) = if self.wanted.begin(now) {
-            (Role::Wanted, &self.wanted, &declaration.wanted)
+            (Role::Wanted, &mut self.wanted, &declaration.wanted)
         } else if self.needs_fallback() && self.fallback.begin(now) {
-            (Role::Fallback, &self.fallback, declaration.fallback.as_ref()?)
+            (Role::Fallback, &mut self.fallback, declaration.fallback.as_ref()?)
         } else {
             return None;
         };
@@ -183,13 +234,21 @@ impl Machine {
             choice.request.policy = Some(Policy::Always);
         }
         choice.request.version.take_if(|_| track.asks_source);
-        Some(Job { role, choice, trial: declaration.trial, is_thorough: track.asks_source })
+        Some(Job {
+            role,
+            choice,
+            trial: declaration.trial,
+            is_thorough: track.asks_source,
+            reruns_trial: std::mem::take(&mut track.reruns_trial),
+            incumbent: self.incumbent().cloned(),
+        })
     }
 
     /// When to send [`Event::Tick`] and ask for jobs.
     pub(super) fn next_wake(&self) -> Option<Instant> {
         let fallback = self.fallback.due().filter(|_| self.needs_fallback());
-        [self.next_attempt(), fallback, self.overdue_at, self.reprieve].into_iter().flatten().min()
+        let times = [self.next_attempt(), fallback, self.overdue_at, self.grace_until];
+        times.into_iter().flatten().min()
     }
 
     pub(super) fn next_attempt(&self) -> Option<Instant> {
@@ -197,7 +256,7 @@ impl Machine {
     }
 
     pub(super) fn state(&self) -> State {
-        match self.memory.versions.first() {
+        match self.memory.published() {
             Some(running) if running.is_fallback || self.memory.trouble.is_some() => {
                 State::Degraded
             }
@@ -205,6 +264,21 @@ impl Machine {
             None if self.is_pending => State::Pending,
             None => State::Failed,
         }
+    }
+
+    /// Whether what is published must not replace a version that an Envoy runs.
+    pub(super) fn is_substitute(&self) -> bool {
+        !self.memory.published().is_some_and(|published| {
+            let id = Some(published.id());
+            id == self.memory.latest().map(Version::id)
+                && (!published.is_fallback || id == self.memory.rollback_target)
+        })
+    }
+
+    pub(super) fn as_substitute(&self) -> Substitute {
+        let untrusted = self.memory.refused.iter().filter(|release| release.is_untrusted);
+        let untrusted = untrusted.filter_map(|release| Some(release.id?.into())).collect();
+        Substitute { denied: self.denied.clone(), untrusted }
     }
 
     /// Whether each choice that matters has had one attempt.
@@ -234,6 +308,19 @@ impl Machine {
         self.declaration.as_deref()
     }
 
+    /// Whether neither the file nor a control plane names the plugin any more.
+    pub(super) fn is_removed(&self) -> bool {
+        self.declaration.is_none() && self.memory.relayed.is_none()
+    }
+
+    pub(super) fn proxies(&self) -> &[Proxy] {
+        &self.proxies
+    }
+
+    pub(super) fn is_wanted_refused(&self) -> bool {
+        self.is_wanted_refused
+    }
+
     pub(super) fn round(&self) -> u64 {
         self.round
     }
@@ -250,21 +337,18 @@ impl Machine {
     fn configure(
         &mut self,
         declaration: Option<Arc<Declaration>>,
-        denied: Arc<[Digest]>,
+        denied: Arc<[DigestPrefix]>,
         now: Instant,
     ) {
         if declaration != self.declaration {
             // A removal forgets nothing, since it may be a slip that the next edit undoes.
             if let Some(declaration) = &declaration {
-                let fingerprint = Some(declaration.fingerprint());
-                if fingerprint != self.memory.declared {
-                    self.memory.rejections.retain(|rejection| !rejection.is_rollback);
-                }
-                (self.memory.declared, self.memory.slot) =
-                    (fingerprint, declaration.wanted.settings.slot);
+                migrate(&mut self.memory, Some(declaration));
+                self.memory.slot = declaration.wanted.settings.slot;
             }
             self.overdue_at = declaration.as_ref().map(|it| now + it.patience);
             self.declaration = declaration;
+            self.drop_spare_versions();
             self.start_over(now);
         }
         if denied != self.denied {
@@ -272,13 +356,13 @@ impl Machine {
             if self.memory.trouble.is_some() {
                 self.start_over(now);
             }
-            self.heed_ban(now);
+            self.on_denial(now);
         }
     }
 
     fn relay(&mut self, relayed: Relayed, Wish { slot, declaration, .. }: Wish, now: Instant) {
         self.memory.relayed = Some(relayed);
-        let is_new = self.declaration.is_none() && self.memory.versions.is_empty();
+        let is_new = self.declaration.is_none() && self.memory.published().is_none();
         self.configure(declaration.clone().ok(), self.denied.clone(), now);
         match declaration {
             Ok(_) if is_new => (self.is_pending, self.memory.trouble) = (true, None),
@@ -287,26 +371,31 @@ impl Machine {
         }
     }
 
-    fn heed_ban(&mut self, now: Instant) {
-        if let Some(ban) = self.memory.versions.first().and_then(|it| it.ban(&self.denied)) {
+    fn set_path(&mut self, module: Digest, path: Option<PathBuf>) {
+        let versions = self.memory.versions.iter_mut().filter(|version| version.module == module);
+        versions.for_each(|version| version.path.clone_from(&path));
+    }
+
+    fn on_denial(&mut self, now: Instant) {
+        if let Some(denial) = self.memory.published().and_then(|it| it.denial(&self.denied)) {
             self.start_over(now);
             // The cache would only offer it again. One that lacks signatures may yet get them.
-            self.wanted.asks_source = ban.cause == "denyDigests";
-            self.memory.trouble = Some(ban.failure);
-            self.reprieve.get_or_insert(now + REPRIEVE);
+            self.wanted.asks_source = denial.cause == Denial::DENY_DIGESTS;
+            self.memory.trouble = Some(denial.failure);
+            self.grace_until.get_or_insert(now + GRACE_PERIOD);
         }
     }
 
     fn start_over(&mut self, now: Instant) {
         (self.wanted, self.fallback) = (Track::due_at(now), Track::due_at(now));
-        (self.warning, self.fallback_failure) = (None, None);
+        (self.warning, self.fallback_failure, self.held) = (None, None, None);
         self.round += 1;
     }
 
     /// Applies what follows from the time and from attempts that have ended.
     fn settle(&mut self, now: Instant) {
         if self.has_tried_all() {
-            (self.overdue_at, self.reprieve, self.is_pending) = (None, None, false);
+            (self.overdue_at, self.grace_until, self.is_pending) = (None, None, false);
         }
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
             let had_no_trouble = self.memory.trouble.is_none();
@@ -318,34 +407,52 @@ impl Machine {
             self.is_pending &= had_no_trouble && self.needs_fallback();
             self.overdue_at = self.is_pending.then_some(now + LATE_FALLBACK);
         }
-        self.is_pending &= !self.fallback.has_ended && self.memory.versions.is_empty();
-        self.reprieve.take_if(|until| *until <= now);
+        self.is_pending &= !self.fallback.has_ended && self.memory.published().is_none();
+        self.grace_until.take_if(|until| *until <= now);
+        self.drop_denied_versions();
+    }
 
-        let is_banned = |version: &Version| version.ban(&self.denied).is_some();
-        let versions = &mut self.memory.versions;
-        if self.reprieve.is_some() && versions.iter().all(is_banned) {
-            versions.truncate(1);
-        } else {
-            if let Some(ban) = versions.first().and_then(|running| running.ban(&self.denied)) {
-                self.cause = ban.cause;
+    fn drop_denied_versions(&mut self) {
+        let published = self.memory.versions.iter().position(Version::is_publishable);
+        if published.is_none() || self.good_version().is_some() {
+            self.grace_until = None;
+        }
+        let spared = published.filter(|_| self.grace_until.is_some());
+        for (place, version) in std::mem::take(&mut self.memory.versions).into_iter().enumerate() {
+            match version.denial(&self.denied).filter(|_| Some(place) != spared) {
+                Some(denial) => {
+                    if Some(place) == published {
+                        self.cause = denial.cause;
+                    }
+                    self.record_denied(&version, &denial);
+                }
+                None => self.memory.versions.push(version),
             }
-            versions.retain(|version| !is_banned(version));
-            self.reprieve = None;
         }
     }
 
-    fn needs_fallback(&self) -> bool {
+    /// The version that is published, or will be once a denied one has gone.
+    fn good_version(&self) -> Option<&Version> {
         let mut versions = self.memory.versions.iter();
-        let good = versions.find(|version| version.ban(&self.denied).is_none());
+        versions.find(|version| version.is_publishable() && version.denial(&self.denied).is_none())
+    }
+
+    /// The version that a new release would replace. Envoy may run it even if its module is missing.
+    fn incumbent(&self) -> Option<&Version> {
+        let mut versions = self.memory.versions.iter();
+        versions.find(|it| !it.record.is_rolled_back && it.denial(&self.denied).is_none())
+    }
+
+    fn needs_fallback(&self) -> bool {
         self.declaration.as_ref().is_some_and(|declaration| declaration.fallback.is_some())
             && self.memory.trouble.is_some()
-            && good.is_none_or(|version| version.is_fallback)
+            && self.good_version().is_none_or(|version| version.is_fallback)
     }
 }
 
 /// Envoy waits 60 s in all.
 const LATE_FALLBACK: Duration = Duration::from_secs(15);
-const REPRIEVE: Duration = Duration::from_secs(5);
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 #[cfg(test)]
 mod tests;

@@ -13,6 +13,8 @@ pub(super) struct Track {
     pub(super) has_ended: bool,
     /// Whether to ask the source even under `IfNotPresent`.
     pub(super) asks_source: bool,
+    /// Whether the next attempt runs its trial even if the verdict is stored.
+    pub(super) reruns_trial: bool,
 }
 
 impl Track {
@@ -24,6 +26,7 @@ impl Track {
             failures: 0,
             has_ended: false,
             asks_source: false,
+            reruns_trial: false,
         }
     }
 

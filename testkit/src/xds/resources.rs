@@ -23,6 +23,9 @@ pub struct Wasm {
     pub configuration: String,
     pub variables: Vec<(&'static str, String)>,
     pub timeout_seconds: usize,
+    /// The number of Envoy's `FailurePolicy`. It is `FAIL_CLOSED` at first.
+    pub failure_policy: usize,
+    /// The older field `fail_open`.
     pub fails_open: bool,
     pub is_network: bool,
     /// Which one it is wrapped in.
@@ -34,7 +37,15 @@ pub struct Wasm {
 impl Wasm {
     pub fn new(name: &str, url: &str) -> Self {
         let (name, url, variables) = (name.into(), url.into(), vec![(VERSION, "1".into())]);
-        Self { name, url, sha256: "nil".into(), variables, timeout_seconds: 30, ..Self::default() }
+        Self {
+            name,
+            url,
+            sha256: "nil".into(),
+            variables,
+            timeout_seconds: 30,
+            failure_policy: 2,
+            ..Self::default()
+        }
     }
 
     pub fn with(mut self, variable: &'static str, value: &str) -> Self {
@@ -76,7 +87,8 @@ impl Wasm {
         let vm = Proto::of(2, V8).and(3, self.newer("code", code)).and(7, environment);
         let configuration = Proto::any(STRING, Proto::of(1, &self.configuration));
         let config = Proto::of(1, &self.name).and(3, self.newer("vm", vm)).and(4, configuration);
-        let config = config.number(7, if self.fails_open { 3 } else { 2 });
+        let config = if self.fails_open { config.number(5, 1) } else { config };
+        let config = config.number(7, self.failure_policy);
         self.newer("filter", Proto::of(1, self.newer("config", config)))
     }
 
@@ -94,7 +106,7 @@ impl Wasm {
             vm["future"] = json!(["future vm", 1.5, null]);
         }
         let configuration = json!({"@type": STRING, "value": self.configuration});
-        json!({"config": {"vmConfig": vm, "configuration": configuration, "fail_open": self.fails_open}})
+        json!({"config": {"vmConfig": vm, "configuration": configuration, "fail_open": self.fails_open, "failurePolicy": self.failure_policy}})
     }
 }
 

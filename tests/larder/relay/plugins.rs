@@ -136,7 +136,7 @@ fn the_stand_in_comes_at_the_resources_timeout_and_follows_its_failure_policy() 
         (rig.subscribed(Variant::World, "node", &["auth"]), rig.registry.hold_downloads());
     ends.push(
         "1",
-        &[Wasm { timeout_seconds: 1, fails_open: true, ..rig.wasm("auth", "one") }.resource()],
+        &[Wasm { timeout_seconds: 1, failure_policy: 3, ..rig.wasm("auth", "one") }.resource()],
     );
     assert!(ends.take().at(&[2]) == Proto::of(1, rbac("").text(&[2, 1])));
     ends.answered("1", "1");
@@ -190,7 +190,7 @@ fn a_new_stream_gets_nothing_that_was_meant_for_an_older_wish_or_another_envoy()
     for _ in 0..10 {
         assert!(!is_deny_all(on_new_stream(
             "a",
-            Wasm { fails_open: true, ..absent.clone() }.resource()
+            Wasm { failure_policy: 3, ..absent.clone() }.resource()
         )));
         assert!(is_deny_all(on_new_stream("a", absent.resource())));
     }

@@ -5,7 +5,7 @@
 - name: larder
   {{- include "larder.containerBase" . | nindent 2 }}
   {{- if eq .Values.mode "init" }}
-  args: [warm]
+  args: [warm, --allow-degraded]
   {{- else }}
   args: [serve]
   restartPolicy: Always

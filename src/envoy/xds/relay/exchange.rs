@@ -23,12 +23,12 @@ use crate::{
         Resource, fields,
         messages::EXTENSION_CONFIG,
         xds::{
-            courier::{Answered, Courier, shortened},
+            courier::{Answered, Courier},
             protocol::{Ask, Packing, Refusal, Variant},
             undecodable,
         },
     },
-    plugins::{Claim, Plugins, Verdict, Wish},
+    plugins::{Claim, Loaded, Plugins, Verdict, Wish},
 };
 
 pub(super) struct Exchange {
@@ -64,7 +64,7 @@ type Awaited = Vec<BoxFuture<'static, Progress>>;
 
 impl Exchange {
     pub(super) fn new(variant: Variant, plugins: Arc<Plugins>, relay: Arc<Relay>) -> Self {
-        let (courier, client) = (Courier::new(plugins.clone()), Client::new(variant));
+        let (courier, client) = (Courier::new(variant, plugins.clone()), Client::new(variant));
         let (node_id, described, foreign, pushes) = Default::default();
         Self { variant, plugins, relay, courier, client, node_id, described, foreign, pushes }
     }
@@ -90,9 +90,9 @@ impl Exchange {
             resource.follows_refusal
                 && self.foreign.as_ref().is_some_and(|it| it.contains(&resource.name))
         };
-        Ok(self.courier.news(key_of, is_withheld).map(|(nonce, resource)| {
-            let pursuit = self.described.get(&resource.name).and_then(Option::as_ref);
-            self.variant.respond(&resource, pursuit.map(|it| &it.packing), &nonce).into()
+        Ok(self.courier.news(key_of, is_withheld).map(|update| {
+            let pursuit = self.described.get(&update.resource.name).and_then(Option::as_ref);
+            self.variant.respond(&update, pursuit.map(|it| &it.packing)).into()
         }))
     }
 
@@ -106,8 +106,8 @@ impl Exchange {
         let tags = self.variant.tags();
         if self.node_id.is_none() {
             self.client.unsent_node = fields::merged(&request, tags.node).map_err(undecodable)?;
-            let id = fields::last(&self.client.unsent_node, 1).map_err(undecodable)?;
-            self.node_id = Some(shortened(&String::from_utf8_lossy(id)));
+            self.courier.read_node(&request).map_err(undecodable)?;
+            self.node_id = Some(self.courier.node().id.clone());
         }
         let type_url = fields::last(&request, tags.type_url).map_err(undecodable)?;
         if type_url != EXTENSION_CONFIG.as_bytes() {
@@ -259,6 +259,7 @@ impl Exchange {
                 self.plugins.give_up(&part.name, self.node());
             }
             self.courier.repeat(&part.name);
+            self.courier.set_loaded(&part.name, Loaded::Nothing);
             if let Some(foreign) = &mut self.foreign {
                 foreign.remove(&part.name);
                 foreign.extend(matches!(part.meaning, Meaning::Plain).then(|| part.name.clone()));

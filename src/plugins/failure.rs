@@ -1,0 +1,54 @@
+//! Why the wanted version of a plugin does not run. It is saved, so fields are only ever added.
+
+use larder_cache::Digest;
+use larder_fetcher::{Code, Error};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Failure {
+    pub(super) code: String,
+    pub(super) detail: String,
+    /// The fault is in the module, so the cached copy is no use and only the source can help.
+    #[serde(rename = "isVerdict")]
+    pub(super) is_module_fault: bool,
+    /// The module or the image that a pull refused, if the pull got as far as its digest.
+    #[serde(skip)]
+    pub(super) subject: Option<Digest>,
+}
+
+impl Failure {
+    pub(crate) fn new(code: Code, detail: String) -> Self {
+        use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge, UntrustedModule};
+        let is_module_fault = matches!(
+            code,
+            IncompatibleModule | InvalidModule | NoModule | TooLarge | UntrustedModule
+        );
+        Self { code: code.to_string(), detail, is_module_fault, subject: None }
+    }
+
+    /// `what` is the module, or its settings if the module stayed.
+    pub(super) fn rolled_back(what: &str) -> Self {
+        let detail = format!("rolled back from {what}; `larder promote` runs that again");
+        Self { code: "rolled_back".into(), detail, is_module_fault: false, subject: None }
+    }
+
+    pub(super) fn held_back(detail: String) -> Self {
+        Self { code: "held_back".into(), detail, is_module_fault: true, subject: None }
+    }
+
+    pub(super) fn has_code(&self, code: Code) -> bool {
+        self.code == code.as_str()
+    }
+
+    /// Whether the source offers a release that must not run, as opposed to offering none.
+    pub(super) fn is_refusal(&self) -> bool {
+        self.is_module_fault || self.has_code(Code::ChecksumMismatch)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.code(), error.to_string())
+    }
+}

@@ -1,0 +1,29 @@
+//! Tells systemd when the sidecar has started.
+
+use std::{
+    ffi::OsStr,
+    io,
+    os::unix::net::{SocketAddr, UnixDatagram},
+    sync::Arc,
+};
+
+use crate::{plugins::Plugins, supervisor::joined};
+
+/// Also when a plugin has failed, since systemd would otherwise kill the process that retries it.
+pub(super) async fn notify_when_started(plugins: Arc<Plugins>) {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    plugins.until_none_is_pending().await;
+    let notify = move || UnixDatagram::unbound()?.send_to_addr(b"READY=1\n", &address(&socket)?);
+    if let Some(Err(error)) = joined(tokio::task::spawn_blocking(notify).await) {
+        tracing::warn!(%error, "cannot tell systemd that the sidecar has started");
+    }
+}
+
+/// A leading `@` stands for Linux's abstract namespace.
+fn address(socket: &OsStr) -> io::Result<SocketAddr> {
+    #[cfg(target_os = "linux")]
+    if let Some(name) = socket.as_encoded_bytes().strip_prefix(b"@") {
+        return std::os::linux::net::SocketAddrExt::from_abstract_name(name);
+    }
+    SocketAddr::from_pathname(socket)
+}

@@ -1,0 +1,67 @@
+//! Notices when a background task panics. The process then ends, since it would otherwise go on
+//! showing a status that nothing updates. Envoy keeps its plugins, and a restart loses nothing.
+
+use std::panic::AssertUnwindSafe;
+
+use anyhow::anyhow;
+use futures_util::FutureExt;
+use tokio::{sync::watch, task::JoinHandle};
+
+/// Clones watch the same tasks. It holds the name of the first one that panicked.
+#[derive(Clone, Default)]
+pub(crate) struct Supervisor(watch::Sender<Option<String>>);
+
+impl Supervisor {
+    /// Runs `task` on the current runtime. `job` completes "the task that …".
+    pub(crate) fn spawn(
+        &self,
+        job: impl Into<String>,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) -> JoinHandle<()> {
+        let (job, first_panic) = (job.into(), self.0.clone());
+        tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |ending| {
+            if ending.is_err() {
+                first_panic.send_modify(|first| drop(first.get_or_insert(job)));
+            }
+        }))
+    }
+
+    /// Runs `work` until it ends, or until a task panics.
+    pub(crate) async fn unless_panicked<T>(
+        &self,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let mut panics = self.0.subscribe();
+        let panicked = async { panics.wait_for(Option::is_some).await.ok()?.clone() };
+        tokio::select! {
+            biased;
+            Some(job) = panicked => {
+                Err(anyhow!("the task that {job} has panicked; this is a bug, so please report it"))
+            }
+            result = work => result,
+        }
+    }
+}
+
+/// The result of a task that another one has started. Its panic becomes the caller's.
+pub(crate) fn joined<T>(result: Result<T, tokio::task::JoinError>) -> Option<T> {
+    result.map_err(|error| error.try_into_panic().map(std::panic::resume_unwind)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_ends_the_work_and_names_the_task_even_from_a_nested_one() {
+        let supervisor = Supervisor::default();
+        supervisor.spawn("ends well", async {}).await.unwrap();
+        assert_eq!(supervisor.unless_panicked(async { Ok(1) }).await.unwrap(), 1);
+
+        supervisor.spawn("runs auth", async {
+            joined::<()>(tokio::task::spawn_blocking(|| panic!("on purpose")).await);
+        });
+        let error = supervisor.unless_panicked::<()>(std::future::pending()).await.unwrap_err();
+        assert!(error.to_string().starts_with("the task that runs auth has panicked"), "{error}");
+    }
+}
