@@ -1,26 +1,63 @@
 //! Digests that are never handed out.
 
-use std::collections::{HashMap, HashSet};
+use std::{collections::HashMap, sync::Arc};
 
-use larder_cache::{Digest, Entry, Store};
+use larder_cache::{Digest, DigestPrefix, Entry, Store};
 use parking_lot::RwLock;
 
 use crate::{Answer, Code, Error, Source, cached::subjects, signatures::Rulebook};
+
+/// What [`Fetcher::deny`](crate::Fetcher::deny) takes: a slice, a `Vec` or an `Arc` of [`Digest`]s or
+/// of [`DigestPrefix`]es, or an array of digests.
+pub trait DenyList {
+    /// Every entry, with a whole digest as its own prefix.
+    fn prefixes(&self) -> Vec<DigestPrefix>;
+}
+
+impl<D: Copy + Into<DigestPrefix>> DenyList for [D] {
+    fn prefixes(&self) -> Vec<DigestPrefix> {
+        self.iter().copied().map(Into::into).collect()
+    }
+}
+
+impl<D: Copy + Into<DigestPrefix>> DenyList for Vec<D> {
+    fn prefixes(&self) -> Vec<DigestPrefix> {
+        self[..].prefixes()
+    }
+}
+
+impl<D: Copy + Into<DigestPrefix>> DenyList for Arc<[D]> {
+    fn prefixes(&self) -> Vec<DigestPrefix> {
+        self[..].prefixes()
+    }
+}
+
+/// Only for whole digests, so that `&[]` and `&[text.parse()?]` need no type annotation.
+impl<const N: usize> DenyList for [Digest; N] {
+    fn prefixes(&self) -> Vec<DigestPrefix> {
+        self[..].prefixes()
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Denials(RwLock<List>);
 
 #[derive(Default)]
 struct List {
-    denied: HashSet<Digest>,
+    /// Keyed by their first digits, so that a check is one lookup however long the list is.
+    denied: HashMap<DigestPrefix, Vec<DigestPrefix>>,
     /// Cached modules with a good origin, which takes all records to find out, and the edition of
     /// the signature rules that they were judged by.
     cleared: HashMap<Digest, u64>,
 }
 
 impl Denials {
-    pub(crate) fn replace(&self, digests: &[Digest]) {
-        *self.0.write() = List { denied: digests.iter().copied().collect(), ..List::default() };
+    pub(crate) fn replace(&self, prefixes: Vec<DigestPrefix>) {
+        let mut list = List::default();
+        for prefix in prefixes {
+            list.denied.entry(prefix.shortest()).or_default().push(prefix);
+        }
+        *self.0.write() = list;
     }
 
     pub(crate) fn check(
@@ -94,8 +131,13 @@ impl List {
         self.cleared.insert(module, edition);
     }
 
+    fn denies(&self, digest: &Digest) -> bool {
+        let candidates = self.denied.get(&DigestPrefix::from(*digest).shortest());
+        candidates.is_some_and(|prefixes| prefixes.iter().any(|prefix| prefix.matches(digest)))
+    }
+
     fn check(&self, digests: impl IntoIterator<Item = Option<Digest>>) -> Result<(), Error> {
-        match digests.into_iter().flatten().find(|digest| self.denied.contains(digest)) {
+        match digests.into_iter().flatten().find(|digest| self.denies(digest)) {
             None => Ok(()),
             Some(digest) => Err(Error::new(
                 Code::UntrustedModule,
@@ -110,6 +152,28 @@ const MAX_CLEARED: usize = 8192;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_prefix_denies_only_the_digests_that_start_with_all_of_it() {
+        let digest = |start: &str| format!("{start:0<64}").parse::<Digest>().unwrap();
+        let denials = Denials::default();
+        let listed = ["aaaaaaaaaaaa", "bbbbbbbbbbbb1", "bbbbbbbbbbbb2"];
+        denials.replace(listed.map(|text| text.parse().unwrap()).into());
+        for (start, is_denied) in [
+            ("aaaaaaaaaaaaf", true),
+            ("aaaaaaaaaaab", false),
+            ("bbbbbbbbbbbb1", true),
+            ("bbbbbbbbbbbb2f", true),
+            ("bbbbbbbbbbbb3", false),
+        ] {
+            assert_eq!(denials.check([Some(digest(start))]).is_err(), is_denied, "{start}");
+        }
+        denials.replace([digest("c")].prefixes());
+        assert!(denials.check([Some(digest("c"))]).is_err());
+        assert!(
+            denials.check([Some(digest("aaaaaaaaaaaa")), Some(digest("c000000000001"))]).is_ok()
+        );
+    }
 
     #[test]
     fn the_cleared_modules_are_bounded_and_include_the_newest() {

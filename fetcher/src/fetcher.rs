@@ -90,9 +90,10 @@ impl Fetcher {
         &self.0.store
     }
 
-    /// From now on, refuses the indexes, manifests and modules with these digests, and no others.
-    pub fn deny(&self, digests: &[Digest]) {
-        self.0.denials.replace(digests);
+    /// From now on, refuses the indexes, manifests and modules with these digests or prefixes, and
+    /// no others.
+    pub fn deny(&self, digests: &(impl crate::DenyList + ?Sized)) {
+        self.0.denials.replace(digests.prefixes());
         self.0.rejects.clear();
     }
 

@@ -29,6 +29,7 @@ mod unpack;
 mod web;
 
 pub use admission::{Admission, Applicant};
+pub use denial::DenyList;
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
 pub use layout::{Export, Exported, Image, Layout};

@@ -1,5 +1,6 @@
 //! The store, through its public API.
 
+mod digest_prefix;
 mod eviction;
 mod format;
 mod integrity;
