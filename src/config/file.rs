@@ -9,7 +9,7 @@ use std::{
     str::FromStr,
 };
 
-use larder_cache::Digest;
+use larder_cache::DigestPrefix;
 use larder_fetcher::Pattern;
 use larder_preflight::{EnvoyVersion, ImportName};
 use serde::{
@@ -44,7 +44,7 @@ pub(super) struct Settings {
     pub(super) stale_if_error: Scalar<Switch>,
     pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
     pub(super) deny_networks: Option<Vec<Text<Network>>>,
-    pub(super) deny_digests: Option<Vec<Text<Digest>>>,
+    pub(super) deny_digests: Option<Vec<Text<DigestPrefix>>>,
     pub(super) host: Scalar<HostSetting>,
     pub(super) envoy_version: Scalar<EnvoyVersion>,
     pub(super) extra_imports: Option<Vec<Text<ImportName>>>,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use larder_cache::Digest;
+use larder_cache::DigestPrefix;
 use larder_fetcher::Pattern;
 use larder_preflight::{EnvoyVersion, ImportName};
 
@@ -114,10 +114,10 @@ pub(crate) struct Flags {
     )]
     pub(super) deny_networks: Option<Vec<Network>>,
 
-    /// Digests of indexes, manifests or modules that are never handed out
+    /// Digests of indexes, manifests or modules that are never handed out; 12 digits will do
     #[arg(long, global = true, env = "LARDER_DENY_DIGESTS", value_name = "DIGEST")]
     #[arg(value_delimiter = ',')]
-    pub(super) deny_digests: Option<Vec<Digest>>,
+    pub(super) deny_digests: Option<Vec<DigestPrefix>>,
 
     /// What a module must fit: envoy, proxy-wasm or none [default: envoy]
     #[arg(long, global = true, env = "LARDER_HOST", value_name = "KIND")]
