@@ -16,12 +16,12 @@ impl Supervisor {
     pub(crate) fn spawn(
         &self,
         job: impl Into<String>,
-        task: impl Future<Output = ()> + Send + 'static,
+        task: impl Future + Send + 'static,
     ) -> JoinHandle<()> {
         let (job, first_panic) = (job.into(), self.0.clone());
         tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |ending| {
             if ending.is_err() {
-                first_panic.send_modify(|first| drop(first.get_or_insert(job)));
+                first_panic.send_modify(|first| *first = first.take().or(Some(job)));
             }
         }))
     }

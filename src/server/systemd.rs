@@ -23,7 +23,8 @@ pub(super) async fn notify_when_started(plugins: Arc<Plugins>) {
 fn address(socket: &OsStr) -> io::Result<SocketAddr> {
     #[cfg(target_os = "linux")]
     if let Some(name) = socket.as_encoded_bytes().strip_prefix(b"@") {
-        return std::os::linux::net::SocketAddrExt::from_abstract_name(name);
+        use std::os::linux::net::SocketAddrExt;
+        return SocketAddr::from_abstract_name(name);
     }
     SocketAddr::from_pathname(socket)
 }

@@ -23,11 +23,10 @@ use tonic::{Status, body::Body, client::Grpc, metadata::MetadataMap};
 use super::Conversion;
 use crate::{
     config::{Invalid, Upstream},
-    envoy::xds::{
-        MAX_MESSAGE, Responses, Undecoded, aggregated, courier::shortened, protocol::Variant,
-    },
+    envoy::xds::{MAX_MESSAGE, Responses, Undecoded, aggregated, protocol::Variant},
     metrics::Metrics,
     plugins::{TrialMode, UpstreamStatus},
+    words::shortened,
 };
 
 pub(crate) struct Relay {

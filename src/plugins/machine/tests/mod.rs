@@ -1,14 +1,17 @@
+mod holding;
+mod rolling_back;
+
 use larder_fetcher::Request;
 
 use super::*;
-use crate::plugins::Settings;
+use crate::plugins::{Loaded, Settings};
 
 /// A machine with a clock that only tests move. Modules are named by words.
 struct Rig {
     machine: Machine,
     now: Instant,
     declaration: Option<Arc<Declaration>>,
-    denied: Arc<[Digest]>,
+    denied: Arc<[DigestPrefix]>,
 }
 
 fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
@@ -23,6 +26,7 @@ fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
         refresh_interval: Duration::from_secs(300),
         patience: Declaration::PATIENCE,
         trial: TrialMode::Enforce,
+        keep_versions: 2,
     }))
 }
 
@@ -33,16 +37,52 @@ fn version(word: &str) -> Version {
         manifest: Some(Digest::of(format!("manifest of {word}"))),
         index: None,
         size: 0,
-        path: word.into(),
+        path: Some(word.into()),
         settings: Settings::default(),
-        verdict: None,
+        verdict: Some(Verdict::Pass),
+        trial_reason: None,
+        record: Default::default(),
         is_fallback: false,
         vetting: Vetting::default(),
     }
 }
 
 fn found(word: &str) -> Result<Found, Failure> {
-    Ok(Found { version: version(word), stale: None, caveat: None })
+    offer(version(word))
+}
+
+fn offer(version: Version) -> Result<Found, Failure> {
+    Ok(Found {
+        version,
+        stale: None,
+        signature_warning: None,
+        trial_problem: None,
+        incumbent_verdict: None,
+    })
+}
+
+/// That module with other settings, which shows as `word+`.
+fn reconfigured(word: &str) -> Version {
+    let settings = Settings { configuration: "other".into(), ..Settings::default() };
+    Version { url: format!("{word}+"), settings, ..version(word) }
+}
+
+/// `None` is a trial that could not be run.
+fn tried(word: &str, verdict: Option<Verdict>) -> Result<Found, Failure> {
+    let trial_problem = Some(match verdict {
+        Some(Verdict::Fail) => TrialProblem::Failed("why".into()),
+        Some(_) => TrialProblem::Inconclusive("why".into()),
+        None => TrialProblem::NotRun("why".into()),
+    });
+    offer(Version { verdict, ..version(word) }).map(|found| Found { trial_problem, ..found })
+}
+
+fn lost(word: &str) -> Event {
+    Event::Unavailable(Digest::of(word), Failure::new(Code::NotCached, "lost".into()))
+}
+
+fn envoy(minor: u32) -> Arc<Node> {
+    Arc::new(Node { id: "node".into(), release: Some([1, minor, 0]) })
 }
 
 fn failure(code: Code) -> Result<Found, Failure> {
@@ -67,16 +107,34 @@ impl Rig {
         rig
     }
 
+    /// The same with the default of `keepVersions`.
+    fn with_history(words: &[&str]) -> Self {
+        let mut rig = Self::new("latest", false);
+        rig.edit(|declaration| declaration.keep_versions = Declaration::KEEP_VERSIONS);
+        words.iter().for_each(|word| _ = rig.attempt(Role::Wanted, found(word)));
+        rig
+    }
+
+    fn edit(&mut self, change: impl FnOnce(&mut Declaration)) {
+        let mut declaration = Declaration::clone(self.declaration.as_ref().unwrap());
+        change(&mut declaration);
+        self.redeclare(Some(Arc::new(declaration)));
+    }
+
+    /// Returns whether there was a version to go to.
+    fn roll_back(&mut self, to: Option<&str>) -> bool {
+        let target = self.machine.rollback_target(to.map(|word| Digest::of(word).into()));
+        let id = target.ok().filter(|target| target.path.is_some()).map(Version::id);
+        id.map(|id| self.send(Event::Rollback(id))).is_some()
+    }
+
     fn restart(&mut self) {
-        let memory = serde_json::from_str(&serde_json::to_string(self.machine.memory()).unwrap());
+        let json = serde_json::to_string(self.machine.memory()).unwrap();
+        let mut memory: Memory = serde_json::from_str(&json).unwrap();
+        memory.versions.iter_mut().for_each(|version| version.path = Some("cached".into()));
         let (declaration, denied) = (self.declaration.clone(), self.denied.clone());
-        self.machine = Machine::new(
-            memory.unwrap(),
-            declaration,
-            denied,
-            self.now,
-            fastrand::Rng::with_seed(6),
-        );
+        self.machine =
+            Machine::new(memory, declaration, denied, self.now, fastrand::Rng::with_seed(6));
     }
 
     fn send(&mut self, event: Event) {
@@ -89,7 +147,7 @@ impl Rig {
     }
 
     fn deny(&mut self, words: &[&str]) {
-        self.denied = words.iter().map(Digest::of).collect();
+        self.denied = words.iter().map(|word| Digest::of(word).into()).collect();
         self.redeclare(self.declaration.clone());
     }
 
@@ -127,13 +185,13 @@ impl Rig {
     }
 
     fn refuse(&mut self, word: &str) {
-        self.send(Event::Refused(version(word).id(), "no".into()));
+        self.send(Event::Refused(version(word).id(), envoy(36), "no".into()));
     }
 
-    /// The state, and then the good versions.
+    /// The state, and then the versions that can be published.
     fn shows(&self) -> String {
-        let words =
-            self.machine.memory().versions.iter().map(|version| format!(" {}", version.url));
+        let versions = self.machine.memory().versions.iter().filter(|it| it.is_publishable());
+        let words = versions.map(|version| format!(" {}", version.url));
         self.machine.state().to_string() + &words.collect::<String>()
     }
 }
@@ -148,9 +206,9 @@ fn failures_back_off_from_one_second_to_thirty_for_ever() {
         assert!((f64::max(1.0, 0.8 * most)..=most).contains(&delay), "{delay} for {most}");
         assert_eq!(rig.shows(), "failed");
     }
-    rig.send(Event::SecretsChanged);
+    rig.send(Event::ConditionsChanged);
     assert_eq!(rig.attempt(Role::Wanted, found("one")), (0.0, Policy::IfNotPresent));
-    rig.send(Event::SecretsChanged);
+    rig.send(Event::ConditionsChanged);
     assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("ready one", None));
 }
 
@@ -240,7 +298,7 @@ fn a_first_attempt_that_hangs_gives_way_to_the_fallback() {
 #[test]
 fn a_refresh_or_a_secret_during_an_attempt_causes_another() {
     for (event, policy) in
-        [(Event::Refresh(false), Policy::Always), (Event::SecretsChanged, Policy::IfNotPresent)]
+        [(Event::Refresh(false), Policy::Always), (Event::ConditionsChanged, Policy::IfNotPresent)]
     {
         let mut rig = Rig::new("v1", false);
         rig.begin(Role::Wanted);
@@ -249,29 +307,6 @@ fn a_refresh_or_a_secret_during_an_attempt_causes_another() {
         rig.send(Event::Finished(Role::Wanted, Box::new(found("one"))));
         assert_eq!(rig.attempt(Role::Wanted, found("one")), (0.0, policy));
         assert_eq!(rig.machine.next_wake(), None);
-    }
-}
-
-#[test]
-fn a_rollback_lasts_until_another_module_a_new_declaration_or_force() {
-    let ends: [(fn(&mut Rig), _); 3] = [
-        (|_| {}, "three"),
-        (|rig| rig.redeclare(declare("v2", false)), "two"),
-        (|rig| rig.send(Event::Refresh(true)), "two"),
-    ];
-    for (end, offered) in ends {
-        let mut rig = Rig::after(&["one", "two"], false);
-        rig.send(Event::Rollback);
-        rig.send(Event::Rollback);
-        rig.restart();
-        assert_eq!(rig.shows(), "degraded one");
-        rig.attempt(Role::Wanted, found("two"));
-        assert!(rig.attempt(Role::Wanted, failure(Code::InvalidModule)).0 > 200.0);
-        rig.attempt(Role::Wanted, found("two"));
-        assert_eq!(rig.shows(), "degraded one");
-        end(&mut rig);
-        rig.attempt(Role::Wanted, found(offered));
-        assert_eq!(rig.shows(), format!("ready {offered} one"));
     }
 }
 
@@ -288,10 +323,8 @@ fn a_nack_goes_back_to_what_was_accepted_and_is_remembered() {
     rig.attempt(Role::Wanted, found("three"));
     assert_eq!(rig.shows(), "degraded one");
 
-    let mut reconfigured = version("three");
-    reconfigured.settings.configuration = "mended".into();
-    rig.attempt(Role::Wanted, Ok(Found { version: reconfigured, stale: None, caveat: None }));
-    assert_eq!(rig.shows(), "ready three one");
+    rig.attempt(Role::Wanted, offer(reconfigured("three")));
+    assert_eq!(rig.shows(), "ready three+ one");
 }
 
 #[test]
@@ -315,8 +348,8 @@ fn with_nothing_else_to_run_a_denial_or_a_rollback_sends_attempts_to_the_source(
 
     rig.send(Event::Refresh(false));
     rig.attempt(Role::Wanted, found("three"));
-    rig.send(Event::Rollback);
-    rig.send(Event::Lost(Digest::of("two")));
+    rig.roll_back(None);
+    rig.send(lost("two"));
     rig.attempt(Role::Wanted, found("three"));
     assert_eq!(rig.shows(), "failed");
     assert_eq!(rig.attempt(Role::Wanted, found("four")), (1.0, Policy::Always));
@@ -343,7 +376,7 @@ fn a_denied_version_goes_at_once_if_there_is_another_and_else_within_five_second
 
     rig.deny(&[]);
     assert_eq!(rig.attempt(Role::Wanted, found("two")).0, 0.0);
-    rig.denied = Arc::new([Digest::of("two")]);
+    rig.denied = Arc::new([Digest::of("two").into()]);
     rig.restart();
     assert_eq!(rig.shows(), "pending");
 }
@@ -367,7 +400,7 @@ fn a_version_that_a_changed_rule_refuses_goes_as_a_denied_one_does() {
 #[test]
 fn a_removed_plugin_keeps_what_it_runs_and_its_rollback_unless_that_is_denied() {
     let mut rig = Rig::after(&["one", "two"], false);
-    rig.send(Event::Rollback);
+    rig.roll_back(None);
     rig.redeclare(None);
     rig.restart();
     assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("degraded one", None));
@@ -387,22 +420,28 @@ fn no_series_of_events_runs_a_bad_version_drops_a_good_one_or_stops_trying() {
         let (mut rig, mut under_way) = (Rig::new("latest", random.bool()), Vec::new());
         for _ in 0..100 {
             let (word, round) = (WORDS[random.usize(..4)], rig.machine.round());
-            let had_one = !rig.machine.memory().versions.is_empty();
-            let action = random.u8(..12);
+            let had_one = rig.machine.memory().published().is_some();
+            let action = random.u8(..15);
             match action {
                 0 => rig.deny(&WORDS[random.usize(..3)..random.usize(2..4)]),
                 1 => rig.refuse(word),
-                2 => rig.send(Event::Lost(Digest::of(word))),
+                2 => rig.send(lost(word)),
                 3 => rig.redeclare(declare(word, random.bool())),
-                4 => rig.send(Event::Rollback),
+                4 => _ = rig.roll_back(random.bool().then_some(word)),
                 5 => rig.send(Event::Refresh(random.bool())),
                 6 => rig.acknowledge(word),
                 7 => rig.pass(random.u64(..40)),
+                8 => rig.send(Event::Promote),
+                9 => rig.send(Event::Restored(Digest::of(word), word.into())),
                 _ if under_way.is_empty() => {}
                 _ => {
                     let role = under_way.swap_remove(random.usize(..under_way.len()));
-                    let result =
-                        if random.bool() { found(word) } else { failure(Code::Unavailable) };
+                    let result = match random.u8(..6) {
+                        0 | 1 => found(word),
+                        2 => offer(reconfigured(word)),
+                        3 => tried(word, Some(Verdict::Fail)),
+                        _ => failure(Code::Unavailable),
+                    };
                     rig.send(Event::Finished(role, Box::new(result)));
                 }
             }
@@ -411,16 +450,20 @@ fn no_series_of_events_runs_a_bad_version_drops_a_good_one_or_stops_trying() {
                 .extend(std::iter::from_fn(|| rig.machine.next_job(rig.now)).map(|job| job.role));
 
             let (machine, memory) = (&rig.machine, rig.machine.memory());
-            for version in &memory.versions {
-                assert!(memory.rejections.iter().all(|it| it.id != version.id()), "seed {seed}");
+            for version in memory.versions.iter().filter(|it| !it.record.is_rolled_back) {
+                assert!(memory.rejections.iter().all(|it| !it.covers(version)), "seed {seed}");
                 assert!(
-                    version.ban(&rig.denied).is_none() || machine.reprieve > Some(rig.now),
+                    version.verdict == Some(Verdict::Pass) || version.record.is_promoted,
+                    "seed {seed}"
+                );
+                assert!(
+                    version.denial(&rig.denied).is_none() || machine.grace_until > Some(rig.now),
                     "seed {seed}"
                 );
             }
-            assert!(memory.versions.len() <= 4, "seed {seed}");
+            assert!(memory.versions.len() <= 5, "seed {seed}");
             assert!(
-                !had_one || !memory.versions.is_empty() || action < 3 || !rig.denied.is_empty(),
+                !had_one || memory.published().is_some() || action < 3 || !rig.denied.is_empty(),
                 "seed {seed}"
             );
             assert!(!(had_one && machine.state() == State::Pending), "seed {seed}");
