@@ -3,7 +3,7 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use larder_cache::Digest;
+use larder_cache::DigestPrefix;
 use larder_fetcher::{Code, Fetcher, Outcome};
 use parking_lot::Mutex;
 use tokio::{
@@ -49,7 +49,7 @@ impl Driver {
         shared: Arc<Shared>,
         memory: Memory,
         declaration: Option<Arc<Declaration>>,
-        denied: Arc<[Digest]>,
+        denied: Arc<[DigestPrefix]>,
     ) -> Self {
         let machine =
             Machine::new(memory, declaration, denied, Instant::now(), fastrand::Rng::new());

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use larder_cache::Digest;
+use larder_cache::{Digest, DigestPrefix};
 use larder_fetcher::{Code, Error};
 use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
@@ -90,8 +90,9 @@ impl Version {
     }
 
     /// Why it must not run, if so.
-    pub(super) fn ban(&self, denied: &[Digest]) -> Option<Ban> {
-        match self.subjects().into_iter().chain([self.module]).find(|it| denied.contains(it)) {
+    pub(super) fn ban(&self, denied: &[DigestPrefix]) -> Option<Ban> {
+        let is_denied = |digest: &Digest| denied.iter().any(|prefix| prefix.matches(digest));
+        match self.subjects().into_iter().chain([self.module]).find(is_denied) {
             Some(digest) => {
                 let detail =
                     format!("checking denyDigests: {digest} is listed; use another release");

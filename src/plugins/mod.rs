@@ -26,7 +26,7 @@ use std::{
 };
 
 use anyhow::bail;
-use larder_cache::Digest;
+use larder_cache::DigestPrefix;
 use larder_credentials::Secrets;
 use larder_fetcher::{Fetcher, SignatureRule};
 use tokio::{sync::OnceCell, task::spawn_blocking, time::timeout};
@@ -52,7 +52,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub(crate) struct Wishes {
     pub(crate) plugins: Vec<Arc<Declaration>>,
-    pub(crate) denied: Arc<[Digest]>,
+    pub(crate) denied: Arc<[DigestPrefix]>,
     pub(crate) rules: Arc<[SignatureRule]>,
 }
 

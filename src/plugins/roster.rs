@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use larder_cache::Digest;
+use larder_cache::{Digest, DigestPrefix};
 use tokio::{
     sync::{mpsc, oneshot},
     time::Instant,
@@ -19,7 +19,7 @@ pub(super) struct Roster {
     pub(super) inboxes: BTreeMap<String, mpsc::UnboundedSender<Message>>,
     pub(super) declared: BTreeSet<String>,
     pub(super) relayed: BTreeMap<String, Demand>,
-    pub(super) denied: Arc<[Digest]>,
+    pub(super) denied: Arc<[DigestPrefix]>,
 }
 
 pub(super) struct Demand {

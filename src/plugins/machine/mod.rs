@@ -6,7 +6,7 @@ mod track;
 
 use std::{sync::Arc, time::Duration};
 
-use larder_cache::Digest;
+use larder_cache::{Digest, DigestPrefix};
 use larder_fetcher::{Code, Policy};
 use tokio::time::Instant;
 
@@ -20,7 +20,7 @@ pub(super) struct Machine {
     /// `None` once it is removed. It then keeps what it runs, for proxies that still refer to it.
     declaration: Option<Arc<Declaration>>,
     memory: Memory,
-    denied: Arc<[Digest]>,
+    denied: Arc<[DigestPrefix]>,
     wanted: Track,
     fallback: Track,
     /// Changes when the attempts under way become pointless.
@@ -37,7 +37,7 @@ pub(super) struct Machine {
 }
 
 pub(super) enum Event {
-    Configured(Option<Arc<Declaration>>, Arc<[Digest]>),
+    Configured(Option<Arc<Declaration>>, Arc<[DigestPrefix]>),
     Relayed(Box<(Relayed, Wish)>),
     Finished(Role, Box<Result<Found, Failure>>),
     /// `None` is the stand-in.
@@ -84,7 +84,7 @@ impl Machine {
     pub(super) fn new(
         memory: Memory,
         declaration: Option<Arc<Declaration>>,
-        denied: Arc<[Digest]>,
+        denied: Arc<[DigestPrefix]>,
         now: Instant,
         random: fastrand::Rng,
     ) -> Self {
@@ -250,7 +250,7 @@ impl Machine {
     fn configure(
         &mut self,
         declaration: Option<Arc<Declaration>>,
-        denied: Arc<[Digest]>,
+        denied: Arc<[DigestPrefix]>,
         now: Instant,
     ) {
         if declaration != self.declaration {

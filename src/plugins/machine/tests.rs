@@ -8,7 +8,7 @@ struct Rig {
     machine: Machine,
     now: Instant,
     declaration: Option<Arc<Declaration>>,
-    denied: Arc<[Digest]>,
+    denied: Arc<[DigestPrefix]>,
 }
 
 fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
@@ -89,7 +89,7 @@ impl Rig {
     }
 
     fn deny(&mut self, words: &[&str]) {
-        self.denied = words.iter().map(Digest::of).collect();
+        self.denied = words.iter().map(|word| Digest::of(word).into()).collect();
         self.redeclare(self.declaration.clone());
     }
 
@@ -343,7 +343,7 @@ fn a_denied_version_goes_at_once_if_there_is_another_and_else_within_five_second
 
     rig.deny(&[]);
     assert_eq!(rig.attempt(Role::Wanted, found("two")).0, 0.0);
-    rig.denied = Arc::new([Digest::of("two")]);
+    rig.denied = Arc::new([Digest::of("two").into()]);
     rig.restart();
     assert_eq!(rig.shows(), "pending");
 }
