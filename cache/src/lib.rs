@@ -8,6 +8,7 @@ mod digest_prefix;
 mod error;
 mod evict;
 mod evidence;
+mod find;
 mod hold;
 mod inventory;
 mod layout;

@@ -43,7 +43,7 @@ fn rows(listing: &Listing, listed: &Listed) -> String {
         } else {
             "no"
         },
-        urls.next().as_deref().unwrap_or("(replaced by a newer version)"),
+        urls.next().as_deref().unwrap_or("(no URL leads to it any more)"),
     ]);
     urls.fold(first, |rows, url| rows + "\n" + &row(["", "", "", "", &url]))
 }

@@ -1,13 +1,13 @@
 //! `remove` and `unpin`, which name what they act on by URL or by digest.
 
-use std::process::ExitCode;
+use std::{collections::HashSet, process::ExitCode};
 
-use larder_cache::{Digest, Entry, Listing, Store};
+use larder_cache::{Digest, DigestPrefix, Entry, Listing, Store};
 use larder_fetcher::{Code, Source};
 use serde_json::json;
 
-use super::output::{Output, exit_code};
-use crate::{wire::Problem, words::SHORT_DIGEST};
+use super::output::{Output, complain, exit_code};
+use crate::wire::Problem;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -23,97 +23,117 @@ pub(super) struct Args {
 type Match<'a> = (&'a Listing, Option<&'a Entry>);
 
 pub(super) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
-    for_each_match(store, args, |(listing, entry)| {
-        let gone = match entry {
+    // Several targets may name one module or one entry, which can only go once.
+    let (mut removed, mut forgotten) = (HashSet::new(), Vec::new());
+    for_each_match(store, args, |(Listing { module, held, .. }, entry)| {
+        let is_gone = match entry {
+            _ if removed.contains(&module.digest) => false,
+            Some(entry) if forgotten.contains(entry) => false,
             Some(entry) => {
+                let is_gone = store.forget(entry)?;
+                forgotten.push(entry.clone());
                 let line = json!({"status": "forgotten", "url": entry.label});
-                let gone = store.forget(entry)?;
                 args.output.result(&line, format_args!("forgot {}", entry.label))?;
-                gone
+                is_gone
             }
-            None => store.remove(&listing.module.digest).map(|()| true)?,
+            None => store.remove(&module.digest).map(|()| true)?,
         };
-        if gone {
-            args.output.module("removed", &listing.module)?;
+        if is_gone {
+            removed.insert(module.digest);
+            args.output.module("removed", module)?;
+            if *held {
+                complain(format_args!(
+                    "warning: {}: a sidecar holds it for a plugin, and may pull it again; \
+                     denyDigests keeps it out",
+                    module.digest
+                ));
+            }
         }
-        Ok(())
+        Ok(None)
     })
 }
 
 pub(super) fn unpin(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
-    for_each_match(store, args, |(listing, _)| {
-        store.unpin(&listing.module.digest)?;
-        Ok(args.output.module("unpinned", &listing.module)?)
+    let mut unpinned = HashSet::new();
+    for_each_match(store, args, |(Listing { module, .. }, _)| {
+        if store.unpin(&module.digest)? {
+            unpinned.insert(module.digest);
+            args.output.module("unpinned", module)?;
+        }
+        Ok((!unpinned.contains(&module.digest)).then(|| {
+            Problem::new(Code::InvalidRequest, "it is not pinned; `larder list` shows what is")
+        }))
     })
 }
 
+/// `act` returns the problem that kept it from doing its work, if there is one.
 fn for_each_match(
     store: &Store,
     args: &Args,
-    act: impl Fn(Match<'_>) -> anyhow::Result<()>,
+    mut act: impl FnMut(Match<'_>) -> anyhow::Result<Option<Problem>>,
 ) -> anyhow::Result<ExitCode> {
     let listings = store.list()?;
+    // All are looked up first, since acting on one changes what another would find.
+    let found: Vec<_> = (args.targets.iter())
+        .map(|target| find(store, &listings, target.trim()))
+        .collect::<Result<_, _>>()?;
     let mut succeeded = true;
-    for target in &args.targets {
-        match find(&listings, target.trim()) {
-            Ok(matches) => matches.into_iter().try_for_each(&act)?,
-            Err(problem) => {
-                succeeded = false;
-                args.output.problem(&problem.about(Source::redact(target)))?;
-            }
+    for (target, found) in args.targets.iter().zip(found) {
+        let problems = match found {
+            Ok(matches) => matches.into_iter().map(&mut act).collect::<Result<_, _>>()?,
+            Err(problem) => vec![Some(problem)],
+        };
+        for problem in problems.into_iter().flatten() {
+            succeeded = false;
+            args.output.problem(&problem.about(Source::redact(target)))?;
         }
     }
     Ok(exit_code(succeeded))
 }
 
-fn find<'a>(listings: &'a [Listing], target: &str) -> Result<Vec<Match<'a>>, Problem> {
+/// The inner error is a problem with this target alone.
+fn find<'a>(
+    store: &Store,
+    listings: &'a [Listing],
+    target: &str,
+) -> Result<Result<Vec<Match<'a>>, Problem>, larder_cache::Error> {
+    let named = by_url(listings, target);
     let lower = target.to_ascii_lowercase();
-    let digits = lower.strip_prefix("sha256:").unwrap_or(&lower);
-    let matches =
-        if digits.len() >= SHORT_DIGEST && digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            let matches = by_digest(listings, digits);
-            if matches.len() > 1 {
-                return Err(Problem::new(
-                    Code::InvalidRequest,
-                    "several modules match; give the whole digest",
-                ));
-            }
-            matches
-        } else {
-            let source: Source = target.parse()?;
-            let entries = listings
-                .iter()
-                .flat_map(|listing| listing.entries.iter().map(move |entry| (listing, entry)));
-            // A URL with a secret can also be given as `list` shows it.
-            let named =
-                entries.filter(|(_, entry)| entry.is_of(source.name()) || entry.label == target);
-            match (
-                named.map(|(listing, entry)| (listing, Some(entry))).collect::<Vec<_>>(),
-                lower.rsplit_once("@sha256:"),
-            ) {
-                (matches, Some((_, digits))) if matches.is_empty() => by_digest(listings, digits),
-                (matches, _) => matches,
-            }
-        };
-    if matches.is_empty() {
-        return Err(Problem::new(
+    let digits = lower.rsplit_once("@sha256:").map_or(lower.as_str(), |(_, digits)| digits);
+    let modules: Vec<Digest> = match (digits.parse::<DigestPrefix>(), named) {
+        (_, Ok(named)) if !named.is_empty() => return Ok(Ok(named)),
+        (Ok(prefix), _) => store.find(&prefix)?,
+        (Err(error), _) if is_meant_as_digest(&lower) => {
+            return Ok(Err(Problem::new(Code::InvalidRequest, error.to_string())));
+        }
+        (Err(_), Err(problem)) => return Ok(Err(problem)),
+        (Err(_), Ok(_)) => Vec::new(),
+    };
+    let listed = listings.iter().filter(|listing| modules.contains(&listing.module.digest));
+    Ok(match listed.collect::<Vec<_>>()[..] {
+        [] => Err(Problem::new(
             Code::NotCached,
             "it is not in the cache; `larder list` shows what is",
-        ));
-    }
-    Ok(matches)
+        )),
+        [listing] => Ok(vec![(listing, None)]),
+        _ => Err(Problem::new(
+            Code::InvalidRequest,
+            "several modules match; give the whole digest of one module",
+        )),
+    })
 }
 
-fn by_digest<'a>(listings: &'a [Listing], digits: &str) -> Vec<Match<'a>> {
-    let fits = |digest: Digest| digest.hex().starts_with(digits);
-    let has_it = |listing: &&Listing| {
-        fits(listing.module.digest)
-            || listing
-                .entries
-                .iter()
-                .flat_map(|entry| [entry.manifest, entry.index])
-                .flatten()
-                .any(fits)
-    };
-    listings.iter().filter(has_it).map(|listing| (listing, None)).collect()
+fn by_url<'a>(listings: &'a [Listing], target: &str) -> Result<Vec<Match<'a>>, Problem> {
+    let source: Source = target.parse()?;
+    let entries = listings
+        .iter()
+        .flat_map(|listing| listing.entries.iter().map(move |entry| (listing, entry)));
+    // A URL with a secret can also be given as `list` shows it.
+    let named = entries.filter(|(_, entry)| entry.is_of(source.name()) || entry.label == target);
+    Ok(named.map(|(listing, entry)| (listing, Some(entry))).collect())
+}
+
+/// Too few digits may well be those of a cached module, so "not in the cache" could be untrue.
+fn is_meant_as_digest(lower: &str) -> bool {
+    lower.starts_with("sha256:") || lower.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -2,7 +2,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use larder_cache::Store;
+use larder_cache::{Listing, Store};
 use serde_json::json;
 
 use super::output::{Output, exit_code};
@@ -32,12 +32,28 @@ pub(super) fn prune(store: &Store, args: &PruneArgs) -> anyhow::Result<ExitCode>
         args.output.module("removed", module)?;
     }
     let freed = size(removed.iter().map(|module| module.size).sum());
-    let kept = store.usage()?;
-    let kept = format!("{} ({})", count(kept.modules as usize, "module"), size(kept.bytes));
+    let kept = store.list()?;
+    let kept_bytes = kept.iter().map(|listing| listing.module.size).sum();
     args.output.summary(format_args!(
-        "removed {} ({freed}), kept {kept}",
-        count(removed.len(), "module")
+        "removed {} ({freed}), kept {} ({})",
+        count(removed.len(), "module"),
+        count(kept.len(), "module"),
+        size(kept_bytes)
     ))?;
+
+    let limits = store.limits();
+    let idle = idle.into_iter().chain(limits.expiry).min();
+    let is_due = |listing: &&Listing| {
+        idle.is_some_and(|idle| listing.last_used.elapsed().unwrap_or_default() >= idle)
+    };
+    let spared = kept.iter().filter(is_due).count();
+    if kept_bytes > limits.max_cache_size {
+        let limit = size(limits.max_cache_size);
+        args.output.notice(format_args!("still over the limit of {limit}, since {PROTECTED}"))?;
+    } else if spared > 0 {
+        let spared = count(spared, "module");
+        args.output.notice(format_args!("{spared} could not be removed, since {PROTECTED}"))?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
@@ -55,9 +71,21 @@ pub(super) fn verify(store: &Store, output: Output) -> anyhow::Result<ExitCode> 
             .result(&line, format_args!("damaged: {}", count(found.damaged_records, "record")))?;
     }
     let sound = found.damaged.is_empty() && found.damaged_records == 0;
-    let outlook =
-        if sound { "" } else { "; what was damaged is pulled again when it is next asked for" };
-    let intact = count(found.intact.len(), "module");
-    output.summary(format_args!("{intact} intact, {} damaged{outlook}", found.damaged.len()))?;
+    let mut summary =
+        format!("{} intact, {} damaged", count(found.intact.len(), "module"), found.damaged.len());
+    if found.damaged_records > 0 {
+        summary += &format!(", and {}", count(found.damaged_records, "damaged record"));
+    }
+    if found.damaged.iter().any(|module| module.path.exists()) {
+        summary += "; the cache is read-only, so what is damaged stays there, but is never served";
+    } else if !sound {
+        summary += "; what was damaged has to be pulled or imported again";
+    } else if found.intact.is_empty() {
+        summary += "; the cache is empty, so check cacheDir if it should not be";
+    }
+    output.summary(summary)?;
     Ok(exit_code(sound))
 }
+
+const PROTECTED: &str =
+    "modules that are pinned, held for a plugin or used in the last minute stay";
