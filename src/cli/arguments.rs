@@ -2,18 +2,48 @@
 
 use std::ffi::OsString;
 
-use clap::{ArgMatches, Command};
+use clap::{Arg, ArgMatches, Command, builder::StyledStr};
 
 pub(super) fn parse(
     command: Command,
     args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> Result<ArgMatches, clap::Error> {
-    // Templates set variables to nothing when they mean unset.
-    let skip_if_empty = |arg: clap::Arg| match arg.get_env().and_then(std::env::var_os) {
+    let command = command.mut_args(ignore_empty_variable);
+    let settings: Vec<Arg> =
+        command.get_arguments().filter(|arg| arg.is_global_set()).cloned().collect();
+    command
+        .mut_subcommands(|command| {
+            with_brief_help(command.mut_args(ignore_empty_variable), &settings)
+        })
+        .try_get_matches_from(args)
+}
+
+/// Templates set variables to nothing when they mean unset.
+fn ignore_empty_variable(arg: Arg) -> Arg {
+    match arg.get_env().and_then(std::env::var_os) {
         Some(value) if value.is_empty() => arg.env(None),
         _ => arg,
+    }
+}
+
+/// Keeps the settings, except `--config`, out of a command's options. Its help ends by saying where
+/// they are, and `--help` names them too.
+fn with_brief_help(command: Command, settings: &[Arg]) -> Command {
+    let is_shown = |setting: &Arg| setting.get_id() == "config";
+    let hidden = settings.iter().filter(|setting| !is_shown(setting));
+    let names: Vec<_> = hidden.filter_map(Arg::get_long).map(|name| format!("--{name}")).collect();
+    let names: String = names.chunks(4).map(|line| format!("\n  {}", line.join(", "))).collect();
+
+    let footer = |examples: Option<&StyledStr>, end: &str| {
+        let examples = examples.map(|text| format!("{text}\n\n")).unwrap_or_default();
+        format!(
+            "{examples}Every command also takes the settings that `larder --help` explains{end}"
+        )
     };
-    let command =
-        command.mut_args(skip_if_empty).mut_subcommands(|command| command.mut_args(skip_if_empty));
-    command.try_get_matches_from(args)
+    let short = footer(command.get_after_help(), ".");
+    let long =
+        footer(command.get_after_long_help().or(command.get_after_help()), &format!(":{names}"));
+    // Clap passes a global flag on only to the commands that have no copy of their own.
+    let copies = settings.iter().map(|it| it.clone().help_heading(None).hide(!is_shown(it)));
+    command.args(copies).after_help(short).after_long_help(long)
 }

@@ -143,6 +143,57 @@ fn a_pin_holds_until_it_is_released() {
 }
 
 #[test]
+fn unpin_fails_for_what_is_not_pinned() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (url, twin) = (registry.push("a:v1", &plugin("a")), registry.push("a:twin", &plugin("a")));
+    home.run(&format!("warm {url} {twin}")).exits(0);
+    assert_eq!(home.run(&format!("unpin {url}")).exits(1).complains(&["not pinned"]).stdout, "");
+    home.run(&format!("warm --pin {url} {twin}")).exits(0);
+    let unpin = format!("unpin --json {url} {twin}");
+    assert_eq!(home.run(&unpin).exits(0).column("status"), ["unpinned"]);
+    assert_eq!(home.run(&unpin).exits(1).column("code"), ["invalid_request"; 2]);
+}
+
+#[test]
+fn remove_reports_each_thing_once_and_finds_a_replaced_release() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let warm = |label| {
+        let url = registry.push("a:latest", &plugin(label));
+        home.run(&format!("warm --json {url}")).exits(0).objects().remove(0)
+    };
+    let (old, new) = (warm("old"), warm("new"));
+    assert!(home.run("list").stdout.contains("(no URL leads to it any more)"));
+    let short = &text(&old, "manifestDigest")[.."sha256:".len() + 12];
+    let by_manifest = home.run(&format!("remove --json {}", registry.oci(&format!("a@{short}"))));
+    assert_eq!(by_manifest.exits(0).column("sha256"), [sha256(plugin("old"))]);
+
+    let (url, hex) = (text(&new, "url"), text(&new, "sha256"));
+    home.run(&format!("remove {}", &hex[..11])).exits(1).complains(&["12 to 64 hex digits"]);
+    let all_names = home.run(&format!("remove --json {url} {url} {hex} {hex}")).exits(0);
+    assert_eq!(all_names.column("status"), ["forgotten", "removed"]);
+}
+
+#[test]
+fn prune_says_what_it_had_to_keep() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    home.run(&format!("warm --pin {}", registry.push("a:v1", &plugin("a")))).exits(0);
+    let said = |flags: &str| home.run(&format!("prune {flags}")).exits(0).stdout;
+    assert_eq!(said(""), "removed 0 modules (0 B), kept 1 module (254 B)\n");
+    assert!(said("--all").contains("1 module could not be removed, since modules that are pinned"));
+    assert!(said("--max-cache-size 100").contains("still over the limit of 100 B"));
+}
+
+#[test]
+fn verify_counts_damaged_records_and_says_when_it_found_nothing() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    assert!(home.run("verify").exits(0).stdout.contains("the cache is empty"));
+    home.run(&format!("warm {}", registry.push("a:v1", &plugin("a")))).exits(0);
+    let record = larder_testkit::files(&home.cache().join("v1/records")).remove(0);
+    fs::rename(home.write("damaged", "{"), record).unwrap();
+    assert!(home.run("verify").exits(1).stdout.contains("0 damaged, and 1 damaged record;"));
+}
+
+#[test]
 fn remove_takes_every_name_that_larder_shows() {
     let (home, registry) = Home::with_registry(Auth::None);
     let (url, hex) = (registry.push("a:v1", &plugin("a")), sha256(plugin("a")));
@@ -201,12 +252,18 @@ fn every_command_has_examples_and_completes() {
     let commands = listed.map_while(|line| line.split_whitespace().next());
     let commands: Vec<_> = commands.filter(|command| *command != "help").collect();
     assert!(commands.contains(&"serve") && commands.contains(&"completions"), "{commands:?}");
+    assert!(overview.contains("--log-level <LEVEL>"), "{overview}");
     for command in commands {
-        let help = home.run(&format!("{command} --help")).exits(0).stdout;
-        assert!(
-            help.split_once("Examples:").unwrap().1.contains(&format!("larder {command}")),
-            "{help}"
-        );
+        for line in
+            [format!("{command} -h"), format!("{command} --help"), format!("help {command}")]
+        {
+            let help = home.run(&line).exits(0).stdout;
+            let (options, examples) = help.split_once("Examples:").unwrap();
+            assert!(options.contains("--config") && !options.contains("--log-level"), "{help}");
+            assert!(examples.contains(&format!("larder {command}")), "{help}");
+            assert!(examples.contains("`larder --help`"), "{help}");
+            assert_eq!(examples.contains("--log-level"), !line.ends_with(" -h"), "{help}");
+        }
         assert!(completions.contains(&format!("larder,{command})")));
     }
 }
