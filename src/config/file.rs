@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fmt::Display,
     fs::File,
-    io::{self, Read},
+    io::Read,
     path::{Path, PathBuf},
     str::FromStr,
 };
@@ -25,6 +25,7 @@ use super::{
     preflight::{HostSetting, TrialLimitsSection},
     signatures::RuleSection,
     values::{Address, Expiry, LocalAddress, LogLevel, Network, Size, Span, Switch},
+    yaml,
 };
 use crate::logging;
 
@@ -61,42 +62,24 @@ pub(super) struct Settings {
     pub(super) plugins: Option<Vec<PluginSection>>,
 }
 
-pub(super) fn parse<T: DeserializeOwned + Default>(path: &Path, text: &str) -> Result<T, Invalid> {
-    // Otherwise `country: NO` would reach a plugin as `false`.
-    let options = serde_saphyr::options! { strict_booleans: true };
-    let settings: Option<T> = serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| Invalid(format!("{}: {}", path.display(), explain(&error))))?;
-    Ok(settings.unwrap_or_default())
+pub(super) fn parse<T: DeserializeOwned + Default + Send>(
+    path: &Path,
+    text: &str,
+) -> Result<T, Invalid> {
+    yaml::parse(text).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
 pub(super) fn read(path: &Path) -> Result<String, Invalid> {
     let invalid = |problem: &dyn Display| Invalid(format!("{}: {problem}", path.display()));
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_SIZE + 1)));
-    let text = text.map_err(|error| invalid(&error))?;
-    if text.len() as u64 > MAX_SIZE {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| invalid(&error))? as u64 > MAX_SIZE {
         return Err(invalid(&"it is larger than the limit of 4 MiB"));
     }
-    Ok(text)
-}
-
-fn explain(error: &serde_saphyr::Error) -> String {
-    match error.without_snippet() {
-        serde_saphyr::Error::SerdeUnknownField { field, expected, location, .. } => {
-            let likeness =
-                |known: &&str| strsim::jaro_winkler(&field.to_lowercase(), &known.to_lowercase());
-            let nearest =
-                expected.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-            format!(
-                "line {}: unknown key `{}`; the nearest known key is `{}`",
-                location.line(),
-                field.escape_debug(),
-                nearest.unwrap_or_default(),
-            )
-        }
-        other => other.render_with_formatter(&serde_saphyr::UserMessageFormatter).replace(
-            "mapping start",
-            "`key: value` settings (a plain space follows the colon, and comments start with `#`)").replace("sequence start", "a list, such as [a, b],"),
-    }
+    String::from_utf8(bytes).map_err(|error| {
+        let lines = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&it| it == b'\n');
+        invalid(&format_args!("line {}: this is not UTF-8; save the file as UTF-8", lines.count()))
+    })
 }
 
 /// A scalar that is parsed as its flag would be.

@@ -123,7 +123,7 @@ pub(crate) struct Flags {
     #[arg(long, global = true, env = "LARDER_HOST", value_name = "KIND")]
     pub(super) host: Option<HostSetting>,
 
-    /// The Envoy that a module must fit, such as 1.36 [default: the connected one, else the newest]
+    /// The Envoy that a module must fit, such as 1.36 [default: the oldest connected, else the newest]
     #[arg(long, global = true, env = "LARDER_ENVOY_VERSION", value_name = "VERSION")]
     pub(super) envoy_version: Option<EnvoyVersion>,
 
@@ -159,6 +159,10 @@ pub(crate) struct Flags {
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ServeFlags {
+    /// False in the default, which the other commands use.
+    #[arg(skip = true)]
+    pub(super) is_serving: bool,
+
     #[command(flatten)]
     pub(super) api: ListenFlag,
 

@@ -2,19 +2,23 @@
 
 mod build;
 mod credentials;
+mod discovery;
 mod envoy;
 mod file;
 mod flags;
+mod hints;
+mod number;
 mod origin;
 mod plugin_config;
 mod plugins;
 mod preflight;
 mod signatures;
 mod values;
+mod yaml;
 
 use std::{
     fmt,
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -49,6 +53,8 @@ pub(crate) struct Config {
     /// `None` under `host: none`.
     pub(crate) preflight: Option<Preflight>,
     pub(crate) listen: Address,
+    /// What `listen` would be without its flag and its variable.
+    listen_in_file: Address,
     pub(crate) probe_listen: Option<Address>,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) log_level: Option<LevelFilter>,
@@ -72,9 +78,13 @@ impl std::error::Error for Invalid {}
 
 impl Config {
     pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
-        let mut origin = Origin { flags: flags.clone(), serve, text: String::new() };
-        origin.text = origin.read()?;
-        Self::of(origin)
+        let mut config = Self::of(Origin::open(flags, serve)?)?;
+        if config.origin.serve.is_serving && config.origin.can_be_followed() {
+            // A sidecar that a flag has moved stays silent, since another may follow the same file.
+            let announced = Some(&config.listen).filter(|listen| **listen == config.listen_in_file);
+            config.origin.prepare_to_follow(announced)?;
+        }
+        Ok(config)
     }
 
     fn of(origin: Origin) -> Result<Self, Invalid> {
@@ -117,6 +127,7 @@ impl Config {
             denied: flags.deny_digests.clone().unwrap_or_else(|| values(file.deny_digests)).into(),
             rules: signatures::rules(file.signatures.unwrap_or_default(), base)?.into(),
         };
+        let listen_in_file = listen_address(file.listen, base).unwrap_or(DEFAULT_LISTEN);
         Ok(Self {
             state_dir: (flags.state_dir.clone())
                 .or_else(|| anchored(base, file.state_dir))
@@ -126,7 +137,8 @@ impl Config {
             options,
             credentials,
             preflight,
-            listen: serve.api.or(file.listen, base),
+            listen: serve.api.listen.map_or_else(|| listen_in_file.clone(), |local| local.0),
+            listen_in_file,
             probe_listen: serve
                 .probe_listen
                 .or(given(file.probe_listen).map(|address| address.anchored(base))),
@@ -162,24 +174,37 @@ impl Flags {
 }
 
 impl ListenFlag {
-    /// Reads no other key, since a sidecar runs on after a bad edit, and may then need a rollback.
+    /// A sidecar runs on after a bad edit, and may then need a rollback. So this asks as little of
+    /// the file as it can, but never guesses: another sidecar may be on the default address.
     pub(crate) fn of_running_sidecar(&self, flags: &Flags) -> Result<Address, Invalid> {
         #[derive(Default, serde::Deserialize)]
         struct OnlyListen {
             listen: Scalar<LocalAddress>,
         }
-        let file = match flags.config.as_deref().filter(|_| self.listen.is_none()) {
-            Some(path) => file::parse(path, &file::read(path)?)?,
-            None => OnlyListen::default(),
+        let path = match (&self.listen, &flags.config) {
+            (Some(LocalAddress(address)), _) => return Ok(address.clone()),
+            (None, None) => return Ok(DEFAULT_LISTEN),
+            (None, Some(path)) => path,
         };
-        Ok(self.clone().or(file.listen, flags.base()))
+        let text = file::read(path);
+        let stated = text.as_ref().ok().and_then(|text| yaml::parse::<OnlyListen>(text).ok());
+        let stated = stated.and_then(|file| listen_address(file.listen, flags.base()));
+        // The file comes first, since any local process could have taken the discovery socket.
+        if let Some(address) = stated.or_else(|| discovery::find(path)) {
+            return Ok(address);
+        }
+        // A file with any mistake may have lost its `listen`.
+        match text.and_then(|text| file::parse::<Settings>(path, &text)) {
+            Ok(_) => Ok(DEFAULT_LISTEN),
+            Err(problem) => Err(Invalid(format!(
+                "{problem}; no sidecar was found that follows this file, so give its address as --listen"
+            ))),
+        }
     }
+}
 
-    fn or(self, file: Scalar<LocalAddress>, base: &Path) -> Address {
-        (self.listen.map(|local| local.0))
-            .or(given(file).map(|local| local.0.anchored(base)))
-            .unwrap_or(Address::Tcp((Ipv4Addr::LOCALHOST, 7870).into()))
-    }
+fn listen_address(in_file: Scalar<LocalAddress>, base: &Path) -> Option<Address> {
+    given(in_file).map(|local| local.0.anchored(base))
 }
 
 fn fetcher_options(flags: &Flags, file: &mut Settings) -> Options {
@@ -223,3 +248,6 @@ fn relative_to(base: &Path, path: &Path) -> PathBuf {
     let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest)));
     in_home.unwrap_or_else(|| base.join(path))
 }
+
+const DEFAULT_LISTEN: Address =
+    Address::Tcp(SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7870));

@@ -2,12 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt,
     path::Path,
+    sync::Arc,
 };
 
-use serde_json::Value;
+use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::{Config, Flags, Invalid, ServeFlags, file};
+use super::{
+    Address, Config, Flags, Invalid, ServeFlags, discovery::Announcement, file, plugin_config::Json,
+};
 use crate::plugins::Wishes;
 
 #[derive(Clone)]
@@ -16,9 +20,32 @@ pub(crate) struct Origin {
     pub(super) serve: ServeFlags,
     /// The file as it was at the start.
     pub(crate) text: String,
+    /// What `serve` started with.
+    fixed: FixedSettings,
+    /// Commands can find the sidecar by its file for as long as this is kept.
+    _announcement: Option<Arc<Announcement>>,
 }
 
 impl Origin {
+    /// This blocks.
+    pub(super) fn open(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
+        let (flags, fixed) = (flags.clone(), FixedSettings::default());
+        let mut origin = Self { flags, serve, text: String::new(), fixed, _announcement: None };
+        origin.text = origin.read()?;
+        Ok(origin)
+    }
+
+    /// Gets a sidecar ready for edits of its file. Commands that can no longer read the file are
+    /// told the address `announced`. This blocks.
+    pub(super) fn prepare_to_follow(&mut self, announced: Option<&Address>) -> Result<(), Invalid> {
+        self.fixed = self.fixed_settings(&self.text)?;
+        if let (Some(file), Some(address)) = (&self.flags.config, announced) {
+            // A failure costs only that commands need `--listen` after a bad edit.
+            self._announcement = Announcement::start(file, address).ok().map(Arc::new);
+        }
+        Ok(())
+    }
+
     /// Not without a file, or with one that can be read only once, such as a pipe. This blocks.
     pub(crate) fn can_be_followed(&self) -> bool {
         self.flags.config.as_deref().is_some_and(Path::is_file)
@@ -32,18 +59,46 @@ impl Origin {
     /// What a later `text` asks for, and which of its changes need a restart.
     pub(crate) fn reinterpret(&self, text: &str) -> Result<(Wishes, Vec<String>), Invalid> {
         let config = Config::of(Self { text: text.to_owned(), ..self.clone() })?;
-        let keys = |text| -> BTreeMap<String, Value> {
-            serde_saphyr::from_str::<Option<_>>(text).ok().flatten().unwrap_or_default()
-        };
-        let (before, now) = (keys(&self.text), keys(text));
-        let value = |keys: &'_ BTreeMap<_, Value>, key| keys.get(key).cloned().unwrap_or_default();
+        let (before, now) = (&self.fixed.0, self.fixed_settings(text)?.0);
         let changed: BTreeSet<_> = (before.keys().chain(now.keys()))
-            .filter(|key| {
-                !LIVE.contains(&key.as_str()) && value(&before, *key) != value(&now, *key)
-            })
+            .filter(|key| before.get(*key) != now.get(*key))
             .cloned()
             .collect();
         Ok((config.wishes, changed.into_iter().collect()))
+    }
+
+    fn fixed_settings(&self, text: &str) -> Result<FixedSettings, Invalid> {
+        let parsed = self.flags.config.as_deref().map(|path| file::parse(path, text));
+        Ok(parsed.transpose()?.unwrap_or_default())
+    }
+}
+
+/// The keys that are set and only take effect at a start, with their values as JSON.
+#[derive(Clone, Default)]
+struct FixedSettings(BTreeMap<String, String>);
+
+impl<'de> Deserialize<'de> for FixedSettings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for FixedSettings {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("settings")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some(key) = entries.next_key::<String>()? {
+            if LIVE.contains(&key.as_str()) {
+                entries.next_value::<IgnoredAny>()?;
+            } else if let Some(value) = entries.next_value::<Option<Json>>()? {
+                self.0.insert(key, value.text);
+            }
+        }
+        Ok(self)
     }
 }
 

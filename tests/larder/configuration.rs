@@ -1,4 +1,4 @@
-use larder_testkit::{PASSWORD, docker_config, server::Response, wasm::plugin};
+use larder_testkit::{PASSWORD, docker_config, eventually, server::Response, sha256, wasm::plugin};
 
 use crate::*;
 
@@ -19,6 +19,8 @@ fn a_flag_beats_the_environment_which_beats_the_file() {
     assert_eq!(list("--config larder.yaml", ""), "1.0 MiB");
     assert_eq!(list("--config larder.yaml", "2Mi"), "2.0 MiB");
     assert_eq!(list("--config larder.yaml --max-cache-size 3Mi", "2Mi"), "3.0 MiB");
+    let mut before_the_command = home.larder("--max-cache-size 3Mi list");
+    assert_eq!(max_cache_size(before_the_command.env("LARDER_MAX_CACHE_SIZE", "2Mi")), "3.0 MiB");
 }
 
 #[test]
@@ -82,12 +84,139 @@ fn a_mistake_names_its_place_and_the_way_out() {
         ("allowSources: [r.example/a:v1]", &["no tag"]),
         ("denyNetworks: 10.0.0.0/8", &["a list"]),
         ("offline:true", &["line 1", "space follows the colon"]),
+        ("denyDigests: [0123456789a]", &["line 1", "12 to 64 hex digits"]),
+        ("plugins:\n- name: a\n  url: a\n  pluginConfig:\n    id: 007", &["line 5: ", "quote it"]),
+        ("plugins:\n- vmConfig: {env: [{name: A, value: !secret }]}", &["line 2: ", "quote"]),
         (&"#".repeat(5 << 20), &["4 MiB"]),
+        (&"é".repeat(3 << 20), &["4 MiB"]),
     ] {
         home.write("larder.yaml", file);
         home.run("warm --offline a --config larder.yaml").exits(2).complains(words);
     }
     home.run("list --config gone.yaml").exits(2).complains(&["gone.yaml"]);
+}
+
+#[test]
+fn a_key_of_another_system_is_translated_and_a_strange_one_gets_no_guess() {
+    let home = Home::new("");
+    for (fields, hint) in [
+        ("config: {}", "`config`; use `pluginConfig`"),
+        ("fallback: {configuration: a}", "`configuration`; use `pluginConfig`"),
+        ("rootID: a", "`rootID`; use `pluginName`"),
+        ("root_id: a", "`root_id`; use `pluginName`"),
+        ("failure_policy: a", "`failure_policy`; use `failStrategy`"),
+        ("pullPolicy: a", "`pullPolicy`; use `imagePullPolicy`"),
+        ("vmID: a", "`vmID`; use `id` under `vmConfig`"),
+        ("vm_config: {}", "`vm_config`; the nearest known key is `vmConfig`"),
+        ("vmConfig: {vm_id: a}", "`vm_id`; use `id`"),
+        ("vmConfig: {runtime: a}", "`runtime`; larder has no equivalent"),
+        ("phase: AUTHN", "no equivalent: plugins run in the order of Envoy's filters"),
+        ("pluginConifg: a", "the nearest known key is `pluginConfig`"),
+        ("colour: a", "line 1: unknown key `colour`"),
+        ("pluginConfig: &a {tier: 1}, fallback: *a", "line 1: unknown key `tier`"),
+    ] {
+        home.write("larder.yaml", format!("plugins: [{{name: a, url: a, {fields}}}]"));
+        let ran = home.run("list -c larder.yaml").exits(2);
+        assert!(ran.stderr.trim_end().ends_with(hint), "{ran:?}");
+    }
+}
+
+#[test]
+fn text_settings_keep_their_spelling() {
+    let home = Home::new("");
+    let url = format!("file://{}", home.write("plugin.wasm", plugin("a")).display());
+    let spellings = ["007", "1.10", "1e3", "0x1F", "1_000", "+1", ".inf", "12345e6789", "True"];
+    let env = spellings.map(|it| format!("{{name: {it}, value: {it}}}")).join(", ");
+    let fields = format!("name: 007, url: '{url}', trial: off, vmConfig: {{env: [{env}]}}");
+    home.write("larder.yaml", format!("envoy: {{dir: 1.10}}\nplugins: [{{{fields}}}]"));
+    home.run("warm -c larder.yaml").exits(0);
+    let file: Value =
+        serde_json::from_slice(&fs::read(home.path("1.10/007.json")).unwrap()).unwrap();
+    let vm = &file["resources"][0]["typed_config"]["config"]["vm_config"];
+    for spelling in spellings {
+        assert_eq!(vm["environment_variables"]["key_values"][spelling], spelling);
+    }
+}
+
+#[test]
+fn a_thousand_plugins_may_share_an_anchor() {
+    let home = Home::new("");
+    let settings: String = (0..150).map(|n| format!("key{n}: {n}, ")).collect();
+    let mut file = format!("plugins:\n- &a {{name: p, url: a, pluginConfig: {{{settings}}}}}\n");
+    file.extend((1..1000).map(|n| format!("- {{<<: *a, name: p{n}}}\n")));
+    home.write("larder.yaml", file);
+    assert_eq!(home.run("warm --dry-run --json -c larder.yaml").exits(0).objects().len(), 1000);
+}
+
+#[test]
+fn a_reload_takes_many_aliases_and_names_only_what_needs_a_restart() {
+    let home = Home::new("");
+    home.write("larder.yaml", "expiry: 1h\noffline: true");
+    let sidecar = home.serve("-c larder.yaml");
+    let denied = format!("denyDigests: [&a 12345678e999{}]", ", *a".repeat(200));
+    home.write("larder.yaml", format!("expiry: 2h\noffline: true\nhost:\n{denied}"));
+    let status = eventually("the file is reloaded", || {
+        Some(sidecar.get("/v1/status").json()).filter(|it| it["restartNeeded"][0].is_string())
+    });
+    assert_eq!(status["restartNeeded"], serde_json::json!(["expiry"]));
+}
+
+#[test]
+fn the_digits_that_status_prints_deny_a_module_even_if_they_look_like_a_number() {
+    let home = Home::new("");
+    let is_number_like = |module: &Vec<u8>| {
+        let hex = sha256(module);
+        hex.starts_with('0') && hex[..12].parse::<f64>().is_ok()
+    };
+    let module =
+        (0..).map(|n| [plugin("a"), custom_section(n)].concat()).find(is_number_like).unwrap();
+    let warm = format!("warm file://{}", home.write("a.wasm", &module).display());
+    let digits = &sha256(&module)[..12];
+    home.write("larder.yaml", format!("denyDigests: [{digits}]"));
+    for flags in ["-c larder.yaml", &format!("--deny-digests 000000000000,sha256:{digits}")] {
+        home.run(&format!("{warm} {flags}")).exits(1).complains(&["untrusted_module"]);
+    }
+    home.run(&format!("{warm} --deny-digests 000000000000")).exits(0);
+    home.run(&format!("{warm} --sha256 {digits}")).exits(2).complains(&["64 hex digits"]);
+}
+
+/// A nameless custom section, which changes a module's digest and nothing else.
+fn custom_section(content: u32) -> Vec<u8> {
+    [&[0, 5, 0][..], &content.to_le_bytes()].concat()
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn commands_find_the_sidecar_of_a_broken_file_and_no_other() {
+    let home = Home::new("");
+    let url = format!("file://{}", home.write("plugin.wasm", plugin("a")).display());
+    let file = |name: &str| {
+        format!("listen: unix:api.sock\ncacheDir: c\nplugins: [{{name: {name}, url: '{url}'}}]\n")
+    };
+    let _sidecars = ["one", "two"].map(|name| {
+        home.write(&format!("{name}/larder.yaml"), file(name));
+        home.serve(&format!("-c {name}/larder.yaml --listen unix:{name}/api.sock"))
+    });
+    // It follows the first one's file, but a flag has moved it.
+    let _moved = home.serve("-c one/larder.yaml --cache-dir moved");
+    for broken in [
+        file("one") + "  - {name: [",
+        file("one") + "listen: unix:../two/api.sock",
+        file("one").replace("listen", "lisen"),
+        file("one").replace("unix:api.sock", "unix"),
+        "<<<<<<< HEAD\n\t- \"".into(),
+    ] {
+        fs::rename(home.write("draft", &broken), home.path("one/larder.yaml")).unwrap();
+        let mut status = home.larder("status --json -c ../one/larder.yaml");
+        let ran = Ran::from(status.current_dir(home.path("two")).output().unwrap());
+        assert_eq!(ran.column("name"), ["one"], "{broken}: {ran:?}");
+        home.run("rollback two -c one/larder.yaml").exits(1).complains(&["no plugin of that name"]);
+
+        home.write("one/other.yaml", &broken);
+        home.run("rollback one -c one/other.yaml").exits(2).complains(&["line ", "--listen"]);
+    }
+    fs::remove_file(home.path("one/larder.yaml")).unwrap();
+    assert_eq!(home.run("status --json -c one/larder.yaml").column("name"), ["one"]);
 }
 
 #[test]
