@@ -19,7 +19,9 @@ impl FromStr for Size {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().parse::<bytesize::ByteSize>() {
+        // Some programs write every JSON number with a point.
+        let text = text.trim();
+        match text.strip_suffix(".0").unwrap_or(text).parse::<bytesize::ByteSize>() {
             Ok(size) if size.0 > 0 => Ok(Self(size.0)),
             _ => Err("a size is above zero, and reads like 512Mi, 1GiB or a number of bytes"),
         }
@@ -224,6 +226,7 @@ mod tests {
             ("1.5Ki", 1536),
             ("2MB", 2_000_000),
             ("4096", 4096),
+            ("4096.0", 4096),
         ] {
             assert_eq!(text.parse::<Size>().unwrap().0, bytes, "{text}");
         }
