@@ -18,6 +18,7 @@ mod provider;
 mod provider_config;
 mod secret;
 mod secrets;
+mod task;
 mod tls_files;
 mod view;
 

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use crate::{
     file,
     secret::{Data, keys_that_matter},
+    task,
     view::{View, ingest},
 };
 
@@ -29,7 +30,7 @@ impl Mounted {
         loop {
             tokio::time::sleep(INTERVAL).await;
             let mounted = self.clone();
-            let _ = tokio::task::spawn_blocking(move || mounted.refresh()).await;
+            let _ = task::blocking(move || mounted.refresh()).await;
         }
     }
 

@@ -8,6 +8,7 @@ use crate::{
     Error, Kubernetes, Secret, Subscription,
     kubernetes::Watcher,
     mounted::Mounted,
+    task,
     view::{Health, View, Watch},
 };
 
@@ -50,6 +51,9 @@ impl Secrets {
     }
 
     /// The controller, which keeps the view current until it is dropped.
+    ///
+    /// It never completes. If one of its tasks panics, it stops the others and panics too, so
+    /// that the caller does not go on with Secrets that no longer change.
     pub fn run(&self) -> impl Future<Output = Infallible> + Send + use<> {
         let secrets = self.clone();
         async move {
@@ -63,7 +67,10 @@ impl Secrets {
                         .spawn(Watcher::new(kubernetes.clone(), secrets.view.clone(), index).run());
                 }
             }
-            std::future::pending().await
+            match tasks.join_next().await {
+                Some(joined) => task::output_or_panic(joined).await,
+                None => std::future::pending().await,
+            }
         }
     }
 

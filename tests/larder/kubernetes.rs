@@ -137,3 +137,19 @@ fn an_expired_watch_lists_again_and_notices_what_was_deleted() {
             && first.parameter("fieldSelector").unwrap().contains("type!=helm.sh")
     );
 }
+
+#[test]
+fn a_token_with_a_line_break_is_reported_and_may_be_mended() {
+    let home = Home::new("");
+    let api = Server::start(|request| match is_watch(request) {
+        true => quiet_watch(),
+        false => list("1", "", &[]),
+    });
+    home.write(".kube/config", kubeconfig(&api.url(""), None, "hunter2\nhunter2"));
+    home.write("larder.yaml", "credentials: {kubernetes: {}}");
+    let mut sidecar = home.serve("--config larder.yaml");
+    assert!(sidecar.process.await_line("cannot watch Secrets").contains("the kubeconfig's token"));
+    home.write(".kube/config", kubeconfig(&api.url(""), None, "hunter2"));
+    sidecar.process.await_line("watching Secrets");
+    assert!(!sidecar.process.log().contains("hunter2"));
+}

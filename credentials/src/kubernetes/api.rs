@@ -3,7 +3,13 @@
 //! kube connects and authenticates. The answers are parsed here, because its
 //! own parsing keeps every key, and logs whole Secrets when it fails.
 
-use std::{collections::HashMap, error::Error as _, iter, time::Duration};
+use std::{
+    collections::HashMap,
+    error::Error as _,
+    iter,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http_body_util::{BodyExt, Limited};
@@ -11,7 +17,10 @@ use kube::{Client, Config, client::Body};
 use serde::Deserialize;
 use tokio::{runtime::Handle, time::timeout};
 
-use crate::secret::{Data, keys_that_matter};
+use crate::{
+    secret::{Data, keys_that_matter},
+    task,
+};
 
 pub(super) struct Api {
     client: Client,
@@ -31,17 +40,19 @@ impl Api {
         // Their errors can quote a kubeconfig or an exec plugin's output.
         const NO_CONFIG: &str =
             "there is neither a usable kubeconfig nor a mounted service account token";
-        const NO_CLIENT: &str = "the kubeconfig's certificates, proxy or exec plugin cannot be used; try it with kubectl";
+        const NO_CLIENT: &str = "the kubeconfig's token, certificates, proxy or exec plugin cannot be used; try it with kubectl";
         let build = async {
             let mut config = Config::infer().await.map_err(|_| NO_CONFIG)?;
             // It would retry beneath our back-off.
             config.default_retry = false;
             let namespace = namespace.unwrap_or_else(|| config.default_namespace.trim().to_owned());
-            Ok(Self { client: Client::try_from(config).map_err(|_| NO_CLIENT)?, namespace })
+            // kube panics on a token with a line break. That is bad input, which a retry may mend.
+            let client = catch_unwind(AssertUnwindSafe(|| Client::try_from(config).ok()));
+            Ok(Self { client: client.ok().flatten().ok_or(NO_CLIENT)?, namespace })
         };
         // kube reads files and runs plugins without yielding.
-        let built = tokio::task::spawn_blocking(|| Handle::current().block_on(build)).await;
-        built.unwrap_or(Err(NO_CLIENT)).map_err(|cause| Failure::Other(cause.to_owned()))
+        let built = task::blocking(|| Handle::current().block_on(build)).await;
+        built.map_err(|cause: &str| Failure::Other(cause.to_owned()))
     }
 
     /// One page of the Secret `name`, or of the namespace.

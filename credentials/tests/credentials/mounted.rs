@@ -125,3 +125,27 @@ async fn an_update_that_breaks_the_pair_keeps_the_last_good_one() {
         new.certificate.der()
     );
 }
+
+#[tokio::test]
+async fn a_panic_while_reading_secrets_reaches_the_caller_of_run() {
+    /// The log is the only code of the caller's that runs inside the controller's tasks.
+    struct PanickingLog;
+    impl std::io::Write for PanickingLog {
+        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+            assert!(!String::from_utf8_lossy(line).contains("tripwire"), "the log panics");
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    tracing_subscriber::fmt().with_writer(|| PanickingLog).init();
+
+    let (dir, mut sources) = (TempDir::new().unwrap(), Sources::default());
+    sources.dir = Some(dir.path().to_owned());
+    let controller = tokio::spawn(Secrets::new(sources).run());
+    mount(&dir.path().join("tripwire"), &[(".dockerconfigjson", "malformed".into())]);
+    let ended = tokio::time::timeout(Duration::from_secs(60), controller).await.unwrap();
+    assert_eq!(ended.unwrap_err().into_panic().downcast_ref(), Some(&"the log panics"));
+}
