@@ -1,4 +1,10 @@
-use std::{env, io::ErrorKind, path::PathBuf};
+use std::{
+    env,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use rustix::process::getuid;
 
 use crate::{Error, Keyring, file};
 
@@ -20,10 +26,12 @@ impl DockerConfig {
         let dir = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let in_home = |name| dir("HOME").map(|home| home.join(name));
         let containers = |dir: PathBuf| dir.join("containers/auth.json");
+        let per_user =
+            || Path::new(PODMAN_RUN_DIR).join(format!("{}/auth.json", getuid().as_raw()));
         let paths = [
             dir("REGISTRY_AUTH_FILE"),
             dir("DOCKER_CONFIG").or_else(|| in_home(".docker")).map(|dir| dir.join("config.json")),
-            dir("XDG_RUNTIME_DIR").map(containers),
+            Some(dir("XDG_RUNTIME_DIR").map_or_else(per_user, containers)),
             dir("XDG_CONFIG_HOME").or_else(|| in_home(".config")).map(containers),
         ];
         Self { paths: paths.into_iter().flatten().collect(), required: false }
@@ -39,10 +47,19 @@ impl DockerConfig {
             match file::load(path, Keyring::from_text) {
                 Ok(found) => keyring.append(found),
                 Err(Error::Read { cause, .. })
-                    if cause.kind() == ErrorKind::NotFound && !self.required => {}
+                    if !self.required && is_absent(path, cause.kind()) => {}
                 Err(error) => errors.push(error),
             }
         }
         (keyring, errors)
     }
 }
+
+fn is_absent(path: &Path, cause: ErrorKind) -> bool {
+    // Root's podman closes its directory to other users, who then have no file in it.
+    matches!(cause, ErrorKind::NotFound | ErrorKind::NotADirectory)
+        || path.starts_with(PODMAN_RUN_DIR) && !path.exists()
+}
+
+/// Where podman keeps each user's logins when `XDG_RUNTIME_DIR` is not set.
+const PODMAN_RUN_DIR: &str = "/run/containers";

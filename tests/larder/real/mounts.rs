@@ -1,5 +1,7 @@
 //! Full and read-only file systems, in a mount namespace that ends with its process.
 
+mod podman;
+
 use larder_testkit::{
     cases::{complete, on},
     sha256,
