@@ -2,4 +2,5 @@
 
 mod docker_config;
 mod mounted;
+mod provider_config;
 mod tls_files;
