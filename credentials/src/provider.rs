@@ -43,7 +43,8 @@ struct Answer {
 }
 
 impl Provider {
-    /// The plugins of a `CredentialProviderConfig`, whose programs are in `bin_dir`. This blocks.
+    /// The plugins of a `CredentialProviderConfig`, whose programs are in `bin_dir`. As for
+    /// kubelet, `config` is one file or a directory of them. This blocks.
     pub fn load_all(config: &Path, bin_dir: &Path) -> Result<Vec<Self>, Error> {
         let load = |entry: Entry| {
             let program = Path::new(".").join(bin_dir).join(&entry.name);
@@ -81,6 +82,17 @@ impl Provider {
         let keyring =
             answer.keyring.map_err(|problem| Error::Program { what: self.to_string(), problem })?;
         Ok((keyring.logins(registry, repository), answer.expires))
+    }
+
+    /// Says that none of the [`logins`](Self::logins) for the repository worked, or that there
+    /// were none. That answer is then kept for a minute more at most, whatever it asked for.
+    pub fn note_useless_answer(&self, registry: &str, repository: &str) {
+        let mut answers = self.0.answers.lock();
+        for key in [&format!("{registry}/{repository}"), registry, ""] {
+            if let Some(answer) = answers.get_mut(key) {
+                answer.expires = answer.expires.min(Instant::now() + USELESS_ANSWER_LIFETIME);
+            }
+        }
     }
 }
 
@@ -163,4 +175,5 @@ enum Scope {
 
 const LONGEST_TURN: Duration = Duration::from_millis(1500);
 const FAILURE_REST: Duration = Duration::from_millis(500);
+const USELESS_ANSWER_LIFETIME: Duration = Duration::from_secs(60);
 const MAX_ANSWERS: usize = 1024;

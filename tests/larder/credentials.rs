@@ -49,6 +49,25 @@ fn a_local_docker_config_may_name_a_helper() {
 }
 
 #[test]
+fn a_helper_that_failed_is_asked_again_by_the_next_pull() {
+    let (home, registry) = Home::with_registry(Auth::AnonymousBearer);
+    let url = registry.push("a:latest", &plugin("a"));
+    home.write(".docker/config.json", r#"{"credsStore": "test"}"#);
+    let mut serve = home.larder("serve");
+    let helper = with_helper(&home, &mut serve, "exit 1");
+    let sidecar = Sidecar::start(&mut serve);
+    assert_eq!(sidecar.lookup(&url, &[])["outcome"], "pulled");
+
+    script(&helper, &helper_answer("ci", PASSWORD));
+    for _ in 0..2 {
+        assert_eq!(sidecar.lookup(&url, &[])["outcome"], "revalidated");
+    }
+    let requests = registry.take_requests();
+    assert!(requests.iter().any(|it| it.header("authorization") == Some(&basic(PASSWORD))));
+    assert_eq!(calls(&helper).len(), 2);
+}
+
+#[test]
 fn a_helper_that_a_secret_names_is_never_run() {
     let (home, registry) = Home::with_registry(Auth::Bearer);
     let config = json!({"auths": {registry.host(): {}}, "credsStore": "test", "credHelpers": {registry.host(): "test"}});

@@ -21,8 +21,11 @@ pub(super) struct Logins {
     pub(super) remarks: Vec<String>,
     /// Whether a Secret that is not synced yet might add more.
     pub(super) incomplete: bool,
-    /// Whether a helper or a plugin has failed to answer.
-    pub(super) program_failed: bool,
+    /// Whether a helper or a plugin has failed to answer, or a docker config could not be read.
+    pub(super) lookup_failed: bool,
+    /// When the candidates that were passed over get another try. A login that works in their
+    /// place, the anonymous one included, is remembered no longer.
+    retry_at: Option<Instant>,
 }
 
 /// Programs run only when their turn comes.
@@ -31,6 +34,8 @@ enum Candidate {
     Ready(Named),
     Helper(Helper),
     Provider(Provider),
+    /// Follows the logins that a plugin gave, so it is reached only if none of them worked.
+    EndOfProvider(Provider),
 }
 
 #[derive(Clone)]
@@ -38,7 +43,7 @@ pub(super) struct Named {
     /// Safe to show.
     pub(super) name: String,
     pub(super) credential: Option<Credential>,
-    /// After this, whoever gave it must be asked again.
+    /// After this, the search for a login starts again from the first candidate.
     pub(super) valid_until: Option<Instant>,
 }
 
@@ -57,16 +62,18 @@ impl Logins {
     ) -> Result<Self, Error> {
         let (options, requested) = (&pull.shared.options, pull.request.secret.as_deref());
         let (mut logins, reference) = (Self::default(), &endpoint.reference);
-        let is_mirror = endpoint.origin.is_some();
+        // A request's Secret is meant for the image's own repository. A mirror or a repository of
+        // signatures that it does not cover has its own logins.
+        let is_other_repository =
+            endpoint.origin.is_some() || pull.request.source.reference() != Some(reference);
         if let Some(name) =
-            if is_mirror { configured.or(requested) } else { requested.or(configured) }
+            if is_other_repository { configured.or(requested) } else { requested.or(configured) }
         {
             logins.add_secret(name, &*named_secret(pull, name).await?, reference);
             if !logins.queue.is_empty() {
                 return Ok(logins);
             }
-            // A request's Secret is meant for the registry. A mirror that it does not cover has its own logins.
-            if !is_mirror || configured.is_some() {
+            if !is_other_repository || configured.is_some() {
                 return Ok(logins.and_none());
             }
         }
@@ -79,6 +86,7 @@ impl Logins {
         let (keyring, errors) = blocking(move || Ok(config.load())).await?;
         for error in errors {
             tracing::warn!(%error, "pulling without a docker config");
+            logins.lookup_failed = true;
             logins.remarks.push(error.to_string());
         }
         logins.queue.extend(
@@ -101,33 +109,47 @@ impl Logins {
             })
     }
 
+    /// The next login to try. A further call means that the registry refused this one.
     pub(super) async fn next(&mut self, options: &Options, reference: &Reference) -> Option<Named> {
         let (Reference { registry, repository, .. }, deadline) =
             (reference, options.silence_timeout);
         loop {
+            let started = Instant::now();
             let (owner, asked) = match self.queue.pop_front()? {
-                Candidate::Ready(named) => return Some(named),
+                Candidate::Ready(mut named) => {
+                    named.valid_until = named.valid_until.into_iter().chain(self.retry_at).min();
+                    self.retry_within(RETRY_INTERVAL);
+                    return Some(named);
+                }
                 Candidate::Helper(helper) => {
                     (helper.to_string(), ask_helper(&helper, deadline).await)
                 }
                 Candidate::Provider(provider) => {
-                    let (owner, asked) = (
-                        provider.to_string(),
-                        provider.logins(registry, repository, deadline).await,
-                    );
+                    let owner = provider.to_string();
+                    let asked = provider.logins(registry, repository, deadline).await;
                     let usable =
                         asked.map(|(logins, until)| usable(&owner, &logins, Some(until)).0);
+                    self.queue.push_front(Candidate::EndOfProvider(provider));
                     (owner, usable)
+                }
+                Candidate::EndOfProvider(provider) => {
+                    provider.note_useless_answer(registry, repository);
+                    continue;
                 }
             };
             match asked {
                 Err(error) => {
                     tracing::warn!(%error, "pulling without a login");
-                    self.program_failed = true;
+                    self.lookup_failed = true;
                     self.remarks.push(error.to_string());
+                    // A program that hangs must not hold up every pull.
+                    let was_slow = started.elapsed() > SLOW_FAILURE;
+                    self.retry_within(if was_slow { RETRY_INTERVAL } else { Duration::ZERO });
                 }
+                // Some programs report an outage of their cloud this way too.
                 Ok(found) if found.is_empty() => {
-                    self.remarks.push(format!("{owner} has no login for {registry}"))
+                    self.remarks.push(format!("{owner} has no login for {registry}"));
+                    self.retry_within(RETRY_INTERVAL);
                 }
                 Ok(found) => found
                     .into_iter()
@@ -135,6 +157,10 @@ impl Logins {
                     .for_each(|login| self.queue.push_front(Candidate::Ready(login))),
             }
         }
+    }
+
+    fn retry_within(&mut self, delay: Duration) {
+        self.retry_at = self.retry_at.into_iter().chain([Instant::now() + delay]).min();
     }
 
     fn add_secret(&mut self, name: &str, secret: &Secret, reference: &Reference) {
@@ -172,7 +198,7 @@ impl Hash for Logins {
             match candidate {
                 Candidate::Ready(named) => named.credential.as_ref().map(secrets).hash(state),
                 Candidate::Helper(helper) => helper.hash(state),
-                Candidate::Provider(_) => {}
+                Candidate::Provider(_) | Candidate::EndOfProvider(_) => {}
             }
         }
     }
@@ -258,3 +284,6 @@ pub(super) fn secrets(credential: &Credential) -> Vec<&str> {
 
 /// A helper does not say how long its answer holds.
 const HELPER_VALIDITY: Duration = Duration::from_secs(300);
+/// How long a login that was refused, or a program that had none, is passed over.
+const RETRY_INTERVAL: Duration = Duration::from_secs(300);
+const SLOW_FAILURE: Duration = Duration::from_secs(2);

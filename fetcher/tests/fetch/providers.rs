@@ -14,7 +14,11 @@ const API_VERSION: &str = "credentialprovider.kubelet.k8s.io/v1";
 
 /// No docker config, and one plugin for the repositories under `team`.
 fn lab_with(body: impl FnOnce(&str) -> String) -> (Lab, PathBuf) {
-    let mut lab = Lab::with(Registry::start(Auth::Basic), |options| {
+    lab_behind(Auth::Basic, body)
+}
+
+fn lab_behind(auth: Auth, body: impl FnOnce(&str) -> String) -> (Lab, PathBuf) {
+    let mut lab = Lab::with(Registry::start(auth), |options| {
         options.silence_timeout = Duration::from_secs(2)
     });
     let (host, program) = (lab.registry.host(), lab.dir.path().join("bin/cloud"));
@@ -113,6 +117,9 @@ fn a_mistake_in_the_configuration_is_named() {
         (good.replace("matchImages", "matchImage"), "matchImages"),
         (good.replace(": 0", ": soon"), "12h"),
         (good.replace("gone", "../sh"), "a path"),
+        (good.replace("gone", "' '"), "an empty name"),
+        (good.replace("gone", r#""a\nb""#), "a control character"),
+        (good.replace("gone", "' gone '"), "/gone: No such file"),
         (good.replace("/v1", "/v9"), "apiVersion"),
         (good.clone(), "gone: No such file"),
     ] {
@@ -157,4 +164,69 @@ async fn an_outage_of_the_plugin_gives_the_stale_copy() {
     lab.pulls(&url, &plugin("v1")).await;
     script(&program, "exit 1");
     lab.expect(&url, plain, Outcome::Stale, &plugin("v1")).await;
+}
+
+/// Pulls, and says whether that sent the password, to get a token.
+async fn logs_in(lab: &Lab, url: &str) -> bool {
+    lab.requests();
+    assert!(lab.fetch(url, always).await.unwrap().failure.is_none());
+    let password = larder_testkit::basic(PASSWORD);
+    lab.registry.take_requests().iter().any(|it| it.header("authorization") == Some(&password))
+}
+
+async fn skip(seconds: u64) {
+    tokio::time::pause();
+    tokio::time::advance(Duration::from_secs(seconds)).await;
+    tokio::time::resume();
+}
+
+#[tokio::test]
+async fn an_anonymous_token_does_not_outlast_the_trouble_of_a_plugin() {
+    let good = |host: &str| answer(host, "Registry", None);
+    let cases: [(&dyn Fn(&str) -> String, u64); 4] = [
+        (&|_| "exit 1".into(), 1),
+        (&|_| "exec sleep 600".into(), 301),
+        (&|_| good("elsewhere.example"), 301),
+        (&|host| good(host).replace("$SECRET", "expired"), 301),
+    ];
+    for (trouble, seconds) in cases {
+        let (lab, program) = lab_behind(Auth::AnonymousBearer, trouble);
+        let url = lab.registry.push("team/a:v1", &plugin("v1"));
+        assert!(!logs_in(&lab, &url).await);
+        if seconds > 1 {
+            assert!(!logs_in(&lab, &url).await);
+            assert_eq!(calls(&program).len(), 1);
+        }
+        script(&program, &good(&lab.registry.host()));
+        skip(seconds).await;
+        assert!(logs_in(&lab, &url).await, "{}", trouble("host"));
+    }
+}
+
+#[tokio::test]
+async fn a_login_that_the_registry_refused_once_is_tried_again() {
+    let lab = Lab::with(Registry::start(Auth::AnonymousBearer), |_| {});
+    let url = lab.registry.push("team/a:v1", &plugin("v1"));
+    lab.registry.set_password("not yet");
+    lab.pulls(&url, &plugin("v1")).await;
+    lab.registry.set_password(PASSWORD);
+    assert!(!logs_in(&lab, &url).await);
+    skip(301).await;
+    assert!(logs_in(&lab, &url).await);
+}
+
+#[tokio::test]
+async fn an_unreadable_docker_config_is_an_outage_that_ends_when_it_is_mended() {
+    for auth in [Auth::AnonymousBearer, Auth::Bearer] {
+        let lab = Lab::with(Registry::start(auth), |_| {});
+        let url = lab.registry.push("team/a:latest", &plugin("v1"));
+        assert!(logs_in(&lab, &url).await);
+        let config = docker_config(&lab.registry.host(), PASSWORD);
+        lab.write("config.json", &config[..20]);
+        let outcome = if auth == Auth::Bearer { Outcome::Stale } else { Outcome::Revalidated };
+        let failure = lab.expect(&url, plain, outcome, &plugin("v1")).await.failure;
+        assert!(failure.is_none_or(|it| it.to_string().contains("config.json is not JSON")));
+        lab.write("config.json", config);
+        assert!(logs_in(&lab, &url).await);
+    }
 }
