@@ -174,7 +174,7 @@ impl<'a> Session<'a> {
         }
         self.out_of_logins = true;
         let mut verdict = logins.remarks.iter().fold(verdict, Error::noting);
-        if logins.program_failed && !offered_a_login {
+        if logins.lookup_failed && !offered_a_login {
             // The registry has refused nothing of ours. The outage is the cloud's.
             verdict.recourse = Recourse::Stale;
         }

@@ -73,7 +73,8 @@ async fn a_refusal_says_what_was_tried_and_a_new_password_needs_no_restart() {
         )
         .await;
         lab.write("config.json", "{");
-        lab.refuses(&url, always, Code::AccessDenied, &["config.json is not JSON"]).await;
+        let uncached = lab.registry.oci("team/auth:v2");
+        lab.refuses(&uncached, always, Code::AccessDenied, &["config.json is not JSON"]).await;
         lab.write("config.json", docker_config(&host, "hunter2"));
         let message = lab
             .refuses(
