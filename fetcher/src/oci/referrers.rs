@@ -1,14 +1,19 @@
 //! Where a registry keeps signatures: at a tag, behind the referrers API, or in the index that
 //! stands in for that API.
 
+use std::collections::HashSet;
+
 use larder_cache::Digest;
 use reqwest::header::LINK;
 use serde::Deserialize;
 
-use super::{endorsement::is_its_own_fault, remote::MAX_MANIFEST, session::Session};
+use super::{
+    endorsement::is_its_own_fault, manifest::unintelligible, remote::MAX_MANIFEST, session::Session,
+};
 use crate::{
     Code, Error,
     error::Recourse,
+    net::Reply,
     signatures::{Attachment, Kind, MAX_EVIDENCE},
 };
 
@@ -36,11 +41,16 @@ impl Session<'_> {
             self.unless_absent(&format!("{tag}.sig"), None).await.map(|it| found.extend(it));
 
         let mut referrers = Vec::new();
-        let listed = self.list_referrers(subject, &mut referrers).await;
+        let mut listed = self.list_referrers(subject, &mut referrers).await;
         // A registry that has gained the API may still have the older index.
         if referrers.iter().all(|(kind, _)| *kind > Kind::Unknown) {
-            let index = self.unless_absent(&tag, None).await?;
-            referrers.extend(index.iter().flat_map(|text| candidates(text.as_bytes())));
+            match self.unless_absent(&tag, None).await {
+                Ok(Some(index)) => add_candidates(
+                    parse_listing(index.as_bytes()).unwrap_or_default(),
+                    &mut referrers,
+                ),
+                other => listed = listed.and(other.map(drop)),
+            }
         }
         referrers.reverse();
         referrers.sort_by(|a, b| a.0.cmp(&b.0));
@@ -76,50 +86,115 @@ impl Session<'_> {
         expected: Option<Digest>,
     ) -> Result<Option<String>, Error> {
         match self.manifest_at(selector, expected).await {
-            Err(error) if is_its_own_fault(&error) => Ok(None),
+            // While a credential helper fails, a 404 may only hide a private repository.
+            Err(error) if is_its_own_fault(&error) && error.recourse == Recourse::None => Ok(None),
             // Such as a login page, which says nothing about signatures.
             Ok(text) if Attachment::parse(&text).is_none() && expected.is_none() => {
-                Err(super::manifest::unintelligible(text.as_bytes(), "it is not JSON"))
+                Err(unintelligible(text.as_bytes(), "it is not JSON"))
             }
             other => other.map(Some),
         }
     }
 
+    /// Follows the list to its last page. What was read before an error stays in `referrers`.
     async fn list_referrers(
         &mut self,
         subject: Digest,
         referrers: &mut Vec<Referrer>,
     ) -> Result<(), Error> {
-        let mut query = String::new();
-        for _ in 0..MAX_PAGES {
+        let (mut query, mut followed, mut size) = (String::new(), HashSet::new(), 0);
+        for page in 1..=MAX_PAGES {
+            let step = |error: Error| error.during(format_args!("page {page} of the referrers"));
             let path = format!("referrers/{subject}{query}");
             let (reply, body) = match self.document(&path, MAX_MANIFEST).await {
-                Ok(page) => page,
-                Err(error) if matches!(error.recourse, Recourse::Retry(_)) => return Err(error),
-                // Registries that lack the API say so with all kinds of statuses.
-                Err(_) => break,
+                Err(error) if page == 1 && may_lack_the_api(&error) => return Ok(()),
+                answer => answer.map_err(step)?,
             };
-            referrers.extend(candidates(&body));
+            match parse_listing(&body) {
+                Some(entries) => add_candidates(entries, referrers),
+                None if page == 1 => return Ok(()),
+                None => return Err(step(unintelligible(&body, "it is no list of referrers"))),
+            }
+            let Some(link) = next_link(&reply) else { return Ok(()) };
             // Only the query is taken, so that no link can lead the login elsewhere.
-            let link = reply.header(LINK).and_then(|link| link.split_once('>')?.0.split_once('?'));
-            let Some((_, next)) = link else { break };
-            query = format!("?{next}");
+            let next = link.find('?').map(|start| &link[start..]);
+            let Some(next) = next.filter(|next| followed.insert(Digest::of(next))) else {
+                let detail =
+                    "its link to the next page has no query, or leads back to an earlier page";
+                return Err(step(Error::new(Code::Unavailable, detail)));
+            };
+            query = next.to_owned();
+            size += body.len();
+            if size > MAX_LISTING {
+                break;
+            }
         }
-        Ok(())
+        let detail = format!(
+            "the list of the referrers of {subject} is longer than the limit of {MAX_PAGES} pages or {} MiB",
+            MAX_LISTING >> 20
+        );
+        Err(Error::new(Code::TooLarge, detail).noting("remove some"))
     }
 }
 
-/// One more than the limit, so that passing it shows.
-fn candidates(listing: &[u8]) -> Vec<Referrer> {
-    let entries = serde_json::from_slice::<Listing>(listing).ok().and_then(|it| it.manifests);
-    let entries = entries.into_iter().flatten();
+/// Registries that lack the referrers API say so with all kinds of statuses.
+fn may_lack_the_api(error: &Error) -> bool {
+    !matches!(error.recourse, Recourse::Retry(_)) && error.code() != Code::TooLarge
+}
+
+fn next_link(reply: &Reply) -> Option<&str> {
+    let headers = reply.headers().get_all(LINK).into_iter();
+    headers.filter_map(|header| header.to_str().ok()).find_map(next_target)
+}
+
+/// The target of the link with `rel="next"`, or of one that names no relation.
+fn next_target(header: &str) -> Option<&str> {
+    header.split('<').skip(1).find_map(|link| {
+        let (target, parameters) = link.split_once('>')?;
+        let mut parameters = parameters.split([';', ',']).filter_map(|it| it.split_once('='));
+        let relations = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("rel"));
+        let is_next = relations.is_none_or(|(_, relations)| {
+            relations.split(['"', ' ']).any(|relation| relation.eq_ignore_ascii_case("next"))
+        });
+        is_next.then_some(target)
+    })
+}
+
+fn parse_listing(json: &[u8]) -> Option<Vec<Attachment>> {
+    Some(serde_json::from_slice::<Listing>(json).ok()?.manifests.unwrap_or_default())
+}
+
+/// Keeps the most promising, and one more than the limit, so that passing it shows.
+fn add_candidates(entries: Vec<Attachment>, referrers: &mut Vec<Referrer>) {
+    let entries = entries.into_iter();
     let entries = entries.filter_map(|entry| Some((entry.kind(), entry.digest?.parse().ok()?)));
-    let mut entries: Vec<Referrer> = entries.filter(|(kind, _)| *kind != Kind::Unrelated).collect();
-    entries.sort_by(|a, b| a.0.cmp(&b.0));
-    entries.truncate(MAX_REFERRERS + 1);
-    entries
+    referrers.extend(entries.filter(|(kind, _)| *kind != Kind::Unrelated));
+    referrers.sort_by(|a, b| a.0.cmp(&b.0));
+    referrers.truncate(MAX_REFERRERS + 1);
 }
 
 /// Where there is no API, each attestation of an image takes a request to rule out.
 const MAX_REFERRERS: usize = 1000;
-const MAX_PAGES: usize = 16;
+/// At ten referrers to a page, an image that is scanned daily gets there in 27 years.
+const MAX_PAGES: usize = 1000;
+const MAX_LISTING: usize = 64 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_link_is_found_among_others() {
+        for (header, expected) in [
+            (r#"</v2/a?n=2>; rel="next""#, Some("/v2/a?n=2")),
+            ("<?a,b;c>;REL=Next", Some("?a,b;c")),
+            (r#"<?1>; rel="prev", <?3>; title="x"; rel="last next""#, Some("?3")),
+            ("<?2>", Some("?2")),
+            (r#"<?1>; rel="first", <?2>; rel=prev"#, None),
+            ("<?2", None),
+            ("", None),
+        ] {
+            assert_eq!(next_target(header), expected, "{header}");
+        }
+    }
+}
