@@ -1,5 +1,9 @@
 //! Signs images in the embedded registry, as cosign does.
 
+use aws_lc_rs::{
+    rand::SystemRandom,
+    signature::{self, RsaEncoding, RsaKeyPair},
+};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rcgen::{KeyPair, SigningKey};
 use serde_json::{Value, json};
@@ -20,19 +24,40 @@ pub enum Way {
 
 pub const WAYS: [Way; 3] = [Way::Legacy, Way::BundleByTag, Way::BundleByApi];
 
-pub struct Key(pub(crate) KeyPair);
+/// The second part is the padding and hash of an RSA key.
+pub struct Key(pub(crate) KeyPair, Option<&'static dyn RsaEncoding>);
 
 impl Key {
+    /// `scheme` is the kind of key and the hash, such as `p521-sha256` or `pss-sha512`.
+    pub fn new(scheme: &str) -> Self {
+        let rsa = &rcgen::PKCS_RSA_SHA256;
+        let (algorithm, encoding): (_, Option<&'static dyn RsaEncoding>) = match scheme {
+            "p256-sha256" => (&rcgen::PKCS_ECDSA_P256_SHA256, None),
+            "p384-sha384" => (&rcgen::PKCS_ECDSA_P384_SHA384, None),
+            "p521-sha256" => (&rcgen::PKCS_ECDSA_P521_SHA256, None),
+            "p521-sha512" => (&rcgen::PKCS_ECDSA_P521_SHA512, None),
+            "ed25519" => (&rcgen::PKCS_ED25519, None),
+            "rsa-sha256" => (rsa, Some(&signature::RSA_PKCS1_SHA256)),
+            "rsa-sha384" => (rsa, Some(&signature::RSA_PKCS1_SHA384)),
+            "rsa-sha512" => (rsa, Some(&signature::RSA_PKCS1_SHA512)),
+            "pss-sha256" => (rsa, Some(&signature::RSA_PSS_SHA256)),
+            "pss-sha384" => (rsa, Some(&signature::RSA_PSS_SHA384)),
+            "pss-sha512" => (rsa, Some(&signature::RSA_PSS_SHA512)),
+            _ => panic!("no scheme is called {scheme}"),
+        };
+        Self(KeyPair::generate_for(algorithm).unwrap(), encoding)
+    }
+
     pub fn ecdsa() -> Self {
-        Self(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
+        Self::new("p256-sha256")
     }
 
     pub fn ed25519() -> Self {
-        Self(KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap())
+        Self::new("ed25519")
     }
 
     pub fn rsa() -> Self {
-        Self(KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap())
+        Self::new("rsa-sha256")
     }
 
     pub fn pem(&self) -> String {
@@ -52,8 +77,7 @@ impl Key {
     /// Attaches to `name` a signature that is about `digest`.
     pub fn vouch(&self, registry: &Registry, name: &str, way: Way, digest: &str) {
         if way != Way::Legacy {
-            let material = json!({"publicKey": {"hint": ""}});
-            return registry.attach(name, way, &bundle(material, self.envelope(digest, SIGNING)));
+            return registry.attach(name, way, &self.bundle(digest));
         }
         let payload = json!({"optional": null, "critical": {
             "identity": {"docker-reference": "any"}, "type": "cosign container image signature",
@@ -68,6 +92,15 @@ impl Key {
         registry.push_image(&tag, &[older, vec![layer]].concat());
     }
 
+    /// Signs the image `digest` into a repository that does not hold it.
+    pub fn sign_into(&self, registry: &Registry, repository: &str, way: Way, digest: &str) {
+        self.vouch(registry, &format!("{repository}@{digest}"), way, digest);
+    }
+
+    pub fn bundle(&self, digest: &str) -> Value {
+        bundle(json!({"publicKey": {"hint": ""}}), self.envelope(digest, SIGNING))
+    }
+
     pub fn envelope(&self, digest: &str, predicate: &str) -> Value {
         let statement = json!({
             "_type": "https://in-toto.io/Statement/v1", "predicateType": predicate,
@@ -79,8 +112,13 @@ impl Key {
         json!({"payload": STANDARD.encode(statement), "payloadType": kind, "signatures": signatures})
     }
 
-    pub(crate) fn base64(&self, message: &[u8]) -> String {
-        STANDARD.encode(self.0.sign(message).unwrap())
+    /// The signature of `message`.
+    pub fn base64(&self, message: &[u8]) -> String {
+        let Some(encoding) = self.1 else { return STANDARD.encode(self.0.sign(message).unwrap()) };
+        let key = RsaKeyPair::from_pkcs8(self.0.serialized_der()).unwrap();
+        let mut signature = vec![0; key.public_modulus_len()];
+        key.sign(encoding, &SystemRandom::new(), message, &mut signature).unwrap();
+        STANDARD.encode(signature)
     }
 }
 
@@ -95,7 +133,7 @@ impl Registry {
 
     /// Makes an artifact a referrer of `name`.
     pub fn refer(&self, name: &str, way: Way, kind: &str, contents: &[u8]) {
-        let (repository, subject) = (name.split(':').next().unwrap(), self.digest_of(name));
+        let (repository, subject) = self.subject(name);
         let manifest = json!({
             "schemaVersion": 2, "mediaType": MANIFEST, "artifactType": kind,
             "config": self.blob(EMPTY, b"{}"), "layers": [self.blob(kind, contents)],
@@ -114,6 +152,15 @@ impl Registry {
     }
 
     fn tag_beside(&self, name: &str) -> String {
-        format!("{}:{}", name.split(':').next().unwrap(), self.digest_of(name).replace(':', "-"))
+        let (repository, digest) = self.subject(name);
+        format!("{repository}:{}", digest.replace(':', "-"))
+    }
+
+    /// The repository and the digest of `repository:tag` or `repository@digest`.
+    fn subject<'a>(&self, name: &'a str) -> (&'a str, String) {
+        match name.split_once('@') {
+            Some((repository, digest)) => (repository, digest.to_owned()),
+            None => (name.split(':').next().unwrap(), self.digest_of(name)),
+        }
     }
 }

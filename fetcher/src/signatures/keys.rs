@@ -1,5 +1,6 @@
 //! Public keys, as `cosign generate-key-pair` and `openssl pkey -pubout` write them.
 
+use aws_lc_rs::signature::{ECDSA_P521_SHA256_ASN1, UnparsedPublicKey};
 use larder_cache::Digest;
 use rustls::pki_types::{SubjectPublicKeyInfoDer, pem::PemObject};
 use sigstore_verify::{
@@ -37,12 +38,21 @@ impl Key {
 
     pub(super) fn has_made(&self, claim: &Claim) -> bool {
         let signature = SignatureBytes::new(claim.signature.clone());
-        self.schemes.iter().any(|key| key.verify(&claim.signed, &signature).is_ok())
+        // `sigstore-verify` has no scheme for what cosign 2 makes with a P-521 key.
+        let is_p521_with_sha256 = |key: &VerificationKey| {
+            key.scheme() == SigningScheme::EcdsaP521Sha512
+                && UnparsedPublicKey::new(&ECDSA_P521_SHA256_ASN1, key.as_bytes())
+                    .verify(&claim.signed, &claim.signature)
+                    .is_ok()
+        };
+        (self.schemes.iter())
+            .any(|key| key.verify(&claim.signed, &signature).is_ok() || is_p521_with_sha256(key))
     }
 }
 
-/// cosign 2 signs with plain Ed25519 and always with SHA-256, and cosign 3 with neither.
-const SCHEMES: [SigningScheme; 8] = [
+/// cosign 2 hashes with SHA-256 for every curve, cosign 3 picks the hash by the curve, and a key
+/// in a KMS brings its own hash and padding. Ed25519 comes plain or prehashed.
+const SCHEMES: [SigningScheme; 12] = [
     SigningScheme::EcdsaP256Sha256,
     SigningScheme::EcdsaP384Sha256,
     SigningScheme::EcdsaP384Sha384,
@@ -50,5 +60,9 @@ const SCHEMES: [SigningScheme; 8] = [
     SigningScheme::Ed25519,
     SigningScheme::Ed25519Ph,
     SigningScheme::RsaPkcs1Sha256,
+    SigningScheme::RsaPkcs1Sha384,
+    SigningScheme::RsaPkcs1Sha512,
     SigningScheme::RsaPssSha256,
+    SigningScheme::RsaPssSha384,
+    SigningScheme::RsaPssSha512,
 ];

@@ -31,9 +31,11 @@ impl Lab {
 
 #[tokio::test]
 async fn each_kind_of_key_in_each_layout_and_the_evidence_outlasts_the_registry() {
-    let keys = [Key::ecdsa(), Key::ed25519(), Key::rsa()];
+    let schemes = "p256-sha256 p384-sha384 p521-sha256 p521-sha512 ed25519 \
+        rsa-sha256 rsa-sha384 rsa-sha512 pss-sha256 pss-sha384 pss-sha512";
+    let keys: Vec<_> = schemes.split(' ').map(Key::new).collect();
     let mut lab = Lab::with(Registry::start(Auth::Bearer), |_| {});
-    lab.trust(&keys.each_ref());
+    lab.trust(&keys.iter().collect::<Vec<_>>());
     let mut pulled = Vec::new();
     for (key, way) in keys.iter().flat_map(|key| WAYS.map(|way| (key, way))) {
         let name = format!("team/auth:v{}", pulled.len());
@@ -57,6 +59,13 @@ async fn each_kind_of_key_in_each_layout_and_the_evidence_outlasts_the_registry(
         lab.expect(url, always, Revalidated, &plugin(name)).await;
     }
     assert_eq!(lab.requests(), 1);
+
+    for scheme in ["p521-sha256", "p521-sha512", "rsa-sha512"] {
+        let name = format!("team/auth:{scheme}");
+        let url = lab.registry.push(&name, &plugin(&name));
+        Key::new(scheme).sign(&lab.registry, &name, Way::Legacy);
+        lab.distrusts(&url, &["signed with another key"]).await;
+    }
 }
 
 #[tokio::test]
@@ -174,6 +183,49 @@ async fn referrers_are_followed_across_pages_and_only_likely_ones_are_read() {
     });
     lab.pulls(&url, &plugin("one")).await;
     assert_eq!(lab.requests(), 7);
+}
+
+/// A signed image whose referrers have empty pages, until `last` answers for page `pages`.
+fn paged(pages: usize, last: impl Fn(Response) -> Response + Send + 'static) -> (Lab, String) {
+    let (mut lab, key) = (Lab::new(), Key::ecdsa());
+    lab.trust(&[&key]);
+    let url = lab.registry.push("team/auth:v1", &plugin("one"));
+    key.sign(&lab.registry, "team/auth:v1", Way::BundleByApi);
+    lab.registry.tamper("/referrers/", move |_, request, listing| {
+        match request.parameter("page").map_or(1, |page| page.parse().unwrap()) {
+            page if page == pages => last(listing),
+            page => Response::new(200, r#"{"manifests": []}"#)
+                .with("link", &format!("<?page=1>; rel=first, <?page={}>; rel=next", page + 1)),
+        }
+    });
+    (lab, url)
+}
+
+#[tokio::test]
+async fn a_signature_on_the_last_page_is_found_and_one_page_more_is_an_error() {
+    let (lab, url) = paged(1000, |listing| listing);
+    lab.pulls(&url, &plugin("one")).await;
+    let (lab, url) = paged(1001, |listing| listing);
+    lab.refuses(&url, plain, Code::TooLarge, &["referrers", "limit of 1000 pages"]).await;
+    // What lies beyond the limit does not matter once a signature will do.
+    let (lab, url) = paged(2, |listing| listing.with("link", "<?page=3>; rel=next"));
+    lab.pulls(&url, &plugin("one")).await;
+}
+
+#[tokio::test]
+async fn a_list_of_referrers_that_breaks_off_is_not_taken_for_a_missing_signature() {
+    let linking = |link| Response::new(200, "{}").with("link", link);
+    for (page, answer, code, words) in [
+        (3, Response::new(403, ""), Code::AccessDenied, "page 3 of the referrers"),
+        (3, Response::new(404, ""), Code::NotFound, "page 3 of the referrers"),
+        (3, Response::new(200, LOGIN_PAGE), Code::Unavailable, "login page"),
+        (3, linking("<?page=2>; rel=next"), Code::Unavailable, "an earlier page"),
+        (1, linking("</v2/team/auth/more>; rel=next"), Code::Unavailable, "has no query"),
+        (1, Response::new(200, vec![b' '; 5 << 20]), Code::TooLarge, "page 1 of the referrers"),
+    ] {
+        let (lab, url) = paged(page, move |_| answer.clone());
+        lab.refuses(&url, plain, code, &[words]).await;
+    }
 }
 
 #[tokio::test]
