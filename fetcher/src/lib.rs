@@ -38,7 +38,7 @@ pub use options::{Event, Observer, Options, RegistryOptions};
 pub use pattern::Pattern;
 pub use policy::Policy;
 pub use request::{Answer, Outcome, Plan, Request};
-pub use signatures::{Approval, KeylessSigner, SignatureRule};
+pub use signatures::{Approval, KeylessSigner, SignatureRepository, SignatureRule};
 pub use source::Source;
 
 /// Runs disk or CPU work off the async runtime.

@@ -5,7 +5,7 @@ use std::{
     str::FromStr,
 };
 
-use larder_fetcher::{KeylessSigner, SignatureRule};
+use larder_fetcher::{KeylessSigner, SignatureRepository, SignatureRule};
 use serde::Deserialize;
 
 use super::{
@@ -23,6 +23,7 @@ pub(super) struct RuleSection {
     keys: Option<Vec<PathBuf>>,
     keyless: Option<Vec<IdentitySection>>,
     trust_root: Option<PathBuf>,
+    repository: Scalar<SignatureRepository>,
 }
 
 #[derive(Deserialize)]
@@ -56,6 +57,7 @@ impl RuleSection {
             return Err("`keys` lists files, not the keys themselves".into());
         }
         rule.trust_root = anchored(base, self.trust_root);
+        rule.repository = given(self.repository);
         for IdentitySection { issuer, subject } in self.keyless.into_iter().flatten() {
             let (issuer, subject) = (issuer.trim(), subject.trim());
             if issuer.is_empty() || issuer.contains('*') || subject.is_empty() {

@@ -19,7 +19,7 @@ use larder_cache::Digest;
 use self::endorsement::endorse;
 pub use self::mirrors::Mirror;
 pub(crate) use self::{
-    endorsement::gather_everywhere,
+    endorsement::{ask_any_repository, gather_everywhere},
     grants::Grants,
     logins::{named_secret, unmatched},
     manifest::{Blob, Manifest},

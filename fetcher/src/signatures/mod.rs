@@ -4,14 +4,18 @@ mod claims;
 mod dossier;
 mod keyless;
 mod keys;
+mod repository;
 mod rule;
 mod rulebook;
 
-pub use self::rule::{KeylessSigner, SignatureRule};
 pub(crate) use self::{
     claims::{Attachment, Kind, signed_digest},
     dossier::{Dossier, MAX_EVIDENCE},
     rulebook::Rulebook,
+};
+pub use self::{
+    repository::SignatureRepository,
+    rule::{KeylessSigner, SignatureRule},
 };
 use crate::Error;
 

@@ -9,6 +9,7 @@ use larder_cache::Digest;
 use wildmatch::WildMatchPattern;
 
 use super::{
+    SignatureRepository,
     claims::{Claim, Form},
     keyless::{Authority, Identity},
     keys::Key,
@@ -29,12 +30,21 @@ pub struct SignatureRule {
     pub keyless: Vec<KeylessSigner>,
     /// The Sigstore `trusted_root.json` that `keyless` needs. It is read again too.
     pub trust_root: Option<PathBuf>,
+    /// Where signatures are looked for before the image's own repository.
+    pub repository: Option<SignatureRepository>,
 }
 
 impl SignatureRule {
     /// A rule that nothing satisfies yet.
     pub fn new(pattern: Pattern) -> Self {
-        Self { pattern, only_warns: false, keys: Vec::new(), keyless: Vec::new(), trust_root: None }
+        Self {
+            pattern,
+            only_warns: false,
+            keys: Vec::new(),
+            keyless: Vec::new(),
+            trust_root: None,
+            repository: None,
+        }
     }
 
     pub(super) fn files(&self) -> impl Iterator<Item = &PathBuf> {

@@ -15,7 +15,7 @@ use larder_cache::{Digest, Store};
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Approval, Dossier, SignatureRule, claims::claims, rule::Loaded};
+use super::{Approval, Dossier, SignatureRepository, SignatureRule, claims::claims, rule::Loaded};
 use crate::{Code, Error, Source, source::Location};
 
 pub(crate) struct Rulebook {
@@ -79,6 +79,18 @@ impl Rulebook {
 
     pub(crate) fn covers(&self, source: &Source) -> bool {
         self.edition.read().matching(source).next().is_some()
+    }
+
+    /// The repositories besides its own in which the rules expect the source's signatures.
+    pub(crate) fn repositories(&self, source: &Source) -> Vec<SignatureRepository> {
+        let (edition, mut distinct) = (self.edition.read(), Vec::new());
+        for repository in edition.matching(source).flat_map(|loaded| &loaded.rule.repository) {
+            let is_other = source.reference().is_some_and(|image| !repository.is_that_of(image));
+            if is_other && !distinct.contains(repository) {
+                distinct.push(repository.clone());
+            }
+        }
+        distinct
     }
 
     pub(crate) fn enforces_any(&self) -> bool {
@@ -215,7 +227,10 @@ impl Edition {
                 }
                 _ if !obstacles.is_empty() => obstacles.join("; "),
                 Some(subject) if !dossier.is_empty() => {
-                    format!("there is no signature on {subject}; sign it with `cosign sign`")
+                    let variable = loaded.rule.repository.as_ref();
+                    let variable = variable.map(|it| format!("COSIGN_REPOSITORY={it} "));
+                    let command = variable.unwrap_or_default() + "cosign sign";
+                    format!("there is no signature on {subject}; sign it with `{command}`")
                 }
                 _ => "no signature is cached for it, and its registry has yet to be asked".into(),
             };

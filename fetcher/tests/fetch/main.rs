@@ -13,6 +13,7 @@ mod providers;
 mod secrets;
 mod seeds;
 mod sharing;
+mod signature_repository;
 mod signatures;
 mod sources;
 mod transport;

@@ -3,10 +3,11 @@
 use larder_testkit::{
     archive::tar,
     real::Envoy,
-    signing::{Key, SIGNING},
+    signing::{BUNDLE, Key, SIGNING},
     sigstore::Sigstore,
     wasm::plugin,
 };
+use serde_json::json;
 
 use super::{
     delivery::{await_header, bootstrap},
@@ -23,10 +24,15 @@ fn push(registry: &Distribution, name: &str) -> String {
 }
 
 fn sign(registry: &Distribution, reference: &str, key: &str, is_bundle: bool) {
+    sign_with("cosign", registry, reference, key, is_bundle);
+}
+
+/// `cosign` is the start of the command line, which may set variables.
+fn sign_with(cosign: &str, registry: &Distribution, reference: &str, key: &str, is_bundle: bool) {
     let digest = registry.client(&format!("crane digest {reference}"), &[]);
     let flags =
         format!("--use-signing-config=false --tlog-upload=false --new-bundle-format={is_bundle}");
-    registry.client(&format!("cosign sign -y --key {key}.key {flags} {reference}@{digest}"), &[]);
+    registry.client(&format!("{cosign} sign -y --key {key}.key {flags} {reference}@{digest}"), &[]);
 }
 
 /// Makes a key pair, and has `larder.yaml` demand it of everything.
@@ -79,7 +85,8 @@ fn a_signed_plugin_crosses_an_air_gap_and_runs_in_envoy_and_an_unsigned_one_does
 fn every_kind_of_key_in_both_layouts_through_a_pull_through_cache() {
     let (home, registry) = logged_in(Protection::None);
     let mirror = Distribution::mirror_of(&registry);
-    let keys = [("ecdsa", Key::ecdsa()), ("rsa", Key::rsa()), ("ed25519", Key::ed25519())];
+    let keys = ["p256-sha256", "p384-sha384", "p521-sha512", "rsa-sha256", "ed25519"]
+        .map(|scheme| (scheme, Key::new(scheme)));
     home.write("all.pub", keys.iter().map(|(_, key)| key.pem()).collect::<String>());
     let entries = format!(
         "registries: {{'{}': {{plainHttp: true, mirrors: ['{1}'], mirrorsOnly: true}}, '{1}': {{plainHttp: true}}}}",
@@ -100,6 +107,95 @@ fn every_kind_of_key_in_both_layouts_through_a_pull_through_cache() {
     home.run(&format!("warm -c larder.yaml {unsigned}"))
         .exits(1)
         .complains(&["there is no signature"]);
+}
+
+/// cosign 3 makes these only through a KMS, so the test signs, and cosign attaches and verifies.
+#[test]
+#[ignore = "needs Distribution, cosign, oras and crane: run scripts/test"]
+fn every_hash_that_cosign_verifies_is_accepted_in_both_layouts() {
+    let (home, registry) = logged_in(Protection::None);
+    demand_signatures(&home, &registry);
+    for scheme in ["rsa-sha384", "rsa-sha512", "p521-sha256"] {
+        let (key, hash) = (Key::new(scheme), scheme.split_once('-').unwrap().1);
+        fs::write(registry.file("cosign.pub"), key.pem()).unwrap();
+        for is_bundle in [false, true] {
+            let label = format!("{scheme}-{is_bundle}");
+            let reference = push(&registry, &label);
+            let digest = registry.client(&format!("crane digest {reference}"), &[]);
+            let image = format!("{reference}@{digest}");
+            if is_bundle {
+                let attach = format!(
+                    "oras attach --plain-http --artifact-type {BUNDLE} {image} it:{BUNDLE}"
+                );
+                registry.client(&attach, &[("it", key.bundle(&digest).to_string().as_bytes())]);
+            } else {
+                let payload = registry.client(&format!("cosign generate {image}"), &[]);
+                let signature = key.base64(payload.as_bytes());
+                registry.client(
+                    &format!("cosign attach signature --payload payload --signature it {image}"),
+                    &[("payload", payload.as_bytes()), ("it", signature.as_bytes())],
+                );
+            }
+            registry.client("cosign trusted-root create --out root.json", &[]);
+            let flags = format!(
+                "--key cosign.pub --trusted-root root.json --insecure-ignore-tlog \
+                 --signature-digest-algorithm {hash} --new-bundle-format={is_bundle}"
+            );
+            registry.client(&format!("cosign verify {flags} {image}"), &[]);
+            assert!(assert_pulls(&home, &reference, &plugin(&label))["signedBy"][0].is_string());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Distribution, cosign, oras and crane: run scripts/test"]
+fn signatures_in_another_registry_are_found_with_its_login_or_its_mirror_and_are_exported() {
+    for protection in [Protection::Password, Protection::None] {
+        let (home, images) = logged_in(Protection::None);
+        let signatures = Distribution::start(protection);
+        let mirror = (protection == Protection::None).then(|| Distribution::mirror_of(&signatures));
+        let repository = format!("{}/all/signatures", signatures.host);
+        signatures.client("cosign generate-key-pair", &[]);
+        home.write("cosign.pub", fs::read(signatures.file("cosign.pub")).unwrap());
+        let [legacy, bundle] = [("legacy", false), ("bundle", true)].map(|(name, is_bundle)| {
+            let (reference, cosign) =
+                (push(&images, name), format!("env COSIGN_REPOSITORY={repository} cosign"));
+            sign_with(&cosign, &signatures, &reference, "cosign", is_bundle);
+            reference
+        });
+
+        let mut config = json!({
+            "allowSources": [format!("{}/team/*", images.host)],
+            "registries": {&images.host: {"plainHttp": true}, &signatures.host: {"plainHttp": true}},
+            "signatures": [{"match": "*", "keys": ["cosign.pub"]}],
+        });
+        if let Some(Distribution { host, .. }) = &mirror {
+            config["registries"][host] = json!({"plainHttp": true});
+            config["registries"][&signatures.host] =
+                json!({"plainHttp": true, "mirrors": [host], "mirrorsOnly": true});
+        }
+        let warm = |config: &Value| {
+            home.write("larder.yaml", config.to_string());
+            home.run(&format!("warm -c larder.yaml {legacy} {bundle}"))
+        };
+        warm(&config).exits(1).complains(&["there is no signature"]);
+        config["signatures"][0]["repository"] = repository.clone().into();
+        if protection == Protection::Password {
+            warm(&config).exits(1).complains(&["access_denied", &repository]);
+            home.write(".docker/config.json", fs::read(signatures.file("config.json")).unwrap());
+        }
+        warm(&config).exits(0);
+        assert_eq!(signatures.requests_from_larder() == 0, mirror.is_some());
+
+        let export =
+            home.run(&format!("export -c larder.yaml -o out.tar {legacy} {bundle}")).exits(0);
+        assert!(!export.stderr.contains("lacks"), "{export:?}");
+        fs::remove_dir_all(home.cache()).unwrap();
+        drop((images, signatures, mirror));
+        home.run("import -c larder.yaml out.tar").exits(0);
+        let offline = home.run(&format!("warm -c larder.yaml --offline --json {legacy} {bundle}"));
+        assert!(offline.exits(0).column("signedBy").iter().all(|signers| signers[0].is_string()));
+    }
 }
 
 #[test]
