@@ -19,9 +19,9 @@ use crate::{
     Answer, Code, Error, blocking,
     download::Consumer,
     error::Recourse,
-    oci::{Manifest, Reference, Repository, Session, ask_in_turn, gather_everywhere},
+    oci::{Manifest, Reference, Repository, Session, ask_any_repository, gather_everywhere},
     pull::Pull,
-    signatures::{Attachment, Dossier, Kind},
+    signatures::{Attachment, Dossier, Kind, SignatureRepository},
     unpack::{Role, Search},
 };
 
@@ -38,6 +38,7 @@ pub(super) async fn copy<'a>(
         outage: answer.failure.clone(),
         documents: HashMap::from([(Digest::of("{}"), "{}".into()), (Digest::of(""), "".into())]),
         gaps: Vec::new(),
+        repositories: Vec::new(),
     };
     Ok((copier.copy_image().await?, copier.gaps))
 }
@@ -51,6 +52,8 @@ struct Copier<'a> {
     /// The manifests and small blobs that are at hand.
     documents: HashMap<Digest, String>,
     gaps: Vec<Error>,
+    /// Asked before the image's own. Empty until it is the turn of the signatures.
+    repositories: Vec<SignatureRepository>,
 }
 
 impl<'a> Copier<'a> {
@@ -68,6 +71,7 @@ impl<'a> Copier<'a> {
         self.copy_tree(Digest::of(outermost), &needed).await?;
 
         let mut signatures = 0;
+        self.repositories = self.pull.shared.rules.repositories(&self.pull.request.source);
         let dossier = self.signatures().await?;
         for (subject, documents) in dossier.by_subject() {
             self.documents.extend(documents.iter().map(|text| (Digest::of(text), text.clone())));
@@ -146,7 +150,7 @@ impl<'a> Copier<'a> {
             let get = |mut session: Session<'a>| async move { session.manifest(digest).await };
             let text = match self.documents.get(&digest) {
                 Some(text) => Ok(text.clone()),
-                None => ask(self.pull, &mut self.outage, get).await,
+                None => ask(self.pull, &self.repositories, &mut self.outage, get).await,
             };
             let text = match text {
                 Ok(text) => text,
@@ -194,7 +198,7 @@ impl<'a> Copier<'a> {
             let get = |mut session: Session<'a>| async move {
                 session.blob(digest, size, spool.clone()).await
             };
-            ask(self.pull, &mut self.outage, get).await?
+            ask(self.pull, &self.repositories, &mut self.outage, get).await?
         };
         self.export.write(move |writer| writer.blob(digest, file.metadata()?.len(), file)).await
     }
@@ -214,10 +218,11 @@ impl<'a> Copier<'a> {
 
 async fn ask<'a, T, Work: Future<Output = Result<T, Error>>>(
     pull: &'a Pull<'a>,
+    others: &[SignatureRepository],
     outage: &mut Option<Error>,
-    work: impl Fn(Session<'a>) -> Work,
+    work: impl Fn(Session<'a>) -> Work + Sync,
 ) -> Result<T, Error> {
-    let result = ask_in_turn(pull, may_ask(pull, outage.as_ref())?, work).await;
+    let result = ask_any_repository(pull, others, may_ask(pull, outage.as_ref())?, work).await;
     *outage = result.as_ref().err().filter(|error| error.code() == Code::Unavailable).cloned();
     result
 }
