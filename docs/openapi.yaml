@@ -95,7 +95,7 @@ paths:
     get:
       operationId: listPlugins
       tags: [plugins]
-      summary: Lists the declared and the relayed plugins
+      summary: Lists the declared and the relayed plugins, and removed ones that an Envoy uses
       responses:
         "200":
           description: Their status.
@@ -117,7 +117,7 @@ paths:
       - $ref: "#/components/parameters/name"
       - name: force
         in: query
-        description: Also ends a rollback, and offers Envoy again what it has rejected.
+        description: Also runs the trial again, ends rollbacks, and offers Envoy again what it has rejected.
         schema: {type: boolean, default: false}
     post:
       operationId: refreshPlugin
@@ -132,14 +132,44 @@ paths:
   /v1/plugins/{name}/rollback:
     parameters:
       - $ref: "#/components/parameters/name"
+      - name: to
+        in: query
+        description: The digest of a saved version's module, manifest, index or settings.
+        schema: {type: string, pattern: "^(sha256:)?[0-9A-Fa-f]{12,64}$"}
     post:
       operationId: rollBackPlugin
       tags: [plugins]
-      summary: Goes back to the previous version
+      summary: Goes one version further back, or to the given one
+      responses:
+        "200": {$ref: "#/components/responses/Plugin"}
+        "400": {$ref: "#/components/responses/Problem"}
+        "404": {$ref: "#/components/responses/Problem"}
+        "409": {$ref: "#/components/responses/Problem"}
+
+  /v1/plugins/{name}/promote:
+    parameters:
+      - $ref: "#/components/parameters/name"
+    post:
+      operationId: promotePlugin
+      tags: [plugins]
+      summary: Runs the release that is held back
       responses:
         "200": {$ref: "#/components/responses/Plugin"}
         "404": {$ref: "#/components/responses/Problem"}
         "409": {$ref: "#/components/responses/Problem"}
+
+  /v1/plugins/{name}/history:
+    parameters:
+      - $ref: "#/components/parameters/name"
+    get:
+      operationId: getPluginHistory
+      tags: [plugins]
+      summary: Lists the saved versions, and then the refused releases
+      responses:
+        "200":
+          description: Each kind, newest first.
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Release"}}}}
+        "404": {$ref: "#/components/responses/Problem"}
 
   /v1/status:
     get:
@@ -172,7 +202,7 @@ paths:
     get:
       operationId: getReadiness
       tags: [probes]
-      summary: Answers 200 from when the plugins are first ready until shutdown
+      summary: Answers 200 while every plugin that fails closed can run, or has run in Envoy
       responses:
         "200": {description: It is ready., content: {text/plain: {}}}
         "503": {$ref: "#/components/responses/Problem"}
@@ -237,6 +267,7 @@ components:
     Digest: {type: string, pattern: "^sha256:[0-9a-f]{64}$"}
     DigestOrNull: {type: [string, "null"], pattern: "^sha256:[0-9a-f]{64}$"}
     Outcome: {type: string, enum: [hit, pulled, revalidated, stale]}
+    Verdict: {type: [string, "null"], enum: [pass, fail, inconclusive, null]}
     Signers: {type: array, items: {type: string}, description: The keys and identities that satisfy the rules.}
     Code:
       type: string
@@ -307,7 +338,8 @@ components:
       type: object
       required: [name, url, state, sha256, previous, accepted, error, code, warning, type, failStrategy,
         fallback, relayed, verdict, signedBy, outcome, size, path, href, manifestDigest, indexDigest,
-        lastCheck, nextAttempt, history, configError]
+        lastCheck, nextAttempt, history, configError, held, notice, proxies, vm_id, removed,
+        publishedUrl, tag, trialReason]
       properties:
         name: {type: string}
         url: {type: string}
@@ -315,15 +347,23 @@ components:
         sha256: {$ref: "#/components/schemas/HexOrNull", description: The module that is published.}
         previous: {$ref: "#/components/schemas/HexOrNull", description: The one before it.}
         accepted: {$ref: "#/components/schemas/HexOrNull", description: The one that Envoy last ACKed.}
+        held: {$ref: "#/components/schemas/HexOrNull", description: The one that promote would run.}
         error: {type: [string, "null"], description: Why the wanted version does not run.}
         code:
-          anyOf: [{$ref: "#/components/schemas/Code"}, {const: rolled_back}, {type: "null"}]
+          anyOf: [{$ref: "#/components/schemas/Code"}, {enum: [rolled_back, held_back]}, {type: "null"}]
         warning: {type: [string, "null"], description: Why the source could not confirm it.}
         type: {type: string, enum: [HTTP, NETWORK]}
         failStrategy: {type: string, enum: [FAIL_CLOSE, FAIL_OPEN, FAIL_RELOAD]}
         fallback: {type: boolean, description: Whether the fallback runs.}
         relayed: {type: boolean, description: Whether a control plane names it.}
-        verdict: {type: [string, "null"], enum: [pass, fail, inconclusive, null]}
+        removed: {type: boolean, description: "Whether it is no longer declared, but still served."}
+        notice: {type: [string, "null"], description: Where what Envoy does differs from what the state suggests.}
+        proxies: {type: array, items: {$ref: "#/components/schemas/Proxy"}}
+        vm_id: {type: [string, "null"]}
+        publishedUrl: {type: [string, "null"]}
+        tag: {type: [string, "null"]}
+        verdict: {$ref: "#/components/schemas/Verdict"}
+        trialReason: {type: [string, "null"], description: Why the verdict is not a pass.}
         signedBy: {$ref: "#/components/schemas/Signers"}
         outcome:
           anyOf: [{$ref: "#/components/schemas/Outcome"}, {type: "null"}]
@@ -345,15 +385,43 @@ components:
               what: {type: string}
         configError: {type: [string, "null"]}
 
+    Proxy:
+      type: object
+      description: An Envoy that is subscribed to a plugin, and the version that it runs.
+      required: [node, envoyVersion, runs, sha256, url, tag, verdict]
+      properties:
+        node: {type: string}
+        envoyVersion: {type: [string, "null"]}
+        runs: {type: string, enum: [published, outdated, kept, stand_in, nothing]}
+        sha256: {$ref: "#/components/schemas/HexOrNull"}
+        url: {type: [string, "null"]}
+        tag: {type: [string, "null"]}
+        verdict: {$ref: "#/components/schemas/Verdict"}
+
+    Release:
+      type: object
+      required: [state, sha256, configHash, url, tag, verdict, publishedAt, endedAt, reason]
+      properties:
+        state: {type: string, enum: [published, saved, rolled_back, held, refused]}
+        sha256: {$ref: "#/components/schemas/HexOrNull", description: "The module, or the image if it gave none."}
+        configHash: {$ref: "#/components/schemas/HexOrNull"}
+        url: {type: [string, "null"]}
+        tag: {type: [string, "null"]}
+        verdict: {$ref: "#/components/schemas/Verdict"}
+        publishedAt: {type: [string, "null"], format: date-time}
+        endedAt: {type: [string, "null"], format: date-time}
+        reason: {type: [string, "null"], description: "Why it ended, or was refused."}
+
     Status:
       type: object
-      required: [ready, configError, restartNeeded, plugins, removed, upstream]
+      required: [ready, configError, restartNeeded, plugins, removed, undeclared, upstream]
       properties:
         ready: {type: boolean}
         configError: {type: [string, "null"], description: Why the configuration file was not reloaded.}
         restartNeeded: {type: array, items: {type: string}, description: Changed keys that wait for a restart.}
         plugins: {type: array, items: {$ref: "#/components/schemas/Plugin"}}
         removed: {type: array, items: {$ref: "#/components/schemas/Plugin"}, description: "No longer declared, but still served."}
+        undeclared: {type: array, items: {type: string}, description: Names that an Envoy waits for in vain.}
         upstream:
           type: [object, "null"]
           required: [url, streams, error]

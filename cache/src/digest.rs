@@ -76,7 +76,9 @@ impl<'de> Deserialize<'de> for Digest {
 
 /// The text is not a SHA-256 digest.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("a SHA-256 digest is 64 hex digits, with or without `sha256:`")]
+#[error(
+    "a SHA-256 digest is 64 hex digits, with or without `sha256:`; its first digits would prove nothing"
+)]
 pub struct ParseDigestError(());
 
 /// Computes a [`Digest`] piece by piece.

@@ -76,7 +76,7 @@ pub(crate) struct Flags {
     #[arg(long, global = true, env = "LARDER_SECRETS_DIR", value_name = "DIR")]
     pub(super) secrets_dir: Option<PathBuf>,
 
-    /// A kubelet CredentialProviderConfig
+    /// A kubelet CredentialProviderConfig, or a directory of them
     #[arg(long, global = true, env = "LARDER_PROVIDER_CONFIG", value_name = "FILE")]
     pub(super) provider_config: Option<PathBuf>,
 

@@ -45,7 +45,7 @@ mod tests {
             format!("{}.0123456789ab.ba9876543210.", sha256(word)).parse::<VersionLabel>().unwrap()
         };
         let mut resource = Resource::stand_in("auth", Slot::default());
-        assert_eq!(of(&resource, []), "HASH");
+        assert_eq!(of(&resource, []), "d813a2bc93891ddd");
         resource.label = Some(label("new"));
         let (names, labels) = (["auth", "limit"].map(String::from), [label("old"), label("limit")]);
         let text = format!("theirs;v=1/{}", of(&resource, names.iter().zip(&labels)));

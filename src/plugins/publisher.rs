@@ -97,7 +97,10 @@ impl Publisher {
         let has_file = memory.published().is_none_or(|it| it.settings.template.is_none())
             && memory.relayed.is_none()
             // Deleting a removed plugin's file is how the operator says that no Envoy reads it.
-            && file.is_some_and(|file| !snapshot.is_removed || file.try_exists().unwrap_or(true));
+            // At a start it is written all the same, since a reboot may have emptied the directory.
+            && file.is_some_and(|file| {
+                !snapshot.is_removed || self.saved.is_none() || file.try_exists().unwrap_or(true)
+            });
         let steps = [
             built,
             self.hold(snapshot),

@@ -27,6 +27,22 @@ pub fn send(
     target: &str,
     headers: &[(&str, &str)],
 ) -> io::Result<Response> {
+    send_with_body(address, method, target, headers, "")
+}
+
+#[track_caller]
+pub fn post(address: &str, target: &str, body: &str) -> Response {
+    let length = body.len().to_string();
+    send_with_body(address, "POST", target, &[("content-length", &length)], body).unwrap()
+}
+
+fn send_with_body(
+    address: &str,
+    method: &str,
+    target: &str,
+    headers: &[(&str, &str)],
+    body: &str,
+) -> io::Result<Response> {
     let mut head = format!("{method} {target} HTTP/1.1\r\nconnection: close\r\n");
     let host = [("host", "localhost")]
         .into_iter()
@@ -34,7 +50,7 @@ pub fn send(
     head.extend(
         host.chain(headers.iter().copied()).map(|(name, value)| format!("{name}: {value}\r\n")),
     );
-    head += "\r\n";
+    head += &format!("\r\n{body}");
     match address.strip_prefix("unix:") {
         Some(path) => exchange(UnixStream::connect(path)?, &head),
         None => exchange(TcpStream::connect(address)?, &head),

@@ -50,6 +50,21 @@ fn systemd_hears_of_the_start_once_each_plugin_was_tried_even_in_vain() {
     assert_eq!(sidecar.get("/v1/plugins/auth").json()["state"], "failed");
 }
 
+#[test]
+#[cfg(target_os = "linux")]
+fn systemds_socket_may_be_abstract() {
+    use std::os::{linux::net::SocketAddrExt, unix::net::SocketAddr};
+    let home = Home::new("");
+    let name = home.path("notify").display().to_string();
+    let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    systemd.set_nonblocking(true).unwrap();
+    let _sidecar = Sidecar::start(home.larder("serve").env("NOTIFY_SOCKET", format!("@{name}")));
+    assert_eq!(
+        eventually("systemd is told", || systemd.recv(&mut [0; 64]).ok()),
+        "READY=1\n".len()
+    );
+}
+
 /// Its download stops for good, once enough has come for a file to be begun.
 fn push_stuck(registry: &Registry) -> String {
     registry.tamper("/blobs/", |_, _, reply| {

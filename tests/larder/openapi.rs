@@ -207,13 +207,17 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     client.ask("/v1/modules/{digest}", "sha256:0", &[], 400);
     client.ask("/v1/modules/{digest}", &digest("other"), &[], 404);
 
-    let [one, refresh, rollback] =
-        ["", "/refresh", "/rollback"].map(|it| format!("/v1/plugins/{{name}}{it}"));
+    let [one, refresh, rollback, promote, history] =
+        ["", "/refresh", "/rollback", "/promote", "/history"]
+            .map(|it| format!("/v1/plugins/{{name}}{it}"));
     client.ask(&rollback, "auth", &[], 409);
+    client.ask(&promote, "auth", &[], 409);
+    client.ask(&rollback, "auth", &[("to", "12")], 400);
+    client.ask(&rollback, "auth", &[("to", &pin)], 200);
     client.ask(&refresh, "auth", &[("force", "very")], 400);
     release(&plugin("v2"));
     client.ask(&refresh, "auth", &[("force", "true")], 200);
-    for route in [&one, &refresh, &rollback] {
+    for route in [&one, &refresh, &rollback, &history, &promote] {
         client.ask(route, "auth", &[], 200);
         client.ask(route, "unknown", &[], 404);
     }

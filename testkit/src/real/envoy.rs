@@ -36,13 +36,20 @@ impl Envoy {
 
     /// A configuration that answers 200, with the output of `larder envoy-config` pasted in.
     pub fn around(pasted: &Value) -> String {
-        let list = |key: &str| pasted[key].as_array().cloned().unwrap_or_default();
         let route = json!({"direct_response": {"status": 200, "body": {"inline_string": "ok"}}});
-        let filters = [list("filters"), vec![http(list("http_filters"), route)]].concat();
-        let listeners = json!([{"address": "HERE", "filter_chains": [{"filters": filters}]}]);
-        let resources = json!({"listeners": listeners, "clusters": list("clusters")});
-        let config = json!({"node": pasted["node"], "static_resources": resources});
-        config.to_string().replace(r#""HERE""#, &format!(" {{{LISTENER}}}"))
+        with_listener(pasted, http(list(pasted, "http_filters"), route), Vec::new())
+    }
+
+    /// The same, but it passes connections on to that port.
+    pub fn before_tcp_server(pasted: &Value, port: u16) -> String {
+        let address = json!({"socket_address": {"address": "127.0.0.1", "port_value": port}});
+        let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": address}}]}]);
+        let cluster = json!({"name": "app", "load_assignment": {"cluster_name": "app", "endpoints": endpoints}});
+        let proxy = filter(
+            "network.tcp_proxy.v3.TcpProxy",
+            json!({"stat_prefix": "any", "cluster": "app"}),
+        );
+        with_listener(pasted, proxy, vec![cluster])
     }
 
     /// It has only the output of `larder envoy-config`, and its control plane must make it
@@ -71,6 +78,19 @@ impl Envoy {
             client::send(&self.address(), "GET", target, &[]).ok()
         })
     }
+}
+
+fn with_listener(pasted: &Value, last_filter: Value, clusters: Vec<Value>) -> String {
+    let filters = [list(pasted, "filters"), vec![last_filter]].concat();
+    let listeners = json!([{"address": "HERE", "filter_chains": [{"filters": filters}]}]);
+    let clusters = [list(pasted, "clusters"), clusters].concat();
+    let resources = json!({"listeners": listeners, "clusters": clusters});
+    let config = json!({"node": pasted["node"], "static_resources": resources});
+    config.to_string().replace(r#""HERE""#, &format!(" {{{LISTENER}}}"))
+}
+
+fn list(pasted: &Value, key: &str) -> Vec<Value> {
+    pasted[key].as_array().cloned().unwrap_or_default()
 }
 
 pub(super) fn filter(kind: &str, mut config: Value) -> Value {

@@ -4,6 +4,8 @@
 //! They hold two signed releases of the tag `auth:v1`, of which the second runs, and a pinned
 //! module from a web server. Each sets the header `x-plugin`, as `larder_testkit::wasm::plugin` does.
 
+mod history;
+
 use larder_testkit::{age, process::run, sha256};
 
 use crate::{plugins::post, *};
@@ -16,9 +18,12 @@ const NEW: &str = "1f2276f65609d1747e0d665793c6ce7ae76946ef78c5517ce0723a10be75b
 const FROM_THE_WEB: &str = "1db4c8f543fe187b017f6c42cf1eaed9a4f40f9eae8987a466748c6abd816521";
 const WEB_URL: &str = "http://127.0.0.1:36181/limit.wasm?token=1";
 
-fn home_with_v1() -> Home {
+fn home_with(fixture: &str) -> Home {
     let home = Home::new("");
-    run(Command::new("cp").arg("-R").arg(project("tests/larder/formats/v1/.")).arg(home.path("")));
+    run(Command::new("cp")
+        .arg("-R")
+        .arg(project(&format!("tests/larder/formats/{fixture}/.")))
+        .arg(home.path("")));
     home
 }
 
@@ -33,7 +38,7 @@ fn assert_hit(home: &Home, url: &str, module: &str) {
 
 #[test]
 fn a_v1_cache_serves_every_name_and_keeps_its_pins_and_holds() {
-    let home = home_with_v1();
+    let home = home_with("v1");
     home.run("verify -c larder.yaml").exits(0);
     for module in [OLD, NEW, FROM_THE_WEB] {
         age(&home.path("cache"), module, 3600);
@@ -46,7 +51,7 @@ fn a_v1_cache_serves_every_name_and_keeps_its_pins_and_holds() {
 
 #[test]
 fn a_v1_state_restores_the_running_version_and_the_one_before() {
-    let home = home_with_v1();
+    let home = home_with("v1");
     let sidecar = home.serve("-c larder.yaml --offline");
     assert_eq!(sidecar.get("/v1/plugins/auth").json()["sha256"], NEW);
     assert_eq!(post(&sidecar, "rollback")["sha256"], OLD);
@@ -54,7 +59,7 @@ fn a_v1_state_restores_the_running_version_and_the_one_before() {
 
 #[test]
 fn a_v1_export_imports_with_its_names_and_signatures() {
-    let home = home_with_v1();
+    let home = home_with("v1");
     fs::remove_dir_all(home.path("cache")).unwrap();
     home.run("import -c larder.yaml export.tar").exits(0);
     assert_hit(&home, AUTH, NEW);

@@ -20,7 +20,7 @@ fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
         lines[1].starts_with(&format!("auth   ready     {}  ", &sha256(plugin("one"))[..12])),
         "{table}"
     );
-    assert!(lines[2].starts_with("limit  failed    -  ") && lines[2].contains("404"), "{table}");
+    assert!(lines[3].starts_with("limit  failed    -  ") && lines[3].contains("404"), "{table}");
 
     home.run("rollback auth -c larder.yaml").exits(1).complains(&["no previous version"]);
     home.run("refresh ../x -c larder.yaml").exits(1).complains(&["no plugin of that name"]);
@@ -63,7 +63,9 @@ fn warm_with_no_url_serves_as_an_init_container() {
     assert!(filter(&home, "limit")["rules"].is_object());
 
     declare(&home, &[good, bad + ", failStrategy: FAIL_OPEN"], "");
-    home.run("warm -c larder.yaml").exits(0).complains(&["warning: limit: incompatible_module"]);
+    home.run("warm -c larder.yaml --allow-degraded")
+        .exits(0)
+        .complains(&["warning: limit: incompatible_module"]);
     assert!(filter(&home, "limit")["rules"].is_null());
 
     drop(registry);

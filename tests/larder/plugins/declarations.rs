@@ -32,10 +32,11 @@ fn a_string_is_passed_as_it_is_and_anything_else_as_json() {
 fn fields_are_read_as_people_and_templates_write_them() {
     let config = config_for(
         "failStrategy: ' fail-open', type: http, trial: off, sha256: '', imagePullPolicy: UNSPECIFIED_POLICY, \
-         imagePullSecret: '', refreshInterval: '', fallback: {}, pluginName: main, \
+         imagePullSecret: '', refreshInterval: '', keepVersions: '', allowOnHeadersStopIteration: '', fallback: {}, pluginName: main, \
          vmConfig: {env: [{name: PORT, value: 080}, {name: EMPTY}, {name: POD, valueFrom: Host}]}",
     );
-    assert_eq!((text(&config, "failure_policy"), text(&config, "root_id")), ("FAIL_OPEN", "main"));
+    assert_eq!((&config["fail_open"], &config["failure_policy"]), (&json!(true), &Value::Null));
+    assert_eq!((text(&config, "root_id"), text(&config["vm_config"], "vm_id")), ("main", "auth"));
     assert_eq!(
         config["vm_config"]["environment_variables"],
         json!({"host_env_keys": ["POD"], "key_values": {"EMPTY": "", "PORT": "080"}})
@@ -50,6 +51,7 @@ fn a_mistake_is_named_without_quoting_a_secret() {
         (vec![good.replace("auth,", "../auth,")], "a plugin's name"),
         (vec!["name: auth".into()], "url"),
         (vec![auth("ftp://user:hunter2@example.com/a", "")], "auth: url"),
+        (vec![good.clone() + "keepVersions: 0"], "from 1 to 100"),
         (vec![good.clone() + "failStrategy: FAIL"], "FAIL_CLOSE, FAIL_OPEN or FAIL_RELOAD"),
         (
             vec![good.clone() + "vmConfig: {env: [{name: A, value: hunter2}, {name: A}]}"],

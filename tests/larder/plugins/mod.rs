@@ -5,9 +5,10 @@ mod declarations;
 mod reconciling;
 mod reloading;
 mod signatures;
+mod versions;
 
 use larder_testkit::{
-    cases::{complete, on},
+    cases::{call, complete, on},
     client, eventually, sha256,
     wasm::plugin,
 };
@@ -35,15 +36,28 @@ pub(crate) fn await_state(
     state: &str,
     module: Option<&[u8]>,
 ) -> Value {
-    let mut last = Value::Null;
-    eventually(&format!("{name} is {state}"), || {
+    await_status(sidecar, name, |status| {
+        status["state"] == state && status["sha256"] == Value::from(module.map(sha256))
+    })
+}
+
+#[track_caller]
+pub(crate) fn await_status(
+    sidecar: &Sidecar,
+    name: &str,
+    is_awaited: impl Fn(&Value) -> bool,
+) -> Value {
+    let mut last = String::new();
+    eventually(&format!("{name} has the status"), || {
         let status = sidecar.get(&format!("/v1/plugins/{name}")).json();
-        if status["state"] != last["state"] || status["error"] != last["error"] {
-            println!("{name}: {} {} {}", status["state"], status["sha256"], status["error"]);
+        let summary = ["state", "sha256", "error", "notice", "proxies"]
+            .map(|it| status[it].to_string())
+            .join(" ");
+        if summary != last {
+            println!("{name}: {summary}");
         }
-        last = status.clone();
-        (status["state"] == state && status["sha256"] == Value::from(module.map(sha256)))
-            .then_some(status)
+        last = summary;
+        Some(status).filter(&is_awaited)
     })
 }
 
@@ -59,6 +73,13 @@ pub(crate) fn broken() -> Vec<u8> {
     complete(&on("configure", "(return (i32.const 0))"))
 }
 
+/// It reads a request's `:path`, which a trial makes up, and then traps.
+pub(crate) fn inconclusive() -> Vec<u8> {
+    let read_and_trap =
+        format!("(drop {}) unreachable", call("proxy_get_header_map_value 0 0 5 200 204"));
+    complete(&format!(r#"(data (i32.const 0) ":path") {}"#, on("request_headers", &read_and_trap)))
+}
+
 /// The filter in a plugin's file.
 #[track_caller]
 fn filter(home: &Home, name: &str) -> Value {
@@ -68,11 +89,13 @@ fn filter(home: &Home, name: &str) -> Value {
     file["resources"][0]["typed_config"].clone()
 }
 
-/// The module that the file of `auth` leads to.
+/// The module that the file of `auth` leads to, without the section that gives it its own VM.
 #[track_caller]
 fn published(home: &Home) -> Vec<u8> {
-    fs::read(text(&filter(home, "auth")["config"]["vm_config"]["code"]["local"], "filename"))
-        .unwrap()
+    let source = &filter(home, "auth")["config"]["vm_config"]["code"]["local"];
+    let mut module = fs::read(text(source, "filename")).unwrap();
+    assert!(module.split_off(module.len() - 73).starts_with(b"\0\x47\x06larder"));
+    module
 }
 
 const CONFIG: &str = "--config larder.yaml";

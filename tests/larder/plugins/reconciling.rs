@@ -1,9 +1,7 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use larder_testkit::{
-    PASSWORD, age,
-    cases::call,
-    docker_config, files,
+    PASSWORD, age, docker_config, files,
     secrets::mount,
     server::{Response, Server},
 };
@@ -112,8 +110,11 @@ fn each_plugin_goes_its_own_way_and_readiness_waits_for_those_that_fail_closed()
     await_state(&sidecar, "auth", "pending", None);
     assert_eq!(filter(&home, "spare")["config"]["configuration"]["value"], "old");
     assert_eq!(
-        ["auth", "closed", "open"].map(|name| filter(&home, name)["rules"].clone()),
-        [json!({}), json!({}), Value::Null]
+        ["auth", "open"].map(|name| filter(&home, name)["rules"].clone()),
+        [json!({}), Value::Null]
+    );
+    assert!(
+        filter(&home, "closed")["config"]["vm_config"]["code"]["local"]["inline_bytes"].is_string()
     );
 
     gate.open();
@@ -175,7 +176,7 @@ fn a_rollback_survives_a_restart_and_ends_with_the_next_release() {
 #[test]
 fn modules_in_use_outlast_pruning_and_come_back_when_removed() {
     let (home, registry) = Home::with_registry(Auth::None);
-    declare(&home, &[auth(&registry.push("auth:v1", &plugin("one")), "")], "");
+    declare(&home, &[auth(&registry.push("auth:v1", &plugin("one")), "keepVersions: 2")], "");
     let sidecar = home.serve(CONFIG);
     for label in ["one", "two", "three"] {
         registry.push("auth:v1", &plugin(label));
@@ -193,13 +194,21 @@ fn modules_in_use_outlast_pruning_and_come_back_when_removed() {
     let sidecar = home.serve(CONFIG);
     assert_eq!(post(&sidecar, "refresh")["previous"], sha256(plugin("two")));
     home.run(&format!("remove {} {}", sha256(plugin("two")), sha256(plugin("three")))).exits(0);
-    assert_eq!(post(&sidecar, "rollback")["status"], 409);
 
     // The tag has moved on, and the records have gone with the modules.
     registry.push("auth:v1", &plugin("four"));
+    fs::remove_dir_all(home.cache().join("v1/copies")).unwrap();
+    let gate = registry.hold_downloads();
+    assert_eq!(post(&sidecar, "rollback")["status"], 409);
     fs::remove_dir_all(home.path("envoy")).unwrap();
     fs::remove_dir_all(home.cache().join("state")).unwrap();
-    eventually("the files are back", || home.path("envoy/auth.json").exists().then_some(()));
+    gate.open();
+    eventually("the files are back", || {
+        let copies = home.cache().join("v1/copies");
+        let file = fs::read_to_string(home.path("envoy/auth.json")).ok()?;
+        let mut copies = fs::read_dir(copies).ok()?.flatten();
+        copies.any(|copy| file.contains(copy.path().to_str().unwrap())).then_some(())
+    });
     assert_eq!(published(&home), plugin("three"));
     assert_eq!(post(&sidecar, "rollback")["sha256"], sha256(plugin("two")));
     assert!(home.cache().join("state/v1/plugins/auth.json").exists());

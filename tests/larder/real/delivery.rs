@@ -248,7 +248,7 @@ fn stand_ins_close_or_open_until_http_and_network_plugins_arrive() {
         // Neither this Envoy nor a new one misses plugins that are no longer declared.
         let config = bootstrap(&home, delivery);
         declare(&home, &[], BOTH_WAYS);
-        eventually("the removal", || (sidecar.get("/v1/plugins/tcp").status == 404).then_some(()));
+        eventually("the removal", || sidecar.get("/v1/status").json()["removed"].get(1).map(drop));
         drop(sidecar);
         let _sidecar = home.serve("-c larder.yaml");
         for response in [envoy.get("/"), Envoy::start(&config).get("/")] {

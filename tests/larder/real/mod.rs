@@ -9,6 +9,7 @@ mod crane;
 mod delivery;
 mod deploy;
 mod envoy;
+mod fail_closed;
 mod image;
 mod kubernetes;
 mod monitoring;
@@ -17,6 +18,7 @@ mod oras;
 mod packages;
 mod preflight;
 mod relay;
+mod status;
 mod systemd;
 
 use larder_testkit::real::{Distribution, Protection};

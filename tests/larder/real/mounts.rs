@@ -10,7 +10,7 @@ use larder_testkit::{
 
 use super::*;
 
-fn serve_after(home: &Home, mount: &str) -> Sidecar {
+pub(super) fn serve_after(home: &Home, mount: &str) -> Sidecar {
     let script = format!(r#"{mount} && exec "$0" serve --cache-dir disk"#);
     let mut command = home.command("unshare");
     Sidecar::start(command.args([

@@ -20,7 +20,7 @@ use crate::{
     relay::relaying_to,
 };
 
-fn envoy(home: &Home, flags: &str) -> Envoy {
+pub(super) fn envoy(home: &Home, flags: &str) -> Envoy {
     let printed = home.run(&format!("envoy-config -c larder.yaml --json {flags}")).exits(0);
     Envoy::with_ads(&printed.objects()[0])
 }

@@ -58,12 +58,27 @@
       - {{ $prefix }}.wasm.v3.Wasm
       - {{ $prefix }}.rbac.v3.RBAC
     default_config:
+      {{- $denies := ne (.failStrategy | default "") "FAIL_OPEN" }}
+      {{- if and $denies (eq $type "NETWORK") }}
+      "@type": {{ $prefix }}.wasm.v3.Wasm
+      config:
+        name: {{ quote .name }}
+        root_id: ""
+        failure_policy: FAIL_CLOSED
+        vm_config:
+          vm_id: {{ quote .name }}
+          runtime: envoy.wasm.runtime.v8
+          environment_variables: {host_env_keys: [], key_values: {}}
+          # A plugin that closes each new connection.
+          code: {local: {inline_bytes: AGFzbQEAAAABEANgAX8Bf2AAAGADf39/AX8CGgEDZW52EnByb3h5X2Nsb3NlX3N0cmVhbQAAAwUEAQAAAgUDAQAAB3sGBm1lbW9yeQIAF3Byb3h5X2FiaV92ZXJzaW9uXzBfMl8xAAEGbWFsbG9jAAIXcHJveHlfb25fbmV3X2Nvbm5lY3Rpb24AAxhwcm94eV9vbl9kb3duc3RyZWFtX2RhdGEABBZwcm94eV9vbl91cHN0cmVhbV9kYXRhAAQKGAQCAAsEAEEACwkAQQIQABpBAQsEAEEBCw==}}
+      {{- else }}
       "@type": {{ $prefix }}.rbac.v3.RBAC
-      {{- if ne (.failStrategy | default "") "FAIL_OPEN" }}
+      {{- if $denies }}
       rules: {}
       {{- end }}
       {{- if eq $type "NETWORK" }}
       stat_prefix: {{ quote .name }}
+      {{- end }}
       {{- end }}
 {{- end -}}
 {{- end -}}

@@ -1,0 +1,410 @@
+//! No request gets past a plugin that fails closed, whatever is edited, crashes or is lost.
+
+use std::{
+    io::{Read, Write},
+    net::TcpListener,
+    os::unix::net::UnixStream,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering},
+    thread,
+};
+
+use larder_testkit::{
+    cases::{call, complete, on},
+    client, eventually,
+    real::Envoy,
+    server::{Response, Server},
+    sha256,
+    xds::{
+        CLUSTERS, ControlPlane, EXTENSIONS, LISTENERS,
+        resources::{TYPED_STRUCTS, Wasm, cluster, listener},
+    },
+};
+use serde_json::json;
+
+use super::{delivery::bootstrap, *};
+use crate::{
+    plugins::{auth, await_state, await_status, declare, inconclusive, post},
+    relay::relaying_to,
+};
+
+pub(super) const GRPC: &str = "envoy: {xdsListen: 'unix:xds.sock'}\n";
+const FILES: &str = "envoy: {dir: envoy}\n";
+const DELIVERIES: [(&str, &str); 3] = [(GRPC, ""), (GRPC, "--delta"), (FILES, "--files")];
+
+/// A plugin that answers 401 without an `authorization` header, and traps on an `x-crash` header.
+/// It also traps if its VM is configured twice.
+///
+/// Its header `x-plugin` is `release` and the first byte of its configuration. `x-first` is the
+/// same for the first version that ran, which it keeps in shared data.
+pub(super) fn guard(release: char) -> Vec<u8> {
+    let has_header = |name| {
+        format!("(i32.eqz {})", call(&format!("proxy_get_header_map_value 0 {name} 200 204")))
+    };
+    let configure = format!(
+        "(if (global.get $is_configured) (then unreachable)) (global.set $is_configured (i32.const 1))
+         (drop {}) (i32.store8 (i32.const 17) (i32.load8_u (i32.const 4096)))
+         (if {} (then (drop {})))",
+        call("proxy_get_buffer_bytes 7 0 1 200 204"),
+        call("proxy_get_shared_data 0 1 200 204 208"),
+        call("proxy_set_shared_data 0 1 16 2 0"),
+    );
+    let request = format!(
+        "(if {} (then unreachable)) (if (i32.eqz {}) (then (drop {}) (return (i32.const 1))))",
+        has_header("48 7"),
+        has_header("32 13"),
+        call("proxy_send_local_response 401 0 0 0 0 0 0 -1"),
+    );
+    let response = format!(
+        "(drop {}) (drop {}) (drop {})",
+        call("proxy_add_header_map_value 2 0 8 16 2"),
+        call("proxy_get_shared_data 0 1 200 204 208"),
+        call("proxy_add_header_map_value 2 64 7 4096 2"),
+    );
+    complete(&format!(
+        r#"(global $is_configured (mut i32) (i32.const 0))
+           (data (i32.const 0) "x-plugin") (data (i32.const 16) "{release}")
+           (data (i32.const 32) "authorization") (data (i32.const 48) "x-crash")
+           (data (i32.const 64) "x-first") {} {} {}"#,
+        on("configure", &configure),
+        on("request_headers", &request),
+        on("response_headers", &response),
+    ))
+}
+
+fn get(envoy: &Envoy, header: &str) -> Response {
+    eventually("Envoy listens", || {
+        client::send(&envoy.address(), "GET", "/", &[(header, "x")]).ok()
+    })
+}
+
+/// Returns the header `x-first`.
+#[track_caller]
+pub(super) fn await_guard(envoy: &Envoy, label: &str) -> String {
+    eventually(&format!("Envoy runs {label}"), || {
+        let response = get(envoy, "authorization");
+        let runs = response.status == 200 && response.header("x-plugin") == Some(label);
+        runs.then(|| response.header("x-first").unwrap().to_owned())
+    })
+}
+
+/// Sends requests without a token until `story` ends. Each must get one of the `allowed` statuses.
+pub(super) fn under_attack(envoy: &Envoy, allowed: &[u16], story: impl FnOnce()) {
+    let (is_over, count) = (AtomicBool::new(false), AtomicUsize::new(0));
+    let address = envoy.address();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) || count.load(Ordering::Relaxed) < 20 {
+                let status = client::get(&address, "/").status;
+                assert!(allowed.contains(&status), "a request without a token got {status}");
+                count.fetch_add(1, Ordering::Relaxed);
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
+        let ending = std::panic::catch_unwind(std::panic::AssertUnwindSafe(story));
+        is_over.store(true, Ordering::Relaxed);
+        ending.unwrap();
+    });
+    println!("{} requests without a token", count.into_inner());
+}
+
+/// The README's story, with edits, crashes and rollbacks.
+fn story((delivery, flags): (&str, &str)) {
+    let (home, mut registry) = logged_in(Protection::Password);
+    let url = format!("{}/team/auth:latest", registry.host);
+    let push = |registry: &Distribution, module: &[u8]| {
+        let oras = format!("oras push --plain-http {url} plugin.wasm:application/wasm");
+        registry.client(&oras, &[("plugin.wasm", module)]);
+    };
+    let more = fs::read_to_string(home.path("larder.yaml")).unwrap() + delivery;
+    let edit = |fields: &str| declare(&home, &[auth(&url, fields)], &more);
+    push(&registry, &guard('1'));
+    edit("pluginConfig: a");
+    let sidecar = home.serve("-c larder.yaml");
+    let envoy = Envoy::start(&bootstrap(&home, flags));
+    let larder = |sidecar: &Sidecar, command: &str| {
+        home.run(&format!("{command} --listen {}", sidecar.address))
+    };
+    // What Envoy answers, and what the status says of it, agree.
+    let expect = |sidecar: &Sidecar, state: &str, label: &str| {
+        assert_eq!(await_guard(&envoy, label), "1a", "shared data was lost");
+        let module = guard(label.chars().next().unwrap());
+        await_state(sidecar, "auth", state, Some(&module));
+        let runs = |it: &Value| it["runs"] == "published" && it["sha256"] == sha256(&module);
+        await_status(sidecar, "auth", |it| delivery == FILES || runs(&it["proxies"][0]))
+    };
+    let status = expect(&sidecar, "ready", "1a");
+    assert_eq!((text(&status, "tag"), text(&status, "verdict")), ("latest", "pass"));
+
+    under_attack(&envoy, &[401], || {
+        for (fields, label) in [
+            ("pluginConfig: b", "1b"),
+            ("pluginConfig: c, vmConfig: {env: [{name: A, value: b}]}", "1c"),
+            ("pluginConfig: a", "1a"),
+            ("pluginConfig: d", "1d"),
+        ] {
+            edit(fields);
+            expect(&sidecar, "ready", label);
+        }
+        larder(&sidecar, "rollback auth").exits(0);
+        expect(&sidecar, "degraded", "1a");
+        larder(&sidecar, "promote auth").exits(0);
+        expect(&sidecar, "ready", "1d");
+
+        for release in ['2', '3'] {
+            push(&registry, &guard(release));
+            larder(&sidecar, "refresh auth").exits(0);
+            expect(&sidecar, "ready", &format!("{release}d"));
+        }
+        push(&registry, &inconclusive());
+        larder(&sidecar, "refresh auth").exits(1);
+        assert_eq!(expect(&sidecar, "degraded", "3d")["held"], sha256(inconclusive()));
+        push(&registry, &guard('3'));
+        larder(&sidecar, &format!("rollback auth --to {}", &sha256(guard('1'))[..12])).exits(0);
+        edit("pluginConfig: e, refreshInterval: 50ms");
+        await_status(&sidecar, "auth", |it| it["code"] == "rolled_back" && it["held"].is_string());
+        expect(&sidecar, "degraded", "1d");
+    });
+    under_attack(&envoy, &[401, 503], || {
+        for _ in 0..3 {
+            assert_eq!(get(&envoy, "x-crash").status, 503);
+            expect(&sidecar, "degraded", "1d");
+        }
+    });
+    under_attack(&envoy, &[401], || {
+        registry.stop();
+        drop(sidecar);
+        let sidecar = home.serve("-c larder.yaml");
+        expect(&sidecar, "degraded", "1d");
+        registry.resume();
+        push(&registry, &guard('4'));
+        expect(&sidecar, "ready", "4e");
+    });
+}
+
+#[test]
+#[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
+fn the_story_by_grpc() {
+    story(DELIVERIES[0]);
+}
+
+#[test]
+#[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
+fn the_story_by_delta_grpc() {
+    story(DELIVERIES[1]);
+}
+
+#[test]
+#[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
+fn the_story_by_files() {
+    story(DELIVERIES[2]);
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn a_fallback_and_a_plugin_with_the_same_vm_id_get_vms_of_their_own() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (url, absent) = (registry.push("auth:v1", &guard('1')), registry.oci("absent:v1"));
+    let declare_fallback = |config: &str| {
+        let shared = "vmConfig: {id: shared}";
+        let first = format!("name: first, url: '{url}', pluginConfig: a, {shared}");
+        let fallback = format!("fallback: {{url: '{url}', pluginConfig: {config}}}, {shared}");
+        declare(&home, &[first, auth(&absent, &fallback)], GRPC);
+    };
+    declare_fallback("a");
+    let sidecar = home.serve("-c larder.yaml");
+    let envoy = Envoy::start(&bootstrap(&home, ""));
+    assert_eq!(await_guard(&envoy, "1a"), "1a");
+    under_attack(&envoy, &[401], || {
+        // The last filter sets its response headers first.
+        declare_fallback("b");
+        assert_eq!(await_guard(&envoy, "1b"), "1a");
+        assert_eq!(post(&sidecar, "rollback")["vm_id"], "shared");
+        await_guard(&envoy, "1a");
+    });
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn relayed_plugins_get_new_vms_are_reloaded_and_outlast_a_lost_cache() {
+    for (flags, typed_struct) in [("", None), ("--delta", Some(TYPED_STRUCTS[1]))] {
+        let ((home, registry), plane) = (Home::with_registry(Auth::None), ControlPlane::start());
+        let app = Server::start(|_| Response::new(200, "ok"));
+        declare(&home, &[], &relaying_to(plane.port));
+        let sidecar = home.serve("-c larder.yaml");
+        let envoy = super::relay::envoy(&home, flags);
+        let (url, other) =
+            (registry.push("auth:v1", &guard('1')), registry.push("b:v1", &complete("")));
+        let configure = |configuration: &str| {
+            let configuration = configuration.into();
+            let wasm =
+                Wasm { typed_struct, configuration, failure_policy: 0, ..Wasm::new("auth", &url) };
+            plane.set(EXTENSIONS, [wasm.resource(), Wasm::new("other", &other).resource()]);
+        };
+        let port = app.host().rsplit(':').next().unwrap().parse().unwrap();
+        plane.set(CLUSTERS, [cluster("app", port)]);
+        configure("a");
+        plane.set(LISTENERS, [listener(&envoy.socket(), &[], &["auth", "other"])]);
+        await_guard(&envoy, "1a");
+        assert_eq!(get(&envoy, "x-crash").status, 503);
+        await_guard(&envoy, "1a");
+
+        under_attack(&envoy, &[401], || {
+            configure("b");
+            assert_eq!(await_guard(&envoy, "1b"), "1a");
+            post(&sidecar, "rollback");
+            await_guard(&envoy, "1a");
+
+            drop((sidecar, registry));
+            fs::remove_dir_all(home.cache()).unwrap();
+            let sidecar = home.serve("-c larder.yaml");
+            for name in ["auth", "other"] {
+                await_status(&sidecar, name, |it| {
+                    it["state"] == "degraded" && it["proxies"][0]["runs"] == "kept"
+                });
+            }
+            assert_eq!(plane.answer(EXTENSIONS).0.refusal, "");
+            await_guard(&envoy, "1a");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
+    let cases = DELIVERIES.into_iter().flat_map(|it| [(it, ""), (it, "stateDir: state\n")]);
+    for ((delivery, flags), state) in cases {
+        let (home, registry) = Home::with_registry(Auth::None);
+        let spare = format!("file://{}", home.write("spare.wasm", guard('0')).display());
+        let fallback =
+            if state.is_empty() { String::new() } else { format!("fallback: {{url: '{spare}'}}") };
+        let plugins =
+            [auth(&registry.push("auth:v1", &guard('1')), &format!("pluginConfig: a, {fallback}"))];
+        declare(&home, &plugins, &format!("{delivery}{state}"));
+        let sidecar = home.serve("-c larder.yaml");
+        let config = bootstrap(&home, flags);
+        let envoy = Envoy::start(&config);
+        await_guard(&envoy, "1a");
+        let manifest = text(&sidecar.get("/v1/plugins/auth").json(), "manifestDigest").to_owned();
+
+        drop(sidecar);
+        fs::remove_dir_all(home.cache()).unwrap();
+        registry.tamper("/v2/", |_, _, _| Response::new(404, ""));
+        let sidecar = home.serve("-c larder.yaml");
+        let status = await_status(&sidecar, "auth", |it| {
+            it["state"] != "pending"
+                && it["notice"].as_str().is_some_and(|it| it.contains("a new Envoy"))
+        });
+        assert_eq!(
+            status["proxies"][0]["sha256"],
+            json!((delivery == GRPC).then(|| sha256(guard('1'))))
+        );
+        let newcomer = Envoy::start(&config);
+        // It gets the fallback or the stand-in, and is closed either way.
+        assert!([401, 403].contains(&get(&newcomer, "x-nothing").status));
+        assert_eq!(get(&envoy, "authorization").header("x-plugin"), Some("1a"));
+
+        under_attack(&envoy, &[401], || {
+            registry.behave();
+            post(&sidecar, "refresh");
+            await_guard(&newcomer, "1a");
+        });
+
+        drop(sidecar);
+        fs::remove_dir_all(home.cache()).unwrap();
+        drop(registry);
+        declare(
+            &home,
+            &plugins,
+            &format!("{delivery}{state}denyDigests: ['{}']", &manifest[7..19]),
+        );
+        let _sidecar = home.serve("-c larder.yaml");
+        eventually("the denied version is gone", || {
+            (get(&envoy, "authorization").header("x-plugin") != Some("1a")).then_some(())
+        });
+        assert!([401, 403].contains(&get(&envoy, "x-nothing").status));
+    }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn the_fail_strategy_decides_what_a_crash_costs() {
+    for (fields, crash, afterwards) in [
+        ("", 503, 401),
+        ("failStrategy: FAIL_CLOSE", 503, 503),
+        ("failStrategy: FAIL_OPEN", 200, 200),
+    ] {
+        let (home, registry) = Home::with_registry(Auth::None);
+        let url = registry.push("auth:v1", &guard('1'));
+        declare(&home, &[auth(&url, &format!("pluginConfig: a, {fields}"))], GRPC);
+        let _sidecar = home.serve("-c larder.yaml");
+        let envoy = Envoy::start(&bootstrap(&home, ""));
+        await_guard(&envoy, "1a");
+        assert_eq!(get(&envoy, "x-crash").status, crash, "{fields}");
+        eventually(fields, || (get(&envoy, "x-nothing").status == afterwards).then_some(()));
+    }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn the_network_stand_in_passes_no_byte_and_a_network_plugin_is_reloaded() {
+    // Like a mail server, it speaks first.
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (port, connections) =
+        (server.local_addr().unwrap().port(), std::sync::Arc::new(AtomicUsize::new(0)));
+    let count = connections.clone();
+    thread::spawn(move || {
+        for mut stream in server.incoming().flatten() {
+            count.fetch_add(1, Ordering::SeqCst);
+            let _ = stream.write_all(b"220 hello").and_then(|()| stream.read(&mut [0; 16]));
+        }
+    });
+    let (home, registry) = Home::with_registry(Auth::None);
+    declare(&home, &[auth(&registry.oci("auth:v1"), "type: NETWORK")], GRPC);
+    let pasted = home.run("envoy-config -c larder.yaml --json").exits(0).objects().remove(0);
+    let config = Envoy::before_tcp_server(&pasted, port);
+    let talk = |envoy: &Envoy, words: &str| {
+        let mut stream = eventually("Envoy listens", || UnixStream::connect(envoy.socket()).ok());
+        let (_, mut heard) = (stream.write_all(words.as_bytes()), String::new());
+        let _ = stream.read_to_string(&mut heard);
+        heard
+    };
+
+    // Without a sidecar it has the stand-in of its own configuration.
+    let alone = Envoy::start(&config.replace(r#""60s""#, r#""0.1s""#));
+    assert_eq!([talk(&alone, ""), talk(&alone, "EHLO")], ["", ""]);
+    drop(alone);
+    let sidecar = home.serve("-c larder.yaml");
+    let envoy = Envoy::start(&config);
+    await_status(&sidecar, "auth", |it| it["proxies"][0]["runs"] == "stand_in");
+    assert_eq!([talk(&envoy, ""), talk(&envoy, "EHLO")], ["", ""]);
+    assert_eq!(connections.load(Ordering::SeqCst), 0);
+
+    let crash = "(if (i32.eq (local.get 1) (i32.const 5)) (then unreachable))";
+    registry.push("auth:v1", &complete(&on("downstream_data", crash)));
+    post(&sidecar, "refresh");
+    for _ in 0..2 {
+        eventually("a greeting", || (talk(&envoy, "EHLO") == "220 hello").then_some(()));
+        talk(&envoy, "CRASH");
+    }
+    assert!(envoy.process.log().contains("proxy_on_downstream_data failed"));
+}
+
+#[test]
+#[ignore = "needs Envoy and unshare: run scripts/test"]
+fn a_read_only_cache_still_gives_each_version_its_own_vm() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:v1", &guard('1'));
+    home.run(&format!("warm --cache-dir disk {url}")).exits(0);
+    let edit = |config| {
+        let more = "envoy: {dir: envoy, xdsListen: 'unix:xds.sock'}\nstateDir: state";
+        declare(&home, &[auth(&url, &format!("pluginConfig: {config}"))], more);
+    };
+    edit("a");
+    let mount = "export LARDER_CONFIG=larder.yaml && mount --bind disk disk && mount -o remount,bind,ro disk";
+    let sidecar = super::mounts::serve_after(&home, mount);
+    await_state(&sidecar, "auth", "ready", Some(&guard('1')));
+    let envoys = ["", "--files"].map(|flags| Envoy::start(&bootstrap(&home, flags)));
+    envoys.iter().for_each(|envoy| _ = await_guard(envoy, "1a"));
+    edit("b");
+    envoys.iter().for_each(|envoy| _ = await_guard(envoy, "1b"));
+}
