@@ -19,7 +19,7 @@ pub(crate) struct Resource {
     pub(crate) name: String,
     /// These two are `None` for a stand-in.
     pub(crate) identity: Option<Accepted>,
-    pub(super) label: Option<VersionLabel>,
+    pub(crate) label: Option<VersionLabel>,
     /// The file that Envoy loads, unless the code is inside the filter.
     pub(crate) copy: Option<MarkedCopy>,
     /// It is a stand-in only because Envoy has rejected the plugin.
@@ -87,7 +87,8 @@ impl Resource {
 
     /// Whether an Envoy that runs that version is better off without this resource.
     pub(crate) fn leaves_alone(&self, running: &VersionLabel) -> bool {
-        !self.runs(running) && self.substitute.as_ref().is_some_and(|it| !it.may_replace(running))
+        let is_new_fallback = running.is_fallback && self.label.is_some_and(|it| it.is_fallback);
+        !self.runs(running) && !is_new_fallback && self.substitute.as_ref().is_some_and(|it| !it.may_replace(running))
     }
 
     fn wasm(name: &str, source: DataSource, settings: &Settings) -> Self {

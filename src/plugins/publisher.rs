@@ -126,8 +126,7 @@ impl Publisher {
         version: &Version,
         snapshot: &Snapshot,
     ) -> anyhow::Result<Arc<Resource>> {
-        let id = version.id();
-        let built = self.built.clone().filter(|it| it.identity.is_some_and(|it| it.id == id));
+        let built = self.built.clone().filter(|it| it.label == Some(version.label()));
         let has_code = |it: &&Arc<Resource>| it.copy.as_ref().is_none_or(MarkedCopy::is_intact);
         let mut resource = match built.as_ref().filter(has_code) {
             Some(built) => built.clone(),

@@ -239,6 +239,6 @@ impl Overview {
 
     pub(crate) fn undeclared_in_words(&self) -> Option<String> {
         let names = crate::words::listed(&self.undeclared)?;
-        Some(format!("Envoy is waiting for plugins that are not declared: {names}"))
+        Some(format!("Envoy asks for plugins that are not declared: {names}"))
     }
 }

@@ -93,6 +93,7 @@ impl Version {
             module: self.module,
             id: short(self.id()),
             subjects: [self.manifest, self.index].map(|digest| digest.map(short)),
+            is_fallback: self.is_fallback,
         }
     }
 
@@ -130,6 +131,7 @@ pub(crate) struct VersionLabel {
     pub(super) id: DigestPrefix,
     /// The manifest and the index.
     subjects: [Option<DigestPrefix>; 2],
+    pub(crate) is_fallback: bool,
 }
 
 impl VersionLabel {
@@ -149,7 +151,8 @@ impl fmt::Display for VersionLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.module.hex(), self.id.hex())?;
         let mut subjects = self.subjects.iter().map(Option::as_ref);
-        subjects.try_for_each(|subject| write!(f, ".{}", subject.map_or("", DigestPrefix::hex)))
+        subjects.try_for_each(|subject| write!(f, ".{}", subject.map_or("", DigestPrefix::hex)))?;
+        f.write_str(if self.is_fallback { ".fallback" } else { "" })
     }
 }
 
@@ -158,12 +161,13 @@ impl FromStr for VersionLabel {
 
     fn from_str(text: &str) -> Result<Self, ()> {
         let mut parts = text.split('.');
-        let [module, id, manifest, index] =
+        let [module, id, manifest, index, role] =
             std::array::from_fn(|_| parts.next().unwrap_or_default());
         Ok(Self {
             module: module.parse().map_err(drop)?,
             id: id.parse().map_err(drop)?,
             subjects: [manifest.parse().ok(), index.parse().ok()],
+            is_fallback: role == "fallback",
         })
     }
 }

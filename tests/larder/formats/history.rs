@@ -31,7 +31,7 @@ fn rollbacks_rejections_and_failures_hold_under_either_default() {
             let file = fs::read_to_string(home.path("larder.yaml")).unwrap();
             let lines = file.lines().map(|line| match line.contains("failStrategy") {
                 true => format!("{line}\n"),
-                false => line.replace("{name:", "{failStrategy: FAIL_CLOSE, name:") + "\n",
+                false => line.replace("- {name:", "- {failStrategy: FAIL_CLOSE, name:") + "\n",
             });
             home.write("larder.yaml", lines.collect::<String>());
         }

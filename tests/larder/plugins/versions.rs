@@ -7,7 +7,7 @@ use super::*;
 const LISTEN: &str = "listen: unix:api.sock\n";
 
 fn serve(home: &Home) -> Sidecar {
-    home.serve("-c larder.yaml --listen unix:api.sock")
+    home.serve(&format!("-c larder.yaml --listen unix:{}", home.path("api.sock").display()))
 }
 
 fn larder(home: &Home, command: &str) -> Ran {

@@ -88,7 +88,7 @@ pub(super) fn await_guard(envoy: &Envoy, label: &str) -> String {
 }
 
 /// Sends requests without a token until `story` ends. Each must get one of the `allowed` statuses.
-pub(super) fn under_attack(envoy: &Envoy, allowed: &[u16], story: impl FnOnce()) {
+pub(super) fn without_token(envoy: &Envoy, allowed: &[u16], story: impl FnOnce()) {
     let (is_over, count) = (AtomicBool::new(false), AtomicUsize::new(0));
     let address = envoy.address();
     thread::scope(|scope| {
@@ -135,7 +135,7 @@ fn story((delivery, flags): (&str, &str)) {
     let status = expect(&sidecar, "ready", "1a");
     assert_eq!((text(&status, "tag"), text(&status, "verdict")), ("latest", "pass"));
 
-    under_attack(&envoy, &[401], || {
+    without_token(&envoy, &[401], || {
         for (fields, label) in [
             ("pluginConfig: b", "1b"),
             ("pluginConfig: c, vmConfig: {env: [{name: A, value: b}]}", "1c"),
@@ -164,13 +164,13 @@ fn story((delivery, flags): (&str, &str)) {
         await_status(&sidecar, "auth", |it| it["code"] == "rolled_back" && it["held"].is_string());
         expect(&sidecar, "degraded", "1d");
     });
-    under_attack(&envoy, &[401, 503], || {
+    without_token(&envoy, &[401, 503], || {
         for _ in 0..3 {
             assert_eq!(get(&envoy, "x-crash").status, 503);
             expect(&sidecar, "degraded", "1d");
         }
     });
-    under_attack(&envoy, &[401], || {
+    without_token(&envoy, &[401], || {
         registry.stop();
         drop(sidecar);
         let sidecar = home.serve("-c larder.yaml");
@@ -206,16 +206,15 @@ fn a_fallback_and_a_plugin_with_the_same_vm_id_get_vms_of_their_own() {
     let (url, absent) = (registry.push("auth:v1", &guard('1')), registry.oci("absent:v1"));
     let declare_fallback = |config: &str| {
         let shared = "vmConfig: {id: shared}";
-        let first = format!("name: first, url: '{url}', pluginConfig: a, {shared}");
+        let second = format!("name: second, url: '{url}', pluginConfig: a, {shared}");
         let fallback = format!("fallback: {{url: '{url}', pluginConfig: {config}}}, {shared}");
-        declare(&home, &[first, auth(&absent, &fallback)], GRPC);
+        declare(&home, &[auth(&absent, &fallback), second], GRPC);
     };
     declare_fallback("a");
     let sidecar = home.serve("-c larder.yaml");
     let envoy = Envoy::start(&bootstrap(&home, ""));
     assert_eq!(await_guard(&envoy, "1a"), "1a");
-    under_attack(&envoy, &[401], || {
-        // The last filter sets its response headers first.
+    without_token(&envoy, &[401], || {
         declare_fallback("b");
         assert_eq!(await_guard(&envoy, "1b"), "1a");
         assert_eq!(post(&sidecar, "rollback")["vm_id"], "shared");
@@ -248,7 +247,7 @@ fn relayed_plugins_get_new_vms_are_reloaded_and_outlast_a_lost_cache() {
         assert_eq!(get(&envoy, "x-crash").status, 503);
         await_guard(&envoy, "1a");
 
-        under_attack(&envoy, &[401], || {
+        without_token(&envoy, &[401], || {
             configure("b");
             assert_eq!(await_guard(&envoy, "1b"), "1a");
             post(&sidecar, "rollback");
@@ -303,7 +302,7 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
         assert!([401, 403].contains(&get(&newcomer, "x-nothing").status));
         assert_eq!(get(&envoy, "authorization").header("x-plugin"), Some("1a"));
 
-        under_attack(&envoy, &[401], || {
+        without_token(&envoy, &[401], || {
             registry.behave();
             post(&sidecar, "refresh");
             await_guard(&newcomer, "1a");

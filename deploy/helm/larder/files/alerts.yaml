@@ -20,6 +20,17 @@ groups:
         annotations:
           summary: "{{ $value }} sidecar(s) do not run {{ $labels.name }} as it is declared."
 
+      - alert: LarderPluginNotInUse
+        # Only where an Envoy was subscribed before, since one that reads files never is.
+        expr: >-
+          count by (namespace, job, name)
+          (sum without (runs) (larder_plugin_proxies) == 0
+          and sum without (runs) (max_over_time(larder_plugin_proxies[1d])) > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "At {{ $value }} sidecar(s), no Envoy uses {{ $labels.name }} any more."
+
       - alert: LarderVersionsDiffer
         # Under annotations all releases share one job.
         expr: >-

@@ -35,6 +35,22 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'larder_plugin_proxies{job="gateway", instance="a", name="auth", runs="published"}', values: 1 0x15}
+      - {series: 'larder_plugin_proxies{job="gateway", instance="a", name="auth", runs="other"}', values: 0x16}
+      - {series: 'larder_plugin_proxies{job="gateway", instance="a", name="limit", runs="published"}', values: 1 0x15}
+      - {series: 'larder_plugin_proxies{job="gateway", instance="a", name="limit", runs="other"}', values: 0 1x15}
+      - {series: 'larder_plugin_proxies{job="gateway", instance="b", name="files", runs="published"}', values: 0x16}
+    alert_rule_test:
+      - {alertname: LarderPluginNotInUse, eval_time: 10m}
+      - alertname: LarderPluginNotInUse
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, name: auth}
+            exp_annotations:
+              summary: "At 1 sidecar(s), no Envoy uses auth any more."
+
+  - interval: 1m
+    input_series:
       - {series: 'larder_plugin_info{job="gateway", instance="a", name="auth", sha256="aa"}', values: 1x35}
       - {series: 'larder_plugin_info{job="gateway", instance="b", name="auth", sha256="aa"}', values: 1x35}
       - {series: 'larder_plugin_info{job="gateway", instance="c", name="auth", sha256="bb"}', values: 1x35}
