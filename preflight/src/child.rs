@@ -6,14 +6,16 @@ use std::{
     io::{self, BufRead, Write},
     path::PathBuf,
     process::{self, ExitCode},
+    sync::OnceLock,
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
+use wasmtime::Engine;
 
-use crate::{Plugin, Report, Stage, Target, trial};
+use crate::{Plugin, Report, Stage, Target, cpu_time, trial};
 
 /// One line on the child's stdin, which the parent then keeps open.
 #[derive(Serialize, Deserialize)]
@@ -28,8 +30,14 @@ pub(crate) struct Order {
 /// One line on the child's stdout.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Message {
-    /// So that the parent knows the stage if it has to kill the child.
+    /// So that the parent knows the stage if the child cannot finish.
     Reached(Stage),
+    /// Sent at least every second, so that the parent can tell a slow child from a stopped one.
+    Alive,
+    /// The time ran out where the work cannot be interrupted, such as in the compiler.
+    OutOfTime,
+    OutOfMemory,
+    Panicked,
     Done(Finding),
 }
 
@@ -48,7 +56,7 @@ pub fn serve_if_child() -> Option<ExitCode> {
 }
 
 fn serve() -> io::Result<()> {
-    let started = Instant::now();
+    static ENGINE: OnceLock<Engine> = OnceLock::new();
     let mut line = String::new();
     io::stdin().lock().read_line(&mut line)?;
     let order: Order = serde_json::from_str(&line)?;
@@ -62,11 +70,16 @@ fn serve() -> io::Result<()> {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(1)
     })?;
+    let timeout = order.timeout;
+    thread::Builder::new().stack_size(SMALL_STACK).spawn(move || keep_time(timeout, &ENGINE))?;
     let worker = thread::Builder::new().stack_size(trial::THREAD_STACK).spawn(move || {
         // Unlike a limit on the address space, this one ignores wasmtime's guard regions.
         lower(Resource::Data, order.memory)?;
         lower(Resource::Core, 0)?;
-        let module = trial::compile(fs::read(&order.module)?, &order, started + order.timeout);
+        let module = trial::compile(fs::read(&order.module)?, &order);
+        if let Ok(module) = &module {
+            ENGINE.get_or_init(|| module.engine().clone());
+        }
         // From here on, no file or socket can be opened.
         lower(Resource::Nofile, 0)?;
         let progress = |stage| drop(send(&Message::Reached(stage)));
@@ -74,10 +87,27 @@ fn serve() -> io::Result<()> {
         send(&Message::Done(finding.unwrap_or_else(identity)))
     })?;
     match worker.join() {
-        // The parent takes an abort to mean this.
-        Ok(Err(error)) if error.kind() == io::ErrorKind::OutOfMemory => process::abort(),
+        Ok(Err(error)) if error.kind() == io::ErrorKind::OutOfMemory => send(&Message::OutOfMemory),
         Ok(result) => result,
-        Err(_) => Err(io::ErrorKind::Other.into()),
+        Err(_) => send(&Message::Panicked),
+    }
+}
+
+/// Ends the trial once the process has used `timeout` of processor time.
+fn keep_time(timeout: Duration, engine: &OnceLock<Engine>) -> io::Result<()> {
+    loop {
+        let used = cpu_time::of_process();
+        match used.checked_sub(timeout) {
+            None => {}
+            // A plugin that is interrupted leaves a backtrace.
+            Some(excess) if excess < GRACE => {
+                engine.get().into_iter().for_each(Engine::increment_epoch)
+            }
+            Some(_) => return send(&Message::OutOfTime),
+        }
+        send(&Message::Alive)?;
+        // One thread does the work, so the time runs out no sooner than on the wall clock.
+        thread::sleep(timeout.saturating_sub(used).clamp(MIN_SLEEP, MAX_SLEEP));
     }
 }
 
@@ -92,4 +122,7 @@ fn send(message: &Message) -> io::Result<()> {
 
 pub(crate) const MARK: &str = "LARDER_PREFLIGHT_CHILD";
 /// A stack counts towards the limit on memory, used or not.
-pub(crate) const SMALL_STACK: usize = 128 << 10;
+const SMALL_STACK: usize = 128 << 10;
+const GRACE: Duration = Duration::from_millis(500);
+const MIN_SLEEP: Duration = Duration::from_millis(20);
+const MAX_SLEEP: Duration = Duration::from_secs(1);

@@ -4,6 +4,7 @@
 mod abi;
 mod child;
 mod container;
+mod cpu_time;
 mod envoy_version;
 mod interface;
 mod plugin;

@@ -20,7 +20,7 @@ pub struct Report {
     /// Whether this was read from an earlier trial's record.
     #[serde(skip)]
     pub stored: bool,
-    /// The trial could not be run, so this says nothing about the plugin. It is never stored.
+    /// The trial could not be run, so `verdict` says nothing about the plugin. It is never stored.
     #[serde(skip)]
     pub could_not_run: bool,
 }

@@ -2,9 +2,10 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::EnvoyVersion;
+use crate::{EnvoyVersion, envoy_version::Since};
 
-/// The proxy that a module must fit. The default is an unpatched Envoy.
+/// The proxy that a module must fit. The default is an unpatched Envoy. It prints as its name,
+/// such as `Envoy 1.36`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Target {
@@ -21,10 +22,28 @@ impl Target {
         self.host == Host::Envoy
     }
 
+    pub(crate) fn version(&self) -> EnvoyVersion {
+        self.envoy_version.unwrap_or(EnvoyVersion::NEWEST)
+    }
+
+    /// `None` if no measurement tells. Other hosts have what the newest Envoy has.
+    pub(crate) fn has(&self, since: Since) -> Option<bool> {
+        if self.is_envoy() { self.version() } else { EnvoyVersion::NEWEST }.has(since)
+    }
+
     pub(crate) fn has_extra(&self, module: &str, name: &str) -> bool {
         self.extra_imports.iter().any(|ImportName(extra)| {
             extra.strip_prefix(module).and_then(|rest| rest.strip_prefix('.')) == Some(name)
         })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host {
+            Host::Envoy => write!(f, "{} {}", self.host, self.version()),
+            host => host.fmt(f),
+        }
     }
 }
 

@@ -42,8 +42,8 @@ impl Preflight {
             let problems = check(&target, module.path)?.problems;
             Ok((!problems.is_empty()).then(|| {
                 format!(
-                    "the module does not fit {}: {}; if it is not meant for that, set `host`",
-                    target.host,
+                    "the module does not fit {target}: {}; if it is not meant for that, set `host` \
+                     or `envoyVersion`",
                     problems.join("; ")
                 )
             }))

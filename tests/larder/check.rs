@@ -1,5 +1,7 @@
 //! `larder check`, and the interface check on what is handed out.
 
+mod declared;
+
 use std::os::unix::fs::PermissionsExt;
 
 use larder_testkit::{
@@ -177,6 +179,100 @@ fn data_in_many_segments_as_go_emits_it_costs_little_memory() {
     assert_eq!(verdict(&home, "plugin.wasm --trial-memory 48Mi")["verdict"], "pass");
 }
 
+#[cfg(target_os = "linux")]
+fn of_process(id: &str, file: &str) -> String {
+    fs::read_to_string(format!("/proc/{id}/{file}")).unwrap_or_default()
+}
+
+/// The id of the child, once it may open no file.
+#[cfg(target_os = "linux")]
+fn running_trial(parent: &Process) -> String {
+    let is_closed =
+        |line: &str| line.split_whitespace().eq(["Max", "open", "files", "0", "0", "files"]);
+    eventually("a child that may open no file", || {
+        let ids = fs::read_dir("/proc").unwrap().flatten();
+        ids.filter_map(|entry| entry.file_name().into_string().ok())
+            .filter(|id| of_process(id, "status").contains(&format!("PPid:\t{}\n", parent.id())))
+            .find(|id| of_process(id, "limits").lines().any(is_closed))
+    })
+}
+
+#[cfg(target_os = "linux")]
+fn signal(id: &str, name: &str) {
+    larder_testkit::process::run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, id]));
+}
+
+/// To be stopped for longer than the limit is the worst that a busy machine can do.
+#[test]
+#[cfg(target_os = "linux")]
+fn time_without_the_processor_does_not_count() {
+    let read_clock = |at| format!("(drop {})", call(&format!("clock_time_get 1 0 {at}")));
+    let home = home_with(&on(
+        "configure",
+        &format!(
+            "{} (loop $again {} (br_if $again (i64.lt_u (i64.sub (i64.load (i32.const 8)) (i64.load (i32.const 0))) (i64.const 300000000))))
+             (return (i32.const 0))",
+            read_clock(0),
+            read_clock(8)
+        ),
+    ));
+    let mut parent =
+        Process::spawn(&mut home.larder("check --json plugin.wasm --trial-timeout 2s"));
+    let child = running_trial(&parent);
+    signal(&child, "STOP");
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    signal(&child, "CONT");
+    assert_eq!(parent.wait().code(), Some(1));
+    assert_eq!(yaml(&parent.log())["verdict"], "fail");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_trial_that_is_killed_has_no_verdict_and_stores_none() {
+    let home = home_with(&on("configure", ENDLESS));
+    for name in ["KILL", "TERM", "ABRT"] {
+        let mut parent = Process::spawn(&mut home.larder("check --json plugin.wasm"));
+        signal(&running_trial(&parent), name);
+        assert_eq!(parent.wait().code(), Some(1), "{name}");
+        let answer = yaml(&parent.log());
+        assert!(answer["verdict"].is_null(), "{answer}");
+        assert!(text(&answer, "detail").contains("could not be run"), "{answer}");
+        assert!(!home.cache().join("trials").exists());
+    }
+}
+
+#[test]
+fn the_time_limit_covers_compiling() {
+    let home = home_with(&"(func (drop (i32.div_u (i32.const 1) (i32.const 1))))".repeat(200_000));
+    let answer = verdict(&home, "plugin.wasm --trial-timeout 1ms");
+    assert_eq!((text(&answer, "verdict"), text(&answer, "stage")), ("inconclusive", "start"));
+    assert!(text(&answer, "detail").contains("trialLimits.timeout"), "{answer}");
+}
+
+#[test]
+fn the_version_of_envoy_selects_the_rules() {
+    let home = home_with(&on("tick", &(call("fd_sync 1") + " drop")));
+    let url = format!("file://{}", home.path("plugin.wasm").display());
+    for (version, is_refused) in
+        [("1.40", false), ("'1.39.3'", false), ("1.36", true), ("1.30", true)]
+    {
+        home.write("larder.yaml", format!("envoyVersion: {version}\r\n"));
+        let checked = home.run("check plugin.wasm -c larder.yaml").exits(is_refused.into());
+        let warmed = home.run(&format!("warm {url} -c larder.yaml")).exits(is_refused.into());
+        for said in [checked.stdout, warmed.stderr] {
+            assert_eq!(
+                said.contains(&format!("does not fit Envoy {version}")),
+                is_refused,
+                "{said}"
+            );
+        }
+    }
+    let answer = verdict(&home, "plugin.wasm -c larder.yaml --envoy-version 1.38");
+    assert!(answer["verdict"] == "pass" && text(&answer, "warning").contains("not measured"));
+    home.write("larder.yaml", "envoyVersion: 1.4");
+    home.run("check plugin.wasm -c larder.yaml").exits(2).complains(&["1.40", "quote"]);
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 fn the_child_can_open_nothing_and_ends_with_its_parent() {
@@ -184,24 +280,10 @@ fn the_child_can_open_nothing_and_ends_with_its_parent() {
     let parent = Process::spawn(
         home.larder("check plugin.wasm --trial-timeout 1h").env("TMPDIR", home.path("")),
     );
-    let read =
-        |id: &str, file: &str| fs::read_to_string(format!("/proc/{id}/{file}")).unwrap_or_default();
-    let child = eventually("a child that may open no file", || {
-        let ids = fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        ids.filter(|id| read(id, "status").contains(&format!("PPid:\t{}\n", parent.id()))).find(
-            |id| {
-                read(id, "limits").lines().any(|line| {
-                    line.split_whitespace().eq(["Max", "open", "files", "0", "0", "files"])
-                })
-            },
-        )
-    });
-    assert!(!read(&child, "environ").contains("HOME"));
+    let child = running_trial(&parent);
+    assert!(!of_process(&child, "environ").contains("HOME"));
     drop(parent);
-    eventually("the child ends", || read(&child, "cmdline").is_empty().then_some(()));
+    eventually("the child ends", || of_process(&child, "cmdline").is_empty().then_some(()));
 }
 
 #[test]
@@ -213,11 +295,14 @@ fn verdicts_are_stored_by_module_and_settings_for_their_owner_alone() {
         "--plugin-config hunter2",
         "--env A=hunter2",
         "--root-id a",
+        "--vm-id a",
+        "--allow-on-headers-stop-iteration",
+        "--envoy-version 1.36",
         "--host proxy-wasm",
         "--trial-memory 99Mi",
     ];
-    assert_eq!(variations.map(stored), [false; 6]);
-    assert_eq!(variations.map(stored), [true; 6]);
+    assert_eq!(variations.map(stored), [false; 9]);
+    assert_eq!(variations.map(stored), [true; 9]);
     assert!(!stored("--fresh"));
     assert_eq!(verdict(&home, "plugin.wasm")["stage"], "configure");
 

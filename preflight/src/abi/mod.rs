@@ -2,6 +2,8 @@
 
 use std::{fmt, sync::LazyLock};
 
+use crate::{EnvoyVersion, envoy_version::Since};
+
 /// A version of proxy-wasm. It prints as its number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -72,12 +74,26 @@ impl Function {
         self.traits.contains("memory")
     }
 
-    pub(crate) fn suits_an_entry_point(&self) -> bool {
-        self.traits.contains("entry")
+    pub(crate) fn exists(&self) -> Since {
+        match self.has_trait("since") {
+            Since::Never => Since::Always,
+            since => since,
+        }
     }
 
-    pub(crate) fn suits_the_allocator(&self) -> bool {
-        self.traits.contains("allocator")
+    pub(crate) fn suits_an_entry_point(&self) -> Since {
+        self.has_trait("entry")
+    }
+
+    pub(crate) fn suits_the_allocator(&self) -> Since {
+        self.has_trait("allocator")
+    }
+
+    fn has_trait(&self, name: &str) -> Since {
+        let Some(rest) = self.traits.split(' ').find_map(|word| word.strip_prefix(name)) else {
+            return Since::Never;
+        };
+        rest.trim_start_matches(':').parse::<EnvoyVersion>().map_or(Since::Always, Since::Version)
     }
 }
 

@@ -55,6 +55,7 @@ pub(super) fn problems(module: &Module<'_>, target: &Target) -> Vec<String> {
         let rows: Vec<_> = Function::of_plugin(name)
             .filter(|row| module.abi.is_none_or(|abi| row.is_in(abi)))
             .filter(|row| target.is_envoy() || !row.is_envoys_own())
+            .filter(|row| target.has(row.exists()) == Some(true))
             .collect();
         if let Some(expected) = rows.last()
             && let found = signature(function)

@@ -1,9 +1,13 @@
-//! Valid WebAssembly that Envoy cannot load. All of it was found by trying Envoy 1.40 with V8 14.6.
+//! Valid WebAssembly that Envoy cannot load. All of it was found by trying Envoy, and is the same
+//! from 1.36 with V8 13.8 to 1.40 with V8 14.6.
 
 use wasmparser::{AbstractHeapType, HeapType, RefType, ValType, WasmFeatures, types::EntityType};
 
-use super::{Module, declarations, outline::Outline, shown};
-use crate::abi::{MAX_MEMORY, MAX_TABLE};
+use super::{Findings, Module, declarations, outline::Outline, shown};
+use crate::{
+    abi::{MAX_MEMORY, MAX_TABLE},
+    envoy_version::Since,
+};
 
 pub(super) const IN_ENVOY: WasmFeatures =
     WasmFeatures::WASM3.union(WasmFeatures::LEGACY_EXCEPTIONS);
@@ -21,44 +25,48 @@ const NOT_IN_ENVOY: [(WasmFeatures, &str); 8] = [
     (WasmFeatures::ACQUIRE_RELEASE_ATOMICS, "acquire-release-atomics"),
 ];
 
-pub(super) fn problems(module: &Module<'_>, outline: &Outline) -> Vec<String> {
-    let mut problems = proposals(outline);
-    problems.extend(sizes(module, outline));
-    problems.extend(crossings(module));
+pub(super) fn check(module: &Module<'_>, outline: &Outline, findings: &mut Findings<'_>) {
+    proposals(outline, findings);
+    sizes(module, outline).into_iter().for_each(|problem| findings.need(Since::Never, |_| problem));
+    // Envoy does not reject such a module but aborts, so no version is left to find out for itself.
+    findings.problems.extend(crossings(module));
     if outline.has_corrupt_names {
-        problems
-            .push("its name section is corrupt, which Envoy refuses: strip or rebuild it".into());
+        findings.need(Since::Never, |host| {
+            format!("its name section is corrupt, which {host} refuses: strip or rebuild it")
+        });
     }
-    problems
 }
 
-fn proposals(outline: &Outline) -> Vec<String> {
+fn proposals(outline: &Outline, findings: &mut Findings<'_>) {
     let code = &outline.instructions;
     let fits = |features| declarations(&outline.declarations, features).is_ok();
     let is_plain = fits(IN_ENVOY);
     let used = NOT_IN_ENVOY.iter().filter(|(feature, _)| {
         code.features.contains(*feature) || !(is_plain || fits(WasmFeatures::all() - *feature))
     });
-    let mut problems: Vec<_> = used
-        .map(|(_, name)| {
-            format!("it uses the Wasm feature {name}, which Envoy lacks: compile it without that")
-        })
-        .collect();
-    if let Some(reason) = code.undecodable.as_ref().filter(|_| problems.is_empty()) {
-        problems.push(format!(
-            "it holds an instruction that is too new for Envoy ({}): compile it without \
-             experimental features",
-            shown(reason)
-        ));
+    let used: Vec<_> = used.collect();
+    for (_, name) in &used {
+        findings.need(Since::Never, |host| {
+            format!("it uses the Wasm feature {name}, which {host} lacks: compile it without that")
+        });
+    }
+    if let Some(reason) = code.undecodable.as_ref().filter(|_| used.is_empty()) {
+        findings.need(Since::Never, |host| {
+            format!(
+                "it holds an instruction that is too new for {host} ({}): compile it without \
+                 experimental features",
+                shown(reason)
+            )
+        });
     }
     if code.features.contains(WasmFeatures::EXCEPTIONS | WasmFeatures::LEGACY_EXCEPTIONS) {
-        problems.push(
-            "it mixes legacy and standard exception handling, which Envoy refuses: compile all of \
-             it in one style"
-                .into(),
-        );
+        findings.need(Since::Never, |host| {
+            format!(
+                "it mixes legacy and standard exception handling, which {host} refuses: compile \
+                 all of it in one style"
+            )
+        });
     }
-    problems
 }
 
 fn sizes(module: &Module<'_>, outline: &Outline) -> Vec<String> {

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use wasmparser::types::EntityType;
 
-use super::{MAX_LISTED, Module, shown, signature};
+use super::{Findings, Module, shortened, shown, signature};
 use crate::{
-    Target,
+    EnvoyVersion, Target,
     abi::{Function, is_wasi},
+    envoy_version::Since,
 };
 
-pub(super) fn problems(module: &Module<'_>, target: &Target) -> Vec<String> {
-    let host = target.host;
-    let mut problems = Vec::new();
-    let mut unknown: BTreeMap<_, Vec<_>> = BTreeMap::new();
+pub(super) fn check(module: &Module<'_>, findings: &mut Findings<'_>) {
+    let target = findings.target;
+    let mut absent: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (from, name, entity) in &module.imports {
         // Hosts differ on the rarer parts of WASI.
         if target.has_extra(from, name) || (!target.is_envoy() && is_wasi(from)) {
@@ -21,41 +21,91 @@ pub(super) fn problems(module: &Module<'_>, target: &Target) -> Vec<String> {
         }
         let import = format!("{}.{}", shown(from), shown(name));
         if matches!(entity, EntityType::Global(_)) {
-            problems.push(format!(
-                "it imports the global {import}, and {host} offers none: link it statically"
+            findings.problems.push(format!(
+                "it imports the global {import}, and {target} offers none: link it statically"
             ));
         }
         let Some(found) = module.function(entity).map(signature) else { continue };
         let row = Function::of_host(from, name);
-        match (row.filter(|row| target.is_envoy() || !row.is_envoys_own()), module.abi) {
-            (None, _) => unknown.entry(advice(from, name)).or_default().push(import),
-            (Some(row), Some(abi)) if !row.is_in(abi) => problems.push(format!(
+        let Some(row) = row.filter(|row| target.is_envoy() || !row.is_envoys_own()) else {
+            absent.entry(Absence::of_unknown(from, name)).or_default().push(import);
+            continue;
+        };
+        let mistyped = |host: &Target| {
+            format!(
+                "its import {import} has the signature {found}, but {host} has {}: {}",
+                row.signature,
+                if is_wasi(from) { "remove the code that needs it" } else { "correct it" }
+            )
+        };
+        match (module.abi, row.exists()) {
+            (Some(abi), _) if !row.is_in(abi) => findings.problems.push(format!(
                 "it declares ABI {abi}, but its import {import} belongs to {}: build all of it \
                  with one SDK, or see extraImports for a patched proxy",
                 row.abis.replace(' ', " and ")
             )),
-            (Some(row), _) if row.signature != found => problems.push(format!(
-                "its import {import} has the signature {found}, but {host} has {}: {}",
-                row.signature,
-                if is_wasi(from) { "remove the code that needs it" } else { "correct it" }
-            )),
-            _ if target.is_envoy() && is_derived(module, entity) => problems.push(format!(
-                "its import {import} has a subtyped or recursive type: give it a plain one"
-            )),
+            (_, Since::Version(first)) if target.has(row.exists()) == Some(false) => {
+                absent.entry(Absence::Until(first)).or_default().push(import);
+            }
+            // A few of Envoy's signatures differ from WASI's, which a later version may correct.
+            _ if row.signature != found && is_wasi(from) => findings.need(Since::Never, mistyped),
+            _ if row.signature != found => findings.problems.push(mistyped(target)),
+            _ if target.is_envoy() && is_derived(module, entity) => {
+                findings.problems.push(format!(
+                    "its import {import} has a subtyped or recursive type: give it a plain one"
+                ))
+            }
+            (_, Since::Version(first)) => {
+                absent.entry(Absence::Until(first)).or_default().push(import);
+            }
             _ => {}
         }
     }
-    for (advice, mut imports) in unknown {
-        if imports.len() > MAX_LISTED {
-            let more = imports.split_off(MAX_LISTED).len();
-            imports.push(format!("and {more} more"));
-        }
-        problems.push(format!("it imports {}, which {host} lacks: {advice}", imports.join(", ")));
+    for (absence, imports) in absent {
+        absence.report(&shortened(imports).join(", "), findings);
     }
     if target.is_envoy() {
-        problems.extend(storage(module));
+        storage(module).into_iter().for_each(|problem| findings.need(Since::Never, |_| problem));
     }
-    problems
+}
+
+/// Why a proxy may not have a function. Imports with the same reason share a sentence.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Absence {
+    /// It is no part of proxy-wasm or WASI. This holds the advice.
+    Foreign(&'static str),
+    /// It is named like a part of those, so a later Envoy may have it.
+    Unknown,
+    /// This is the first measured Envoy that has it.
+    Until(EnvoyVersion),
+}
+
+impl Absence {
+    fn of_unknown(from: &str, name: &str) -> Self {
+        let is_of_the_abi =
+            from == "env" && ["proxy_", "envoy_"].iter().any(|p| name.starts_with(p));
+        if is_of_the_abi || is_wasi(from) {
+            Self::Unknown
+        } else {
+            Self::Foreign(advice(from, name))
+        }
+    }
+
+    fn report(self, imports: &str, findings: &mut Findings<'_>) {
+        let lack = |host: &Target, advice: &str| {
+            format!("it imports {imports}, which {host} lacks: {advice}")
+        };
+        match self {
+            Self::Foreign(advice) => findings.problems.push(lack(findings.target, advice)),
+            Self::Unknown => findings.need(Since::Never, |host| lack(host, NEEDS_A_PATCH)),
+            Self::Until(first) => findings.need(Since::Version(first), |host| {
+                lack(
+                    host,
+                    &format!("run Envoy {first} or later, or remove the code that needs this"),
+                )
+            }),
+        }
+    }
 }
 
 fn advice(from: &str, name: &str) -> &'static str {
@@ -71,7 +121,7 @@ fn advice(from: &str, name: &str) -> &'static str {
             "link it with -sSTANDALONE_WASM and drop the code that needs this, or see extraImports \
              for a patched proxy"
         }
-        _ => "this needs a patched proxy, see extraImports",
+        _ => NEEDS_A_PATCH,
     }
 }
 
@@ -104,3 +154,5 @@ fn storage(module: &Module<'_>) -> Vec<String> {
         })
         .collect()
 }
+
+const NEEDS_A_PATCH: &str = "this needs a patched proxy, see extraImports";

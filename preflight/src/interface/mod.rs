@@ -2,6 +2,7 @@
 
 mod exports;
 mod features;
+mod findings;
 mod imports;
 mod instructions;
 mod outline;
@@ -13,7 +14,7 @@ use wasmparser::{
     types::{EntityType, TypesRef},
 };
 
-use self::outline::Outline;
+use self::{findings::Findings, outline::Outline};
 use crate::{
     Abi, Target,
     abi::{MARKER, Signature},
@@ -28,6 +29,14 @@ pub struct Interface {
     pub abi: Option<Abi>,
     /// Every reason why it does not fit, each with what to do. It fits if there is none.
     pub problems: Vec<String>,
+    /// What an earlier Envoy refuses, where the target's version was not measured.
+    pub warnings: Vec<String>,
+}
+
+impl Interface {
+    fn refusal(problem: String) -> Self {
+        Self { abi: None, problems: vec![problem], warnings: Vec::new() }
+    }
 }
 
 impl Target {
@@ -45,7 +54,7 @@ impl Target {
     }
 
     fn check_functions_from(&self, least_size: u64, module: &Path) -> io::Result<Interface> {
-        let refusal = |problem: String| Interface { abi: None, problems: vec![problem] };
+        let refusal = Interface::refusal;
         match Outline::read(File::open(module)?, self.is_envoy(), least_size) {
             Ok(None) => Ok(refusal(COMPONENT.into())),
             Ok(Some(outline)) => Ok(self.judge(&outline).unwrap_or_else(|error| {
@@ -61,23 +70,20 @@ impl Target {
     fn judge(&self, outline: &Outline) -> wasmparser::Result<Interface> {
         let validator = declarations(&outline.declarations, WasmFeatures::all())?;
         let Some(types) = validator.types(0) else {
-            return Ok(Interface { abi: None, problems: vec![COMPONENT.into()] });
+            return Ok(Interface::refusal(COMPONENT.into()));
         };
         let module = Module::new(types);
-        let mut problems = Vec::new();
+        let mut findings = Findings::new(self);
         if module.abi.is_none() {
-            problems.push(exports::unmarked(&module));
+            findings.problems.push(exports::unmarked(&module));
         }
-        problems.extend(exports::problems(&module, self));
-        problems.extend(imports::problems(&module, self));
+        findings.problems.extend(exports::problems(&module, self));
+        imports::check(&module, &mut findings);
         if self.is_envoy() {
-            problems.extend(features::problems(&module, outline));
+            features::check(&module, outline, &mut findings);
         }
-        if problems.len() > MAX_LISTED {
-            let more = problems.split_off(MAX_LISTED).len();
-            problems.push(format!("and {more} more"));
-        }
-        Ok(Interface { abi: module.abi, problems })
+        let [problems, warnings] = [findings.problems, findings.warnings].map(shortened);
+        Ok(Interface { abi: module.abi, problems, warnings })
     }
 }
 
@@ -137,6 +143,14 @@ fn declarations(bytes: &[u8], features: WasmFeatures) -> wasmparser::Result<Vali
 
 fn signature(function: &FuncType) -> Signature {
     Signature::new(function.params(), function.results())
+}
+
+fn shortened(mut list: Vec<String>) -> Vec<String> {
+    if list.len() > MAX_LISTED {
+        let more = list.split_off(MAX_LISTED).len();
+        list.push(format!("and {more} more"));
+    }
+    list
 }
 
 fn shown(name: &str) -> String {

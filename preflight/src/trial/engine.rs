@@ -1,20 +1,13 @@
-use std::{num::NonZeroUsize, thread, time::Instant};
+use std::num::NonZeroUsize;
 
 use wasmtime::{Config, Engine, Module, OptLevel, RegallocAlgorithm, Strategy};
 
-use crate::child::SMALL_STACK;
-
-/// The module's code is interrupted at the `deadline`.
-pub(super) fn compile(bytes: &[u8], deadline: Instant) -> wasmtime::Result<Module> {
+/// The module's code is interrupted when its engine's epoch advances.
+pub(super) fn compile(bytes: &[u8]) -> wasmtime::Result<Module> {
     // Winch is several times as quick, but lacks tail calls, exceptions, GC and relaxed SIMD.
     let module = with(Strategy::Winch, bytes).or_else(|_| with(Strategy::Cranelift, bytes))?;
     // This opens the last file that the trial needs.
     module.initialize_copy_on_write_image()?;
-    let engine = module.engine().weak();
-    thread::Builder::new().stack_size(SMALL_STACK).spawn(move || {
-        thread::sleep(deadline.saturating_duration_since(Instant::now()));
-        engine.upgrade().inspect(Engine::increment_epoch);
-    })?;
     Ok(module)
 }
 

@@ -28,16 +28,28 @@ pub(super) enum Blame {
 #[error("{0}")]
 pub(super) struct Breach(pub(super) String);
 
+/// The plugin paused, and nothing would ever call it again. It completes a sentence, as a breach does.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Hang(pub(super) String);
+
 #[derive(Debug, thiserror::Error)]
 #[error("over the trial's memory")]
 pub(super) struct Overdrawn;
 
 impl Halt {
+    pub(super) fn is_hang(&self) -> bool {
+        self.error.is::<Hang>()
+    }
+
     pub(super) fn blame(&self) -> Blame {
         match self.error.downcast_ref::<Trap>() {
             Some(Trap::Interrupt | Trap::StackOverflow | Trap::AllocationTooLarge) => Blame::Limit,
             Some(_) => Blame::Plugin,
-            None if self.error.is::<Breach>() || self.error.is::<ThrownException>() => {
+            None if self.error.is::<Breach>()
+                || self.is_hang()
+                || self.error.is::<ThrownException>() =>
+            {
                 Blame::Plugin
             }
             None if is_out_of_memory(&self.error) => Blame::Limit,
@@ -58,7 +70,7 @@ impl Halt {
                 format!("{callback} needs something that the trial lacks: {cause}")
             }
             (Some(_), _) => format!("{callback} trapped ({})", cause.replace("wasm trap: ", "")),
-            _ if self.error.is::<Breach>() => format!("{callback} {cause}"),
+            _ if self.error.is::<Breach>() || self.is_hang() => format!("{callback} {cause}"),
             _ => format!("{callback} threw an exception that nothing caught"),
         }
     }

@@ -1,6 +1,6 @@
 //! The traffic that the trial makes up.
 
-use super::state::Pairs;
+use super::{halt::Halt, state::Pairs};
 
 #[derive(Clone, Copy)]
 pub(super) struct Sample {
@@ -14,12 +14,15 @@ pub(super) struct Sample {
 impl Sample {
     pub(super) const USUAL: Self =
         Self { body: Some(r#"{"trial":true}"#), is_http1: true, ticks_first: true };
+    pub(super) const WITHOUT_BODY: Self = Self { body: None, ..Self::USUAL };
 
-    /// Those that reach the same callback with other arguments.
-    pub(super) fn unlike_the_usual_in(callback: &str) -> impl Iterator<Item = Self> {
+    /// Those that reach the same callback with other arguments. To hang on every body is a
+    /// failure, even if requests without one get through.
+    pub(super) fn to_repeat(halt: &Halt) -> impl Iterator<Item = Self> + use<> {
         const LONGER: &str =
             r#"{"trial":true,"note":"another body, which is longer than the first"}"#;
-        let needs_body = callback.ends_with("_body") || callback.ends_with("_data");
+        let needs_body =
+            halt.is_hang() || ["_body", "_data"].iter().any(|end| halt.callback.ends_with(end));
         let bodies: &[_] = if needs_body { &[Some("1"), Some(LONGER)] } else { &[None] };
         bodies.iter().map(|&body| Self { body, is_http1: false, ticks_first: false })
     }

@@ -7,7 +7,7 @@ use super::{
     host::UNKNOWN_ROOT_ID,
     journal::Journal,
     sample::Sample,
-    state::{ROOT, STREAM, World},
+    state::{Conduct, ROOT, STREAM, World},
     vm::Vm,
 };
 use crate::{Kind, Stage, child::Order};
@@ -22,6 +22,7 @@ pub(super) struct Ending {
     /// The last stage, and what happened in it.
     pub(super) result: Result<(Stage, String), Halt>,
     pub(super) journal: Journal,
+    pub(super) conduct: Conduct,
 }
 
 impl Script<'_> {
@@ -30,13 +31,30 @@ impl Script<'_> {
             if sample.ticks_first {
                 vm.tick()?;
             }
+            let reactions = vm.state().reactions;
             let story = match kind {
                 Kind::Http => vm.request(sample)?,
                 Kind::Network => vm.connection(sample)?,
                 Kind::Service => "a service gets no traffic".to_owned(),
             };
+            let state = vm.state();
+            state.world.conduct.ignored_traffic =
+                kind != Kind::Service && state.has_read_root_id && state.reactions == reactions;
             vm.tick().map(|()| story)
         })
+    }
+
+    /// Whether the module exports a callback for requests, and whether one for connections. A
+    /// module from an SDK has both.
+    pub(super) fn handles(&self) -> (bool, bool) {
+        let exports = |prefixes: &[&str]| {
+            let mut exports = self.module.exports();
+            exports.any(|export| prefixes.iter().any(|prefix| export.name().starts_with(prefix)))
+        };
+        (
+            exports(&["proxy_on_request", "proxy_on_response"]),
+            exports(&["proxy_on_new_connection", "proxy_on_downstream", "proxy_on_upstream"]),
+        )
     }
 
     /// Few plugins have code for trailers, so a trap there comes from the SDK.
@@ -62,7 +80,8 @@ impl Script<'_> {
             self.enter(&mut vm, Stage::Request);
             Ok((Stage::Request, traffic(&mut vm)?))
         });
-        Ending { result, journal: vm.into_world().journal }
+        let World { journal, conduct, .. } = vm.into_world();
+        Ending { result, journal, conduct }
     }
 
     fn set_up(&self, vm: &mut Vm) -> Result<(), Halt> {

@@ -2,13 +2,13 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    time::{Duration, Instant},
+    time::{Duration, SystemTime},
 };
 
 use wasmtime::{Memory, TypedFunc};
 
 use super::{allowance::Allowance, journal::Journal};
-use crate::{Abi, Plugin, child::Order};
+use crate::{Abi, Plugin, Target, child::Order, cpu_time, envoy_version::Since};
 
 pub(super) type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -18,14 +18,15 @@ pub(super) const STREAM: u32 = 2;
 /// What outlives a VM, as it does in a proxy.
 pub(super) struct World {
     pub(super) plugin: Plugin,
-    pub(super) is_envoy: bool,
+    pub(super) target: Target,
     pub(super) journal: Journal,
+    pub(super) conduct: Conduct,
     /// Each value, with its number for compare-and-swap.
     pub(super) shared_data: HashMap<Vec<u8>, (Vec<u8>, u32)>,
     /// A queue's token is its place here, plus one.
     pub(super) queues: Vec<(Vec<u8>, VecDeque<Vec<u8>>)>,
     pub(super) ready_queues: VecDeque<u32>,
-    pub(super) began: Instant,
+    pub(super) began: SystemTime,
     /// Timers fire without waiting, and the clocks move on instead.
     pub(super) skipped: Duration,
 }
@@ -34,15 +35,42 @@ impl World {
     pub(super) fn new(order: &Order) -> Self {
         Self {
             plugin: order.plugin.clone(),
-            is_envoy: order.target.is_envoy(),
+            target: order.target.clone(),
             journal: Journal::default(),
+            conduct: Conduct::default(),
             shared_data: HashMap::new(),
             queues: Vec::new(),
             ready_queues: VecDeque::new(),
-            began: Instant::now(),
+            began: SystemTime::now() - cpu_time::of_thread(),
             skipped: Duration::ZERO,
         }
     }
+
+    /// The time since `began`. It stands still while the trial waits for the processor.
+    pub(super) fn elapsed(&self) -> Duration {
+        cpu_time::of_thread() + self.skipped
+    }
+
+    /// Whether the proxy has an ability that the plugin is using. Where no measurement tells, this
+    /// notes a doubt and goes by the next newer Envoy that was measured, or else by the newest.
+    pub(super) fn proxy_has(&mut self, since: Since) -> bool {
+        self.target.has(since).unwrap_or_else(|| {
+            self.journal
+                .doubt(&format!("the rules of {}, which was not measured", self.target), b"");
+            !matches!(since, Since::Never)
+        })
+    }
+}
+
+/// What a plugin did that is no failure, but may be the sign of one.
+#[derive(Default)]
+pub(super) struct Conduct {
+    /// The callback that paused on headers and sent nothing whose answer it could be waiting for.
+    pub(super) paused_on_headers: Option<&'static str>,
+    /// It paused on headers for an outbound call, and then let them go on with the body.
+    pub(super) did_not_await_answer: bool,
+    /// It read its root id, by which some SDKs choose the code to run, and then ignored the traffic.
+    pub(super) ignored_traffic: bool,
 }
 
 /// One VM.
@@ -60,10 +88,20 @@ pub(super) struct State {
     /// Each metric's type and value. Its id is its place here, plus one.
     pub(super) metrics: Vec<(u32, u64)>,
     pub(super) outbound_calls: u32,
+    /// How often the plugin has sent something whose answer may call it back.
+    pub(super) awaited_answers: u64,
+    /// How often the plugin has called the host or paused, which shows that its own code runs.
+    pub(super) reactions: u64,
+    pub(super) has_read_root_id: bool,
     pub(super) stream: Option<Stream>,
 }
 
 impl State {
+    /// Whether Envoy would call the plugin again if no more traffic came.
+    pub(super) fn can_be_woken(&self) -> bool {
+        self.awaited_answers > 0 || self.tick.is_some() || !self.world.queues.is_empty()
+    }
+
     /// The stream, if the plugin's calls apply to it.
     pub(super) fn current_stream(&mut self) -> Option<&mut Stream> {
         self.stream.as_mut().filter(|_| self.context == STREAM)
@@ -91,6 +129,8 @@ pub(super) struct Stream {
     pub(super) properties: HashMap<Vec<u8>, Vec<u8>>,
     pub(super) reply: Option<Reply>,
     pub(super) is_closed: bool,
+    /// The plugin has asked, in the current callback, for the request or the response to go on.
+    pub(super) resumed: [bool; 2],
 }
 
 impl Stream {

@@ -1,9 +1,9 @@
 //! The trial without its child process. `tests/larder` puts the same cases to real Envoy.
 
-use larder_testkit::cases::{self, Case, call, complete, on};
+use larder_testkit::cases::{self, Case, Minor, NEWEST, OLDER, call, complete, on};
 
 use super::*;
-use crate::{Host, Plugin, Target};
+use crate::{EnvoyVersion, Host, Plugin, Target};
 
 fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -14,7 +14,7 @@ fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
     }
     let timeout = Duration::from_secs(60);
     let order = Order { module: file.path().into(), target, plugin, memory: 64 << 20, timeout };
-    let module = compile(module.to_vec(), &order, Instant::now() + timeout);
+    let module = compile(module.to_vec(), &order);
     let trial =
         move || module.map_or_else(|finding| finding, |module| run(&module, &order, &|_| {}));
     std::thread::Builder::new()
@@ -30,6 +30,10 @@ fn try_out(parts: &str) -> Report {
     preflight(&complete(parts), Target::default(), Plugin::default())
 }
 
+fn version(envoy: Minor) -> Target {
+    Target { envoy_version: Some(EnvoyVersion::new(1, envoy)), ..Target::default() }
+}
+
 fn outcome(report: &Report) -> String {
     match report.verdict {
         Verdict::Pass => "pass".into(),
@@ -38,15 +42,18 @@ fn outcome(report: &Report) -> String {
 }
 
 #[track_caller]
-fn assert_all(cases: Vec<Case>) {
+fn assert_all(envoy: Minor, cases: Vec<Case>) {
     let wrong = cases.iter().filter_map(|case| {
         let variable = case.setup.variable.map(|(name, value)| (name.into(), value.into()));
         let plugin = Plugin {
             configuration: case.setup.configuration.into(),
+            vm_configuration: case.setup.vm_configuration.into(),
+            vm_id: Some(case.setup.vm_id.into()),
+            allow_on_headers_stop_iteration: case.setup.allows_stop_iteration,
             environment: variable.into_iter().collect(),
             ..Plugin::default()
         };
-        let report = preflight(&case.module, Target::default(), plugin);
+        let report = preflight(&case.module, version(envoy), plugin);
         (outcome(&report) != case.expected || !report.reason.contains(&case.words))
             .then(|| format!("{}: {}: {report}", case.name, outcome(&report)))
     });
@@ -55,17 +62,115 @@ fn assert_all(cases: Vec<Case>) {
 
 #[test]
 fn every_row_of_the_table() {
-    assert_all([cases::rows(), cases::timings()].concat());
+    assert_all(NEWEST, [cases::rows(NEWEST), cases::timings(NEWEST)].concat());
 }
 
 #[test]
 fn every_rule_of_the_interface() {
-    assert_all(cases::shapes());
+    assert_all(NEWEST, cases::shapes());
 }
 
 #[test]
 fn every_behaviour() {
-    assert_all(cases::behaviours());
+    assert_all(NEWEST, cases::behaviours());
+}
+
+#[test]
+fn each_version_has_its_own_rules_and_an_older_one_those_of_the_oldest() {
+    for envoy in OLDER.into_iter().chain([NEWEST, 30]) {
+        assert_all(envoy, cases::differences(envoy));
+    }
+}
+
+#[test]
+fn what_either_neighbour_runs_never_fails_in_the_version_between_them() {
+    for (old, new) in cases::differences(37).into_iter().zip(cases::differences(39)) {
+        let plugin = Plugin { configuration: old.setup.configuration.into(), ..Plugin::default() };
+        let report = preflight(&old.module, version(38), plugin);
+        assert_ne!(report.verdict, Verdict::Fail, "{}: {report}", old.name);
+        assert!(
+            new.expected != "pass" || report.verdict == Verdict::Pass,
+            "{}: {report}",
+            new.name
+        );
+    }
+}
+
+#[test]
+fn a_version_that_was_not_measured_gets_warnings_for_what_it_may_have_gained() {
+    let import = |from: &str, name: &str| format!(r#"(import "{from}" "{name}" (func))"#);
+    let sync = r#"(import "wasi_unstable" "fd_sync" (func (param i32) (result i32)))"#;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (envoy, parts, is_refused, words) in [
+        (38, sync, false, "fd_sync, which Envoy 1.37 lacks"),
+        (38, &import("env", "proxy_new"), true, "which Envoy 1.38 lacks"),
+        (41, &import("env", "proxy_new"), false, "which Envoy 1.40 lacks"),
+        (41, &import("wasi_unstable", "path_link"), false, "has the signature"),
+        (41, "(type $f (func)) (type (cont $f))", false, "stack-switching"),
+        (41, "(table 10000001 funcref)", false, "10,000,000"),
+        (41, &import("gojs", "debug"), true, "which Envoy 1.41 lacks"),
+        (41, r#"(tag (export "t"))"#, true, "crashes Envoy"),
+    ] {
+        std::fs::write(&file, complete(parts)).unwrap();
+        let found = version(envoy).check(file.path()).unwrap();
+        assert_eq!(
+            (found.problems.len(), found.warnings.len()),
+            (is_refused.into(), (!is_refused).into()),
+            "{parts}"
+        );
+        assert!([found.problems, found.warnings].concat()[0].contains(words), "{parts}");
+    }
+    let too_early = complete(&on("_initialize", &(call("proxy_done") + " drop")));
+    assert_eq!(
+        outcome(&preflight(&too_early, version(41), Plugin::default())),
+        "inconclusive start"
+    );
+}
+
+#[test]
+fn a_pause_on_headers_depends_on_the_proxy() {
+    let module = complete(&on("request_headers", "(return (i32.eqz (local.get 2)))"));
+    let allowed = Plugin { allow_on_headers_stop_iteration: true, ..Plugin::default() };
+    assert_eq!(outcome(&preflight(&module, version(35), allowed.clone())), "pass");
+    let report = preflight(&module, version(34), allowed);
+    assert!(
+        report.verdict == Verdict::Fail && report.reason.contains("Envoy 1.34 lacks"),
+        "{report}"
+    );
+    let any = Target { host: Host::ProxyWasm, ..Target::default() };
+    assert_eq!(outcome(&preflight(&module, any, Plugin::default())), "pass");
+
+    let import = r#"(import "env" "redis" (func $redis))"#.to_owned();
+    let module =
+        complete(&(import + &on("request_headers", "(call $redis) (return (i32.const 1))")));
+    let patched = Target { extra_imports: vec!["env.redis".parse().unwrap()], ..Target::default() };
+    assert_eq!(outcome(&preflight(&module, patched, Plugin::default())), "pass");
+}
+
+/// The C++ SDK exports every callback, and runs none of the plugin's code under another root id.
+#[test]
+fn a_plugin_whose_root_id_or_type_selects_no_code_does_not_pass() {
+    let read = format!(
+        "(if (i32.eqz (local.get 1)) (then (drop {})))",
+        call("proxy_get_property 0 14 16 20")
+    );
+    let if_named =
+        format!("(if (i32.load (i32.const 20)) (then (drop {})))", call("proxy_log 2 0 1"));
+    let parts = r#"(data (i32.const 0) "plugin_root_id")"#.to_owned()
+        + &on("context_create", &read)
+        + &on("request_headers", "")
+        + &on("new_connection", &if_named);
+    for (root_id, kind, expected) in [
+        ("main", Some(Kind::Network), "pass"),
+        ("main", None, "pass"),
+        ("", Some(Kind::Service), "pass"),
+        ("", Some(Kind::Network), "inconclusive request"),
+        ("main", Some(Kind::Http), "inconclusive request"),
+    ] {
+        let plugin = Plugin { root_id: Some(root_id.into()), kind, ..Plugin::default() };
+        let report = preflight(&complete(&parts), Target::default(), plugin);
+        assert_eq!(outcome(&report), expected, "{root_id} {kind:?}: {report}");
+    }
 }
 
 #[test]
@@ -79,7 +184,7 @@ fn a_refusal_lists_every_problem_as_plain_text() {
         "no allocator",
         "nor imports a memory",
         "proxy_on_tick has the signature (), but must have (i32)",
-        "env.proxy_log has the signature (), but Envoy has (i32, i32, i32) -> i32",
+        "env.proxy_log has the signature (), but Envoy 1.40 has (i32, i32, i32) -> i32",
         r"env.one\u{1b}[2J\n, env.two,",
         "stack-switching",
         "shared-everything-threads",

@@ -1,7 +1,8 @@
 //! Timers, requests and connections, as Envoy passes them through a plugin.
 
 use super::{
-    halt::Halt,
+    halt::{Halt, Hang},
+    pause,
     sample::Sample,
     state::{Pairs, ROOT, Reply, STREAM, Stream},
     vm::Vm,
@@ -62,17 +63,39 @@ impl Vm {
             Flow::Replied(reply) => {
                 // The reply passes back through the plugin that made it.
                 let body = (!reply.body.is_empty()).then(|| (reply.body.clone(), true));
-                self.message(&RESPONSE, reply.headers.clone(), body.into_iter().collect())?;
-                Flow::Replied(reply)
+                match self.message(&RESPONSE, reply.headers.clone(), body.into_iter().collect())? {
+                    paused @ Flow::Paused(_) => paused,
+                    _ => Flow::Replied(reply),
+                }
             }
             stopped => stopped,
         };
+        if let Flow::Paused(callback) = flow {
+            self.expect_waking(callback)?;
+        }
         let story = self.conclude(flow, "request", "a request and its response went through");
         self.stream().is_logging = true;
         self.call("proxy_on_log", &[STREAM])?;
         self.stream().is_logging = false;
         self.call("proxy_on_done", &[STREAM])?;
         self.close_stream().map(|()| story)
+    }
+
+    /// Other hosts may deliver the body to a plugin that has paused.
+    fn expect_waking(&mut self, callback: &'static str) -> Result<(), Halt> {
+        let state = self.state();
+        if state.can_be_woken() || !state.world.target.is_envoy() {
+            return Ok(());
+        }
+        let advice = if callback.ends_with("_headers") {
+            pause::advice(&state.world.target, &state.world.plugin)
+        } else {
+            "It must continue at the end of the body".to_owned()
+        };
+        let hang = format!(
+            "paused with no outbound call, timer or queue to wake it, so the request hangs. {advice}"
+        );
+        Err(self.halt(callback, Hang(hang).into()))
     }
 
     fn message(
@@ -85,15 +108,46 @@ impl Vm {
         let stream = self.stream();
         (stream.maps[way.map], stream.open[way.map], stream.is_at_end) =
             (Some(headers), true, is_at_end);
+        stream.resumed = [false; 2];
+        let awaited = self.state().awaited_answers;
         let action = self.call(way.on_headers, &[STREAM, count, is_at_end.into()])?;
+        let awaits_answer = self.state().awaited_answers > awaited;
+        let is_resumed = self.take_resumption(way);
         match self.flow(way.on_headers, action) {
-            Flow::Passed => self.stream().open[way.map] = false,
-            stopped => return Ok(stopped),
+            Flow::Passed => {}
+            Flow::Paused(_) if action == Some(CONTINUE_AND_END_STREAM) => {}
+            // With a body to come, the pause still stops that.
+            Flow::Paused(_) if is_resumed && is_at_end => {}
+            paused @ Flow::Paused(_) => {
+                let world = &mut self.state().world;
+                if !awaits_answer {
+                    world.conduct.paused_on_headers = Some(way.on_headers);
+                }
+                let gets_body = pause::delivers_body(&world.target, &world.plugin);
+                if !gets_body || is_at_end || action != Some(STOP_ITERATION) {
+                    return Ok(paused);
+                }
+                // The headers go on with the first chunk that does, and stay within reach.
+                let flow = self.body(way, chunks)?;
+                self.state().world.conduct.did_not_await_answer |=
+                    awaits_answer && matches!(flow, Flow::Passed);
+                return Ok(flow);
+            }
+            ended => return Ok(ended),
         }
+        self.stream().open[way.map] = false;
+        self.body(way, chunks)
+    }
+
+    fn body(&mut self, way: &Direction, chunks: Vec<(Vec<u8>, bool)>) -> Result<Flow, Halt> {
         let mut flow = Flow::Passed;
         for (chunk, is_at_end) in chunks {
             let action = self.data(way.on_body, way.buffer, chunk, is_at_end)?;
-            flow = self.flow(way.on_body, action);
+            let is_resumed = self.take_resumption(way);
+            flow = match self.flow(way.on_body, action) {
+                Flow::Paused(_) if is_resumed => Flow::Passed,
+                flow => flow,
+            };
             match flow {
                 Flow::Replied(_) | Flow::Closed => break,
                 // Only this action keeps the chunk for the next call.
@@ -102,6 +156,15 @@ impl Vm {
             }
         }
         Ok(flow)
+    }
+
+    /// Whether the last callback resumed this direction. Either one puts the request's headers
+    /// out of reach.
+    fn take_resumption(&mut self, way: &Direction) -> bool {
+        let stream = self.stream();
+        let resumed = std::mem::take(&mut stream.resumed);
+        stream.open[REQUEST.map] &= !resumed.contains(&true);
+        resumed[way.buffer]
     }
 
     pub(super) fn connection(&mut self, sample: Sample) -> Result<String, Halt> {
@@ -155,7 +218,10 @@ impl Vm {
             _ if stream.is_closed => Flow::Closed,
             (Some(reply), _) => Flow::Replied(reply),
             (None, None | Some(CONTINUE)) => Flow::Passed,
-            (None, Some(_)) => Flow::Paused(callback),
+            (None, Some(_)) => {
+                self.state().reactions += 1;
+                Flow::Paused(callback)
+            }
         }
     }
 
@@ -188,6 +254,9 @@ impl Vm {
 }
 
 const CONTINUE: u32 = 0;
+const STOP_ITERATION: u32 = 1;
+/// Envoy takes this action on headers for `CONTINUE`.
+const CONTINUE_AND_END_STREAM: u32 = 2;
 const STOP_AND_BUFFER: u32 = 1;
 const PEER_UNKNOWN: u32 = 0;
 const PEER_REMOTE: u32 = 2;

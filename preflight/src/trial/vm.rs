@@ -8,7 +8,11 @@ use super::{
     host,
     state::{Phase, State, World},
 };
-use crate::{Abi, Stage, abi::ALLOCATORS, child::Order};
+use crate::{
+    Abi, Stage,
+    abi::{ALLOCATORS, Function},
+    child::Order,
+};
 
 pub(super) struct Vm {
     store: Store<State>,
@@ -31,6 +35,9 @@ impl Vm {
             tick: None,
             metrics: Vec::new(),
             outbound_calls: 0,
+            awaited_answers: 0,
+            reactions: 0,
+            has_read_root_id: false,
             stream: None,
         };
         let mut store = Store::new(module.engine(), state);
@@ -49,12 +56,16 @@ impl Vm {
 
     /// Links the module and runs its entry points.
     pub(super) fn boot(&mut self, module: &Module, order: &Order) -> Result<(), Halt> {
+        const MAIN_VOID: &str = "__main_void";
         self.instantiate(module, order).map_err(|error| self.halt("instantiation", error))?;
         self.state().phase = Phase::EntryPoint;
         if self.call("_initialize", &[])?.is_none() {
             self.call("_start", &[])?;
-        } else if self.call("main", &[0, 0])?.is_none() {
-            self.call("__main_void", &[])?;
+        } else if self.call("main", &[0, 0])?.is_none()
+            && module.get_export(MAIN_VOID).is_some()
+            && Function::of_plugin(MAIN_VOID).any(|row| self.state().world.proxy_has(row.exists()))
+        {
+            self.call(MAIN_VOID, &[])?;
         }
         self.state().phase = Phase::Callback;
         Ok(())

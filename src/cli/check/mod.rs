@@ -1,16 +1,25 @@
 //! `larder check`: will this module run in the proxy?
 
+mod fetch;
 mod plugin;
+#[path = "../../plugins/redact.rs"]
+mod redact;
 mod report;
-mod subject;
+mod selection;
 
-use std::{path::Path, process::ExitCode};
+use std::process::ExitCode;
 
 use larder_cache::Module;
 use larder_fetcher::{Approval, Code};
-use larder_preflight::{Interface, Plugin, Report, Runner, Stage, Target, Verdict};
+use larder_preflight::{Interface, Report, Runner, Stage, Target, Verdict};
 
-use self::{plugin::PluginArgs, report::Checked, subject::Subject};
+use self::{
+    fetch::Fetchers,
+    plugin::PluginArgs,
+    redact::Redactor,
+    report::{Checked, print_problem},
+    selection::Subject,
+};
 use super::{
     output::{Output, exit_code},
     terms::Terms,
@@ -19,12 +28,16 @@ use crate::{config::Config, wire::Problem};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// A file, or a URL as `warm` takes it
+    /// A file, or a URL as `warm` takes it [default: the declared plugins and their fallbacks]
     #[arg(value_name = "URL|PATH")]
-    module: String,
+    module: Option<String>,
+
+    /// Check only this declared plugin, or give its settings to URL|PATH
+    #[arg(long, value_name = "NAME")]
+    plugin: Option<String>,
 
     #[command(flatten)]
-    plugin: PluginArgs,
+    settings: PluginArgs,
 
     /// Exit with 1 if the verdict is inconclusive, too
     #[arg(long)]
@@ -46,77 +59,108 @@ pub(super) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    let plugin = args.plugin.read()?;
-    let subject = Subject::new(&args, config)?;
+    let subjects = selection::select(&args, config)?;
+    let names_a_file =
+        args.module.is_some() && subjects.iter().all(|it| it.request.source.is_file());
+    let fetchers = Fetchers::new(config, names_a_file)?;
     let preflight = config.preflight.as_ref().map(|preflight| {
         let runner = preflight.runner()?;
         let runner = if args.fresh { runner } else { runner.storing_in(config.trials_dir()) };
         anyhow::Ok((preflight.target.clone(), runner))
     });
-    let preflight = preflight.transpose()?;
-    Ok(async move { check(&args, &subject, &plugin, preflight).await })
+    let checker = Checker { args, fetchers, preflight: preflight.transpose()? };
+    Ok(async move { checker.check_all(&subjects).await })
 }
 
-async fn check(
-    args: &Args,
-    subject: &Subject,
-    plugin: &Plugin,
+struct Checker {
+    args: Args,
+    fetchers: Fetchers,
+    /// `None` under `host: none`.
     preflight: Option<(Target, Runner)>,
-) -> anyhow::Result<ExitCode> {
-    let (fetched, approval) = match subject.fetch().await {
-        Ok((module, approval)) => (Ok(module), approval),
-        Err(error) => (Err(error), Approval::default()),
-    };
-    let checked = |module: Option<Module>, interface, report| Checked {
-        escapes_rules: subject.is_under_rules
-            && module.is_some()
-            && approval == Approval::default(),
-        approval,
-        name: subject.name.clone(),
-        advice: plugin::advice(plugin, &report),
-        module,
-        interface,
-        report,
-    };
-    let checked = match (fetched, preflight) {
-        (Ok(module), Some((target, runner))) => {
-            let (interface, report) = examine(&module.path, target, &runner, plugin).await?;
-            checked(Some(module), Some(interface), report)
-        }
-        (Ok(module), None) => {
-            let reason = "it is valid WebAssembly, and `host: none` asks for no more";
-            checked(Some(module), None, Report::new(Verdict::Pass, Stage::Validate, reason))
-        }
-        (Err(error), _)
-            if matches!(error.code(), Code::InvalidModule | Code::NoModule | Code::TooLarge) =>
-        {
-            checked(None, None, Report::new(Verdict::Fail, Stage::Validate, error.to_string()))
-        }
-        (Err(error), _) => {
-            args.output.problem(&Problem::from(error).about(&subject.name))?;
-            return Ok(ExitCode::FAILURE);
-        }
-    };
-    args.output.result(&checked.json(), &checked)?;
-    Ok(exit_code(match checked.report.verdict {
-        Verdict::Pass => true,
-        Verdict::Inconclusive => !args.strict,
-        Verdict::Fail => false,
-    }))
 }
 
-async fn examine(
-    module: &Path,
-    target: Target,
-    runner: &Runner,
-    plugin: &Plugin,
-) -> anyhow::Result<(Interface, Report)> {
-    let (path, host) = (module.to_owned(), target.host);
-    let interface = tokio::task::spawn_blocking(move || target.check(&path)).await??;
-    let report = if interface.problems.is_empty() {
-        runner.trial(module, plugin).await
-    } else {
-        Report::new(Verdict::Fail, Stage::Interface, format!("it does not fit {host}"))
-    };
-    Ok((interface, report))
+impl Checker {
+    async fn check_all(&self, subjects: &[Subject]) -> anyhow::Result<ExitCode> {
+        let (output, are_several) = (self.args.output, subjects.len() > 1);
+        let mut outcomes = Vec::new();
+        for subject in subjects {
+            outcomes.push(match self.check(subject).await? {
+                Ok(checked) => {
+                    let gap = if are_several { "\n" } else { "" };
+                    output.result(&checked.json(), format_args!("{checked}{gap}"))?;
+                    Some(checked.report.verdict)
+                }
+                Err(problem) => print_problem(output, subject, problem).map(|()| None)?,
+            });
+        }
+        let count = |outcome| outcomes.iter().filter(|it| **it == outcome).count();
+        let [passed, failed, inconclusive] =
+            [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive].map(Some).map(count);
+        let unchecked = count(None);
+        if are_several {
+            output.summary(format_args!(
+                "{passed} passed, {failed} failed, {inconclusive} inconclusive, {unchecked} not checked"
+            ))?;
+        }
+        Ok(exit_code(failed + unchecked == 0 && !(self.args.strict && inconclusive > 0)))
+    }
+
+    /// The problem is why there is no verdict.
+    async fn check<'a>(
+        &self,
+        subject: &'a Subject,
+    ) -> anyhow::Result<Result<Checked<'a>, Problem>> {
+        let (module, approval, (interface, mut report)) =
+            match self.fetchers.fetch(&subject.request).await {
+                Ok((module, approval)) => {
+                    let result = self.examine(&module, subject).await?;
+                    (Some(module), approval, result)
+                }
+                Err(error)
+                    if matches!(
+                        error.code(),
+                        Code::InvalidModule | Code::NoModule | Code::TooLarge
+                    ) =>
+                {
+                    let report = Report::new(Verdict::Fail, Stage::Validate, error.to_string());
+                    (None, Approval::default(), (None, report))
+                }
+                Err(error) => return Ok(Err(error.into())),
+            };
+        if report.could_not_run {
+            return Ok(Err(Problem::new(Code::Unavailable, report.reason)));
+        }
+        let advice = plugin::advice(subject, &report);
+        if subject.declared.is_some() {
+            // The file may hold secrets, and this output often goes to the log of a CI job.
+            let redactor = Redactor::new(&subject.plugin);
+            report.logs.iter_mut().for_each(|line| *line = redactor.apply(line));
+            // Only such a reason names what the plugin asked for, such as a header.
+            if report.verdict == Verdict::Inconclusive {
+                report.reason = redactor.apply(&report.reason);
+            }
+        }
+        let escapes_rules =
+            self.fetchers.is_under_rules && module.is_some() && approval == Approval::default();
+        Ok(Ok(Checked { subject, module, approval, escapes_rules, interface, report, advice }))
+    }
+
+    async fn examine(
+        &self,
+        module: &Module,
+        subject: &Subject,
+    ) -> anyhow::Result<(Option<Interface>, Report)> {
+        let Some((target, runner)) = &self.preflight else {
+            let reason = "it is valid WebAssembly, and `host: none` asks for no more";
+            return Ok((None, Report::new(Verdict::Pass, Stage::Validate, reason)));
+        };
+        let (path, owned) = (module.path.clone(), target.clone());
+        let interface = tokio::task::spawn_blocking(move || owned.check(&path)).await??;
+        let report = if interface.problems.is_empty() {
+            runner.trial(&module.path, &subject.plugin).await
+        } else {
+            Report::new(Verdict::Fail, Stage::Interface, format!("it does not fit {target}"))
+        };
+        Ok((Some(interface), report))
+    }
 }

@@ -1,14 +1,16 @@
 //! How the plugin is set up for its trial.
 
-use std::{fs::File, io::Read, path::PathBuf};
+use std::{collections::BTreeMap, fs::File, io::Read, path::PathBuf};
 
+use clap::builder::BoolishValueParser;
 use larder_preflight::{Kind, Plugin, Report, Stage, Verdict};
 
+use super::selection::Subject;
 use crate::config::Invalid;
 
 #[derive(clap::Args)]
 pub(super) struct PluginArgs {
-    /// The plugin's configuration, passed as it is [default: empty]
+    /// The plugin's configuration, passed as it is [default: the declared one, else empty]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     plugin_config: Option<String>,
 
@@ -16,9 +18,19 @@ pub(super) struct PluginArgs {
     #[arg(long, value_name = "FILE", conflicts_with = "plugin_config")]
     plugin_config_file: Option<PathBuf>,
 
-    /// The VM's configuration [default: empty]
+    /// The VM's configuration [default: the declared one, else empty]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     vm_config: Option<String>,
+
+    /// Envoy's vm_id, under which shared queues are found
+    #[arg(long, value_name = "ID")]
+    vm_id: Option<String>,
+
+    /// Give the body to a plugin that pauses on headers, as Envoy's setting of this name does
+    #[arg(long, value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(hide_possible_values = true)]
+    allow_on_headers_stop_iteration: Option<bool>,
 
     /// A variable for the plugin's environment; without a value, it comes from yours
     #[arg(long, value_name = "NAME[=VALUE]")]
@@ -33,18 +45,43 @@ pub(super) struct PluginArgs {
     kind: Option<Kind>,
 }
 
+/// The flags, with the file and the variables that they name read once for all plugins.
+pub(super) struct Overrides<'a> {
+    args: &'a PluginArgs,
+    configuration: Option<Vec<u8>>,
+    environment: BTreeMap<String, String>,
+}
+
+impl Overrides<'_> {
+    pub(super) fn apply_to(&self, plugin: &mut Plugin) {
+        let Self { args, configuration, environment } = self;
+        plugin.kind = args.kind.or(plugin.kind);
+        plugin.root_id = args.root_id.clone().or(plugin.root_id.take());
+        plugin.vm_id = args.vm_id.clone().or(plugin.vm_id.take());
+        if let Some(allow) = args.allow_on_headers_stop_iteration {
+            plugin.allow_on_headers_stop_iteration = allow;
+        }
+        if let Some(text) = &args.vm_config {
+            plugin.vm_configuration = text.clone().into();
+        }
+        if let Some(bytes) = configuration {
+            plugin.configuration.clone_from(bytes);
+        }
+        plugin.environment.extend(environment.clone());
+    }
+}
+
 impl PluginArgs {
-    pub(super) fn read(&self) -> Result<Plugin, Invalid> {
-        let mut plugin = Plugin::default();
-        (plugin.kind, plugin.root_id) = (self.kind, self.root_id.clone());
-        plugin.vm_configuration = self.vm_config.clone().unwrap_or_default().into();
-        plugin.configuration = self.plugin_config.clone().unwrap_or_default().into();
+    pub(super) fn read(&self) -> Result<Overrides<'_>, Invalid> {
+        let mut configuration = self.plugin_config.clone().map(Vec::from);
+        let mut environment = BTreeMap::new();
         if let Some(path) = &self.plugin_config_file {
             let invalid = |problem: &dyn std::fmt::Display| {
                 Invalid(format!("--plugin-config-file {}: {problem}", path.display()))
             };
-            let size = File::open(path)
-                .and_then(|file| file.take(MAX_CONFIG + 1).read_to_end(&mut plugin.configuration));
+            let size = File::open(path).and_then(|file| {
+                file.take(MAX_CONFIG + 1).read_to_end(configuration.insert(Vec::new()))
+            });
             if size.map_err(|error| invalid(&error))? as u64 > MAX_CONFIG {
                 return Err(invalid(&"it is larger than the limit of 4 MiB"));
             }
@@ -59,14 +96,15 @@ impl PluginArgs {
                     (variable.as_str(), std::env::var(variable).map_err(unset)?)
                 }
             };
-            plugin.environment.insert(name.to_owned(), value);
+            environment.insert(name.to_owned(), value);
         }
-        Ok(plugin)
+        Ok(Overrides { args: self, configuration, environment })
     }
 }
 
 /// A plugin may fail only because its author left out what the proxy would give it.
-pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
+pub(super) fn advice(subject: &Subject, report: &Report) -> Option<String> {
+    let (plugin, is_declared) = (&subject.plugin, subject.declared.is_some());
     if report.verdict == Verdict::Pass || report.stage < Stage::Start {
         return None;
     }
@@ -75,6 +113,10 @@ pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
     let was_in = |function| report.backtrace.iter().any(|frame| frame.ends_with(function));
     let logged = |words| report.logs.iter().any(|line| line.contains(words));
     let particular = [
+        (
+            subject.declared.as_ref().is_some_and(|declared| !declared.enforces_trial),
+            "the sidecar runs it all the same, since its `trial` is not `enforce`",
+        ),
         (
             report.stage == Stage::Configure
                 && plugin.configuration.starts_with("\u{feff}".as_bytes()),
@@ -85,6 +127,14 @@ pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
             "it made no filter; if it is not meant to, pass --type SERVICE",
         ),
         (plugin.kind.is_some() && logged("invalid context"), "it may be of another --type"),
+        (
+            !is_declared && report.reason.contains("set allowOnHeadersStopIteration"),
+            "if the proxy has that setting, pass --allow-on-headers-stop-iteration",
+        ),
+        (
+            !is_declared && report.reason.contains("wrong pluginName"),
+            "pass the name that its code is registered under with --root-id",
+        ),
         (
             was_in(".createPluginContext") && logged("nil pointer"),
             "call proxywasm.SetVMContext in init(), since Go does not run main() in a plugin",
@@ -101,6 +151,7 @@ pub(super) fn advice(plugin: &Plugin, report: &Report) -> Option<String> {
     ];
     let flags: Vec<_> = unused.into_iter().filter_map(|(is, flag)| is.then_some(flag)).collect();
     let may_help = (ended_in("proxy_on_") || report.reason.contains("trapped"))
+        && !is_declared
         && !ended_in("instantiation")
         && !report.reason.contains("trialLimits");
     (!flags.is_empty() && may_help)

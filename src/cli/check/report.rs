@@ -1,16 +1,44 @@
 //! What `larder check` prints.
 
-use std::fmt;
+use std::{fmt, io};
 
 use larder_cache::Module;
 use larder_fetcher::Approval;
 use larder_preflight::{Interface, Report, Stage, Verdict};
 use serde::Serialize;
 
-use crate::words::size;
+use super::selection::{Declared, Subject};
+use crate::{
+    cli::output::{Output, complain},
+    wire::Problem,
+    words::size,
+};
 
-pub(super) struct Checked {
-    pub(super) name: String,
+/// For a subject that has no verdict.
+pub(super) fn print_problem(output: Output, subject: &Subject, problem: Problem) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Line<'a> {
+        #[serde(flatten)]
+        declared: &'a Declared,
+        #[serde(flatten)]
+        problem: Problem,
+    }
+    let (name, problem) = (&subject.name, problem.about(&subject.name));
+    match &subject.declared {
+        None => output.problem(&problem),
+        Some(declared) if output.json => output.result(&Line { declared, problem }, ""),
+        Some(declared) => {
+            complain(format_args!(
+                "error: {declared}: {name}: {}: {}",
+                problem.code, problem.detail
+            ));
+            Ok(())
+        }
+    }
+}
+
+pub(super) struct Checked<'a> {
+    pub(super) subject: &'a Subject,
     pub(super) module: Option<Module>,
     pub(super) approval: Approval,
     /// There are rules, and none is for it.
@@ -20,11 +48,13 @@ pub(super) struct Checked {
     pub(super) advice: Option<String>,
 }
 
-impl Checked {
+impl Checked<'_> {
     pub(super) fn json(&self) -> impl Serialize {
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
         struct Line<'a> {
+            #[serde(flatten)]
+            declared: Option<&'a Declared>,
             verdict: Verdict,
             stage: Stage,
             detail: String,
@@ -41,10 +71,11 @@ impl Checked {
             warning: Option<String>,
         }
         Line {
+            declared: self.subject.declared.as_ref(),
             verdict: self.report.verdict,
             stage: self.report.stage,
             detail: self.detail(),
-            url: &self.name,
+            url: &self.subject.name,
             sha256: self.module.as_ref().map(|module| module.digest.hex()),
             size: self.module.as_ref().map(|module| module.size),
             abi: self.abi(),
@@ -53,7 +84,7 @@ impl Checked {
             backtrace: &self.report.backtrace,
             stored: self.report.stored,
             signed_by: &self.approval.signers,
-            warning: self.approval.warning.as_ref().map(ToString::to_string),
+            warning: Some(self.warnings().join("; ")).filter(|text| !text.is_empty()),
         }
     }
 
@@ -61,6 +92,11 @@ impl Checked {
         let problems = self.problems().iter().map(|problem| format!("\n- {problem}"));
         let advice = self.advice.iter().map(|advice| format!("\nhint: {advice}"));
         [self.report.to_string()].into_iter().chain(problems).chain(advice).collect()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let of_interface = self.interface.iter().flat_map(|interface| interface.warnings.clone());
+        self.approval.warning.iter().map(ToString::to_string).chain(of_interface).collect()
     }
 
     fn problems(&self) -> &[String] {
@@ -72,9 +108,12 @@ impl Checked {
     }
 }
 
-impl fmt::Display for Checked {
+impl fmt::Display for Checked<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "module     {}", self.name)?;
+        if let Some(declared) = &self.subject.declared {
+            writeln!(f, "plugin     {declared}")?;
+        }
+        writeln!(f, "module     {}", self.subject.name)?;
         if let Some(module) = &self.module {
             writeln!(f, "size       {} ({} bytes)", size(module.size), module.size)?;
             writeln!(f, "digest     {}", module.digest)?;
@@ -85,7 +124,7 @@ impl fmt::Display for Checked {
         if self.escapes_rules {
             writeln!(f, "signed by  not checked, since no signature rule matches")?;
         }
-        if let Some(warning) = &self.approval.warning {
+        for warning in self.warnings() {
             writeln!(f, "warning    {warning}")?;
         }
         if self.interface.is_some() {

@@ -70,8 +70,9 @@ impl RootContext for Plugin {
 }
 
 impl HttpContext for Plugin {
-    fn on_http_request_headers(&mut self, _count: usize, _end: bool) -> Action {
+    fn on_http_request_headers(&mut self, _count: usize, end: bool) -> Action {
         match self.mode.as_str() {
+            "wait for the body" if !end => return Action::Pause,
             "panic in a request" => out_of_order(),
             "deny" => {
                 self.send_http_response(401, vec![("www-authenticate", "Bearer")], Some(b"no"))
@@ -88,6 +89,16 @@ impl HttpContext for Plugin {
                 return Action::Pause;
             }
             _ => {}
+        }
+        Action::Continue
+    }
+
+    fn on_http_request_body(&mut self, size: usize, end: bool) -> Action {
+        if self.mode == "wait for the body" {
+            if !end {
+                return Action::Pause;
+            }
+            self.set_http_request_header("x-size", Some(&size.to_string()));
         }
         Action::Continue
     }

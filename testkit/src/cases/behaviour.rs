@@ -1,14 +1,12 @@
 //! Plugins that fit, and then do something in their trial.
 
-use super::{Case, PASS, Setup, call, on, table::marker};
+use super::{
+    Case, PASS, Setup, byte_is, call, expect, on, pauses::pauses, settings::vm_settings,
+    table::marker,
+};
 
 pub fn behaviours() -> Vec<Case> {
-    [traps(), manners(), doubts()].concat()
-}
-
-/// Traps unless the call has that status.
-fn expect(status: u32, text: &str) -> String {
-    format!("(if (i32.ne {} (i32.const {status})) (then unreachable))", call(text))
+    [traps(), manners(), doubts(), pauses(), vm_settings()].concat()
 }
 
 fn traps() -> Vec<Case> {
@@ -157,20 +155,8 @@ fn traps() -> Vec<Case> {
 fn manners() -> Vec<Case> {
     let pauses = Setup { pauses: true, ..Setup::default() };
     let never = on("request_body", "unreachable");
-    let byte_is = |address: u32, byte: u8| {
-        format!(
-            "(if (i32.ne (i32.load8_u (i32.const {address})) (i32.const {byte})) (then unreachable))"
-        )
-    };
     let old_abi = r#"(func (export "proxy_on_request_headers") (param i32 i32) (result i32) BODY i32.const 0)"#;
     vec![
-        Case::new(
-            "pause",
-            &(on("request_headers", "(return (i32.const 1))") + &never),
-            PASS,
-            "paused",
-        )
-        .with(pauses.clone()),
         Case::new(
             "paused connection",
             &(on("new_connection", "(return (i32.const 1))")

@@ -1,13 +1,17 @@
 //! Modules for every rule of preflight, each with what should become of it.
 
 mod behaviour;
+mod pauses;
+mod settings;
 mod shapes;
 mod table;
+mod versions;
 
 pub use self::{
     behaviour::behaviours,
     shapes::shapes,
     table::{call, callbacks, rows, timings},
+    versions::{Minor, NEWEST, OLDER, differences},
 };
 use crate::wasm::wat;
 
@@ -26,8 +30,11 @@ pub struct Case {
 pub struct Setup {
     pub configuration: &'static str,
     pub variable: Option<(&'static str, &'static str)>,
+    pub vm_configuration: &'static str,
+    pub vm_id: &'static str,
+    pub allows_stop_iteration: bool,
     pub is_network: bool,
-    /// The client gets no answer.
+    /// The client never gets the whole answer.
     pub pauses: bool,
 }
 
@@ -71,6 +78,18 @@ pub fn on(callback: &str, body: &str) -> String {
         _ => "(i32.const 0)",
     };
     format!(r#"(func ${callback} (export "{name}") {} {body} {result})"#, row.signature())
+}
+
+/// Traps unless the call has that status.
+fn expect(status: u32, text: &str) -> String {
+    format!("(if (i32.ne {} (i32.const {status})) (then unreachable))", call(text))
+}
+
+/// Traps unless the memory holds that byte.
+fn byte_is(address: u32, byte: u8) -> String {
+    format!(
+        "(if (i32.ne (i32.load8_u (i32.const {address})) (i32.const {byte})) (then unreachable))"
+    )
 }
 
 const PASS: &str = "pass";

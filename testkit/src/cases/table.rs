@@ -1,6 +1,6 @@
 //! Cases for each row of the table of functions.
 
-use super::{Case, PASS, UNFIT, on};
+use super::{Case, Minor, PASS, UNFIT, on};
 
 pub struct Row {
     place: &'static str,
@@ -42,7 +42,21 @@ impl Row {
         format!(r#"(func (export "{}") {signature} {result})"#, self.name)
     }
 
-    fn call_with_zeros(&self) -> String {
+    /// The 39 of `since:1.39`.
+    pub(super) fn version_of(&self, name: &str) -> Option<Minor> {
+        let prefix = format!("{name}:1.");
+        self.traits.split(' ').find_map(|word| word.strip_prefix(&prefix)?.parse().ok())
+    }
+
+    fn exists_in(&self, envoy: Minor) -> bool {
+        self.version_of("since").is_none_or(|first| envoy >= first)
+    }
+
+    fn suits(&self, place: &str, envoy: Minor) -> bool {
+        self.traits.contains(place) && self.version_of(place).is_none_or(|first| envoy >= first)
+    }
+
+    pub(super) fn call_with_zeros(&self) -> String {
         let zeros = " 0".repeat(self.params.split_whitespace().count());
         call(&format!("{}{zeros}", self.name))
             + if self.results.is_empty() { " " } else { " drop " }
@@ -50,7 +64,9 @@ impl Row {
 }
 
 /// One module that has every row right for each ABI, and one that has it wrong for each row.
-pub fn rows() -> Vec<Case> {
+pub fn rows(envoy: Minor) -> Vec<Case> {
+    let imports = || imports().filter(|row| row.exists_in(envoy));
+    let callbacks = || callbacks().filter(|row| row.exists_in(envoy));
     let mut cases = Vec::new();
     for abi in ABIS {
         let imports = imports().filter(|row| row.is_in(abi)).flat_map(|row| {
@@ -95,19 +111,11 @@ pub fn rows() -> Vec<Case> {
 }
 
 /// Each import, called from an entry point and from the allocator.
-pub fn timings() -> Vec<Case> {
-    let in_entry_point = |body: &str| on("_initialize", body);
-    let in_allocator = |body: &str| {
-        format!(r#"(func (export "malloc") (param i32) (result i32) {body} i32.const 4096)"#)
-            + &on("configure", &(call("proxy_get_buffer_bytes 7 0 1 0 4") + " drop"))
-    };
+pub fn timings(envoy: Minor) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (place, wrap, expected) in [
-        ("entry", &in_entry_point as &dyn Fn(&str) -> String, "fail start"),
-        ("allocator", &in_allocator, "fail configure"),
-    ] {
+    for (place, wrap, expected) in PLACES {
         let (allowed, forbidden): (Vec<_>, _) =
-            imports().partition(|row| row.traits.contains(place));
+            imports().filter(|row| row.exists_in(envoy)).partition(|row| row.suits(place, envoy));
         let body: String = allowed.iter().map(Row::call_with_zeros).collect();
         cases.push(Case::new(&format!("all that the {place} may call"), &wrap(&body), PASS, ""));
         for row in forbidden {
@@ -122,6 +130,21 @@ pub fn timings() -> Vec<Case> {
     }
     cases.iter_mut().for_each(|case| case.setup.configuration = "x");
     cases
+}
+
+/// A trait, what puts code in that place, and what becomes of a call that is forbidden there.
+type Place = (&'static str, fn(&str) -> String, &'static str);
+
+pub(super) const PLACES: [Place; 2] =
+    [("entry", in_entry_point, "fail start"), ("allocator", in_allocator, "fail configure")];
+
+fn in_entry_point(body: &str) -> String {
+    on("_initialize", body)
+}
+
+fn in_allocator(body: &str) -> String {
+    format!(r#"(func (export "malloc") (param i32) (result i32) {body} i32.const 4096)"#)
+        + &on("configure", &(call("proxy_get_buffer_bytes 7 0 1 0 4") + " drop"))
 }
 
 /// Turns `proxy_log 2 0 5` into WAT, which leaves the status on the stack.
@@ -148,7 +171,7 @@ pub(super) fn marker(abi: &str) -> String {
     format!(r#"(func (export "proxy_abi_version_{}"))"#, abi.replace('.', "_"))
 }
 
-fn imports() -> impl Iterator<Item = Row> {
+pub(super) fn imports() -> impl Iterator<Item = Row> {
     table().filter(|row| row.place != "plugin")
 }
 

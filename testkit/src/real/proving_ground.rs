@@ -4,13 +4,19 @@ use std::{
     fs,
     io::{Read, Write},
     os::unix::net::UnixStream,
+    process::Command,
+    time::Duration,
 };
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::envoy::{filter, http, spawn};
-use crate::{cases::Setup, client, eventually, process::Process};
+use super::envoy::{filter, http};
+use crate::{
+    cases::{Minor, NEWEST, Setup},
+    client, eventually,
+    process::Process,
+};
 
 pub struct ProvingGround {
     process: Process,
@@ -21,12 +27,15 @@ pub struct ProvingGround {
 
 impl ProvingGround {
     /// Sends one request with a body, if Envoy starts.
-    pub fn run(module: &[u8], setup: &Setup) -> Self {
+    pub fn run(envoy: Minor, module: &[u8], setup: &Setup) -> Self {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("plugin.wasm"), module).unwrap();
         let path = dir.path().join("envoy.json");
         fs::write(&path, bootstrap(dir.path().to_str().unwrap(), setup).to_string()).unwrap();
-        let mut ground = Self { process: spawn(&path), dir, response: String::new() };
+        let program = if envoy == NEWEST { "envoy".into() } else { format!("envoy-1.{envoy}") };
+        let flags = ["--disable-hot-restart", "--concurrency", "1", "-c"];
+        let process = Process::spawn(Command::new(program).args(flags).arg(path));
+        let mut ground = Self { process, dir, response: String::new() };
         let started = eventually("Envoy starts or ends", || {
             let ended = ground.process.has_ended();
             (ended || ground.process.log().contains("starting workers")).then_some(!ended)
@@ -43,6 +52,11 @@ impl ProvingGround {
         self.process.has_ended() || log.contains("Function: ") || log.contains("Caught ")
     }
 
+    /// Whether the client got the upstream's whole answer.
+    pub fn has_answered(&self) -> bool {
+        self.response.starts_with("HTTP/1.1 200") && self.response.contains("{}")
+    }
+
     pub fn log(&self) -> String {
         self.process.log()
     }
@@ -52,9 +66,14 @@ impl ProvingGround {
             content-type: application/json\r\ncontent-length: 2\r\n\r\n{}";
         let Ok(mut client) = UnixStream::connect(self.dir.path().join("front")) else { return };
         let _ = client.write_all(REQUEST.as_bytes());
-        if !setup.pauses {
-            let _ = client.read_to_string(&mut self.response);
+        if setup.pauses {
+            // A request that is not paused is answered in fewer rounds than these.
+            (0..4).for_each(|_| self.let_the_worker_catch_up());
+            client.set_nonblocking(true).unwrap();
         }
+        // This only ends a test that hangs.
+        client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let _ = client.read_to_string(&mut self.response);
         self.let_the_worker_catch_up();
         drop(client);
         self.let_the_worker_catch_up();
@@ -73,9 +92,14 @@ fn bootstrap(dir: &str, setup: &Setup) -> Value {
     let http = |first, route| vec![http(vec![first], route)];
     let variables: serde_json::Map<_, _> =
         setup.variable.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    let text =
+        |value| json!({"@type": "type.googleapis.com/google.protobuf.StringValue", "value": value});
     let plugin = json!({"config": {
-        "configuration": {"@type": "type.googleapis.com/google.protobuf.StringValue", "value": setup.configuration},
+        "configuration": text(setup.configuration),
+        "allow_on_headers_stop_iteration": setup.allows_stop_iteration,
         "vm_config": {
+            "vm_id": setup.vm_id,
+            "configuration": text(setup.vm_configuration),
             "runtime": "envoy.wasm.runtime.v8",
             "code": {"local": {"filename": format!("{dir}/plugin.wasm")}},
             "environment_variables": {"key_values": variables},

@@ -1,38 +1,54 @@
 //! The same modules through `larder check` and through real Envoy.
 
 use larder_testkit::{
-    cases::{self, Case, Setup, call, callbacks, complete, on},
+    cases::{self, Case, Minor, NEWEST, OLDER, Setup, call, callbacks, complete, on},
     eventually,
     real::ProvingGround,
 };
 
 use super::*;
 
-fn check(module: &[u8], setup: &Setup) -> Value {
+fn check(envoy: Minor, module: &[u8], setup: &Setup) -> Value {
     let home = Home::new("");
     home.write("plugin.wasm", module);
     let mut command = home.larder("check --json --fresh plugin.wasm --plugin-config");
-    command.arg(setup.configuration);
+    command.args([
+        setup.configuration,
+        "--vm-config",
+        setup.vm_configuration,
+        "--vm-id",
+        setup.vm_id,
+    ]);
+    command.arg(format!("--envoy-version=1.{envoy}"));
+    command.args(setup.allows_stop_iteration.then_some("--allow-on-headers-stop-iteration"));
     command.args(setup.variable.map(|(name, value)| format!("--env={name}={value}")));
     Ran::from(command.output().unwrap()).objects().remove(0)
 }
 
 #[track_caller]
-fn assert_agreement(cases: Vec<Case>) {
+fn assert_agreement(version: Minor, cases: Vec<Case>) {
     for Case { name, module, expected, words, setup } in cases {
-        let answer = check(&module, &setup);
+        let (name, answer) = (format!("{name}, in 1.{version}"), check(version, &module, &setup));
         let (verdict, stage) = (text(&answer, "verdict"), text(&answer, "stage"));
         assert!(format!("{verdict} {stage}").starts_with(expected), "{name}: {answer}");
         assert!(text(&answer, "detail").contains(&words), "{name}: {answer}");
-        if verdict == "inconclusive" {
+        if verdict == "inconclusive" && !setup.pauses && setup.vm_id.is_empty() {
             continue;
         }
-        let mut envoy = ProvingGround::run(&module, &setup);
-        if verdict == "fail" {
+        let mut envoy = ProvingGround::run(version, &module, &setup);
+        if verdict == "pass" || setup.pauses {
+            assert!(!envoy.has_failed(), "{name}: {}", envoy.log());
+            let went_through = text(&answer, "detail").contains("its response went through");
+            assert_eq!(
+                envoy.has_answered(),
+                went_through || setup.is_network && !setup.pauses,
+                "{name}: {}",
+                envoy.response
+            );
+            assert!(!setup.pauses || !envoy.response.contains(" 403 "), "{name}");
+        } else {
             // A timer or a queue may take a moment more.
             eventually(&format!("Envoy fails on {name}"), || envoy.has_failed().then_some(()));
-        } else {
-            assert!(!envoy.has_failed(), "{name}: {}", envoy.log());
         }
         // A module that is refused early must not get as far as traffic.
         let served = envoy.log().contains("starting workers");
@@ -44,19 +60,38 @@ fn assert_agreement(cases: Vec<Case>) {
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn every_import_and_callback() {
-    assert_agreement(cases::rows());
+    assert_agreement(NEWEST, cases::rows(NEWEST));
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn what_entry_points_and_allocators_may_call() {
-    assert_agreement(cases::timings());
+    assert_agreement(NEWEST, cases::timings(NEWEST));
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn every_rule_and_behaviour() {
-    assert_agreement([cases::shapes(), cases::behaviours()].concat());
+    assert_agreement(
+        NEWEST,
+        [cases::shapes(), cases::behaviours(), cases::differences(NEWEST)].concat(),
+    );
+}
+
+/// Each gets all that is known to differ, the modules that hold every row, and its own tenth of
+/// the other cases. To measure a version in full, set `EVERY_CASE`.
+#[test]
+#[ignore = "needs the older Envoys: run scripts/test"]
+fn older_envoys_have_their_own_rules() {
+    let is_full = std::env::var_os("EVERY_CASE").is_some();
+    for (turn, envoy) in OLDER.into_iter().enumerate() {
+        let all = [cases::rows(envoy), cases::timings(envoy), cases::shapes(), cases::behaviours()];
+        let sample = all.into_iter().flatten().enumerate().filter_map(|(index, case)| {
+            (is_full || index % 10 == turn || case.name.starts_with("all ")).then_some(case)
+        });
+        assert_agreement(envoy, sample.chain(cases::differences(envoy)).collect());
+        assert_same_callbacks_and_answers(envoy);
+    }
 }
 
 #[test]
@@ -79,12 +114,29 @@ fn plugins_from_the_rust_sdk() {
         ("service", "fail request", "--type SERVICE"),
         ("trust a header", "inconclusive request", "the request header x-user"),
     ];
-    assert_agreement(Vec::from(cases.map(|(mode, expected, words)| {
-        let is_network = mode == "network" || mode.ends_with("connection");
-        let setup =
-            Setup { configuration: mode, is_network, pauses: mode == "ask", variable: None };
-        Case::of(mode, module.clone(), expected, words).with(setup)
-    })));
+    let waits = |expected, words, allows_stop_iteration: bool| {
+        let (configuration, pauses) = ("wait for the body", !allows_stop_iteration);
+        let setup = Setup { configuration, allows_stop_iteration, pauses, ..Setup::default() };
+        Case::of(configuration, module.clone(), expected, words).with(setup)
+    };
+    let hint = "--allow-on-headers-stop-iteration";
+    assert_agreement(
+        NEWEST,
+        vec![waits("fail request", hint, false), waits("pass", "went through", true)],
+    );
+    assert_agreement(
+        NEWEST,
+        Vec::from(cases.map(|(mode, expected, words)| {
+            let is_network = mode == "network" || mode.ends_with("connection");
+            let setup = Setup {
+                configuration: mode,
+                is_network,
+                pauses: mode == "ask",
+                ..Setup::default()
+            };
+            Case::of(mode, module.clone(), expected, words).with(setup)
+        })),
+    );
 }
 
 /// In every callback it logs its name, its context, and the status of each of `calls`. In one,
@@ -126,6 +178,10 @@ fn witness(calls: &[String], (actor, deed): (&str, &str), is_network: bool) -> V
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn callbacks_come_in_envoys_order_and_get_envoys_answers() {
+    assert_same_callbacks_and_answers(NEWEST);
+}
+
+fn assert_same_callbacks_and_answers(version: Minor) {
     let numbered = |function: &str, rest: &str| -> Vec<_> {
         (0..10).map(|number| format!("{function} {number} {rest}")).collect()
     };
@@ -168,17 +224,19 @@ fn callbacks_come_in_envoys_order_and_get_envoys_answers() {
         (("request_headers", reply.as_str()), false),
         (("response_headers", &reply), false),
         (("request_body", buffer), false),
+        (("request_headers", buffer), false),
+        (("response_headers", buffer), false),
         (("", ""), true),
     ] {
-        let (module, setup) =
-            (witness(&calls, deed, is_network), Setup { is_network, ..Setup::default() });
-        let answer = check(&module, &setup);
+        let setup = Setup { is_network, allows_stop_iteration: true, ..Setup::default() };
+        let module = witness(&calls, deed, is_network);
+        let answer = check(version, &module, &setup);
         let ours = answer["logs"].as_array().unwrap().iter();
         let ours: Vec<_> = ours
             .map(|line| line.as_str().unwrap()["info: ".len()..].replace(r"\\", r"\"))
             .collect();
 
-        let mut envoy = ProvingGround::run(&module, &setup);
+        let mut envoy = ProvingGround::run(version, &module, &setup);
         eventually("the last trap", || envoy.has_failed().then_some(()));
         let log = envoy.log();
         let theirs: Vec<_> =
@@ -190,6 +248,6 @@ fn callbacks_come_in_envoys_order_and_get_envoys_answers() {
             ours.dedup_by_key(|line| line.split(' ').next().map(str::to_owned));
             theirs.dedup_by_key(|line| line.split(' ').next());
         }
-        assert!(ours == theirs, "{deed:?}\n{ours:#?}\n{theirs:#?}");
+        assert!(ours == theirs, "1.{version}: {deed:?}\n{ours:#?}\n{theirs:#?}");
     }
 }

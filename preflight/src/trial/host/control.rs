@@ -25,7 +25,8 @@ pub(super) fn time(call: &mut Call<'_>) -> Outcome {
 }
 
 pub(super) fn wall_clock(world: &World) -> u64 {
-    (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + world.skipped).as_nanos() as u64
+    let began = world.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    (began + world.elapsed()).as_nanos() as u64
 }
 
 pub(super) fn set_tick(call: &mut Call<'_>) -> Outcome {
@@ -59,13 +60,18 @@ pub(super) fn reply(call: &mut Call<'_>) -> Outcome {
     Ok(())
 }
 
-/// Envoy ignores this in the callback that pauses, and the trial makes no later one.
-pub(super) fn resume(call: &mut Call<'_>) -> Outcome {
-    match call.word(0) {
-        ..UPSTREAM => Ok(()),
-        UPSTREAM => Err(Stop::UNIMPLEMENTED),
-        _ => Err(Stop::BAD_ARGUMENT),
+pub(super) fn resume(call: &mut Call<'_>, stream_type: u32) -> Outcome {
+    match stream_type {
+        ..UPSTREAM => {}
+        UPSTREAM => return Err(Stop::UNIMPLEMENTED),
+        _ => return Err(Stop::BAD_ARGUMENT),
     }
+    if let Some(stream) = call.state().current_stream()
+        && let Some(resumed) = stream.resumed.get_mut(stream_type as usize)
+    {
+        *resumed = true;
+    }
+    Ok(())
 }
 
 pub(super) fn close(call: &mut Call<'_>) -> Outcome {

@@ -38,8 +38,9 @@ pub(super) fn function(
     let (wasi, name) = (is_wasi(from), name.to_owned());
     let Some(row) = row else { return stand_in(store, name, ty) };
     let handler = if wasi { wasi::handler(&name) } else { handler(&name) };
-    Func::new(store, ty, move |caller, arguments, results| {
-        admit(caller.data(), row, &name)?;
+    Func::new(store, ty, move |mut caller, arguments, results| {
+        caller.data_mut().reactions += 1;
+        admit(caller.data_mut(), row, &name)?;
         let mut call = Call { caller, arguments };
         let status = match handler(&mut call) {
             Ok(()) => 0,
@@ -48,7 +49,7 @@ pub(super) fn function(
             Err(Stop::Fault) => INVALID_MEMORY_ACCESS,
             Err(Stop::Trap(error)) => return Err(error),
         };
-        if status != 0 && !call.state().world.is_envoy {
+        if status != 0 && !call.state().world.target.is_envoy() {
             call.doubt("an error from", name.as_bytes());
         }
         results.fill(Val::I32(status.cast_signed()));
@@ -56,25 +57,29 @@ pub(super) fn function(
     })
 }
 
-/// For what only the real proxy has. It does nothing, and returns zeros.
+/// For what only the real proxy has. It does nothing and returns zeros, but may be an outbound call.
 fn stand_in(store: &mut Store<State>, name: String, ty: FuncType) -> Func {
     let zeros: Vec<_> = ty.results().filter_map(|ty| Val::default_for_ty(&ty)).collect();
     Func::new(store, ty, move |mut caller, _, results| {
-        caller.data_mut().world.journal.doubt("the import", name.as_bytes());
+        let state = caller.data_mut();
+        state.reactions += 1;
+        state.awaited_answers += 1;
+        state.world.journal.doubt("the import", name.as_bytes());
         results.iter_mut().zip(&zeros).for_each(|(result, zero)| *result = *zero);
         Ok(())
     })
 }
 
 /// Envoy allows only a few functions outside of callbacks.
-fn admit(state: &State, row: &Function, name: &str) -> Result<(), Breach> {
+fn admit(state: &mut State, row: &Function, name: &str) -> Result<(), Breach> {
     let needs_a_context = || {
         row.takes_a_pointer()
             || name.starts_with("proxy_")
             || ["fd_close", "fd_seek", "proc_exit"].contains(&name)
     };
+    let world = &mut state.world;
     let breach = match state.phase {
-        _ if !state.world.is_envoy => return Ok(()),
+        _ if !world.target.is_envoy() => return Ok(()),
         Phase::StartSection if needs_a_context() => {
             format!(
                 "called {name} from the start section, which crashes Envoy: move that to _initialize"
@@ -83,11 +88,15 @@ fn admit(state: &State, row: &Function, name: &str) -> Result<(), Breach> {
         Phase::EntryPoint if name == "proc_exit" => "exited, which Envoy takes for a crash: if it \
             did not panic, build it as a library, with -buildmode=c-shared in Go"
             .to_owned(),
-        Phase::EntryPoint if !row.suits_an_entry_point() => {
-            format!("called {name}, which Envoy forbids this early: move that to proxy_on_vm_start")
+        Phase::EntryPoint if !world.proxy_has(row.suits_an_entry_point()) => {
+            let host = &world.target;
+            format!(
+                "called {name}, which {host} forbids this early: move that to proxy_on_vm_start"
+            )
         }
-        Phase::Allocator if !row.suits_the_allocator() => {
-            format!("needed the allocator, which called {name}; Envoy forbids that there")
+        Phase::Allocator if !world.proxy_has(row.suits_the_allocator()) => {
+            let host = &world.target;
+            format!("needed the allocator, which called {name}; {host} forbids that there")
         }
         _ => return Ok(()),
     };
@@ -102,7 +111,9 @@ fn handler(name: &str) -> Handler {
         "set_tick_period_milliseconds" => control::set_tick,
         "set_effective_context" => control::set_context,
         "send_local_response" => control::reply,
-        "continue_stream" => control::resume,
+        "continue_stream" => |call| control::resume(call, call.word(0)),
+        "continue_request" => |call| control::resume(call, 0),
+        "continue_response" => |call| control::resume(call, 1),
         "close_stream" => control::close,
         "done" => |_| Err(Stop::NOT_FOUND),
         "pthread_equal" => |call| Err(Stop::Status((call.word(0) == call.word(1)).into())),
@@ -137,11 +148,12 @@ fn handler(name: &str) -> Handler {
 
         "http_call" => outbound::http,
         "grpc_call" | "grpc_stream" | "envoy_resolve_dns" => outbound::begin,
-        "grpc_send" | "grpc_cancel" | "grpc_close" => outbound::follow_up,
+        "grpc_send" => outbound::send,
+        "grpc_cancel" | "grpc_close" => outbound::follow_up,
         "get_status" => outbound::status,
         "call_foreign_function" => outbound::foreign,
 
-        // The rest steer routes and pauses, or only inform.
+        // The rest steer routes, or only inform.
         _ => |_| Ok(()),
     }
 }

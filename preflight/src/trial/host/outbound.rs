@@ -19,7 +19,14 @@ pub(super) fn begin(call: &mut Call<'_>) -> Outcome {
     call.doubt("an outbound call, which gets no answer", b"");
     let token = call.state().outbound_calls.saturating_add(1);
     call.state().outbound_calls = token;
+    call.state().awaited_answers += 1;
     call.put(call.arguments.len().saturating_sub(1), token.to_le_bytes())
+}
+
+pub(super) fn send(call: &mut Call<'_>) -> Outcome {
+    follow_up(call)?;
+    call.state().awaited_answers += 1;
+    Ok(())
 }
 
 pub(super) fn follow_up(call: &mut Call<'_>) -> Outcome {

@@ -1,4 +1,4 @@
-//! Envoy's attributes. All are made up, except the root id and what the plugin has set.
+//! Envoy's attributes. All are made up, except the root id, the VM's id and what the plugin has set.
 
 use super::{
     call::{Call, Outcome, Stop, encode},
@@ -14,14 +14,20 @@ pub(super) fn get(call: &mut Call<'_>) -> Outcome {
     let path = bytes.strip_suffix(&[0]).unwrap_or(&bytes);
     let state = call.state();
     let own = state.current_stream().and_then(|stream| stream.properties.get(path)).cloned();
-    let value = match (own, state.world.plugin.root_id.clone()) {
-        (Some(value), _) => value,
-        (None, Some(root_id)) if path == b"plugin_root_id" => root_id.into(),
-        (None, None) if path == b"plugin_root_id" => {
+    let plugin = &state.world.plugin;
+    let given = match path {
+        b"plugin_root_id" => plugin.root_id.clone(),
+        b"plugin_vm_id" => plugin.vm_id.clone(),
+        _ => None,
+    };
+    state.has_read_root_id |= path == b"plugin_root_id";
+    let value = match own.or(given.map(Vec::from)) {
+        Some(value) => value,
+        None if path == b"plugin_root_id" => {
             call.doubt(UNKNOWN_ROOT_ID, b"");
             Vec::new()
         }
-        (None, _) => {
+        None => {
             call.doubt("the property", path);
             let path = String::from_utf8_lossy(path).replace('\0', ".");
             made_up(call.state(), &path).ok_or(Stop::NOT_FOUND)?

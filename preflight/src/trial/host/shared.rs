@@ -32,14 +32,25 @@ pub(super) fn register(call: &mut Call<'_>) -> Outcome {
     call.put(2, token.to_le_bytes())
 }
 
-/// A queue that the plugin did not register is taken to exist, and has no reader.
+/// A queue that the plugin did not register is taken to exist, and has no reader. One that it did
+/// register is found only under the id of its own VM, for which the empty id also stands.
 pub(super) fn resolve(call: &mut Call<'_>) -> Outcome {
-    let name = call.bytes(2)?;
-    let own = call.state().world.queues.iter().position(|(known, _)| *known == name);
-    if own.is_none() {
+    let (vm_id, name) = (call.bytes(0)?, call.bytes(2)?);
+    let world = &call.state().world;
+    let Some(index) = world.queues.iter().position(|(known, _)| *known == name) else {
         call.doubt("the shared queue", &name);
+        return call.put(4, FOREIGN.to_le_bytes());
+    };
+    match world.plugin.vm_id.as_ref().map(|own| own.as_bytes() == vm_id) {
+        _ if vm_id.is_empty() => {}
+        Some(true) => {}
+        Some(false) => {
+            call.doubt("a shared queue of another VM, whose id (vmConfig.id) is", &vm_id);
+            return Err(Stop::NOT_FOUND);
+        }
+        None => call.doubt("the VM id", &vm_id),
     }
-    call.put(4, own.map_or(FOREIGN, |index| index as u32 + 1).to_le_bytes())
+    call.put(4, (index as u32 + 1).to_le_bytes())
 }
 
 pub(super) fn enqueue(call: &mut Call<'_>) -> Outcome {
@@ -48,6 +59,9 @@ pub(super) fn enqueue(call: &mut Call<'_>) -> Outcome {
         queue(call)?.push_back(item);
         call.state().world.ready_queues.push_back(token);
     }
+    // An answer needs a queue of the plugin's own to arrive in.
+    let state = call.state();
+    state.awaited_answers += u64::from(!state.world.queues.is_empty());
     Ok(())
 }
 

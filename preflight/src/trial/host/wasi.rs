@@ -5,6 +5,7 @@ use super::{
     call::{Call, Outcome, Stop},
     control::wall_clock,
 };
+use crate::{EnvoyVersion, envoy_version::Since};
 
 pub(super) fn handler(name: &str) -> Handler {
     match name {
@@ -17,7 +18,7 @@ pub(super) fn handler(name: &str) -> Handler {
         "clock_time_get" => time,
         "clock_res_get" => |call| clock(call).and_then(|_| call.put(1, 1u64.to_le_bytes())),
         "random_get" => random,
-        "poll_oneoff" => |call| call.put(3, [0; 4]),
+        "poll_oneoff" => poll,
         "proc_exit" => exit,
         "args_get" | "fd_advise" | "fd_close" | "fd_seek" | "sched_yield" => |_| Ok(()),
 
@@ -95,9 +96,15 @@ fn clock(call: &mut Call<'_>) -> Outcome<u64> {
     const UPTIME: u64 = 3_600_000_000_000;
     match (call.word(0), &call.state().world) {
         (0, world) => Ok(wall_clock(world)),
-        (1, world) => Ok(UPTIME + (world.began.elapsed() + world.skipped).as_nanos() as u64),
+        (1, world) => Ok(UPTIME + world.elapsed().as_nanos() as u64),
         _ => Err(UNSUPPORTED),
     }
+}
+
+/// It never waits, and reports no event.
+fn poll(call: &mut Call<'_>) -> Outcome {
+    const IMPLEMENTED: Since = Since::Version(EnvoyVersion::new(1, 39));
+    if call.state().world.proxy_has(IMPLEMENTED) { call.put(3, [0; 4]) } else { Err(NO_SYSCALL) }
 }
 
 /// They protect nothing here, so any generator will do.

@@ -16,6 +16,7 @@ use tokio::{
     process::{Child, Command},
     sync::{OnceCell, Semaphore},
     task::spawn_blocking,
+    time::timeout,
 };
 
 use crate::{
@@ -33,7 +34,7 @@ pub struct Limits {
     /// Bytes, for compiling and running. The default is 512 MiB. A trial gets less if its
     /// container cannot spare that.
     pub memory: u64,
-    /// The default is 30 s.
+    /// Processor time, for compiling and running. The default is 30 s.
     pub timeout: Duration,
 }
 
@@ -83,7 +84,8 @@ impl Runner {
     }
 
     /// Starts and configures a module that passed [`Target::check`], and passes traffic through it.
-    /// A trial that cannot be run is inconclusive. Dropping the future ends the child.
+    /// If the child cannot start, gets too little of the processor, or is stopped or killed, the
+    /// report has [`Report::could_not_run`]. Dropping the future ends the child.
     pub async fn trial(&self, module: &Path, plugin: &Plugin) -> Report {
         self.recall_or_run(module, plugin).await.unwrap_or_else(|error| {
             let reason = format!("the trial could not be run: {error}");
@@ -151,47 +153,67 @@ impl Runner {
             .env(MARK, "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
-            .stderr(Stdio::null())
+            .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
-        // A plugin that is running is stopped by the child itself, which gives a backtrace.
-        let deadline = order.timeout.saturating_add(GRACE);
-        let ended = tokio::time::timeout(deadline, converse(&mut child, order, &mut stage)).await;
+        let deadline = order.timeout.saturating_mul(WALL_CLOCK_FACTOR).max(MIN_WALL_CLOCK);
+        let ended = timeout(deadline, converse(&mut child, order, &mut stage)).await;
         // Its memory must be free before the next trial takes the turn.
         child.kill().await?;
-        let signal = child.wait().await?.signal();
-        match ended {
-            Ok(Ok(Some(finding))) => Ok(finding),
-            Err(_) => Ok(limited(stage, out_of_time(order.timeout))),
-            // Rust aborts when an allocation fails.
-            _ if signal == Some(Signal::ABORT.as_raw()) => {
-                Ok(limited(stage, out_of_memory(order.memory)))
+        let starved = |_| {
+            io::Error::other(format!(
+                "the machine is too busy: in {deadline:?} it got less than {:?} of processor time",
+                order.timeout
+            ))
+        };
+        let reason = match ended.map_err(starved)?? {
+            Some(Message::Done(finding)) => return Ok(finding),
+            Some(Message::OutOfTime) => out_of_time(order.timeout),
+            Some(Message::OutOfMemory) => out_of_memory(order.memory),
+            Some(Message::Panicked) => "the trial's runtime crashed on it".to_owned(),
+            _ if has_aborted_itself(&mut child).await? => out_of_memory(order.memory),
+            _ => {
+                let status = child.wait().await?;
+                return Err(io::Error::other(format!("its process ended early, {status}")));
             }
-            Ok(Err(error)) => Err(error),
-            Ok(Ok(None)) => {
-                Err(io::Error::other(format!("its process ended early, {}", child.wait().await?)))
-            }
-        }
+        };
+        Ok(limited(stage, reason))
     }
 }
 
+/// Gives the child's last message, or `None` if it ended without one.
 async fn converse(
     child: &mut Child,
     order: &Order,
     stage: &mut Stage,
-) -> io::Result<Option<Finding>> {
+) -> io::Result<Option<Message>> {
     let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
         return Ok(None);
     };
-    stdin.write_all((serde_json::to_string(order)? + "\n").as_bytes()).await?;
-    let mut lines = BufReader::new(stdout.take(MAX_OUTPUT)).lines();
-    while let Some(line) = lines.next_line().await? {
+    let silent = |_| io::Error::other(format!("its process did not run for {MAX_SILENCE:?}"));
+    let line = serde_json::to_string(order)? + "\n";
+    timeout(MAX_SILENCE, stdin.write_all(line.as_bytes())).await.map_err(silent)??;
+    let mut stdout = BufReader::new(stdout);
+    loop {
+        let (mut line, mut next) = (String::new(), (&mut stdout).take(MAX_MESSAGE));
+        if timeout(MAX_SILENCE, next.read_line(&mut line)).await.map_err(silent)?? == 0 {
+            return child.wait().await.map(|_| None);
+        }
         match serde_json::from_str(&line)? {
+            Message::Alive => {}
             Message::Reached(reached) => *stage = reached,
-            Message::Done(finding) => return Ok(Some(finding)),
+            last => return Ok(Some(last)),
         }
     }
-    child.wait().await.map(|_| None)
+}
+
+/// Rust says why before it aborts over memory or stack. A signal from outside comes with no word.
+async fn has_aborted_itself(child: &mut Child) -> io::Result<bool> {
+    let is_abort = child.wait().await?.signal() == Some(Signal::ABORT.as_raw());
+    match &mut child.stderr {
+        Some(stderr) if is_abort => Ok(stderr.read_u8().await.is_ok()),
+        _ => Ok(false),
+    }
 }
 
 async fn spare_memory() -> u64 {
@@ -200,7 +222,14 @@ async fn spare_memory() -> u64 {
 }
 
 const MAX_PARALLEL: u64 = 4;
-const MAX_OUTPUT: u64 = 1 << 20;
+const MAX_MESSAGE: u64 = 1 << 20;
 /// What the child needs for the smallest plugin.
 const MIN_MEMORY: u64 = 12 << 20;
-const GRACE: Duration = Duration::from_millis(500);
+/// On the wall clock a trial may take this many times its limit. At its low priority, it gets a
+/// tenth of a core that it shares with one busy process.
+const WALL_CLOCK_FACTOR: u32 = 50;
+const MIN_WALL_CLOCK: Duration = Duration::from_secs(300);
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+
+#[cfg(test)]
+mod tests;

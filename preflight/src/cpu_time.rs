@@ -1,0 +1,13 @@
+//! A trial is measured in the processor time that it gets, so a busy machine changes no verdict.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+pub(crate) fn of_process() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+pub(crate) fn of_thread() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,27 @@
+//! Whether a plugin that pauses on headers gets the body, and what to say if it does not.
+
+use crate::{EnvoyVersion, Plugin, Target};
+
+pub(super) fn delivers_body(target: &Target, plugin: &Plugin) -> bool {
+    plugin.allow_on_headers_stop_iteration && knows_the_setting(target)
+}
+
+/// A sentence for a plugin that may be waiting for a body which it did not get.
+pub(super) fn advice(target: &Target, plugin: &Plugin) -> String {
+    if delivers_body(target, plugin) {
+        "Even under allowOnHeadersStopIteration, it gets a body only after StopIteration, and only if there is one".into()
+    } else if knows_the_setting(target) {
+        "If it waits for the body, set allowOnHeadersStopIteration, or Envoy withholds that".into()
+    } else {
+        format!(
+            "If it waits for the body, it needs allowOnHeadersStopIteration, which {target} lacks \
+             and {FIRST_WITH_SETTING} has"
+        )
+    }
+}
+
+fn knows_the_setting(target: &Target) -> bool {
+    !target.is_envoy() || target.version() >= FIRST_WITH_SETTING
+}
+
+const FIRST_WITH_SETTING: EnvoyVersion = EnvoyVersion::new(1, 35);

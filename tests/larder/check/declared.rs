@@ -1,0 +1,127 @@
+//! `larder check` with the plugins that a file declares.
+
+use larder_testkit::{
+    PASSWORD,
+    secrets::{mount, pull_keys},
+};
+use serde_json::json;
+
+use super::*;
+
+/// It logs its configuration, and accepts one of four bytes.
+fn picky() -> Vec<u8> {
+    let read = call("proxy_get_buffer_bytes 7 0 99 0 4");
+    complete(&on(
+        "configure",
+        &format!(
+            "(drop {read}) (drop (call $proxy_log (i32.const 4) (i32.const 4096) (local.get 1)))
+             (return (i32.eq (local.get 1) (i32.const 4)))"
+        ),
+    ))
+}
+
+fn declare(home: &Home, plugins: Value) {
+    home.write("larder.yaml", json!({"plugins": plugins}).to_string());
+}
+
+/// The plugin and the result of each line.
+#[track_caller]
+fn results(home: &Home, flags: &str, status: i32) -> Vec<String> {
+    let lines = home.run(&format!("check --json -c larder.yaml {flags}")).exits(status).objects();
+    let describe = |line: &Value| {
+        let role = if line["fallback"] == true { "'s fallback" } else { "" };
+        let result = line["verdict"].as_str().unwrap_or_else(|| text(line, "code"));
+        format!("{}{role}: {result}", line["plugin"].as_str().unwrap_or("none"))
+    };
+    lines.iter().map(describe).collect()
+}
+
+#[test]
+fn each_plugin_and_fallback_gets_its_own_settings() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let [v1, v2] = ["auth:v1", "auth:v2"].map(|name| registry.push(name, &picky()));
+    declare(
+        &home,
+        json!([
+            {"name": "auth", "url": v2, "pluginConfig": "good", "fallback": {"url": v1, "pluginConfig": "hunter2"}},
+            {"name": "gone", "url": registry.oci("gone:v1")},
+            {"name": "same", "url": v2, "pluginConfig": "fine"},
+        ]),
+    );
+    let all = ["auth: pass", "auth's fallback: fail", "gone: not_found", "same: pass"];
+    assert_eq!(results(&home, "", 1), all);
+    assert_eq!(results(&home, "--plugin Auth", 1), all[..2]);
+    assert_eq!(results(&home, "--plugin same", 0), all[3..]);
+    assert_eq!(results(&home, &v2["oci://".len()..], 0), ["auth: pass", "same: pass"]);
+    assert_eq!(results(&home, &v1, 1), all[1..2]);
+    assert_eq!(results(&home, &format!("--plugin auth {v1}"), 1), all[1..2]);
+    assert_eq!(results(&home, &format!("{v1} --plugin-config flag"), 0), ["auth's fallback: pass"]);
+
+    let said = home.run("check -c larder.yaml").exits(1).complains(&["error: gone: oci://"]).stdout;
+    assert!(said.contains("\n\nplugin     auth (fallback)\nmodule     oci://"), "{said}");
+    assert!(said.ends_with("2 passed, 1 failed, 0 inconclusive, 1 not checked\n"), "{said}");
+    assert!(said.contains("error: ***") && !said.contains("hunter2"), "{said}");
+    assert!(home.run("list --json").objects().is_empty());
+}
+
+#[test]
+fn another_module_gets_a_plugins_settings_only_by_name_and_is_told_so() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let old = wasm::plugin("old");
+    let (url, next) = (registry.push("auth:v1", &old), registry.push("auth:v2", &picky()));
+    home.write("plugin.wasm", picky());
+    declare(
+        &home,
+        json!([{"name": "auth", "url": url, "sha256": sha256(&old), "pluginConfig": "good"}]),
+    );
+    for module in ["plugin.wasm", &next] {
+        assert_eq!(results(&home, &format!("--plugin auth {module}"), 0), ["auth: pass"]);
+        assert_eq!(results(&home, module, 1), ["none: fail"]);
+        let own_settings = format!("check -c larder.yaml {module} --plugin-config mine");
+        home.run(&own_settings)
+            .exits(0)
+            .complains(&["none of their settings", "--plugin NAME (auth)"]);
+    }
+
+    let url = format!("file://{}", home.path("plugin.wasm").display());
+    declare(&home, json!([{"name": "local", "url": url, "pluginConfig": "good", "trial": "warn"}]));
+    assert_eq!(results(&home, "./plugin.wasm", 0), ["local: pass"]);
+    let said = home.run("check -c larder.yaml --plugin-config x").exits(1).stdout;
+    assert!(said.contains("hint: the sidecar runs it all the same"), "{said}");
+}
+
+#[test]
+fn the_declared_pin_policy_and_secret_apply_unless_a_flag_beats_them() {
+    let (home, registry) = Home::with_registry(Auth::Bearer);
+    let module = wasm::plugin("a");
+    let url = registry.push("auth:v1", &module);
+    mount(&home.path("secrets/login"), &pull_keys(&registry.host(), PASSWORD));
+    mount(&home.path("secrets/stale"), &pull_keys(&registry.host(), "wrong"));
+    let right_pin = format!("--sha256 {}", sha256(&module));
+    for (key, value, code, flag) in [
+        ("sha256", sha256("other").as_str(), "checksum_mismatch", right_pin.as_str()),
+        ("imagePullPolicy", "Never", "not_cached", "--policy Always"),
+        ("imagePullSecret", "stale", "access_denied", "--secret login"),
+    ] {
+        let mut plugin = json!({"name": "auth", "url": url, "imagePullSecret": "login"});
+        plugin[key] = value.into();
+        declare(&home, json!([plugin]));
+        assert_eq!(results(&home, "--secrets-dir secrets", 1), [format!("auth: {code}")]);
+        assert_eq!(results(&home, &format!("--secrets-dir secrets {flag}"), 0), ["auth: pass"]);
+    }
+}
+
+#[test]
+fn wrong_usage_is_named() {
+    let home = Home::new("");
+    home.run("check").exits(2).complains(&["name a module"]);
+    home.run("check --plugin auth").exits(2).complains(&["--config"]);
+    declare(
+        &home,
+        json!([{"name": "a", "url": "file:///a.wasm"}, {"name": "b", "url": "file:///b.wasm"}]),
+    );
+    home.run("check -c larder.yaml --plugin c").exits(2).complains(&["declares a, b"]);
+    home.run(&format!("check -c larder.yaml --sha256 {}", sha256("")))
+        .exits(2)
+        .complains(&["one module"]);
+}
