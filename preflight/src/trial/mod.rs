@@ -88,7 +88,7 @@ fn judge_conduct(script: &Script<'_>, conduct: &Conduct, story: String) -> (Verd
             on before its outbound call was answered";
         return (Verdict::Pass, format!("{story}, {warning}"));
     }
-    let Some(callback) = conduct.paused_on_headers.filter(|_| target.is_envoy()) else {
+    let Some(callback) = conduct.paused_on_headers.filter(|_| pause::is_measured(target)) else {
         return (Verdict::Pass, story);
     };
     let without_body = script.play(Kind::Http, Sample::WITHOUT_BODY);

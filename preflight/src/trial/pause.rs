@@ -1,6 +1,12 @@
 //! Whether a plugin that pauses on headers gets the body, and what to say if it does not.
 
-use crate::{EnvoyVersion, Plugin, Target};
+use crate::{EnvoyVersion, Host, Plugin, Target};
+
+/// Whether it is known what the proxy does after a pause. Other hosts, and patched builds of Envoy,
+/// may always deliver the body.
+pub(super) fn is_measured(target: &Target) -> bool {
+    target.host == Host::Envoy
+}
 
 pub(super) fn delivers_body(target: &Target, plugin: &Plugin) -> bool {
     plugin.allow_on_headers_stop_iteration && knows_the_setting(target)
@@ -21,7 +27,7 @@ pub(super) fn advice(target: &Target, plugin: &Plugin) -> String {
 }
 
 fn knows_the_setting(target: &Target) -> bool {
-    !target.is_envoy() || target.version() >= FIRST_WITH_SETTING
+    !is_measured(target) || target.version() >= FIRST_WITH_SETTING
 }
 
 const FIRST_WITH_SETTING: EnvoyVersion = EnvoyVersion::new(1, 35);

@@ -81,10 +81,10 @@ impl Vm {
         self.close_stream().map(|()| story)
     }
 
-    /// Other hosts may deliver the body to a plugin that has paused.
+    /// Fails if the request would stay paused for ever.
     fn expect_waking(&mut self, callback: &'static str) -> Result<(), Halt> {
         let state = self.state();
-        if state.can_be_woken() || !state.world.target.is_envoy() {
+        if state.can_be_woken() || !pause::is_measured(&state.world.target) {
             return Ok(());
         }
         let advice = if callback.ends_with("_headers") {

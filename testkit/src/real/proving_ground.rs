@@ -64,7 +64,13 @@ impl ProvingGround {
     fn send(&mut self, setup: &Setup) {
         const REQUEST: &str = "POST / HTTP/1.1\r\nhost: example.com\r\nconnection: close\r\n\
             content-type: application/json\r\ncontent-length: 2\r\n\r\n{}";
-        let Ok(mut client) = UnixStream::connect(self.dir.path().join("front")) else { return };
+        // The sockets listen a moment after the workers are announced.
+        let client = eventually("Envoy listens or ends", || {
+            let connect = |name| UnixStream::connect(self.dir.path().join(name));
+            let client = connect("back").and_then(|_| connect("front")).ok();
+            (client.is_some() || self.process.has_ended()).then_some(client)
+        });
+        let Some(mut client) = client else { return };
         let _ = client.write_all(REQUEST.as_bytes());
         if setup.pauses {
             // A request that is not paused is answered in fewer rounds than these.
