@@ -18,7 +18,7 @@ pub struct Target {
 
 impl Target {
     pub(crate) fn is_envoy(&self) -> bool {
-        self.host == Host::Envoy
+        matches!(self.host, Host::Envoy | Host::Higress)
     }
 
     pub(crate) fn has_extra(&self, module: &str, name: &str) -> bool {
@@ -37,6 +37,8 @@ pub enum Host {
     Envoy,
     /// The ABI and WASI alone, on any runtime.
     ProxyWasm,
+    /// Higress's build of Envoy, with its ABI marker and its further host functions.
+    Higress,
 }
 
 impl fmt::Display for Host {
@@ -44,6 +46,7 @@ impl fmt::Display for Host {
         f.write_str(match self {
             Self::Envoy => "Envoy",
             Self::ProxyWasm => "proxy-wasm",
+            Self::Higress => "Higress",
         })
     }
 }

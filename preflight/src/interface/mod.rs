@@ -2,6 +2,7 @@
 
 mod exports;
 mod features;
+mod higress;
 mod imports;
 mod instructions;
 mod outline;
@@ -63,8 +64,8 @@ impl Target {
         let Some(types) = validator.types(0) else {
             return Ok(Interface { abi: None, problems: vec![COMPONENT.into()] });
         };
-        let module = Module::new(types);
-        let mut problems = Vec::new();
+        let mut module = Module::new(types);
+        let mut problems = higress::take_own_parts(&mut module, self);
         if module.abi.is_none() {
             problems.push(exports::unmarked(&module));
         }
