@@ -157,6 +157,7 @@ impl Problem {
             Code::NotFound | Code::NotCached => StatusCode::NOT_FOUND,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             Code::CacheFull => StatusCode::INSUFFICIENT_STORAGE,
+            Code::DiskError => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::UNPROCESSABLE_ENTITY,
         };
         Self::with_status(status, code, detail)

@@ -63,6 +63,20 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether there is no room, in the cache or on its disk.
+    pub fn is_full(&self) -> bool {
+        match self {
+            Self::Disk { cause, .. } => Self::means_no_room(cause),
+            other => matches!(other, Self::Full { .. }),
+        }
+    }
+
+    /// Whether a write failed on a full disk, a quota or a limit on the size of files.
+    pub fn means_no_room(cause: &io::Error) -> bool {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+    }
+
     /// Whether the directory may not be written at all, as opposed to being full.
     pub fn is_read_only(&self) -> bool {
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};

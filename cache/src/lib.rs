@@ -25,7 +25,7 @@ pub use claim::Claim;
 pub use digest::{Digest, Hasher, ParseDigestError};
 pub use error::Error;
 pub use inventory::{Listing, Usage};
-pub use record::{Entry, Name, Provenance};
+pub use record::{ArchiveEntry, Entry, Name, Packaging, Provenance};
 pub use stage::Staged;
 pub use store::{Limits, Module, Store};
 pub use upkeep::Verification;

@@ -1,6 +1,6 @@
 //! Records say which module a name resolved to.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,33 @@ pub struct Provenance {
     pub last_modified: Option<String>,
     /// See [`Entry::version`].
     pub version: Option<String>,
+    /// When the source last sent the outermost manifest whole.
+    pub manifest_read_at: Option<SystemTime>,
+    /// How the download, or an image's last layer, was packed. Older records lack it.
+    pub packaging: Option<Packaging>,
+}
+
+/// How a download or a layer was packed. The store does not keep those bytes themselves.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Packaging {
+    /// The names of its compressions, outermost first.
+    pub compression: Vec<String>,
+    /// The first entry, if it was a tar archive that had any.
+    pub first_entry: Option<ArchiveEntry>,
+    /// The first entry that is named `plugin.wasm`, in any folder.
+    pub first_plugin_wasm: Option<ArchiveEntry>,
+}
+
+/// An entry of a tar archive.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ArchiveEntry {
+    /// Its path, for messages.
+    pub path: String,
+    /// Its digest, if it is a regular file and a valid module.
+    pub module: Option<Digest>,
 }
 
 /// What a [`Name`] resolved to. The module itself may be gone.
@@ -124,8 +151,10 @@ impl From<Record> for Entry {
 }
 
 impl From<Record> for Provenance {
-    fn from(Record { manifests, etag, last_modified, version, .. }: Record) -> Self {
-        Self { manifests, etag, last_modified, version }
+    fn from(record: Record) -> Self {
+        let Record { manifests, etag, last_modified, version, manifest_read_at, packaging, .. } =
+            record;
+        Self { manifests, etag, last_modified, version, manifest_read_at, packaging }
     }
 }
 
@@ -140,6 +169,10 @@ pub(crate) struct Record {
     etag: Option<String>,
     last_modified: Option<String>,
     pub(crate) version: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    manifest_read_at: Option<SystemTime>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    packaging: Option<Packaging>,
 }
 
 impl Record {
@@ -149,7 +182,8 @@ impl Record {
     }
 
     pub(crate) fn new(name: &Name, module: Digest, provenance: Provenance) -> Self {
-        let Provenance { manifests, etag, last_modified, version } = provenance;
+        let Provenance { manifests, etag, last_modified, version, manifest_read_at, packaging } =
+            provenance;
         Self {
             key: name.key,
             label: name.label.clone(),
@@ -158,6 +192,8 @@ impl Record {
             etag,
             last_modified,
             version,
+            manifest_read_at,
+            packaging,
         }
     }
 }

@@ -10,6 +10,8 @@ pub struct Error {
     pub(crate) recourse: Recourse,
     /// A signature rule is not satisfied, which another server's signatures may change.
     pub(crate) is_unapproved: bool,
+    /// The HTTP status that caused it.
+    pub(crate) status: Option<u16>,
 }
 
 /// The kind of an [`Error`]. It prints as the stable name that the HTTP API uses.
@@ -20,7 +22,7 @@ pub enum Code {
     InvalidRequest,
     /// The source, or a place that it points to, may not be used.
     ForbiddenSource,
-    /// The source refused every credential.
+    /// The source refused every credential, or a policy of its own forbids the pull.
     AccessDenied,
     /// The source has no such thing.
     NotFound,
@@ -36,12 +38,15 @@ pub enum Code {
     TooLarge,
     /// The source is unreachable or failing.
     Unavailable,
-    /// The cache or its disk cannot take the module.
+    /// The cache or its disk has no room for the module.
     CacheFull,
-    /// The module is valid, but [`Options::admission`](crate::Options::admission) refused it.
+    /// The module is valid, but [`Options::admission`](crate::Options::admission) or a
+    /// [`ControlPlane`](crate::ControlPlane) refuses it.
     IncompatibleModule,
     /// The module is one that must not be handed out.
     UntrustedModule,
+    /// A local file cannot be read or written, for another reason than a full disk.
+    DiskError,
 }
 
 /// What can still be done about an error.
@@ -62,7 +67,7 @@ impl Error {
 
     pub(crate) fn new(code: Code, detail: impl Into<String>) -> Self {
         let recourse = if code == Code::Unavailable { Recourse::Stale } else { Recourse::None };
-        Self { code, detail: detail.into(), recourse, is_unapproved: false }
+        Self { code, detail: detail.into(), recourse, is_unapproved: false, status: None }
     }
 
     pub(crate) fn unapproved(detail: impl Into<String>) -> Self {
@@ -84,6 +89,15 @@ impl Error {
                 )
                 .noting("publish it again")
             },
+        )
+    }
+
+    /// A failure of a local file outside the cache.
+    pub(crate) fn from_disk(step: &str, cause: &std::io::Error) -> Self {
+        let is_full = larder_cache::Error::means_no_room(cause);
+        Self::new(
+            if is_full { Code::CacheFull } else { Code::DiskError },
+            format!("{step}: {cause}"),
         )
     }
 
@@ -117,14 +131,15 @@ impl From<larder_cache::Error> for Error {
             Full { .. } => {
                 (Code::CacheFull, "storing", "raise maxCacheSize, or unpin or remove modules")
             }
-            _ if error.is_read_only() => {
-                (Code::CacheFull, "storing", "cacheDir must be writable to pull")
+            _ if error.is_full() => {
+                (Code::CacheFull, "storing", "free the disk, or run `larder prune --all`")
             }
-            _ => (
-                Code::CacheFull,
-                "storing",
-                "check cacheDir, and if its disk is full, run `larder prune --all`",
+            _ if error.is_read_only() => (
+                Code::DiskError,
+                "using the cache",
+                "cacheDir must be readable, and writable to pull",
             ),
+            _ => (Code::DiskError, "using the cache", "check cacheDir and its disk"),
         };
         // The validator quotes names from the module.
         let mut converted =
@@ -169,6 +184,7 @@ impl Code {
             Self::TooLarge => "too_large",
             Self::Unavailable => "unavailable",
             Self::CacheFull => "cache_full",
+            Self::DiskError => "disk_error",
         }
     }
 }

@@ -4,6 +4,7 @@
 mod admission;
 mod approval;
 mod cached;
+mod control_plane;
 mod denial;
 mod download;
 mod error;
@@ -29,6 +30,7 @@ mod unpack;
 mod web;
 
 pub use admission::{Admission, Applicant};
+pub use control_plane::ControlPlane;
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
 pub use layout::{Export, Exported, Image, Layout};

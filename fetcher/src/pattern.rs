@@ -7,11 +7,14 @@ use crate::{Code, Error, Source, oci::normalised_registry, source::Location};
 
 /// Matches sources by normalised host and path, such as `registry.example/team/*`.
 ///
-/// `*` stands for any text, `/` included. A scheme, a tag and a query play no
-/// part. A file has no host, so its pattern starts with `/`.
+/// `*` stands for any text within the host, or within the path, where it includes `/`. A scheme,
+/// a tag and a query play no part. A file has no host, so its pattern starts with `/`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Pattern {
     glob: WildMatch,
+    /// The host part alone, so that a `*` in it cannot reach into another host's path.
+    host: WildMatch,
+    path: WildMatch,
     /// For [`covers`](Self::covers).
     loose: WildMatch,
 }
@@ -20,7 +23,10 @@ impl Pattern {
     /// Whether it matches the source as that was named, never by a mirror's name.
     pub fn matches(&self, source: &Source) -> bool {
         self.glob.pattern_chars() == ['*']
-            || subject(source).is_some_and(|subject| self.glob.matches(&subject))
+            || subject(source).is_some_and(|subject| {
+                let (host, path) = split_host(&subject);
+                self.host.matches(host) && self.path.matches(path)
+            })
     }
 
     /// Whether it matches any way in which a server could read the source. A rule must err
@@ -28,7 +34,7 @@ impl Pattern {
     pub(crate) fn covers(&self, source: &Source) -> bool {
         let Some(subject) = subject(source) else { return true };
         let subject = loosened(&subject);
-        let (host, path) = subject.split_at(subject.find('/').unwrap_or(subject.len()));
+        let (host, path) = split_host(&subject);
         // A registry also serves its layers as plain downloads.
         let repository = path.strip_prefix("/v2").and_then(|rest| rest.rsplitn(3, '/').nth(2));
         [path].into_iter().chain(repository).any(|path| {
@@ -52,7 +58,7 @@ impl FromStr for Pattern {
     fn from_str(text: &str) -> Result<Self, Error> {
         let text = text.trim();
         let text = text.split_once("://").map_or(text, |(_, rest)| rest);
-        let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+        let (host, path) = split_host(text);
         let problem = match path {
             "" | "/" if !host.ends_with('*') => "a pattern needs a path, as in registry.example/*",
             _ if text.contains('?') || (!host.is_empty() && path.contains(':')) => {
@@ -61,7 +67,10 @@ impl FromStr for Pattern {
             _ => {
                 let host = normalised_registry(host).unwrap_or_else(|| host.to_ascii_lowercase());
                 let text = plain_host(&host) + &percent_decode_str(path).decode_utf8_lossy();
+                let (host, path) = split_host(&text);
                 return Ok(Self {
+                    host: WildMatch::new(host),
+                    path: WildMatch::new(if path.is_empty() { "*" } else { path }),
                     glob: WildMatch::new(&text),
                     loose: WildMatch::new(&loosened(&text)),
                 });
@@ -75,6 +84,10 @@ impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.glob.pattern().escape_debug().fmt(f)
     }
+}
+
+fn split_host(text: &str) -> (&str, &str) {
+    text.split_at(text.find('/').unwrap_or(text.len()))
 }
 
 /// Without the differences that some server or other ignores.

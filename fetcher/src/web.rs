@@ -71,11 +71,11 @@ pub(crate) async fn pull(
         .in_slot(async {
             let mut search = Search::new(&pull.shared.store);
             let reader = search.reader(Role::Module);
-            search.add(
-                download(pull, &mut page, Expected::default(), reader, attempts)
-                    .await
-                    .map_err(step)?,
-            );
+            let layer = download(pull, &mut page, Expected::default(), reader, attempts)
+                .await
+                .map_err(step)?;
+            page.provenance.packaging = Some(layer.packaging.clone());
+            search.add(layer);
             let staged = pull.on_store(|_| search.finish()).await?;
             pull.accept(Offer::New(staged), page.provenance.clone(), Dossier::default(), cached)
                 .await
@@ -171,7 +171,9 @@ impl Page<'_> {
             self.is_brand_new = reply.header(DATE) == reply.header(LAST_MODIFIED);
         }
         reply.unless_failed().map_err(|error| match error.code() {
-            Code::AccessDenied => error.noting(&self.login.advice),
+            Code::AccessDenied if matches!(error.status, Some(401 | 403)) => {
+                error.noting(&self.login.advice)
+            }
             Code::NotFound => error.noting("check the URL"),
             _ => error,
         })

@@ -6,7 +6,9 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::{
-    PASSWORD, basic,
+    PASSWORD,
+    archive::{gzip, tar},
+    basic,
     certs::Identity,
     digest,
     server::{Delivery, Gate, Request, Response, Server},
@@ -16,6 +18,7 @@ pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub const WASM: &str = "application/wasm";
 pub const TAR: &str = "application/vnd.oci.image.layer.v1.tar";
+pub const TAR_GZIP: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 pub const IDENTITY_TOKEN: &str = "refresh+token/secret";
 
 pub struct Registry {
@@ -81,6 +84,12 @@ impl Registry {
     /// Pushes a module as a raw layer, and returns its URL.
     pub fn push(&self, name: &str, module: &[u8]) -> String {
         self.push_image(name, &[self.blob(WASM, module)]);
+        self.oci(name)
+    }
+
+    /// Pushes a module in the shape that Istio takes, and returns its URL.
+    pub fn push_for_istio(&self, name: &str, module: &[u8]) -> String {
+        self.push_image(name, &[self.blob(TAR_GZIP, &gzip(&tar(&[("plugin.wasm", module)])))]);
         self.oci(name)
     }
 
@@ -243,5 +252,12 @@ pub fn descriptor(media_type: &str, bytes: &[u8]) -> Value {
 /// Names a layer, as oras does.
 pub fn titled(mut descriptor: Value, title: &str) -> Value {
     descriptor["annotations"] = json!({"org.opencontainers.image.title": title});
+    descriptor
+}
+
+/// Makes an entry of an index. `platform` is `os/architecture`.
+pub fn on_platform(mut descriptor: Value, platform: &str) -> Value {
+    let (os, architecture) = platform.split_once('/').unwrap();
+    descriptor["platform"] = json!({"os": os, "architecture": architecture});
     descriptor
 }

@@ -124,7 +124,8 @@ impl Shared {
             }
             let request = Request::read(&mut stream)?;
             self.requests.lock().push(request.clone());
-            (self.handler)(&request).write(stream.get_mut(), &self.stopped)?;
+            let is_head = request.method == "HEAD";
+            (self.handler)(&request).write(stream.get_mut(), is_head, &self.stopped)?;
         }
     }
 }
@@ -177,7 +178,7 @@ pub enum Delivery {
     CutAfter(usize),
     /// Like `CutAfter`, but with no `Content-Length` to give the cut away.
     UnframedCutAfter(usize),
-    /// Sends this much, but never all, and the rest once the gate opens.
+    /// Sends this much, but never all, and the rest once the gate opens. A HEAD gets nothing before.
     HeldAfter(usize, Gate),
     /// Pieces of this size, with this pause before each.
     Paced(usize, Duration),
@@ -244,7 +245,12 @@ impl Response {
     }
 
     /// An error ends the connection.
-    fn write(&self, stream: &mut impl Write, stopped: &AtomicBool) -> io::Result<()> {
+    fn write(
+        &self,
+        stream: &mut impl Write,
+        is_head: bool,
+        stopped: &AtomicBool,
+    ) -> io::Result<()> {
         let close = Err(io::ErrorKind::ConnectionAborted.into());
         let mut head = format!("HTTP/1.1 {} \r\n", self.status);
         head.extend(self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
@@ -254,6 +260,17 @@ impl Response {
             _ => head += &format!("content-length: {}\r\n\r\n", self.body.len()),
         }
         let mut send = |bytes: &[u8]| stream.write_all(bytes).and_then(|()| stream.flush());
+        let await_gate = |gate: &Gate| {
+            while !gate.0.load(Ordering::SeqCst) && !stopped.load(Ordering::SeqCst) {
+                thread::sleep(Duration::from_millis(2));
+            }
+        };
+        if is_head {
+            if let Delivery::HeldAfter(_, gate) = &self.delivery {
+                await_gate(gate);
+            }
+            return send(head.as_bytes());
+        }
         send(head.as_bytes())?;
         let split = |at: &usize| self.body.split_at(self.body.len().min(*at));
         match &self.delivery {
@@ -262,9 +279,7 @@ impl Response {
                 let last = self.body.len().saturating_sub(1);
                 let (first, rest) = split(at.min(&last));
                 send(first)?;
-                while !gate.0.load(Ordering::SeqCst) && !stopped.load(Ordering::SeqCst) {
-                    thread::sleep(Duration::from_millis(2));
-                }
+                await_gate(gate);
                 send(rest)
             }
             Delivery::Paced(size, pause) => self.body.chunks(*size).try_for_each(|piece| {

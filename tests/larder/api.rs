@@ -282,3 +282,15 @@ fn idle_clients_make_way_for_a_hit() {
     };
     assert_eq!([0, 1, 511, 599].map(|index| is_open(&idlers[index])), [false, false, true, true]);
 }
+
+#[test]
+fn a_disk_that_fails_without_being_full_is_a_500() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    home.write("disk/v1/modules", "a file in the folder's place");
+    let problem = home.serve("--cache-dir disk").lookup(&registry.push("a:v1", &plugin("v1")), &[]);
+    assert_eq!(
+        (&problem["status"], text(&problem, "code")),
+        (&json!(500), "disk_error"),
+        "{problem}"
+    );
+}

@@ -97,7 +97,7 @@ impl<'a> Copier<'a> {
 
     /// Outermost first. A module from elsewhere than a registry gets one to travel in.
     async fn manifests(&self) -> Result<Vec<String>, Error> {
-        let Some(outermost) = self.answer.index.or(self.answer.manifest) else {
+        if self.answer.manifest.is_none() {
             let empty = "application/vnd.oci.empty.v1+json";
             let module = &self.answer.module;
             let manifest = json!({
@@ -109,21 +109,11 @@ impl<'a> Copier<'a> {
                 }],
             });
             return Ok(vec![manifest.to_string()]);
-        };
-        let name = self.pull.request.source.name().clone();
-        let find = move |store: &larder_cache::Store| {
-            let mut entries =
-                store.entry(&name).into_iter().chain(store.entry_by_digest(&name, &outermost));
-            let entry = entries.find(|entry| entry.has_digest(&outermost));
-            let manifests =
-                entry.and_then(|entry| store.provenance(&name, &entry)).map(|it| it.manifests);
-            let from_outermost =
-                manifests.into_iter().flatten().skip_while(|it| Digest::of(it) != outermost);
-            Some(from_outermost.collect::<Vec<_>>()).filter(|all| !all.is_empty()).ok_or_else(
-                || Error::new(Code::Unavailable, "its record changed while it was read; try again"),
-            )
-        };
-        self.pull.on_store(find).await
+        }
+        let manifests = self.pull.provenance(self.answer).await?.manifests;
+        Some(manifests).filter(|all| !all.is_empty()).ok_or_else(|| {
+            Error::new(Code::Unavailable, "its record changed while it was read; try again")
+        })
     }
 
     /// The other side may have rules that this one lacks, so it looks in any case.
@@ -187,7 +177,8 @@ impl<'a> Copier<'a> {
         }
         let file = if digest == self.answer.module.digest {
             let path = self.answer.module.path.clone();
-            blocking(move || Ok(File::open(path).map_err(larder_cache::Error::Read)?)).await?
+            let unreadable = |error| Error::from_disk("reading the cached module", &error);
+            blocking(move || File::open(path).map_err(unreadable)).await?
         } else {
             let limit = Search::new(&self.pull.shared.store).reader(Role::Module).limit();
             let spool = &Spool { dir: self.export.scratch.clone(), limit };

@@ -5,7 +5,7 @@ use std::{fs::File, io, path::PathBuf, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{copier::copy, writer::Writer};
-use crate::{Answer, Code, Error, Fetcher, Request, blocking, pull::Pull};
+use crate::{Answer, Error, Fetcher, Request, blocking, pull::Pull};
 
 /// An OCI image layout that is being written as a tar. After an error, it is of no use.
 pub struct Export {
@@ -36,9 +36,17 @@ impl Export {
 
     /// Adds the version that [`Fetcher::fetch`] gives, with its signatures.
     pub async fn add(&mut self, request: &Request) -> Result<Exported, Error> {
-        let answer = self.fetcher.fetch(request).await?;
-        let (signatures, gaps) =
-            copy(self, &Pull::apart(&self.fetcher.0, request), &answer).await?;
+        self.add_through(&self.fetcher.clone(), request).await
+    }
+
+    /// The same through another fetcher, such as one with another admission check.
+    pub async fn add_through(
+        &mut self,
+        fetcher: &Fetcher,
+        request: &Request,
+    ) -> Result<Exported, Error> {
+        let answer = fetcher.fetch(request).await?;
+        let (signatures, gaps) = copy(self, &Pull::apart(&fetcher.0, request), &answer).await?;
         Ok(Exported { answer, signatures, gaps })
     }
 
@@ -63,5 +71,5 @@ impl Export {
 }
 
 pub(super) fn unwritable(error: io::Error) -> Error {
-    Error::new(Code::CacheFull, format!("writing the export: {error}"))
+    Error::from_disk("writing the export", &error)
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use larder_cache::{Digest, Store};
+use larder_cache::{Digest, Provenance, Store};
 
 use super::catalogue::Catalogue;
 use crate::{
@@ -55,7 +55,7 @@ impl Fetcher {
             };
             let cached = pull.on_store(find).await?;
             let text = image.manifest(image.digest).await?;
-            take(&pull, &mut image, text, cached.as_ref()).await
+            take(&pull, &mut image, text, Provenance::default(), cached.as_ref()).await
         });
         self.0.release(imported.await?).await
     }

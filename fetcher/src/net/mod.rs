@@ -4,6 +4,7 @@ mod clients;
 mod failure;
 mod guard;
 mod proxies;
+mod rate_limits;
 mod reply;
 mod retry;
 mod tls;

@@ -17,6 +17,8 @@ pub(crate) struct Reply {
     pub(crate) sender: Referrer,
     /// Whether the chain left the origin, and with it any credentials.
     pub(crate) elsewhere: bool,
+    /// After a 429, how long the host is left alone.
+    pub(super) pause: Option<Duration>,
     pub(super) document_timeout: Duration,
 }
 
@@ -85,19 +87,28 @@ impl Reply {
     /// What the status means. 304 and 416 are left to whoever sent the condition or the range.
     pub(crate) fn failure(&self) -> Option<Error> {
         let detail = || format!("{} answered {}", self.host(), self.status());
-        Some(match self.status().as_u16() {
+        let mut failure = match self.status().as_u16() {
             200..=299 | 304 | 416 => return None,
             401 | 403 => Error::new(Code::AccessDenied, detail()),
+            // Harbor answers 412 for an image that it holds to be vulnerable or unsigned.
+            412 | 451 => {
+                Error::new(Code::AccessDenied, detail() + ", so its own policy forbids the pull")
+            }
             404 | 410 => Error::new(Code::NotFound, detail()),
             408 | 429 | 499 | 500.. => {
                 let mut error = Error::temporary(detail());
-                error.recourse = Recourse::Retry(
-                    self.header(RETRY_AFTER).and_then(retry_after).unwrap_or_default(),
-                );
+                error.recourse =
+                    Recourse::Retry(self.pause.or(self.retry_after()).unwrap_or_default());
                 error
             }
             _ => Error::new(Code::Unavailable, detail()),
-        })
+        };
+        failure.status = Some(self.status().as_u16());
+        Some(failure)
+    }
+
+    pub(super) fn retry_after(&self) -> Option<Duration> {
+        self.header(RETRY_AFTER).and_then(retry_after)
     }
 }
 

@@ -40,7 +40,7 @@ impl Attempts {
         };
         if asked > self.longest_wait {
             return Err(
-                error.noting(format_args!("it asks to be left alone for {} s", asked.as_secs()))
+                error.noting(format_args!("it is left alone for {:.0} s", asked.as_secs_f64()))
             );
         }
         let Some(pause) = self.pauses.next() else {

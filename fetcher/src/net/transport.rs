@@ -15,6 +15,7 @@ use super::{
     failure::{explain_with_certificate, tls_error},
     guard,
     proxies::Proxies,
+    rate_limits::RateLimits,
     tls,
     trust::{Trust, Trusts},
 };
@@ -24,9 +25,11 @@ pub(crate) struct Transport {
     options: Arc<Options>,
     clients: Clients,
     proxies: Proxies,
+    rate_limits: RateLimits,
     pub(crate) trusts: Trusts,
 }
 
+#[derive(Clone)]
 pub(crate) struct Call {
     pub(crate) url: Url,
     pub(crate) headers: HeaderMap,
@@ -34,13 +37,22 @@ pub(crate) struct Call {
     pub(crate) authorization: Option<SecretString>,
     /// Makes it a POST. It is kept like `authorization`.
     pub(crate) form: Option<SecretString>,
+    /// Makes it a HEAD.
+    pub(crate) is_head: bool,
     /// The server that named `url`, unless the user did.
     pub(crate) referrer: Option<Referrer>,
 }
 
 impl Call {
     pub(crate) fn get(url: Url) -> Self {
-        Self { url, headers: HeaderMap::new(), authorization: None, form: None, referrer: None }
+        Self {
+            url,
+            headers: HeaderMap::new(),
+            authorization: None,
+            form: None,
+            is_head: false,
+            referrer: None,
+        }
     }
 }
 
@@ -61,10 +73,28 @@ impl Transport {
             trusts: Trusts::new(options.clone()),
             options,
             proxies: Proxies::from_env(),
+            rate_limits: RateLimits::default(),
         }
     }
 
-    pub(crate) async fn send(&self, mut call: Call) -> Result<Reply, Error> {
+    /// Sends nothing while the host is left alone after a 429. A 429 from a token service or from
+    /// the target of a redirect counts for the host that led there.
+    pub(crate) async fn send(&self, call: Call) -> Result<Reply, Error> {
+        let first = call.referrer.as_ref().map_or(&call.url, |referrer| &referrer.url);
+        let host = first[Position::BeforeHost..Position::AfterPort].to_owned();
+        // A registry whose quota is used up still gives tokens and answers HEAD.
+        let is_counted = call.referrer.is_none() && !call.is_head;
+        self.rate_limits.check(&host)?;
+        let mut reply = self.follow_redirects(call).await?;
+        if reply.status() == 429 {
+            reply.pause = Some(self.rate_limits.on_refusal(&host, reply.retry_after()));
+        } else if is_counted && matches!(reply.status().as_u16(), 200..=299 | 304) {
+            self.rate_limits.on_success(&host);
+        }
+        Ok(reply)
+    }
+
+    async fn follow_redirects(&self, mut call: Call) -> Result<Reply, Error> {
         let origin = call.url.origin();
         let mut elsewhere = false;
         for _ in 0..=MAX_REDIRECTS {
@@ -137,6 +167,7 @@ impl Transport {
             response,
             sender,
             elsewhere,
+            pause: None,
             document_timeout: self.options.silence_timeout.saturating_mul(4),
         })
     }
@@ -191,7 +222,7 @@ fn request(call: &Call) -> Result<Request, Error> {
     let mut url = call.url.clone();
     // These fail only for URLs without a host, which `check_hop` has refused.
     let _ = (url.set_username(""), url.set_password(None));
-    let mut request = Request::new(Method::GET, url);
+    let mut request = Request::new(if call.is_head { Method::HEAD } else { Method::GET }, url);
     *request.headers_mut() = call.headers.clone();
     request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     if let Some(authorization) = &call.authorization {

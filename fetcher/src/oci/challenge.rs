@@ -14,6 +14,23 @@ pub(super) struct TokenService {
     pub(super) scope: Option<String>,
 }
 
+impl TokenService {
+    pub(super) fn scopes(&self) -> impl Iterator<Item = &str> {
+        self.scope.iter().flat_map(|scope| scope.split_whitespace())
+    }
+
+    /// Adds the scope for pulling `repository`, since a challenge may name only a placeholder.
+    /// Some services read only the first scope, so the caller says where it goes.
+    pub(super) fn add_pull_scope(&mut self, repository: &str, is_first: bool) {
+        let own = format!("repository:{repository}:pull");
+        let mut scopes: Vec<_> = self.scopes().collect();
+        if !scopes.contains(&own.as_str()) {
+            scopes.insert(if is_first { 0 } else { scopes.len() }, &own);
+        }
+        self.scope = Some(scopes.join(" "));
+    }
+}
+
 /// At most one challenge of each kind, Bearer first.
 pub(super) fn parse<'a>(headers: impl Iterator<Item = &'a str>) -> Vec<Challenge> {
     let (mut bearer, mut basic) = (TokenService::default(), false);

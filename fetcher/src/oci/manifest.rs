@@ -1,6 +1,8 @@
 //! Reads manifests and indexes by their shape, whatever media type they claim,
 //! and chooses what to download.
 
+use std::collections::HashSet;
+
 use larder_cache::Digest;
 use serde::Deserialize;
 use serde_json::Number;
@@ -22,13 +24,13 @@ pub(crate) struct Blob {
     pub(crate) digest: Digest,
     pub(crate) size: Option<u64>,
     pub(super) role: Role,
+    /// Whether it is the image's last layer.
+    pub(super) is_last: bool,
 }
 
 impl Manifest {
     pub(crate) fn parse(text: &str, max_module_size: u64) -> Result<Self, Error> {
-        let document: Document = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| unintelligible(text.as_bytes(), &error.to_string()))?;
-        match document {
+        match Document::parse(text)? {
             Document { layers: Some(layers), .. } if !layers.is_empty() => {
                 choose_layers(&layers, max_module_size).map(Self::Image)
             }
@@ -36,9 +38,26 @@ impl Manifest {
             Document { schema_version: Some(1), .. } => Err(no_module(
                 "the manifest has the obsolete schema 1; push the image again with a current tool",
             )),
-            Document { schema_version: Some(_), .. } => Err(no_module("the image has no layers")),
+            Document { schema_version: Some(_), .. } => {
+                Err(no_module("the image has no layers").noting(media_types(text)))
+            }
             _ => Err(unintelligible(text.as_bytes(), "it lists neither layers nor manifests")),
         }
+    }
+}
+
+/// Says what kind of artifact a manifest describes, for one that holds no module.
+pub(super) fn media_types(text: &str) -> String {
+    let document = Document::parse(text).unwrap_or_default();
+    let of_config = document.config.as_ref().and_then(|config| config.media_type.as_deref());
+    let own = [document.artifact_type.as_deref(), of_config];
+    let of_layers = document.layers.iter().flatten().map(|layer| layer.media_type.as_deref());
+    let mut seen = HashSet::new();
+    let all: Vec<_> =
+        own.into_iter().chain(of_layers).flatten().filter(|it| seen.insert(*it)).collect();
+    match all[..] {
+        [] => "it names no media type".into(),
+        _ => format!("its media types are {}", printable(&all.join(", "), 600)),
     }
 }
 
@@ -54,8 +73,8 @@ pub(super) fn unintelligible(body: &[u8], problem: &str) -> Error {
 }
 
 fn choose_entry(entries: &[Descriptor]) -> Result<Digest, Error> {
-    let images = || entries.iter().filter(|entry| !entry.is_attestation());
-    match images().find(|entry| entry.is_for_wasm()).or_else(|| images().next()) {
+    let images = entries.iter().filter(|entry| !entry.is_attestation());
+    match images.min_by_key(|entry| entry.platform_rank()) {
         Some(entry) => entry.digest(),
         None => {
             Err(no_module(format!("the index lists no image, and {} attestations", entries.len())))
@@ -79,8 +98,12 @@ fn choose_layers(layers: &[Descriptor], max_module_size: u64) -> Result<Vec<Blob
         modules.retain(|layer| layer.file_name() == "plugin.wasm");
     }
     modules.dedup_by_key(|layer| &layer.digest);
+    let blob = |layer: &Descriptor, role| {
+        let is_last = layers.last().is_some_and(|last| last.digest == layer.digest);
+        Ok(Blob { digest: layer.digest()?, size: layer.size(), role, is_last })
+    };
     match modules[..] {
-        [] => layers.iter().rev().map(|layer| layer.blob(Role::Layer(layer.label()))).collect(),
+        [] => layers.iter().rev().map(|layer| blob(layer, Role::Layer(layer.label()))).collect(),
         [module] => match module.size() {
             Some(size) if size > max_module_size && module.is_typed_as_module() => Err(Error::new(
                 Code::TooLarge,
@@ -88,7 +111,7 @@ fn choose_layers(layers: &[Descriptor], max_module_size: u64) -> Result<Vec<Blob
                     "the module has {size} bytes, and the limit is {max_module_size}; raise maxModuleSize if that is expected"
                 ),
             )),
-            _ => Ok(vec![module.blob(Role::Module)?]),
+            _ => Ok(vec![blob(module, Role::Module)?]),
         },
         _ => {
             let labels = printable(
@@ -106,20 +129,36 @@ fn no_module(detail: impl Into<String>) -> Error {
     Error::new(Code::NoModule, detail)
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Document {
+pub(crate) struct Document {
     schema_version: Option<u64>,
-    manifests: Option<Vec<Descriptor>>,
-    layers: Option<Vec<Descriptor>>,
+    pub(crate) media_type: Option<String>,
+    artifact_type: Option<String>,
+    config: Option<Config>,
+    pub(crate) manifests: Option<Vec<Descriptor>>,
+    pub(crate) layers: Option<Vec<Descriptor>>,
+}
+
+impl Document {
+    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| unintelligible(text.as_bytes(), &error.to_string()))
+    }
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Descriptor {
+struct Config {
+    media_type: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
     /// Parsed only if chosen, since other entries may use other algorithms.
     digest: String,
-    media_type: Option<String>,
+    pub(crate) media_type: Option<String>,
     size: Option<Number>,
     platform: Option<Box<Platform>>,
     annotations: Option<Box<Annotations>>,
@@ -140,7 +179,7 @@ struct Annotations {
 }
 
 impl Descriptor {
-    fn digest(&self) -> Result<Digest, Error> {
+    pub(crate) fn digest(&self) -> Result<Digest, Error> {
         self.digest.parse().map_err(|_| {
             no_module(format!(
                 "the manifest names `{}`, which is not a SHA-256 digest",
@@ -149,12 +188,8 @@ impl Descriptor {
         })
     }
 
-    fn size(&self) -> Option<u64> {
+    pub(crate) fn size(&self) -> Option<u64> {
         self.size.as_ref()?.as_u64().filter(|size| *size > 0)
-    }
-
-    fn blob(&self, role: Role) -> Result<Blob, Error> {
-        Ok(Blob { digest: self.digest()?, size: self.size(), role })
     }
 
     fn title(&self) -> Option<&str> {
@@ -173,7 +208,8 @@ impl Descriptor {
         self.media_type.as_deref().is_some_and(|media_type| MODULE_TYPES.contains(&media_type))
     }
 
-    fn platform(&self) -> (&str, &str) {
+    /// The operating system and the architecture.
+    pub(crate) fn platform(&self) -> (&str, &str) {
         self.platform.as_ref().map_or(("", ""), |platform| {
             (
                 platform.os.as_deref().unwrap_or_default(),
@@ -182,9 +218,20 @@ impl Descriptor {
         })
     }
 
-    fn is_for_wasm(&self) -> bool {
-        let (os, architecture) = self.platform();
-        os.starts_with("wasi") || architecture.starts_with("wasm")
+    pub(crate) fn has_platform(&self) -> bool {
+        self.platform.is_some()
+    }
+
+    /// Lower is better. An image for `wasip2` or `js` seldom holds what a proxy can load.
+    fn platform_rank(&self) -> u8 {
+        match self.platform() {
+            ("wasip1", _) => 0,
+            // The older name of the same platform.
+            ("wasi", _) => 1,
+            ("linux", "amd64") => 2,
+            (os, architecture) if os.starts_with("wasi") || architecture.starts_with("wasm") => 3,
+            _ => 4,
+        }
     }
 
     fn is_attestation(&self) -> bool {

@@ -120,6 +120,7 @@ pub(crate) async fn ask_in_turn<'a, T, Work: Future<Output = Result<T, Error>>>(
                             | Code::UntrustedModule
                             | Code::NoModule
                             | Code::CacheFull
+                            | Code::DiskError
                     ) =>
             {
                 error

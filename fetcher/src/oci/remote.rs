@@ -17,15 +17,17 @@ use crate::{
 
 impl Session<'_> {
     /// The body is hashed, since `Docker-Content-Digest` may be absent or wrong.
-    pub(super) async fn manifest_at(
+    pub(super) async fn get_manifest(
         &mut self,
-        selector: &str,
+        path: &str,
         expected: Option<Digest>,
     ) -> Result<String, Error> {
-        let result = self.document(&format!("manifests/{selector}"), MAX_MANIFEST).await;
+        let result = self.document(path, MAX_MANIFEST).await;
         let (_, body) = result.map_err(|error| match error.code() {
             Code::NotFound => error.noting("check the repository and the tag"),
-            Code::AccessDenied => error.noting("check the repository's name and the login"),
+            Code::AccessDenied if !matches!(error.status, Some(412 | 451)) => {
+                error.noting("check the repository's name and the login")
+            }
             _ => error,
         })?;
         self.sees_repository = true;
@@ -33,16 +35,21 @@ impl Session<'_> {
             .map_err(|error| unintelligible(error.as_bytes(), "it is not UTF-8"))
     }
 
+    /// What the reference itself names, which may be an index.
+    pub(crate) async fn outermost_manifest(&mut self) -> Result<String, Error> {
+        let reference = self.endpoint.reference.clone();
+        self.manifest_at(&reference.selector(), reference.digest).await
+    }
+
     pub(super) async fn document(
         &mut self,
         path: &str,
         limit: usize,
     ) -> Result<(Reply, Vec<u8>), Error> {
-        let headers = with_header(HeaderMap::new(), ACCEPT, MANIFEST_TYPES);
         let mut attempts = self.endpoint.attempts();
         loop {
             let attempt = async {
-                let mut reply = self.get(path, headers.clone()).await?;
+                let mut reply = self.get(path, accepting_manifests()).await?;
                 reply.document(limit).await.map(|body| (reply, body))
             };
             match attempt.await {
@@ -87,6 +94,10 @@ impl Repository for Session<'_> {
     async fn attachments(&mut self, subject: Digest, found: &mut Vec<String>) -> Result<(), Error> {
         self.find_attachments(subject, found).await
     }
+}
+
+pub(super) fn accepting_manifests() -> HeaderMap {
+    with_header(HeaderMap::new(), ACCEPT, MANIFEST_TYPES)
 }
 
 fn matching(body: Vec<u8>, expected: Option<Digest>) -> Result<Vec<u8>, Error> {

@@ -1,10 +1,10 @@
 //! From an index or a manifest to its module, in a registry or in an image layout.
 
-use larder_cache::{Digest, Entry, Module, Provenance, Staged};
+use larder_cache::{Digest, Entry, Module, Packaging, Provenance, Staged};
 
 use super::{
     endorsement::endorse,
-    manifest::{Blob, Manifest},
+    manifest::{Blob, Manifest, media_types},
 };
 use crate::{
     Answer, Code, Error,
@@ -40,15 +40,15 @@ pub(crate) trait Repository: Send {
     ) -> impl Future<Output = Result<(), Error>> + Send;
 }
 
-/// Ends a pull with the image whose outermost manifest is `text`.
+/// Ends a pull with the image whose outermost manifest is `text`. It fills in `provenance`.
 pub(crate) async fn take(
     pull: &Pull<'_>,
     repository: &mut impl Repository,
     mut text: String,
+    mut provenance: Provenance,
     cached: Option<&Cached>,
 ) -> Result<Answer, Error> {
     let step = |error: Error| error.during("fetching the manifest");
-    let mut provenance = Provenance::default();
     let (image, blobs) = loop {
         let parsed =
             Manifest::parse(&text, pull.shared.store.limits().max_module_size).map_err(step)?;
@@ -66,6 +66,7 @@ pub(crate) async fn take(
         };
     };
 
+    let media_types = provenance.manifests.last().map(|text| media_types(text)).unwrap_or_default();
     // Other URLs may lead to the same bytes, and should share the download.
     let lone_module =
         blobs.first().filter(|blob| blob.role == Role::Module).map(|blob| blob.digest);
@@ -87,9 +88,14 @@ pub(crate) async fn take(
             pull.shared.gate.recall(&module)?;
         }
         pull.in_slot(async {
-            let staged = search(pull, repository, blobs).await;
+            let mut provenance = provenance.clone();
+            let staged = search(pull, repository, blobs, &mut provenance.packaging).await;
+            let staged = staged.map_err(|error| match error.code() {
+                Code::NoModule => error.noting(&media_types),
+                _ => error,
+            });
             pull.shared.verdicts.note(image, staged.as_ref().map(Staged::digest));
-            pull.accept(Offer::New(staged?), provenance.clone(), dossier, cached).await
+            pull.accept(Offer::New(staged?), provenance, dossier, cached).await
         })
         .await
     })
@@ -120,10 +126,15 @@ async fn search(
     pull: &Pull<'_>,
     repository: &mut impl Repository,
     blobs: Vec<Blob>,
+    top_layer: &mut Option<Packaging>,
 ) -> Result<Staged, Error> {
     let mut search = Search::new(&pull.shared.store);
     for blob in blobs {
-        search.add(repository.layer(&blob, search.reader(blob.role.clone())).await?);
+        let layer = repository.layer(&blob, search.reader(blob.role.clone())).await?;
+        if blob.is_last {
+            *top_layer = Some(layer.packaging.clone());
+        }
+        search.add(layer);
         if search.is_decided() {
             break;
         }

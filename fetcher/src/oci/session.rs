@@ -1,10 +1,12 @@
 //! Requests to one repository, with whatever authentication it turns out to want.
 
+use std::time::Duration;
+
 use larder_credentials::Credential;
 use reqwest::header::{HeaderMap, WWW_AUTHENTICATE};
 use secrecy::ExposeSecret;
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use url::Url;
 
 use super::{
@@ -24,7 +26,7 @@ use crate::{
 pub(crate) struct Session<'a> {
     pub(super) pull: &'a Pull<'a>,
     pub(super) endpoint: Endpoint,
-    base: Url,
+    pub(super) base: Url,
     logins: Logins,
     grant_key: GrantKey,
     /// Used until it is refused, however short its stated life.
@@ -32,6 +34,8 @@ pub(crate) struct Session<'a> {
     out_of_logins: bool,
     /// Once it has shown a manifest, a 404 for another one hides nothing.
     pub(super) sees_repository: bool,
+    /// HEAD has confirmed a manifest, so a 404 for another HEAD is believed.
+    pub(super) head_works: bool,
 }
 
 impl<'a> Session<'a> {
@@ -52,17 +56,14 @@ impl<'a> Session<'a> {
             grant: None,
             out_of_logins: false,
             sees_repository: false,
+            head_works: false,
         })
     }
 
     /// One attempt at a path below the repository. A failing status is an error.
     pub(super) async fn get(&mut self, path: &str, headers: HeaderMap) -> Result<Reply, Error> {
-        let mut url = self.base.join(path).map_err(unaddressable)?;
-        if let Some(origin) = &self.endpoint.origin {
-            // As containerd does, for mirrors that stand in for several registries.
-            url.query_pairs_mut().append_pair("ns", origin);
-        }
-        match self.try_get(&url, &headers).await {
+        let call = self.call(path, headers)?;
+        match self.authenticated(&call).await {
             // Only now is it clear that the pull needs a Secret, and so has to wait for it.
             Err(error) if self.logins.incomplete && self.out_of_logins => {
                 self.pull
@@ -73,33 +74,65 @@ impl<'a> Session<'a> {
                     .await
                     .map_err(|pending| Error::from(pending).noting(error))?;
                 *self = Self::open(self.pull, self.endpoint.clone()).await?;
-                self.try_get(&url, &headers).await
+                self.authenticated(&call).await
             }
             other => other,
         }
     }
 
-    async fn try_get(&mut self, url: &Url, headers: &HeaderMap) -> Result<Reply, Error> {
+    /// The same with HEAD. It waits for no Secret, since a GET follows if it fails.
+    pub(super) async fn head(&mut self, path: &str, headers: HeaderMap) -> Result<Reply, Error> {
+        let call = Call { is_head: true, ..self.call(path, headers)? };
+        let result = self.authenticated(&call).await;
+        self.out_of_logins = false;
+        result
+    }
+
+    fn call(&self, path: &str, headers: HeaderMap) -> Result<Call, Error> {
+        let mut url = self.base.join(path).map_err(unaddressable)?;
+        if let Some(origin) = &self.endpoint.origin {
+            // As containerd does, for mirrors that stand in for several registries.
+            url.query_pairs_mut().append_pair("ns", origin);
+        }
+        Ok(Call { headers, ..Call::get(url) })
+    }
+
+    async fn authenticated(&mut self, call: &Call) -> Result<Reply, Error> {
         if self.grant.is_none() {
             self.grant = self.remembered_grant().await?;
         }
-        let mut reply = self.send(url, headers, self.grant.as_ref()).await?;
+        let mut reply = self.send(call, self.grant.as_ref()).await?;
+        if self.may_be_expired_token(call, &reply) {
+            self.keep(None);
+            reply.drain().await;
+            reply = self.send(call, None).await?;
+        }
         // Some registries answer a stranger with 403 or 404, and challenge only at `/v2/`.
         let is_stranger =
             self.grant.as_ref().is_none_or(|grant| grant.way.login.credential.is_none());
-        let may_hide = !self.sees_repository || url.path().contains("/blobs/");
+        let may_hide = !self.sees_repository || call.url.path().contains("/blobs/");
         let hidden =
             is_stranger && may_hide && self.logins.might_have_any() && reply.status() == 404;
         let mut sent = self.grant.clone();
         if !reply.elsewhere && (is_refusal(&reply) || hidden) {
             self.keep(None);
-            reply = self.log_in(reply, url, headers).await?;
+            reply = self.log_in(reply, call).await?;
             sent = self.grant.clone().or(sent);
         }
         match reply.failure() {
             Some(failure) => Err(elaborate(failure, &mut reply, sent.as_ref()).await),
             None => Ok(reply),
         }
+    }
+
+    /// Public ECR answers an expired token with 400. Others do so for a referrers API that they lack.
+    fn may_be_expired_token(&self, call: &Call, reply: &Reply) -> bool {
+        let is_token = |grant: &Grant| matches!(grant.way.challenge, Challenge::Bearer(_));
+        let is_for_referrers = call.url.path().rsplit('/').nth(1) == Some("referrers");
+        reply.status() == 400
+            && !reply.elsewhere
+            && self.grant.as_ref().is_some_and(is_token)
+            && !(is_for_referrers && self.sees_repository)
     }
 
     async fn remembered_grant(&self) -> Result<Option<Grant>, Error> {
@@ -116,20 +149,21 @@ impl<'a> Session<'a> {
     }
 
     /// Tries each login in turn.
-    async fn log_in(
-        &mut self,
-        mut refusal: Reply,
-        url: &Url,
-        headers: &HeaderMap,
-    ) -> Result<Reply, Error> {
+    async fn log_in(&mut self, mut refusal: Reply, call: &Call) -> Result<Reply, Error> {
         let mut challenges = challenges(&refusal);
-        if challenges.is_empty() {
+        let asks_root = challenges.is_empty();
+        if asks_root {
             let root = self.base.join("/v2/").map_err(unaddressable)?;
             let ping = self.pull.shared.transport.send(Call::get(root)).await?;
             challenges = if ping.elsewhere { Vec::new() } else { self::challenges(&ping) };
         }
         if challenges.is_empty() {
             return Ok(refusal);
+        }
+        for challenge in &mut challenges {
+            if let Challenge::Bearer(service) = challenge {
+                service.add_pull_scope(&self.endpoint.reference.repository, asks_root);
+            }
         }
         refusal.drain().await;
         let mut verdict = Error::new(
@@ -151,7 +185,7 @@ impl<'a> Session<'a> {
                 let denial = match unless_denied(self.obtain(way).await)? {
                     Ok(None) => continue,
                     Ok(Some(grant)) => {
-                        let mut reply = self.send(url, headers, Some(&grant)).await?;
+                        let mut reply = self.send(call, Some(&grant)).await?;
                         // To a stranger, a private repository may look like none.
                         let unconvincing = is_refusal(&reply)
                             || (reply.status() == 404 && login.credential.is_none());
@@ -192,16 +226,10 @@ impl<'a> Session<'a> {
                 (token::bearer(token.expose_secret()), None)
             }
             (Challenge::Bearer(service), credential) => {
-                let (transport, repository) =
-                    (&self.pull.shared.transport, &self.endpoint.reference.repository);
-                let token = token::request(
-                    transport,
-                    &way.challenger,
-                    service,
-                    repository,
-                    credential.as_ref(),
-                )
-                .await?;
+                let transport = &self.pull.shared.transport;
+                let token =
+                    token::request(transport, &way.challenger, service, credential.as_ref())
+                        .await?;
                 self.pull.patience.advance();
                 (token.authorization, Some(Instant::now() + token.lifetime))
             }
@@ -210,36 +238,32 @@ impl<'a> Session<'a> {
     }
 
     /// A registry may redirect to another that wants a token of its own. That one gets no login.
-    async fn send(
-        &self,
-        url: &Url,
-        headers: &HeaderMap,
-        grant: Option<&Grant>,
-    ) -> Result<Reply, Error> {
-        let call = |url: &Url, grant: Option<&Grant>, referrer| Call {
-            headers: headers.clone(),
-            authorization: grant.map(|grant| grant.authorization.clone()),
-            referrer,
-            ..Call::get(url.clone())
-        };
-        let reply = self.pull.shared.transport.send(call(url, grant, None)).await?;
+    async fn send(&self, call: &Call, grant: Option<&Grant>) -> Result<Reply, Error> {
+        let reply = self.send_once(call.clone(), grant).await?;
         if reply.elsewhere
             && reply.status() == 401
-            && let Some(challenge @ Challenge::Bearer(_)) = challenges(&reply).into_iter().next()
+            && let Some(Challenge::Bearer(mut service)) = challenges(&reply).into_iter().next()
         {
-            let grant = self
-                .obtain(Way { challenger: reply.sender.clone(), challenge, login: Named::nobody() })
-                .await?;
-            let mut reply = self
-                .pull
-                .shared
-                .transport
-                .send(call(&reply.sender.url, grant.as_ref(), Some(reply.sender.clone())))
-                .await?;
+            // The repository may have another name there, so a scope that it gives is left as it is.
+            if service.scopes().next().is_none() {
+                service.add_pull_scope(&self.endpoint.reference.repository, true);
+            }
+            let (challenger, challenge) = (reply.sender, Challenge::Bearer(service));
+            let (url, referrer) = (challenger.url.clone(), Some(challenger.clone()));
+            let grant = self.obtain(Way { challenger, challenge, login: Named::nobody() }).await?;
+            let mut reply =
+                self.send_once(Call { url, referrer, ..call.clone() }, grant.as_ref()).await?;
             reply.elsewhere = true;
             return Ok(reply);
         }
         Ok(reply)
+    }
+
+    async fn send_once(&self, mut call: Call, grant: Option<&Grant>) -> Result<Reply, Error> {
+        call.authorization = grant.map(|grant| grant.authorization.clone());
+        let limit = if call.is_head { HEAD_TIMEOUT } else { Duration::MAX };
+        let reply = timeout(limit, self.pull.shared.transport.send(call)).await;
+        reply.map_err(|_| Error::temporary("the registry does not answer HEAD"))?
     }
 
     fn keep(&mut self, grant: Option<Grant>) {
@@ -298,3 +322,6 @@ fn unless_denied<T>(result: Result<T, Error>) -> Result<Result<T, Error>, Error>
 fn unaddressable(error: url::ParseError) -> Error {
     Error::new(Code::InvalidRequest, format!("the reference makes no URL: {error}"))
 }
+
+/// Leaves time for a GET before a caller is given the stale copy.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(2);

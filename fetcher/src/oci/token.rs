@@ -23,12 +23,26 @@ pub(super) async fn request(
     transport: &Transport,
     challenger: &Referrer,
     service: &TokenService,
-    repository: &str,
     credential: Option<&Credential>,
 ) -> Result<Token, Error> {
     let ask = async {
-        let call = call(challenger, service, repository, credential)?;
-        let mut reply = transport.send(call).await?;
+        let mut reply = match credential {
+            Some(Credential::IdentityToken(token)) => {
+                let reply = transport.send(post(challenger, service, token)?).await?;
+                // The service has no OAuth2 endpoint, so the token is sent as a password.
+                if matches!(reply.status().as_u16(), 404 | 405) {
+                    let login = basic(IDENTITY_TOKEN_USER, token.expose_secret());
+                    transport.send(get(challenger, service, Some(login))?).await?
+                } else {
+                    reply
+                }
+            }
+            Some(Credential::Password { username, password }) => {
+                let login = basic(username.expose_secret(), password.expose_secret());
+                transport.send(get(challenger, service, Some(login))?).await?
+            }
+            _ => transport.send(get(challenger, service, None)?).await?,
+        };
         if let Some(failure) = reply.failure() {
             // OAuth2 refuses with 400, and some services hide a refusal as 404.
             let refused = matches!(reply.status().as_u16(), 400 | 404);
@@ -45,46 +59,39 @@ pub(super) async fn request(
     ask.await.map_err(|error: Error| error.during("getting a token"))
 }
 
-fn call(
+fn get(
     challenger: &Referrer,
     service: &TokenService,
-    repository: &str,
-    credential: Option<&Credential>,
+    authorization: Option<SecretString>,
 ) -> Result<Call, Error> {
-    let realm = challenger.url.join(&service.realm);
-    let realm = realm.map_err(|_| {
-        Error::new(Code::Unavailable, "the registry names a realm that is not a URL")
-    })?;
-    let mut call = Call { referrer: Some(challenger.clone()), ..Call::get(realm) };
-
-    // The registry knows best what it will want to see.
-    let ours = format!("repository:{repository}:pull");
-    let mut scopes: Vec<&str> =
-        service.scope.iter().flat_map(|scope| scope.split_whitespace()).collect();
-    if scopes.is_empty() {
-        scopes.push(&ours);
-    }
-    let named = service.service.as_deref().map(|name| ("service", name));
-
-    if let Some(Credential::IdentityToken(token)) = credential {
-        let mut form = Serializer::new(String::new());
-        form.extend_pairs(named).extend_pairs([
-            ("grant_type", "refresh_token"),
-            ("client_id", "larder"),
-            ("scope", &scopes.join(" ")),
-            ("refresh_token", token.expose_secret()),
-        ]);
-        call.form = Some(form.finish().into());
-        return Ok(call);
-    }
+    let mut call = Call { authorization, ..call(challenger, service)? };
     call.url
         .query_pairs_mut()
-        .extend_pairs(named)
-        .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
-    if let Some(Credential::Password { username, password }) = credential {
-        call.authorization = Some(basic(username.expose_secret(), password.expose_secret()));
-    }
+        .extend_pairs(service.service.iter().map(|name| ("service", name)))
+        .extend_pairs(service.scopes().map(|scope| ("scope", scope)));
     Ok(call)
+}
+
+fn post(
+    challenger: &Referrer,
+    service: &TokenService,
+    token: &SecretString,
+) -> Result<Call, Error> {
+    let mut form = Serializer::new(String::new());
+    form.extend_pairs(service.service.iter().map(|name| ("service", name))).extend_pairs([
+        ("grant_type", "refresh_token"),
+        ("client_id", "larder"),
+        ("scope", &service.scopes().collect::<Vec<_>>().join(" ")),
+        ("refresh_token", token.expose_secret()),
+    ]);
+    Ok(Call { form: Some(form.finish().into()), ..call(challenger, service)? })
+}
+
+fn call(challenger: &Referrer, service: &TokenService) -> Result<Call, Error> {
+    let realm = challenger.url.join(&service.realm).map_err(|_| {
+        Error::new(Code::Unavailable, "the registry names a realm that is not a URL")
+    })?;
+    Ok(Call { referrer: Some(challenger.clone()), ..Call::get(realm) })
 }
 
 fn parse(body: &[u8]) -> Option<Token> {
@@ -103,6 +110,8 @@ pub(super) fn bearer(token: &str) -> SecretString {
     format!("Bearer {token}").into()
 }
 
+/// The user name under which docker's credential helpers keep an identity token.
+const IDENTITY_TOKEN_USER: &str = "<token>";
 const MAX_REPLY: usize = 256 << 10;
 /// In seconds, from the token specification.
 const DEFAULT_LIFETIME: f64 = 60.0;

@@ -5,6 +5,7 @@ use std::{
     io::{self, Read},
 };
 
+use larder_cache::{ArchiveEntry, Digest, Packaging, Staged};
 use tar::{Archive, EntryType};
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     layer::{Metered, broken},
     search::Candidate,
 };
-use crate::{Code, Error, download::Consumer};
+use crate::{Code, Error, download::Consumer, error::printable};
 
 pub(super) fn read(
     reader: &LayerReader,
@@ -33,7 +34,9 @@ pub(super) fn read(
             return Err(too_large(format!("an entry's name is longer than {MAX_PATH} bytes")));
         }
         reader.admit(entry.size())?;
-        visit(reader, &mut entry, layer)?;
+        let path = normalised(&String::from_utf8_lossy(&entry.path_bytes()));
+        let module = visit(reader, &path, &mut entry, layer)?;
+        note_if_first(&mut layer.packaging, &path, module);
         // The holes of a sparse file would pass no meter, so `tar` is left to skip it.
         if entry.header().entry_type() != EntryType::GNUSparse {
             io::copy(&mut entry, &mut io::sink()).map_err(broken)?;
@@ -45,26 +48,28 @@ pub(super) fn read(
     Ok(())
 }
 
+/// Returns the entry's digest, if it was staged as a module.
 fn visit(
     reader: &LayerReader,
+    path: &str,
     entry: &mut tar::Entry<'_, impl Read>,
     layer: &mut Layer,
-) -> Result<(), Error> {
-    let path = normalised(&String::from_utf8_lossy(&entry.path_bytes()));
-    let (dir, name) = path.rsplit_once('/').unwrap_or(("", &path));
+) -> Result<Option<Digest>, Error> {
+    let mut module = None;
+    let (dir, name) = path.rsplit_once('/').unwrap_or(("", path));
     let kind = entry.header().entry_type();
     // macOS adds a `._` twin to files with extended attributes.
     let is_module = name.ends_with(".wasm") && !name.starts_with("._");
 
-    layer.shadow.cast_directory(if kind.is_dir() { &path } else { dir });
+    layer.shadow.cast_directory(if kind.is_dir() { path } else { dir });
     if name == ".wh..wh..opq" {
         layer.shadow.cast(dir);
     } else if let Some(deleted) = name.strip_prefix(".wh.") {
         layer.shadow.cast(&normalised(&format!("{dir}/{deleted}")));
     } else if !(kind.is_dir() || kind.is_pax_global_extensions() || path.is_empty()) {
-        layer.shadow.cast(&path);
-        if reader.above.covers(&path) {
-            return Ok(());
+        layer.shadow.cast(path);
+        if reader.above.covers(path) {
+            return Ok(None);
         }
         let link =
             entry.link_name_bytes().map(|target| String::from_utf8_lossy(&target).into_owned());
@@ -76,18 +81,32 @@ fn visit(
             (EntryType::Symlink | EntryType::Link, Some(target)) => {
                 Some(Candidate::Link(normalised(&target)))
             }
-            (EntryType::Regular | EntryType::Continuous, _) if layer.findings.wants(&path) => {
-                Some(Candidate::File(reader.stage(entry)?))
+            (EntryType::Regular | EntryType::Continuous, _) if layer.findings.wants(path) => {
+                let staged = reader.stage(entry)?;
+                module = staged.as_ref().ok().map(Staged::digest);
+                Some(Candidate::File(staged))
             }
             (EntryType::Regular | EntryType::Continuous, _) => Some(Candidate::Rival),
             _ => None,
         };
         match candidate {
-            Some(candidate) => layer.findings.offer(&path, candidate),
-            None => layer.findings.list(&path),
+            Some(candidate) => layer.findings.offer(path, candidate),
+            None => layer.findings.list(path),
         }
     }
-    Ok(())
+    Ok(module)
+}
+
+fn note_if_first(packaging: &mut Packaging, path: &str, module: Option<Digest>) {
+    let describe = || {
+        let mut entry = ArchiveEntry::default();
+        (entry.path, entry.module) = (printable(&format!("/{path}"), 120), module);
+        entry
+    };
+    packaging.first_entry.get_or_insert_with(describe);
+    if path.rsplit('/').next() == Some("plugin.wasm") {
+        packaging.first_plugin_wasm.get_or_insert_with(describe);
+    }
 }
 
 /// Without `.`, `..` or a leading slash.

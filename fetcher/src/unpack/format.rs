@@ -11,35 +11,34 @@ pub(super) enum Format {
 
 pub(super) struct Content<'a> {
     pub(super) format: Format,
-    pub(super) compressed: bool,
+    /// Outermost first.
+    pub(super) compression: Vec<String>,
     pub(super) bytes: Box<dyn Read + 'a>,
 }
 
 pub(super) fn open<'a>(mut bytes: Box<dyn Read + 'a>) -> io::Result<Content<'a>> {
-    let mut depth = 0;
+    let mut compression = Vec::new();
     loop {
+        let depth = compression.len();
         let mut head = Vec::with_capacity(TAR_BLOCK);
         bytes.by_ref().take(TAR_BLOCK as u64).read_to_end(&mut head)?;
         let whole = Cursor::new(head.clone()).chain(bytes);
         bytes = match head[..] {
             [0x1f, 0x8b, ..] if depth < MAX_COMPRESSIONS => {
+                compression.push("gzip".into());
                 Box::new(Gunzip::new(BufReader::with_capacity(64 << 10, whole)))
             }
             // The second is a skippable frame, which may come first.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]
                 if depth < MAX_COMPRESSIONS =>
             {
+                compression.push("zstd".into());
                 Box::new(zstd::Decoder::new(whole)?)
             }
             _ => {
-                return Ok(Content {
-                    format: format(&head),
-                    compressed: depth > 0,
-                    bytes: Box::new(whole),
-                });
+                return Ok(Content { format: format(&head), compression, bytes: Box::new(whole) });
             }
         };
-        depth += 1;
     }
 }
 

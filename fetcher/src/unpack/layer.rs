@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use larder_cache::{Digest, Staged, Store};
+use larder_cache::{Digest, Packaging, Staged, Store};
 
 use super::{
     archive,
@@ -38,6 +38,7 @@ pub(crate) struct Layer {
     pub(super) shadow: Shadow,
     /// What is left for the layers below.
     pub(super) allowance: Allowance,
+    pub(crate) packaging: Packaging,
     bare_module: Option<Digest>,
 }
 
@@ -72,15 +73,18 @@ impl Consumer for LayerReader {
     fn read(&self, source: &mut dyn Read) -> Result<Layer, Error> {
         let (packed, unpacked) = (Cell::new(self.allowance.bytes), Cell::new(self.allowance.bytes));
         let source = Metered { bytes: source, left: &packed, excess: self.too_much() };
-        let Content { format, compressed, bytes } =
+        let Content { format, compression, bytes } =
             format::open(Box::new(source)).map_err(broken)?;
         let mut bytes = Metered { bytes, left: &unpacked, excess: self.too_much() };
         let mut layer = Layer {
             findings: Findings::default(),
             shadow: self.above.sibling(),
             allowance: self.allowance,
+            packaging: Packaging::default(),
             bare_module: None,
         };
+        let compressed = !compression.is_empty();
+        layer.packaging.compression = compression;
         match (format, &self.role) {
             (Format::Tar, _) => archive::read(self, &mut bytes, &mut layer)?,
             (Format::Wasm, Role::Module) => {

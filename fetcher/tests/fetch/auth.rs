@@ -2,6 +2,7 @@ use larder_testkit::{
     basic,
     registry::{IDENTITY_TOKEN, error},
     server::{Response, Server},
+    unbase64,
     wasm::plugin,
 };
 use serde_json::json;
@@ -182,4 +183,63 @@ async fn basic_is_tried_when_the_token_service_refuses() {
     lab.registry.tamper("", move |_, _, reply| reply.with("www-authenticate", &both));
     lab.pulls(&url, &plugin("v1")).await;
     assert_eq!(tokens.count("/token"), 1);
+}
+
+#[tokio::test]
+async fn a_cached_token_that_is_refused_with_400_is_replaced() {
+    for step in ["/manifests/", "/blobs/"] {
+        let (lab, url) = lab(Auth::Bearer);
+        lab.pulls(&url, &plugin("v1")).await;
+        let url = lab.registry.push("team/auth:v2", &plugin("v2"));
+        lab.registry.tamper(step, |seen, _, reply| match seen {
+            0 => error(400, "DENIED", "Your Authorization Token is invalid."),
+            _ => reply,
+        });
+        lab.requests();
+        lab.pulls(&url, &plugin("v2")).await;
+        assert_eq!(lab.registry.count("/token"), 1, "{step}");
+    }
+}
+
+#[tokio::test]
+async fn the_repositorys_own_scope_is_asked_for_beside_a_placeholder() {
+    let (own, placeholder) = ("repository:team/auth:pull", "repository:user/image:pull");
+    for (only_at_root, scopes) in [(false, [placeholder, own]), (true, [own, placeholder])] {
+        let (lab, url) = lab(Auth::Bearer);
+        let challenge = format!(r#"Bearer realm="/token",scope="{placeholder}""#);
+        lab.registry.tamper("", move |_, request, reply| match (reply.status, &*request.path) {
+            (_, "/token") if request.parameters.iter().any(|(_, value)| value == own) => {
+                Response::new(200, json!({"token": format!("token-0-{own}")}).to_string())
+            }
+            (401, path) if only_at_root && path != "/v2/" => Response::new(401, ""),
+            (401, _) => reply.with("www-authenticate", &challenge),
+            _ => reply,
+        });
+        lab.pulls(&url, &plugin("v1")).await;
+        let requests = lab.registry.take_requests();
+        let asked = &requests.iter().find(|request| request.path == "/token").unwrap().parameters;
+        assert_eq!(asked.iter().map(|(_, scope)| scope).collect::<Vec<_>>(), scopes);
+    }
+}
+
+#[tokio::test]
+async fn an_identity_token_is_sent_by_get_to_a_service_that_has_no_post() {
+    for status in [404, 405] {
+        let (lab, url) = lab(Auth::Bearer);
+        let config = json!({"auths": {lab.registry.host(): {"identitytoken": IDENTITY_TOKEN}}});
+        lab.write("config.json", config.to_string());
+        lab.registry.tamper("/token", move |_, request, refusal| {
+            let login = request.header("authorization").map(|sent| unbase64(&sent[6..]));
+            match &*request.method {
+                "POST" => Response::new(status, ""),
+                _ if login == Some(format!("<token>:{IDENTITY_TOKEN}").into()) => {
+                    assert_eq!(request.parameter("refresh_token"), None);
+                    let token = format!("token-0-{}", request.parameter("scope").unwrap());
+                    Response::new(200, json!({"token": token}).to_string())
+                }
+                _ => refusal,
+            }
+        });
+        lab.pulls(&url, &plugin("v1")).await;
+    }
 }

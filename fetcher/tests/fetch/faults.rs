@@ -5,7 +5,7 @@ use larder_testkit::{
     archive::{gzip, tar},
     digest,
     registry::{TAR, WASM, error},
-    server::{Delivery, Gate, Response},
+    server::{Delivery, Gate, Response, Server},
     wasm::{padded, plugin},
 };
 use serde_json::json;
@@ -59,20 +59,61 @@ async fn a_failing_source_gets_five_attempts_and_a_missing_one_gets_one() {
 }
 
 #[tokio::test]
-async fn a_long_retry_after_is_respected_by_later_lookups() {
+async fn after_a_429_no_url_of_the_host_is_asked_and_cached_copies_are_served() {
+    // The token expires at once, so that every step is taken again.
+    let short_lived = |reply: Response| {
+        Response::new(200, json!({"token": reply.json()["token"], "expires_in": 1e-6}).to_string())
+    };
+    for (step, retry_after, refused, words) in [
+        ("/manifests/", Some("3600"), 1, "left alone for 3"),
+        ("/token", Some("3600"), 1, "left alone for 3"),
+        ("/blobs/", Some("3600"), 1, "left alone for 3"),
+        ("/manifests/", None, 3, "left alone for"),
+    ] {
+        let lab = Lab::with(Registry::start(Auth::Bearer), |_| {});
+        lab.registry.tamper("/token", move |_, _, reply| short_lived(reply));
+        let cached = lab.registry.push("auth:latest", &plugin("v1"));
+        lab.pulls(&cached, &plugin("v1")).await;
+        let new = lab.registry.push("auth:v2", &plugin("v2"));
+        lab.registry.tamper(step, move |_, _, _| {
+            let limited = error(429, "TOOMANYREQUESTS", "slow down");
+            retry_after.into_iter().fold(limited, |reply, time| reply.with("retry-after", time))
+        });
+        lab.requests();
+        lab.refuses(&new, plain, Code::Unavailable, &["429", words]).await;
+        assert_eq!(lab.registry.count(step), refused, "{step}");
+
+        lab.requests();
+        for round in 0..20 {
+            lab.expect(&cached, plain, Stale, &plugin("v1")).await;
+            let other = lab.registry.oci(&format!("other{round}:v1"));
+            lab.refuses(&other, plain, Code::Unavailable, &["429", words]).await;
+        }
+        assert_eq!(lab.requests(), 0, "{step}");
+
+        let web = Server::start(|_| Response::new(200, plugin("web")));
+        lab.pulls(&web.url("/a.wasm"), &plugin("web")).await;
+    }
+}
+
+#[tokio::test]
+async fn a_412_is_a_refusal_that_quotes_the_registrys_reason() {
     let lab = Lab::new();
     let url = lab.registry.push("auth:latest", &plugin("v1"));
     lab.pulls(&url, &plugin("v1")).await;
-    lab.registry.tamper("", |_, _, _| {
-        error(429, "TOOMANYREQUESTS", "slow down").with("retry-after", "3600")
-    });
-    lab.requests();
-    for _ in 0..20 {
-        let failure = lab.expect(&url, plain, Stale, &plugin("v1")).await.failure.unwrap();
-        assert!(failure.to_string().contains("slow down"), "{failure}");
-        lab.refuses(&lab.registry.oci("auth:v2"), plain, Code::Unavailable, &["3600 s"]).await;
-    }
-    assert_eq!(lab.requests(), 2);
+    lab.registry
+        .tamper("", |_, _, _| error(412, "PROJECTPOLICYVIOLATION", "it has 3 vulnerabilities"));
+    let message =
+        lab.refuses(&url, plain, Code::AccessDenied, &["412", "policy", "vulnerabilities"]).await;
+    assert!(!message.contains("login"), "{message}");
+}
+
+#[tokio::test]
+async fn a_disk_that_fails_without_being_full_is_a_disk_error() {
+    let lab = Lab::new();
+    lab.write("cache", "a file in the folder's place");
+    let error = lab.fetch(&lab.registry.push("auth:v1", &plugin("v1")), plain).await.unwrap_err();
+    assert_eq!(error.code(), Code::DiskError, "{error}");
 }
 
 #[tokio::test]
@@ -113,7 +154,8 @@ async fn a_stalled_download_gives_the_stale_copy_and_then_finishes_unattended() 
     for _ in 0..20 {
         lab.expect(&url, plain, Stale, &plugin("v1")).await;
     }
-    assert_eq!(lab.requests(), 2);
+    // HEAD, the manifest and the layer.
+    assert_eq!(lab.requests(), 3);
     gate.open();
     lab.fetcher.settle().await;
     lab.expect(&url, never, Hit, &plugin("v2")).await;

@@ -2,8 +2,10 @@
 
 mod admission;
 mod auth;
+mod control_planes;
 mod faults;
 mod fuzz;
+mod head;
 mod keyless;
 mod layouts;
 mod mirrors;

@@ -1,6 +1,6 @@
 use larder_testkit::{
     archive::{gzip, tar, zstd},
-    registry::{TAR, WASM, descriptor, titled},
+    registry::{TAR, WASM, descriptor, on_platform, titled},
     wasm::{padded, plugin, section, wat},
 };
 use serde_json::{Value, json};
@@ -9,6 +9,8 @@ use crate::*;
 
 type Files<'a> = &'a [(&'a str, &'a [u8])];
 type Packing<'a> = &'a dyn Fn(&[u8]) -> Vec<u8>;
+
+const CHART: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
 
 impl Lab {
     /// Pushes layers, lowest first, under a name of their own.
@@ -153,7 +155,11 @@ async fn an_image_without_one_clear_module_says_what_it_holds() {
         ),
         (lab.image(&[raw("a.wasm"), raw("b.wasm")]), &["several", "a.wasm, b.wasm"]),
         (lab.image(&[titled(lab.registry.blob(TAR, b"{}"), "sbom.json")]), &["sbom.json (JSON)"]),
-        (lab.image(&[]), &["no layers"]),
+        (lab.image(&[]), &["no layers", "application/vnd.oci.empty.v1+json"]),
+        (
+            lab.image(&[lab.registry.blob(CHART, &gzip(&tar(&[("auth/Chart.yaml", b"")])))]),
+            &["auth/Chart.yaml", "application/vnd.oci.empty.v1+json", CHART],
+        ),
     ] {
         lab.refuses(&url, plain, Code::NoModule, words).await;
     }
@@ -237,4 +243,20 @@ async fn an_index_leads_to_wasm_or_else_to_any_image() {
     }
     lab.pulls(&lab.registry.oci("multi:deep"), &plugin("linux")).await;
     lab.refuses(&index("deeper", &[&nested]).1, plain, Code::TooLarge, &["nest"]).await;
+}
+
+#[tokio::test]
+async fn an_index_gives_wasip1_and_then_linux_amd64_whatever_its_order() {
+    let lab = Lab::new();
+    let best_first = ["wasip1/wasm", "wasi/wasm", "linux/amd64", "wasip2/wasm", "linux/arm64"];
+    let entries = best_first.map(|platform| {
+        let image =
+            lab.registry.push_image("multi:part", &[lab.registry.blob(WASM, &plugin(platform))]);
+        on_platform(image, platform)
+    });
+    for (best, platform) in best_first.iter().enumerate() {
+        let worst_first: Vec<_> = entries[best..].iter().rev().cloned().collect();
+        lab.registry.push_index(&format!("multi:v{best}"), &worst_first);
+        lab.pulls(&lab.registry.oci(&format!("multi:v{best}")), &plugin(platform)).await;
+    }
 }

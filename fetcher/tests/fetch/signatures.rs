@@ -124,7 +124,7 @@ async fn a_good_signature_counts_among_bad_ones_on_the_index_or_on_the_manifest(
 async fn a_registry_that_fails_to_show_signatures_is_unavailable() {
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     lab.trust(&[&key]);
-    let busy = || Response::new(429, "").with("retry-after", "60");
+    let busy = || Response::new(503, "").with("retry-after", "60");
     for (way, part, failure) in [
         (Way::Legacy, ".sig", busy()),
         (Way::Legacy, ".sig", Response::new(200, LOGIN_PAGE)),
@@ -143,7 +143,7 @@ async fn a_registry_that_fails_to_show_signatures_is_unavailable() {
     lab.registry.tamper(".sig", |_, _, _| Response::new(403, ""));
     lab.pulls(&url, &plugin("bundle")).await;
     // Registries without the referrers API say so in many ways.
-    for status in [400, 401, 403, 405, 429] {
+    for status in [400, 401, 403, 405, 503] {
         let name = format!("team/auth:v{status}");
         let url = lab.registry.push(&name, &plugin(&name));
         key.sign(&lab.registry, &name, Way::BundleByTag);

@@ -62,7 +62,7 @@ fn a_read_only_cache_serves_what_it_holds() {
     assert_eq!(sidecar.get(text(&answer, "href")).body, plugin("v1"));
     let problem = sidecar.lookup(&registry.push("b:v1", &plugin("b")), &[]);
     assert!(
-        problem["code"] == "cache_full" && text(&problem, "detail").contains("writable"),
+        problem["code"] == "disk_error" && text(&problem, "detail").contains("writable"),
         "{problem}"
     );
 }

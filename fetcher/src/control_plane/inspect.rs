@@ -1,0 +1,117 @@
+//! Gathers what the rules need to know of a module: from the cache, or else from its source.
+
+use larder_cache::{Packaging, Provenance, Store};
+
+use super::rules::Selection;
+use crate::{
+    Answer, Code, Error, Outcome, Policy, Request,
+    error::Recourse,
+    oci::{Reference, Session, ask_in_turn},
+    pull::Pull,
+    source::Location,
+    unpack::{Role, Search},
+    web,
+};
+
+/// The answer's record. A cached pin is a hit whatever its tag names, while a control plane goes by
+/// the tag. So the registry is asked, unless the tag's own record and the policy make that needless.
+pub(super) async fn with_current_manifest<'a>(
+    pull: &'a Pull<'a>,
+    answer: &Answer,
+) -> Result<Provenance, Error> {
+    let (request, mut provenance) = (pull.request, pull.provenance(answer).await?);
+    let is_hit_by_pin = answer.outcome == Outcome::Hit && request.pin.is_some();
+    let reference = request.source.reference().filter(|it| is_hit_by_pin && it.digest.is_none());
+    let Some(reference) = reference.filter(|_| pull.shared.may_ask(request)) else {
+        return Ok(provenance);
+    };
+    let name = request.source.name().clone();
+    let own = pull.on_store(move |store| Ok(store.entry(&name))).await?;
+    if request.effective_policy() != Policy::Always
+        && own.is_some_and(|own| own.manifest == answer.manifest)
+    {
+        return Ok(provenance);
+    }
+    match outermost_manifest(pull, reference).await {
+        Ok(text) if provenance.manifests.first() != Some(&text) => {
+            provenance.manifests = vec![text]
+        }
+        Err(error) if !may_go_unchecked(pull, &error) => return Err(error),
+        _ => {}
+    }
+    Ok(provenance)
+}
+
+/// From the registry, or from the cache if that may not be asked.
+pub(super) async fn manifests_after_failure<'a>(pull: &'a Pull<'a>) -> Option<Provenance> {
+    let reference = pull.request.source.reference()?;
+    if !pull.shared.may_ask(pull.request) {
+        let name = pull.request.source.name().clone();
+        let read = move |store: &Store| {
+            Ok(store.entry(&name).and_then(|entry| store.provenance(&name, &entry)))
+        };
+        return pull.on_store(read).await.ok().flatten();
+    }
+    let mut provenance = Provenance::default();
+    provenance.manifests.push(outermost_manifest(pull, reference).await.ok()?);
+    Some(provenance)
+}
+
+async fn outermost_manifest<'a>(
+    pull: &'a Pull<'a>,
+    reference: &Reference,
+) -> Result<String, Error> {
+    let get = |mut session: Session<'a>| async move { session.outermost_manifest().await };
+    ask_in_turn(pull, reference, get).await.map_err(|error| error.during("fetching the manifest"))
+}
+
+/// Downloads the layer or the file again, for a record that does not say how it was packed.
+pub(super) async fn read_packaging<'a>(
+    pull: &'a Pull<'a>,
+    answer: &Answer,
+    selection: Option<&Selection>,
+) -> Result<Option<Packaging>, Error> {
+    let may_ask = || match &answer.failure {
+        Some(outage) => Err(outage.clone()),
+        None if pull.shared.may_ask(pull.request) => Ok(()),
+        None => Err(Error::new(
+            Code::NotCached,
+            "offline or the policy Never forbids asking the source",
+        )),
+    };
+    let turn = pull.request.source.name().key();
+    match (&pull.request.source.location, selection) {
+        (Location::Registry(reference), Some(&Selection::ArchiveLayer { digest, size })) => {
+            may_ask()?;
+            let reader = &Search::new(&pull.shared.store).reader(Role::Layer(String::new()));
+            let get = |mut session: Session<'a>| async move {
+                session.blob(digest, size, reader.clone()).await
+            };
+            let layer = pull.in_slot(ask_in_turn(pull, reference, get)).await?;
+            // Dropping the files that were staged from it blocks.
+            let packaging = pull.on_store(move |_| Ok({ layer }.packaging)).await?;
+            let recorded = Some(packaging.clone());
+            pull.exclusively(turn, pull.amend_record(answer, |record| record.packaging = recorded))
+                .await;
+            Ok(Some(packaging))
+        }
+        (Location::Web(url), _) => {
+            may_ask()?;
+            // The pin keeps this download from replacing the module that is being checked.
+            let request = Request { pin: Some(answer.module.digest), ..pull.request.clone() };
+            let pinned = Pull::apart(pull.shared, &request);
+            pinned.exclusively(turn, web::pull(&pinned, url, None)).await?;
+            Ok(pull.provenance(answer).await?.packaging)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// A cached module is still given during an outage, offline, or once a web server has replaced it.
+pub(super) fn may_go_unchecked(pull: &Pull<'_>, error: &Error) -> bool {
+    let is_unpinned_download =
+        pull.request.source.reference().is_none() && pull.request.pin.is_none();
+    error.code() == Code::NotCached
+        || error.code() == Code::ChecksumMismatch && is_unpinned_download
+        || error.recourse != Recourse::None && pull.shared.options.stale_if_error
+}
