@@ -1,6 +1,7 @@
 //! `larder export`: all of the modules in one file, or else no file.
 
 use std::{
+    collections::HashSet,
     ffi::OsStr,
     fs::Permissions,
     os::unix::fs::PermissionsExt,
@@ -10,14 +11,14 @@ use std::{
 };
 
 use anyhow::Context;
-use larder_fetcher::{Export, Exported, Request};
+use larder_fetcher::{Code, Error, Export, Exported, Fetcher, Request, Source};
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
 use super::{
     output::{Output, complain},
     progress::Progress,
-    wanted::{Requests, Wanted, each_once},
+    wanted::{Fetchers, ModuleRequest, Requests, Wanted, each_once},
 };
 use crate::{
     config::{Config, Invalid},
@@ -61,18 +62,21 @@ pub(super) fn prepare(
 
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
-    let (fetcher, secrets) =
-        config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
+    let (fetchers, secrets) = Fetchers::new(
+        config,
+        &requests,
+        Arc::new(move |source, event| bars.observe(source, event)),
+    )?;
     let dir = path::absolute(&args.file)?.parent().map(Path::to_owned).unwrap_or_default();
     let draft = tempfile::Builder::new()
         .prefix(".larder-export-")
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(&dir)
         .with_context(|| format!("cannot write to {}", dir.display()))?;
-    let export = Export::new(fetcher, draft.reopen()?, dir)?;
+    let export = Export::new(fetchers.default.clone(), draft.reopen()?, dir)?;
     Ok(async move {
         tokio::spawn(secrets.run());
-        write(&args, export, each_once(requests), draft, &progress).await
+        write(&args, export, &fetchers, each_once(requests), draft, &progress).await
     })
 }
 
@@ -88,36 +92,42 @@ fn as_they_run(config: &Config) -> Requests {
                 ));
                 request.pin = Some(*digest);
             }
-            Some((url, _)) => {
-                complain(format_args!(
-                    "warning: {name} is degraded: this exports the declared version, not the one from {url} that it runs"
-                ));
+            // The other side has no older version to keep running.
+            Some((url, digest)) => {
+                let detail = format!(
+                    "{name} is degraded: it runs {digest} from {url}, and its declared version does not run; \
+                     declare one that runs, or give the URLs to export"
+                );
+                return Err(Problem::new(Code::InvalidRequest, detail).about(&request.source));
             }
             None => {}
         }
-        request
+        Ok(request.into())
     });
-    wanted
-        .chain(plugins.iter().filter_map(|plugin| Some(plugin.fallback.clone()?.request)))
-        .map(Ok)
-        .collect()
+    let fallbacks = plugins.iter().filter_map(|plugin| Some(plugin.fallback.clone()?.request));
+    wanted.chain(fallbacks.map(|request| Ok(request.into()))).collect()
 }
 
 async fn write(
     args: &Args,
     mut export: Export,
+    fetchers: &Fetchers,
     requests: Requests,
     draft: NamedTempFile,
     progress: &Progress,
 ) -> anyhow::Result<ExitCode> {
     let (mut done, mut has_failed) = (Vec::new(), false);
-    for request in requests {
-        let mut add = async |request: Request| match export.add(&request).await {
-            Ok(exported) => Ok((request.source, exported)),
-            Err(error) => Err(Problem::from(error).about(request.source)),
+    let mut added = HashSet::new();
+    for module in requests {
+        let result = async {
+            let module = module?;
+            let fetcher = fetchers.of(&module);
+            add(&mut export, fetcher, &module, &mut added)
+                .await
+                .map_err(|error| module.problem(&error))
         };
-        match async { add(request?).await }.await {
-            Ok(result) => done.push(result),
+        match result.await {
+            Ok(images) => done.extend(images),
             Err(problem) => {
                 has_failed = true;
                 progress.above(|| args.output.problem(&problem))?;
@@ -161,4 +171,28 @@ async fn write(
     }
     args.output.summary(format_args!("wrote {name} ({})", size(written.len())))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Adds the image, unless it is among those `added` for another resource.
+async fn add(
+    export: &mut Export,
+    fetcher: &Fetcher,
+    module: &ModuleRequest,
+    added: &mut HashSet<Request>,
+) -> Result<Vec<(Source, Exported)>, Error> {
+    let mut requests = vec![module.request.clone()];
+    if let Some(plane) = module.plane() {
+        let (loaded, _) = fetcher.fetch_for(plane, &module.request).await?;
+        // An import of the index would take another entry, so this one also travels by its digest.
+        if loaded != module.request {
+            requests[0].pin = None;
+            requests.push(loaded);
+        }
+    }
+    let mut images = Vec::new();
+    for request in requests.into_iter().filter(|request| added.insert(request.clone())) {
+        let exported = export.add_through(fetcher, &request).await?;
+        images.push((request.source, exported));
+    }
+    Ok(images)
 }

@@ -2,14 +2,14 @@ use std::{io, process::ExitCode, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use larder_cache::Module;
-use larder_fetcher::{Answer, Error, Fetcher, Plan, Request, Source};
+use larder_fetcher::{Answer, Error, Fetcher, Plan, Source};
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::{
     output::{Output, exit_code},
     progress::Progress,
-    wanted::Wanted,
+    wanted::{Fetchers, ModuleRequest, Wanted},
     warm_plugins,
 };
 use crate::{config::Config, plugins::Plugins, wire::Problem};
@@ -48,8 +48,12 @@ pub(super) fn prepare(
     let requests = args.wanted.requests(config)?;
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
-    let (fetcher, secrets) =
-        config.fetcher(Arc::new(move |source, event| bars.observe(source, event)))?;
+    let (fetchers, secrets) = Fetchers::new(
+        config,
+        &requests,
+        Arc::new(move |source, event| bars.observe(source, event)),
+    )?;
+    let fetcher = fetchers.default.clone();
     let plugins = (args.wanted.means_declared() && !args.dry_run)
         .then(|| Plugins::new(config, fetcher.clone(), secrets.clone()))
         .transpose()?;
@@ -65,9 +69,12 @@ pub(super) fn prepare(
         }
         // Results keep the order of the arguments, and a slow one holds up no other pull.
         let turns = Semaphore::new(PARALLEL);
-        let warm_in_turn = async |request: Result<Request, Problem>| {
-            let _turn = turns.acquire().await;
-            warm(&fetcher, &args, request?).await
+        let warm_in_turn = async |module: Result<ModuleRequest, Problem>| {
+            let (module, _turn) = (module?, turns.acquire().await);
+            match warm(fetchers.of(&module), &args, &module).await {
+                Ok(done) => Ok((module.request.source, done)),
+                Err(error) => Err(module.problem(&error)),
+            }
         };
         let mut results: FuturesOrdered<_> = requests.into_iter().map(warm_in_turn).collect();
         let mut succeeded = true;
@@ -90,19 +97,18 @@ pub(super) async fn pin(fetcher: &Fetcher, module: Module) -> Result<(), Error> 
     Ok(tokio::task::spawn_blocking(move || store.pin(&module)).await??)
 }
 
-async fn warm(fetcher: &Fetcher, args: &Args, request: Request) -> Result<(Source, Done), Problem> {
-    let done = async {
-        if args.dry_run {
-            return Ok(Done::Planned(fetcher.plan(&request).await?));
-        }
-        let answer = fetcher.fetch(&request).await?;
-        if args.pin {
-            pin(fetcher, answer.module.clone()).await?;
-        }
-        Ok(Done::Fetched(answer))
+async fn warm(fetcher: &Fetcher, args: &Args, module: &ModuleRequest) -> Result<Done, Error> {
+    let request = &module.request;
+    let answer = match (args.dry_run, module.plane()) {
+        (true, None) => return fetcher.plan(request).await.map(Done::Planned),
+        (true, Some(plane)) => return fetcher.plan_for(plane, request).await.map(Done::Planned),
+        (false, None) => fetcher.fetch(request).await?,
+        (false, Some(plane)) => fetcher.fetch_for(plane, request).await?.1,
     };
-    let done = done.await.map_err(|error: Error| Problem::from(error).about(&request.source))?;
-    Ok((request.source, done))
+    if args.pin {
+        pin(fetcher, answer.module.clone()).await?;
+    }
+    Ok(Done::Fetched(answer))
 }
 
 fn report_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {

@@ -72,3 +72,18 @@ fn a_degraded_plugin_exports_what_it_runs_and_a_pinned_fallback_does_not_take_it
         assert_eq!(hit.column("sha256"), [sha256(plugin(label))]);
     }
 }
+
+#[test]
+fn a_declared_version_that_was_turned_down_is_not_exported() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let good = registry.push("auth:v1", &plugin("good"));
+    for url in [&good, &registry.push("auth:v2", &broken())] {
+        declare(&home, &[auth(url, "")], "");
+        home.run("warm -c larder.yaml --allow-degraded").exits(0);
+    }
+    home.run("export -c larder.yaml -o out.tar").exits(1).complains(&[
+        "auth is degraded",
+        &good,
+        "was not written",
+    ]);
+}

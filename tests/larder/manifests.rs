@@ -3,11 +3,14 @@
 use std::{io::Write, process::Stdio};
 
 use larder_testkit::{
-    PASSWORD, docker_config,
+    PASSWORD,
+    archive::{gzip, tar},
+    digest, docker_config,
+    registry::{TAR_GZIP, on_platform},
     secrets::mount,
     server::{Response, Server},
     sha256,
-    wasm::plugin,
+    wasm::{plugin, wat},
 };
 use serde_json::json;
 
@@ -15,6 +18,80 @@ use crate::*;
 
 fn wasm_plugin(spec: Value) -> Value {
     json!({"apiVersion": "extensions.istio.io/v1alpha1", "kind": "WasmPlugin", "metadata": {"name": "auth"}, "spec": spec})
+}
+
+fn higress_plugin(spec: Value) -> Value {
+    json!({"apiVersion": "extensions.higress.io/v1alpha1", "kind": "WasmPlugin", "metadata": {"name": "limit"}, "spec": spec})
+}
+
+/// A plugin with Higress's marker, whose import of `proxy_redis_call` has so many parameters.
+fn redis_plugin(parameters: usize) -> Vec<u8> {
+    wat(&format!(
+        r#"(module
+          (import "env" "proxy_redis_call" (func (param {}) (result i32)))
+          (import "env" "proxy_get_log_level" (func (param i32) (result i32)))
+          (memory (export "memory") 1)
+          (func (export "proxy_abi_version_0_2_100"))
+          (func (export "malloc") (param i32) (result i32) i32.const 1024))"#,
+        "i32 ".repeat(parameters)
+    ))
+}
+
+#[test]
+fn a_module_is_held_to_the_interface_of_its_own_resources_proxy() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push_for_istio("limit:v1", &redis_plugin(5));
+    home.write("higress.json", higress_plugin(json!({"url": url})).to_string());
+    home.write("istio.json", wasm_plugin(json!({"url": url})).to_string());
+    for outcome in ["pulled", "hit"] {
+        home.run("warm -f istio.json").exits(1).complains(&["does not fit Envoy", "0.2.100"]);
+        assert_eq!(home.run("warm --json -f higress.json").exits(0).column("outcome"), [outcome]);
+    }
+    home.run("export -o out.tar -f higress.json").exits(0);
+    home.run("import out.tar --cache-dir inside --host none").exits(0);
+    home.run("warm --cache-dir inside --offline -f higress.json").exits(0);
+
+    registry.push_for_istio("limit:v1", &redis_plugin(2));
+    home.run("warm --policy Always -f higress.json").exits(1).complains(&[
+        "does not fit Higress",
+        "proxy_redis_call has the signature (i32, i32) -> i32",
+    ]);
+}
+
+#[test]
+fn an_image_that_only_larder_takes_is_refused_for_each_resource_though_it_is_cached() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let [url, other] = ["auth:v1", "other:v1"].map(|name| registry.push(name, &plugin("raw")));
+    home.run(&format!("warm {url} {other}")).exits(0);
+    let policy = json!({"kind": "EnvoyExtensionPolicy", "spec": {"wasm": [{"code": {"image": {"url": other}}}]}});
+    let resources = [wasm_plugin(json!({"url": url})), higress_plugin(json!({"url": url})), policy];
+    // A plain URL beside them does not take their place.
+    home.write("all.json", json!([url, resources]).to_string());
+    for command in ["warm", "warm --offline", "warm --dry-run", "export -o out.tar"] {
+        home.run(&format!("{command} -f all.json")).exits(1).complains(&[
+            "incompatible_module: all.json: WasmPlugin auth: Istio would refuse it",
+            "WasmPlugin limit: Higress would refuse it",
+            "Envoy Gateway would refuse it",
+            "crane append",
+        ]);
+    }
+}
+
+#[test]
+fn an_export_carries_the_image_that_istio_takes_from_an_index() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let entries = ["wasip1/wasm", "linux/amd64"].map(|platform| {
+        let layer = registry.blob(TAR_GZIP, &gzip(&tar(&[("plugin.wasm", &plugin(platform))])));
+        on_platform(registry.push_image("auth:part", &[layer]), platform)
+    });
+    registry.push_index("auth:v1", &entries);
+    let spec = json!({"url": registry.oci("auth:v1"), "sha256": text(&entries[1], "digest")[7..]});
+    home.write("istio.json", wasm_plugin(spec).to_string());
+    home.run("export -o out.tar -f istio.json").exits(0);
+    home.run("import out.tar --cache-dir inside").exits(0);
+    let inside = home.run("warm --json --cache-dir inside --offline -f istio.json").exits(0);
+    assert_eq!(inside.column("sha256"), [sha256(plugin("linux/amd64"))]);
+    assert_eq!(inside.column("warning"), [Value::Null]);
 }
 
 #[test]
@@ -25,8 +102,9 @@ fn each_kind_gives_its_modules_with_their_terms_and_each_is_pulled_once() {
         &home.path("secrets/pull"),
         &[(".dockerconfigjson", docker_config(&registry.host(), PASSWORD))],
     );
-    let [auth, limit, trace] =
-        ["auth", "limit", "trace"].map(|name| registry.push(&format!("{name}:v1"), &plugin(name)));
+    let [auth, limit, trace] = ["auth", "limit", "trace"]
+        .map(|name| registry.push_for_istio(&format!("{name}:v1"), &plugin(name)));
+    let limit_pin = registry.digest_of("limit:v1").replace("sha256:", "");
     let chart = format!(
         r#"---
 # Source: chart/templates/empty.yaml
@@ -43,6 +121,10 @@ spec: {{url: not.example/this:v1}}
 apiVersion: extensions.istio.io/v1alpha1
 kind: WasmPlugin
 spec: {{url: "{auth}", imagePullPolicy: UNSPECIFIED_POLICY, imagePullSecret: pull, sha256: ""}}
+---
+apiVersion: extensions.higress.io/v1alpha1
+kind: WasmPlugins
+metadata: {{name: typo}}
 ---
 apiVersion: v1
 kind: List
@@ -64,7 +146,7 @@ spec:
     - code: {{type: HTTP, http: {{url: "{}", sha256: "{}"}}}}
 "#,
         &auth["oci://".len()..],
-        sha256(plugin("limit")),
+        limit_pin,
         web.url("/web.wasm"),
         sha256(plugin("web")),
     );
@@ -79,7 +161,11 @@ spec:
         child.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
         child.wait_with_output().unwrap().into()
     };
-    let first = warm(&chart).exits(0).complains(&["in-the-proxy.wasm is the proxy's own file"]);
+    let first = warm(&chart).exits(0).complains(&[
+        "in-the-proxy.wasm is the proxy's own file",
+        "no such kind is known in the group \"other.example\"",
+        "WasmPlugins typo: skipped",
+    ]);
     assert_eq!(
         first.column("sha256"),
         ["auth", "limit", "trace", "web"].map(|name| sha256(plugin(name)))
@@ -91,9 +177,8 @@ spec:
         ["revalidated", "hit", "revalidated", "hit"]
     );
 
-    let wrong_pins = chart
-        .replace(&sha256(plugin("limit")), &sha256("x"))
-        .replace(&sha256(plugin("web")), &sha256("x"));
+    let wrong_pins =
+        chart.replace(&limit_pin, &sha256("x")).replace(&sha256(plugin("web")), &sha256("x"));
     assert_eq!(
         json!(warm(&wrong_pins).exits(1).column("code")),
         json!([null, "checksum_mismatch", null, "checksum_mismatch"])
@@ -107,7 +192,8 @@ spec:
 #[test]
 fn lists_json_and_directories_and_a_flag_beats_the_file() {
     let (home, registry) = Home::with_registry(Auth::None);
-    let [a, b, c] = ["a", "b", "c"].map(|name| registry.push(&format!("{name}:v1"), &plugin(name)));
+    let [a, b, c] =
+        ["a", "b", "c"].map(|name| registry.push_for_istio(&format!("{name}:v1"), &plugin(name)));
     home.write(
         "list.txt",
         format!("\u{feff}# plugins: ours\r\n\r\n  {a} \r\n{b}\t# why: because\r\n{a}"),
@@ -146,6 +232,11 @@ fn what_cannot_be_read_is_named_and_the_rest_goes_on() {
         ("kind: Secret\nstringData: {password: hunter2\n".to_owned(), "line 2"),
         (wasm_plugin(json!({})).to_string(), "WasmPlugin auth: invalid_request: it has no url"),
         (wasm_plugin(json!({"url": url, "SHA256": "short"})).to_string(), "sha256: "),
+        (wasm_plugin(json!({"url": url, "sha256": digest("")})).to_string(), "have no prefix"),
+        (
+            json!({"kind": "EnvoyExtensionPolicy", "spec": {"wasm": [{"code": {"http": {"url": "file:///a.wasm"}}}]}}).to_string(),
+            "no file:// URL",
+        ),
         (wasm_plugin(json!({"url": url, "sha256": 1})).to_string(), "put it in quotes"),
         (
             wasm_plugin(json!({"url": url, "image_pull_policy": "Often"})).to_string(),

@@ -1,5 +1,6 @@
 //! Which modules a command is about: URLs, those that files name, or the declared plugins.
 
+mod fetchers;
 mod files;
 mod outline;
 mod resources;
@@ -9,8 +10,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use larder_fetcher::{Code, Policy, Request, Source};
+use larder_fetcher::{Code, ControlPlane, Error, Policy, Request, Source};
 
+pub(super) use self::fetchers::Fetchers;
 use super::terms::Terms;
 use crate::{
     config::{Config, Invalid},
@@ -31,7 +33,44 @@ pub(super) struct Wanted {
     terms: Terms,
 }
 
-pub(super) type Requests = Vec<Result<Request, Problem>>;
+pub(super) type Requests = Vec<Result<ModuleRequest, Problem>>;
+
+/// A module that a command is about.
+pub(super) struct ModuleRequest {
+    pub(super) request: Request,
+    /// The Kubernetes resource that names it, if one does.
+    pub(super) resource: Option<Resource>,
+}
+
+pub(super) struct Resource {
+    /// The system that will load the module.
+    pub(super) plane: ControlPlane,
+    /// The file, the kind and the name, for messages.
+    place: String,
+}
+
+impl From<Request> for ModuleRequest {
+    fn from(request: Request) -> Self {
+        Self { request, resource: None }
+    }
+}
+
+impl ModuleRequest {
+    pub(super) fn plane(&self) -> Option<ControlPlane> {
+        self.resource.as_ref().map(|resource| resource.plane)
+    }
+
+    fn is_for_higress(&self) -> bool {
+        self.plane() == Some(ControlPlane::Higress)
+    }
+
+    /// Names the URL, and the resource to correct.
+    pub(super) fn problem(&self, error: &Error) -> Problem {
+        let place = self.resource.as_ref().map(|resource| format!("{}: ", resource.place));
+        let detail = format_args!("{}{error}", place.as_deref().unwrap_or_default());
+        Problem::new(error.code(), detail).about(&self.request.source)
+    }
+}
 
 impl Wanted {
     pub(super) fn means_declared(&self) -> bool {
@@ -62,7 +101,10 @@ impl Wanted {
                 EnvoyExtensionPolicy that has one";
             found.push(Err(Problem::new(Code::NoModule, detail).about(paths.join(", "))));
         }
-        let on_terms = |request: Result<Request, Problem>| Ok(self.terms.over(request?));
+        let on_terms = |module: Result<ModuleRequest, Problem>| {
+            module
+                .map(|module| ModuleRequest { request: self.terms.over(module.request), ..module })
+        };
         let named = self.urls.iter().map(|url| on_terms(parse(url)));
         Ok(named.chain(each_once(found.into_iter().map(on_terms))).collect())
     }
@@ -77,35 +119,47 @@ impl Wanted {
                     .into(),
             ));
         }
-        Ok(config.wishes.plugins.iter().map(|plugin| Ok(plugin.wanted.request.clone())).collect())
+        Ok(config
+            .wishes
+            .plugins
+            .iter()
+            .map(|plugin| Ok(plugin.wanted.request.clone().into()))
+            .collect())
     }
 }
 
-fn parse(url: &str) -> Result<Request, Problem> {
-    url.parse().map(Request::new).map_err(|error| Problem::from(error).about(Source::redact(url)))
+fn parse(url: &str) -> Result<ModuleRequest, Problem> {
+    let source: Source =
+        url.parse().map_err(|error: Error| Problem::from(error).about(Source::redact(url)))?;
+    Ok(Request::new(source).into())
 }
 
-/// Of two policies for one module, it takes the one that asks the source more.
-pub(super) fn each_once(requests: impl IntoIterator<Item = Result<Request, Problem>>) -> Requests {
+/// Of two policies for one module, it takes the one that asks the source more, and of a URL and a
+/// resource, the resource. Higress's resources stay apart, since its proxy takes other modules.
+pub(super) fn each_once(
+    modules: impl IntoIterator<Item = Result<ModuleRequest, Problem>>,
+) -> Requests {
     let eagerness = |request: &Request| {
         let policy = request.effective_policy();
         (policy == Policy::Always, policy != Policy::Never)
     };
     let (mut once, mut places) = (Requests::new(), HashMap::new());
-    for request in requests {
-        let Ok(new) = &request else {
-            once.push(request);
+    for module in modules {
+        let Ok(new) = module else {
+            once.push(module);
             continue;
         };
-        match places.entry((new.source.name().key(), new.pin, new.secret.clone())) {
+        let Request { source, pin, secret, .. } = &new.request;
+        match places.entry((source.name().key(), *pin, secret.clone(), new.is_for_higress())) {
             Entry::Vacant(place) => {
                 place.insert(once.len());
-                once.push(request);
+                once.push(Ok(new));
             }
             Entry::Occupied(place) => {
-                let known = &mut once[*place.get()];
-                if known.as_ref().is_ok_and(|known| eagerness(known) < eagerness(new)) {
-                    *known = request;
+                let Ok(known) = &mut once[*place.get()] else { continue };
+                known.resource = known.resource.take().or(new.resource);
+                if eagerness(&known.request) < eagerness(&new.request) {
+                    known.request = new.request;
                 }
             }
         }

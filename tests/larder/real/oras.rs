@@ -29,11 +29,20 @@ fn every_way_to_push_an_artifact() {
         assert_eq!(assert_pulls(&home, &url, &module)["manifestDigest"], digest);
         assert_pulls(&home, &format!("{}/team/auth@{digest}", registry.host), &module);
     }
+    for (tag, status) in [("solo", 0), ("typed", 1)] {
+        home.write(
+            "plugin.yaml",
+            format!("kind: WasmPlugin\nspec:\n  url: {}/team/auth:{tag}\n", registry.host),
+        );
+        home.run("warm --config larder.yaml -f plugin.yaml").exits(status);
+    }
     let docs = format!("{}/team/docs:v1", registry.host);
     registry.client(&format!("oras push --plain-http {docs} README.md"), &[]);
-    home.run(&format!("warm --config larder.yaml {docs}"))
-        .exits(1)
-        .complains(&["no_module", "README.md"]);
+    home.run(&format!("warm --config larder.yaml {docs}")).exits(1).complains(&[
+        "no_module",
+        "README.md",
+        "application/vnd.unknown.artifact.v1",
+    ]);
 }
 
 #[test]

@@ -1,0 +1,51 @@
+//! Which fetcher a module goes through, since Higress's proxy has an interface of its own.
+
+use std::sync::Arc;
+
+use larder_credentials::Secrets;
+use larder_fetcher::{Admission, Fetcher, Observer};
+use larder_preflight::{Host, Target};
+
+use super::{ModuleRequest, Requests};
+use crate::config::Config;
+
+pub(in crate::cli) struct Fetchers {
+    /// Checks modules against the configured host.
+    pub(in crate::cli) default: Fetcher,
+    /// `None` unless a resource is Higress's and modules are checked at all.
+    higress: Option<Fetcher>,
+}
+
+impl Fetchers {
+    /// The caller runs the controller of the Secrets. This blocks.
+    pub(in crate::cli) fn new(
+        config: &Config,
+        requests: &Requests,
+        observer: Observer,
+    ) -> anyhow::Result<(Self, Secrets)> {
+        let (default, secrets) = config.fetcher(observer.clone())?;
+        let mut higress = None;
+        if let Some(preflight) = &config.preflight
+            && requests.iter().flatten().any(ModuleRequest::is_for_higress)
+        {
+            let mut options = config.options()?;
+            (options.secrets, options.observer) = (secrets.clone(), Some(observer));
+            options.admission = Some(higress_admission(preflight.target.clone()));
+            higress = Some(config.under_rules(Fetcher::new(default.store().clone(), options))?);
+        }
+        Ok((Self { default, higress }, secrets))
+    }
+
+    pub(in crate::cli) fn of(&self, module: &ModuleRequest) -> &Fetcher {
+        self.higress.as_ref().filter(|_| module.is_for_higress()).unwrap_or(&self.default)
+    }
+}
+
+fn higress_admission(mut target: Target) -> Admission {
+    (target.host, target.envoy_version) = (Host::Higress, None);
+    Arc::new(move |module| {
+        let problems = target.check(module.path)?.problems;
+        let refusal = || format!("the module does not fit Higress: {}", problems.join("; "));
+        Ok((!problems.is_empty()).then(refusal))
+    })
+}
