@@ -3,10 +3,13 @@
 
 mod claim;
 mod commit;
+mod copy;
 mod digest;
+mod digest_prefix;
 mod error;
 mod evict;
 mod evidence;
+mod find;
 mod hold;
 mod inventory;
 mod layout;
@@ -22,7 +25,9 @@ mod upkeep;
 mod validate;
 
 pub use claim::Claim;
+pub use copy::MarkedCopy;
 pub use digest::{Digest, Hasher, ParseDigestError};
+pub use digest_prefix::{DigestPrefix, ParseDigestPrefixError};
 pub use error::Error;
 pub use inventory::{Listing, Usage};
 pub use record::{ArchiveEntry, Entry, Name, Packaging, Provenance};

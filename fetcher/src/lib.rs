@@ -31,6 +31,7 @@ mod web;
 
 pub use admission::{Admission, Applicant};
 pub use control_plane::ControlPlane;
+pub use denial::DenyList;
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
 pub use layout::{Export, Exported, Image, Layout};
@@ -40,7 +41,7 @@ pub use options::{Event, Observer, Options, RegistryOptions};
 pub use pattern::Pattern;
 pub use policy::Policy;
 pub use request::{Answer, Outcome, Plan, Request};
-pub use signatures::{Approval, KeylessSigner, SignatureRule};
+pub use signatures::{Approval, KeylessSigner, SignatureRepository, SignatureRule};
 pub use source::Source;
 
 /// Runs disk or CPU work off the async runtime.

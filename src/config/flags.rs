@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use larder_cache::Digest;
+use larder_cache::DigestPrefix;
 use larder_fetcher::Pattern;
 use larder_preflight::{EnvoyVersion, ImportName};
 
@@ -76,7 +76,7 @@ pub(crate) struct Flags {
     #[arg(long, global = true, env = "LARDER_SECRETS_DIR", value_name = "DIR")]
     pub(super) secrets_dir: Option<PathBuf>,
 
-    /// A kubelet CredentialProviderConfig
+    /// A kubelet CredentialProviderConfig, or a directory of them
     #[arg(long, global = true, env = "LARDER_PROVIDER_CONFIG", value_name = "FILE")]
     pub(super) provider_config: Option<PathBuf>,
 
@@ -114,16 +114,16 @@ pub(crate) struct Flags {
     )]
     pub(super) deny_networks: Option<Vec<Network>>,
 
-    /// Digests of indexes, manifests or modules that are never handed out
+    /// Digests of indexes, manifests or modules that are never handed out; 12 digits will do
     #[arg(long, global = true, env = "LARDER_DENY_DIGESTS", value_name = "DIGEST")]
     #[arg(value_delimiter = ',')]
-    pub(super) deny_digests: Option<Vec<Digest>>,
+    pub(super) deny_digests: Option<Vec<DigestPrefix>>,
 
     /// What a module must fit: envoy, proxy-wasm or none [default: envoy]
     #[arg(long, global = true, env = "LARDER_HOST", value_name = "KIND")]
     pub(super) host: Option<HostSetting>,
 
-    /// The Envoy that a module must fit, such as 1.36 [default: the connected one, else the newest]
+    /// The Envoy that a module must fit, such as 1.36 [default: the oldest connected, else the newest]
     #[arg(long, global = true, env = "LARDER_ENVOY_VERSION", value_name = "VERSION")]
     pub(super) envoy_version: Option<EnvoyVersion>,
 
@@ -159,6 +159,10 @@ pub(crate) struct Flags {
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ServeFlags {
+    /// False in the default, which the other commands use.
+    #[arg(skip = true)]
+    pub(super) is_serving: bool,
+
     #[command(flatten)]
     pub(super) api: ListenFlag,
 

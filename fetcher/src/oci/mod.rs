@@ -23,7 +23,7 @@ use self::{
     manifest_cache::{LastGet, is_recent},
 };
 pub(crate) use self::{
-    endorsement::gather_everywhere,
+    endorsement::{ask_any_repository, gather_everywhere},
     grants::Grants,
     logins::{named_secret, unmatched},
     manifest::{Blob, Descriptor, Document, Manifest},

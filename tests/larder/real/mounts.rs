@@ -1,5 +1,7 @@
 //! Full and read-only file systems, in a mount namespace that ends with its process.
 
+mod podman;
+
 use larder_testkit::{
     cases::{complete, on},
     sha256,
@@ -8,7 +10,7 @@ use larder_testkit::{
 
 use super::*;
 
-fn serve_after(home: &Home, mount: &str) -> Sidecar {
+pub(super) fn serve_after(home: &Home, mount: &str) -> Sidecar {
     let script = format!(r#"{mount} && exec "$0" serve --cache-dir disk"#);
     let mut command = home.command("unshare");
     Sidecar::start(command.args([
