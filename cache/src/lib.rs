@@ -30,7 +30,7 @@ pub use digest::{Digest, Hasher, ParseDigestError};
 pub use digest_prefix::{DigestPrefix, ParseDigestPrefixError};
 pub use error::Error;
 pub use inventory::{Listing, Usage};
-pub use record::{Entry, Name, Provenance};
+pub use record::{ArchiveEntry, Entry, Name, Packaging, Provenance};
 pub use stage::Staged;
 pub use store::{Limits, Module, Store};
 pub use upkeep::Verification;

@@ -3,6 +3,7 @@
 mod exports;
 mod features;
 mod findings;
+mod higress;
 mod imports;
 mod instructions;
 mod outline;
@@ -72,8 +73,9 @@ impl Target {
         let Some(types) = validator.types(0) else {
             return Ok(Interface::refusal(COMPONENT.into()));
         };
-        let module = Module::new(types);
+        let mut module = Module::new(types);
         let mut findings = Findings::new(self);
+        findings.problems = higress::take_own_parts(&mut module, self);
         if module.abi.is_none() {
             findings.problems.push(exports::unmarked(&module));
         }
