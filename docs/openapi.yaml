@@ -32,6 +32,7 @@ paths:
         "403": {$ref: "#/components/responses/Problem"}
         "404": {$ref: "#/components/responses/Problem"}
         "422": {$ref: "#/components/responses/Problem"}
+        "500": {$ref: "#/components/responses/Problem"}
         "503": {$ref: "#/components/responses/Problem"}
         "507": {$ref: "#/components/responses/Problem"}
 
@@ -58,6 +59,7 @@ paths:
         "404": {$ref: "#/components/responses/Problem"}
         "416": {$ref: "#/components/responses/Problem"}
         "422": {$ref: "#/components/responses/Problem"}
+        "500": {$ref: "#/components/responses/Problem"}
         "503": {$ref: "#/components/responses/Problem"}
         "507": {$ref: "#/components/responses/Problem"}
 
@@ -285,6 +287,7 @@ components:
         - too_large
         - unavailable
         - cache_full
+        - disk_error
 
     Problem:
       type: object

@@ -250,7 +250,7 @@ impl Metrics {
     }
 }
 
-const PULL_ERRORS: [Code; 11] = [
+const PULL_ERRORS: [Code; 12] = [
     Code::ForbiddenSource,
     Code::AccessDenied,
     Code::NotFound,
@@ -262,4 +262,5 @@ const PULL_ERRORS: [Code; 11] = [
     Code::TooLarge,
     Code::Unavailable,
     Code::CacheFull,
+    Code::DiskError,
 ];

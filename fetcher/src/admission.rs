@@ -105,7 +105,7 @@ impl AdmissionCache {
         match check(applicant).map_err(|error| failed(Code::Unavailable, &error.to_string()))? {
             None => *admitted = true,
             Some(reason) => {
-                let error = failed(Code::IncompatibleModule, &reason);
+                let error = failed(Code::IncompatibleModule, &reason).about(module);
                 self.refused.lock().put(module, error.clone());
                 return Err(error);
             }

@@ -142,7 +142,8 @@ impl List {
             Some(digest) => Err(Error::new(
                 Code::UntrustedModule,
                 format!("checking denyDigests: {digest} is listed; use another release"),
-            )),
+            )
+            .about(digest)),
         }
     }
 }

@@ -1,5 +1,7 @@
 use std::{fmt, time::Duration};
 
+use larder_cache::Digest;
+
 /// Why a module could not be had. It prints the step, the cause and what to
 /// try, and never a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -12,6 +14,7 @@ pub struct Error {
     pub(crate) is_unapproved: bool,
     /// The HTTP status that caused it.
     pub(crate) status: Option<u16>,
+    subject: Option<Digest>,
 }
 
 /// The kind of an [`Error`]. It prints as the stable name that the HTTP API uses.
@@ -65,9 +68,26 @@ impl Error {
         self.code
     }
 
+    /// The digest of the module that was refused, or of its image if no module came of that.
+    pub fn subject(&self) -> Option<Digest> {
+        self.subject
+    }
+
+    /// Names what was refused, unless the error already does.
+    pub(crate) fn about(self, subject: Digest) -> Self {
+        Self { subject: self.subject.or(Some(subject)), ..self }
+    }
+
     pub(crate) fn new(code: Code, detail: impl Into<String>) -> Self {
         let recourse = if code == Code::Unavailable { Recourse::Stale } else { Recourse::None };
-        Self { code, detail: detail.into(), recourse, is_unapproved: false, status: None }
+        Self {
+            code,
+            detail: detail.into(),
+            recourse,
+            is_unapproved: false,
+            status: None,
+            subject: None,
+        }
     }
 
     pub(crate) fn unapproved(detail: impl Into<String>) -> Self {

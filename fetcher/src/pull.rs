@@ -87,7 +87,9 @@ impl<'a> Pull<'a> {
             {
                 tracing::debug!(%error, "the version is not recorded");
             }
-            let approval = rules.file(&source, &subjects(&source, &entry), dossier)?;
+            let approval = rules
+                .file(&source, &subjects(&source, &entry), dossier)
+                .map_err(|error| error.about(digest))?;
             Ok(answer(&source, &entry, module, Outcome::Revalidated, approval))
         })
         .await
@@ -114,7 +116,7 @@ impl<'a> Pull<'a> {
                 Offer::New(staged) => (staged.digest(), staged.into()),
             };
             let entry = Entry::new(name, digest, &provenance);
-            check_pin(&entry, &request)?;
+            check_pin(&entry, &request).map_err(|error| error.about(digest))?;
             denials.check([entry.index, entry.manifest, Some(digest)])?;
             gate.admit(digest, applicant)?;
             let approval =

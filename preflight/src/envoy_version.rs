@@ -13,7 +13,7 @@ pub struct EnvoyVersion {
 
 impl EnvoyVersion {
     /// The newest version that the rules were measured on.
-    pub(crate) const NEWEST: Self = MEASURED[MEASURED.len() - 1];
+    pub const NEWEST: Self = MEASURED[MEASURED.len() - 1];
 
     /// The release line `major.minor`.
     pub const fn new(major: u32, minor: u32) -> Self {

@@ -85,7 +85,9 @@ Examples:
 Examples:
   larder check target/wasm32-wasip1/release/plugin.wasm
   larder check --strict --plugin-config '{\"limit\": 10}' plugin.wasm
-  larder check --json oci://registry.example/team/auth:v1")]
+  larder check --json oci://registry.example/team/auth:v1
+  larder check --config larder.yaml
+  larder check --config larder.yaml --plugin auth next.wasm")]
     Check(check::Args),
 
     /// Show the declared and the relayed plugins of the running sidecar

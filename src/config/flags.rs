@@ -136,7 +136,7 @@ pub(crate) struct Flags {
     #[arg(long, global = true, env = "LARDER_TRIAL_MEMORY", value_name = "SIZE")]
     pub(super) trial_memory: Option<TrialMemory>,
 
-    /// How long a trial may take [default: 30s]
+    /// The processor time that a trial may use [default: 30s]
     #[arg(long, global = true, env = "LARDER_TRIAL_TIMEOUT", value_name = "DURATION")]
     pub(super) trial_timeout: Option<Span>,
 

@@ -41,6 +41,7 @@ pub(crate) use self::{
     plugins::PullPolicy,
     preflight::Preflight,
     values::{Address, Span},
+    yaml::YamlLimits,
 };
 use crate::{logging, plugins::Wishes};
 
@@ -79,7 +80,7 @@ impl std::error::Error for Invalid {}
 impl Config {
     pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
         let mut config = Self::of(Origin::open(flags, serve)?)?;
-        if config.origin.serve.is_serving && config.origin.can_be_followed() {
+        if config.is_serving() && config.origin.can_be_followed() {
             // A sidecar that a flag has moved stays silent, since another may follow the same file.
             let announced = Some(&config.listen).filter(|listen| **listen == config.listen_in_file);
             config.origin.prepare_to_follow(announced)?;
@@ -150,6 +151,10 @@ impl Config {
             wishes,
             origin,
         })
+    }
+
+    pub(crate) fn is_serving(&self) -> bool {
+        self.origin.serve.is_serving
     }
 
     /// The Secrets that entries of `registries` name.

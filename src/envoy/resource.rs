@@ -88,7 +88,9 @@ impl Resource {
     /// Whether an Envoy that runs that version is better off without this resource.
     pub(crate) fn leaves_alone(&self, running: &VersionLabel) -> bool {
         let is_new_fallback = running.is_fallback && self.label.is_some_and(|it| it.is_fallback);
-        !self.runs(running) && !is_new_fallback && self.substitute.as_ref().is_some_and(|it| !it.may_replace(running))
+        !self.runs(running)
+            && !is_new_fallback
+            && self.substitute.as_ref().is_some_and(|it| !it.may_replace(running))
     }
 
     fn wasm(name: &str, source: DataSource, settings: &Settings) -> Self {

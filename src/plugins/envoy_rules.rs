@@ -16,6 +16,7 @@ struct Connected {
     /// How many streams there are from each version of Envoy.
     streams: BTreeMap<EnvoyVersion, usize>,
     /// It outlasts the streams, since an Envoy that has gone is most likely restarting.
+    /// `None` is the newest known version.
     in_force: Option<EnvoyVersion>,
     /// How many changes of `in_force` the plugins have not yet all taken in.
     changes_under_way: usize,
@@ -51,13 +52,14 @@ impl ConnectedEnvoy {
     fn follow_oldest(&self) {
         let shared = self.shared.clone();
         let mut connected = self.shared.envoy_rules.0.lock();
-        let oldest = connected.streams.keys().next().copied().or(connected.in_force);
+        let Some(&oldest) = connected.streams.keys().next() else { return };
+        let oldest = Some(oldest).filter(|oldest| *oldest != EnvoyVersion::NEWEST);
         let Some((preflight, _)) = shared.preflight.as_ref() else { return };
         if std::mem::replace(&mut connected.in_force, oldest) == oldest {
             return;
         }
-        let envoy_version = oldest.map(tracing::field::display);
-        tracing::info!(envoy_version, "modules must now fit the oldest connected Envoy");
+        let envoy_version = oldest.unwrap_or(EnvoyVersion::NEWEST);
+        tracing::info!(%envoy_version, "modules must now fit the oldest connected Envoy");
         shared.fetcher.replace_admission(preflight.for_envoy(oldest).admission());
         connected.changes_under_way += 1;
         drop(connected);

@@ -49,6 +49,6 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::new(error.code(), error.to_string())
+        Self { subject: error.subject(), ..Self::new(error.code(), error.to_string()) }
     }
 }

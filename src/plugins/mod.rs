@@ -46,6 +46,7 @@ pub(crate) use self::{
     history::Release,
     memory::Accepted,
     proxies::{Loaded, Node, Subscription, Substitute},
+    redact::Redactor,
     relayed::{Claim, Verdict, Wish},
     settings::{FailStrategy, FilterKind, Settings, Slot},
     state_dir::{Busy, StateDir},

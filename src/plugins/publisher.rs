@@ -154,6 +154,9 @@ impl Publisher {
         let store = shared.fetcher.store();
         let module = store.module(&version.module).context(FAILED)?;
         let module = module.with_context(|| lost(version).detail)?;
+        if !shared.delivery.by_grpc && !shared.delivery.by_files {
+            return Ok(ModuleCode::Path(module.path));
+        }
         // The whole filter goes into the mark, so that no change to it is made in a running VM.
         let filter = version.resource(name, ModuleCode::Path(module.path.clone())).digest();
         let mark_of = |copies_lost: u32| Digest::of(format!("{filter} {copies_lost}"));

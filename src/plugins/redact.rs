@@ -7,14 +7,14 @@ use serde_json::Value;
 
 /// Goes word by word, so that quoting, escaping and reformatting make no difference.
 #[derive(Default)]
-pub(super) struct Redactor {
+pub(crate) struct Redactor {
     words: BTreeSet<String>,
     /// Values such as `a1!b2@`, whose words are all too short to hide.
     unbroken: Vec<String>,
 }
 
 impl Redactor {
-    pub(super) fn new(plugin: &Plugin) -> Self {
+    pub(crate) fn new(plugin: &Plugin) -> Self {
         let mut redactor = Self::default();
         plugin.environment.values().for_each(|value| redactor.learn(value));
         for configuration in [&plugin.configuration, &plugin.vm_configuration] {
@@ -26,7 +26,7 @@ impl Redactor {
         redactor
     }
 
-    pub(super) fn apply(&self, line: &str) -> String {
+    pub(crate) fn apply(&self, line: &str) -> String {
         let is_secret = |word: &str, is_cut: bool| {
             let next = self.words.range(word.to_owned()..).next();
             word.len() >= SHORTEST

@@ -87,7 +87,7 @@ impl Setup {
             state_dir: config.state_dir.clone(),
             envoy_dir: config.envoy.dir.clone(),
             delivery: Delivery {
-                by_grpc: config.envoy.xds_listen.is_some(),
+                by_grpc: config.envoy.xds_listen.is_some() && config.is_serving(),
                 by_files: config.envoy.dir.is_some(),
                 is_relay: config.envoy.upstream.is_some(),
             },

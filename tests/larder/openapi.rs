@@ -241,5 +241,11 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     await_state(&sidecar, "gone", "ready", Some(&late));
     client.ask("/readyz", "", &[], 200);
 
+    fs::remove_dir_all(home.cache().join("v1/tmp")).unwrap();
+    fs::write(home.cache().join("v1/tmp"), "a file in the folder's place").unwrap();
+    for route in ["/v1/lookup", "/v1/module"] {
+        client.ask(route, "", &[("url", &registry.push("new:v1", &plugin("new")))], 500);
+    }
+
     assert_eq!(client.seen, client.described());
 }

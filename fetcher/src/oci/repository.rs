@@ -78,7 +78,10 @@ pub(crate) async fn take(
         provenance.manifests.clear();
     }
     let entry = |module| Entry::new(pull.request.source.name(), module, &provenance);
-    let dossier = endorse(pull, repository, subjects(&pull.request.source, &entry(image))).await?;
+    let about_image = |error: Error| error.about(known_module.unwrap_or(image));
+    let dossier = endorse(pull, repository, subjects(&pull.request.source, &entry(image)))
+        .await
+        .map_err(about_image)?;
     pull.exclusively(lone_module.unwrap_or(image), async {
         if let Some(module) = held(pull, image, lone_module).await? {
             return pull.accept(Offer::Held(module), provenance.clone(), dossier, cached).await;
@@ -100,6 +103,7 @@ pub(crate) async fn take(
         .await
     })
     .await
+    .map_err(about_image)
 }
 
 /// The image's module, if the cache has it under any name.

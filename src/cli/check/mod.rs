@@ -2,8 +2,6 @@
 
 mod fetch;
 mod plugin;
-#[path = "../../plugins/redact.rs"]
-mod redact;
 mod report;
 mod selection;
 
@@ -16,7 +14,6 @@ use larder_preflight::{Interface, Report, Runner, Stage, Target, Verdict};
 use self::{
     fetch::Fetchers,
     plugin::PluginArgs,
-    redact::Redactor,
     report::{Checked, print_problem},
     selection::Subject,
 };
@@ -24,7 +21,7 @@ use super::{
     output::{Output, exit_code},
     terms::Terms,
 };
-use crate::{config::Config, wire::Problem};
+use crate::{config::Config, plugins::Redactor, wire::Problem};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -11,7 +11,10 @@ use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use super::{Requests, outline::Outline, parse, resources};
-use crate::{config::Invalid, wire::Problem};
+use crate::{
+    config::{Invalid, YamlLimits},
+    wire::Problem,
+};
 
 /// A path that leads nowhere is wrong usage. A bad file is one problem among the results.
 pub(super) fn read(path: &Path) -> Result<Requests, Invalid> {
@@ -93,22 +96,17 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
         documents.iter().for_each(|document| resources::add_requests(document, file, requests));
         return Ok(());
     }
+    let mut options = LIMITS.options();
+    options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
     // Charts do repeat keys, and kubectl lets the last one win.
-    let options = serde_saphyr::options! {
-        strict_booleans: true,
-        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
-        duplicate_keys: DuplicateKeyPolicy::LastWins,
-        // A whole cluster's resources may come as one list.
-        budget: serde_saphyr::budget! { max_nodes: 4_000_000, max_events: 8_000_000, max_documents: 100_000, max_depth: 128 },
-    };
+    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     let mut bytes = text.as_bytes();
     for document in serde_saphyr::read_with_options::<_, Outline>(&mut bytes, options) {
         // The lines around a mistake may be a Secret's.
         let Outline(document) = document.map_err(|error| {
             let hint =
                 if text.contains("{{") { "; if it is a template, render it first" } else { "" };
-            error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter)
-                + hint
+            LIMITS.explain(&error) + hint
         })?;
         resources::add_requests(&document, file, requests);
     }
@@ -116,3 +114,5 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
 }
 
 const MAX_SIZE: u64 = 64 << 20;
+/// A whole cluster's resources may come as one list.
+const LIMITS: YamlLimits = YamlLimits { values: 4_000_000, depth: 128 };

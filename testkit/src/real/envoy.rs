@@ -18,7 +18,13 @@ impl Envoy {
     /// Moves the configuration's listener on port 10000 to a socket of its own.
     #[track_caller]
     pub fn start(config: &str) -> Self {
-        let mut envoy = Self::launch(config);
+        Self::start_program("envoy", config)
+    }
+
+    /// Like [`start`](Self::start), with another release such as `envoy-1.36`.
+    #[track_caller]
+    pub fn start_program(program: &str, config: &str) -> Self {
+        let mut envoy = Self::launch_program(program, config);
         envoy.process.await_line("starting workers");
         envoy
     }
@@ -26,12 +32,17 @@ impl Envoy {
     /// Like [`start`](Self::start), without waiting for the listener.
     #[track_caller]
     pub fn launch(config: &str) -> Self {
+        Self::launch_program("envoy", config)
+    }
+
+    #[track_caller]
+    fn launch_program(program: &str, config: &str) -> Self {
         assert!(config.contains(LISTENER));
         let dir = TempDir::new().unwrap();
         let pipe = format!("pipe: {{path: {}/envoy.sock}}", dir.path().display());
         let path = dir.path().join("envoy.yaml");
         fs::write(&path, config.replace(LISTENER, &pipe)).unwrap();
-        Self { process: spawn(&path), dir }
+        Self { process: spawn(program, &path), dir }
     }
 
     /// A configuration that answers 200, with the output of `larder envoy-config` pasted in.
@@ -61,7 +72,7 @@ impl Envoy {
             "static_resources": {"clusters": pasted["clusters"]},
         });
         fs::write(dir.path().join("envoy.json"), config.to_string()).unwrap();
-        Self { process: spawn(&dir.path().join("envoy.json")), dir }
+        Self { process: spawn("envoy", &dir.path().join("envoy.json")), dir }
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -112,9 +123,9 @@ pub(crate) fn http(mut filters: Vec<Value>, mut route: Value) -> Value {
 }
 
 #[track_caller]
-pub(super) fn spawn(config: &Path) -> Process {
+fn spawn(program: &str, config: &Path) -> Process {
     Process::spawn(
-        Command::new("envoy")
+        Command::new(program)
             .args(["--disable-hot-restart", "--concurrency", "1", "-c"])
             .arg(config),
     )

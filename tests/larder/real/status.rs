@@ -144,3 +144,37 @@ fn envoy_gets_the_settings_of_the_vm_and_lets_a_paused_plugin_have_the_body() {
         assert_eq!(client::post(&envoy.address(), "/", "a body").status, 200);
     }
 }
+
+#[test]
+#[ignore = "needs Envoy 1.36 and 1.40: run scripts/test"]
+fn modules_must_fit_the_connected_envoy_and_an_upgraded_one_gets_what_the_old_one_could_not() {
+    let needs_newer = complete(&format!("(func (drop {}))", call("path_filestat_get 0 0 0 0 0")));
+    // With the older rules the sidecar knows better than to send it. With the newer it finds out.
+    for (setting, words) in
+        [("", "does not fit Envoy 1.36"), ("envoyVersion: 1.40", "Envoy rejected")]
+    {
+        let (home, registry) = Home::with_registry(Auth::None);
+        declare(
+            &home,
+            &[auth(&registry.push("auth:v1", &plugin("one")), "")],
+            &format!("{GRPC}{setting}"),
+        );
+        let sidecar = home.serve("-c larder.yaml");
+        await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
+        registry.push("auth:v1", &needs_newer);
+        assert_eq!(post(&sidecar, "refresh")["state"], "ready");
+
+        let old = Envoy::start_program("envoy-1.36", &bootstrap(&home, ""));
+        await_header(&old, "one");
+        await_status(&sidecar, "auth", |it| {
+            it["error"].as_str().is_some_and(|it| it.contains(words))
+        });
+        assert_eq!(old.process.log().contains("path_filestat_get"), !setting.is_empty());
+
+        drop(old);
+        let _new = Envoy::start(&bootstrap(&home, ""));
+        await_status(&sidecar, "auth", |it| {
+            it["state"] == "ready" && it["proxies"][0]["sha256"] == sha256(&needs_newer)
+        });
+    }
+}
