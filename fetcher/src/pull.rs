@@ -87,9 +87,7 @@ impl<'a> Pull<'a> {
             {
                 tracing::debug!(%error, "the version is not recorded");
             }
-            let approval = rules
-                .file(&source, &subjects(&source, &entry), dossier)
-                .map_err(|error| error.about(digest))?;
+            let approval = rules.file(&source, &subjects(&source, &entry), dossier)?;
             Ok(answer(&source, &entry, module, Outcome::Revalidated, approval))
         })
         .await
@@ -119,8 +117,9 @@ impl<'a> Pull<'a> {
             check_pin(&entry, &request).map_err(|error| error.about(digest))?;
             denials.check([entry.index, entry.manifest, Some(digest)])?;
             gate.admit(digest, applicant)?;
-            let approval =
-                rules.file(&request.source, &subjects(&request.source, &entry), dossier)?;
+            let approval = rules
+                .file(&request.source, &subjects(&request.source, &entry), dossier)
+                .map_err(|error| error.about(digest))?;
             let module = match offer {
                 Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,
                 Offer::New(staged) => store.commit(staged, name, provenance)?,

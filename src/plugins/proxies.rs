@@ -28,6 +28,7 @@ impl Node {
 
 /// What an Envoy has under a plugin's name.
 #[derive(Clone, Copy, Default, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every one is a version")]
 pub(crate) enum Loaded {
     /// Nothing of ours, as far as it has said.
     #[default]

@@ -54,7 +54,7 @@ impl Roster {
         request: Request,
     ) -> impl Future<Output = Result<(), String>> + use<> {
         let (reply, answer) = oneshot::channel();
-        self.inboxes.get(name).map(|inbox| inbox.send(Message::Request(request, reply)));
+        self.send(name, Message::Request(request, reply));
         async { answer.await.unwrap_or_else(|_| Err("the plugin has been forgotten".into())) }
     }
 
@@ -72,7 +72,13 @@ impl Roster {
 
     pub(super) fn forget(&mut self, name: &str) {
         self.relayed.remove(name);
-        self.inboxes.get(name).map(|inbox| inbox.send(Message::Forget));
+        self.send(name, Message::Forget);
+    }
+
+    fn send(&self, name: &str, message: Message) {
+        if let Some(inbox) = self.inboxes.get(name) {
+            let _ = inbox.send(message);
+        }
     }
 
     /// What a filter of that Envoy is called in the status. Two may be told different things

@@ -72,8 +72,8 @@ impl Machine {
         let is_same = |known: &&mut RefusedRelease| match release.id {
             Some(_) => known.id == release.id,
             None => {
-                known.reason == release.reason && known.digest == release.digest
-                    || known.digest.is_some() && known.digest == release.digest
+                known.digest == release.digest
+                    && (known.digest.is_some() || known.reason == release.reason)
             }
         };
         match self.memory.refused.iter_mut().find(is_same) {
