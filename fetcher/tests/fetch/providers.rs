@@ -183,8 +183,8 @@ async fn skip(seconds: u64) {
 #[tokio::test]
 async fn an_anonymous_token_does_not_outlast_the_trouble_of_a_plugin() {
     let good = |host: &str| answer(host, "Registry", None);
-    type Case = (&dyn Fn(&str) -> String, u64);
-    let cases: [Case; 4] = [
+    type Case<'a> = (&'a dyn Fn(&str) -> String, u64);
+    let cases: [Case<'_>; 4] = [
         (&|_| "exit 1".into(), 1),
         (&|_| "exec sleep 600".into(), 301),
         (&|_| good("elsewhere.example"), 301),
