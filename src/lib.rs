@@ -18,6 +18,7 @@
 mod cli;
 mod config;
 mod envoy;
+mod json_file;
 mod logging;
 mod metrics;
 mod plugins;

@@ -41,6 +41,14 @@ impl Fetcher {
         *self.0.gate.0.lock() = Arc::new(AdmissionCache::new(Some(check)));
         self.0.rejects.clear();
     }
+
+    /// Why a cached module does not pass the admission check, if it does not. This blocks.
+    pub fn misfit(&self, module: &Module) -> Result<Option<Error>, Error> {
+        match self.0.gate.admit(module.digest, module.into()) {
+            Err(error) if error.code() == Code::IncompatibleModule => Ok(Some(error)),
+            other => other.map(|()| None),
+        }
+    }
 }
 
 /// The check is replaced together with its answers, so a late answer of an old check is lost.

@@ -119,7 +119,7 @@ impl PluginSection {
                         sha256,
                         policy.filter(|it| *it == Policy::Never),
                     )?,
-                    settings: Settings { configuration, ..settings.clone() },
+                    settings: Settings { configuration, ..settings.clone() }.into(),
                 })
             }
             Some(FallbackSection { sha256: Some(Text(Blank(Some(_)))), .. }) => {
@@ -134,7 +134,7 @@ impl PluginSection {
         }
         Ok(Declaration {
             name: self.name.0.0,
-            wanted: Choice { request, settings },
+            wanted: Choice { request, settings: settings.into() },
             fallback,
             refresh_interval: refresh_interval.unwrap_or(Declaration::REFRESH_INTERVAL),
             patience: Declaration::PATIENCE,

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::{self, BufReader},
     path::{Path, PathBuf},
 };
 
@@ -10,24 +10,22 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Resource, messages::EXTENSION_CONFIG, version_info};
-use crate::plugins::VersionLabel;
+use crate::{json_file, plugins::VersionLabel};
 
 impl Resource {
     /// Replaces the file by a rename, which is all that Envoy notices.
     pub(crate) fn write_to(&self, dir: &Path) -> io::Result<()> {
-        let resource =
-            json!({"@type": EXTENSION_CONFIG, "name": self.name, "typed_config": self.filter});
-        let version = version_info::of(self, []);
-        let text = format!("{:#}\n", json!({"version_info": version, "resources": [resource]}));
-        let path = file_in(dir, &self.name);
-        if fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
-            return Ok(());
+        let mut response = json!({
+            "version_info": version_info::of(self, []),
+            "resources": [{"@type": EXTENSION_CONFIG, "name": self.name}],
+        });
+        response["resources"][0]["typed_config"] = self.filter();
+        let (path, draft) = (file_in(dir, &self.name), dir.join(format!(".{}.new", self.name)));
+        if !json_file::holds(&path, &response) {
+            json_file::write(File::create(&draft)?, &response)?;
+            fs::rename(draft, path)?;
         }
-        fs::create_dir_all(dir)?;
-        let draft = dir.join(format!(".{}.new", self.name));
-        let mut file = File::create(&draft)?;
-        file.write_all(text.as_bytes()).and_then(|()| file.sync_all())?;
-        fs::rename(draft, path)
+        Ok(())
     }
 }
 
@@ -35,12 +33,32 @@ pub(crate) fn file_in(dir: &Path, name: &str) -> PathBuf {
     dir.join(format!("{name}.json"))
 }
 
-/// The version that a plugin's file names, and that an Envoy which reads the file presumably runs.
-pub(crate) fn label_in_file(dir: &Path, name: &str) -> Option<VersionLabel> {
-    #[derive(Deserialize)]
-    struct Response {
-        version_info: String,
+/// What a plugin's file names, and what an Envoy that reads the file presumably runs.
+pub(crate) struct FileContents {
+    version_info: String,
+    /// `None` if the filter loads no file.
+    pub(crate) module: Option<PathBuf>,
+}
+
+impl FileContents {
+    pub(crate) fn read(path: &Path) -> Option<Self> {
+        /// Each step on the way to the module's path. The settings, which may be large, are skipped.
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Step {
+            version_info: String,
+            resources: Vec<Step>,
+            #[serde(alias = "config", alias = "vm_config", alias = "code", alias = "local")]
+            typed_config: Option<Box<Step>>,
+            filename: Option<PathBuf>,
+        }
+        let file: Step = serde_json::from_reader(BufReader::new(File::open(path).ok()?)).ok()?;
+        let steps = std::iter::successors(file.resources.first(), |it| it.typed_config.as_deref());
+        let module = steps.last().and_then(|step| step.filename.clone());
+        Some(Self { version_info: file.version_info, module })
     }
-    let file: Response = serde_json::from_slice(&fs::read(file_in(dir, name)).ok()?).ok()?;
-    version_info::label_of(&file.version_info, name)
+
+    pub(crate) fn label(&self, name: &str) -> Option<VersionLabel> {
+        version_info::label_of(&self.version_info, name)
+    }
 }

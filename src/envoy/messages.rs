@@ -6,9 +6,10 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use prost::Message;
 use serde::{Serialize, Serializer};
 
+use super::fields;
 use crate::plugins::FailStrategy;
 
-#[derive(Clone, PartialEq, Message)]
+#[derive(Clone, PartialEq, Eq, Message)]
 #[prost(skip_debug)]
 pub(super) struct Any {
     #[prost(string, tag = "1")]
@@ -190,8 +191,14 @@ pub(super) struct Rbac {
 pub(super) struct Rules {}
 
 fn string_value<S: Serializer>(any: &Option<Any>, serializer: S) -> Result<S::Ok, S::Error> {
-    let text = any.as_ref().and_then(|any| String::decode(&any.value[..]).ok());
-    serde_json::json!({"@type": STRING_VALUE, "value": text}).serialize(serializer)
+    #[derive(Serialize)]
+    struct StringValue<'a> {
+        #[serde(rename = "@type")]
+        type_url: &'a str,
+        value: Option<&'a str>,
+    }
+    let value = any.as_ref().and_then(|any| str::from_utf8(fields::last(&any.value, 1).ok()?).ok());
+    StringValue { type_url: STRING_VALUE, value }.serialize(serializer)
 }
 
 fn failure_policy<S: Serializer>(number: &i32, serializer: S) -> Result<S::Ok, S::Error> {

@@ -12,7 +12,7 @@ pub(crate) mod xds;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub(crate) use self::{
-    file::{file_in, label_in_file},
+    file::{FileContents, file_in},
     resource::{ModuleCode, Resource},
     rewrite::Template,
 };

@@ -1,17 +1,16 @@
 //! The filter that Envoy gets for a plugin.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use larder_cache::{Digest, MarkedCopy};
 use prost::Message;
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::messages::{
     self, Any, DataSource, EXTENSION_CONFIG, PluginConfig, TypedExtensionConfig,
 };
 use crate::plugins::{
-    Accepted, FailStrategy, FilterKind, Settings, Slot, Substitute, VersionLabel,
+    Accepted, FailStrategy, FilterKind, Settings, ReplaceRule, Slot, VersionLabel,
 };
 
 #[derive(Clone, PartialEq)]
@@ -24,11 +23,9 @@ pub(crate) struct Resource {
     pub(crate) copy: Option<MarkedCopy>,
     /// It is a stand-in only because Envoy has rejected the plugin.
     pub(crate) follows_refusal: bool,
-    pub(crate) substitute: Option<Substitute>,
+    pub(crate) rule: ReplaceRule,
     pub(super) version: String,
-    pub(super) encoded: Any,
-    /// For a file. Null if it is relayed.
-    pub(super) filter: Value,
+    pub(super) encoded: Arc<Any>,
 }
 
 /// Where Envoy finds a module. It is never remote: while Envoy fetches one, requests bypass the plugin.
@@ -44,7 +41,6 @@ impl Resource {
         code: ModuleCode,
         settings: &Settings,
         identity: Accepted,
-        label: VersionLabel,
     ) -> Self {
         let (source, copy) = match code {
             ModuleCode::Copy(copy) => (DataSource::file(copy.path()), Some(copy)),
@@ -52,10 +48,10 @@ impl Resource {
             ModuleCode::Inline(bytes) => (DataSource::inline(bytes), None),
         };
         let resource = match &settings.template {
-            Some(template) => Self::encoded(name, template.with_module(&source), Value::Null),
+            Some(template) => Self::encoded(name, template.with_module(&source)),
             None => Self::wasm(name, source, settings),
         };
-        Self { identity: Some(identity), label: Some(label), copy, ..resource }
+        Self { identity: Some(identity), copy, ..resource }
     }
 
     /// What takes the place of a plugin that has no version to run.
@@ -73,7 +69,7 @@ impl Resource {
             stat_prefix: if slot.kind == FilterKind::Network { name.into() } else { String::new() },
         };
         let [_, rbac_type] = type_urls(slot.kind);
-        Self::new(name, &rbac_type, &rbac)
+        Self::new(name, &rbac_type, rbac)
     }
 
     /// Of all that Envoy gets.
@@ -87,10 +83,27 @@ impl Resource {
 
     /// Whether an Envoy that runs that version is better off without this resource.
     pub(crate) fn leaves_alone(&self, running: &VersionLabel) -> bool {
-        let is_new_fallback = running.is_fallback && self.label.is_some_and(|it| it.is_fallback);
-        !self.runs(running)
-            && !is_new_fallback
-            && self.substitute.as_ref().is_some_and(|it| !it.may_replace(running))
+        self.rule.leaves_alone(self.label.as_ref(), running)
+    }
+
+    /// Whether Envoy can tell it from that one.
+    pub(crate) fn differs_from(&self, other: &Self) -> bool {
+        (&self.version, &self.label) != (&other.version, &other.label)
+    }
+
+    /// The filter of a declared plugin or a stand-in, as JSON.
+    pub(super) fn filter(&self) -> Value {
+        let extension = TypedExtensionConfig::decode(&self.encoded.value[..]).unwrap_or_default();
+        let Any { type_url, value } = extension.typed_config.unwrap_or_default();
+        let mut filter = match type_url.ends_with(".RBAC") {
+            true => json!(messages::Rbac::decode(&{ value }[..]).unwrap_or_default()),
+            false => {
+                let wasm = messages::Wasm::decode(&{ value }[..]).unwrap_or_default();
+                json!(wasm)
+            }
+        };
+        filter["@type"] = type_url.into();
+        filter
     }
 
     fn wasm(name: &str, source: DataSource, settings: &Settings) -> Self {
@@ -116,28 +129,26 @@ impl Resource {
             ..PluginConfig::failing(settings.slot.fail_strategy)
         };
         let [wasm, _] = type_urls(settings.slot.kind);
-        Self::new(name, &wasm, &messages::Wasm { config: Some(config) })
+        Self::new(name, &wasm, messages::Wasm { config: Some(config) })
     }
 
-    fn new(name: &str, type_url: &str, filter: &(impl Message + Serialize)) -> Self {
-        let typed_config = Some(Any::new(type_url, filter));
-        let extension = TypedExtensionConfig { name: name.into(), typed_config };
-        let mut filter = json!(filter);
-        filter["@type"] = type_url.into();
-        Self::encoded(name, extension.encode_to_vec(), filter)
+    /// Each step drops its input, since the settings may take megabytes.
+    fn new(name: &str, type_url: &str, filter: impl Message) -> Self {
+        let typed_config = Some(Any::new(type_url, &{ filter }));
+        let value = TypedExtensionConfig { name: name.into(), typed_config }.encode_to_vec();
+        Self::encoded(name, value)
     }
 
-    fn encoded(name: &str, value: Vec<u8>, filter: Value) -> Self {
+    fn encoded(name: &str, value: Vec<u8>) -> Self {
         Self {
             name: name.into(),
             identity: None,
             label: None,
             copy: None,
             follows_refusal: false,
-            substitute: None,
+            rule: ReplaceRule::default(),
             version: Digest::of(&value).hex()[..16].to_owned(),
-            encoded: Any { type_url: EXTENSION_CONFIG.into(), value },
-            filter,
+            encoded: Arc::new(Any { type_url: EXTENSION_CONFIG.into(), value }),
         }
     }
 }

@@ -68,7 +68,7 @@ fn filter(plugin: &Declaration, delivery: &Delivery) -> String {
       default_config: {}
 ",
         json!(plugin.name),
-        stand_in.filter,
+        stand_in.filter(),
     )
 }
 

@@ -1,34 +1,43 @@
 //! One attempt at a choice: fetch it, and put it through its trial.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::{Arc, LazyLock, atomic::{AtomicBool, Ordering}}, time::Duration};
 
 use larder_cache::Digest;
 use larder_fetcher::Outcome;
 use larder_preflight::{Report, Runner, Verdict};
 use parking_lot::Mutex;
+use tokio::{task::spawn_blocking, time::{Instant, sleep}};
 
 use super::{
     Failure, Shared, TrialMode,
     machine::{Found, Job, TrialProblem},
+    publisher::Publisher,
     redact::Redactor,
     repair::is_cached,
     version::{RunRecord, Version, Vetting},
     vetting::seek,
 };
-use crate::words::first_line;
+use crate::{supervisor::joined, words::first_line};
 
 /// Belongs to one plugin.
 #[derive(Clone)]
 pub(super) struct Attempts {
     name: String,
     shared: Arc<Shared>,
+    publisher: Arc<Mutex<Publisher>>,
+    /// When an attempt was last seen waiting for its turn to pull or to be tried.
+    last_queued: Arc<Mutex<Option<Instant>>>,
     /// The latest reports by version, since the runner does not store those of a small container.
     reports: Arc<Mutex<VecDeque<(Digest, Report)>>>,
 }
 
 impl Attempts {
-    pub(super) fn new(name: String, shared: Arc<Shared>) -> Self {
-        Self { name, shared, reports: Arc::default() }
+    pub(super) fn new(name: String, shared: Arc<Shared>, publisher: Arc<Mutex<Publisher>>) -> Self {
+        Self { name, shared, publisher, last_queued: Arc::default(), reports: Arc::default() }
+    }
+
+    pub(super) fn last_queued(&self) -> Option<Instant> {
+        *self.last_queued.lock()
     }
 
     /// For when the same trial may now end otherwise.
@@ -36,9 +45,29 @@ impl Attempts {
         self.reports.lock().clear();
     }
 
-    pub(super) async fn run(self, job: Job) -> Result<(Found, Outcome), Failure> {
-        let fetcher = &self.shared.fetcher;
-        let answer = fetcher.fetch(&job.choice.request).await?;
+    pub(super) async fn run(self, mut job: Job) -> Result<(Found, Outcome), Failure> {
+        job.choice.request.takes_lease = false;
+        let (request, awaits_trial) = (job.choice.request.clone(), Arc::new(AtomicBool::new(false)));
+        let watch_queues = async {
+            loop {
+                sleep(QUEUE_CHECK_INTERVAL).await;
+                if awaits_trial.load(Ordering::Relaxed) || self.shared.fetcher.is_queued(&request) {
+                    *self.last_queued.lock() = Some(Instant::now());
+                }
+            }
+        };
+        // Boxed, since a thousand of these may be waiting.
+        let attempt = Box::pin(self.fetch_and_try(job, awaits_trial.clone()));
+        tokio::select! {
+            result = attempt => result,
+            never = watch_queues => never,
+        }
+    }
+
+    async fn fetch_and_try(&self, job: Job, awaits_trial: Arc<AtomicBool>) -> Result<(Found, Outcome), Failure> {
+        let answer = self.shared.fetcher.fetch(&job.choice.request).await?;
+        let (publisher, role, module) = (self.publisher.clone(), job.role, answer.module.digest);
+        joined(spawn_blocking(move || publisher.lock().hold.begin_trial(role, module)).await);
         let mut version = Version {
             url: job.choice.request.source.to_string(),
             module: answer.module.digest,
@@ -58,7 +87,7 @@ impl Attempts {
         if answer.failure.is_none()
             && (approval.warning.is_some() || job.is_thorough && answer.outcome != Outcome::Pulled)
         {
-            approval = seek(fetcher, &job.choice.request, &version).await.unwrap_or(approval);
+            approval = seek(&self.shared, &job.choice.request, &version).await.unwrap_or(approval);
         }
         version.vetting.signers = approval.signers;
         let mut found = Found {
@@ -68,7 +97,8 @@ impl Attempts {
             trial_problem: None,
             incumbent_verdict: None,
         };
-        if let Some(mut runner) = self.shared.runner().filter(|_| job.trial != TrialMode::Off) {
+        if let Some(runner) = self.shared.runner().filter(|_| job.trial != TrialMode::Off) {
+            let mut runner = runner.reporting_queue_to(awaits_trial);
             if job.reruns_trial {
                 self.forget_reports();
                 runner = runner.ignoring_stored();
@@ -110,10 +140,10 @@ impl Attempts {
         if report.could_not_run {
             return Err(report.reason);
         }
-        if !is_cached(&self.shared.fetcher, version).await {
+        if !is_cached(&self.shared, version).await {
             return Err(GONE.into());
         }
-        let redactor = Redactor::new(&plugin);
+        let redactor = LazyLock::new(|| Redactor::new(&plugin));
         report.logs.iter_mut().for_each(|line| *line = redactor.apply(line));
         if report.verdict == Verdict::Inconclusive {
             // It names the headers and properties that the plugin read, which its settings may give.
@@ -129,3 +159,4 @@ impl Attempts {
 }
 
 const REMEMBERED: usize = 4;
+const QUEUE_CHECK_INTERVAL: Duration = Duration::from_millis(250);

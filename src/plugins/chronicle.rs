@@ -94,8 +94,9 @@ impl Chronicle {
         let proxies: Vec<_> =
             machine.proxies().iter().map(|it| proxy_status(it, machine, published)).collect();
         let all_keep_theirs = proxies.iter().all(|proxy| proxy.runs == ProxyRuns::Kept);
+        let is_kept_out = published.kept_in_file.is_some() || proxies.iter().any(|it| it.runs == ProxyRuns::Kept);
         let state = match machine.state() {
-            State::Ready if published.error.is_some() => State::Degraded,
+            State::Ready if published.error.is_some() || is_kept_out => State::Degraded,
             State::Failed if !proxies.is_empty() && all_keep_theirs => State::Degraded,
             state => state,
         };
@@ -121,7 +122,7 @@ impl Chronicle {
             notice: self.notice(machine, published, &proxies),
             proxies,
             kind: memory.slot.kind,
-            fail_strategy: memory.slot.fail_strategy,
+            fail_strategy: running.map_or(memory.slot, |it| it.settings.slot).fail_strategy,
             vm_id: settings.map(|settings| settings.vm_id(&self.name)),
             fallback: running.is_some_and(|version| version.is_fallback),
             published_url: running.map(|version| version.url.clone()),
@@ -158,13 +159,15 @@ impl Chronicle {
         published: &Published,
         proxies: &[ProxyStatus],
     ) -> Option<String> {
+        let remedy = match machine.state() {
+            State::Ready => "; `larder promote` replaces it",
+            _ => "",
+        };
         let usage = if let Some(kept) = &published.kept_in_file {
-            Some(format!(
-                "its file still names {}, for an Envoy that runs that; a new Envoy cannot load it",
-                short(&kept.module.hex())
-            ))
+            let module = kept.module.hex();
+            Some(format!("its file still names {}, which a new Envoy may be unable to load{remedy}", short(&module)))
         } else if proxies.iter().any(|proxy| proxy.runs == ProxyRuns::Kept) {
-            Some("an Envoy keeps the version that it runs, which a new Envoy would not get".into())
+            Some(format!("an Envoy keeps the version that it runs, which a new Envoy would not get{remedy}"))
         } else if !proxies.is_empty() || published.has_file && !self.delivery.by_grpc {
             None
         } else if published.has_file {

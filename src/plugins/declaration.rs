@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use larder_fetcher::{Policy, Request};
 
-use super::Settings;
+use super::SharedSettings;
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Declaration {
@@ -36,7 +36,7 @@ impl Declaration {
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Choice {
     pub(crate) request: Request,
-    pub(crate) settings: Settings,
+    pub(crate) settings: SharedSettings,
 }
 
 impl Choice {

@@ -2,9 +2,9 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{FutureExt, future::{BoxFuture, select}};
 use larder_cache::{Digest, DigestPrefix};
-use larder_fetcher::{Code, Fetcher, Outcome};
+use larder_fetcher::{Code, Outcome};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -19,7 +19,7 @@ use super::{
     machine::{Event, Found, Machine, Role},
     memory::Memory,
     publisher::{Published, Publisher, Snapshot},
-    repair::{Repairs, check_loadable, is_cached, lost, repair},
+    repair::{REPAIR_INTERVAL, Repairs, check_loadable, is_cached, lost, repair},
     version::Version,
     vetting::{seek_signatures, vet},
 };
@@ -52,6 +52,12 @@ pub(super) struct Driver {
     machine: Machine,
     attempts: Attempts,
     publisher: Arc<Mutex<Publisher>>,
+    /// The attempts whose modules the next publishing releases.
+    ended_attempts: Vec<Role>,
+    /// Whether an Envoy keeps its own version in place of the published one.
+    is_kept_out: bool,
+    /// The id of a version that a rollback has asked for, and whose module is missing.
+    awaited_version: Option<Digest>,
     chronicle: Chronicle,
     publish_error: Option<String>,
     rules: watch::Receiver<u64>,
@@ -74,10 +80,14 @@ impl Driver {
     ) -> Self {
         let now = Instant::now();
         let is_whole = memory.versions.iter().all(|version| version.path.is_some());
+        let publisher = Arc::new(Mutex::new(Publisher::new(name.clone(), shared.clone())));
         Self {
             machine: Machine::new(memory, declaration, denied, now, fastrand::Rng::new()),
-            attempts: Attempts::new(name.clone(), shared.clone()),
-            publisher: Arc::new(Mutex::new(Publisher::new(name.clone(), shared.clone()))),
+            attempts: Attempts::new(name.clone(), shared.clone(), publisher.clone()),
+            publisher,
+            ended_attempts: Vec::new(),
+            is_kept_out: false,
+            awaited_version: None,
             chronicle: Chronicle::new(name.clone(), shared.delivery),
             publish_error: None,
             rules: shared.rules.subscribe(),
@@ -139,13 +149,14 @@ impl Driver {
         // A refresh is answered by an attempt that begins after it.
         let (mut refreshes, mut begun_refreshes) = (Vec::new(), Vec::new());
         let mut wishes = Vec::new();
-        let mut secrets = self.next_change_of_secrets();
+        let mut conditions = self.next_change_of_conditions();
         let (mut repairing, mut seeking) = (JoinSet::new(), JoinSet::new());
         loop {
             if round != self.machine.round() {
                 (running, round) = (JoinSet::new(), self.machine.round());
+                self.ended_attempts.extend([Role::Wanted, Role::Fallback]);
                 refreshes.append(&mut begun_refreshes);
-                secrets = self.next_change_of_secrets();
+                conditions = self.next_change_of_conditions();
             }
             while let Some(job) = self.machine.next_job(Instant::now()) {
                 let role = job.role;
@@ -184,10 +195,11 @@ impl Driver {
                         self.chronicle.checked(result.as_ref().ok().map(|(_, outcome)| *outcome));
                         answered.append(&mut begun_refreshes);
                     }
+                    self.ended_attempts.push(role);
                     Event::Finished(role, Box::new(result.map(|(found, _)| found)))
                 }
-                () = &mut secrets => {
-                    secrets = self.next_change_of_secrets();
+                () = &mut conditions => {
+                    conditions = self.next_change_of_conditions();
                     Event::ConditionsChanged
                 }
                 () = at(self.machine.next_wake()) => Event::Tick,
@@ -195,14 +207,17 @@ impl Driver {
                 () = sleep_until(self.repair_at) => {
                     self.repair_at = Instant::now() + REPAIR_INTERVAL;
                     if repairing.is_empty() {
-                        repairing.spawn(self.background_task(repair, self.versions_to_repair()));
+                        repairing.spawn(self.repair());
+                        continue;
                     }
+                    // Files come back even while a pull hangs.
                     Event::Tick
                 }
                 Ok(()) = self.rules.changed() => {
                     seeking = JoinSet::new();
                     let versions = self.machine.memory().versions.clone();
-                    seeking.spawn(self.background_task(seek_signatures, versions));
+                    let declaration = self.machine.declaration().cloned();
+                    seeking.spawn(seek_signatures(self.shared.clone(), declaration, versions));
                     continue;
                 }
                 Some(result) = seeking.join_next() => {
@@ -225,29 +240,37 @@ impl Driver {
 
     /// An error is why the request is refused.
     async fn event_for(&mut self, request: Request) -> Result<Event, String> {
-        let fetcher = &self.shared.fetcher;
         match request {
-            Request::Event(event) => Ok(event),
+            Request::Event(event) => {
+                if let Event::Refresh(force) = event {
+                    let choices = self.machine.declaration().filter(|_| force).into_iter();
+                    for choice in choices.flat_map(|it| it.fallback.iter().chain([&it.wanted])) {
+                        self.shared.fetcher.restart(&choice.request);
+                    }
+                    self.repair_now();
+                }
+                Ok(event)
+            }
             Request::Nack(resource, node, words) => Ok(self.on_nack(resource, node, words).await),
             Request::Rollback(to) => {
                 let target = self.machine.rollback_target(to)?;
-                let loadable = check_loadable(fetcher, target).await;
-                if let Some(failure) =
-                    loadable.err().or(target.path.is_none().then(|| lost(target)))
-                {
-                    (self.repair_at, self.repair_older_at) = (Instant::now(), Instant::now());
+                let (id, is_missing) = (target.id(), target.path.is_none().then(|| lost(target)));
+                if let Some(failure) = check_loadable(&self.shared, target).await.err().or(is_missing) {
+                    self.awaited_version = Some(id);
+                    self.repair_now();
                     return Err(format!("that version cannot run for now: {}", failure.detail));
                 }
-                Ok(Event::Rollback(target.id()))
+                Ok(Event::Rollback(id))
             }
-            Request::Promote => match check_loadable(fetcher, self.machine.held()?).await {
+            Request::Promote if self.is_kept_out && self.machine.state() == State::Ready => Ok(Event::Promote),
+            Request::Promote => match check_loadable(&self.shared, self.machine.held()?).await {
                 Ok(()) => Ok(Event::Promote),
                 Err(failure) => Err(format!("that version cannot run: {}", failure.detail)),
             },
             Request::CheckAgain => {
                 self.attempts.forget_reports();
                 self.withdraw_unloadable(None).await;
-                (self.repair_at, self.repair_older_at) = (Instant::now(), Instant::now());
+                self.repair_now();
                 Ok(Event::ConditionsChanged)
             }
         }
@@ -262,7 +285,7 @@ impl Driver {
         let had_file = move || resource.copy.as_ref().is_none_or(|copy| copy.is_intact());
         if joined(spawn_blocking(had_file).await) == Some(true) {
             Event::Refused(version.id(), node, words)
-        } else if is_cached(&self.shared.fetcher, version).await {
+        } else if is_cached(&self.shared, version).await {
             // Publishing writes the file again.
             Event::Tick
         } else {
@@ -275,32 +298,38 @@ impl Driver {
         for module in restored {
             self.machine.handle(Event::Restored(module.digest, module.path), now);
         }
-        for (id, failure) in failed.iter().filter(|(_, it)| it.has_code(Code::UntrustedModule)) {
-            self.machine.handle(Event::Untrusted(*id, failure.clone()), now);
-        }
-        self.publisher.lock().check_file_again();
-        if !failed.is_empty() {
+        let (latest, mut event) = (self.machine.memory().latest().map(Version::id), Event::Tick);
+        for (version, failure) in failed {
             self.repair_older_at = now + AFTER_FAILED_OLDER_REPAIR;
+            if Some(version.id()) == latest {
+                (self.repair_at, event) = (now + AFTER_FAILED_REPAIR, Event::Missing);
+            }
+            if failure.has_code(Code::UntrustedModule) {
+                self.machine.handle(Event::Untrusted(version.id(), failure), now);
+            }
         }
-        let latest = self.machine.memory().latest().map(Version::id);
-        if failed.iter().any(|(id, _)| Some(*id) == latest) {
-            self.repair_at = now + AFTER_FAILED_REPAIR;
-            return Event::Missing;
-        }
-        Event::Tick
+        event
     }
 
-    /// A registry may have deleted an old release for good, so those are asked for less often.
-    fn versions_to_repair(&self) -> Vec<Version> {
-        let memory = self.machine.memory();
-        if self.repair_older_at > Instant::now() {
-            return memory.latest().into_iter().cloned().collect();
-        }
-        memory.versions.iter().filter(|version| !version.record.is_rolled_back).cloned().collect()
+    fn repair_now(&mut self) {
+        (self.repair_at, self.repair_older_at) = (Instant::now(), Instant::now());
+    }
+
+    fn repair(&mut self) -> impl Future<Output = Repairs> + use<> {
+        let (memory, awaited) = (self.machine.memory(), self.awaited_version.take());
+        let needed = memory.latest().into_iter().chain(awaited.and_then(|id| memory.version(id)));
+        let older = memory.versions.iter().filter(|version| !version.record.is_rolled_back).skip(1);
+        // A registry may have deleted an old release for good, so those are asked for less often.
+        let older = older.filter(|_| self.repair_older_at <= Instant::now());
+        let declaration = self.machine.declaration().cloned();
+        repair(self.shared.clone(), declaration, needed.cloned().collect(), older.cloned().collect())
     }
 
     async fn handle(&mut self, event: Event) {
         let before = self.machine.memory().published().map(|version| version.module);
+        if let Some(until) = self.attempts.last_queued() {
+            self.machine.note_queued(until);
+        }
         let proxies = self.shared.roster.lock().proxies.of(&self.name);
         if proxies != self.machine.proxies() {
             self.machine.handle(Event::Proxies(proxies), Instant::now());
@@ -314,7 +343,7 @@ impl Driver {
     async fn withdraw_unloadable(&mut self, known_good: Option<Digest>) {
         while let Some(version) = self.machine.memory().published()
             && Some(version.module) != known_good
-            && let Err(failure) = check_loadable(&self.shared.fetcher, version).await
+            && let Err(failure) = check_loadable(&self.shared, version).await
         {
             self.machine.handle(Event::Unavailable(version.module, failure), Instant::now());
         }
@@ -322,11 +351,17 @@ impl Driver {
 
     async fn publish(&mut self) {
         let (publisher, snapshot) = (self.publisher.clone(), Snapshot::of(&self.machine));
-        let published = spawn_blocking(move || publisher.lock().publish(&snapshot)).await;
-        let Some(published) = joined(published) else { return };
+        let ended_attempts = std::mem::take(&mut self.ended_attempts);
+        let publish = move || {
+            let mut publisher = publisher.lock();
+            ended_attempts.into_iter().for_each(|role| publisher.hold.end_trial(role));
+            publisher.publish(&snapshot)
+        };
+        let Some(published) = joined(spawn_blocking(publish).await) else { return };
         self.publish_error.clone_from(&published.error);
         self.plan_to_forget(&published);
         let status = self.chronicle.update(&self.machine, &published);
+        self.is_kept_out = published.kept_in_file.is_some() || status.is_kept_out();
         self.shared.statuses.send_modify(|all| drop(all.insert(self.name.clone(), status)));
         // Last, so that the status is never behind what a stream has sent.
         self.offer((self.machine.state() != State::Pending).then_some(published.resource));
@@ -356,14 +391,6 @@ impl Driver {
         });
     }
 
-    fn background_task<T>(
-        &self,
-        start: fn(Fetcher, Option<Declaration>, Vec<Version>) -> T,
-        versions: Vec<Version>,
-    ) -> T {
-        start(self.shared.fetcher.clone(), self.machine.declaration().cloned(), versions)
-    }
-
     async fn vet(&self) -> Event {
         let (fetcher, versions) =
             (self.shared.fetcher.clone(), self.machine.memory().versions.clone());
@@ -371,10 +398,11 @@ impl Driver {
         joined(spawn_blocking(vet_all).await).map_or(Event::Tick, Event::Vetted)
     }
 
-    fn next_change_of_secrets(&self) -> BoxFuture<'static, ()> {
+    fn next_change_of_conditions(&self) -> BoxFuture<'static, ()> {
         let own = self.machine.declaration().and_then(|it| it.wanted.request.secret.clone());
         let names = self.shared.registry_secrets.iter().cloned().chain(own).collect();
-        self.shared.secrets.next_change(names).boxed()
+        let (secrets, hosts) = (self.shared.secrets.next_change(names), self.shared.fetcher.next_recovery());
+        select(secrets.boxed(), hosts.boxed()).map(drop).boxed()
     }
 }
 
@@ -386,7 +414,6 @@ async fn at(time: Option<Instant>) {
     }
 }
 
-const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
 /// The longest back-off of an attempt.
 const AFTER_FAILED_REPAIR: Duration = Duration::from_secs(30);
 const AFTER_FAILED_OLDER_REPAIR: Duration = Duration::from_secs(300);

@@ -1,19 +1,19 @@
 //! What is remembered of a plugin across restarts. It is saved, so fields are only ever added.
 
-use larder_cache::Digest;
-use larder_preflight::Verdict;
-use serde::{Deserialize, Serialize};
+use std::fmt;
 
-use super::{Failure, Slot, version::Version};
+use larder_cache::{Digest, DigestPrefix};
+use larder_preflight::Verdict;
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use super::{Failure, Slot, VersionLabel, version::Version};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Memory {
-    /// Only the first release wrote this. It stays until the state has been migrated.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) declared: Option<Digest>,
     pub(super) slot: Slot,
     /// The saved versions, newest first.
+    #[serde(deserialize_with = "sharing_settings")]
     pub(super) versions: Vec<Version>,
     pub(super) accepted: Option<Accepted>,
     pub(super) rejections: Vec<Rejection>,
@@ -37,8 +37,7 @@ impl Memory {
 
     /// The version that a plain rollback goes to. Its module may be missing.
     pub(super) fn previous(&self) -> Option<&Version> {
-        let older = self.versions.iter().skip_while(|version| !version.is_publishable()).skip(1);
-        older.into_iter().find(|version| !version.record.is_rolled_back)
+        self.versions.iter().filter(|version| !version.record.is_rolled_back).nth(1)
     }
 
     /// The version that would be published if no module were missing.
@@ -54,11 +53,69 @@ impl Memory {
         self.versions.iter().position(|version| version.id() == id)
     }
 
+    pub(super) fn label_of(&self, version: &Version) -> VersionLabel {
+        let short = |digest: Digest| DigestPrefix::from(digest).shortest();
+        // The source most likely still offers the newest version.
+        let rollbacks = || self.rejections.iter().filter(|rejection| rejection.is_rollback);
+        let of_newest = rollbacks().find(|it| self.versions.first().is_some_and(|newest| it.covers(newest)));
+        let rollback = of_newest.or_else(|| rollbacks().next());
+        VersionLabel {
+            module: version.module,
+            id: short(version.id()),
+            manifest: version.manifest.map(short),
+            index: version.index.map(short),
+            rolled_back_from: rollback.map(|it| short(it.module.filter(|_| it.covers_module).unwrap_or(it.id))),
+            is_fallback: version.is_fallback,
+            has_passed: version.verdict == Some(Verdict::Pass),
+        }
+    }
+
+    /// Why that version stays out, if it does.
+    pub(super) fn rejection_of(&self, version: &Version) -> Option<&Rejection> {
+        // A mirror that lags offers an old module, which must not bring rolled-back settings with it.
+        let is_old_module = self.rollback_target.is_some()
+            && self.place_of(version.id()).is_none()
+            && self.has_module(version.module);
+        let has_its_settings = |rejection: &Rejection| {
+            let same = rejection.module.map(|module| Version::id_of(module, &version.settings));
+            rejection.is_rollback && !rejection.covers_module && same == Some(rejection.id)
+        };
+        self.rejections.iter().find(|it| it.covers(version) || is_old_module && has_its_settings(it))
+    }
+
+    pub(super) fn has_module(&self, module: Digest) -> bool {
+        self.versions.iter().any(|version| version.module == module)
+    }
+
     /// Whether the trouble is that Envoy has refused the wanted version.
     pub(super) fn is_rejected(&self) -> bool {
         let refusals = self.rejections.iter().filter(|rejection| !rejection.is_rollback);
         refusals.map(|refusal| Some(&refusal.failure)).any(|it| it == self.trouble.as_ref())
     }
+}
+
+/// Drops each repeat of the same settings as soon as it has been read.
+fn sharing_settings<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Version>, D::Error> {
+    struct Versions;
+    impl<'de> de::Visitor<'de> for Versions {
+        type Value = Vec<Version>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of versions")
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Version>, A::Error> {
+            let mut versions: Vec<Version> = Vec::new();
+            while let Some(mut version) = list.next_element::<Version>()? {
+                if let Some(same) = versions.iter().find(|it| it.settings == version.settings) {
+                    version.settings = same.settings.clone();
+                }
+                versions.push(version);
+            }
+            Ok(versions)
+        }
+    }
+    deserializer.deserialize_seq(Versions)
 }
 
 /// How a control plane has named it.

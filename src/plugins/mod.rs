@@ -3,10 +3,13 @@
 mod attempt;
 mod chronicle;
 mod declaration;
+mod directory;
 mod driver;
 mod envoy_rules;
 mod failure;
+mod filter_file;
 mod history;
+mod hold;
 mod machine;
 mod memory;
 mod migration;
@@ -16,6 +19,7 @@ mod readiness;
 mod redact;
 mod relayed;
 mod repair;
+mod replace_rule;
 mod roster;
 mod settings;
 mod setup;
@@ -34,6 +38,7 @@ use std::{
 };
 
 use anyhow::bail;
+use futures_util::{StreamExt, future::join_all, stream};
 use larder_cache::DigestPrefix;
 use larder_credentials::Secrets;
 use larder_fetcher::{Fetcher, SignatureRule};
@@ -45,19 +50,19 @@ pub(crate) use self::{
     failure::Failure,
     history::Release,
     memory::Accepted,
-    proxies::{Loaded, Node, Subscription, Substitute},
+    proxies::{Loaded, Node, Subscription},
     redact::Redactor,
     relayed::{Claim, Verdict, Wish},
-    settings::{FailStrategy, FilterKind, Settings, Slot},
+    settings::{FailStrategy, FilterKind, Settings, SharedSettings, Slot},
     state_dir::{Busy, StateDir},
     status::{Overview, ProxyRuns, State, Status, UpstreamStatus},
-    version::VersionLabel,
+    replace_rule::{ReplaceRule, VersionLabel},
 };
 use self::{
     driver::{Driver, Request},
     machine::Event,
     readiness::Readiness,
-    setup::{HELD_AT_START, Setup, Shared},
+    setup::{Setup, Shared},
 };
 use crate::{
     config::Config,
@@ -119,19 +124,21 @@ impl Plugins {
             let setup = self.setup.clone();
             let shared;
             (shared, memories) = spawn_blocking(move || setup.open()).await??;
+            let shared = Arc::new(shared);
             let follow = vetting::follow_rules(shared.fetcher.clone(), shared.rules.clone());
             shared.supervisor.spawn("follows the signature rules", follow);
-            anyhow::Ok(Arc::new(shared))
+            shared.supervisor.spawn("restores directories", repair::restore_directories(shared.clone()));
+            anyhow::Ok(shared)
         };
         let shared = self.shared.get_or_try_init(open).await?;
         shared.fetcher.deny(&wishes.denied);
 
-        let declared =
-            |name: &str| wishes.plugins.iter().find(|plugin| plugin.name == name).cloned();
+        let by_name: BTreeMap<_, _> = wishes.plugins.iter().map(|it| (it.name.as_str(), it)).collect();
+        let declared = |name: &str| by_name.get(name).copied().cloned();
         let searches = memories.iter_mut().map(|(name, memory)| {
-            vetting::seek_at_start(shared.fetcher.clone(), declared(name), &mut memory.versions)
+            vetting::seek_at_start(shared, declared(name), &mut memory.versions)
         });
-        futures_util::future::join_all(searches).await;
+        join_all(searches).await;
         let (mut told, mut drivers) = (Vec::new(), Vec::new());
         {
             let mut roster = shared.roster.lock();
@@ -160,17 +167,22 @@ impl Plugins {
             }
             roster.relayed.retain(|name, _| declared(name).is_none());
         }
-        futures_util::future::join_all(told).await;
-        for (_, name, driver) in &mut drivers {
+        join_all(told).await;
+        let openings: Vec<_> = drivers.iter_mut().map(|(_, _, driver)| driver.open()).collect();
+        let errors: Vec<_> = stream::iter(openings).buffered(PARALLEL_STARTS).collect().await;
+        for ((_, name, _), error) in drivers.iter().zip(&errors) {
             // Later on it is tried again, but Envoy cannot even start without its file.
-            if let (Some(error), Some(dir), true) =
-                (driver.open().await, &shared.envoy_dir, is_first && declared(name).is_some())
-                && !tokio::fs::try_exists(file_in(dir, name)).await.unwrap_or_default()
+            if let (Some(error), Some(dir), true) = (error, &shared.envoy_dir, is_first && declared(name).is_some())
+                && !tokio::fs::try_exists(file_in(dir.path(), name)).await.unwrap_or_default()
             {
                 bail!("plugin {name}: {error}");
             }
         }
-        shared.holds.lock().remove(HELD_AT_START);
+        if is_first && errors.iter().all(Option::is_none) {
+            // The first release had one hold for all plugins. If this fails, that hold lapses.
+            let shared = shared.clone();
+            let _ = spawn_blocking(move || shared.store.hold(&shared.state.owner, &[], &[])).await;
+        }
         for (inbox, _, driver) in drivers {
             driver.spawn(inbox);
         }
@@ -303,4 +315,6 @@ impl Plugins {
 
 /// Envoy compiles a large module in about a second.
 const ENVOY_ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+/// Each mostly waits for the disk.
+const PARALLEL_STARTS: usize = 16;
 const MAX_UNDECLARED: usize = 100;

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use larder_cache::DigestPrefix;
 use larder_preflight::EnvoyVersion;
 use parking_lot::Mutex;
 
@@ -51,21 +50,6 @@ impl Loaded {
 pub(super) struct Proxy {
     pub(super) node: Arc<Node>,
     pub(super) loaded: Loaded,
-}
-
-/// Marks what is published only for lack of something better: the stand-in, a fallback, or an older
-/// version while a newer one's module is missing. An Envoy that runs the plugin keeps what it has.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Substitute {
-    pub(super) denied: Arc<[DigestPrefix]>,
-    /// The ids of versions that a signature rule has taken out.
-    pub(super) untrusted: Vec<DigestPrefix>,
-}
-
-impl Substitute {
-    pub(crate) fn may_replace(&self, running: &VersionLabel) -> bool {
-        self.denied.iter().chain(&self.untrusted).any(|digits| running.is_named_by(digits))
-    }
 }
 
 /// The subscriptions of all streams, by plugin. A name is here even if no plugin has it.

@@ -1,10 +1,10 @@
 //! All that Envoy gets besides the module. None of it prints, since it may hold secrets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{collections::{BTreeMap, BTreeSet}, ops::Deref, sync::Arc};
 
 use larder_cache::{Digest, Hasher};
 use larder_preflight::{Kind, Plugin};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::envoy::Template;
 
@@ -67,15 +67,58 @@ impl Settings {
         }
         plugin
     }
+}
 
+/// Settings with their hash. They may take megabytes, so all versions that have them share them.
+#[derive(Clone, Deserialize)]
+#[serde(from = "Settings")]
+pub(crate) struct SharedSettings {
+    settings: Arc<Settings>,
+    hash: Digest,
+}
+
+impl SharedSettings {
     pub(super) fn hash(&self) -> Digest {
-        if let Some(template) = &self.template {
-            return template.digest;
-        }
-        let mut hasher = Hasher::default();
-        // Neither these types nor this writer can fail.
-        let _ = serde_json::to_writer(&mut hasher, self);
-        hasher.finish()
+        self.hash
+    }
+
+    pub(super) fn with_fail_strategy(&self, fail_strategy: FailStrategy) -> Self {
+        Settings { slot: Slot { fail_strategy, ..self.slot }, ..Settings::clone(self) }.into()
+    }
+}
+
+impl From<Settings> for SharedSettings {
+    fn from(settings: Settings) -> Self {
+        let of_json = || {
+            let mut hasher = Hasher::default();
+            // Neither these types nor this writer can fail.
+            let _ = serde_json::to_writer(&mut hasher, &settings);
+            hasher.finish()
+        };
+        let hash = settings.template.as_ref().map_or_else(of_json, |template| template.digest);
+        Self { settings: Arc::new(settings), hash }
+    }
+}
+
+impl Deref for SharedSettings {
+    type Target = Settings;
+
+    fn deref(&self) -> &Settings {
+        &self.settings
+    }
+}
+
+impl PartialEq for SharedSettings {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash == other.hash
+    }
+}
+
+impl Eq for SharedSettings {}
+
+impl Serialize for SharedSettings {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.settings.serialize(serializer)
     }
 }
 

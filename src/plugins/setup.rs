@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use larder_cache::Digest;
+use larder_cache::Store;
 use larder_credentials::Secrets;
 use larder_fetcher::{Code, Fetcher};
 use larder_preflight::Runner;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    Failure, StateDir, Status, envoy_rules::EnvoyRules, memory::Memory, roster::Roster, vetting,
+    Failure, StateDir, Status, directory::Directory, envoy_rules::EnvoyRules, memory::Memory, roster::Roster, vetting::{self, SignatureSearches},
 };
 use crate::{
     config::{Config, Preflight},
@@ -45,14 +45,16 @@ pub(super) struct Delivery {
 /// What the drivers share.
 pub(super) struct Shared {
     pub(super) fetcher: Fetcher,
+    /// Plugins hold their modules, and a lease would only keep an old one from giving way.
+    pub(super) store: Store,
+    pub(super) searches: SignatureSearches,
     pub(super) secrets: Secrets,
     pub(super) registry_secrets: Vec<String>,
     pub(super) preflight: Option<(Preflight, Runner)>,
     pub(super) envoy_rules: EnvoyRules,
     pub(super) state: StateDir,
-    pub(super) envoy_dir: Option<PathBuf>,
+    pub(super) envoy_dir: Option<Arc<Directory>>,
     pub(super) delivery: Delivery,
-    pub(super) holds: Mutex<BTreeMap<String, Vec<Digest>>>,
     /// The edition of the signature rules.
     pub(super) rules: watch::Sender<u64>,
     pub(super) roster: Arc<Mutex<Roster>>,
@@ -63,6 +65,12 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    /// Each plugin restores its own files. This blocks.
+    pub(super) fn restore_directories(&self) -> anyhow::Result<()> {
+        self.envoy_dir.as_ref().map(|dir| dir.ensure()).transpose()?;
+        self.state.restore()
+    }
+
     /// For the Envoy whose rules are in force. `None` under `host: none`.
     pub(super) fn runner(&self) -> Option<Runner> {
         let (preflight, runner) = self.preflight.as_ref()?;
@@ -112,19 +120,18 @@ impl Setup {
         for (plugin, memory) in &mut memories {
             self.find_modules(plugin, memory)?;
         }
-        // Until a plugin has published again, its copies are known only from the hold on disk.
-        let held = self.fetcher.store().held_by(&state.owner)?;
         let shared = Shared {
             preflight: (self.preflight)
                 .map(|(preflight, runner)| (preflight, runner.storing_in(state.trials()))),
             envoy_rules: EnvoyRules::default(),
             state,
-            holds: Mutex::new([(HELD_AT_START.to_owned(), held)].into()),
+            store: self.fetcher.store().without_leases(),
+            searches: SignatureSearches::default(),
             rules: watch::Sender::new(edition),
             fetcher: self.fetcher,
             secrets: self.secrets,
             registry_secrets: self.registry_secrets,
-            envoy_dir: self.envoy_dir,
+            envoy_dir: self.envoy_dir.map(|dir| Arc::new(Directory::new(dir, 0o777))),
             delivery: self.delivery,
             roster: self.roster,
             board: self.board,
@@ -137,11 +144,11 @@ impl Setup {
 
     /// A version whose module is missing stays saved, and is pulled again by its digest.
     fn find_modules(&self, plugin: &str, memory: &mut Memory) -> anyhow::Result<()> {
-        let admission = self.preflight.as_ref().map(|(preflight, _)| preflight.admission());
+        let store = self.fetcher.store().without_leases();
         for version in &mut memory.versions {
             // A disk that fails for a moment must not cost the last good version.
-            if let Some(module) = self.fetcher.store().module(&version.module)?
-                && admission.as_ref().map_or(Ok(None), |check| check((&module).into()))?.is_none()
+            if let Some(module) = store.module(&version.module)?
+                && self.fetcher.misfit(&module)?.is_none()
             {
                 version.path = Some(module.path);
                 version.vetting = vetting::vet(&self.fetcher, version);
@@ -157,6 +164,3 @@ impl Setup {
         Ok(())
     }
 }
-
-/// The entry of [`Shared::holds`] for what the last process held. No plugin has this name.
-pub(super) const HELD_AT_START: &str = "";

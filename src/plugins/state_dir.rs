@@ -3,21 +3,24 @@
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File, TryLockError},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    io::{self, BufReader, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
 use larder_cache::Digest;
+use parking_lot::Mutex;
 
-use super::{Declaration, memory::Memory};
+use super::{Declaration, directory::Directory, memory::Memory};
+use crate::json_file;
 
 pub(crate) struct StateDir {
+    dir: Directory,
     root: PathBuf,
-    /// Names this directory's hold in the cache. Paths will not do, since all pods use the same.
+    /// Names this directory's holds in the cache. Paths will not do, since all pods use the same.
     pub(super) owner: Digest,
-    _locked: File,
+    locked: Mutex<File>,
 }
 
 /// Another process has the directory.
@@ -35,14 +38,9 @@ impl std::error::Error for Busy {}
 impl StateDir {
     pub(super) fn open(dir: &Path) -> anyhow::Result<Self> {
         let open = || {
-            let root = dir.join("v1");
-            dir.parent().map(fs::create_dir_all).transpose()?;
-            create_private(&root)?;
-            let locked = File::options().append(true).create(true).open(root.join("lock"))?;
-            locked.try_lock().map_err(|error| match error {
-                TryLockError::WouldBlock => anyhow::Error::new(Busy),
-                TryLockError::Error(error) => error.into(),
-            })?;
+            let (directory, root) = (Directory::new(dir.to_owned(), PRIVATE), dir.join("v1"));
+            directory.ensure()?;
+            let locked = Mutex::new(create_and_lock(&root)?);
             let path = root.join("owner");
             let known = match fs::read(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -56,11 +54,25 @@ impl StateDir {
                 ))
             });
             if known.is_none() {
-                replace(&path, owner.to_string().as_bytes())?;
+                write_owner(&root, &owner)?;
             }
-            anyhow::Ok(Self { root, owner, _locked: locked })
+            anyhow::Ok(Self { dir: directory, root, owner, locked })
         };
         open().with_context(|| format!("cannot use stateDir {}", dir.display()))
+    }
+
+    /// Brings back what someone has deleted, but for the plugins' own files.
+    pub(super) fn restore(&self) -> anyhow::Result<()> {
+        let mut locked = self.locked.lock();
+        self.dir.ensure()?;
+        let lock = locked.metadata()?.ino();
+        if !fs::metadata(self.root.join("lock")).is_ok_and(|named| named.ino() == lock) {
+            *locked = create_and_lock(&self.root)?;
+        }
+        if !self.root.join("owner").try_exists()? {
+            write_owner(&self.root, &self.owner)?;
+        }
+        Ok(create_private(&self.root)?)
     }
 
     pub(super) fn trials(&self) -> PathBuf {
@@ -99,9 +111,13 @@ impl StateDir {
         Ok(read_all(&dir.join("v1"))?.into_iter().filter_map(running).collect())
     }
 
-    pub(super) fn save(&self, name: &str, memory: &Memory) -> io::Result<()> {
-        create_private(&self.root)?;
-        replace(&self.file(name), &serde_json::to_vec(memory)?)
+    pub(super) fn save(&self, name: &str, memory: &Memory) -> anyhow::Result<()> {
+        let path = self.file(name);
+        if !json_file::holds(&path, memory) {
+            self.restore()?;
+            replace(&path, |file| json_file::write(file, memory))?;
+        }
+        Ok(())
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -139,24 +155,42 @@ fn read_all(root: &Path) -> anyhow::Result<Vec<(String, PathBuf, Option<Memory>)
         else {
             continue;
         };
-        let json = fs::read(&path).with_context(|| unreadable(&path))?;
-        let memory: Option<Memory> = serde_json::from_slice(&json).ok();
+        let file = File::open(&path).with_context(|| unreadable(&path))?;
+        let memory: Option<Memory> = match serde_json::from_reader(BufReader::new(file)) {
+            Err(error) if error.is_io() => return Err(error).with_context(|| unreadable(&path)),
+            memory => memory.ok(),
+        };
         let relayed = memory.as_ref().and_then(|memory| memory.relayed.as_ref());
         all.push((relayed.map_or(name, |relayed| &relayed.key).to_owned(), path, memory));
     }
     Ok(all)
 }
 
+fn create_and_lock(root: &Path) -> anyhow::Result<File> {
+    create_private(root)?;
+    let file = File::options().append(true).create(true).open(root.join("lock"))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(Busy.into()),
+        Err(TryLockError::Error(error)) => Err(error.into()),
+    }
+}
+
 fn create_private(root: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(root.join("plugins"))
+    DirBuilder::new().recursive(true).mode(PRIVATE).create(root.join("plugins"))
+}
+
+fn write_owner(root: &Path, owner: &Digest) -> io::Result<()> {
+    replace(&root.join("owner"), |mut file| write!(file, "{owner}").and_then(|()| file.sync_all()))
 }
 
 /// The lock makes one name for the draft enough, so that a kill leaves no growing litter.
-fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
+fn replace(path: &Path, write: impl FnOnce(File) -> io::Result<()>) -> io::Result<()> {
     let draft = path.with_added_extension("new");
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(contents).and_then(|()| file.sync_all())?;
+    write(File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?)?;
     fs::rename(draft, path)?;
     path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
 }
+
+/// The state has the plugins' settings.
+const PRIVATE: u32 = 0o700;

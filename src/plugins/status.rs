@@ -88,6 +88,11 @@ impl Status {
         !self.removed || !self.proxies.is_empty()
     }
 
+    /// Whether an Envoy keeps its own version in place of the published one.
+    pub(super) fn is_kept_out(&self) -> bool {
+        self.proxies.iter().any(|proxy| proxy.runs == ProxyRuns::Kept)
+    }
+
     /// Whether an Envoy has yet to answer what it is offered.
     pub(super) fn awaits_envoy(&self) -> bool {
         self.proxies.iter().any(|proxy| match proxy.runs {

@@ -1,13 +1,13 @@
 //! A module together with its settings. It is saved, so fields are only ever added.
 
-use std::{fmt, path::PathBuf, str::FromStr};
+use std::path::PathBuf;
 
 use larder_cache::{Digest, DigestPrefix};
 use larder_fetcher::Code;
 use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
 
-use super::{Accepted, Failure, Settings};
+use super::{Accepted, Failure, SharedSettings};
 use crate::envoy::{ModuleCode, Resource};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub(super) struct Version {
     /// module is missing from the cache, or does not fit the proxy.
     #[serde(skip)]
     pub(super) path: Option<PathBuf>,
-    pub(super) settings: Settings,
+    pub(super) settings: SharedSettings,
     /// `None` if there was no trial.
     pub(super) verdict: Option<Verdict>,
     /// Why the verdict is not a pass.
@@ -62,7 +62,7 @@ impl Version {
         Self::id_of(self.module, &self.settings)
     }
 
-    pub(super) fn id_of(module: Digest, settings: &Settings) -> Digest {
+    pub(super) fn id_of(module: Digest, settings: &SharedSettings) -> Digest {
         Digest::of(format!("{module} {}", settings.hash()))
     }
 
@@ -84,17 +84,7 @@ impl Version {
     /// The filter of that name that runs this version.
     pub(super) fn resource(&self, name: &str, code: ModuleCode) -> Resource {
         let identity = Accepted { id: self.id(), module: self.module };
-        Resource::plugin(name, code, &self.settings, identity, self.label())
-    }
-
-    pub(super) fn label(&self) -> VersionLabel {
-        let short = |digest: Digest| DigestPrefix::from(digest).shortest();
-        VersionLabel {
-            module: self.module,
-            id: short(self.id()),
-            subjects: [self.manifest, self.index].map(|digest| digest.map(short)),
-            is_fallback: self.is_fallback,
-        }
+        Resource::plugin(name, code, &self.settings, identity)
     }
 
     /// Why it must not run, if so.
@@ -121,53 +111,4 @@ pub(super) struct Denial {
 impl Denial {
     pub(super) const DENY_DIGESTS: &str = "denyDigests";
     pub(super) const SIGNATURES: &str = "signatures";
-}
-
-/// Names a version in the xDS version string, which Envoy repeats when it connects again. That way
-/// even a sidecar that has lost its state knows what Envoy runs, and whether that is denied.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct VersionLabel {
-    pub(super) module: Digest,
-    pub(super) id: DigestPrefix,
-    /// The manifest and the index.
-    subjects: [Option<DigestPrefix>; 2],
-    pub(crate) is_fallback: bool,
-}
-
-impl VersionLabel {
-    /// One version may have come from several images.
-    pub(crate) fn is_same_version(&self, other: &Self) -> bool {
-        self.id == other.id
-    }
-
-    /// Whether those digits are of its module, its manifest, its index or its id.
-    pub(super) fn is_named_by(&self, digits: &DigestPrefix) -> bool {
-        let mut short = self.subjects.iter().flatten().chain([&self.id]);
-        digits.matches(&self.module) || short.any(|own| *own == digits.shortest())
-    }
-}
-
-impl fmt::Display for VersionLabel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.module.hex(), self.id.hex())?;
-        let mut subjects = self.subjects.iter().map(Option::as_ref);
-        subjects.try_for_each(|subject| write!(f, ".{}", subject.map_or("", DigestPrefix::hex)))?;
-        f.write_str(if self.is_fallback { ".fallback" } else { "" })
-    }
-}
-
-impl FromStr for VersionLabel {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let mut parts = text.split('.');
-        let [module, id, manifest, index, role] =
-            std::array::from_fn(|_| parts.next().unwrap_or_default());
-        Ok(Self {
-            module: module.parse().map_err(drop)?,
-            id: id.parse().map_err(drop)?,
-            subjects: [manifest.parse().ok(), index.parse().ok()],
-            is_fallback: role == "fallback",
-        })
-    }
 }

@@ -39,7 +39,7 @@ use super::{
     browser,
     seats::{Activity, Seats},
 };
-use crate::{config::Address, supervisor::Supervisor};
+use crate::{config::Address, supervisor::{Supervisor, joined}};
 
 pub(super) struct Listener {
     address: Address,
@@ -142,7 +142,7 @@ impl Server {
 }
 
 async fn accept_all(
-    listener: impl Accept,
+    mut listener: impl Accept,
     router: Router,
     role: Role,
     elsewhere: Handle,
@@ -159,6 +159,7 @@ async fn accept_all(
             accepted = listener.accept() => accepted,
             _ = rounds.tick() => {
                 seats.close_abandoned();
+                listener.restore().await;
                 continue;
             }
             _ = &mut stopped => break,
@@ -215,6 +216,11 @@ trait Accept: Send + Sync + 'static {
     type Stream: AsyncRead + AsyncWrite + Unpin + Send;
 
     fn accept(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+
+    /// Listens anew if someone has deleted the socket's file.
+    fn restore(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 }
 
 impl Accept for tokio::net::TcpListener {
@@ -231,6 +237,18 @@ impl Accept for (tokio::net::UnixListener, SocketFile) {
 
     async fn accept(&self) -> io::Result<Self::Stream> {
         Ok(self.0.accept().await?.0)
+    }
+
+    async fn restore(&mut self) {
+        let path = self.1.0.clone();
+        // Creating the directory is left to its owner, who knows its permissions.
+        let bind = move || (!path.try_exists().ok()?).then(|| UnixListener::bind(&path).ok())?;
+        if let Some(Some(socket)) = joined(tokio::task::spawn_blocking(bind).await)
+            && let Ok(socket) = socket.set_nonblocking(true).and_then(|()| tokio::net::UnixListener::from_std(socket))
+        {
+            tracing::warn!(path = &*self.1.0.to_string_lossy(), "a socket was deleted, and is restored");
+            self.0 = socket;
+        }
     }
 }
 

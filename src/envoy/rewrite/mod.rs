@@ -82,7 +82,7 @@ pub(super) fn read(resource: &[u8], trial: TrialMode) -> Result<(String, Reading
         Some(remote) => {
             let template = Template::new(rewritten(resource, CodeChange::Clear).map_err(named)?);
             let slot = Slot { kind, fail_strategy: filter.fail_strategy() };
-            let settings = Settings { slot, template: Some(template), ..Settings::default() };
+            let settings = Settings { slot, template: Some(template), ..Settings::default() }.into();
             let declaration = request(remote, &filter.variables).map(|request| Declaration {
                 name: name.clone(),
                 wanted: Choice { request, settings },

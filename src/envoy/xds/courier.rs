@@ -104,7 +104,7 @@ impl Courier {
             let current =
                 board.get(key).filter(|it| !is_withheld(it) && !filter.keeps_its_own(it))?;
             let last_sent = filter.last_sent.replace(current.clone());
-            let is_news = last_sent.is_none_or(|sent| !Arc::ptr_eq(&sent, current));
+            let is_news = last_sent.is_none_or(|sent| sent.differs_from(current));
             is_news.then(|| (key.to_owned(), current.clone()))
         })?;
         drop(board);
@@ -198,7 +198,7 @@ impl Courier {
         let board = self.plugins.board().borrow();
         self.filters.get(name).zip(board.get(key)).is_some_and(|(filter, current)| {
             filter.keeps_its_own(current)
-                || filter.last_sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, current))
+                || filter.last_sent.as_ref().is_some_and(|sent| !sent.differs_from(current))
         }) && self.unanswered.iter().flat_map(|parcel| &parcel.plugin).all(|(own, _)| own != key)
     }
 }

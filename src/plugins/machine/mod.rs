@@ -1,5 +1,6 @@
 //! Every decision about one plugin, with no I/O: what runs, and what to try when.
 
+mod fail_strategy;
 mod history;
 mod results;
 mod rollback;
@@ -14,10 +15,11 @@ use tokio::time::Instant;
 
 use self::track::Track;
 use super::{
-    Choice, Declaration, Failure, Node, State, Substitute, TrialMode, Wish,
+    Choice, Declaration, Failure, Node, ReplaceRule, State, TrialMode, Wish,
     memory::{Accepted, Memory, Relayed},
     migration::migrate,
     proxies::Proxy,
+    replace_rule::PublishReason,
     version::{Denial, Version, Vetting},
 };
 
@@ -62,12 +64,12 @@ pub(super) enum Event {
     Restored(Digest, PathBuf),
     /// The file of the running module is gone, though Envoy may still have it loaded.
     Missing,
-    /// With `true`, also forget rollbacks and Envoy's refusals, and run the trial again.
+    /// With `true`, also forget rollbacks and Envoy's refusals, and start the pull and the trial anew.
     Refresh(bool),
     /// To the saved version with that id.
     Rollback(Digest),
     Promote,
-    /// A Secret or the connected Envoy has changed, so an attempt that failed may now succeed.
+    /// A Secret or the connected Envoy has changed, or a host is back, so an attempt that failed may now succeed.
     ConditionsChanged,
     /// The signature rules have changed. It is about each version in turn.
     Vetted(Vec<Vetting>),
@@ -123,7 +125,7 @@ impl Machine {
         random: fastrand::Rng,
     ) -> Self {
         memory.relayed.take_if(|_| declaration.is_some());
-        migrate(&mut memory, declaration.as_deref());
+        migrate(&mut memory);
         let mut machine = Self {
             declaration: None,
             memory,
@@ -155,7 +157,7 @@ impl Machine {
     }
 
     pub(super) fn handle(&mut self, event: Event, now: Instant) {
-        let before = self.memory.published().map(Version::id);
+        let mut before = self.memory.published().map(Version::id);
         match event {
             Event::Configured(None, denied) if self.memory.relayed.is_some() => {
                 self.configure(self.declaration.clone(), denied, now);
@@ -163,6 +165,8 @@ impl Machine {
             Event::Configured(declaration, denied) => {
                 self.memory.relayed = None;
                 self.configure(declaration, denied, now);
+                // A new fail strategy changes the id, but it is still the version that was published.
+                before = self.memory.published().map(Version::id);
             }
             Event::Relayed(both) => self.relay(both.0, both.1, now),
             Event::Finished(role, result) => self.finish(role, *result, now),
@@ -184,7 +188,10 @@ impl Machine {
                 }
             }
             Event::Refresh(force) => {
-                self.memory.rejections.retain(|_| !force);
+                if force {
+                    self.memory.rejections.clear();
+                    self.start_over(now);
+                }
                 for track in [&mut self.wanted, &mut self.fallback] {
                     track.hurry(now);
                     track.asks_source = true;
@@ -266,19 +273,34 @@ impl Machine {
         }
     }
 
-    /// Whether what is published must not replace a version that an Envoy runs.
-    pub(super) fn is_substitute(&self) -> bool {
-        !self.memory.published().is_some_and(|published| {
-            let id = Some(published.id());
-            id == self.memory.latest().map(Version::id)
-                && (!published.is_fallback || id == self.memory.rollback_target)
-        })
+    pub(super) fn replace_rule(&self) -> ReplaceRule {
+        let (memory, mode) = (&self.memory, self.declaration.as_ref().map(|it| it.trial));
+        let reason = match memory.published().map(|version| (version, Some(version.id()))) {
+            Some((version, id)) if id == memory.latest().map(Version::id) => match version.verdict {
+                _ if version.record.is_promoted || id == memory.rollback_target => PublishReason::Chosen,
+                _ if version.is_fallback => PublishReason::Substitute,
+                Some(Verdict::Inconclusive) | None if mode == Some(TrialMode::Enforce) => PublishReason::Inconclusive,
+                _ => PublishReason::Wanted,
+            },
+            _ => PublishReason::Substitute,
+        };
+        let refused = || memory.refused.iter();
+        ReplaceRule {
+            denied: self.denied.clone(),
+            untrusted: refused().filter(|it| it.is_untrusted).filter_map(|it| it.id).collect(),
+            known: (memory.versions.iter().map(Version::id))
+                .chain(refused().filter_map(|release| release.id))
+                .chain(memory.accepted.map(|accepted| accepted.id))
+                .collect(),
+            reason,
+        }
     }
 
-    pub(super) fn as_substitute(&self) -> Substitute {
-        let untrusted = self.memory.refused.iter().filter(|release| release.is_untrusted);
-        let untrusted = untrusted.filter_map(|release| Some(release.id?.into())).collect();
-        Substitute { denied: self.denied.clone(), untrusted }
+    /// An attempt was waiting in a queue until then, which does not count towards its timeout.
+    pub(super) fn note_queued(&mut self, until: Instant) {
+        if let Some((overdue_at, declaration)) = self.overdue_at.as_mut().zip(self.declaration.as_ref()) {
+            *overdue_at = (until + declaration.patience).max(*overdue_at);
+        }
     }
 
     /// Whether each choice that matters has had one attempt.
@@ -343,7 +365,8 @@ impl Machine {
         if declaration != self.declaration {
             // A removal forgets nothing, since it may be a slip that the next edit undoes.
             if let Some(declaration) = &declaration {
-                migrate(&mut self.memory, Some(declaration));
+                self.memory.apply_fail_strategy(declaration);
+                self.cause = "wanted";
                 self.memory.slot = declaration.wanted.settings.slot;
             }
             self.overdue_at = declaration.as_ref().map(|it| now + it.patience);

@@ -82,7 +82,7 @@ impl Machine {
                     (saved.verdict, saved.trial_reason.clone());
             }
         }
-        if let Some(rejection) = self.memory.rejections.iter().find(|it| it.covers(&version)) {
+        if let Some(rejection) = self.memory.rejection_of(&version) {
             let decision =
                 if rejection.is_rollback { Decision::RolledBack } else { Decision::Hold };
             return decision(version, rejection.failure.clone());
@@ -140,9 +140,6 @@ impl Machine {
             }
             Decision::Fail(failure) => {
                 self.is_wanted_refused = failure.is_refusal();
-                if failure.has_code(Code::CacheFull) {
-                    self.keep_at_most(VERSIONS_IN_A_FULL_CACHE);
-                }
                 Some(failure)
             }
         };
@@ -167,11 +164,13 @@ impl Machine {
         let saved = memory.place_of(id);
         // The latest version stays behind those that were rolled back, so that the order is kept.
         let place = saved.filter(|_| memory.latest().map(Version::id) == Some(id));
-        match saved {
-            Some(saved) => drop(memory.versions.remove(saved)),
-            None if version.is_fallback => {}
-            None => memory.rollback_target = None,
+        // Any other module that is saved may come from a mirror that lags.
+        let target = memory.rollback_target.and_then(|id| memory.version(id));
+        let is_new = !memory.has_module(version.module) || target.is_some_and(|it| it.module == version.module);
+        if saved.is_none() && is_new && !version.is_fallback {
+            memory.rollback_target = None;
         }
+        saved.map(|saved| memory.versions.remove(saved));
         version.record.is_rolled_back = false;
         memory.refused.retain(|release| release.id != Some(id));
         memory.versions.insert(place.unwrap_or(0), version);
@@ -180,15 +179,10 @@ impl Machine {
         self.cause = cause;
     }
 
-    pub(super) fn drop_spare_versions(&mut self) {
-        if let Some(declaration) = &self.declaration {
-            self.keep_at_most(declaration.keep_versions);
-        }
-    }
-
     /// Until Envoy has accepted the newest version, this also keeps those that a NACK would leave.
     /// Versions that were rolled back get the places that remain.
-    fn keep_at_most(&mut self, count: usize) {
+    pub(super) fn drop_spare_versions(&mut self) {
+        let Some(count) = self.declaration.as_ref().map(|it| it.keep_versions) else { return };
         let Memory { versions, accepted, .. } = &mut self.memory;
         let good = || versions.iter().filter(|version| !version.record.is_rolled_back);
         let accepted = accepted.and_then(|it| good().position(|version| version.id() == it.id));
@@ -205,6 +199,3 @@ impl Machine {
         });
     }
 }
-
-/// The published version and the one before it. Older ones must not keep a new release out.
-const VERSIONS_IN_A_FULL_CACHE: usize = 2;

@@ -40,7 +40,7 @@ impl Machine {
     pub(super) fn roll_back(&mut self, id: Digest, now: Instant) {
         let Some(place) = self.memory.place_of(id) else { return };
         let (target, published) = (self.memory.versions[place].clone(), self.memory.published());
-        if published.map(Version::id) == Some(id) {
+        if self.memory.latest().map(Version::id) == Some(id) {
             return;
         }
         if self.memory.trouble.is_none() && self.wanted.has_ended {
@@ -77,8 +77,10 @@ impl Machine {
         }
     }
 
+    /// With no release held back, the published one now replaces whatever an Envoy has kept.
     pub(super) fn promote(&mut self) {
-        let Some(mut version) = self.held.take() else { return };
+        let published = self.memory.published().filter(|_| self.memory.trouble.is_none());
+        let Some(mut version) = self.held.take().or(published.cloned()) else { return };
         self.lift_rejections(&version);
         version.record.is_promoted = true;
         self.adopt(version, "promote");

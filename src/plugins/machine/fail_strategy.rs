@@ -1,0 +1,42 @@
+//! The declared fail strategy applies to every saved version. Otherwise a plugin whose new release is
+//! refused, or that is rolled back, would still fail open after the operator has closed it.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::plugins::{Declaration, memory::Memory, version::Version};
+
+impl Memory {
+    /// A version's id covers its fail strategy, so all that names a version by its id changes too.
+    pub(super) fn apply_fail_strategy(&mut self, declaration: &Declaration) {
+        let strategy = declaration.wanted.settings.slot.fail_strategy;
+        let (before, mut new_ids) = (self.slot.fail_strategy, HashMap::new());
+        // A control plane's filter has its own.
+        if strategy == before || declaration.wanted.settings.template.is_some() {
+            return;
+        }
+        // Of a version that is no longer saved, only the module is known.
+        for choice in [&declaration.wanted].into_iter().chain(&declaration.fallback) {
+            let earlier = choice.settings.with_fail_strategy(before);
+            for module in self.rejections.iter().filter_map(|rejection| rejection.module) {
+                new_ids.insert(Version::id_of(module, &earlier), Version::id_of(module, &choice.settings));
+            }
+        }
+        for version in self.versions.iter_mut().filter(|it| it.settings.template.is_none()) {
+            let id = version.id();
+            version.settings = version.settings.with_fail_strategy(strategy);
+            new_ids.insert(id, version.id());
+        }
+        let ids = (self.rejections.iter_mut().map(|rejection| &mut rejection.id))
+            .chain(self.refused.iter_mut().filter_map(|release| release.id.as_mut()))
+            .chain(self.accepted.as_mut().map(|accepted| &mut accepted.id))
+            .chain(&mut self.rollback_target);
+        ids.for_each(|id| *id = new_ids.get(id).copied().unwrap_or(*id));
+
+        // The first release saved an edit of the fail strategy as a version of its own.
+        let mut seen = HashSet::new();
+        self.versions.retain(|version| seen.insert(version.id()));
+        let good = self.versions.iter().filter(|version| !version.record.is_rolled_back);
+        let good: Vec<_> = good.map(Version::id).collect();
+        self.rejections.retain(|rejection| !good.contains(&rejection.id));
+    }
+}
