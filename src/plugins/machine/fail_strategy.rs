@@ -7,12 +7,13 @@ use crate::plugins::{Declaration, memory::Memory, version::Version};
 
 impl Memory {
     /// A version's id covers its fail strategy, so all that names a version by its id changes too.
-    pub(super) fn apply_fail_strategy(&mut self, declaration: &Declaration) {
+    /// Returns whether the strategy is a new one.
+    pub(super) fn apply_fail_strategy(&mut self, declaration: &Declaration) -> bool {
         let strategy = declaration.wanted.settings.slot.fail_strategy;
         let (before, mut new_ids) = (self.slot.fail_strategy, HashMap::new());
         // A control plane's filter has its own.
         if strategy == before || declaration.wanted.settings.template.is_some() {
-            return;
+            return false;
         }
         // Of a version that is no longer saved, only the module is known.
         for choice in [&declaration.wanted].into_iter().chain(&declaration.fallback) {
@@ -38,5 +39,6 @@ impl Memory {
         let good = self.versions.iter().filter(|version| !version.record.is_rolled_back);
         let good: Vec<_> = good.map(Version::id).collect();
         self.rejections.retain(|rejection| !good.contains(&rejection.id));
+        true
     }
 }

@@ -365,8 +365,9 @@ impl Machine {
         if declaration != self.declaration {
             // A removal forgets nothing, since it may be a slip that the next edit undoes.
             if let Some(declaration) = &declaration {
-                self.memory.apply_fail_strategy(declaration);
-                self.cause = "wanted";
+                if self.memory.apply_fail_strategy(declaration) && self.memory.published().is_some() {
+                    self.cause = "wanted";
+                }
                 self.memory.slot = declaration.wanted.settings.slot;
             }
             self.overdue_at = declaration.as_ref().map(|it| now + it.patience);

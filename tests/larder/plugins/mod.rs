@@ -2,6 +2,7 @@
 
 mod commands;
 mod declarations;
+mod limits;
 mod reconciling;
 mod reloading;
 mod signatures;

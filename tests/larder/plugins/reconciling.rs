@@ -197,11 +197,11 @@ fn modules_in_use_outlast_pruning_and_come_back_when_removed() {
 
     // The tag has moved on, and the records have gone with the modules.
     registry.push("auth:v1", &plugin("four"));
-    fs::remove_dir_all(home.cache().join("v1/copies")).unwrap();
+    fs::rename(home.cache().join("v1/copies"), home.path("old-copies")).unwrap();
     let gate = registry.hold_downloads();
     assert_eq!(post(&sidecar, "rollback")["status"], 409);
-    fs::remove_dir_all(home.path("envoy")).unwrap();
-    fs::remove_dir_all(home.cache().join("state")).unwrap();
+    fs::rename(home.path("envoy"), home.path("old-envoy")).unwrap();
+    fs::rename(home.cache().join("state"), home.path("old-state")).unwrap();
     gate.open();
     eventually("the files are back", || {
         let copies = home.cache().join("v1/copies");

@@ -206,15 +206,16 @@ fn a_fallback_and_a_plugin_with_the_same_vm_id_get_vms_of_their_own() {
     let (url, absent) = (registry.push("auth:v1", &guard('1')), registry.oci("absent:v1"));
     let declare_fallback = |config: &str| {
         let shared = "vmConfig: {id: shared}";
-        let second = format!("name: second, url: '{url}', pluginConfig: a, {shared}");
+        let first = format!("name: first, url: '{url}', pluginConfig: a, {shared}");
         let fallback = format!("fallback: {{url: '{url}', pluginConfig: {config}}}, {shared}");
-        declare(&home, &[auth(&absent, &fallback), second], GRPC);
+        declare(&home, &[first, auth(&absent, &fallback)], GRPC);
     };
     declare_fallback("a");
     let sidecar = home.serve("-c larder.yaml");
     let envoy = Envoy::start(&bootstrap(&home, ""));
     assert_eq!(await_guard(&envoy, "1a"), "1a");
     without_token(&envoy, &[401], || {
+        // The last filter sets its response headers first.
         declare_fallback("b");
         assert_eq!(await_guard(&envoy, "1b"), "1a");
         assert_eq!(post(&sidecar, "rollback")["vm_id"], "shared");
@@ -289,23 +290,23 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
         fs::remove_dir_all(home.cache()).unwrap();
         registry.tamper("/v2/", |_, _, _| Response::new(404, ""));
         let sidecar = home.serve("-c larder.yaml");
+        let has_fallback = !state.is_empty();
         let status = await_status(&sidecar, "auth", |it| {
-            it["state"] != "pending"
-                && it["notice"].as_str().is_some_and(|it| it.contains("a new Envoy"))
+            it["error"].is_string()
+                && it["fallback"] == has_fallback
+                && (delivery == FILES || it["proxies"][0]["runs"] == "kept")
         });
-        assert_eq!(
-            status["proxies"][0]["sha256"],
-            json!((delivery == GRPC).then(|| sha256(guard('1'))))
-        );
+        assert_eq!(status["proxies"][0]["sha256"], json!((delivery == GRPC).then(|| sha256(guard('1')))));
         let newcomer = Envoy::start(&config);
-        // It gets the fallback or the stand-in, and is closed either way.
-        assert!([401, 403].contains(&get(&newcomer, "x-nothing").status));
-        assert_eq!(get(&envoy, "authorization").header("x-plugin"), Some("1a"));
+        assert_eq!(get(&newcomer, "x-nothing").status, if has_fallback { 401 } else { 403 });
+        // Both Envoys read one file, where a fallback that loads is better than a module that does not.
+        await_guard(&envoy, if has_fallback && delivery == FILES { "0a" } else { "1a" });
 
         without_token(&envoy, &[401], || {
             registry.behave();
             post(&sidecar, "refresh");
             await_guard(&newcomer, "1a");
+            await_guard(&envoy, "1a");
         });
 
         drop(sidecar);
@@ -322,6 +323,50 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
         });
         assert!([401, 403].contains(&get(&envoy, "x-nothing").status));
     }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn a_lost_state_brings_back_neither_a_held_release_nor_one_that_was_rolled_back() {
+    for release in [inconclusive(), guard('2')] {
+        let (home, registry) = Home::with_registry(Auth::None);
+        declare(&home, &[auth(&registry.push("auth:v1", &guard('1')), "pluginConfig: a")], GRPC);
+        let sidecar = home.serve("-c larder.yaml");
+        let envoy = Envoy::start(&bootstrap(&home, ""));
+        await_guard(&envoy, "1a");
+        registry.push("auth:v1", &release);
+        if post(&sidecar, "refresh")["state"] == "ready" {
+            post(&sidecar, "rollback");
+        }
+        await_status(&sidecar, "auth", |it| it["proxies"][0]["sha256"] == sha256(guard('1')));
+
+        drop(sidecar);
+        fs::remove_dir_all(home.cache()).unwrap();
+        let sidecar = home.serve("-c larder.yaml");
+        await_status(&sidecar, "auth", |it| {
+            it["state"] == "degraded" && it["notice"].as_str().is_some_and(|it| it.contains("larder promote"))
+        });
+        await_guard(&envoy, "1a");
+        post(&sidecar, "promote");
+        await_status(&sidecar, "auth", |it| it["state"] == "ready" && it["proxies"][0]["sha256"] == sha256(&release));
+    }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn closing_a_plugin_takes_effect_though_its_release_is_refused() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:v1", &guard('1'));
+    declare(&home, &[auth(&url, "pluginConfig: a, failStrategy: FAIL_OPEN")], GRPC);
+    let sidecar = home.serve("-c larder.yaml");
+    let envoy = Envoy::start(&bootstrap(&home, ""));
+    await_guard(&envoy, "1a");
+    declare(&home, &[auth(&registry.push("auth:v2", &inconclusive()), "pluginConfig: a")], GRPC);
+    await_status(&sidecar, "auth", |it| {
+        it["code"] == "held_back" && it["failStrategy"] == "FAIL_RELOAD" && it["proxies"][0]["runs"] == "published"
+    });
+    eventually("a crash fails closed", || (get(&envoy, "x-crash").status == 503).then_some(()));
+    await_guard(&envoy, "1a");
 }
 
 #[test]

@@ -17,7 +17,7 @@ struct Rig {
 fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
     let choice = |tag: &str| Choice {
         request: Request::new(format!("registry.example/auth:{tag}").parse().unwrap()),
-        settings: Settings::default(),
+        settings: Settings::default().into(),
     };
     Some(Arc::new(Declaration {
         name: "auth".into(),
@@ -38,7 +38,7 @@ fn version(word: &str) -> Version {
         index: None,
         size: 0,
         path: Some(word.into()),
-        settings: Settings::default(),
+        settings: Settings::default().into(),
         verdict: Some(Verdict::Pass),
         trial_reason: None,
         record: Default::default(),
@@ -63,7 +63,7 @@ fn offer(version: Version) -> Result<Found, Failure> {
 
 /// That module with other settings, which shows as `word+`.
 fn reconfigured(word: &str) -> Version {
-    let settings = Settings { configuration: "other".into(), ..Settings::default() };
+    let settings = Settings { configuration: "other".into(), ..Settings::default() }.into();
     Version { url: format!("{word}+"), settings, ..version(word) }
 }
 
@@ -293,6 +293,28 @@ fn a_first_attempt_that_hangs_gives_way_to_the_fallback() {
     assert_eq!(rig.shows(), "pending");
     rig.pass(1);
     assert_eq!(rig.shows(), "failed");
+}
+
+#[test]
+fn time_in_a_queue_does_not_count_towards_the_first_attempts_timeout() {
+    let mut rig = Rig::new("v1", false);
+    rig.begin(Role::Wanted);
+    for _ in 0..10 {
+        rig.machine.note_queued(rig.now + Duration::from_secs(20));
+        rig.pass(20);
+    }
+    rig.pass(29);
+    assert_eq!(rig.shows(), "pending");
+    rig.pass(1);
+    assert_eq!(rig.shows(), "failed");
+}
+
+#[test]
+fn a_forced_refresh_does_not_wait_for_the_attempt_under_way() {
+    let mut rig = Rig::new("v1", false);
+    rig.begin(Role::Wanted);
+    rig.send(Event::Refresh(true));
+    assert_eq!(rig.begin(Role::Wanted), (0.0, Policy::Always));
 }
 
 #[test]

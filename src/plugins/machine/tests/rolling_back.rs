@@ -1,5 +1,5 @@
 use super::*;
-use crate::plugins::history::releases;
+use crate::plugins::{FailStrategy, history::releases};
 
 /// Each entry of the history, as its URL and its state.
 fn history(rig: &Rig) -> Vec<String> {
@@ -116,15 +116,17 @@ fn a_rollback_of_settings_keeps_the_module_and_lets_its_next_release_in() {
 fn a_missing_module_costs_no_saved_version_and_no_envoy_its_plugin() {
     let mut rig = Rig::with_history(&["1", "2", "3"]);
     rig.roll_back(None);
-    assert!(!rig.machine.is_substitute());
+    let may_replace = |rig: &Rig| {
+        let (memory, rule) = (rig.machine.memory(), rig.machine.replace_rule());
+        let offered = memory.published().map(|version| memory.label_of(version));
+        !rule.leaves_alone(offered.as_ref(), &memory.label_of(&version("2")))
+    };
     for (missing, left) in [("2", "degraded 1"), ("1", "failed")] {
         rig.send(lost(missing));
-        assert!(rig.shows() == left && rig.machine.is_substitute());
+        assert!(rig.shows() == left && !may_replace(&rig));
     }
-    let may_replace = |rig: &Rig| rig.machine.as_substitute().may_replace(&version("2").label());
-    assert!(!may_replace(&rig));
     rig.send(Event::Restored(Digest::of("2"), "2".into()));
-    assert!(rig.shows() == "degraded 2" && !rig.machine.is_substitute());
+    assert_eq!(rig.shows(), "degraded 2");
 
     rig.send(lost("2"));
     rig.deny(&["manifest of 2"]);
@@ -156,10 +158,42 @@ fn what_one_envoy_rejected_is_offered_to_its_successor() {
 }
 
 #[test]
-fn old_versions_give_way_in_a_full_cache() {
-    let mut rig = Rig::with_history(&["1", "2", "3", "4"]);
-    rig.attempt(Role::Wanted, failure(Code::CacheFull));
-    assert_eq!(rig.shows(), "degraded 4 3");
+fn a_lagging_mirror_brings_back_neither_rolled_back_settings_nor_an_older_module_for_good() {
+    let mut rig = Rig::with_history(&["1", "2"]);
+    rig.attempt(Role::Wanted, offer(reconfigured("2")));
+    rig.roll_back(None);
+    rig.attempt(Role::Wanted, offer(reconfigured("1")));
+    assert_eq!(rig.shows(), "degraded 2 1");
+
+    let mut rig = Rig::with_history(&["1", "2", "3"]);
+    rig.roll_back(None);
+    rig.attempt(Role::Wanted, offer(reconfigured("1")));
+    rig.attempt(Role::Wanted, offer(reconfigured("3")));
+    assert_eq!(rig.shows(), "degraded 2 1+ 1");
+}
+
+#[test]
+fn a_version_whose_module_is_missing_can_be_rolled_back() {
+    for to in [None, Some("2")] {
+        let mut rig = Rig::with_history(&["1", "2", "3"]);
+        rig.send(lost("3"));
+        rig.roll_back(to);
+        rig.send(Event::Restored(Digest::of("3"), "3".into()));
+        assert_eq!(rig.shows(), "degraded 2 1");
+    }
+}
+
+#[test]
+fn a_new_fail_strategy_applies_to_every_saved_version_and_undoes_no_rollback() {
+    let mut rig = Rig::with_history(&["1", "2"]);
+    rig.attempt(Role::Wanted, offer(reconfigured("2")));
+    rig.roll_back(None);
+    rig.edit(|it| it.wanted.settings = it.wanted.settings.with_fail_strategy(FailStrategy::Open));
+    let settings = reconfigured("2").settings.with_fail_strategy(FailStrategy::Open);
+    rig.attempt(Role::Wanted, offer(Version { settings, ..reconfigured("2") }));
+    assert_eq!(rig.shows(), "degraded 2 1");
+    let mut versions = rig.machine.memory().versions.iter();
+    assert!(versions.all(|version| version.settings.slot.fail_strategy == FailStrategy::Open));
 }
 
 #[test]
