@@ -5,8 +5,8 @@ use std::{fs, panic::resume_unwind, thread, time::SystemTime};
 use tempfile::NamedTempFile;
 
 use crate::{
-    Entry, Error, Module, Name, Provenance, Staged, Store, error::DiskResult, lease, memory::Seen,
-    record::Record, stamp::Stamp, temp,
+    Digest, Entry, Error, Module, Name, Provenance, Staged, Store, error::DiskResult, lease,
+    memory::Seen, record::Record, stamp::Stamp, writer::Writer,
 };
 
 impl Store {
@@ -25,16 +25,21 @@ impl Store {
         provenance: Provenance,
     ) -> Result<Module, Error> {
         let digest = staged.digest();
+        if !self.is_absent(&digest)? {
+            self.protect_until_held(&digest);
+        }
         if let Some(module) = self.module(&digest)? {
             self.link(&module, name, provenance)?;
             return Ok(module);
         }
+        let keep = [digest];
+        let writer = self.writer(&keep);
         // All that can fill the disk is written before anything is changed.
         let record = thread::scope(|scope| {
             // Side by side, the two syncs share their wait for the disk.
             let sync =
                 thread::Builder::new().spawn_scoped(scope, || staged.file.as_file().sync_all());
-            let record = self.draft(Record::new(name, digest, provenance));
+            let record = self.draft(writer, Record::new(name, digest, provenance));
             let synced =
                 sync.and_then(|sync| sync.join().unwrap_or_else(|panic| resume_unwind(panic)));
             synced.doing("sync", staged.file.path()).and(record)
@@ -42,17 +47,24 @@ impl Store {
 
         let module = self.describe(&digest, staged.size);
         let lock = self.lock()?;
-        if self.layout.modules.metadata(&digest)?.is_none() {
-            self.make_room(&lock, module.size)?;
+        let writer = writer.under(&lock);
+        // A damaged file may be there, or a good one from another process.
+        let replaced = self.layout.modules.metadata(&digest)?.map_or(0, |found| found.len());
+        if replaced < module.size {
+            self.make_room(&lock, module.size - replaced, &keep)?;
         }
-        let leased = Some(SystemTime::now());
-        lease::renew(&self.layout, &digest)?;
-        let placed = temp::rename(staged.file, &module.path)?;
+        let leased = self.takes_leases.then(SystemTime::now);
+        let protect = if self.takes_leases { lease::renew } else { lease::mark_pending };
+        writer.retry(0, || protect(&self.layout, &digest))?;
+        let placed = writer.rename(staged.file, &module.path)?;
+        lock.set_size(lock.size().map(|size| (size + module.size).saturating_sub(replaced)));
+        lock.report_progress();
         let intact = placed.metadata().ok().as_ref().map(Stamp::from);
-        self.publish(record, name)?;
+        writer.keep_reserve();
+        self.publish(writer, record, name)?;
         drop(lock);
 
-        *self.memory.slot(&digest).write() = Seen { intact, leased };
+        *self.memory.slot(&digest).write() = Seen { intact, damaged: None, leased };
         self.layout.records.sync()?;
         Ok(module)
     }
@@ -74,38 +86,62 @@ impl Store {
     }
 
     fn replace(&self, name: &Name, record: Record) -> Result<(), Error> {
-        let record = self.draft(record)?;
-        let lock = self.lock()?;
-        self.publish(record, name)?;
-        drop(lock);
+        let current = Record::read(&self.layout.records.path(&name.key));
+        let is_unchanged = current.as_ref() == Some(&record);
+        let entry = Entry::from(record.clone());
+        if is_unchanged && entry.digests().all(|digest| self.has_alias(name, &digest, &entry)) {
+            return Ok(());
+        }
+        let keep = [record.module];
+        let writer = self.writer(&keep);
+        if current.is_some_and(|current| Entry::from(current).digests().eq(entry.digests())) {
+            // The name leads where it did, so no removal can be misled and the lock is not needed.
+            let writer = writer.without_waiting();
+            self.publish(writer, self.draft(writer, record)?, name)?;
+        } else {
+            self.protect_until_held(&record.module);
+            let draft = self.draft(writer, record)?;
+            self.publish(writer.under(&self.lock()?), draft, name)?;
+        }
         self.layout.records.sync()
     }
 
-    fn draft(&self, record: Record) -> Result<Draft, Error> {
-        let file = temp::write(&self.layout, serde_json::to_vec(&record).map_err(Into::into))?;
+    /// For a module that is there already, and which a lookup without a lease has not protected.
+    fn protect_until_held(&self, module: &Digest) {
+        if !self.takes_leases
+            && let Err(error) = lease::mark_pending(&self.layout, module)
+        {
+            tracing::debug!(%error, "the module is unprotected until it is held");
+        }
+    }
+
+    fn draft(&self, writer: Writer<'_>, record: Record) -> Result<Draft, Error> {
+        let json = serde_json::to_vec(&record).map_err(Into::into);
+        let file = writer.write_temp(&json.doing("write", &self.layout.temp)?)?;
         self.layout.sync()?;
         Ok(Draft { file, entry: record.into() })
     }
 
-    fn publish(&self, draft: Draft, name: &Name) -> Result<(), Error> {
+    fn has_alias(&self, name: &Name, digest: &Digest, entry: &Entry) -> bool {
+        self.entry_by_digest(name, digest).is_some_and(|known| known.module == entry.module)
+    }
+
+    fn publish(&self, writer: Writer<'_>, draft: Draft, name: &Name) -> Result<(), Error> {
         // Also for a module that was there: its writer may have died before this step.
         self.layout.modules.sync()?;
         for digest in draft.entry.digests() {
-            if self
-                .entry_by_digest(name, &digest)
-                .is_none_or(|known| known.module != draft.entry.module)
-            {
+            if !self.has_alias(name, &digest, &draft.entry) {
                 // Without its alias a digest costs a request, so this may fail.
                 let alias = name.alias(&digest);
                 let path = self.layout.aliases.path(&alias);
-                let linked = (self.layout.aliases.remove(&alias))
-                    .and_then(|_| fs::hard_link(draft.file.path(), &path).doing("link", &path));
+                let link = || fs::hard_link(draft.file.path(), &path).doing("link", &path);
+                let linked = self.layout.aliases.remove(&alias).and_then(|_| writer.retry(0, link));
                 if let Err(error) = linked {
                     tracing::debug!(%error, "no alias for a digest");
                 }
             }
         }
-        temp::rename(draft.file, &self.layout.records.path(&name.key)).map(drop)
+        writer.rename(draft.file, &self.layout.records.path(&name.key)).map(drop)
     }
 }
 

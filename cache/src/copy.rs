@@ -10,8 +10,7 @@ use std::{
 };
 
 use crate::{
-    Digest, Error, Hasher, Module, Store, error::DiskResult, layout::files_in, lock::StoreLock,
-    stamp::Stamp, temp,
+    Digest, Error, Hasher, Module, Store, error::DiskResult, layout::files_in, stamp::Stamp, temp,
 };
 
 /// A file that holds a module, followed by a custom section with a mark.
@@ -53,13 +52,19 @@ impl Store {
     /// Writes a copy of `module` with that mark. The copy stays for as long as some
     /// [`hold`](Self::hold) lists the mark, so list it there first.
     pub fn write_copy(&self, module: &Module, mark: &Digest) -> Result<MarkedCopy, Error> {
-        let (path, mut draft) = (self.copy_path(&module.digest, mark), temp::create(&self.layout)?);
-        let mut original = File::open(&module.path).doing("read", &module.path)?;
-        io::copy(&mut original, draft.as_file_mut())
-            .and_then(|_| draft.write_all(&custom_section(mark)))
-            .and_then(|()| draft.as_file().sync_all())
-            .doing("write", draft.path())?;
-        temp::rename(draft, &path)?;
+        let keep = [module.digest];
+        let writer = self.writer(&keep).without_waiting();
+        let draft = writer.retry(module.size, || {
+            let mut draft = temp::create(&self.layout)?;
+            let mut original = File::open(&module.path).doing("read", &module.path)?;
+            io::copy(&mut original, draft.as_file_mut())
+                .and_then(|_| draft.as_file().write_all(&custom_section(mark)))
+                .and_then(|()| draft.as_file().sync_all())
+                .doing("write", draft.path())?;
+            Ok(draft)
+        })?;
+        writer.rename(draft, &self.copy_path(&module.digest, mark))?;
+        writer.keep_reserve();
         self.find_copy(&module.digest, mark)?.ok_or_else(changed_meanwhile)
     }
 
@@ -70,21 +75,27 @@ impl Store {
         Ok(bytes)
     }
 
-    /// Removes the copies whose marks no hold lists.
-    pub fn remove_unheld_copies(&self) -> Result<(), Error> {
-        self.remove_unheld_copies_locked(&self.lock()?)
-    }
-
-    pub(crate) fn remove_unheld_copies_locked(&self, _: &StoreLock<'_>) -> Result<(), Error> {
-        let held = self.held()?;
-        for path in files_in(&self.layout.copies)? {
-            let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".wasm"));
-            let mark = name.and_then(|name| name.split_once('-')?.1.parse::<Digest>().ok());
-            if mark.is_some_and(|mark| !held.contains(&mark)) {
-                fs::remove_file(&path).if_present("remove", &path)?;
-            }
+    /// Removes the copy of `module` with that mark, unless some hold lists the mark.
+    /// It does not take the cache's lock.
+    pub fn remove_copy_unless_held(&self, module: &Digest, mark: &Digest) -> Result<(), Error> {
+        let (path, is_held) =
+            (self.copy_path(module, mark), || Ok(self.holds()?.contains_key(mark)));
+        if fs::exists(&path).doing("examine", &path)? && !is_held()? {
+            temp::remove_unless(&self.layout, &path, is_held)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn remove_unheld_copies(&self) -> Result<(), Error> {
+        let holds = self.live_holds()?;
+        let digests_in = |path: &Path| {
+            let (module, mark) =
+                path.file_name()?.to_str()?.strip_suffix(".wasm")?.split_once('-')?;
+            module.parse::<Digest>().ok().zip(mark.parse::<Digest>().ok())
+        };
+        (files_in(&self.layout.copies)?.iter().filter_map(|path| digests_in(path)))
+            .filter(|(_, mark)| !holds.contains_key(mark))
+            .try_for_each(|(module, mark)| self.remove_copy_unless_held(&module, &mark))
     }
 
     fn copy_path(&self, module: &Digest, mark: &Digest) -> PathBuf {

@@ -1,6 +1,7 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 /// Why the store refused a module, or could not do its work.
@@ -45,6 +46,23 @@ pub enum Error {
         kept: u64,
         /// The size of the cache.
         limit: u64,
+    },
+    /// The holder of the cache's lock showed no progress for
+    /// [`Limits::lock_timeout`](crate::Limits).
+    #[error(
+        "the cache's lock {} has been held for {timeout:?} by {}, which may be stopped; \
+         resume or end that process",
+        path.display(),
+        holder.as_deref().unwrap_or("another process")
+    )]
+    #[non_exhaustive]
+    Locked {
+        /// The lock file.
+        path: PathBuf,
+        /// The process and its host, if it has named itself.
+        holder: Option<String>,
+        /// How long it showed no progress.
+        timeout: Duration,
     },
     /// The caller's reader failed.
     #[error("cannot read the module: {0}")]

@@ -1,12 +1,20 @@
-//! Which modules go when room is needed, or when they have been idle too long.
+//! Which modules go when room is needed, and how one is removed.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::atomic::Ordering,
-    time::Duration,
+use std::sync::atomic::Ordering;
+
+use crate::{
+    Digest, Error, Store, eviction_queue::QUEUE_LENGTH, hold::Held, lease, lock::StoreLock,
+    scan::Scanned, temp,
 };
 
-use crate::{Digest, Entry, Error, Listing, Module, Store, lease, lock::StoreLock};
+/// How many bytes to evict.
+#[derive(Clone, Copy)]
+pub(crate) struct Goal {
+    /// Spare versions give way for these. If they cannot be had, nothing is evicted.
+    pub(crate) needed: u64,
+    /// At least as many. Modules that are not held give way for these.
+    pub(crate) wanted: u64,
+}
 
 impl Store {
     /// How many modules this process has evicted, for room or for age.
@@ -14,120 +22,98 @@ impl Store {
         self.memory.evictions.load(Ordering::Relaxed)
     }
 
-    /// Reserves `needed` bytes. If they cannot be had, nothing is evicted.
-    pub(crate) fn make_room(&self, lock: &StoreLock<'_>, needed: u64) -> Result<(), Error> {
-        let limit = self.limits.max_cache_size;
-        if let Some(tally) = lock.tally().map(|tally| tally.saturating_add(needed))
-            && tally <= limit
-        {
-            return lock.set_tally(tally);
-        }
-        let modules = self.scan()?;
-        let mut kept = bytes(modules.iter().filter(|listing| is_protected(listing)));
-        if kept + needed <= limit {
-            kept = self.evict(lock, modules, limit - needed, None)?.remaining;
-        }
-        if kept + needed > limit {
-            return Err(Error::Full { needed, kept, limit });
-        }
-        lock.set_tally(kept + needed)
-    }
-
-    /// Evicts, least recently used first, down to `target` bytes and all that is `idle`.
+    /// Returns the bytes that it freed, or could have freed if those are fewer than needed.
     pub(crate) fn evict(
         &self,
         lock: &StoreLock<'_>,
-        mut modules: Vec<Listing>,
-        target: u64,
-        idle: Option<Duration>,
-    ) -> Result<Evicted, Error> {
-        let mut remaining = bytes(modules.iter());
-        modules.retain(|listing| !is_protected(listing));
-        modules.sort_by_key(|listing| listing.last_used);
-
-        let mut evicted = Vec::new();
-        for Listing { module, last_used, .. } in modules {
-            let expired = idle.is_some_and(|idle| last_used.elapsed().unwrap_or_default() >= idle);
-            if remaining <= target && !expired {
-                break;
+        goal: Goal,
+        keep: &[Digest],
+    ) -> Result<u64, Error> {
+        if goal.wanted == 0 {
+            return Ok(0);
+        }
+        let mut freed = 0;
+        if let Some(batch) = self.read_eviction_queue(goal.wanted, keep)? {
+            for (module, names) in &batch.modules {
+                if self.evict_module(lock, module, false)? {
+                    self.remove_names(lock, &module.digest, names)?;
+                    freed += module.size;
+                }
             }
-            let Some(_no_renewals) = lease::take_if_free(&self.layout, &module.digest)? else {
-                continue;
-            };
-            self.layout.modules.remove(&module.digest)?;
-            self.layout.leases.remove(&module.digest)?;
-            self.memory.evictions.fetch_add(1, Ordering::Relaxed);
-            tracing::info!(module = %module.digest, size = module.size, expired, "evicted");
-            remaining -= module.size;
-            evicted.push(module);
+            self.dequeue(lock, &batch);
+            if freed >= goal.wanted {
+                return Ok(freed);
+            }
+        }
+
+        let mut modules = eviction_order(self.scan()?);
+        modules.retain(|module| !keep.contains(&module.digest));
+        let possible = freed + modules.iter().map(|module| module.size).sum::<u64>();
+        if possible < goal.needed {
+            return Ok(possible);
+        }
+        let (mut evicted, mut next) = (Vec::new(), Vec::new());
+        for module in modules {
+            if freed < if module.held.is_some() { goal.needed } else { goal.wanted } {
+                if self.evict_module(lock, &module, false)? {
+                    freed += module.size;
+                    evicted.push(module);
+                }
+            } else if module.held.is_none() && next.len() < QUEUE_LENGTH {
+                next.push(module);
+            }
         }
         if !evicted.is_empty() {
-            let gone: HashSet<Digest> = evicted.iter().map(|module| module.digest).collect();
-            self.remove_records(lock, |entry| {
-                entry.is_some_and(|entry| gone.contains(&entry.module))
-            })?;
+            let names = self.names_of(evicted.iter().chain(&next), || lock.report_progress())?;
+            for module in &evicted {
+                self.remove_names(lock, &module.digest, names.of(&module.digest))?;
+            }
+            self.write_eviction_queue(lock, &next, &names);
         }
-        Ok(Evicted { modules: evicted, remaining })
+        Ok(freed)
     }
 
-    /// Any number of URLs can lead to one module, and `max_cache_size` does not count them. The
-    /// oldest names stay beside the newest, so that a flood does not push out those in real use.
-    pub(crate) fn trim_names(&self, _lock: &StoreLock<'_>, modules: usize) -> Result<(), Error> {
-        for shelf in [&self.layout.aliases, &self.layout.records] {
-            let keys = shelf.keys()?;
-            if keys.len() <= MAX_NAMES + USUAL_NAMES * modules {
-                continue;
-            }
-            let mut names: HashMap<_, Vec<_>> = HashMap::new();
-            for key in keys {
-                let written = shelf.metadata(&key)?.and_then(|file| file.modified().ok());
-                let module = Entry::read(&shelf.path(&key)).map(|entry| entry.module);
-                names.entry(module).or_default().push((written, key));
-            }
-            for names in names.values_mut().filter(|names| names.len() > MAX_NAMES) {
-                names.sort_unstable();
-                for (_, key) in &names[MAX_NAMES / 2..names.len() - MAX_NAMES / 2] {
-                    shelf.remove(key)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// `doomed` gets `None` for a record that cannot be read.
-    pub(crate) fn remove_records(
+    /// Removes the module, unless it was used, pinned or held since it was scanned.
+    pub(crate) fn evict_module(
         &self,
-        _lock: &StoreLock<'_>,
-        doomed: impl Fn(Option<&Entry>) -> bool,
-    ) -> Result<(), Error> {
-        let mut remaining = HashSet::new();
-        for shelf in [&self.layout.aliases, &self.layout.records] {
-            for key in shelf.keys()? {
-                let entry = Entry::read(&shelf.path(&key));
-                if doomed(entry.as_ref()) {
-                    shelf.remove(&key)?;
-                } else {
-                    remaining.extend(entry.iter().flat_map(Entry::digests));
-                }
-            }
+        lock: &StoreLock<'_>,
+        module: &Scanned,
+        expired: bool,
+    ) -> Result<bool, Error> {
+        let digest = &module.digest;
+        lock.report_progress();
+        if self.scan_one(digest)?.as_ref() != Some(module) {
+            return Ok(false);
         }
-        self.drop_evidence_but(&remaining)
+        let Some(_no_renewals) = lease::take_if_free(&self.layout, digest)? else {
+            return Ok(false);
+        };
+        let is_wanted = || {
+            let held = self.holds()?.get(digest).copied();
+            Ok(held.is_some_and(|held| held == Held::Required || module.held.is_none())
+                || self.layout.pins.metadata(digest)?.is_some()
+                || lease::is_pending(&self.layout, digest)?
+                || lease::last_used(&self.layout, digest)?.is_some_and(lease::is_live))
+        };
+        let size = lock.size();
+        let path = self.layout.modules.path(digest);
+        if !temp::remove_unless(&self.layout, &path, is_wanted)? {
+            return Ok(false);
+        }
+        lock.set_size(size.and_then(|size| size.checked_sub(module.size)));
+        self.layout.leases.remove(digest)?;
+        lease::clear_pending(&self.layout, digest);
+        self.memory.evictions.fetch_add(1, Ordering::Relaxed);
+        let spare = module.held.is_some();
+        tracing::info!(module = %digest, size = module.size, expired, spare, "evicted");
+        Ok(true)
     }
 }
 
-pub(crate) struct Evicted {
-    pub(crate) modules: Vec<Module>,
-    pub(crate) remaining: u64,
+/// The modules that may go: those not held, least recently used first, and then spare versions,
+/// oldest first.
+pub(crate) fn eviction_order(mut modules: Vec<Scanned>) -> Vec<Scanned> {
+    modules.retain(Scanned::is_evictable);
+    modules.sort_unstable_by_key(|it| (it.held.map(std::cmp::Reverse), it.last_used));
+    modules
 }
-
-fn is_protected(listing: &Listing) -> bool {
-    listing.pinned || listing.held || listing.leased
-}
-
-fn bytes<'a>(modules: impl Iterator<Item = &'a Listing>) -> u64 {
-    modules.map(|listing| listing.module.size).sum()
-}
-
-const MAX_NAMES: usize = 1000;
-/// While modules have no more on average, a sweep reads no record.
-const USUAL_NAMES: usize = 4;

@@ -4,7 +4,7 @@ use std::{collections::HashSet, fs};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, Name, Store, lease, temp};
+use crate::{Digest, Error, Name, Store, error::DiskResult, lease};
 
 /// The file format. Later releases must read it, so fields are only ever added.
 #[derive(Serialize, Deserialize)]
@@ -27,25 +27,65 @@ impl Store {
         subject: Digest,
         documents: Vec<String>,
     ) -> Result<(), Error> {
+        let path = self.layout.evidence.path(&name.alias(&subject));
         let json = serde_json::to_vec(&Evidence { subject, documents });
-        let file = temp::write(&self.layout, json.map_err(Into::into))?;
-        let _lock = self.lock()?;
-        temp::rename(file, &self.layout.evidence.path(&name.alias(&subject)))?;
+        let json = json.map_err(Into::into).doing("write", &path)?;
+        let writer = self.writer(&[]);
+        match self.entry_by_digest(name, &subject) {
+            // Nobody drops the evidence of a cached image, so the lock is not needed.
+            Some(entry) => {
+                let keep = [entry.module];
+                let writer = self.writer(&keep).without_waiting();
+                writer.rename(writer.write_temp(&json)?, &path)?
+            }
+            None => {
+                let file = writer.write_temp(&json)?;
+                writer.under(&self.lock()?).rename(file, &path)?
+            }
+        };
         self.layout.evidence.sync()
     }
 
-    pub(crate) fn drop_evidence_but(&self, subjects: &HashSet<Digest>) -> Result<(), Error> {
-        let shelf = &self.layout.evidence;
-        for key in shelf.keys()? {
-            // Its record may be on its way.
-            let is_new =
-                shelf.metadata(&key)?.is_some_and(|it| it.modified().is_ok_and(lease::is_live));
-            if !is_new && self.read_evidence(&key).is_none_or(|it| !subjects.contains(&it.subject))
-            {
-                shelf.remove(&key)?;
-            }
+    /// Drops the evidence that has the key of an alias which is gone. The caller has the lock.
+    pub(crate) fn drop_evidence(&self, key: &Digest) -> Result<(), Error> {
+        if self.may_be_orphaned(key)? {
+            self.layout.evidence.remove(key)?;
         }
         Ok(())
+    }
+
+    /// Drops the evidence whose subject no entry has.
+    pub(crate) fn drop_orphaned_evidence(&self) -> Result<(), Error> {
+        let (mut orphans, mut subjects) = (Vec::new(), HashSet::new());
+        for key in self.layout.evidence.keys()? {
+            if self.may_be_orphaned(&key)?
+                && let Ok(json) = fs::read(self.layout.evidence.path(&key))
+            {
+                let subject = serde_json::from_slice(&json).ok().map(|it: Evidence| it.subject);
+                subjects.extend(subject);
+                orphans.push((key, subject));
+            }
+        }
+        if !subjects.is_empty() {
+            let visited = self.visit_entries(&self.name_shelves(), |entry| {
+                for digest in entry.digests() {
+                    subjects.remove(&digest);
+                }
+            });
+            if let Err(error) = visited {
+                tracing::debug!(%error, "signatures stay, since a record may need them");
+                return Ok(());
+            }
+        }
+        orphans.retain(|(_, subject)| subject.is_none_or(|subject| subjects.contains(&subject)));
+        self.in_batches(&orphans, |_, (key, _)| self.drop_evidence(key))
+    }
+
+    fn may_be_orphaned(&self, key: &Digest) -> Result<bool, Error> {
+        // The record of new evidence may be on its way.
+        let is_old = |file: fs::Metadata| !file.modified().is_ok_and(lease::is_live);
+        Ok(matches!(self.layout.aliases.metadata(key), Ok(None))
+            && self.layout.evidence.metadata(key)?.is_some_and(is_old))
     }
 
     fn read_evidence(&self, key: &Digest) -> Option<Evidence> {

@@ -1,11 +1,13 @@
 //! Where each file lives. `docs/cache.md` describes the format.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File, Metadata},
     io,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
+    time::SystemTime,
 };
 
 use crate::{Digest, Error, error::DiskResult};
@@ -13,19 +15,21 @@ use crate::{Digest, Error, error::DiskResult};
 const FORMAT: &str = "v1";
 
 pub(crate) struct Layout {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
     durable: AtomicBool,
     pub(crate) modules: Shelf,
     pub(crate) records: Shelf,
     pub(crate) aliases: Shelf,
     pub(crate) evidence: Shelf,
     pub(crate) leases: Shelf,
+    pub(crate) pending: Shelf,
     pub(crate) pins: Shelf,
     pub(crate) holds: Shelf,
     pub(crate) claims: Shelf,
     pub(crate) copies: PathBuf,
     pub(crate) temp: PathBuf,
     pub(crate) lock: PathBuf,
+    pub(crate) eviction_queue: PathBuf,
 }
 
 impl Layout {
@@ -38,12 +42,14 @@ impl Layout {
             aliases: shelf("aliases", ".json"),
             evidence: shelf("evidence", ".json"),
             leases: shelf("leases", ".used"),
+            pending: shelf("pending", ".new"),
             pins: shelf("pins", ".pin"),
             holds: shelf("holds", ".txt"),
             claims: shelf("claims", ".lock"),
             copies: root.join("copies"),
             temp: root.join("tmp"),
             lock: root.join("lock"),
+            eviction_queue: root.join("eviction-queue"),
             durable: AtomicBool::new(false),
             root,
         }
@@ -114,13 +120,22 @@ impl Shelf {
         fs::metadata(&path).if_present("examine", &path)
     }
 
+    /// When a file was last added, replaced or removed.
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        fs::metadata(&self.dir).and_then(|dir| dir.modified()).ok()
+    }
+
     /// Files with other names are not ours, and are left alone.
     pub(crate) fn keys(&self) -> Result<Vec<Digest>, Error> {
-        let key_of = |path: &Path| {
-            let stem = path.file_name()?.to_str()?.strip_suffix(self.suffix)?;
-            stem.parse().ok().filter(|key: &Digest| key.hex() == stem)
+        let key_of = |name: &OsStr| {
+            let stem = name.to_str()?.strip_suffix(self.suffix)?;
+            stem.parse().ok().filter(|key: &Digest| key.digits().as_str() == stem)
         };
-        Ok(files_in(&self.dir)?.iter().filter_map(|path| key_of(path)).collect())
+        let mut keys = Vec::new();
+        for entry in fs::read_dir(&self.dir).if_present("list", &self.dir)?.into_iter().flatten() {
+            keys.extend(key_of(&entry.doing("list", &self.dir)?.file_name()));
+        }
+        Ok(keys)
     }
 
     /// Returns whether the file was there.

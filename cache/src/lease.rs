@@ -2,13 +2,15 @@
 //!
 //! A lookup stamps the marker under a shared lock and then looks for the
 //! module. Eviction reads it and removes the module under an exclusive lock.
-//! So a path that was handed out stays until the lease ends.
+//! So a path that was handed out stays until the lease ends. If the evicting process
+//! is stopped, a lookup goes on without the lock, and that process later puts the module back.
 //!
 //! The marker holds a reading of the monotonic clock as well, so that a jump of
 //! the wall clock ends no lease.
 
 use std::{
-    fs::{File, Metadata},
+    fs::{File, Metadata, TryLockError},
+    thread,
     time::{Duration, SystemTime},
 };
 
@@ -26,20 +28,53 @@ const LEASE: Duration = Duration::from_secs(60).saturating_add(RENEW_AFTER);
 pub(crate) fn renew(layout: &Layout, digest: &Digest) -> Result<(), Error> {
     let path = layout.leases.path(digest);
     let marker = layout.marker(&layout.leases, digest)?;
+    // An eviction takes microseconds.
+    for _ in 0..10 {
+        if !matches!(marker.try_lock_shared(), Err(TryLockError::WouldBlock)) {
+            break;
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
     // Both stamp the file, and unlike setting the time need no ownership. A full disk can truncate.
-    let stamp = |()| write_number(&marker, uptime()).or_else(|_| marker.set_len(1));
-    marker.lock_shared().and_then(stamp).doing("stamp", &path)
+    write_number(&marker, uptime()).or_else(|_| marker.set_len(1)).doing("stamp", &path)
 }
 
-/// Blocks renewals for as long as the file is held. `None` if the module is leased.
-pub(crate) fn take_if_free(layout: &Layout, digest: &Digest) -> Result<Option<File>, Error> {
+/// Delays renewals for as long as it lives.
+pub(crate) struct RenewalGuard {
+    _locked: Option<File>,
+}
+
+/// `None` if the module is leased.
+pub(crate) fn take_if_free(
+    layout: &Layout,
+    digest: &Digest,
+) -> Result<Option<RenewalGuard>, Error> {
     let path = layout.leases.path(digest);
-    let marker = layout.marker(&layout.leases, digest)?;
+    let marker = match layout.marker(&layout.leases, digest) {
+        // There is no marker, and no room for one.
+        Err(error) if error.is_full() => return Ok(Some(RenewalGuard { _locked: None })),
+        other => other?,
+    };
     let free = marker.try_lock().is_ok()
         && !stamped(&marker.metadata().doing("examine", &path)?).is_some_and(is_live)
         && read_number(&marker)
             .is_none_or(|then| !(then..=then.saturating_add(LEASE.as_secs())).contains(&uptime()));
-    Ok(free.then_some(marker))
+    Ok(free.then_some(RenewalGuard { _locked: Some(marker) }))
+}
+
+/// Protects a module like a lease, but only until a hold lists it.
+pub(crate) fn mark_pending(layout: &Layout, digest: &Digest) -> Result<(), Error> {
+    // Truncating stamps the file, and needs no room.
+    layout.marker(&layout.pending, digest)?.set_len(0).doing("stamp", &layout.pending.path(digest))
+}
+
+pub(crate) fn is_pending(layout: &Layout, digest: &Digest) -> Result<bool, Error> {
+    Ok(layout.pending.metadata(digest)?.is_some_and(|it| it.modified().is_ok_and(is_live)))
+}
+
+pub(crate) fn clear_pending(layout: &Layout, digest: &Digest) {
+    // A marker that stays loses its effect within a minute.
+    let _ = layout.pending.remove(digest);
 }
 
 pub(crate) fn last_used(layout: &Layout, digest: &Digest) -> Result<Option<SystemTime>, Error> {

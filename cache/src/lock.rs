@@ -1,36 +1,215 @@
-//! The lock that orders commits and removals. Hits and downloads never take it.
+//! The lock that orders commits and removals. Hits, holds and copies never wait for it.
+//!
+//! The threads of a process queue in order of arrival, and the first of them joins the kernel's
+//! queue of processes. A wait fails only when the lock has not changed hands for a while, so a long
+//! queue is no failure.
 
-use std::{fs::File, path::Path};
+use std::{
+    cell::Cell,
+    collections::VecDeque,
+    fs::{File, TryLockError},
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
     Error, Store,
     error::DiskResult,
-    layout::{open_marker, read_number, write_number},
+    layout::{Layout, open_marker},
+    lock_file::{CacheSize, LockFile},
 };
 
 pub(crate) struct StoreLock<'a> {
     file: File,
-    path: &'a Path,
+    layout: &'a Layout,
+    size: Cell<Option<CacheSize>>,
+    _ticket: Ticket<'a>,
 }
 
 impl Store {
     pub(crate) fn lock(&self) -> Result<StoreLock<'_>, Error> {
-        self.layout.create()?;
-        let path = &self.layout.lock;
+        self.lock_within(self.limits.lock_timeout)
+    }
+
+    /// Fails once one holder has shown no progress for `timeout`. That time is counted for the whole
+    /// process, so later callers fail at once and tie up no thread.
+    pub(crate) fn lock_within(&self, timeout: Duration) -> Result<StoreLock<'_>, Error> {
+        let (queue, path) = (&self.memory.lock_queue, &self.layout.lock);
+        match self.layout.create() {
+            // A full volume must not prevent eviction.
+            Err(error) if !error.is_full() => return Err(error),
+            _ => {}
+        }
+        let ticket = queue.join();
+        let mut state = queue.state.lock();
+        let mut is_behind = false;
+        loop {
+            if state.tickets.front() != Some(&ticket.number) {
+                is_behind = true;
+            } else {
+                if std::mem::take(&mut is_behind) {
+                    // A process that the kernel has just woken goes first.
+                    MutexGuard::unlocked(&mut state, || thread::sleep(HANDOVER));
+                }
+                if let Some(file) = queue.acquire(&mut state, path)? {
+                    state.observed = None;
+                    drop(state);
+                    return Ok(StoreLock::new(file, &self.layout, ticket));
+                }
+            }
+            let observed = state.observe(path);
+            if observed.last - observed.first >= timeout {
+                let holder = observed.contents.holder();
+                return Err(Error::Locked { path: path.clone(), holder, timeout });
+            }
+            queue.changed.wait_for(&mut state, POLL);
+        }
+    }
+
+    /// `None` if anyone has the lock.
+    pub(crate) fn try_lock(&self) -> Result<Option<StoreLock<'_>>, Error> {
+        let queue = &self.memory.lock_queue;
+        let ticket = queue.join();
+        if queue.state.lock().tickets.front() != Some(&ticket.number) {
+            return Ok(None);
+        }
+        let file = open_marker(&self.layout.lock)?;
+        Ok(file.try_lock().is_ok().then(|| StoreLock::new(file, &self.layout, ticket)))
+    }
+}
+
+impl<'a> StoreLock<'a> {
+    fn new(file: File, layout: &'a Layout, ticket: Ticket<'a>) -> Self {
+        let size = Cell::new(LockFile::read(&layout.lock).current_size(layout));
+        let lock = Self { file, layout, size, _ticket: ticket };
+        lock.report_progress();
+        lock
+    }
+
+    /// The bytes of all modules, if they are known without counting.
+    pub(crate) fn size(&self) -> Option<u64> {
+        self.size.get().map(|size| size.bytes)
+    }
+
+    /// Call it after each change to the modules.
+    pub(crate) fn set_size(&self, bytes: Option<u64>) {
+        self.size.set(bytes.and_then(|bytes| CacheSize::now(self.layout, bytes)));
+    }
+
+    /// Keeps waiters from timing out during long work.
+    pub(crate) fn report_progress(&self) {
+        LockFile::write(&self.file, self.size.get(), true);
+    }
+}
+
+impl Drop for StoreLock<'_> {
+    fn drop(&mut self) {
+        LockFile::write(&self.file, self.size.get(), false);
+        // Closing is not enough while a child that is being started shares the descriptor.
+        let _ = self.file.unlock();
+    }
+}
+
+/// The threads of this process that have the lock or wait for it.
+#[derive(Default)]
+pub(crate) struct LockQueue {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The first one has the lock, or is the next to get it.
+    tickets: VecDeque<u64>,
+    next_ticket: u64,
+    is_waiting_in_kernel: bool,
+    /// The locked file, on its way from that wait to the first ticket.
+    granted: Option<File>,
+    observed: Option<Observation>,
+}
+
+/// The lock file had these contents from `first` to `last`.
+struct Observation {
+    contents: LockFile,
+    first: Instant,
+    last: Instant,
+}
+
+struct Ticket<'a> {
+    queue: &'a LockQueue,
+    number: u64,
+}
+
+impl LockQueue {
+    fn join(&self) -> Ticket<'_> {
+        let mut state = self.state.lock();
+        let number = state.next_ticket;
+        state.next_ticket += 1;
+        state.tickets.push_back(number);
+        Ticket { queue: self, number }
+    }
+
+    /// `flock` has no timeout, and polling it would be unfair. So one extra thread waits in it, and
+    /// outlasts callers that give up.
+    fn acquire(self: &Arc<Self>, state: &mut State, path: &Path) -> Result<Option<File>, Error> {
+        let is_linked = |file: &File| file.metadata().is_ok_and(|found| found.nlink() > 0);
+        if let Some(file) = state.granted.take().filter(is_linked) {
+            return Ok(Some(file));
+        }
         let file = open_marker(path)?;
-        file.lock().doing("lock", path)?;
-        Ok(StoreLock { file, path })
+        match file.try_lock() {
+            Ok(()) => return Ok(Some(file)),
+            Err(TryLockError::Error(cause)) => return Err(cause).doing("lock", path),
+            Err(TryLockError::WouldBlock) if state.is_waiting_in_kernel => return Ok(None),
+            Err(TryLockError::WouldBlock) => {}
+        }
+        let queue = self.clone();
+        let wait = move || {
+            let locked = file.lock();
+            let mut state = queue.state.lock();
+            state.is_waiting_in_kernel = false;
+            if locked.is_ok() {
+                state.observed = None;
+                state.granted = (!state.tickets.is_empty()).then_some(file);
+                queue.changed.notify_all();
+            }
+        };
+        thread::Builder::new().name("cache-lock".into()).spawn(wait).doing("wait for", path)?;
+        state.is_waiting_in_kernel = true;
+        Ok(None)
     }
 }
 
-/// The lock file also holds an upper bound on the bytes of all modules, which
-/// spares a commit from listing them while the cache has room.
-impl StoreLock<'_> {
-    pub(crate) fn tally(&self) -> Option<u64> {
-        read_number(&self.file)
-    }
-
-    pub(crate) fn set_tally(&self, bytes: u64) -> Result<(), Error> {
-        write_number(&self.file, bytes).doing("write", self.path)
+impl State {
+    fn observe(&mut self, path: &Path) -> &Observation {
+        let now = Instant::now();
+        let observation = match self.observed.take() {
+            Some(recent) if now - recent.last < POLL => recent,
+            earlier => {
+                let contents = LockFile::read(path);
+                let first = earlier.filter(|it| it.contents == contents).map_or(now, |it| it.first);
+                Observation { contents, first, last: now }
+            }
+        };
+        self.observed.insert(observation)
     }
 }
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let mut state = self.queue.state.lock();
+        state.tickets.retain(|number| *number != self.number);
+        if state.tickets.is_empty() {
+            state.granted = None;
+        }
+        self.queue.changed.notify_all();
+    }
+}
+
+const POLL: Duration = Duration::from_millis(50);
+const HANDOVER: Duration = Duration::from_micros(500);

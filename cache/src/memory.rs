@@ -11,7 +11,9 @@ use std::{
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
 
-use crate::{Digest, Entry, Module, Name, Store, lease, stamp::Stamp};
+use crate::{
+    Digest, Entry, Module, Name, Store, hold_index::HoldIndex, lease, lock::LockQueue, stamp::Stamp,
+};
 
 impl Store {
     /// [`entry`](Self::entry) that never blocks. `None` means only that it would have to.
@@ -22,10 +24,14 @@ impl Store {
 
     /// [`module`](Self::module) that never blocks. `None` means only that it would have to.
     pub fn module_at_hand(&self, digest: &Digest) -> Option<Module> {
-        let Seen { intact, leased } = *self.memory.modules.lock().get(digest)?.try_read()?;
+        let Seen { intact, leased, .. } = *self.memory.modules.lock().get(digest)?.try_read()?;
         let path = self.layout.modules.path(digest);
         let stamp = Stamp::at_hand(&path).filter(|stamp| intact == Some(*stamp))?;
-        (!lease::is_due(leased?)).then_some(Module { digest: *digest, size: stamp.size, path })
+        (!self.takes_leases || !lease::is_due(leased?)).then_some(Module {
+            digest: *digest,
+            size: stamp.size,
+            path,
+        })
     }
 }
 
@@ -33,11 +39,14 @@ pub(crate) struct Memory {
     entries: Mutex<LruCache<Digest, (Stamp, Arc<Entry>)>>,
     modules: Mutex<LruCache<Digest, Arc<RwLock<Seen>>>>,
     pub(crate) evictions: AtomicU64,
+    pub(crate) holds: Mutex<HoldIndex>,
+    pub(crate) lock_queue: Arc<LockQueue>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Seen {
     pub(crate) intact: Option<Stamp>,
+    pub(crate) damaged: Option<Stamp>,
     pub(crate) leased: Option<SystemTime>,
 }
 
@@ -47,6 +56,8 @@ impl Memory {
             entries: Mutex::new(LruCache::sparse(REMEMBERED)),
             modules: Mutex::new(LruCache::sparse(REMEMBERED)),
             evictions: AtomicU64::new(0),
+            holds: Mutex::default(),
+            lock_queue: Arc::default(),
         }
     }
 

@@ -4,7 +4,7 @@ use std::{fs, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Digest;
+use crate::{Digest, Error, error::DiskResult};
 
 /// What a module is filed under, such as its URL.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -159,7 +159,7 @@ impl From<Record> for Provenance {
 }
 
 /// The file format. Later releases must read it, so fields are only ever added.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Record {
     key: Digest,
@@ -175,10 +175,34 @@ pub(crate) struct Record {
     packaging: Option<Packaging>,
 }
 
+/// What is at the path of a record.
+pub(crate) enum Stored {
+    Absent,
+    /// It was read whole, and is no record.
+    Damaged,
+    Valid(Box<Record>),
+}
+
+impl Stored {
+    pub(crate) fn valid(self) -> Option<Record> {
+        match self {
+            Self::Valid(record) => Some(*record),
+            Self::Absent | Self::Damaged => None,
+        }
+    }
+}
+
 impl Record {
+    /// A failure to read is an error, and says nothing of the contents.
+    pub(crate) fn load(path: &Path) -> Result<Stored, Error> {
+        let parse =
+            |json: Vec<u8>| serde_json::from_slice(&json).map_or(Stored::Damaged, Stored::Valid);
+        Ok(fs::read(path).if_present("read", path)?.map_or(Stored::Absent, parse))
+    }
+
     /// A record that cannot be read counts as absent, and the next commit replaces it.
     pub(crate) fn read(path: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(path).ok()?).ok()
+        Self::load(path).ok()?.valid()
     }
 
     pub(crate) fn new(name: &Name, module: Digest, provenance: Provenance) -> Self {

@@ -1,12 +1,12 @@
 use std::{
     fs::File,
-    io::{self, Read, Write},
+    io::{self, Read},
     path::Path,
 };
 
 use tempfile::NamedTempFile;
 
-use crate::{Digest, Error, Hasher, Store, error::DiskResult, temp, validate::validate};
+use crate::{Digest, Error, Hasher, Store, temp, validate::validate};
 
 /// A valid module that is not in the store yet. Dropping it leaves no trace.
 #[derive(Debug)]
@@ -41,15 +41,17 @@ impl Store {
         if let Err(error) = temp::remove_leftovers(&self.layout) {
             tracing::debug!(%error, "cannot remove leftovers");
         }
-        let file = temp::create(&self.layout)?;
+        let (writer, mut has_reserve) = (self.writer(&[]), true);
+        let file = writer.retry(0, || temp::create(&self.layout))?;
         let mut source = Counted { source, size: 0, limit: self.limits.max_module_size };
         let (mut hasher, mut written) = (Hasher::default(), 0);
         let verdict = validate(&mut |buffer| {
             let count = source.read(buffer)?;
             hasher.update(&buffer[..count]);
-            file.as_file().write_all(&buffer[..count]).doing("write", file.path())?;
+            writer.append(&file, &buffer[..count])?;
             if source.size >= written + WRITE_BEHIND {
                 start_writing(file.as_file(), std::mem::replace(&mut written, source.size));
+                has_reserve = has_reserve && writer.keep_reserve();
             }
             Ok(count)
         });

@@ -15,6 +15,7 @@ use crate::{
     error::DiskResult,
     layout::{Layout, Shelf},
     lease,
+    lock::StoreLock,
     memory::{Memory, Seen},
     record::Record,
     stamp::Stamp,
@@ -26,6 +27,7 @@ pub struct Store {
     pub(crate) layout: Arc<Layout>,
     pub(crate) limits: Limits,
     pub(crate) memory: Arc<Memory>,
+    pub(crate) takes_leases: bool,
 }
 
 /// Bounds on a [`Store`].
@@ -38,11 +40,19 @@ pub struct Limits {
     pub max_module_size: u64,
     /// [`Store::sweep`] drops modules that were unused for this long.
     pub expiry: Option<Duration>,
+    /// A wait for the cache's lock fails when its holder shows no progress for this long. A lock
+    /// that changes hands never times out. The default is 15 seconds.
+    pub lock_timeout: Duration,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { max_cache_size: 1 << 30, max_module_size: 256 << 20, expiry: None }
+        Self {
+            max_cache_size: 1 << 30,
+            max_module_size: 256 << 20,
+            expiry: None,
+            lock_timeout: Duration::from_secs(15),
+        }
     }
 }
 
@@ -62,7 +72,20 @@ impl Store {
     /// Opens `dir` without touching it. The first write creates it.
     pub fn open(dir: impl AsRef<Path>, limits: Limits) -> Result<Self, Error> {
         let dir = std::path::absolute(&dir).doing("locate", dir.as_ref())?;
-        Ok(Self { layout: Arc::new(Layout::new(&dir)), limits, memory: Arc::new(Memory::new()) })
+        Ok(Self {
+            layout: Arc::new(Layout::new(&dir)),
+            limits,
+            memory: Arc::new(Memory::new()),
+            takes_leases: true,
+        })
+    }
+
+    /// A clone for callers that [`hold`](Self::hold) what they use. Its lookups write nothing, and
+    /// neither protect a module nor count as a use. What it commits is safe from eviction until a
+    /// hold lists it, for a minute at most.
+    #[must_use]
+    pub fn without_leases(&self) -> Self {
+        Self { takes_leases: false, ..self.clone() }
     }
 
     /// The bounds that the store was opened with.
@@ -103,7 +126,7 @@ impl Store {
         // Held throughout, so that many callers of one module hash it once.
         let slot = self.memory.slot(digest);
         let mut seen = slot.write();
-        if seen.leased.is_none_or(lease::is_due) {
+        if self.takes_leases && seen.leased.is_none_or(lease::is_due) {
             seen.leased = Some(SystemTime::now());
             if let Err(error) = lease::renew(&self.layout, digest) {
                 tracing::debug!(%error, "serving without a lease");
@@ -116,7 +139,12 @@ impl Store {
         }
         let stamp = Stamp::from(&metadata);
         if !self.is_still_intact(digest, stamp, &mut seen)? {
-            if let Err(error) = self.drop_damaged(digest, stamp) {
+            // While the lock is taken the file stays. It is never served, and a commit replaces it.
+            if seen.damaged == Some(stamp)
+                && let Err(error) = self.try_lock().and_then(|lock| {
+                    lock.map_or(Ok(()), |lock| self.drop_damaged(&lock, digest, stamp))
+                })
+            {
                 tracing::warn!(%error, "cannot drop a damaged module");
             }
             return Ok(None);
@@ -160,33 +188,51 @@ impl Store {
         stamp: Stamp,
         seen: &mut Seen,
     ) -> Result<bool, Error> {
-        if seen.intact != Some(stamp) {
-            seen.intact = self.is_intact(digest)?.then_some(stamp);
+        if seen.intact != Some(stamp) && seen.damaged != Some(stamp) {
+            (seen.intact, seen.damaged) = match self.hash_module(digest) {
+                Ok(Some(actual)) if actual == *digest => (Some(stamp), None),
+                Ok(Some(_)) => {
+                    tracing::warn!(module = %digest, "the cached file does not match its digest");
+                    (None, Some(stamp))
+                }
+                Ok(None) => (None, None),
+                // A bad block needs a new pull. The fault may also pass, so the file stays.
+                Err(error @ Error::Disk { action: "read", .. }) => {
+                    tracing::warn!(%error, "a cached module counts as absent");
+                    (None, None)
+                }
+                Err(error) => return Err(error),
+            };
         }
-        Ok(seen.intact.is_some())
+        Ok(seen.intact == Some(stamp))
     }
 
     pub(crate) fn describe(&self, digest: &Digest, size: u64) -> Module {
         Module { digest: *digest, size, path: self.layout.modules.path(digest) }
     }
 
-    pub(crate) fn is_intact(&self, digest: &Digest) -> Result<bool, Error> {
+    /// The digest of what is in a module's file, if there is one.
+    pub(crate) fn hash_module(&self, digest: &Digest) -> Result<Option<Digest>, Error> {
         let path = self.layout.modules.path(digest);
         let Some(file) = File::open(&path).if_present("open", &path)? else {
-            return Ok(false);
+            return Ok(None);
         };
         let mut hasher = Hasher::default();
-        // A block that cannot be read is damage too.
-        let read = io::copy(&mut BufReader::with_capacity(128 << 10, file), &mut hasher);
-        Ok(read.is_ok() && hasher.finish() == *digest)
+        io::copy(&mut BufReader::with_capacity(128 << 10, file), &mut hasher)
+            .doing("read", &path)?;
+        Ok(Some(hasher.finish()))
     }
 
     /// Records, lease and pin stay, so that the module comes back as it was.
-    pub(crate) fn drop_damaged(&self, digest: &Digest, damaged: Stamp) -> Result<(), Error> {
-        tracing::warn!(module = %digest, "the cached file does not match its digest");
-        let _lock = self.lock()?;
+    pub(crate) fn drop_damaged(
+        &self,
+        lock: &StoreLock<'_>,
+        digest: &Digest,
+        damaged: Stamp,
+    ) -> Result<(), Error> {
         // Another process may have put a good copy there meanwhile.
         if self.layout.modules.metadata(digest)?.as_ref().map(Stamp::from) == Some(damaged) {
+            lock.set_size(None);
             self.layout.modules.remove(digest)?;
         }
         Ok(())

@@ -1,8 +1,11 @@
-//! Looking after a store: pins, removal, sweeping and verification.
+//! Looking after a store: pins, removal and verification.
 
-use std::{collections::HashSet, time::Duration};
-
-use crate::{Digest, Entry, Error, Module, Store, lock::StoreLock, stamp::Stamp, temp};
+use crate::{
+    Digest, Entry, Error, Module, Store, lease,
+    lock::StoreLock,
+    record::{Record, Stored},
+    stamp::Stamp,
+};
 
 /// What [`Store::verify`] found.
 #[derive(Debug, Clone, Default)]
@@ -12,61 +15,56 @@ pub struct Verification {
     pub intact: Vec<Module>,
     /// Modules that did not. They are dropped, unless the directory is read-only.
     pub damaged: Vec<Module>,
-    /// How many records could not be read, and are dropped likewise.
+    /// How many records made no sense, and are dropped likewise.
     pub damaged_records: usize,
+    /// The error for each module or record that could not be read. These files stay.
+    pub unreadable: Vec<String>,
 }
 
 impl Store {
     /// Keeps a module from eviction and expiry.
     pub fn pin(&self, module: &Module) -> Result<(), Error> {
-        let _lock = self.lock()?;
-        self.layout.marker(&self.layout.pins, &module.digest)?;
+        let keep = [module.digest];
+        self.writer(&keep).retry(0, || self.layout.marker(&self.layout.pins, &module.digest))?;
         self.layout.pins.sync()
     }
 
     /// Undoes [`pin`](Self::pin). Returns whether the module was pinned.
     pub fn unpin(&self, module: &Digest) -> Result<bool, Error> {
-        self.layout.pins.remove(module)
+        let was_pinned = self.layout.pins.remove(module)?;
+        if was_pinned {
+            // The module may now be the next to go.
+            self.discard_eviction_queue();
+        }
+        Ok(was_pinned)
     }
 
     /// Removes a module and its names, even if it is pinned or in use.
     pub fn remove(&self, module: &Digest) -> Result<(), Error> {
-        self.remove_locked(&self.lock()?, module)
+        self.remove_records(|named| Ok(named == Some(module)))?;
+        self.remove_files(&self.lock()?, module)
     }
 
     /// Removes one name, and its module if no other name points at it.
     /// Returns whether the module went too.
     pub fn forget(&self, entry: &Entry) -> Result<bool, Error> {
         let lock = self.lock()?;
+        let (mut shared, mut seen) = (false, 0_u64);
+        self.visit_entries(&[&self.layout.records], |other| {
+            shared |= other.module == entry.module && other.key != entry.key;
+            seen += 1;
+            if seen.is_multiple_of(256) {
+                lock.report_progress();
+            }
+        })?;
         self.layout.records.remove(&entry.key)?;
-        let shared = self.entries()?.any(|other| other.module == entry.module);
         if !shared {
-            self.remove_locked(&lock, &entry.module)?;
+            self.remove_files(&lock, &entry.module)?;
+            drop(lock);
+            let module = &entry.module;
+            self.remove_records(|named| Ok(named == Some(module) && self.is_absent(module)?))?;
         }
         Ok(!shared)
-    }
-
-    /// Applies the [`Limits`](crate::Limits), and clears what killed processes
-    /// left behind. Returns the evicted modules. Call it now and then.
-    pub fn sweep(&self) -> Result<Vec<Module>, Error> {
-        self.sweep_locked(&self.lock()?, self.limits.expiry)
-    }
-
-    /// A [`sweep`](Self::sweep) that also evicts what was unused for `idle`,
-    /// and drops records that lead nowhere. Pinned, held and leased modules stay.
-    pub fn prune(&self, idle: Option<Duration>) -> Result<Vec<Module>, Error> {
-        let lock = self.lock()?;
-        let evicted = self.sweep_locked(&lock, idle.into_iter().chain(self.limits.expiry).min())?;
-        let held: HashSet<Digest> = self.layout.modules.keys()?.into_iter().collect();
-        self.remove_records(&lock, |entry| {
-            entry.is_none_or(|entry| !held.contains(&entry.module))
-        })?;
-        for digest in self.layout.leases.keys()? {
-            if !held.contains(&digest) {
-                self.layout.leases.remove(&digest)?;
-            }
-        }
-        Ok(evicted)
     }
 
     /// Hashes every module, reads every record, and drops what is damaged.
@@ -81,53 +79,38 @@ impl Store {
                 continue;
             };
             let module = self.describe(&digest, metadata.len());
-            if self.is_intact(&digest)? {
-                found.intact.push(module);
-            } else if module.path.exists() {
-                unless_read_only(self.drop_damaged(&digest, Stamp::from(&metadata)))?;
-                found.damaged.push(module);
+            match self.hash_module(&digest) {
+                Ok(None) => {}
+                Ok(Some(actual)) if actual == digest => found.intact.push(module),
+                Ok(Some(_)) => {
+                    let stamp = Stamp::from(&metadata);
+                    unless_read_only(
+                        self.lock().and_then(|lock| self.drop_damaged(&lock, &digest, stamp)),
+                    )?;
+                    found.damaged.push(module);
+                }
+                Err(error) => found.unreadable.push(error.to_string()),
             }
         }
-        let records = &self.layout.records;
-        let paths = records.keys()?.into_iter().map(|key| records.path(&key));
-        found.damaged_records =
-            paths.filter(|path| Entry::read(path).is_none() && path.exists()).count();
+        for key in self.layout.records.keys()? {
+            match Record::load(&self.layout.records.path(&key)) {
+                Ok(Stored::Damaged) => found.damaged_records += 1,
+                Ok(Stored::Valid(_) | Stored::Absent) => {}
+                Err(error) => found.unreadable.push(error.to_string()),
+            }
+        }
         if found.damaged_records > 0 {
-            unless_read_only(
-                self.lock().and_then(|lock| self.remove_records(&lock, |entry| entry.is_none())),
-            )?;
+            unless_read_only(self.remove_records(|module| Ok(module.is_none())))?;
         }
         Ok(found)
     }
 
-    fn remove_locked(&self, lock: &StoreLock<'_>, module: &Digest) -> Result<(), Error> {
-        self.remove_records(lock, |entry| entry.is_some_and(|entry| entry.module == *module))?;
+    fn remove_files(&self, lock: &StoreLock<'_>, module: &Digest) -> Result<(), Error> {
+        lock.set_size(None);
         for shelf in [&self.layout.pins, &self.layout.modules, &self.layout.leases] {
             shelf.remove(module)?;
         }
+        lease::clear_pending(&self.layout, module);
         Ok(())
-    }
-
-    fn sweep_locked(
-        &self,
-        lock: &StoreLock<'_>,
-        idle: Option<Duration>,
-    ) -> Result<Vec<Module>, Error> {
-        temp::remove_leftovers(&self.layout)?;
-        for key in self.layout.claims.keys()? {
-            // Releasing a dead process's claim removes its file.
-            drop(self.try_claim(&key)?);
-        }
-        for owner in self.layout.holds.keys()? {
-            if self.has_lapsed(&owner)? {
-                self.layout.holds.remove(&owner)?;
-            }
-        }
-        self.remove_unheld_copies_locked(lock)?;
-        let modules = self.scan()?;
-        self.trim_names(lock, modules.len())?;
-        let evicted = self.evict(lock, modules, self.limits.max_cache_size, idle)?;
-        lock.set_tally(evicted.remaining)?;
-        Ok(evicted.modules)
     }
 }

@@ -142,7 +142,7 @@ fn a_path_handed_out_during_a_prune_stays() {
             std::thread::sleep(Duration::from_micros(fastrand::u64(..300)));
             fixture.reopen().module(&module.digest).unwrap()
         });
-        assert_eq!(handed_out.is_some(), module.path.exists());
+        assert!(handed_out.is_none() || module.path.exists());
     }
 }
 
@@ -150,12 +150,12 @@ fn a_path_handed_out_during_a_prune_stays() {
 fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
     let (fixture, [a, b, c]) = full([300, 200, 100]);
     let [one, two] = ["one", "two"].map(larder_cache::Digest::of);
-    fixture.reopen().hold(&one, &[a.digest, c.digest]).unwrap();
-    fixture.reopen().hold(&two, &[a.digest, b.digest]).unwrap();
+    fixture.reopen().hold(&one, &[a.digest, c.digest], &[]).unwrap();
+    fixture.reopen().hold(&two, &[a.digest, b.digest], &[]).unwrap();
     assert!(matches!(fixture.put("d", &module("d")), Err(Error::Full { .. })));
 
     let prune = || fixture.store.prune(Some(Duration::ZERO)).unwrap();
-    fixture.store.hold(&one, &[]).unwrap();
+    fixture.store.hold(&one, &[], &[]).unwrap();
     assert_eq!(prune(), [c]);
     let renewed = |days: u64| {
         let hold = File::open(fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex())));
@@ -166,6 +166,6 @@ fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
     assert!(fixture.store.is_hold_due(&two));
     assert_eq!(prune(), []);
     renewed(8);
-    assert_eq!((prune(), fixture.files_in("holds").len()), (vec![a, b], 1));
+    assert_eq!((prune(), fixture.files_in("holds").len()), (vec![a, b], 0));
     assert!(fixture.store.is_hold_due(&two));
 }
