@@ -38,7 +38,8 @@ impl Fetcher {
             rules.covers(&source) && self.0.may_ask(request) && self.0.allow(request).is_ok();
         let (dossier, failure) = match source.reference().filter(|_| is_asked) {
             Some(reference) => {
-                gather_everywhere(&Pull::apart(&self.0, request), reference, digests).await?
+                let pull = Pull::apart(&self.0, request);
+                pull.in_turn(|| gather_everywhere(&pull, reference, digests)).await?
             }
             None => (Dossier::default(), None),
         };

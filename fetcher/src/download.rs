@@ -105,10 +105,11 @@ impl<C: Consumer> Download<'_, C> {
         });
         while let Some(chunk) = reply.chunk().await? {
             // Bytes that come a second time bring the end no nearer.
-            if transfer.received + chunk.len() as u64 > self.furthest {
-                self.furthest = transfer.received + chunk.len() as u64;
+            let reached = transfer.received + chunk.len() as u64;
+            if reached / PROGRESS_STEP > self.furthest / PROGRESS_STEP {
                 self.pull.patience.advance();
             }
+            self.furthest = self.furthest.max(reached);
             self.pull.notify(Event::Received { bytes: chunk.len() as u64 });
             transfer.push(chunk, self.expected).await?;
             self.reader.admit(transfer.received)?;
@@ -275,4 +276,6 @@ fn mismatch(detail: String) -> Error {
         .noting("push the image again, or check any proxy in between")
 }
 
+/// A few bytes now and then must not keep callers from a stale copy or a fallback.
+const PROGRESS_STEP: u64 = 128;
 const WORTHWHILE_PROGRESS: u64 = 1 << 20;

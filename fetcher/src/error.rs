@@ -14,6 +14,10 @@ pub struct Error {
     pub(crate) is_unapproved: bool,
     /// The HTTP status that caused it.
     pub(crate) status: Option<u16>,
+    /// The body came more slowly than the floor on the rate.
+    pub(crate) is_too_slow: bool,
+    /// The size of the module for which the cache had no room.
+    pub(crate) room_needed: Option<u64>,
     subject: Option<Digest>,
 }
 
@@ -86,8 +90,15 @@ impl Error {
             recourse,
             is_unapproved: false,
             status: None,
+            is_too_slow: false,
+            room_needed: None,
             subject: None,
         }
+    }
+
+    /// Records the module's size, if the error is that it does not fit.
+    pub(crate) fn needing_room(self, size: Option<u64>) -> Self {
+        Self { room_needed: size.filter(|_| self.code == Code::CacheFull), ..self }
     }
 
     pub(crate) fn unapproved(detail: impl Into<String>) -> Self {

@@ -10,23 +10,25 @@ use crate::{
     cached::{Cached, not_cached},
     denial::Denials,
     error::Recourse,
-    flight::{Flight, Flights},
+    flight::Flights,
     net::{Expiry, Transport},
     oci::{Benched, Grants, ManifestCache, Verdicts},
+    oversized::Oversized,
     policy::{Action, Standing, decide},
+    queue::Queues,
     rejects::Rejects,
     seed::{Checks, Seeds},
     setback::Setbacks,
     signatures::Rulebook,
-    turns::Slots,
 };
 
 /// The one way to get a module. Clones share connections, tokens and pulls in flight.
 #[derive(Clone)]
 pub struct Fetcher(
     pub(crate) Arc<Shared>,
-    /// Places for callers who wait for a pull that another has started.
-    Arc<Semaphore>,
+    /// Places for callers who wait for a pull that another has started. Only the clone for
+    /// lookups has a limit.
+    Option<Arc<Semaphore>>,
 );
 
 pub(crate) struct Shared {
@@ -37,14 +39,15 @@ pub(crate) struct Shared {
     pub(crate) rules: Arc<Rulebook>,
     seeds: Arc<Seeds>,
     pub(crate) rejects: Rejects,
-    pub(crate) transport: Transport,
+    pub(crate) transport: Arc<Transport>,
     pub(crate) grants: Grants,
     pub(crate) manifests: ManifestCache,
     pub(crate) benched: Benched,
     pub(crate) verdicts: Verdicts,
     pub(crate) flights: Flights,
     pub(crate) setbacks: Setbacks,
-    pub(crate) slots: Slots,
+    pub(crate) queues: Queues,
+    pub(crate) oversized: Oversized,
 }
 
 impl Fetcher {
@@ -75,16 +78,18 @@ impl Fetcher {
             verdicts: Verdicts::default(),
             flights: Flights::default(),
             setbacks: Setbacks::default(),
-            slots: Slots::default(),
+            queues: Queues::default(),
+            oversized: Oversized::default(),
         };
-        Self(Arc::new(shared), Arc::new(Semaphore::new(Semaphore::MAX_PERMITS)))
+        Self(Arc::new(shared), None)
     }
 
-    /// A clone through which at most so many callers wait for pulls that others have started.
-    /// Further ones are treated as if the source were unavailable.
+    /// A clone for lookups by other programs, which may come in any number. At most so many wait
+    /// for pulls that others have started, and their pulls are limited too. Further ones are
+    /// treated as if the source were unavailable. Other callers queue, and are never refused.
     #[must_use]
     pub fn with_max_waiting(&self, callers: u16) -> Self {
-        Self(self.0.clone(), Arc::new(Semaphore::new(callers.into())))
+        Self(self.0.clone(), Some(Arc::new(Semaphore::new(callers.into()))))
     }
 
     /// The cache that it fills.
@@ -109,6 +114,34 @@ impl Fetcher {
             None => Box::pin(self.seek(request)).await?,
         };
         self.0.release(answer).await
+    }
+
+    /// Whether the pull for this request is waiting for its turn behind work that is moving.
+    /// A few seconds after that work stalls, this is false.
+    pub fn is_queued(&self, request: &Request) -> bool {
+        self.0.flights.is_queued(request, self.1.is_some())
+    }
+
+    /// Ends the pulls of the request's source and forgets its failures, so that the next fetch
+    /// starts anew. Callers who were waiting share the new pull. A pause after a 429 stays.
+    pub fn restart(&self, request: &Request) {
+        let source = &request.source;
+        self.0.setbacks.forget(request);
+        match source.reference() {
+            Some(reference) => self.0.transport.outages.allow_probe(reference.endpoint()),
+            None => self.0.transport.outages.allow_probe(source.host()),
+        }
+        self.0.flights.cancel(source);
+    }
+
+    /// Ends when a host that was down answers again, counting from this call.
+    pub fn next_recovery(&self) -> impl Future<Output = ()> + Send + 'static + use<> {
+        let mut recoveries = self.0.transport.outages.recoveries();
+        async move {
+            if recoveries.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
     }
 
     /// Says what [`fetch`](Self::fetch) would do, with no request and no write.
@@ -147,7 +180,7 @@ impl Fetcher {
 
     /// Waits for the downloads that are under way, including those whose callers have left.
     pub async fn settle(&self) {
-        self.0.slots.all_free().await;
+        self.0.queues.downloads_ended().await;
     }
 
     async fn seek(&self, request: &Request) -> Result<Answer, Error> {
@@ -156,12 +189,21 @@ impl Fetcher {
             (Action::Revalidate, _) if self.0.options.stale_if_error => {
                 self.revalidate(request).await
             }
-            _ => self.join(request)?.result().await,
+            _ => self.pull(request, false).await,
         }
     }
 
-    fn join(&self, request: &Request) -> Result<Flight, Error> {
-        self.0.flights.join(&self.0, request, &self.1)
+    async fn pull(&self, request: &Request, has_stale_copy: bool) -> Result<Answer, Error> {
+        loop {
+            let mut flight = self.0.flights.join(&self.0, request, self.1.as_ref())?;
+            let result = match has_stale_copy {
+                true => flight.result_while_moving().await,
+                false => flight.result().await,
+            };
+            if result.is_ok() || !flight.is_cancelled() {
+                return result;
+            }
+        }
     }
 
     async fn seek_module(&self, digest: Digest) -> Result<Module, Error> {
@@ -199,7 +241,7 @@ impl Fetcher {
     async fn revalidate(&self, request: &Request) -> Result<Answer, Error> {
         let result = match self.0.setbacks.in_force(request) {
             Some(error) => Err(error),
-            None => async { self.join(request)?.result_while_moving().await }.await,
+            None => self.pull(request, true).await,
         };
         match result {
             Err(error) if error.recourse != Recourse::None => {
@@ -254,7 +296,7 @@ impl Shared {
         self.allow(request).ok()?;
         let policy = request.effective_policy();
         let serves = |standing| decide(policy, self.options.offline, standing) == Action::Serve;
-        Cached::at_hand(&self.store, &self.rules, request, serves)
+        Cached::at_hand(&request.store(&self.store), &self.rules, request, serves)
     }
 
     /// Consults the cache, the seeds and the policy. A refusal is an error. The module is
@@ -269,7 +311,8 @@ impl Shared {
         let policy = request.effective_policy();
         let (offline, may_ask) = (self.options.offline, self.may_ask(request));
         let action = move |standing| decide(policy, offline, standing);
-        let (store, seeds, owned) = (self.store.clone(), self.seeds.clone(), request.clone());
+        let (store, seeds, owned) =
+            (request.store(&self.store), self.seeds.clone(), request.clone());
         let checks = Checks {
             gate: self.gate.clone(),
             denials: self.denials.clone(),

@@ -4,6 +4,7 @@
 mod admission;
 mod approval;
 mod cached;
+mod claims;
 mod control_plane;
 mod denial;
 mod download;
@@ -15,17 +16,18 @@ mod layout;
 mod net;
 mod oci;
 mod options;
+mod oversized;
 mod patience;
 mod pattern;
 mod policy;
 mod pull;
+mod queue;
 mod rejects;
 mod request;
 mod seed;
 mod setback;
 mod signatures;
 mod source;
-mod turns;
 mod unpack;
 mod web;
 

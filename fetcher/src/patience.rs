@@ -1,6 +1,12 @@
-//! How long callers who could take a stale copy wait for a pull.
+//! Whether a pull is moving, which decides how long callers who could take a stale copy wait.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
@@ -9,7 +15,11 @@ use tokio::{sync::watch, time::Instant};
 pub(crate) struct Patience {
     deadline: Arc<Mutex<Instant>>,
     progress: watch::Sender<()>,
+    waits: Arc<AtomicUsize>,
 }
+
+/// Marks a pull as waiting for its turn, until it is dropped.
+pub(crate) struct Waiting<'a>(&'a AtomicUsize);
 
 impl Patience {
     pub(crate) fn new(source_is_failing: bool) -> Self {
@@ -17,6 +27,7 @@ impl Patience {
         Self {
             deadline: Arc::new(Mutex::new(Instant::now() + initial)),
             progress: watch::Sender::new(()),
+            waits: Arc::default(),
         }
     }
 
@@ -33,6 +44,26 @@ impl Patience {
     /// Hears of each [`advance`](Self::advance).
     pub(crate) fn progress(&self) -> watch::Receiver<()> {
         self.progress.subscribe()
+    }
+
+    pub(crate) fn waiting(&self) -> Waiting<'_> {
+        self.waits.fetch_add(1, Ordering::Relaxed);
+        Waiting(&self.waits)
+    }
+
+    pub(crate) fn is_moving(&self) -> bool {
+        Instant::now() < self.deadline()
+    }
+
+    /// Whether the pull waits for its turn behind work that is moving.
+    pub(crate) fn is_queued(&self) -> bool {
+        self.waits.load(Ordering::Relaxed) > 0 && self.is_moving()
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Pull<'a> {
     pub(crate) shared: &'a Shared,
     pub(crate) request: &'a Request,
     pub(crate) patience: Patience,
+    /// It came through [`Fetcher::with_max_waiting`](crate::Fetcher::with_max_waiting).
+    pub(crate) is_lookup: bool,
 }
 
 /// What a source has to offer.
@@ -33,18 +35,22 @@ pub(crate) enum Offer {
 impl<'a> Pull<'a> {
     /// For work that no other caller waits for.
     pub(crate) fn apart(shared: &'a Shared, request: &'a Request) -> Self {
-        Self { shared, request, patience: Patience::new(false) }
+        Self { shared, request, patience: Patience::new(false), is_lookup: false }
     }
 
     pub(crate) async fn run(&self) -> Result<Answer, Error> {
-        let (arrived, name) = (Instant::now(), self.request.source.name());
+        let arrived = Instant::now();
         // Before taking the turn, so that callers who need no Secret do not wait for this one.
         if let Some(secret) = &self.request.secret
-            && let Err(error) = oci::named_secret(self, secret).await
+            && let Err(error) = Box::pin(oci::named_secret(self, secret)).await
         {
             return self.conclude(Err(error), arrived.elapsed());
         }
-        self.exclusively(name.key(), async {
+        self.in_turn(|| self.claim_and_pull(arrived)).await
+    }
+
+    async fn claim_and_pull(&self, arrived: Instant) -> Result<Answer, Error> {
+        self.exclusively(self.request.source.name().key(), async {
             // Whoever had the turn before may have done the work.
             let (action, cached) = match self.shared.look(self.request, &[Action::Serve]).await? {
                 (Action::Serve, Some(cached)) => return cached.answer(self.request, Outcome::Hit),
@@ -122,7 +128,11 @@ impl<'a> Pull<'a> {
                 .map_err(|error| error.about(digest))?;
             let module = match offer {
                 Offer::Held(module) => store.link(&module, name, provenance).map(|()| module)?,
-                Offer::New(staged) => store.commit(staged, name, provenance)?,
+                Offer::New(staged) => {
+                    let size = staged.path().metadata().ok().map(|file| file.len());
+                    let committed = store.commit(staged, name, provenance);
+                    committed.map_err(|error| Error::from(error).needing_room(size))?
+                }
             };
             let digests = |entry: &Entry| (entry.module, entry.manifest, entry.index);
             let same = before.is_some_and(|before| digests(&before) == digests(&entry));
@@ -187,7 +197,7 @@ impl<'a> Pull<'a> {
         &self,
         work: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let store = self.shared.store.clone();
+        let store = self.request.store(&self.shared.store);
         blocking(move || work(&store)).await
     }
 

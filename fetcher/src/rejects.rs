@@ -29,9 +29,13 @@ impl Rejects {
         let lasts = |error: &&Error| match error.code() {
             // A date cannot tell changes within a second, and a pin says that one is expected.
             Code::ChecksumMismatch => validators.etag.is_some(),
-            IncompatibleModule | InvalidModule | NoModule | TooLarge | UntrustedModule => {
-                validators.etag.is_some() || validators.last_modified.is_some()
-            }
+            Code::CacheFull if error.room_needed.is_none() => false,
+            Code::CacheFull
+            | IncompatibleModule
+            | InvalidModule
+            | NoModule
+            | TooLarge
+            | UntrustedModule => validators.etag.is_some() || validators.last_modified.is_some(),
             _ => false,
         };
         match failure.filter(lasts) {

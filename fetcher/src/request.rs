@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use larder_cache::{Digest, Module};
+use larder_cache::{Digest, Module, Store};
 use larder_credentials::Secret;
 
 use crate::{Approval, Error, Policy, Source};
@@ -21,17 +21,33 @@ pub struct Request {
     pub secret_contents: Option<Arc<Secret>>,
     /// `Always` is a hit while this equals the version last confirmed with the source.
     pub version: Option<String>,
+    /// Whether the module is kept from eviction for a minute, which is the default. A caller that
+    /// holds the module itself turns it off.
+    pub takes_lease: bool,
 }
 
 impl Request {
     /// A request with the default policy and no pin.
     pub fn new(source: Source) -> Self {
-        Self { source, policy: None, pin: None, secret: None, secret_contents: None, version: None }
+        Self {
+            source,
+            policy: None,
+            pin: None,
+            secret: None,
+            secret_contents: None,
+            version: None,
+            takes_lease: true,
+        }
     }
 
     /// The policy that applies: the one given, else the source's default.
     pub fn effective_policy(&self) -> Policy {
         self.policy.unwrap_or_else(|| self.source.default_policy())
+    }
+
+    /// The cache as this request uses it.
+    pub(crate) fn store(&self, store: &Store) -> Store {
+        store.clone()
     }
 }
 
@@ -41,7 +57,7 @@ impl Request {
 pub struct Answer {
     /// What it took.
     pub outcome: Outcome,
-    /// The module. Its path stays valid for at least a minute.
+    /// The module. Its path stays valid for at least a minute, if the request takes a lease.
     pub module: Module,
     /// The digest of its manifest, if it came from a registry.
     pub manifest: Option<Digest>,

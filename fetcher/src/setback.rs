@@ -41,6 +41,10 @@ impl Setbacks {
             .put(key(request), Setback { error: error.clone(), since, until: since + rest });
     }
 
+    pub(crate) fn forget(&self, request: &Request) {
+        self.0.lock().pop(&key(request));
+    }
+
     /// The last error, while the source is being left alone.
     pub(crate) fn in_force(&self, request: &Request) -> Option<Error> {
         self.get(request)

@@ -1,6 +1,6 @@
 //! `http://` and `https://` sources.
 
-use larder_cache::Provenance;
+use larder_cache::{Digest, Provenance};
 use larder_credentials::Credential;
 use percent_encoding::percent_decode_str;
 use reqwest::{
@@ -30,7 +30,12 @@ pub(crate) async fn pull(
     // A copy that misses the pin is not revalidated: a date cannot tell changes within a second.
     let current = cached.filter(|cached| cached.standing != Standing::Unusable);
     // The server last had something worse than the cached copy, so ask about that.
-    let reject = pull.shared.rejects.get(pull.request);
+    let mut reject = pull.shared.rejects.get(pull.request);
+    if let Some(size) = reject.as_ref().and_then(|(_, error)| error.room_needed)
+        && pull.check_room(size).await.is_ok()
+    {
+        reject = None;
+    }
     let validators = match &reject {
         Some((bad, _)) => Some((&bad.etag, &bad.last_modified)),
         None => current.map(|cached| (&cached.entry.etag, &cached.entry.last_modified)),
@@ -59,6 +64,9 @@ pub(crate) async fn pull(
         }
     };
     pull.patience.advance();
+    // For a server that ignores conditions, the headers must tell whether the release is the same.
+    let headers = (first.header(ETAG), first.header(LAST_MODIFIED), first.content_length());
+    let release = Digest::of(format!("{} {headers:?}", pull.request.source.name().key()));
     match (validators.filter(|_| first.status() == StatusCode::NOT_MODIFIED), &reject, current) {
         (None, ..) => page.first = Some(first),
         (Some(validators), ..) if !confirms(&first, url, validators) => {}
@@ -68,7 +76,7 @@ pub(crate) async fn pull(
     }
 
     let result = pull
-        .in_slot(async {
+        .download_if_room(release, async {
             let mut search = Search::new(&pull.shared.store);
             let reader = search.reader(Role::Module);
             let layer = download(pull, &mut page, Expected::default(), reader, attempts)

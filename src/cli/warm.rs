@@ -4,7 +4,6 @@ use futures_util::{StreamExt, stream::FuturesOrdered};
 use larder_cache::Module;
 use larder_fetcher::{Answer, Error, Fetcher, Plan, Source};
 use serde::Serialize;
-use tokio::sync::Semaphore;
 
 use super::{
     output::{Output, exit_code},
@@ -66,11 +65,11 @@ pub(super) fn prepare(
         {
             return Ok(status);
         }
-        // Results keep the order of the arguments, and a slow one holds up no other pull.
-        let turns = Semaphore::new(PARALLEL);
+        // Results keep the order of the arguments, and the fetcher queues the pulls by host.
         let warm_in_turn = async |module: Result<ModuleRequest, Problem>| {
-            let (module, _turn) = (module?, turns.acquire().await);
-            match warm(fetchers.of(&module), &args, &module).await {
+            let module = module?;
+            // Boxed, so that its memory is freed while earlier results are awaited.
+            match Box::pin(warm(fetchers.of(&module), &args, &module)).await {
                 Ok(done) => Ok((module.request.source, done)),
                 Err(error) => Err(module.problem(&error)),
             }
@@ -129,6 +128,3 @@ fn report_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {
         format_args!("{words} {source}"),
     )
 }
-
-/// Pulls spend most of their time waiting. The fetcher bounds downloads further.
-const PARALLEL: usize = 32;

@@ -51,11 +51,12 @@ impl Fetcher {
             let pull = Pull::apart(&self.0, &request);
             let fetched = self.fetch(&request).await;
             let provenance = match &fetched {
-                Ok(answer) => with_current_manifest(&pull, answer).await?,
+                Ok(answer) => pull.in_turn(|| with_current_manifest(&pull, answer)).await?,
                 // The fault may lie in an entry of an index that the control plane does not take.
-                Err(error) if is_about_the_image(error) => {
-                    manifests_after_failure(&pull).await.ok_or_else(|| error.clone())?
-                }
+                Err(error) if is_about_the_image(error) => pull
+                    .in_turn(|| manifests_after_failure(&pull))
+                    .await
+                    .ok_or_else(|| error.clone())?,
                 Err(error) => return Err(error.clone()),
             };
             self.0.denials.check(provenance.manifests.iter().map(|text| Some(Digest::of(text))))?;
@@ -67,7 +68,7 @@ impl Fetcher {
             let mut answer = fetched?;
             let mut packaging = provenance.packaging;
             if packaging.is_none() {
-                match read_packaging(&pull, &answer, selection.as_ref()).await {
+                match pull.in_turn(|| read_packaging(&pull, &answer, selection.as_ref())).await {
                     Ok(found) => packaging = found,
                     Err(error) if may_go_unchecked(&pull, &error) => {
                         let step = format!("checking that {plane} can unpack it");

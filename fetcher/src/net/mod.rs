@@ -3,7 +3,9 @@
 mod clients;
 mod failure;
 mod guard;
+mod outages;
 mod proxies;
+mod rate_floor;
 mod rate_limits;
 mod reply;
 mod retry;

@@ -5,9 +5,14 @@ use reqwest::{
     Response, StatusCode,
     header::{HeaderMap, HeaderName, RETRY_AFTER},
 };
+use tokio::time::Instant;
 use url::Position;
 
-use super::{Referrer, failure::explain};
+use super::{
+    Referrer,
+    failure::explain,
+    rate_floor::{BYTES_PER_PERIOD, RateFloor},
+};
 use crate::{Code, Error, error::Recourse};
 
 /// The answer at the end of a chain of redirects.
@@ -20,6 +25,7 @@ pub(crate) struct Reply {
     /// After a 429, how long the host is left alone.
     pub(super) pause: Option<Duration>,
     pub(super) document_timeout: Duration,
+    pub(super) floor: RateFloor,
 }
 
 impl Reply {
@@ -45,7 +51,17 @@ impl Reply {
     }
 
     pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
-        self.response.chunk().await.map_err(|error| explain(error, self.host()))
+        let asked = Instant::now();
+        let chunk = self.response.chunk().await.map_err(|error| explain(error, self.host()))?;
+        if chunk.as_ref().is_some_and(|chunk| !self.floor.admits(chunk.len(), asked.elapsed())) {
+            let mut error = Error::temporary(format!(
+                "{} sends its answer too slowly: under {BYTES_PER_PERIOD} bytes within silenceTimeout",
+                self.host()
+            ));
+            error.is_too_slow = true;
+            return Err(error);
+        }
+        Ok(chunk)
     }
 
     /// The whole of a small body, within bounds on size and time.

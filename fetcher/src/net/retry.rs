@@ -9,6 +9,7 @@ pub(crate) struct Attempts {
     pauses: ExponentialBackoff,
     total: usize,
     longest_wait: Duration,
+    was_too_slow: bool,
 }
 
 impl Default for Attempts {
@@ -30,7 +31,7 @@ impl Attempts {
     fn new(total: usize, longest_wait: Duration) -> Self {
         let pauses =
             ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(total - 1);
-        Self { pauses: pauses.with_jitter().build(), total, longest_wait }
+        Self { pauses: pauses.with_jitter().build(), total, longest_wait, was_too_slow: false }
     }
 
     /// Waits until the next attempt is due, or gives the error back if there is to be none.
@@ -38,6 +39,10 @@ impl Attempts {
         let Recourse::Retry(asked) = error.recourse else {
             return Err(error);
         };
+        // One new connection may help. More would only keep other downloads waiting.
+        if error.is_too_slow && std::mem::replace(&mut self.was_too_slow, true) {
+            return Err(error.noting("raise silenceTimeout if the link really is that slow"));
+        }
         if asked > self.longest_wait {
             return Err(
                 error.noting(format_args!("it is left alone for {:.0} s", asked.as_secs_f64()))

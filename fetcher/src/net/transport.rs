@@ -1,12 +1,16 @@
 //! Sends one request and follows its redirects.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::IpAddr,
+    sync::{Arc, Weak},
+};
 
 use reqwest::{
     Method, Request,
     header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION},
 };
 use secrecy::{ExposeSecret, SecretString};
+use tokio::time::{Instant, sleep_until, timeout};
 use url::{Host, Origin, Position, Url};
 
 use super::{
@@ -14,12 +18,14 @@ use super::{
     clients::{Clients, Route},
     failure::{explain_with_certificate, tls_error},
     guard,
+    outages::{Outages, PROBER_PAUSE},
     proxies::Proxies,
+    rate_floor::RateFloor,
     rate_limits::RateLimits,
     tls,
     trust::{Trust, Trusts},
 };
-use crate::{Code, Error, Options};
+use crate::{Code, Error, Options, error::Recourse};
 
 pub(crate) struct Transport {
     options: Arc<Options>,
@@ -27,6 +33,9 @@ pub(crate) struct Transport {
     proxies: Proxies,
     rate_limits: RateLimits,
     pub(crate) trusts: Trusts,
+    pub(crate) outages: Outages,
+    /// For probers, which must not keep a dropped fetcher alive.
+    this: Weak<Self>,
 }
 
 #[derive(Clone)]
@@ -67,25 +76,46 @@ pub(crate) struct Referrer {
 }
 
 impl Transport {
-    pub(crate) fn new(options: Arc<Options>) -> Self {
-        Self {
+    pub(crate) fn new(options: Arc<Options>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            outages: Outages::default(),
             clients: Clients::new(options.clone()),
             trusts: Trusts::new(options.clone()),
             options,
             proxies: Proxies::from_env(),
             rate_limits: RateLimits::default(),
-        }
+        })
     }
 
-    /// Sends nothing while the host is left alone after a 429. A 429 from a token service or from
-    /// the target of a redirect counts for the host that led there.
+    /// Sends nothing while the host is left alone after a 429, and little while it is down. A
+    /// failure of a token service or of the target of a redirect counts for the host that led there.
     pub(crate) async fn send(&self, call: Call) -> Result<Reply, Error> {
         let first = call.referrer.as_ref().map_or(&call.url, |referrer| &referrer.url);
         let host = first[Position::BeforeHost..Position::AfterPort].to_owned();
         // A registry whose quota is used up still gives tokens and answers HEAD.
         let is_counted = call.referrer.is_none() && !call.is_head;
         self.rate_limits.check(&host)?;
-        let mut reply = self.follow_redirects(call).await?;
+        self.outages.admit(&host, first.path(), call.is_head).await?;
+        let probe = Call { headers: call.headers.clone(), ..Call::get(first.clone()) };
+        let (is_head, is_for_token) = (call.is_head, call.referrer.is_some());
+        let is_anonymous = call.authorization.is_none();
+        let result = self.follow_redirects(call).await;
+        match (outage_error(&result), result.as_ref().map(|reply| reply.status().as_u16())) {
+            // Some registries fail every HEAD.
+            (Some(_), _) if is_head => {}
+            (Some(error), _) => {
+                if self.outages.on_failure(&host, probe, error) {
+                    tokio::spawn(probe_while_down(self.this.clone(), host.clone()));
+                }
+            }
+            // A challenge or a token does not show that the registry can serve anything.
+            (None, Ok(401)) if is_anonymous => {}
+            (None, Ok(200)) if is_for_token => {}
+            (None, Ok(_)) => self.outages.on_answer(&host, probe.url.path()),
+            (None, Err(_)) => {}
+        }
+        let mut reply = result?;
         if reply.status() == 429 {
             reply.pause = Some(self.rate_limits.on_refusal(&host, reply.retry_after()));
         } else if is_counted && matches!(reply.status().as_u16(), 200..=299 | 304) {
@@ -168,6 +198,7 @@ impl Transport {
             sender,
             elsewhere,
             pause: None,
+            floor: RateFloor::new(self.options.silence_timeout),
             document_timeout: self.options.silence_timeout.saturating_mul(4),
         })
     }
@@ -186,6 +217,40 @@ impl Transport {
             true if call.url.origin() == *origin => own.authorities_only(),
             true => own.or(from.clone().authorities_only()),
         })
+    }
+}
+
+/// Repeats a failed request, without credentials, so that the host's return is noticed.
+async fn probe_while_down(transport: Weak<Transport>, host: String) {
+    let mut due = Instant::now();
+    loop {
+        due = Instant::now().max(due + PROBER_PAUSE);
+        sleep_until(due).await;
+        let Some(transport) = transport.upgrade() else { return };
+        let outages = &transport.outages;
+        let Some(call) = outages.prober_call(&host) else { return outages.announce_recovery() };
+        if transport.rate_limits.check(&host).is_err() {
+            continue;
+        }
+        let path = call.url.path().to_owned();
+        match timeout(PROBER_PAUSE, transport.follow_redirects(call)).await {
+            Ok(Ok(reply)) if reply.status().is_success() => outages.on_answer(&host, &path),
+            // Only a pull has the login that shows whether the host really serves.
+            Ok(result) if outage_error(&result).is_none() => outages.allow_probe(&host),
+            _ => continue,
+        }
+        outages.announce_recovery();
+        if outages.prober_call(&host).is_none() {
+            return;
+        }
+    }
+}
+
+/// The error, if it is one that a host which is down would give.
+fn outage_error(result: &Result<Reply, Error>) -> Option<Error> {
+    match result {
+        Ok(reply) => reply.failure().filter(|_| reply.status().is_server_error()),
+        Err(error) => matches!(error.recourse, Recourse::Retry(_)).then(|| error.clone()),
     }
 }
 

@@ -90,7 +90,7 @@ pub(crate) async fn take(
             check_pin(&entry(module), pull.request)?;
             pull.shared.gate.recall(&module)?;
         }
-        pull.in_slot(async {
+        pull.download_if_room(image, async {
             let mut provenance = provenance.clone();
             let staged = search(pull, repository, blobs, &mut provenance.packaging).await;
             let staged = staged.map_err(|error| match error.code() {

@@ -5,7 +5,7 @@ use larder_testkit::{
     archive::tar,
     digest,
     registry::TAR,
-    server::{Delivery, Gate, Response, Server},
+    server::{Delivery, Gate},
     wasm::{padded, plugin},
 };
 
@@ -72,30 +72,6 @@ async fn a_slow_pull_holds_up_no_other_and_outlives_its_caller() {
     gate.open();
     lab.fetcher.settle().await;
     lab.expect(&slow, never, Outcome::Hit, &plugin("slow")).await;
-}
-
-#[tokio::test]
-async fn a_flood_of_pulls_is_refused_past_its_bound_and_hits_go_on() {
-    let lab = Lab::with(Registry::start(Auth::None), |options| {
-        options.silence_timeout = Duration::from_secs(3600)
-    });
-    let cached = lab.registry.push("cached:v1", &plugin("v1"));
-    lab.pulls(&cached, &plugin("v1")).await;
-    lab.registry
-        .tamper("/blobs/", |_, _, reply| reply.delivered(Delivery::HeldAfter(0, Gate::default())));
-    let urls: Vec<_> = (0..97)
-        .map(|index| lab.registry.push(&format!("flood:v{index}"), &plugin(&index.to_string())))
-        .collect();
-    let (first, _, _waiting) =
-        futures_util::future::select_all(urls.iter().map(|url| Box::pin(lab.fetch(url, plain))))
-            .await;
-    assert!(first.unwrap_err().to_string().contains("96 others"));
-    lab.expect(&cached, plain, Outcome::Hit, &plugin("v1")).await;
-    while lab.registry.count("/flood/blobs/") < 6 {
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
-    let other_host = Server::start(|_| Response::new(200, plugin("other")));
-    lab.pulls(&other_host.url("/a.wasm"), &plugin("other")).await;
 }
 
 #[tokio::test]
