@@ -6,6 +6,7 @@ mod latency;
 mod memory;
 mod nginx;
 mod pulls;
+mod queues;
 mod relay;
 mod rig;
 mod scale;
@@ -20,8 +21,9 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 9] = [
+    let parts: [(_, fn()); 10] = [
         ("pulls", pulls::run),
+        ("queues", queues::run),
         ("throughput", throughput::run),
         ("latency", latency::run),
         ("start", start::run),

@@ -182,6 +182,8 @@ pub enum Delivery {
     HeldAfter(usize, Gate),
     /// Pieces of this size, with this pause before each.
     Paced(usize, Duration),
+    /// The status line and the headers a byte at a time, with this pause before each.
+    PacedHead(Duration),
     /// No length, and the body followed by up to 256 MiB of zeros.
     Overlong,
 }
@@ -271,7 +273,13 @@ impl Response {
             }
             return send(head.as_bytes());
         }
-        send(head.as_bytes())?;
+        match self.delivery {
+            Delivery::PacedHead(pause) => head.bytes().try_for_each(|byte| {
+                thread::sleep(pause);
+                send(&[byte])
+            })?,
+            _ => send(head.as_bytes())?,
+        }
         let split = |at: &usize| self.body.split_at(self.body.len().min(*at));
         match &self.delivery {
             Delivery::CutAfter(at) | Delivery::UnframedCutAfter(at) => send(split(at).0).and(close),

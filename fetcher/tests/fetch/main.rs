@@ -9,19 +9,23 @@ mod head;
 mod keyless;
 mod layouts;
 mod mirrors;
+mod outages;
 mod packaging;
 mod policies;
 mod providers;
+mod queues;
+mod room;
 mod secrets;
 mod seeds;
 mod sharing;
 mod signature_repository;
 mod signatures;
+mod slow_sources;
 mod sources;
 mod transport;
 mod web;
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, time::Duration};
 
 use larder_cache::{Limits, Store};
 use larder_credentials::DockerConfig;
@@ -158,6 +162,20 @@ fn fetcher(dir: &TempDir, options: &Options) -> Fetcher {
     let mut limits = Limits::default();
     limits.max_module_size = MAX_MODULE_SIZE as u64;
     Fetcher::new(Store::open(dir.path().join("cache"), limits).unwrap(), options.clone())
+}
+
+fn request(url: &str) -> Request {
+    Request::new(url.parse().unwrap())
+}
+
+/// Like `eventually`, but lets the runtime work meanwhile.
+async fn until(what: &str, is_met: impl Fn() -> bool) {
+    let wait = async {
+        while !is_met() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), wait).await.expect(what);
 }
 
 fn plain(_: &mut Request) {}
