@@ -21,9 +21,10 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 10] = [
+    let parts: [(_, fn()); 11] = [
         ("pulls", pulls::run),
         ("queues", queues::run),
+        ("outages", queues::run_outages),
         ("throughput", throughput::run),
         ("latency", latency::run),
         ("start", start::run),

@@ -27,8 +27,10 @@ pub(crate) fn run() {
         let memory = megabytes(sidecar.process.id(), "VmHWM:").unwrap_or_default();
         println!("| {count} | {seconds:.1} s | {failed} | {memory:.0} MB | {files} |");
     }
+}
 
-    println!("\n| 50 plugins, and the registry | Requests in the first minute | Recovery |");
+pub(crate) fn run_outages() {
+    println!("| 50 plugins, and the registry | Requests in the first minute | Recovery |");
     println!("|---|---|---|");
     thread::scope(|scope| {
         for (label, step, delivery) in [
