@@ -5,7 +5,10 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Stdio,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -53,6 +56,7 @@ pub struct Runner {
     dir: Option<PathBuf>,
     reads_stored: bool,
     turns: Arc<OnceCell<Semaphore>>,
+    is_queued: Arc<AtomicBool>,
 }
 
 impl Runner {
@@ -65,6 +69,7 @@ impl Runner {
             dir: None,
             reads_stored: true,
             turns: Arc::default(),
+            is_queued: Arc::default(),
         }
     }
 
@@ -81,6 +86,12 @@ impl Runner {
     /// A runner that runs each trial even if its verdict is stored, and stores the new verdict.
     pub fn ignoring_stored(self) -> Self {
         Self { reads_stored: false, ..self }
+    }
+
+    /// A runner whose trial keeps `is_queued` true while it waits for its first turn, so that the
+    /// caller can leave that time out of a deadline. Use it for one trial at a time.
+    pub fn reporting_queue_to(self, is_queued: Arc<AtomicBool>) -> Self {
+        Self { is_queued, ..self }
     }
 
     /// Starts and configures a module that passed [`Target::check`], and passes traffic through it.
@@ -114,7 +125,9 @@ impl Runner {
             let fitting = spare_memory().await / self.limits.memory.max(1);
             Semaphore::new(fitting.clamp(1, MAX_PARALLEL) as usize)
         });
+        let queued = QueuedFlag::raise(&self.is_queued);
         let _turn = turns.await.acquire().await;
+        drop(queued);
         let order = Order {
             module: module.to_owned(),
             target: self.target.clone(),
@@ -178,6 +191,22 @@ impl Runner {
             }
         };
         Ok(limited(stage, reason))
+    }
+}
+
+/// Clears the flag when it is dropped, so also when the trial is cancelled.
+struct QueuedFlag<'a>(&'a AtomicBool);
+
+impl<'a> QueuedFlag<'a> {
+    fn raise(flag: &'a AtomicBool) -> Self {
+        flag.store(true, Ordering::Relaxed);
+        Self(flag)
+    }
+}
+
+impl Drop for QueuedFlag<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
     }
 }
 
