@@ -6,12 +6,21 @@ use rustix::io::Errno;
 use wasmtime::{FrameInfo, OutOfMemory, ThrownException, Trap, WasmBacktrace};
 
 use super::{out_of_memory, out_of_time};
-use crate::{Stage, child::Order, report::printable};
+use crate::{Kind, Stage, child::Order, report::printable};
 
 pub(super) struct Halt {
     pub(super) stage: Stage,
     pub(super) callback: &'static str,
     pub(super) error: wasmtime::Error,
+    pub(super) later_vm: Option<LaterVm>,
+}
+
+/// The plugin was set up in its first VM, and then failed to be in another.
+pub(super) struct LaterVm {
+    /// Counted from 1.
+    pub(super) number: usize,
+    /// The key of the shared data on which it had lost a compare-and-swap.
+    pub(super) lost_key: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +67,30 @@ impl Halt {
     }
 
     pub(super) fn describe(&self, order: &Order) -> String {
+        let event = self.describe_event(order);
+        let Some(LaterVm { number, lost_key }) = &self.later_vm else { return event };
+        let cause = lost_key.as_ref().map_or_else(String::new, |key| {
+            format!(
+                " after it lost a compare-and-swap on the shared data {key}, as it can when \
+                 workers start together"
+            )
+        });
+        format!("{event} in VM {number}{cause}, though its first VM passed")
+    }
+
+    /// A sentence about what a certain failure leads to in the proxy, where that is not plain.
+    pub(super) fn consequence(&self, order: &Order) -> &'static str {
+        match (&self.later_vm, order.plugin.kind) {
+            (Some(_), Some(Kind::Service)) | (None, _) => "",
+            _ if !order.target.is_envoy() => "",
+            _ => {
+                ". Envoy would accept the plugin, and on each worker where this happens requests \
+                 would bypass it, under every fail strategy"
+            }
+        }
+    }
+
+    fn describe_event(&self, order: &Order) -> String {
         let (callback, cause) =
             (self.callback, printable(&self.error.root_cause().to_string(), 400));
         match (self.error.downcast_ref::<Trap>(), self.blame()) {

@@ -58,6 +58,14 @@ impl Journal {
         self.doubts.retain(|doubt| doubt != what);
     }
 
+    pub(super) fn doubt_count(&self) -> usize {
+        self.doubts.len()
+    }
+
+    pub(super) fn retract_first(&mut self, count: usize) {
+        self.doubts.drain(..count.min(self.doubts.len()));
+    }
+
     /// The end of a sentence about a failure, if there is any doubt.
     pub(super) fn doubts(&self) -> Option<String> {
         let list = self.doubts.join(", ");

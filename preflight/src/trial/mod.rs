@@ -8,6 +8,7 @@ mod journal;
 mod pause;
 mod sample;
 mod script;
+mod shared_data;
 mod state;
 mod traffic;
 mod vm;
@@ -69,7 +70,8 @@ pub(crate) fn run(module: &Module, order: &Order, progress: &dyn Fn(Stage)) -> F
         }),
     };
     let verdict = if caveat.is_some() { Verdict::Inconclusive } else { Verdict::Fail };
-    let mut report = Report::new(verdict, halt.stage, event + &caveat.unwrap_or_default());
+    let reason = event + caveat.as_deref().unwrap_or(halt.consequence(order));
+    let mut report = Report::new(verdict, halt.stage, reason);
     report.logs = journal.into_logs();
     report.backtrace = halt.backtrace();
     Finding { report, limited: blame == Blame::Limit }

@@ -3,14 +3,14 @@
 use wasmtime::Module;
 
 use super::{
-    halt::{Breach, Halt},
+    halt::{Breach, Halt, LaterVm},
     host::UNKNOWN_ROOT_ID,
     journal::Journal,
     sample::Sample,
     state::{Conduct, ROOT, STREAM, World},
     vm::Vm,
 };
-use crate::{Kind, Stage, child::Order};
+use crate::{Kind, Stage, child::Order, cpu_time, report::printable};
 
 pub(super) struct Script<'a> {
     pub(super) module: &'a Module,
@@ -67,21 +67,49 @@ impl Script<'_> {
     }
 
     fn with_plugin(&self, traffic: impl FnOnce(&mut Vm) -> Result<String, Halt>) -> Ending {
-        // Envoy first tries a VM that it throws away, but which may leave shared data behind.
-        let mut vm = Vm::new(self.module, self.order, World::new(self.order));
-        let mut result = self.set_up(&mut vm);
-        if result.is_ok() {
-            let mut world = vm.into_world();
-            world.journal.clear_logs();
-            vm = Vm::new(self.module, self.order, world);
-            result = self.set_up(&mut vm);
-        }
+        let (mut vm, result) = self.set_up_vms();
         let result = result.and_then(|()| {
             self.enter(&mut vm, Stage::Request);
             Ok((Stage::Request, traffic(&mut vm)?))
         });
         let World { journal, conduct, .. } = vm.into_world();
         Ending { result, journal, conduct }
+    }
+
+    /// Envoy validates a plugin in one VM, and then sets up another for its main thread and for each
+    /// worker. Gives the last VM, or the one that failed.
+    fn set_up_vms(&self) -> (Vm, Result<(), Halt>) {
+        let began = cpu_time::of_thread();
+        let mut vm = Vm::new(self.module, self.order, World::new(self.order));
+        if let Err(halt) = self.set_up(&mut vm) {
+            return (vm, Err(halt));
+        }
+        for number in 2..=MAX_VMS {
+            let mut world = vm.into_world();
+            world.journal.clear_logs();
+            // The third VM loses its first swap, the fourth its second, and so on.
+            world.shared_data.begin_vm((number > 2).then(|| number - 2));
+            let (doubts, deliveries) = (world.journal.doubt_count(), world.ready_queues.len());
+            vm = Vm::new(self.module, self.order, world);
+            let result = self.set_up(&mut vm);
+            let world = &mut vm.state().world;
+            if let Err(halt) = result {
+                // An earlier VM passed with these made-up answers, so they excuse nothing.
+                world.journal.retract_first(doubts);
+                let lost_key = world.shared_data.lost_key();
+                let lost_key = lost_key.map(|key| printable(&String::from_utf8_lossy(key), 60));
+                return (vm, Err(Halt { later_vm: Some(LaterVm { number, lost_key }), ..halt }));
+            }
+            let may_differ =
+                world.shared_data.calls_for_another_vm() || world.ready_queues.len() > deliveries;
+            // Further VMs must not make a healthy plugin run out of time.
+            let has_time = cpu_time::of_thread().saturating_sub(began) < self.order.timeout / 4;
+            if !may_differ || (number > 2 && !has_time) {
+                break;
+            }
+        }
+        vm.state().world.shared_data.stop_racing();
+        (vm, Ok(()))
     }
 
     fn set_up(&self, vm: &mut Vm) -> Result<(), Halt> {
@@ -120,3 +148,6 @@ impl Vm {
         }
     }
 }
+
+/// As many as an Envoy with eight workers sets up.
+const MAX_VMS: usize = 10;

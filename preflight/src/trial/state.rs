@@ -7,7 +7,7 @@ use std::{
 
 use wasmtime::{Memory, TypedFunc};
 
-use super::{allowance::Allowance, journal::Journal};
+use super::{allowance::Allowance, journal::Journal, shared_data::SharedData};
 use crate::{Abi, Plugin, Target, child::Order, cpu_time, envoy_version::Since};
 
 pub(super) type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
@@ -21,8 +21,7 @@ pub(super) struct World {
     pub(super) target: Target,
     pub(super) journal: Journal,
     pub(super) conduct: Conduct,
-    /// Each value, with its number for compare-and-swap.
-    pub(super) shared_data: HashMap<Vec<u8>, (Vec<u8>, u32)>,
+    pub(super) shared_data: SharedData,
     /// A queue's token is its place here, plus one.
     pub(super) queues: Vec<(Vec<u8>, VecDeque<Vec<u8>>)>,
     pub(super) ready_queues: VecDeque<u32>,
@@ -38,7 +37,7 @@ impl World {
             target: order.target.clone(),
             journal: Journal::default(),
             conduct: Conduct::default(),
-            shared_data: HashMap::new(),
+            shared_data: SharedData::default(),
             queues: Vec::new(),
             ready_queues: VecDeque::new(),
             began: SystemTime::now() - cpu_time::of_thread(),

@@ -76,6 +76,23 @@ fn every_behaviour() {
 }
 
 #[test]
+fn a_plugin_must_get_through_in_every_workers_vm() {
+    assert_all(NEWEST, [cases::later_vms(), cases::races()].concat());
+}
+
+#[test]
+fn a_made_up_answer_that_only_a_later_vm_got_still_casts_doubt() {
+    let [find, write, ask] = [
+        "proxy_get_shared_data 0 1 8 12 16",
+        "proxy_set_shared_data 0 1 0 1 0",
+        "proxy_get_property 0 1 8 12",
+    ]
+    .map(call);
+    let body = format!("(if (i32.eqz {find}) (then (drop {ask}) unreachable)) (drop {write})");
+    assert_eq!(outcome(&try_out(&on("configure", &body))), "inconclusive configure");
+}
+
+#[test]
 fn each_version_has_its_own_rules_and_an_older_one_those_of_the_oldest() {
     for envoy in OLDER.into_iter().chain([NEWEST, 30]) {
         assert_all(envoy, cases::differences(envoy));

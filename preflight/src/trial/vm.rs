@@ -92,7 +92,7 @@ impl Vm {
     }
 
     pub(super) fn halt(&self, callback: &'static str, error: wasmtime::Error) -> Halt {
-        Halt { stage: self.stage, callback, error }
+        Halt { stage: self.stage, callback, error, later_vm: None }
     }
 
     fn instantiate(&mut self, module: &Module, order: &Order) -> wasmtime::Result<()> {

@@ -153,6 +153,7 @@ pub(super) fn advice(subject: &Subject, report: &Report) -> Option<String> {
     let may_help = (ended_in("proxy_on_") || report.reason.contains("trapped"))
         && !is_declared
         && !ended_in("instantiation")
+        && !report.reason.contains("its first VM passed")
         && !report.reason.contains("trialLimits");
     (!flags.is_empty() && may_help)
         .then(|| format!("if the proxy gives it settings, pass them with {}", flags.join(", ")))

@@ -6,12 +6,14 @@ mod settings;
 mod shapes;
 mod table;
 mod versions;
+mod workers;
 
 pub use self::{
     behaviour::behaviours,
     shapes::shapes,
     table::{call, callbacks, rows, timings},
     versions::{Minor, NEWEST, OLDER, differences},
+    workers::{MEET, later_vms, races},
 };
 use crate::wasm::wat;
 
@@ -34,6 +36,8 @@ pub struct Setup {
     pub vm_id: &'static str,
     pub allows_stop_iteration: bool,
     pub is_network: bool,
+    /// How many workers Envoy has besides its first.
+    pub more_workers: u8,
     /// The client never gets the whole answer.
     pub pauses: bool,
 }

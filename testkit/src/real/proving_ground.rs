@@ -33,7 +33,8 @@ impl ProvingGround {
         let path = dir.path().join("envoy.json");
         fs::write(&path, bootstrap(dir.path().to_str().unwrap(), setup).to_string()).unwrap();
         let program = if envoy == NEWEST { "envoy".into() } else { format!("envoy-1.{envoy}") };
-        let flags = ["--disable-hot-restart", "--concurrency", "1", "-c"];
+        let workers = (1 + setup.more_workers).to_string();
+        let flags = ["--disable-hot-restart", "--concurrency", &workers, "-c"];
         let process = Process::spawn(Command::new(program).args(flags).arg(path));
         let mut ground = Self { process, dir, response: String::new() };
         let started = eventually("Envoy starts or ends", || {

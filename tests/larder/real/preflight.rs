@@ -78,6 +78,38 @@ fn every_rule_and_behaviour() {
     );
 }
 
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn a_plugin_that_fails_only_in_a_workers_vm_is_bypassed() {
+    for Case { name, module, expected, setup, .. } in cases::later_vms() {
+        let answer = check(NEWEST, &module, &setup);
+        assert!(expected.starts_with(text(&answer, "verdict")), "{name}: {answer}");
+        let envoy = ProvingGround::run(NEWEST, &module, &setup);
+        let status = if expected == "pass" { "HTTP/1.1 403" } else { "HTTP/1.1 200" };
+        assert!(envoy.response.starts_with(status), "{name}: {}\n{}", envoy.response, envoy.log());
+    }
+}
+
+#[test]
+#[ignore = "needs Envoy: run scripts/test"]
+fn one_of_two_workers_loses_a_compare_and_swap() {
+    for Case { name, module, expected, setup, .. } in cases::races() {
+        let answer = check(NEWEST, &module, &setup);
+        assert!(expected.starts_with(text(&answer, "verdict")), "{name}: {answer}");
+        let mut envoy =
+            ProvingGround::run(NEWEST, &module, &Setup { configuration: cases::MEET, ..setup });
+        assert!(envoy.log().contains("starting workers"), "{name}: {}", envoy.log());
+        if expected == "pass" {
+            assert!(envoy.response.starts_with("HTTP/1.1 403"), "{name}: {}", envoy.response);
+            assert!(!envoy.has_failed(), "{name}: {}", envoy.log());
+        } else {
+            // Which worker gets the request is up to the kernel.
+            let has_refused = |log: String| log.contains("Failed to configure thread-local");
+            eventually(&name, || (envoy.has_failed() || has_refused(envoy.log())).then_some(()));
+        }
+    }
+}
+
 /// Each gets all that is known to differ, the modules that hold every row, and its own tenth of
 /// the other cases. To measure a version in full, set `EVERY_CASE`.
 #[test]

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 
 use super::call::{Call, Outcome, Stop};
+use crate::trial::shared_data::Mismatch;
 
 pub(super) fn get(call: &mut Call<'_>) -> Outcome {
     let key = call.bytes(0)?;
-    let Some((value, cas)) = call.state().world.shared_data.get(&key).cloned() else {
+    let Some((value, cas)) = call.state().world.shared_data.get(&key) else {
         call.doubt("the shared data", &key);
         return Err(Stop::NOT_FOUND);
     };
@@ -16,14 +17,14 @@ pub(super) fn get(call: &mut Call<'_>) -> Outcome {
 
 pub(super) fn set(call: &mut Call<'_>) -> Outcome {
     let (key, value, expected) = (call.bytes(0)?, call.bytes(2)?, call.word(4));
-    let (stored, cas) = call.state().world.shared_data.entry(key).or_default();
-    if expected != 0 && *cas != 0 && expected != *cas {
+    let Err(mismatch) = call.state().world.shared_data.set(&key, value, expected) else {
+        return Ok(());
+    };
+    if matches!(mismatch, Mismatch::WrongNumber) {
         // The numbers are the host's choice.
         call.doubt("a number for compare-and-swap", b"");
-        return Err(Stop::CAS_MISMATCH);
     }
-    (*stored, *cas) = (value, cas.wrapping_add(1).max(1));
-    Ok(())
+    Err(Stop::CAS_MISMATCH)
 }
 
 pub(super) fn register(call: &mut Call<'_>) -> Outcome {
