@@ -12,6 +12,7 @@ mod scale;
 mod secrets;
 mod start;
 mod throughput;
+mod trial_queue;
 mod trials;
 
 use std::{env, fs, process::Command};
@@ -20,13 +21,14 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 9] = [
+    let parts: [(_, fn()); 10] = [
         ("pulls", pulls::run),
         ("throughput", throughput::run),
         ("latency", latency::run),
         ("start", start::run),
         ("memory", memory::run),
         ("trials", trials::run),
+        ("trial-queue", trial_queue::run),
         ("relay", relay::run),
         ("secrets", secrets::run),
         ("fleet", fleet::run),

@@ -3,7 +3,7 @@
 use std::{
     convert::identity,
     fs,
-    io::{self, BufRead, Write},
+    io::{self, BufRead, Read, Write},
     path::PathBuf,
     process::{self, ExitCode},
     sync::OnceLock,
@@ -17,7 +17,8 @@ use wasmtime::Engine;
 
 use crate::{Plugin, Report, Stage, Target, cpu_time, trial};
 
-/// One line on the child's stdin, which the parent then keeps open.
+/// On the child's stdin, which the parent then keeps open: one line with this and the sizes of the
+/// plugin's two configurations, and then their bytes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
     pub(crate) module: PathBuf,
@@ -32,8 +33,9 @@ pub(crate) struct Order {
 pub(crate) enum Message {
     /// So that the parent knows the stage if the child cannot finish.
     Reached(Stage),
-    /// Sent at least every second, so that the parent can tell a slow child from a stopped one.
-    Alive,
+    /// The processor time so far. It is sent often, so the parent can also tell a slow child from
+    /// a stopped one.
+    Used(Duration),
     /// The time ran out where the work cannot be interrupted, such as in the compiler.
     OutOfTime,
     OutOfMemory,
@@ -57,9 +59,7 @@ pub fn serve_if_child() -> Option<ExitCode> {
 
 fn serve() -> io::Result<()> {
     static ENGINE: OnceLock<Engine> = OnceLock::new();
-    let mut line = String::new();
-    io::stdin().lock().read_line(&mut line)?;
-    let order: Order = serde_json::from_str(&line)?;
+    let order = read_order()?;
 
     // Should memory run out after all, the kernel is to pick this process.
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
@@ -93,6 +93,18 @@ fn serve() -> io::Result<()> {
     }
 }
 
+fn read_order() -> io::Result<Order> {
+    let (mut stdin, mut line) = (io::stdin().lock(), String::new());
+    stdin.read_line(&mut line)?;
+    let (mut order, sizes): (Order, [usize; 2]) = serde_json::from_str(&line)?;
+    let Plugin { configuration, vm_configuration, .. } = &mut order.plugin;
+    for (bytes, size) in [configuration, vm_configuration].into_iter().zip(sizes) {
+        bytes.resize(size, 0);
+        stdin.read_exact(bytes)?;
+    }
+    Ok(order)
+}
+
 /// Ends the trial once the process has used `timeout` of processor time.
 fn keep_time(timeout: Duration, engine: &OnceLock<Engine>) -> io::Result<()> {
     loop {
@@ -105,7 +117,7 @@ fn keep_time(timeout: Duration, engine: &OnceLock<Engine>) -> io::Result<()> {
             }
             Some(_) => return send(&Message::OutOfTime),
         }
-        send(&Message::Alive)?;
+        send(&Message::Used(used))?;
         // One thread does the work, so the time runs out no sooner than on the wall clock.
         thread::sleep(timeout.saturating_sub(used).clamp(MIN_SLEEP, MAX_SLEEP));
     }
@@ -125,4 +137,4 @@ pub(crate) const MARK: &str = "LARDER_PREFLIGHT_CHILD";
 const SMALL_STACK: usize = 128 << 10;
 const GRACE: Duration = Duration::from_millis(500);
 const MIN_SLEEP: Duration = Duration::from_millis(20);
-const MAX_SLEEP: Duration = Duration::from_secs(1);
+const MAX_SLEEP: Duration = Duration::from_millis(100);

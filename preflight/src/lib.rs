@@ -5,6 +5,7 @@ mod abi;
 mod child;
 mod container;
 mod cpu_time;
+mod digests;
 mod envoy_version;
 mod interface;
 mod plugin;

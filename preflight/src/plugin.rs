@@ -26,6 +26,22 @@ pub struct Plugin {
     pub environment_is_partial: bool,
 }
 
+impl Plugin {
+    /// A copy without the configurations, and those two. They may be megabytes, and JSON would
+    /// write each byte as a number.
+    pub(crate) fn split(&self) -> (Self, [&[u8]; 2]) {
+        let rest = Self {
+            root_id: self.root_id.clone(),
+            vm_id: self.vm_id.clone(),
+            environment: self.environment.clone(),
+            configuration: Vec::new(),
+            vm_configuration: Vec::new(),
+            ..*self
+        };
+        (rest, [&self.configuration, &self.vm_configuration])
+    }
+}
+
 /// Where in a proxy a plugin runs. It parses in any letter case.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

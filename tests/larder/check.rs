@@ -126,6 +126,22 @@ fn settings_reach_the_plugin() {
 }
 
 #[test]
+fn a_large_configuration_reaches_the_plugin_whole() {
+    const SIZE: usize = 4_000_000;
+    let last_byte = |buffer, size: usize| {
+        let read = call(&format!("proxy_get_buffer_bytes {buffer} {} 9 0 4", size - 1));
+        format!("(drop {read}) (return (i32.eq (i32.load16_u (i32.const 4096)) (i32.const 33)))")
+    };
+    let home =
+        home_with(&(on("vm_start", &last_byte(6, 3)) + &on("configure", &last_byte(7, SIZE))));
+    for (end, expected) in [("!", "pass"), ("?", "fail")] {
+        home.write("config", "\n".repeat(SIZE - 1) + end);
+        let flags = "plugin.wasm --plugin-config-file config --vm-config vm! --trial-memory 48Mi";
+        assert_eq!(verdict(&home, flags)["verdict"], expected);
+    }
+}
+
+#[test]
 fn a_runaway_plugin_is_stopped_and_inconclusive() {
     let forever = |text: &str| format!("(loop $again (drop {text}) (br $again))");
     let hoard = format!(

@@ -1,33 +1,36 @@
 //! Runs trials in child processes, which cannot hurt their parent.
 
+mod process;
+mod queue;
+
 use std::{
     io,
-    os::unix::process::ExitStatusExt,
+    num::NonZeroUsize,
     path::{Path, PathBuf},
-    process::Stdio,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    thread::available_parallelism,
     time::Duration,
 };
 
 use bytesize::ByteSize;
-use rustix::process::Signal;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    process::{Child, Command},
     sync::{OnceCell, Semaphore},
     task::spawn_blocking,
-    time::timeout,
 };
 
+use self::{
+    process::Run,
+    queue::{Queue, Usage, count_turns},
+};
 use crate::{
     Plugin, Report, Stage, Target, Verdict,
-    child::{Finding, MARK, Message, Order},
+    child::{Finding, Order},
     container,
-    trial::{out_of_memory, out_of_time},
-    verdicts::Slot,
+    digests::ModuleDigests,
+    verdicts::{Slot, hash_settings},
 };
 
 /// Bounds on one trial.
@@ -47,7 +50,8 @@ impl Default for Limits {
     }
 }
 
-/// Runs trials, as many at once as memory allows and at most four. Clones share that bound.
+/// Runs trials, as many at once as memory and cores allow and at most four. Clones share that bound.
+/// A slow trial gives way to waiting ones, and starts again later.
 #[derive(Clone)]
 pub struct Runner {
     program: PathBuf,
@@ -55,7 +59,9 @@ pub struct Runner {
     limits: Limits,
     dir: Option<PathBuf>,
     reads_stored: bool,
-    turns: Arc<OnceCell<Semaphore>>,
+    queue: Arc<OnceCell<Arc<Queue>>>,
+    lookups: Arc<Semaphore>,
+    digests: Arc<ModuleDigests>,
     is_queued: Arc<AtomicBool>,
 }
 
@@ -68,12 +74,15 @@ impl Runner {
             limits,
             dir: None,
             reads_stored: true,
-            turns: Arc::default(),
+            queue: Arc::default(),
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            digests: Arc::default(),
             is_queued: Arc::default(),
         }
     }
 
-    /// Keeps verdicts in a directory of their own, so that no trial is run twice.
+    /// Keeps verdicts in a directory of their own, so that no trial is run twice. Nothing is
+    /// stored while the directory's parent is missing.
     pub fn storing_in(self, dir: impl Into<PathBuf>) -> Self {
         Self { dir: Some(dir.into()), ..self }
     }
@@ -89,7 +98,8 @@ impl Runner {
     }
 
     /// A runner whose trial keeps `is_queued` true while it waits for its first turn, so that the
-    /// caller can leave that time out of a deadline. Use it for one trial at a time.
+    /// caller can leave that time out of a deadline. A turn that ends before the module is compiled
+    /// does not count as the first. Use the runner for one trial at a time.
     pub fn reporting_queue_to(self, is_queued: Arc<AtomicBool>) -> Self {
         Self { is_queued, ..self }
     }
@@ -108,37 +118,16 @@ impl Runner {
     }
 
     async fn recall_or_run(&self, module: &Path, plugin: &Plugin) -> io::Result<Report> {
-        let (runner, path, owned) = (self.clone(), module.to_owned(), plugin.clone());
-        let (slot, known) = spawn_blocking(move || {
-            let Self { program, target, limits, dir, reads_stored, .. } = runner;
-            let slot = dir.map(|dir| Slot::new(&dir, &program, &path, (&target, &owned, limits)));
-            let slot = slot.transpose()?;
-            let known = slot.as_ref().filter(|_| reads_stored).and_then(Slot::read);
-            io::Result::Ok((slot, known))
-        })
-        .await??;
+        let queued = QueuedFlag::raise(&self.is_queued);
+        let (slot, known) = self.look_up(module, plugin).await?;
         if let Some(Finding { report, .. }) = known {
             return Ok(Report { stored: true, ..report });
         }
 
-        let turns = self.turns.get_or_init(async || {
-            let fitting = spare_memory().await / self.limits.memory.max(1);
-            Semaphore::new(fitting.clamp(1, MAX_PARALLEL) as usize)
-        });
-        let queued = QueuedFlag::raise(&self.is_queued);
-        let _turn = turns.await.acquire().await;
-        drop(queued);
-        let order = Order {
-            module: module.to_owned(),
-            target: self.target.clone(),
-            plugin: plugin.clone(),
-            memory: self.limits.memory.min(spare_memory().await),
-            timeout: self.limits.timeout,
-        };
-        let mut finding = self.run(&order).await?;
-        if order.memory < self.limits.memory && finding.limited {
+        let (mut finding, memory) = self.run(module, plugin, queued).await?;
+        if memory < self.limits.memory && finding.limited {
             // Not stored, so that a larger container tries again.
-            let spare = ByteSize(order.memory);
+            let spare = ByteSize(memory);
             finding.report.reason += &format!("; the container has only {spare} to spare");
             return Ok(finding.report);
         }
@@ -151,46 +140,58 @@ impl Runner {
         .await?)
     }
 
-    async fn run(&self, order: &Order) -> io::Result<Finding> {
-        let mut stage = Stage::Start;
-        let limited = |stage, reason| Finding {
-            report: Report::new(Verdict::Inconclusive, stage, reason),
-            limited: true,
-        };
-        if order.memory < MIN_MEMORY {
-            return Ok(limited(stage, out_of_memory(order.memory)));
-        }
-        let mut child = Command::new(&self.program)
-            .arg0("larder-trial")
-            .env_clear()
-            .env(MARK, "1")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()?;
-        let deadline = order.timeout.saturating_mul(WALL_CLOCK_FACTOR).max(MIN_WALL_CLOCK);
-        let ended = timeout(deadline, converse(&mut child, order, &mut stage)).await;
-        // Its memory must be free before the next trial takes the turn.
-        child.kill().await?;
-        let starved = |_| {
-            io::Error::other(format!(
-                "the machine is too busy: in {deadline:?} it got less than {:?} of processor time",
-                order.timeout
-            ))
-        };
-        let reason = match ended.map_err(starved)?? {
-            Some(Message::Done(finding)) => return Ok(finding),
-            Some(Message::OutOfTime) => out_of_time(order.timeout),
-            Some(Message::OutOfMemory) => out_of_memory(order.memory),
-            Some(Message::Panicked) => "the trial's runtime crashed on it".to_owned(),
-            _ if has_aborted_itself(&mut child).await? => out_of_memory(order.memory),
-            _ => {
-                let status = child.wait().await?;
-                return Err(io::Error::other(format!("its process ended early, {status}")));
+    /// Where the verdict belongs, and what is stored there.
+    async fn look_up(
+        &self,
+        module: &Path,
+        plugin: &Plugin,
+    ) -> io::Result<(Option<Slot>, Option<Finding>)> {
+        let Some(dir) = self.dir.clone() else { return Ok((None, None)) };
+        let settings = hash_settings(&self.target, plugin, self.limits).await?;
+        let (runner, module) = (self.clone(), module.to_owned());
+        let _permit = self.lookups.acquire().await;
+        spawn_blocking(move || {
+            let slot = Slot::new(dir, &runner.program, runner.digests.get(&module)?, settings)?;
+            let known = runner.reads_stored.then(|| slot.read()).flatten();
+            Ok((Some(slot), known))
+        })
+        .await?
+    }
+
+    /// Also gives the memory that the last run had.
+    async fn run(
+        &self,
+        module: &Path,
+        plugin: &Plugin,
+        queued: QueuedFlag<'_>,
+    ) -> io::Result<(Finding, u64)> {
+        let queue = self.queue.get_or_init(async || {
+            let cores = spawn_blocking(available_parallelism).await.ok().and_then(Result::ok);
+            let cores = cores.map_or(1, NonZeroUsize::get);
+            Queue::new(count_turns(spare_memory().await, self.limits.memory, cores))
+        });
+        let (queue, mut queued, mut usage) = (queue.await, Some(queued), Usage::default());
+        let mut has_compiled = false;
+        loop {
+            let turn = queue.join(usage.needed).await.map_err(io::Error::other)?;
+            drop(queued);
+            let (plugin, configurations) = plugin.split();
+            let order = Order {
+                module: module.to_owned(),
+                target: self.target.clone(),
+                plugin,
+                memory: self.limits.memory.min(spare_memory().await),
+                timeout: self.limits.timeout,
+            };
+            let run = Run { order: &order, configurations, turn, usage: &mut usage };
+            if let Some(finding) = run.execute(&self.program).await? {
+                return Ok((finding, order.memory));
             }
-        };
-        Ok(limited(stage, reason))
+            // A module that is merely large has done nothing to lose its deadline in the queue.
+            has_compiled |= usage.compile_time.is_some();
+            queued = (!has_compiled).then(|| QueuedFlag::raise(&self.is_queued));
+            usage.restart();
+        }
     }
 }
 
@@ -210,55 +211,13 @@ impl Drop for QueuedFlag<'_> {
     }
 }
 
-/// Gives the child's last message, or `None` if it ended without one.
-async fn converse(
-    child: &mut Child,
-    order: &Order,
-    stage: &mut Stage,
-) -> io::Result<Option<Message>> {
-    let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
-        return Ok(None);
-    };
-    let silent = |_| io::Error::other(format!("its process did not run for {MAX_SILENCE:?}"));
-    let line = serde_json::to_string(order)? + "\n";
-    timeout(MAX_SILENCE, stdin.write_all(line.as_bytes())).await.map_err(silent)??;
-    let mut stdout = BufReader::new(stdout);
-    loop {
-        let (mut line, mut next) = (String::new(), (&mut stdout).take(MAX_MESSAGE));
-        if timeout(MAX_SILENCE, next.read_line(&mut line)).await.map_err(silent)?? == 0 {
-            return child.wait().await.map(|_| None);
-        }
-        match serde_json::from_str(&line)? {
-            Message::Alive => {}
-            Message::Reached(reached) => *stage = reached,
-            last => return Ok(Some(last)),
-        }
-    }
-}
-
-/// Rust says why before it aborts over memory or stack. A signal from outside comes with no word.
-async fn has_aborted_itself(child: &mut Child) -> io::Result<bool> {
-    let is_abort = child.wait().await?.signal() == Some(Signal::ABORT.as_raw());
-    match &mut child.stderr {
-        Some(stderr) if is_abort => Ok(stderr.read_u8().await.is_ok()),
-        _ => Ok(false),
-    }
-}
-
 async fn spare_memory() -> u64 {
     let spare = spawn_blocking(|| container::spare_memory(Path::new("/"))).await;
     spare.ok().flatten().unwrap_or(u64::MAX)
 }
 
-const MAX_PARALLEL: u64 = 4;
-const MAX_MESSAGE: u64 = 1 << 20;
-/// What the child needs for the smallest plugin.
-const MIN_MEMORY: u64 = 12 << 20;
-/// On the wall clock a trial may take this many times its limit. At its low priority, it gets a
-/// tenth of a core that it shares with one busy process.
-const WALL_CLOCK_FACTOR: u32 = 50;
-const MIN_WALL_CLOCK: Duration = Duration::from_secs(300);
-const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// Else 1,000 plugins that start together would each take a thread.
+const MAX_LOOKUPS: usize = 4;
 
 #[cfg(test)]
 mod tests;

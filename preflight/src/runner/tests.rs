@@ -18,7 +18,11 @@ async fn trial_in(script: &str) -> (Report, bool) {
 #[tokio::test]
 async fn only_what_the_child_itself_reports_is_a_verdict() {
     for (script, could_not_run, words) in [
-        (r#"echo '"Alive"'; echo '"OutOfTime"'"#, false, "trialLimits.timeout"),
+        (
+            r#"echo '{"Used":{"secs":0,"nanos":1}}'; echo '"OutOfTime"'"#,
+            false,
+            "trialLimits.timeout",
+        ),
         (r#"echo '"Panicked"'"#, false, "runtime crashed"),
         ("echo memory allocation failed >&2; kill -ABRT $$", false, "trialLimits.memory"),
         ("kill -ABRT $$", true, "SIGABRT"),
@@ -30,10 +34,44 @@ async fn only_what_the_child_itself_reports_is_a_verdict() {
         assert_eq!((report.could_not_run, is_stored), (could_not_run, !could_not_run), "{script}");
     }
 
+    a_slow_trial_gives_up_the_only_turn_and_starts_again().await;
+
     tokio::time::pause();
     let (report, is_stored) = trial_in("kill -STOP $$").await;
     assert!(
         report.could_not_run && !is_stored && report.reason.contains("did not run"),
         "{report}"
     );
+}
+
+/// The slow child runs for ever at first, and ends once the quick one has run.
+async fn a_slow_trial_gives_up_the_only_turn_and_starts_again() {
+    const SCRIPT: &str = r#"#!/bin/sh
+        read order
+        case "$order" in *quick*) : > "$0.done";; esac
+        if [ -e "$0.done" ]; then echo '"Panicked"'; exit; fi
+        echo '{"Reached":"start"}'
+        while echo '{"Used":{"secs":9,"nanos":0}}'; do :; done"#;
+    let dir = tempfile::tempdir().unwrap();
+    let program = dir.path().join("child");
+    fs::write(&program, SCRIPT).unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    let runner = Runner::new(&program, Target::default(), Limits::default());
+    let queue = runner.queue.get_or_init(async || Queue::new(1)).await;
+    let turn = queue.join(Duration::ZERO).await.unwrap();
+
+    let flags: [Arc<AtomicBool>; 2] = Default::default();
+    let are_queued = || flags.each_ref().map(|flag| flag.load(Ordering::Relaxed));
+    let trial = async |name: &str, flag: &Arc<AtomicBool>| {
+        let runner = runner.clone().reporting_queue_to(flag.clone());
+        runner.trial(Path::new(name), &Plugin::default()).await
+    };
+    let release = async {
+        assert_eq!(are_queued(), [true; 2]);
+        drop(turn);
+    };
+    let (slow, quick, ()) =
+        tokio::join!(trial("slow", &flags[0]), trial("quick", &flags[1]), release);
+    assert!([slow, quick].iter().all(|report| report.reason.contains("runtime crashed")));
+    assert_eq!(are_queued(), [false; 2]);
 }

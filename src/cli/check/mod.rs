@@ -62,7 +62,14 @@ pub(super) fn prepare(
     let fetchers = Fetchers::new(config, names_a_file)?;
     let preflight = config.preflight.as_ref().map(|preflight| {
         let runner = preflight.runner()?;
-        let runner = if args.fresh { runner } else { runner.storing_in(config.trials_dir()) };
+        let runner = if args.fresh {
+            runner
+        } else {
+            // The runner creates no parent. If this fails, the check only stores nothing.
+            let dir = config.trials_dir();
+            drop(dir.parent().map(std::fs::create_dir_all));
+            runner.storing_in(dir)
+        };
         anyhow::Ok((preflight.target.clone(), runner))
     });
     let checker = Checker { args, fetchers, preflight: preflight.transpose()? };

@@ -80,14 +80,14 @@ impl Disk {
         }
     }
 
-    /// How many files it holds, and their bytes. Stored verdicts take most of a soak to reach
+    /// How many files it holds, and their bytes. Stored verdicts take longer than a soak to reach
     /// their limit, so they are held to that instead.
     pub(super) fn usage(&self) -> [u64; 2] {
         let trials = self.cache().join("state/v1/trials");
         let (verdicts, rest): (Vec<_>, Vec<_>) =
             files(&self.root).into_iter().partition(|path| path.starts_with(&trials));
-        // One more may be on its way in, and one left by a kill.
-        assert!((1..=514).contains(&verdicts.len()), "{} stored verdicts", verdicts.len());
+        // About one write in 128 prunes them to 4,096.
+        assert!((1..=4096 + 2048).contains(&verdicts.len()), "{} stored verdicts", verdicts.len());
         let found: Vec<_> = rest.iter().flat_map(fs::metadata).collect();
         [found.len() as u64, found.iter().map(fs::Metadata::len).sum()]
     }

@@ -4,6 +4,7 @@
 mod disk;
 mod faults;
 mod kills;
+mod slow_trials;
 mod soak;
 mod witness;
 mod world;

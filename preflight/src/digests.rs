@@ -1,0 +1,98 @@
+//! The hashes of module files, so that plugins which share a module share the work of hashing it.
+
+use std::{
+    fs::{File, Metadata},
+    io::{self, Write},
+    num::NonZeroUsize,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+pub(crate) struct ModuleDigests(Mutex<LruCache<FileStat, Arc<Mutex<Option<[u8; 32]>>>>>);
+
+impl Default for ModuleDigests {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::new(REMEMBERED)))
+    }
+}
+
+impl ModuleDigests {
+    /// This blocks.
+    pub(crate) fn get(&self, module: &Path) -> io::Result<[u8; 32]> {
+        let file = File::open(module)?;
+        let metadata = file.metadata()?;
+        // File times are coarse, so a file that was just written may change without a new one.
+        if metadata.modified()?.elapsed().is_ok_and(|age| age < FILE_TIME_STEP) {
+            return hash(file);
+        }
+        let entry = self.0.lock().get_or_insert(FileStat::of(&metadata), Arc::default).clone();
+        let mut known = entry.lock();
+        let digest = known.map_or_else(|| hash(file), Ok)?;
+        Ok(*known.insert(digest))
+    }
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct FileStat {
+    device: u64,
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl FileStat {
+    fn of(file: &Metadata) -> Self {
+        let changed = (file.ctime(), file.ctime_nsec());
+        Self { device: file.dev(), inode: file.ino(), size: file.len(), changed }
+    }
+}
+
+fn hash(mut file: File) -> io::Result<[u8; 32]> {
+    let mut hasher = Hashing(Sha256::new());
+    io::copy(&mut file, &mut hasher)?;
+    Ok(hasher.0.finalize().into())
+}
+
+struct Hashing(Sha256);
+
+impl Write for Hashing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const FILE_TIME_STEP: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, time::SystemTime};
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_hashed_once_until_it_changes() {
+        let (file, digests) = (tempfile::NamedTempFile::new().unwrap(), ModuleDigests::default());
+        fs::write(&file, "one").unwrap();
+        file.as_file().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        assert_eq!(digests.get(file.path()).unwrap()[..], Sha256::digest("one")[..]);
+
+        let stat = FileStat::of(&fs::metadata(&file).unwrap());
+        *digests.0.lock().get(&stat).unwrap().lock() = Some([7; 32]);
+        assert_eq!(digests.get(file.path()).unwrap(), [7; 32]);
+
+        fs::write(&file, "two").unwrap();
+        assert_eq!(digests.get(file.path()).unwrap()[..], Sha256::digest("two")[..]);
+    }
+}
