@@ -5,6 +5,7 @@ mod fleet;
 mod latency;
 mod memory;
 mod nginx;
+mod plugins;
 mod pulls;
 mod queues;
 mod relay;
@@ -13,6 +14,7 @@ mod scale;
 mod secrets;
 mod start;
 mod throughput;
+mod trial_queue;
 mod trials;
 
 use std::{env, fs, process::Command};
@@ -21,7 +23,11 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 11] = [
+<<<<<<< HEAD
+    let parts: [(_, fn()); _] = [
+=======
+    let parts: [(_, fn()); _] = [
+>>>>>>> preflight-14
         ("pulls", pulls::run),
         ("queues", queues::run),
         ("outages", queues::run_outages),
@@ -29,7 +35,9 @@ fn main() {
         ("latency", latency::run),
         ("start", start::run),
         ("memory", memory::run),
+        ("plugins", plugins::run),
         ("trials", trials::run),
+        ("trial-queue", trial_queue::run),
         ("relay", relay::run),
         ("secrets", secrets::run),
         ("fleet", fleet::run),

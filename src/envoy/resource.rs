@@ -10,7 +10,7 @@ use super::messages::{
     self, Any, DataSource, EXTENSION_CONFIG, PluginConfig, TypedExtensionConfig,
 };
 use crate::plugins::{
-    Accepted, FailStrategy, FilterKind, Settings, ReplaceRule, Slot, VersionLabel,
+    Accepted, FailStrategy, FilterKind, ReplaceRule, Settings, Slot, VersionLabel,
 };
 
 #[derive(Clone, PartialEq)]

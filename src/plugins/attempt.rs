@@ -1,12 +1,22 @@
 //! One attempt at a choice: fetch it, and put it through its trial.
 
-use std::{collections::VecDeque, sync::{Arc, LazyLock, atomic::{AtomicBool, Ordering}}, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use larder_cache::Digest;
 use larder_fetcher::Outcome;
 use larder_preflight::{Report, Runner, Verdict};
 use parking_lot::Mutex;
-use tokio::{task::spawn_blocking, time::{Instant, sleep}};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
 
 use super::{
     Failure, Shared, TrialMode,
@@ -47,7 +57,8 @@ impl Attempts {
 
     pub(super) async fn run(self, mut job: Job) -> Result<(Found, Outcome), Failure> {
         job.choice.request.takes_lease = false;
-        let (request, awaits_trial) = (job.choice.request.clone(), Arc::new(AtomicBool::new(false)));
+        let (request, awaits_trial) =
+            (job.choice.request.clone(), Arc::new(AtomicBool::new(false)));
         let watch_queues = async {
             loop {
                 sleep(QUEUE_CHECK_INTERVAL).await;
@@ -64,7 +75,11 @@ impl Attempts {
         }
     }
 
-    async fn fetch_and_try(&self, job: Job, awaits_trial: Arc<AtomicBool>) -> Result<(Found, Outcome), Failure> {
+    async fn fetch_and_try(
+        &self,
+        job: Job,
+        awaits_trial: Arc<AtomicBool>,
+    ) -> Result<(Found, Outcome), Failure> {
         let answer = self.shared.fetcher.fetch(&job.choice.request).await?;
         let (publisher, role, module) = (self.publisher.clone(), job.role, answer.module.digest);
         joined(spawn_blocking(move || publisher.lock().hold.begin_trial(role, module)).await);

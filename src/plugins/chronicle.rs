@@ -94,7 +94,8 @@ impl Chronicle {
         let proxies: Vec<_> =
             machine.proxies().iter().map(|it| proxy_status(it, machine, published)).collect();
         let all_keep_theirs = proxies.iter().all(|proxy| proxy.runs == ProxyRuns::Kept);
-        let is_kept_out = published.kept_in_file.is_some() || proxies.iter().any(|it| it.runs == ProxyRuns::Kept);
+        let is_kept_out =
+            published.kept_in_file.is_some() || proxies.iter().any(|it| it.runs == ProxyRuns::Kept);
         let state = match machine.state() {
             State::Ready if published.error.is_some() || is_kept_out => State::Degraded,
             State::Failed if !proxies.is_empty() && all_keep_theirs => State::Degraded,
@@ -165,9 +166,16 @@ impl Chronicle {
         };
         let usage = if let Some(kept) = &published.kept_in_file {
             let module = kept.module.hex();
-            Some(format!("its file still names {}, which a new Envoy may be unable to load{remedy}", short(&module)))
+            Some(format!(
+                "its file still names {}, which a new Envoy may be unable to load{remedy}",
+                short(&module)
+            ))
         } else if proxies.iter().any(|proxy| proxy.runs == ProxyRuns::Kept) {
-            Some(format!("an Envoy keeps the version that it runs, which a new Envoy would not get{remedy}"))
+            Some(format!(
+                "an Envoy keeps the version that it runs, which a new Envoy would not get{remedy}"
+            ))
+        } else if published.was_directory_deleted && proxies.is_empty() {
+            Some("envoy.dir was deleted and restored; an Envoy from before then sees no more updates until it restarts".into())
         } else if !proxies.is_empty() || published.has_file && !self.delivery.by_grpc {
             None
         } else if published.has_file {

@@ -41,7 +41,8 @@ impl Directory {
             DirBuilder::new().recursive(true).mode(mode).create(&self.path)?;
             if let Some((mode, user, group)) = seen.access {
                 // Only root may give a directory away, but its owner may choose among its own groups.
-                let _ = chown(&self.path, Some(user), Some(group)).or_else(|_| chown(&self.path, None, Some(group)));
+                let _ = chown(&self.path, Some(user), Some(group))
+                    .or_else(|_| chown(&self.path, None, Some(group)));
                 fs::set_permissions(&self.path, Permissions::from_mode(mode))?;
                 seen.restorations += 1;
                 let dir = &*self.path.to_string_lossy();

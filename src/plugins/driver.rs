@@ -2,7 +2,10 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, future::{BoxFuture, select}};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select},
+};
 use larder_cache::{Digest, DigestPrefix};
 use larder_fetcher::{Code, Outcome};
 use parking_lot::Mutex;
@@ -255,14 +258,18 @@ impl Driver {
             Request::Rollback(to) => {
                 let target = self.machine.rollback_target(to)?;
                 let (id, is_missing) = (target.id(), target.path.is_none().then(|| lost(target)));
-                if let Some(failure) = check_loadable(&self.shared, target).await.err().or(is_missing) {
+                if let Some(failure) =
+                    check_loadable(&self.shared, target).await.err().or(is_missing)
+                {
                     self.awaited_version = Some(id);
                     self.repair_now();
                     return Err(format!("that version cannot run for now: {}", failure.detail));
                 }
                 Ok(Event::Rollback(id))
             }
-            Request::Promote if self.is_kept_out && self.machine.state() == State::Ready => Ok(Event::Promote),
+            Request::Promote if self.is_kept_out && self.machine.state() == State::Ready => {
+                Ok(Event::Promote)
+            }
             Request::Promote => match check_loadable(&self.shared, self.machine.held()?).await {
                 Ok(()) => Ok(Event::Promote),
                 Err(failure) => Err(format!("that version cannot run: {}", failure.detail)),
@@ -322,7 +329,12 @@ impl Driver {
         // A registry may have deleted an old release for good, so those are asked for less often.
         let older = older.filter(|_| self.repair_older_at <= Instant::now());
         let declaration = self.machine.declaration().cloned();
-        repair(self.shared.clone(), declaration, needed.cloned().collect(), older.cloned().collect())
+        repair(
+            self.shared.clone(),
+            declaration,
+            needed.cloned().collect(),
+            older.cloned().collect(),
+        )
     }
 
     async fn handle(&mut self, event: Event) {
@@ -401,7 +413,8 @@ impl Driver {
     fn next_change_of_conditions(&self) -> BoxFuture<'static, ()> {
         let own = self.machine.declaration().and_then(|it| it.wanted.request.secret.clone());
         let names = self.shared.registry_secrets.iter().cloned().chain(own).collect();
-        let (secrets, hosts) = (self.shared.secrets.next_change(names), self.shared.fetcher.next_recovery());
+        let (secrets, hosts) =
+            (self.shared.secrets.next_change(names), self.shared.fetcher.next_recovery());
         select(secrets.boxed(), hosts.boxed()).map(drop).boxed()
     }
 }

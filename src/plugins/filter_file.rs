@@ -36,6 +36,10 @@ impl FilterFile {
         })
     }
 
+    pub(super) fn was_directory_deleted(&self) -> bool {
+        self.written.as_ref().is_some_and(|written| written.restorations > 0)
+    }
+
     pub(super) fn kept(&self) -> Option<VersionLabel> {
         self.written.as_ref()?.kept
     }
@@ -48,7 +52,8 @@ impl FilterFile {
 
     pub(super) fn write(&mut self, resource: &Arc<Resource>) -> anyhow::Result<()> {
         let is_current = |written: &Written| {
-            Arc::ptr_eq(&written.resource, resource) && self.stat().is_ok_and(|it| it == written.stat)
+            Arc::ptr_eq(&written.resource, resource)
+                && self.stat().is_ok_and(|it| it == written.stat)
         };
         if self.written.as_ref().is_some_and(is_current) {
             return Ok(());
@@ -58,13 +63,20 @@ impl FilterFile {
             // A new Envoy reads the same file, so only the stand-in is no better than a module
             // that cannot be loaded.
             let kept = FileContents::read(&self.path)
-                .filter(|it| resource.label.is_none() || it.module.as_ref().is_none_or(|it| it.exists()))
+                .filter(|it| {
+                    resource.label.is_none() || it.module.as_ref().is_none_or(|it| it.exists())
+                })
                 .and_then(|contents| contents.label(&resource.name))
                 .filter(|label| resource.leaves_alone(label));
             if kept.is_none() {
                 resource.write_to(self.dir.path())?;
             }
-            io::Result::Ok(Written { resource: resource.clone(), kept, stat: self.stat()?, restorations })
+            io::Result::Ok(Written {
+                resource: resource.clone(),
+                kept,
+                stat: self.stat()?,
+                restorations,
+            })
         };
         let failed = || format!("cannot write to envoy.dir {}", self.dir.path().display());
         self.written = Some(write().with_context(failed)?);

@@ -55,7 +55,10 @@ impl Hold {
         self.copies.insert(0, HeldCopy { version: version.id(), module: version.module, mark });
     }
 
-    pub(super) fn update(&mut self, Snapshot { memory, loaded, held, .. }: &Snapshot) -> anyhow::Result<()> {
+    pub(super) fn update(
+        &mut self,
+        Snapshot { memory, loaded, held, .. }: &Snapshot,
+    ) -> anyhow::Result<()> {
         let (mut places, mut seen) = (0.., Vec::new());
         let unused = self.copies.extract_if(.., |copy| {
             let is_in_use = loaded.iter().any(|label| label.id.matches(&copy.version))

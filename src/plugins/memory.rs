@@ -57,14 +57,16 @@ impl Memory {
         let short = |digest: Digest| DigestPrefix::from(digest).shortest();
         // The source most likely still offers the newest version.
         let rollbacks = || self.rejections.iter().filter(|rejection| rejection.is_rollback);
-        let of_newest = rollbacks().find(|it| self.versions.first().is_some_and(|newest| it.covers(newest)));
+        let of_newest =
+            rollbacks().find(|it| self.versions.first().is_some_and(|newest| it.covers(newest)));
         let rollback = of_newest.or_else(|| rollbacks().next());
         VersionLabel {
             module: version.module,
             id: short(version.id()),
             manifest: version.manifest.map(short),
             index: version.index.map(short),
-            rolled_back_from: rollback.map(|it| short(it.module.filter(|_| it.covers_module).unwrap_or(it.id))),
+            rolled_back_from: rollback
+                .map(|it| short(it.module.filter(|_| it.covers_module).unwrap_or(it.id))),
             is_fallback: version.is_fallback,
             has_passed: version.verdict == Some(Verdict::Pass),
         }
@@ -80,7 +82,9 @@ impl Memory {
             let same = rejection.module.map(|module| Version::id_of(module, &version.settings));
             rejection.is_rollback && !rejection.covers_module && same == Some(rejection.id)
         };
-        self.rejections.iter().find(|it| it.covers(version) || is_old_module && has_its_settings(it))
+        self.rejections
+            .iter()
+            .find(|it| it.covers(version) || is_old_module && has_its_settings(it))
     }
 
     pub(super) fn has_module(&self, module: Digest) -> bool {

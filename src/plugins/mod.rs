@@ -53,10 +53,10 @@ pub(crate) use self::{
     proxies::{Loaded, Node, Subscription},
     redact::Redactor,
     relayed::{Claim, Verdict, Wish},
+    replace_rule::{ReplaceRule, VersionLabel},
     settings::{FailStrategy, FilterKind, Settings, SharedSettings, Slot},
     state_dir::{Busy, StateDir},
     status::{Overview, ProxyRuns, State, Status, UpstreamStatus},
-    replace_rule::{ReplaceRule, VersionLabel},
 };
 use self::{
     driver::{Driver, Request},
@@ -127,13 +127,16 @@ impl Plugins {
             let shared = Arc::new(shared);
             let follow = vetting::follow_rules(shared.fetcher.clone(), shared.rules.clone());
             shared.supervisor.spawn("follows the signature rules", follow);
-            shared.supervisor.spawn("restores directories", repair::restore_directories(shared.clone()));
+            shared
+                .supervisor
+                .spawn("restores directories", repair::restore_directories(shared.clone()));
             anyhow::Ok(shared)
         };
         let shared = self.shared.get_or_try_init(open).await?;
         shared.fetcher.deny(&wishes.denied);
 
-        let by_name: BTreeMap<_, _> = wishes.plugins.iter().map(|it| (it.name.as_str(), it)).collect();
+        let by_name: BTreeMap<_, _> =
+            wishes.plugins.iter().map(|it| (it.name.as_str(), it)).collect();
         let declared = |name: &str| by_name.get(name).copied().cloned();
         let searches = memories.iter_mut().map(|(name, memory)| {
             vetting::seek_at_start(shared, declared(name), &mut memory.versions)
@@ -172,7 +175,8 @@ impl Plugins {
         let errors: Vec<_> = stream::iter(openings).buffered(PARALLEL_STARTS).collect().await;
         for ((_, name, _), error) in drivers.iter().zip(&errors) {
             // Later on it is tried again, but Envoy cannot even start without its file.
-            if let (Some(error), Some(dir), true) = (error, &shared.envoy_dir, is_first && declared(name).is_some())
+            if let (Some(error), Some(dir), true) =
+                (error, &shared.envoy_dir, is_first && declared(name).is_some())
                 && !tokio::fs::try_exists(file_in(dir.path(), name)).await.unwrap_or_default()
             {
                 bail!("plugin {name}: {error}");

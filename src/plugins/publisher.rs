@@ -12,14 +12,8 @@ use anyhow::Context;
 use larder_cache::{Digest, MarkedCopy};
 
 use super::{
-    ReplaceRule, Shared, VersionLabel,
-    filter_file::FilterFile,
-    hold::Hold,
-    machine::Machine,
-    memory::Memory,
-    repair::lost,
-    replace_rule::PublishReason,
-    version::Version,
+    ReplaceRule, Shared, VersionLabel, filter_file::FilterFile, hold::Hold, machine::Machine,
+    memory::Memory, repair::lost, replace_rule::PublishReason, version::Version,
 };
 use crate::envoy::{ModuleCode, Resource};
 
@@ -64,6 +58,8 @@ pub(super) struct Published {
     /// What the gRPC streams are to get.
     pub(super) resource: Arc<Resource>,
     pub(super) has_file: bool,
+    /// Envoy watches the directory that was there when it started.
+    pub(super) was_directory_deleted: bool,
     /// The version that the file still names, where the resource must not replace it.
     pub(super) kept_in_file: Option<VersionLabel>,
     pub(super) error: Option<String>,
@@ -97,6 +93,7 @@ impl Publisher {
         Published {
             resource,
             has_file: file.is_some(),
+            was_directory_deleted: file.as_ref().is_some_and(|file| file.was_directory_deleted()),
             kept_in_file: file.and_then(|file| file.kept()),
             error: error.map(|error| format!("{error:#}")),
         }
@@ -130,7 +127,12 @@ impl Publisher {
         (self.built.get_or_insert(resource).clone(), result)
     }
 
-    fn build_plugin(&mut self, name: &str, version: &Version, snapshot: &Snapshot) -> anyhow::Result<Arc<Resource>> {
+    fn build_plugin(
+        &mut self,
+        name: &str,
+        version: &Version,
+        snapshot: &Snapshot,
+    ) -> anyhow::Result<Arc<Resource>> {
         let label = snapshot.memory.label_of(version);
         let built = self.built.clone().filter(|built| built.runs(&label));
         let has_code = |it: &&Arc<Resource>| it.copy.as_ref().is_none_or(MarkedCopy::is_intact);
@@ -148,7 +150,12 @@ impl Publisher {
         Ok(resource)
     }
 
-    fn module_code(&mut self, name: &str, version: &Version, snapshot: &Snapshot) -> anyhow::Result<ModuleCode> {
+    fn module_code(
+        &mut self,
+        name: &str,
+        version: &Version,
+        snapshot: &Snapshot,
+    ) -> anyhow::Result<ModuleCode> {
         const FAILED: &str = "cannot copy its module for Envoy";
         let (store, delivery) = (self.shared.store.clone(), self.shared.delivery);
         let module = store.module(&version.module).context(FAILED)?;
@@ -162,9 +169,11 @@ impl Publisher {
 
         let mut mark = mark_of(self.copies_lost);
         let mut copy = store.find_copy(&module.digest, &mark).context(FAILED)?;
-        let was_offered = || self.hold.has_copy(&mark) || self.file.as_ref().is_some_and(|it| it.names(&mark));
+        let was_offered =
+            || self.hold.has_copy(&mark) || self.file.as_ref().is_some_and(|it| it.names(&mark));
         let offered = self.built.as_ref().and_then(|built| built.copy.as_ref());
-        let was_replaced = copy.as_ref().zip(offered).is_some_and(|(a, b)| a.path() == b.path() && a != b);
+        let was_replaced =
+            copy.as_ref().zip(offered).is_some_and(|(a, b)| a.path() == b.path() && a != b);
         if was_replaced || copy.is_none() && was_offered() {
             self.copies_lost += 1;
             (mark, copy) = (mark_of(self.copies_lost), None);
@@ -186,7 +195,10 @@ impl Publisher {
 
     fn save(&mut self, memory: &Memory) -> anyhow::Result<()> {
         if self.saved.as_ref() != Some(memory) || !self.shared.state.has(&self.name) {
-            self.shared.state.save(&self.name, memory).context("cannot save its state in stateDir")?;
+            self.shared
+                .state
+                .save(&self.name, memory)
+                .context("cannot save its state in stateDir")?;
             self.saved = Some(memory.clone());
         }
         Ok(())

@@ -18,9 +18,15 @@ pub(super) struct Repairs {
 }
 
 /// The `spare` versions are pulled only into free room, or they would evict each other for ever.
-pub(super) async fn repair(shared: Arc<Shared>, declaration: Option<Declaration>, needed: Vec<Version>, spare: Vec<Version>) -> Repairs {
+pub(super) async fn repair(
+    shared: Arc<Shared>,
+    declaration: Option<Declaration>,
+    needed: Vec<Version>,
+    spare: Vec<Version>,
+) -> Repairs {
     let mut repairs = Repairs::default();
-    let versions = needed.into_iter().map(|it| (it, true)).chain(spare.into_iter().map(|it| (it, false)));
+    let versions =
+        needed.into_iter().map(|it| (it, true)).chain(spare.into_iter().map(|it| (it, false)));
     for (version, is_needed) in versions {
         let is_cached = is_cached(&shared, &version).await;
         if version.path.is_some() && is_cached {

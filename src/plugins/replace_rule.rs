@@ -33,7 +33,11 @@ pub(super) enum PublishReason {
 
 impl ReplaceRule {
     /// `offered` is `None` for the stand-in.
-    pub(crate) fn leaves_alone(&self, offered: Option<&VersionLabel>, running: &VersionLabel) -> bool {
+    pub(crate) fn leaves_alone(
+        &self,
+        offered: Option<&VersionLabel>,
+        running: &VersionLabel,
+    ) -> bool {
         let has_id = |id: &Digest| running.id.matches(id);
         let must_stop = self.denied.iter().any(|digits| running.is_named_by(digits))
             || self.untrusted.iter().any(has_id);
@@ -84,7 +88,11 @@ impl fmt::Display for VersionLabel {
             write!(f, ".{}", digits.as_ref().map_or("", DigestPrefix::hex))?;
         }
         let flags = [(self.is_fallback, 'f'), (self.has_passed, 'p')];
-        write!(f, ".{}", flags.iter().filter(|(is, _)| *is).map(|(_, flag)| flag).collect::<String>())
+        write!(
+            f,
+            ".{}",
+            flags.iter().filter(|(is, _)| *is).map(|(_, flag)| flag).collect::<String>()
+        )
     }
 }
 

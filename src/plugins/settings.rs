@@ -1,6 +1,10 @@
 //! All that Envoy gets besides the module. None of it prints, since it may hold secrets.
 
-use std::{collections::{BTreeMap, BTreeSet}, ops::Deref, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Deref,
+    sync::Arc,
+};
 
 use larder_cache::{Digest, Hasher};
 use larder_preflight::{Kind, Plugin};

@@ -10,7 +10,12 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    Failure, StateDir, Status, directory::Directory, envoy_rules::EnvoyRules, memory::Memory, roster::Roster, vetting::{self, SignatureSearches},
+    Failure, StateDir, Status,
+    directory::Directory,
+    envoy_rules::EnvoyRules,
+    memory::Memory,
+    roster::Roster,
+    vetting::{self, SignatureSearches},
 };
 use crate::{
     config::{Config, Preflight},

@@ -44,21 +44,31 @@ pub(super) fn vet(fetcher: &Fetcher, version: &Version) -> Vetting {
 }
 
 /// A version may have signatures that no rule has asked for so far. It runs on meanwhile.
-pub(super) async fn seek_signatures(shared: Arc<Shared>, declaration: Option<Declaration>, versions: Vec<Version>) {
-    let seek = async |version| seek(&shared, &request_for(version, declaration.as_ref())?, version).await;
+pub(super) async fn seek_signatures(
+    shared: Arc<Shared>,
+    declaration: Option<Declaration>,
+    versions: Vec<Version>,
+) {
+    let seek =
+        async |version| seek(&shared, &request_for(version, declaration.as_ref())?, version).await;
     join_all(versions.iter().map(seek)).await;
 }
 
 /// For a rule that was added while the sidecar was down. Without this, a signed version would be
 /// dropped for signatures that nobody has asked the registry for.
-pub(super) async fn seek_at_start(shared: &Shared, declaration: Option<Arc<Declaration>>, versions: &mut [Version]) {
+pub(super) async fn seek_at_start(
+    shared: &Shared,
+    declaration: Option<Arc<Declaration>>,
+    versions: &mut [Version],
+) {
     let seek = async |version: &mut Version| {
         let request = request_for(version, declaration.as_deref())?;
         let approval = seek(shared, &request, version).await?;
         version.vetting = Vetting { signers: approval.signers, refusal: None };
         Some(())
     };
-    join_all(versions.iter_mut().filter(|version| version.vetting.refusal.is_some()).map(seek)).await;
+    join_all(versions.iter_mut().filter(|version| version.vetting.refusal.is_some()).map(seek))
+        .await;
 }
 
 /// Lets a few searches run at a time, so that each ends soon even when all plugins search at once.
@@ -75,7 +85,11 @@ impl Default for SignatureSearches {
 
 /// A silent registry must not hold up a plugin that is in the cache. Waiting for a turn does not
 /// count as silence while other searches get answers.
-pub(super) async fn seek(shared: &Shared, request: &Request, version: &Version) -> Option<Approval> {
+pub(super) async fn seek(
+    shared: &Shared,
+    request: &Request,
+    version: &Version,
+) -> Option<Approval> {
     let SignatureSearches { turns, answers } = &shared.searches;
     let mut others = answers.subscribe();
     let silence = async { while timeout(SEARCH_TIMEOUT, others.changed()).await.is_ok() {} };
@@ -84,7 +98,8 @@ pub(super) async fn seek(shared: &Shared, request: &Request, version: &Version) 
         () = silence => return None,
     };
     let subjects = version.subjects();
-    let answer = timeout(SEARCH_TIMEOUT, shared.fetcher.seek_approval(request, &subjects)).await.ok()?;
+    let answer =
+        timeout(SEARCH_TIMEOUT, shared.fetcher.seek_approval(request, &subjects)).await.ok()?;
     answers.send_replace(());
     answer.ok()
 }

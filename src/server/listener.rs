@@ -39,7 +39,10 @@ use super::{
     browser,
     seats::{Activity, Seats},
 };
-use crate::{config::Address, supervisor::{Supervisor, joined}};
+use crate::{
+    config::Address,
+    supervisor::{Supervisor, joined},
+};
 
 pub(super) struct Listener {
     address: Address,
@@ -244,9 +247,14 @@ impl Accept for (tokio::net::UnixListener, SocketFile) {
         // Creating the directory is left to its owner, who knows its permissions.
         let bind = move || (!path.try_exists().ok()?).then(|| UnixListener::bind(&path).ok())?;
         if let Some(Some(socket)) = joined(tokio::task::spawn_blocking(bind).await)
-            && let Ok(socket) = socket.set_nonblocking(true).and_then(|()| tokio::net::UnixListener::from_std(socket))
+            && let Ok(socket) = socket
+                .set_nonblocking(true)
+                .and_then(|()| tokio::net::UnixListener::from_std(socket))
         {
-            tracing::warn!(path = &*self.1.0.to_string_lossy(), "a socket was deleted, and is restored");
+            tracing::warn!(
+                path = &*self.1.0.to_string_lossy(),
+                "a socket was deleted, and is restored"
+            );
             self.0 = socket;
         }
     }

@@ -19,7 +19,10 @@ impl Memory {
         for choice in [&declaration.wanted].into_iter().chain(&declaration.fallback) {
             let earlier = choice.settings.with_fail_strategy(before);
             for module in self.rejections.iter().filter_map(|rejection| rejection.module) {
-                new_ids.insert(Version::id_of(module, &earlier), Version::id_of(module, &choice.settings));
+                new_ids.insert(
+                    Version::id_of(module, &earlier),
+                    Version::id_of(module, &choice.settings),
+                );
             }
         }
         for version in self.versions.iter_mut().filter(|it| it.settings.template.is_none()) {

@@ -276,12 +276,18 @@ impl Machine {
     pub(super) fn replace_rule(&self) -> ReplaceRule {
         let (memory, mode) = (&self.memory, self.declaration.as_ref().map(|it| it.trial));
         let reason = match memory.published().map(|version| (version, Some(version.id()))) {
-            Some((version, id)) if id == memory.latest().map(Version::id) => match version.verdict {
-                _ if version.record.is_promoted || id == memory.rollback_target => PublishReason::Chosen,
-                _ if version.is_fallback => PublishReason::Substitute,
-                Some(Verdict::Inconclusive) | None if mode == Some(TrialMode::Enforce) => PublishReason::Inconclusive,
-                _ => PublishReason::Wanted,
-            },
+            Some((version, id)) if id == memory.latest().map(Version::id) => {
+                match version.verdict {
+                    _ if version.record.is_promoted || id == memory.rollback_target => {
+                        PublishReason::Chosen
+                    }
+                    _ if version.is_fallback => PublishReason::Substitute,
+                    Some(Verdict::Inconclusive) | None if mode == Some(TrialMode::Enforce) => {
+                        PublishReason::Inconclusive
+                    }
+                    _ => PublishReason::Wanted,
+                }
+            }
             _ => PublishReason::Substitute,
         };
         let refused = || memory.refused.iter();
@@ -298,7 +304,9 @@ impl Machine {
 
     /// An attempt was waiting in a queue until then, which does not count towards its timeout.
     pub(super) fn note_queued(&mut self, until: Instant) {
-        if let Some((overdue_at, declaration)) = self.overdue_at.as_mut().zip(self.declaration.as_ref()) {
+        if let Some((overdue_at, declaration)) =
+            self.overdue_at.as_mut().zip(self.declaration.as_ref())
+        {
             *overdue_at = (until + declaration.patience).max(*overdue_at);
         }
     }
@@ -365,7 +373,8 @@ impl Machine {
         if declaration != self.declaration {
             // A removal forgets nothing, since it may be a slip that the next edit undoes.
             if let Some(declaration) = &declaration {
-                if self.memory.apply_fail_strategy(declaration) && self.memory.published().is_some() {
+                if self.memory.apply_fail_strategy(declaration) && self.memory.published().is_some()
+                {
                     self.cause = "wanted";
                 }
                 self.memory.slot = declaration.wanted.settings.slot;

@@ -166,7 +166,8 @@ impl Machine {
         let place = saved.filter(|_| memory.latest().map(Version::id) == Some(id));
         // Any other module that is saved may come from a mirror that lags.
         let target = memory.rollback_target.and_then(|id| memory.version(id));
-        let is_new = !memory.has_module(version.module) || target.is_some_and(|it| it.module == version.module);
+        let is_new = !memory.has_module(version.module)
+            || target.is_some_and(|it| it.module == version.module);
         if saved.is_none() && is_new && !version.is_fallback {
             memory.rollback_target = None;
         }
