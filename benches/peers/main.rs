@@ -23,11 +23,7 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-<<<<<<< HEAD
     let parts: [(_, fn()); _] = [
-=======
-    let parts: [(_, fn()); _] = [
->>>>>>> preflight-14
         ("pulls", pulls::run),
         ("queues", queues::run),
         ("outages", queues::run_outages),

@@ -5,12 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use larder_testkit::{
-    items,
-    process::Sidecar,
-    real::Protection,
-    wasm::plugin,
-};
+use larder_testkit::{items, process::Sidecar, real::Protection, wasm::plugin};
 use tempfile::TempDir;
 
 use crate::{
@@ -23,8 +18,13 @@ pub(crate) fn run() {
     let rig = Rig::new(Protection::None);
     println!("| Work | Until all are ready | Failed attempts | Peak memory | Written |");
     println!("|---|---|---|---|---|");
-    let urls: Vec<_> = (0..1000).map(|it| rig.push(Packaging::Raw, &plugin(&it.to_string()))).collect();
-    let many: String = urls.iter().enumerate().map(|(it, url)| format!("- {{name: p{it}, url: '{url}'}}\n")).collect();
+    let urls: Vec<_> =
+        (0..1000).map(|it| rig.push(Packaging::Raw, &plugin(&it.to_string()))).collect();
+    let many: String = urls
+        .iter()
+        .enumerate()
+        .map(|(it, url)| format!("- {{name: p{it}, url: '{url}'}}\n"))
+        .collect();
     let dir = scratch();
     for work in ["1,000 plugins, cold cache", "1,000 plugins, restart"] {
         let (started, sidecar) = (Instant::now(), serve(&rig, &dir, &many));
@@ -33,7 +33,9 @@ pub(crate) fn run() {
     }
 
     let large = |edit: usize| {
-        let rules: String = (0..62_000).map(|rule| format!("      - /tenants/{edit}/{rule:06}/{}\n", "x".repeat(38))).collect();
+        let rules: String = (0..62_000)
+            .map(|rule| format!("      - /tenants/{edit}/{rule:06}/{}\n", "x".repeat(38)))
+            .collect();
         format!("- name: large\n  url: '{}'\n  pluginConfig:\n    rules:\n{rules}", urls[0])
     };
     let (dir, started) = (scratch(), Instant::now());
@@ -69,7 +71,12 @@ fn await_all(sidecar: &Sidecar, count: usize) {
         thread::sleep(POLL);
     }
     // After a restart they are ready before their first attempts have ended.
-    while items(&sidecar.get("/v1/plugins").json()).iter().filter(|it| it["lastCheck"].is_string()).count() < count {
+    while items(&sidecar.get("/v1/plugins").json())
+        .iter()
+        .filter(|it| it["lastCheck"].is_string())
+        .count()
+        < count
+    {
         thread::sleep(POLL);
     }
 }
@@ -79,7 +86,8 @@ fn report(work: &str, started: Instant, sidecar: &Sidecar) {
     let failures = sidecar.process.log().matches("has a problem").count();
     let io = fs::read_to_string(format!("/proc/{process}/io")).unwrap();
     let written = io.lines().find_map(|line| line.strip_prefix("write_bytes: ")).unwrap();
-    let (peak, written) = (megabytes(process, "VmHWM").unwrap(), written.parse::<f64>().unwrap() / 1e6);
+    let (peak, written) =
+        (megabytes(process, "VmHWM").unwrap(), written.parse::<f64>().unwrap() / 1e6);
     println!("| {work} | {seconds:.1} s | {failures} | {peak:.1} MB | {written:.1} MB |");
 }
 

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use larder_cache::{Digest, Module};
+use larder_cache::Module;
 use larder_fetcher::{Code, Policy, Request, Source};
 use tokio::{task::spawn_blocking, time::sleep};
 

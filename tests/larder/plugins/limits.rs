@@ -23,7 +23,9 @@ fn many_plugins_queue_with_no_failed_attempt_and_a_restart_writes_nothing_again(
         let sidecar = home.serve(CONFIG);
         // Each trial starts a process, so this may outlast one wait on a busy machine.
         for number in 0..plugins.len() {
-            await_status(&sidecar, &format!("p{number}"), |it| it["state"] == "ready" && it["lastCheck"].is_string());
+            await_status(&sidecar, &format!("p{number}"), |it| {
+                it["state"] == "ready" && it["lastCheck"].is_string()
+            });
         }
         assert!(!sidecar.process.log().contains("has a problem"), "{}", sidecar.process.log());
         sidecar.stop();
@@ -90,7 +92,9 @@ fn a_held_lock_stops_no_rollback_no_denial_and_no_start() {
 #[test]
 fn a_forced_refresh_leaves_a_stuck_download_behind() {
     let (home, registry) = Home::with_registry(Auth::None);
-    registry.tamper("/blobs/", |_, _, reply| reply.delivered(Delivery::Paced(1, Duration::from_secs(2))));
+    registry.tamper("/blobs/", |_, _, reply| {
+        reply.delivered(Delivery::Paced(1, Duration::from_secs(2)))
+    });
     declare(&home, &[auth(&registry.push("auth:v1", &plugin("one")), "")], "silenceTimeout: 1h");
     let sidecar = home.serve(CONFIG);
     registry.await_request("/blobs/");
@@ -113,10 +117,14 @@ fn deleted_directories_come_back_whole_and_with_their_permissions() {
     await_state(&sidecar, "removed", "ready", Some(&plugin("one")));
     await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
     declare(&home, &plugins[..1], more);
-    eventually("the removal", || items(&sidecar.get("/v1/status").json()["removed"]).first().map(drop));
+    eventually("the removal", || {
+        items(&sidecar.get("/v1/status").json()["removed"]).first().map(drop)
+    });
 
-    let paths = ["envoy", "envoy/auth.json", "envoy/removed.json", "envoy/xds.sock", "state", "state/v1"];
-    let paths = [&paths[..], &["state/v1/lock", "state/v1/owner", "state/v1/plugins/auth.json"]].concat();
+    let paths =
+        ["envoy", "envoy/auth.json", "envoy/removed.json", "envoy/xds.sock", "state", "state/v1"];
+    let paths =
+        [&paths[..], &["state/v1/lock", "state/v1/owner", "state/v1/plugins/auth.json"]].concat();
     let all = || -> Vec<_> {
         let describe = |path: PathBuf| Some((path.metadata().ok()?.mode(), fs::read(path).ok()));
         paths.iter().map(|path| describe(home.path(path))).collect()
@@ -127,6 +135,8 @@ fn deleted_directories_come_back_whole_and_with_their_permissions() {
         fs::rename(home.path(dir), home.path(&format!("old-{dir}"))).unwrap();
     }
     eventually("all is back", || (all() == before).then_some(()));
-    home.run("serve -c larder.yaml --listen 127.0.0.1:0 --xds-listen 127.0.0.1:0").exits(1).complains(&["another larder"]);
+    home.run("serve -c larder.yaml --listen 127.0.0.1:0 --xds-listen 127.0.0.1:0")
+        .exits(1)
+        .complains(&["another larder"]);
     std::os::unix::net::UnixStream::connect(home.path("envoy/xds.sock")).unwrap();
 }

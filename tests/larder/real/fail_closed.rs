@@ -296,7 +296,10 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
                 && it["fallback"] == has_fallback
                 && (delivery == FILES || it["proxies"][0]["runs"] == "kept")
         });
-        assert_eq!(status["proxies"][0]["sha256"], json!((delivery == GRPC).then(|| sha256(guard('1')))));
+        assert_eq!(
+            status["proxies"][0]["sha256"],
+            json!((delivery == GRPC).then(|| sha256(guard('1'))))
+        );
         let newcomer = Envoy::start(&config);
         assert_eq!(get(&newcomer, "x-nothing").status, if has_fallback { 401 } else { 403 });
         // Both Envoys read one file, where a fallback that loads is better than a module that does not.
@@ -344,11 +347,14 @@ fn a_lost_state_brings_back_neither_a_held_release_nor_one_that_was_rolled_back(
         fs::remove_dir_all(home.cache()).unwrap();
         let sidecar = home.serve("-c larder.yaml");
         await_status(&sidecar, "auth", |it| {
-            it["state"] == "degraded" && it["notice"].as_str().is_some_and(|it| it.contains("larder promote"))
+            it["state"] == "degraded"
+                && it["notice"].as_str().is_some_and(|it| it.contains("larder promote"))
         });
         await_guard(&envoy, "1a");
         post(&sidecar, "promote");
-        await_status(&sidecar, "auth", |it| it["state"] == "ready" && it["proxies"][0]["sha256"] == sha256(&release));
+        await_status(&sidecar, "auth", |it| {
+            it["state"] == "ready" && it["proxies"][0]["sha256"] == sha256(&release)
+        });
     }
 }
 
@@ -363,7 +369,9 @@ fn closing_a_plugin_takes_effect_though_its_release_is_refused() {
     await_guard(&envoy, "1a");
     declare(&home, &[auth(&registry.push("auth:v2", &inconclusive()), "pluginConfig: a")], GRPC);
     await_status(&sidecar, "auth", |it| {
-        it["code"] == "held_back" && it["failStrategy"] == "FAIL_RELOAD" && it["proxies"][0]["runs"] == "published"
+        it["code"] == "held_back"
+            && it["failStrategy"] == "FAIL_RELOAD"
+            && it["proxies"][0]["runs"] == "published"
     });
     eventually("a crash fails closed", || (get(&envoy, "x-crash").status == 503).then_some(()));
     await_guard(&envoy, "1a");

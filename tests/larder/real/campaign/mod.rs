@@ -4,11 +4,8 @@
 mod disk;
 mod faults;
 mod kills;
-<<<<<<< HEAD
 mod pulls;
-=======
 mod slow_trials;
->>>>>>> preflight-14
 mod soak;
 mod witness;
 mod world;
