@@ -28,6 +28,8 @@ pub(super) struct Publisher {
     built: Option<Arc<Resource>>,
     /// The marks of the copies that may be in use, each with its version's id. Newest first.
     marks: Vec<(Digest, Digest)>,
+    /// The module and the mark of each copy that this process has published.
+    copies: Vec<(Digest, Digest)>,
     /// Goes into the marks. Envoy ignores a repeat of a filter that it has failed to load, so a
     /// copy that had gone comes back under another mark.
     copies_lost: u32,
@@ -68,8 +70,8 @@ pub(super) struct Published {
 
 impl Publisher {
     pub(super) fn new(name: String, shared: Arc<Shared>) -> Self {
-        let (held, saved, written, built, marks) = Default::default();
-        Self { name, shared, held, saved, written, built, marks, copies_lost: 0 }
+        let (held, saved, written, built, marks, copies) = Default::default();
+        Self { name, shared, held, saved, written, built, marks, copies, copies_lost: 0 }
     }
 
     /// Has the next call restore the file, if someone has removed or changed it.
@@ -171,6 +173,7 @@ impl Publisher {
         }
         self.marks.retain(|(known, _)| *known != mark);
         self.marks.insert(0, (mark, id));
+        self.copies.push((module.digest, mark));
         // The hold comes first, or another process could remove the copy at once.
         let held = self.hold(snapshot);
         let write = || anyhow::Ok(held.and_then(|()| Ok(store.write_copy(&module, &mark)?))?);
@@ -221,7 +224,7 @@ impl Publisher {
         let mut holds = self.shared.holds.lock();
         holds.insert(self.name.clone(), digests.clone());
         let all: Vec<_> = holds.values().flatten().copied().collect();
-        match store.hold(owner, &all) {
+        match store.hold(owner, &all, &[]) {
             // Nothing is evicted from there.
             Err(error) if error.is_read_only() => {}
             other => other.context("cannot keep its modules from eviction")?,
@@ -230,11 +233,14 @@ impl Publisher {
         Ok(())
     }
 
-    fn remove_unheld_copies(&self) {
-        // The next sweep of the cache tries again.
-        if let Err(error) = self.shared.fetcher.store().remove_unheld_copies() {
-            tracing::debug!(%error, "cannot remove the copies that are no longer in use");
+    fn remove_unheld_copies(&mut self) {
+        for (module, mark) in &self.copies {
+            // The next sweep of the cache tries again.
+            if let Err(error) = self.shared.fetcher.store().remove_copy_unless_held(module, mark) {
+                tracing::debug!(%error, "cannot remove a copy that is no longer in use");
+            }
         }
+        self.copies.retain(|(_, mark)| self.marks.iter().any(|(kept, _)| kept == mark));
     }
 
     fn save(&mut self, memory: &Memory) -> anyhow::Result<()> {
