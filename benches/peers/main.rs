@@ -2,6 +2,7 @@
 
 mod delay;
 mod fleet;
+mod large_cache;
 mod latency;
 mod memory;
 mod nginx;
@@ -20,11 +21,12 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 9] = [
+    let parts: [(_, fn()); 10] = [
         ("pulls", pulls::run),
         ("throughput", throughput::run),
         ("latency", latency::run),
         ("start", start::run),
+        ("large-cache", large_cache::run),
         ("memory", memory::run),
         ("trials", trials::run),
         ("relay", relay::run),

@@ -2,19 +2,18 @@
 
 use std::{thread, time::Instant};
 
-use larder_cache::{Limits, Name, Provenance, Store};
 use larder_testkit::{
     client,
+    large_cache::fill,
     process::{Process, run as output},
     real::{Protection, free_port},
-    wasm::plugin,
 };
 use tempfile::TempDir;
 
 use crate::{
     by_turns, module,
     rig::{Packaging, Rig},
-    scale, scratch,
+    scratch,
 };
 
 const ROUNDS: usize = 31;
@@ -25,27 +24,11 @@ pub(crate) fn run() {
     for dir in [&bare, &full] {
         output(rig.larder(dir).args(["warm", &url]));
     }
-    fill(&full);
+    fill(&full.path().join("cache"), 10_000);
     let [bare, full] =
         by_turns(ROUNDS, [&|| first_hit(&rig, &bare, &url), &|| first_hit(&rig, &full, &url)]);
     println!("| Only that module | 10,000 more | Ratio |\n|---|---|---|");
     println!("| {bare:.1} ms | {full:.1} ms | {:.2} |", full / bare);
-}
-
-fn fill(dir: &TempDir) {
-    let store = &Store::open(dir.path().join("cache"), Limits::default()).unwrap();
-    let filler = &plugin("filler");
-    thread::scope(|scope| {
-        for first in 0..8 {
-            scope.spawn(move || {
-                for number in (first..10_000).step_by(8) {
-                    let staged = store.stage(&scale::numbered(filler, number)[..]).unwrap();
-                    let name = Name::new(&format!("oci://registry.test/filler:{number}"));
-                    store.commit(staged, &name, Provenance::default()).unwrap();
-                }
-            });
-        }
-    });
 }
 
 fn first_hit(rig: &Rig, dir: &TempDir, url: &str) -> f64 {

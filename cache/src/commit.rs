@@ -93,16 +93,12 @@ impl Store {
             return Ok(());
         }
         let keep = [record.module];
-        let writer = self.writer(&keep);
-        if current.is_some_and(|current| Entry::from(current).digests().eq(entry.digests())) {
-            // The name leads where it did, so no removal can be misled and the lock is not needed.
-            let writer = writer.without_waiting();
-            self.publish(writer, self.draft(writer, record)?, name)?;
-        } else {
+        if current.is_none_or(|current| current.module != record.module) {
             self.protect_until_held(&record.module);
-            let draft = self.draft(writer, record)?;
-            self.publish(writer.under(&self.lock()?), draft, name)?;
         }
+        // This needs no lock, since removals check a record again after they have moved it away.
+        let writer = self.writer(&keep).without_waiting();
+        self.publish(writer, self.draft(writer, record)?, name)?;
         self.layout.records.sync()
     }
 

@@ -81,7 +81,7 @@ impl Store {
         let (path, is_held) =
             (self.copy_path(module, mark), || Ok(self.holds()?.contains_key(mark)));
         if fs::exists(&path).doing("examine", &path)? && !is_held()? {
-            temp::remove_unless(&self.layout, &path, is_held)?;
+            temp::remove_unless(&self.layout, &path, |_| is_held())?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Which modules go when room is needed, and how one is removed.
 
-use std::sync::atomic::Ordering;
+use std::{path::Path, sync::atomic::Ordering};
 
 use crate::{
     Digest, Error, Store, eviction_queue::QUEUE_LENGTH, hold::Held, lease, lock::StoreLock,
@@ -88,7 +88,7 @@ impl Store {
         let Some(_no_renewals) = lease::take_if_free(&self.layout, digest)? else {
             return Ok(false);
         };
-        let is_wanted = || {
+        let is_wanted = |_: &Path| {
             let held = self.holds()?.get(digest).copied();
             Ok(held.is_some_and(|held| held == Held::Required || module.held.is_none())
                 || self.layout.pins.metadata(digest)?.is_some()

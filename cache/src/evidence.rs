@@ -1,10 +1,10 @@
 //! Documents that vouch for a manifest, such as its signatures. The store only keeps them.
 
-use std::{collections::HashSet, fs};
+use std::{collections::HashSet, fs, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, Name, Store, error::DiskResult, lease};
+use crate::{Digest, Error, Name, Store, error::DiskResult, lease, temp};
 
 /// The file format. Later releases must read it, so fields are only ever added.
 #[derive(Serialize, Deserialize)]
@@ -30,26 +30,17 @@ impl Store {
         let path = self.layout.evidence.path(&name.alias(&subject));
         let json = serde_json::to_vec(&Evidence { subject, documents });
         let json = json.map_err(Into::into).doing("write", &path)?;
-        let writer = self.writer(&[]);
-        match self.entry_by_digest(name, &subject) {
-            // Nobody drops the evidence of a cached image, so the lock is not needed.
-            Some(entry) => {
-                let keep = [entry.module];
-                let writer = self.writer(&keep).without_waiting();
-                writer.rename(writer.write_temp(&json)?, &path)?
-            }
-            None => {
-                let file = writer.write_temp(&json)?;
-                writer.under(&self.lock()?).rename(file, &path)?
-            }
-        };
+        let keep = self.entry_by_digest(name, &subject).map(|entry| entry.module);
+        let writer = self.writer(keep.as_slice()).without_waiting();
+        writer.rename(writer.write_temp(&json)?, &path)?;
         self.layout.evidence.sync()
     }
 
     /// Drops the evidence that has the key of an alias which is gone. The caller has the lock.
     pub(crate) fn drop_evidence(&self, key: &Digest) -> Result<(), Error> {
         if self.may_be_orphaned(key)? {
-            self.layout.evidence.remove(key)?;
+            let is_new = |path: &Path| Ok(!fs::metadata(path).is_ok_and(is_old));
+            temp::remove_unless(&self.layout, &self.layout.evidence.path(key), is_new)?;
         }
         Ok(())
     }
@@ -82,8 +73,6 @@ impl Store {
     }
 
     fn may_be_orphaned(&self, key: &Digest) -> Result<bool, Error> {
-        // The record of new evidence may be on its way.
-        let is_old = |file: fs::Metadata| !file.modified().is_ok_and(lease::is_live);
         Ok(matches!(self.layout.aliases.metadata(key), Ok(None))
             && self.layout.evidence.metadata(key)?.is_some_and(is_old))
     }
@@ -91,4 +80,9 @@ impl Store {
     fn read_evidence(&self, key: &Digest) -> Option<Evidence> {
         serde_json::from_slice(&fs::read(self.layout.evidence.path(key)).ok()?).ok()
     }
+}
+
+/// The record of new evidence may be on its way.
+fn is_old(evidence: fs::Metadata) -> bool {
+    !evidence.modified().is_ok_and(lease::is_live)
 }

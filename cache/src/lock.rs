@@ -1,4 +1,4 @@
-//! The lock that orders commits and removals. Hits, holds and copies never wait for it.
+//! The lock that orders the adding and removing of modules. Nothing else waits for it.
 //!
 //! The threads of a process queue in order of arrival, and the first of them joins the kernel's
 //! queue of processes. A wait fails only when the lock has not changed hands for a while, so a long

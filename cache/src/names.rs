@@ -1,9 +1,8 @@
 //! Finding and removing the records and aliases that lead to modules.
 //!
-//! Finding reads every record, so it needs no lock. Removing checks each record again under the
-//! lock. A record that cannot be read is never removed.
+//! Finding reads every record, and needs no lock. Removing checks each record again. A record that cannot be read is never removed.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, fs, path::Path};
 
 use crate::{
     Digest, Entry, Error, Store,
@@ -11,6 +10,7 @@ use crate::{
     lock::StoreLock,
     record::{Record, Stored},
     scan::Scanned,
+    temp,
 };
 
 /// The keys of the records and aliases of some modules.
@@ -53,8 +53,9 @@ impl Store {
     ) -> Result<(), Error> {
         for key in keys {
             for shelf in self.name_shelves() {
-                if Record::read(&shelf.path(key)).is_some_and(|record| record.module == *module) {
-                    shelf.remove(key)?;
+                let leads_there =
+                    |path: &Path| Ok(Record::read(path).is_some_and(|it| it.module == *module));
+                if self.remove_record_if(&shelf.path(key), leads_there)? {
                     self.drop_evidence(key)?;
                 }
             }
@@ -68,22 +69,19 @@ impl Store {
         doomed: impl Fn(Option<&Digest>) -> Result<bool, Error>,
     ) -> Result<(), Error> {
         for shelf in self.name_shelves() {
-            let is_doomed = |key: &Digest| match Record::load(&shelf.path(key)) {
+            let is_doomed = |path: &Path| match Record::load(path) {
                 Ok(Stored::Valid(record)) => doomed(Some(&record.module)),
                 Ok(Stored::Damaged) => doomed(None),
                 Ok(Stored::Absent) | Err(_) => Ok(false),
             };
             let mut keys = Vec::new();
             for key in shelf.keys()? {
-                if is_doomed(&key)? {
+                if is_doomed(&shelf.path(&key))? {
                     keys.push(key);
                 }
             }
             self.in_batches(&keys, |_, key| {
-                if is_doomed(key)? {
-                    shelf.remove(key)?;
-                }
-                Ok(())
+                self.remove_record_if(&shelf.path(key), is_doomed).map(drop)
             })?;
         }
         self.drop_orphaned_evidence()
@@ -97,24 +95,20 @@ impl Store {
             if keys.len() <= MAX_NAMES + USUAL_NAMES * modules {
                 continue;
             }
-            let written = |key: &Digest| -> Result<_, Error> {
-                Ok(shelf.metadata(key)?.and_then(|file| file.modified().ok()))
-            };
+            let written = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
             let mut names: HashMap<_, Vec<_>> = HashMap::new();
             for key in keys {
                 if let Ok(record) = Record::load(&shelf.path(&key)) {
                     let module = record.valid().map(|record| record.module);
-                    names.entry(module).or_default().push((written(&key)?, key));
+                    names.entry(module).or_default().push((written(&shelf.path(&key)), key));
                 }
             }
             for names in names.values_mut().filter(|names| names.len() > MAX_NAMES) {
                 names.sort_unstable();
                 let middle = &names[MAX_NAMES / 2..names.len() - MAX_NAMES / 2];
                 self.in_batches(middle, |_, (then, key)| {
-                    if written(key)? == *then {
-                        shelf.remove(key)?;
-                    }
-                    Ok(())
+                    self.remove_record_if(&shelf.path(key), |path| Ok(written(path) == *then))
+                        .map(drop)
                 })?;
             }
         }
@@ -140,6 +134,15 @@ impl Store {
 
     pub(crate) fn name_shelves(&self) -> [&Shelf; 2] {
         [&self.layout.records, &self.layout.aliases]
+    }
+
+    /// A link may replace the record at any moment, and the new one must then stay.
+    fn remove_record_if(
+        &self,
+        path: &Path,
+        is_doomed: impl Fn(&Path) -> Result<bool, Error>,
+    ) -> Result<bool, Error> {
+        Ok(is_doomed(path)? && temp::remove_unless(&self.layout, path, |it| Ok(!is_doomed(it)?))?)
     }
 }
 

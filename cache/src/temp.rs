@@ -33,27 +33,27 @@ pub(crate) fn create(layout: &Layout) -> Result<NamedTempFile, Error> {
 
 /// Removes a file that the caller has found to be unwanted. Returns whether it did.
 ///
-/// Others protect a file without any lock, and then check that it is there. So the file is moved
-/// away first, and put back if it `is_wanted` by then. Either they find it gone, or it stays.
+/// Others protect or replace a file without any lock. So it is moved away first, and put back if it
+/// `is_wanted` by then. Whoever protects it and then looks either finds it gone, or it stays.
 pub(crate) fn remove_unless(
     layout: &Layout,
     path: &Path,
-    is_wanted: impl FnOnce() -> Result<bool, Error>,
+    is_wanted: impl FnOnce(&Path) -> Result<bool, Error>,
 ) -> Result<bool, Error> {
     let _not_a_leftover = File::open(path).inspect(|file| drop(file.try_lock()));
     let moved = layout.temp.join(path.file_name().unwrap_or_default());
     // Moving can fail on a full volume.
     let is_moved = fs::rename(path, &moved).is_ok();
-    match is_wanted() {
-        Ok(false) if is_moved => fs::remove_file(&moved).if_present("remove", &moved).map(|_| true),
-        Ok(false) => Ok(fs::remove_file(path).if_present("remove", path)?.is_some()),
-        wanted => {
-            if is_moved {
-                fs::rename(&moved, path).doing("restore", path)?;
-            }
-            wanted.map(|_| false)
-        }
+    let current = if is_moved { &moved } else { path };
+    let wanted = is_wanted(current);
+    if matches!(wanted, Ok(false)) {
+        return Ok(fs::remove_file(current).if_present("remove", current)?.is_some() || is_moved);
     }
+    // If a newer file has taken its place, this one is a leftover.
+    if is_moved && !path.exists() {
+        fs::rename(&moved, path).doing("restore", path)?;
+    }
+    wanted.map(|_| false)
 }
 
 /// Removes what killed processes left behind.

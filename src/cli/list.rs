@@ -10,20 +10,20 @@ use crate::{
 };
 
 pub(super) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<ExitCode> {
-    let listings = fetcher.store().list()?;
-    if !listings.is_empty() {
+    let listings = fetcher.store().listings()?;
+    let usage = listings.usage();
+    if usage.modules > 0 {
         output.summary(row(["SHA256", "SIZE", "LAST USED", "PINNED", "URL"]))?;
     }
-    for listing in &listings {
-        let listed = Listed::new(fetcher, listing);
-        output.result(&listed, rows(listing, &listed))?;
+    for listing in listings {
+        let listed = Listed::new(fetcher, &listing);
+        output.result(&listed, rows(&listing, &listed))?;
     }
-    let bytes = listings.iter().map(|listing| listing.module.size).sum();
     let limit = size(fetcher.store().limits().max_cache_size);
     output.summary(format_args!(
         "{}, {} of {limit}",
-        count(listings.len(), "module"),
-        size(bytes)
+        count(usage.modules as usize, "module"),
+        size(usage.bytes)
     ))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -32,21 +32,21 @@ pub(super) fn prune(store: &Store, args: &PruneArgs) -> anyhow::Result<ExitCode>
         args.output.module("removed", module)?;
     }
     let freed = size(removed.iter().map(|module| module.size).sum());
-    let kept = store.list()?;
-    let kept_bytes = kept.iter().map(|listing| listing.module.size).sum();
+    let kept = store.listings()?;
+    let kept_bytes = kept.usage().bytes;
     args.output.summary(format_args!(
         "removed {} ({freed}), kept {} ({})",
         count(removed.len(), "module"),
-        count(kept.len(), "module"),
+        count(kept.usage().modules as usize, "module"),
         size(kept_bytes)
     ))?;
 
     let limits = store.limits();
     let idle = idle.into_iter().chain(limits.expiry).min();
-    let is_due = |listing: &&Listing| {
+    let is_due = |listing: &Listing| {
         idle.is_some_and(|idle| listing.last_used.elapsed().unwrap_or_default() >= idle)
     };
-    let spared = kept.iter().filter(is_due).count();
+    let spared = kept.filter(is_due).count();
     if kept_bytes > limits.max_cache_size {
         let limit = size(limits.max_cache_size);
         args.output.notice(format_args!("still over the limit of {limit}, since {PROTECTED}"))?;
@@ -70,21 +70,28 @@ pub(super) fn verify(store: &Store, output: Output) -> anyhow::Result<ExitCode> 
         output
             .result(&line, format_args!("damaged: {}", count(found.damaged_records, "record")))?;
     }
+    for detail in &found.unreadable {
+        output.result(&json!({"status": "unreadable", "detail": detail}), detail)?;
+    }
     let sound = found.damaged.is_empty() && found.damaged_records == 0;
     let mut summary =
         format!("{} intact, {} damaged", count(found.intact.len(), "module"), found.damaged.len());
     if found.damaged_records > 0 {
         summary += &format!(", and {}", count(found.damaged_records, "damaged record"));
     }
+    if !found.unreadable.is_empty() {
+        summary +=
+            &format!("; {} could not be read and stayed", count(found.unreadable.len(), "file"));
+    }
     if found.damaged.iter().any(|module| module.path.exists()) {
         summary += "; the cache is read-only, so what is damaged stays there, but is never served";
     } else if !sound {
         summary += "; what was damaged has to be pulled or imported again";
-    } else if found.intact.is_empty() {
+    } else if found.intact.is_empty() && found.unreadable.is_empty() {
         summary += "; the cache is empty, so check cacheDir if it should not be";
     }
     output.summary(summary)?;
-    Ok(exit_code(sound))
+    Ok(exit_code(sound && found.unreadable.is_empty()))
 }
 
 const PROTECTED: &str =

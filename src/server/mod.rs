@@ -3,6 +3,7 @@
 mod browser;
 mod listener;
 mod module_bytes;
+mod module_list;
 mod page;
 mod plugin_routes;
 mod query;

@@ -1,16 +1,19 @@
 //! The status page. It has no script, loads nothing, and escapes all text.
 
+use std::convert::Infallible;
+
 use axum::{
     extract::State,
     http::header,
     response::{Html, IntoResponse},
 };
-use larder_cache::Listing;
+use larder_cache::Listings;
 use larder_fetcher::Fetcher;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
     Sidecar,
+    module_list::start_listing,
     plugin_routes::overview,
     routes::{Shared, blocking},
 };
@@ -22,14 +25,18 @@ use crate::{
 
 pub(super) async fn page(State(sidecar): Shared) -> Result<impl IntoResponse, Problem> {
     const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
-    let markup =
-        blocking(move || sidecar.fetcher.store().list().map(|all| render(&sidecar, &all))).await?;
+    let (listings, permit) = start_listing(&sidecar.fetcher).await?;
+    let markup = blocking(move || {
+        let _permit = permit;
+        Ok::<_, Infallible>(render(&sidecar, listings))
+    })
+    .await?;
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
     Ok((headers, Html(markup.into_string())))
 }
 
 /// This blocks.
-fn render(sidecar: &Sidecar, listings: &[Listing]) -> Markup {
+fn render(sidecar: &Sidecar, listings: Listings) -> Markup {
     let overview = overview(sidecar);
     html! {
         (DOCTYPE)
@@ -116,16 +123,16 @@ fn plugins(plugins: &[&Status]) -> Markup {
     }
 }
 
-fn cache(fetcher: &Fetcher, listings: &[Listing]) -> Markup {
+fn cache(fetcher: &Fetcher, listings: Listings) -> Markup {
     const SHOWN: usize = 200;
     let limit = fetcher.store().limits().max_cache_size;
-    let used = listings.iter().map(|listing| listing.module.size).sum();
+    let (modules, used) = (listings.usage().modules as usize, listings.usage().bytes);
     html! {
         h2 { "Cache" }
-        p { meter value=(used) max=(limit) {} " " (count(listings.len(), "module")) ", " (size(used)) " of " (size(limit)) }
+        p { meter value=(used) max=(limit) {} " " (count(modules, "module")) ", " (size(used)) " of " (size(limit)) }
         table #cache {
             tr { @for title in ["Module", "Size", "Last used", "Kept for", "URLs"] { th { (title) } } }
-            @for listing in listings.iter().take(SHOWN) {
+            @for listing in listings.take(SHOWN) {
                 tr {
                     td { code title=(listing.module.digest) { (short(&listing.module.digest.hex())) } }
                     td.tight { (size(listing.module.size)) }
@@ -140,7 +147,7 @@ fn cache(fetcher: &Fetcher, listings: &[Listing]) -> Markup {
                 }
             }
         }
-        @if listings.len() > SHOWN {
+        @if modules > SHOWN {
             p.faint { "These are the " (SHOWN) " most recently used. " code { "larder list" } " shows all." }
         }
     }

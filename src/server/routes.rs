@@ -14,10 +14,10 @@ use larder_cache::Digest;
 use larder_fetcher::Code;
 
 use super::{
-    Sidecar, module_bytes, page, plugin_routes,
+    Sidecar, module_bytes, module_list, page, plugin_routes,
     recent::{Question, Reply},
 };
-use crate::wire::{Listed, Problem};
+use crate::wire::Problem;
 
 pub(super) type Shared = State<Arc<Sidecar>>;
 
@@ -25,7 +25,7 @@ pub(super) fn api(sidecar: Arc<Sidecar>) -> Router {
     let routes = Router::new()
         .route("/v1/lookup", get(lookup))
         .route("/v1/module", get(module_by_url))
-        .route("/v1/modules", get(list))
+        .route("/v1/modules", get(module_list::list))
         .route("/v1/modules/{digest}", get(module_by_digest))
         .route("/", get(page::page))
         .merge(plugin_routes::routes());
@@ -82,16 +82,6 @@ async fn module_by_digest(
     .await
 }
 
-async fn list(State(sidecar): Shared) -> Result<Json<Vec<Listed>>, Problem> {
-    blocking(move || {
-        let all = sidecar.fetcher.store().list()?;
-        Ok::<_, larder_cache::Error>(Json(
-            all.iter().map(|listing| Listed::new(&sidecar.fetcher, listing)).collect(),
-        ))
-    })
-    .await
-}
-
 async fn readiness(State(sidecar): Shared) -> Result<&'static str, Problem> {
     if sidecar.stopping.load(Ordering::Relaxed) {
         return Err(Problem::new(Code::Unavailable, "the sidecar is shutting down"));
@@ -105,7 +95,11 @@ async fn readiness(State(sidecar): Shared) -> Result<&'static str, Problem> {
 }
 
 async fn metrics(State(sidecar): Shared) -> Result<Response, Problem> {
+    // Scrapes queue here, where they take none of the blocking threads that hits need.
+    static SCRAPE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let turn = SCRAPE.lock().await;
     let text = blocking(move || {
+        let _turn = turn;
         sidecar.metrics.render(
             &sidecar.fetcher,
             &sidecar.secrets,

@@ -125,5 +125,21 @@ fn exchange(mut stream: impl Read + Write, head: &str) -> io::Result<Response> {
     let ([_, status], headers) = read_head(&mut stream)?;
     let mut body = Vec::new();
     stream.read_to_end(&mut body)?;
+    if !body.is_empty() && headers.contains(&("transfer-encoding".into(), "chunked".into())) {
+        body = join_chunks(&body).ok_or(io::ErrorKind::UnexpectedEof)?;
+    }
     Ok(Response { headers, ..Response::new(status.parse().unwrap(), body) })
+}
+
+fn join_chunks(mut rest: &[u8]) -> Option<Vec<u8>> {
+    let mut body = Vec::new();
+    loop {
+        let (line, tail) = rest.split_at(rest.iter().position(|byte| *byte == b'\n')? + 1);
+        let size = usize::from_str_radix(str::from_utf8(line).ok()?.trim(), 16).ok()?;
+        if size == 0 {
+            return Some(body);
+        }
+        body.extend(tail.get(..size)?);
+        rest = tail.get(size + 2..)?;
+    }
 }

@@ -6,6 +6,7 @@ pub mod cases;
 pub mod certs;
 pub mod client;
 pub mod fuzz;
+pub mod large_cache;
 pub mod process;
 pub mod real;
 pub mod registry;

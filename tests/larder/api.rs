@@ -294,3 +294,23 @@ fn a_disk_that_fails_without_being_full_is_a_500() {
         "{problem}"
     );
 }
+
+#[test]
+fn a_large_cache_is_listed_whole_and_in_order_to_many_clients() {
+    let home = Home::new("");
+    let sidecar = home.serve("");
+    assert_eq!(sidecar.get("/v1/modules").text(), "[]");
+    larder_testkit::large_cache::fill(&home.cache(), 300);
+    let listed = Value::from(home.run("list --json").exits(0).objects());
+    let urls = larder_testkit::items(&listed).iter().map(|it| text(&it["sources"][0], "url"));
+    assert!(urls.eq((0..300).map(|number| format!("oci://registry.test/filler:{number}"))));
+
+    // These take no body, and must leave their turns to the others.
+    for _ in 0..4 {
+        larder_testkit::client::send(&sidecar.address, "HEAD", "/v1/modules", &[]).unwrap();
+    }
+    let answers = larder_testkit::client::crowd(&sidecar.address, "GET", "/v1/modules", 8);
+    assert_eq!(answers.iter().filter(|answer| answer.json() == listed).count(), 8);
+    let page = sidecar.get("/").text();
+    assert!(page.contains("300 modules") && page.matches("registry.test/filler").count() == 200);
+}

@@ -169,3 +169,45 @@ fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
     assert_eq!((prune(), fixture.files_in("holds").len()), (vec![a, b], 0));
     assert!(fixture.store.is_hold_due(&two));
 }
+
+/// A full cache with enough modules for an eviction queue. The lower numbers are older.
+fn large() -> (Fixture, Vec<Module>) {
+    let fixture = Fixture::new(|limits| limits.max_cache_size = 30 * module("10").len() as u64);
+    let put = |number: u64| {
+        let module = fixture.put(&number.to_string(), &module(&number.to_string())).unwrap();
+        fixture.age(&module, 1000 - number);
+        module
+    };
+    let modules = (10..40).map(put).collect();
+    (fixture, modules)
+}
+
+#[test]
+fn the_eviction_queue_passes_over_what_was_used_pinned_or_held_since() {
+    let (fixture, modules) = large();
+    fixture.store.sweep().unwrap();
+    get(&fixture.reopen(), "10").unwrap();
+    fixture.store.pin(&modules[1]).unwrap();
+    fixture.store.hold(&modules[0].digest, &[], &[modules[2].digest]).unwrap();
+    // A scan would take this one first.
+    fixture.age(&modules[29], 5000);
+    for name in ["40", "41"] {
+        put(&fixture.reopen(), name, &module(name)).unwrap();
+    }
+    assert_eq!(fixture.labels()[..4], ["10", "11", "12", "15"]);
+    assert_eq!(["records", "aliases", "leases"].map(|it| fixture.files_in(it).len()), [30; 3]);
+
+    fs::write(fixture.dir.path().join("v1/eviction-queue"), "{\"modu").unwrap();
+    fixture.put("42", &module("42")).unwrap();
+    assert!(!modules[29].path.exists() && modules[5].path.exists());
+}
+
+#[test]
+fn room_that_was_made_by_hand_is_used_before_anything_is_evicted() {
+    let (fixture, [.., c]) = full([300, 200, 100]);
+    // Older kernels stamp directories with a clock that ticks every few milliseconds.
+    std::thread::sleep(Duration::from_millis(20));
+    fs::remove_file(c.path).unwrap();
+    fixture.put("d", &module("d")).unwrap();
+    assert_eq!(fixture.labels(), ["a", "b", "d"]);
+}

@@ -166,3 +166,33 @@ fn a_range_is_read_only_while_the_whole_is_intact() {
     damage(&module.path);
     assert_eq!(read(3..9), None);
 }
+
+#[test]
+fn a_file_that_cannot_be_read_is_reported_and_never_dropped() {
+    let fixture = Fixture::new(|_| {});
+    let (store, root) = (&fixture.store, fixture.dir.path().join("v1"));
+    let [a, b] = ["a", "b"].map(|name| fixture.put(name, &plugin(name)).unwrap());
+    fixture.put("twin", &plugin("a")).unwrap();
+    let record = root.join(format!("records/{}.json", sha256("a")));
+    let evidence = root.join(format!("evidence/{}.json", sha256("evidence")));
+    fs::write(root.join(format!("records/{}.json", sha256("damaged"))), "{").unwrap();
+    // Reading a directory fails even for root, and a link to one could be removed.
+    let directory = root.join("directory");
+    fs::create_dir(&directory).unwrap();
+    fs::File::open(&directory).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let unreadable = [&record, &evidence, &b.path];
+    for path in unreadable {
+        let _ = fs::remove_file(path);
+        std::os::unix::fs::symlink(&directory, path).unwrap();
+    }
+
+    let found = store.verify().unwrap();
+    assert_eq!((found.damaged.len(), found.damaged_records, found.unreadable.len()), (0, 1, 2));
+    assert!(found.unreadable[1].contains(record.to_str().unwrap()), "{found:?}");
+    assert_eq!(get(store, "b"), None);
+    store.prune(None).unwrap();
+    assert!(store.forget(&store.entry(&Name::new("twin")).unwrap()).is_err());
+    assert!(unreadable.iter().all(|path| path.is_symlink()) && a.path.exists());
+    fixture.put("b", &plugin("b")).unwrap();
+    assert_eq!(get(store, "b"), Some(plugin("b")));
+}

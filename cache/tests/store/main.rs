@@ -3,7 +3,9 @@
 mod digest_prefix;
 mod eviction;
 mod format;
+mod holds;
 mod integrity;
+mod locking;
 mod model;
 mod validation;
 

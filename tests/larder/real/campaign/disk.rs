@@ -1,6 +1,6 @@
 //! A small file system that can be filled and made read-only, without root.
 
-use std::{io, time::SystemTime};
+use std::{io, thread, time::SystemTime};
 
 use larder_testkit::{files, process::run};
 
@@ -12,13 +12,16 @@ pub(super) fn is_in_own_namespace() -> bool {
     env::var_os(MARK).is_some()
 }
 
+/// Runs the calling test again.
 pub(super) fn rerun_in_own_namespace() {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--mount"]).arg(env::current_exe().unwrap()).env(MARK, "");
-    command.args(["--ignored", "--nocapture", "real::campaign::"]);
+    // The harness names each thread after its test.
+    command.args(["--ignored", "--nocapture", "--exact", thread::current().name().unwrap()]);
     let output = command.output().unwrap();
     print!("{}", String::from_utf8_lossy(&output.stdout));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
 }
 
 pub(super) struct Disk {

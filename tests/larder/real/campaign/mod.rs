@@ -1,6 +1,7 @@
 //! Mixes faults under real Envoy's traffic. `docs/reliability.md` says what it does and checks,
 //! and `scripts/campaign` runs it for longer.
 
+mod cache_limits;
 mod disk;
 mod faults;
 mod kills;
