@@ -45,7 +45,7 @@ impl Store {
                 && File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).is_ok()
         };
         if !is_same || self.is_hold_due(owner) && !renew() {
-            let writer = self.writer(&modules).without_waiting();
+            let writer = self.writer(required).without_waiting();
             let file = writer.write_temp(lines.as_bytes())?;
             // The kernel's own stamps are too coarse to tell two quick writes apart.
             let _ = file.as_file().set_modified(SystemTime::now());
