@@ -2,6 +2,7 @@
 
 mod delay;
 mod fleet;
+mod large_cache;
 mod latency;
 mod memory;
 mod nginx;
@@ -30,6 +31,7 @@ fn main() {
         ("throughput", throughput::run),
         ("latency", latency::run),
         ("start", start::run),
+        ("large-cache", large_cache::run),
         ("memory", memory::run),
         ("plugins", plugins::run),
         ("trials", trials::run),
