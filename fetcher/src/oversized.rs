@@ -41,7 +41,7 @@ impl Pull<'_> {
     }
 
     pub(crate) async fn check_room(&self, size: u64) -> Result<(), Error> {
-        let result = self.on_store(|_| Ok(())).await;
+        let result = self.on_store(move |store| Ok(store.can_make_room(size)?)).await;
         result.map_err(|error| error.needing_room(Some(size)))
     }
 }

@@ -47,7 +47,7 @@ impl Request {
 
     /// The cache as this request uses it.
     pub(crate) fn store(&self, store: &Store) -> Store {
-        store.clone()
+        if self.takes_lease { store.clone() } else { store.without_leases() }
     }
 }
 
