@@ -1,6 +1,7 @@
 //! Releases that do not fit in the cache.
 
 use larder_testkit::{
+    age,
     server::{Response, Server},
     wasm::padded,
 };
@@ -27,7 +28,7 @@ async fn a_release_is_downloaded_again_only_once_it_fits() {
     for is_image in [true, false] {
         let lab = small_lab();
         let old = lab.registry.push("auth:old", &padded("old", SIZE));
-        let old = lab.fetch(&old, |request| request.takes_lease = false).await.unwrap().module;
+        let old = lab.fetch(&old, plain).await.unwrap().module;
         lab.fetcher.store().pin(&old).unwrap();
         let url = match is_image {
             true => lab.registry.push_for_istio("auth:new", &new),
@@ -40,8 +41,11 @@ async fn a_release_is_downloaded_again_only_once_it_fits() {
         let whole =
             web.take_requests().into_iter().filter(|it| it.header("if-none-match").is_none());
         assert_eq!(lab.registry.count("/blobs/") + whole.count(), 1, "{url}");
-        // It could not give way if its fetch had taken a lease.
         lab.fetcher.store().unpin(&old.digest).unwrap();
+        age(&lab.dir.path().join("cache"), &old.digest.hex(), 120);
+        // Without a lease, this use does not keep the old module from giving way.
+        let old_url = lab.registry.oci("auth:old");
+        lab.fetch(&old_url, |request| request.takes_lease = false).await.unwrap();
         lab.pulls(&url, &new).await;
     }
 }
