@@ -11,6 +11,7 @@ mod rig;
 mod scale;
 mod secrets;
 mod start;
+mod streams;
 mod throughput;
 mod trials;
 
@@ -20,7 +21,7 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 9] = [
+    let parts: [(_, fn()); 10] = [
         ("pulls", pulls::run),
         ("throughput", throughput::run),
         ("latency", latency::run),
@@ -28,6 +29,7 @@ fn main() {
         ("memory", memory::run),
         ("trials", trials::run),
         ("relay", relay::run),
+        ("streams", streams::run),
         ("secrets", secrets::run),
         ("fleet", fleet::run),
     ];

@@ -1,6 +1,8 @@
 //! The xDS version string: the hash of a resource, and then `;<hash of a name>=<label>` for each
 //! plugin that Envoy runs once it has taken the resource.
 
+use std::collections::HashMap;
+
 use larder_cache::Digest;
 
 use super::Resource;
@@ -13,24 +15,39 @@ pub(super) fn of<'a>(
 ) -> String {
     let own = resource.label.as_ref().map(|label| (&resource.name, label));
     let others = others.into_iter().filter(|(name, _)| **name != resource.name);
-    let labels = own.into_iter().chain(others).take(MAX_LABELS);
-    labels.fold(resource.version.clone(), |text, (name, label)| {
-        format!("{text};{}{label}", key(name))
-    })
+    resource.version.clone() + &entries(own.into_iter().chain(others))
+}
+
+/// What follows the hash.
+pub(super) fn entries<'a>(labels: impl Iterator<Item = (&'a String, &'a VersionLabel)>) -> String {
+    let entries: Vec<_> = labels.map(|(name, label)| format!(";{}={label}", key(name))).collect();
+    entries.concat()
 }
 
 pub(super) fn label_of(version_info: &str, name: &str) -> Option<VersionLabel> {
-    let key = key(name);
-    let mut entries = version_info.rsplit(';').take(MAX_LABELS);
-    entries.find_map(|entry| entry.strip_prefix(&key)?.parse().ok())
+    Labels::parse([version_info]).get(name)
+}
+
+/// The labels in some version strings, by the hash of their names.
+pub(super) struct Labels<'a>(HashMap<&'a str, &'a str>);
+
+impl<'a> Labels<'a> {
+    pub(super) fn parse(versions: impl IntoIterator<Item = &'a str>) -> Self {
+        let entries = versions.into_iter().flat_map(|it| it.split(';').skip(1));
+        Self(entries.filter_map(|entry| entry.split_once('=')).take(MAX_LABELS).collect())
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<VersionLabel> {
+        self.0.get(key(name).as_str())?.parse().ok()
+    }
 }
 
 fn key(name: &str) -> String {
-    format!("{}=", &Digest::of(name).hex()[..8])
+    Digest::of(name).hex()[..8].to_owned()
 }
 
-/// Each response repeats them all.
-const MAX_LABELS: usize = 64;
+/// More than a stream can have names.
+const MAX_LABELS: usize = 20_000;
 
 #[cfg(test)]
 mod tests {

@@ -47,7 +47,7 @@ pub(crate) use self::{
     memory::Accepted,
     proxies::{Loaded, Node, Subscription, Substitute},
     redact::Redactor,
-    relayed::{Claim, Verdict, Wish},
+    relayed::{Claim, FileNames, Verdict, Wish},
     settings::{FailStrategy, FilterKind, Settings, Slot},
     state_dir::{Busy, StateDir},
     status::{Overview, ProxyRuns, State, Status, UpstreamStatus},

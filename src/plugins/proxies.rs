@@ -1,6 +1,9 @@
 //! The Envoys that are connected, and what each of them runs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use larder_cache::DigestPrefix;
 use larder_preflight::EnvoyVersion;
@@ -73,11 +76,19 @@ impl Substitute {
 pub(super) struct ProxyTable {
     by_plugin: BTreeMap<String, BTreeMap<u64, Proxy>>,
     next_number: u64,
+    /// The plugins that have been told of a change, and have not yet looked.
+    unread: BTreeSet<String>,
 }
 
 impl ProxyTable {
-    pub(super) fn of(&self, plugin: &str) -> Vec<Proxy> {
+    pub(super) fn of(&mut self, plugin: &str) -> Vec<Proxy> {
+        self.unread.remove(plugin);
         self.by_plugin.get(plugin).into_iter().flat_map(BTreeMap::values).cloned().collect()
+    }
+
+    /// For a plugin whose driver has ended.
+    pub(super) fn retire(&mut self, plugin: &str) {
+        self.unread.remove(plugin);
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
@@ -118,7 +129,16 @@ impl Subscription {
         let mut roster = self.roster.lock();
         let proxies = roster.proxies.by_plugin.entry(self.plugin.clone()).or_default();
         proxies.insert(self.number, Proxy { node: self.node.clone(), loaded });
-        drop(roster.tell(&self.plugin, Event::Tick));
+        self.notify(&mut roster);
+    }
+
+    /// Changes share one event, so that a stream that comes and goes cannot flood the plugin.
+    fn notify(&self, roster: &mut Roster) {
+        if roster.inboxes.contains_key(&self.plugin)
+            && roster.proxies.unread.insert(self.plugin.clone())
+        {
+            drop(roster.tell(&self.plugin, Event::Tick));
+        }
     }
 }
 
@@ -130,6 +150,6 @@ impl Drop for Subscription {
         if table.get(&self.plugin).is_some_and(BTreeMap::is_empty) {
             table.remove(&self.plugin);
         }
-        drop(roster.tell(&self.plugin, Event::Tick));
+        self.notify(&mut roster);
     }
 }

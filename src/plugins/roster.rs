@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use futures_util::FutureExt;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use larder_cache::{Digest, DigestPrefix};
 use tokio::{
     sync::{mpsc, oneshot},
@@ -13,6 +16,7 @@ use tokio::{
 };
 
 use super::{
+    Wish,
     driver::{Message, Request},
     machine::Event,
     proxies::ProxyTable,
@@ -33,11 +37,21 @@ pub(super) struct Demand {
     pub(super) node: String,
     pub(super) claims: usize,
     pub(super) unclaimed_since: Instant,
+    /// Envoy has unsubscribed, or the control plane has removed it.
+    pub(super) is_released: bool,
+    /// The last wish that the plugin was told, and a future that ends once the board reflects it.
+    pub(super) told: Option<(Wish, Shared<BoxFuture<'static, ()>>)>,
 }
 
 impl Default for Demand {
     fn default() -> Self {
-        Self { node: String::new(), claims: 0, unclaimed_since: Instant::now() }
+        Self {
+            node: String::new(),
+            claims: 0,
+            unclaimed_since: Instant::now(),
+            is_released: false,
+            told: None,
+        }
     }
 }
 
@@ -67,6 +81,7 @@ impl Roster {
     /// Takes a forgotten plugin off, unless it is wanted again by now.
     pub(super) fn retire(&mut self, name: &str) -> bool {
         let is_wanted = self.declared.contains(name) || self.relayed.contains_key(name);
+        self.proxies.retire(name);
         !is_wanted && self.inboxes.remove(name).is_some()
     }
 

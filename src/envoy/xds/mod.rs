@@ -3,6 +3,7 @@
 mod courier;
 mod protocol;
 mod relay;
+mod send_queue;
 mod stream;
 
 use std::sync::Arc;

@@ -1,7 +1,8 @@
 //! The two variants of xDS, with the fields that we use.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{borrow::Cow, collections::BTreeSet};
 
+use bytes::Bytes;
 use prost::{DecodeError, Message};
 
 use super::courier::Update;
@@ -9,6 +10,7 @@ use crate::{
     envoy::{
         fields::{self, Draft},
         messages::EXTENSION_CONFIG,
+        version_info,
     },
     plugins::Node,
     words::shortened,
@@ -44,29 +46,30 @@ pub(super) const WRAPPER: &str = "type.googleapis.com/envoy.service.discovery.v3
 
 /// A request for ECDS.
 #[derive(Default)]
-pub(super) struct Ask {
+pub(super) struct Ask<'a> {
     /// State-of-the-world: the version that Envoy has last accepted, if any.
-    version: String,
+    version: Cow<'a, str>,
     /// Delta: the same for each name.
-    versions: BTreeMap<String, String>,
+    versions: Vec<Cow<'a, str>>,
     /// Delta: the names that Envoy has, each with its entry in the request.
-    pub(super) known: Vec<(String, Vec<u8>)>,
-    pub(super) names: BTreeSet<String>,
+    pub(super) known: Vec<(Cow<'a, str>, &'a [u8])>,
+    pub(super) names: Vec<Cow<'a, str>>,
     /// `None` in state-of-the-world, where all that is not named is dropped.
-    pub(super) dropped: Option<BTreeSet<String>>,
-    pub(super) nonce: String,
+    pub(super) dropped: Option<Vec<Cow<'a, str>>>,
+    pub(super) nonce: Cow<'a, str>,
     pub(super) refusal: Option<Refusal>,
 }
 
-impl Ask {
-    pub(super) fn version_of(&self, name: &str) -> &str {
-        self.versions.get(name).unwrap_or(&self.version)
+impl Ask<'_> {
+    /// The version strings that Envoy repeats.
+    pub(super) fn versions(&self) -> impl Iterator<Item = &str> {
+        self.versions.iter().chain([&self.version]).map(AsRef::as_ref)
     }
 
     /// By its first request, the names for which Envoy has a filter from an earlier stream.
     pub(super) fn may_have(&self) -> BTreeSet<String> {
         let all = self.names.iter().filter(|_| !self.version.is_empty());
-        all.chain(self.known.iter().map(|(name, _)| name)).cloned().collect()
+        all.chain(self.known.iter().map(|(name, _)| name)).map(|name| name.to_string()).collect()
     }
 }
 
@@ -119,19 +122,18 @@ impl Variant {
         }
     }
 
-    pub(super) fn read(self, request: &[u8]) -> Result<Ask, DecodeError> {
-        let (tags, text) = (self.tags(), |bytes| String::from_utf8_lossy(bytes).into_owned());
-        let dropped = (self == Self::Delta).then(BTreeSet::new);
+    pub(super) fn read(self, request: &[u8]) -> Result<Ask<'_>, DecodeError> {
+        let (tags, text) = (self.tags(), String::from_utf8_lossy);
+        let dropped = (self == Self::Delta).then(Vec::new);
         let mut ask = Ask { dropped, ..Ask::default() };
         for field in fields::fields(request) {
             let field = field?;
             match (field.tag, &mut ask.dropped) {
-                (NAMES, _) => drop(ask.names.insert(text(field.contents))),
-                (DROPPED_NAMES, Some(dropped)) => drop(dropped.insert(text(field.contents))),
+                (NAMES, _) => ask.names.push(text(field.contents)),
+                (DROPPED_NAMES, Some(dropped)) => dropped.push(text(field.contents)),
                 (KNOWN_VERSIONS, Some(_)) => {
-                    let name = text(fields::last(field.contents, 1)?);
-                    ask.versions.insert(name.clone(), text(fields::last(field.contents, 2)?));
-                    ask.known.push((name, field.contents.to_vec()));
+                    ask.versions.push(text(fields::last(field.contents, 2)?));
+                    ask.known.push((text(fields::last(field.contents, 1)?), field.contents));
                 }
                 (VERSION, None) => ask.version = text(field.contents),
                 (tag, _) if tag == tags.nonce => ask.nonce = text(field.contents),
@@ -156,26 +158,34 @@ impl Variant {
         })
     }
 
-    /// One resource each, so that a NACK is about one plugin.
-    pub(super) fn respond(self, update: &Update, packing: Option<&Packing>) -> Vec<u8> {
-        let Update { resource, version_info, nonce } = update;
-        let Packing { response, wrapper, version } = packing.cloned().unwrap_or_default();
+    /// `packing_of` gives what a control plane had around the resource of that name.
+    pub(super) fn respond<'a>(
+        self,
+        update: &Update,
+        packing_of: impl Fn(&str) -> Option<&'a Packing>,
+    ) -> Vec<u8> {
+        let Update { resources, version_info, nonce } = update;
         // It differs from the control plane's, which therefore sends its own again on a new stream.
-        let version = match packing {
-            Some(_) => format!("{version}/{version_info}"),
-            None => version_info.clone(),
+        let version = |packing: Option<&Packing>, ours: &str| match packing {
+            Some(packing) => format!("{}/{ours}", packing.version),
+            None => ours.to_owned(),
         };
-        let any = resource.encoded.encode_to_vec();
-        let entry = match (self, wrapper) {
-            (Self::World, None) => any,
-            (variant, wrapper) => {
-                let wrapper =
-                    wrapper.unwrap_or_else(|| Draft::default().with(WRAPPED_NAME, &resource.name));
-                variant.entry(wrapper.with(VERSION, &version).with(WRAPPED, any).finish())
-            }
-        };
-        let response = response.with(VERSION, version).with(RESOURCES, entry);
-        response.with(TYPE_URL, EXTENSION_CONFIG).with(NONCE, nonce).finish()
+        let entries = resources.iter().map(|resource| {
+            let (packing, any) = (packing_of(&resource.name), resource.encoded.encode_to_vec());
+            let wrapper = match (self, packing.and_then(|it| it.wrapper.clone())) {
+                (_, Some(wrapper)) => wrapper,
+                (Self::Delta, None) => Draft::default().with(WRAPPED_NAME, &resource.name),
+                (Self::World, None) => return any,
+            };
+            let version = version(packing, &version_info::of(resource, []));
+            self.entry(wrapper.with(VERSION, version).with(WRAPPED, any).finish())
+        });
+        let first = resources.first().and_then(|resource| packing_of(&resource.name));
+        let response = first.map(|packing| packing.response.clone()).unwrap_or_default();
+        (response.with(VERSION, version(first, version_info)).with_each(RESOURCES, entries))
+            .with(TYPE_URL, EXTENSION_CONFIG)
+            .with(NONCE, nonce)
+            .finish()
     }
 
     /// How a `Resource` stands among a response's resources.
@@ -185,4 +195,13 @@ impl Variant {
             Self::Delta => wrapper,
         }
     }
+}
+
+/// Adds labels to the version of a control plane's response, since Envoy repeats only the last one.
+pub(super) fn with_labels(response: Bytes, labels: &str) -> Result<Bytes, DecodeError> {
+    if labels.is_empty() {
+        return Ok(response);
+    }
+    let version = [fields::last(&response, VERSION)?, b"/", labels.as_bytes()].concat();
+    Ok(Draft::without(&response, &[VERSION])?.with(VERSION, version).finish().into())
 }

@@ -7,7 +7,11 @@ use futures_util::{Stream, future::OptionFuture, stream};
 use tokio::time::sleep_until;
 use tonic::{Status, Streaming};
 
-use super::{courier::Courier, protocol::Variant, undecodable};
+use super::{
+    courier::{Courier, Offer},
+    protocol::Variant,
+    undecodable,
+};
 use crate::{
     envoy::{fields, messages::EXTENSION_CONFIG},
     plugins::Plugins,
@@ -25,8 +29,8 @@ pub(super) fn converse(
         loop {
             let (requests, courier, board, plugins) = &mut state;
             board.mark_unchanged();
-            if let Some(update) = courier.news(|name| Some(name.to_owned()), |_| false) {
-                let response = variant.respond(&update, None);
+            if let Some(update) = courier.news() {
+                let response = variant.respond(&update, |_| None);
                 return Ok(Some((response.into(), state)));
             }
             tokio::select! {
@@ -35,7 +39,7 @@ pub(super) fn converse(
                     None => return Ok(None),
                 },
                 Ok(()) = board.changed() => {}
-                Some(()) = OptionFuture::from(courier.quiet_until().map(sleep_until)) => {}
+                Some(()) = OptionFuture::from(courier.next_wake().map(sleep_until)) => {}
             }
         }
     })
@@ -54,8 +58,9 @@ fn hear(
         return Ok(());
     }
     let ask = variant.read(request).map_err(undecodable)?;
-    courier.hear(&ask)?;
-    if let Some(name) = ask.names.iter().find(|name| ask.nonce.is_empty() && !plugins.knows(name)) {
+    let added = courier.hear(&ask)?.added;
+    added.iter().for_each(|name| courier.assign(name, Some(name), Offer::All));
+    if let Some(name) = added.iter().find(|name| !plugins.knows(name)) {
         let name = shortened(name);
         tracing::warn!(name, "Envoy asks for a plugin that is not declared, and will wait for it");
     }

@@ -88,7 +88,9 @@ pub struct ControlPlane {
 
 #[derive(Default)]
 struct State {
-    resources: BTreeMap<String, BTreeMap<String, Proto>>,
+    /// Each with its version, by type and name.
+    resources: BTreeMap<String, BTreeMap<String, (Proto, String)>>,
+    refuses_streams: bool,
     streams: Vec<Stream>,
     /// The type and the time of each response, by its version.
     sent: BTreeMap<String, (String, Instant)>,
@@ -116,6 +118,9 @@ impl ControlPlane {
         thread::spawn(move || {
             while weak.strong_count() > 0 {
                 if let Some((peer, state)) = listener.accept_within(POLL).zip(weak.upgrade()) {
+                    if state.lock().refuses_streams {
+                        continue;
+                    }
                     let peer = Arc::new(peer);
                     let (own, weak) = (Arc::downgrade(&peer), weak.clone());
                     state.lock().streams.push(Stream { peer, watches: BTreeMap::new() });
@@ -128,7 +133,10 @@ impl ControlPlane {
 
     /// Adds or replaces resources, and pushes them.
     pub fn set(&self, type_url: &str, resources: impl IntoIterator<Item = Proto>) {
-        let named = resources.into_iter().map(|resource| (resource.text(&[1]), resource));
+        let named = resources.into_iter().map(|resource| {
+            let version = version_of(&resource);
+            (resource.text(&[1]), (resource, version))
+        });
         let mut state = self.state.lock();
         state.resources.entry(type_url.into()).or_default().extend(named);
         (0..state.streams.len()).for_each(|stream| state.push(stream, type_url, false));
@@ -137,6 +145,12 @@ impl ControlPlane {
     /// Cuts every stream, and forgets what its clients have.
     pub fn restart(&self) {
         self.state.lock().streams.clear();
+    }
+
+    /// Cuts every stream, and each new one at once.
+    pub fn refuse_streams(&self) {
+        self.state.lock().refuses_streams = true;
+        self.restart();
     }
 
     /// Waits for the answer to the latest response of that type. Also gives the time that it took.
@@ -208,11 +222,11 @@ impl State {
         let Some(watch) = watches.get_mut(type_url) else { return };
         let all = self.resources.get(type_url).into_iter().flatten();
         let (mut resources, mut has_news) = (Vec::new(), even_if_nothing);
-        for (name, resource) in
+        for (name, (resource, version)) in
             all.filter(|(name, _)| type_url != EXTENSIONS || watch.names.contains(*name))
         {
-            let is_news = watch.known.insert(name.clone(), version_of(resource))
-                != Some(version_of(resource));
+            let is_news = watch.known.get(name) != Some(version);
+            watch.known.extend(is_news.then(|| (name.clone(), version.clone())));
             has_news |= is_news;
             resources.extend((is_news || peer.variant == Variant::World).then(|| resource.clone()));
         }

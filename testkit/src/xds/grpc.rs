@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
-use h2::{RecvStream, SendStream};
+use h2::{RecvStream, SendStream, client::SendRequest};
 use http::{HeaderMap, Request, Response};
 use parking_lot::Mutex;
 use tokio::{
@@ -40,26 +40,52 @@ pub struct Peer {
     _tasks: JoinSet<Option<()>>,
 }
 
-impl Peer {
-    /// Opens ADS, as Envoy does, on `unix:PATH`.
-    pub fn connect(address: &str, variant: Variant, headers: &[(&str, &str)]) -> Self {
+/// A client's connection, which Envoy shares between its streams.
+pub struct Connection(SendRequest<Bytes>);
+
+impl Connection {
+    /// To `unix:PATH`.
+    pub fn open(address: &str) -> Self {
         RUNTIME.block_on(async {
             let socket = UnixStream::connect(address.strip_prefix("unix:").unwrap()).await.unwrap();
-            let (mut client, connection) = h2::client::handshake(socket).await.unwrap();
+            let mut builder = h2::client::Builder::new();
+            // As large as Envoy's, so that a stream that is not read leaves room for the others.
+            builder.initial_connection_window_size(24 << 20);
+            let (client, connection) = builder.handshake(socket).await.unwrap();
             tokio::spawn(connection);
-            let method = if variant == Variant::Delta { "Delta" } else { "Stream" };
-            let service = "envoy.service.discovery.v3.AggregatedDiscoveryService";
-            let request =
-                Request::post(format!("http://larder/{service}/{method}AggregatedResources"));
-            let headers =
-                [("content-type", "application/grpc"), ("te", "trailers")].iter().chain(headers);
-            let request =
-                headers.fold(request, |request, (name, value)| request.header(*name, *value));
+            Self(client)
+        })
+    }
+
+    pub fn ads(&self, variant: Variant, headers: &[(&str, &str)]) -> Peer {
+        let service = "envoy.service.discovery.v3.AggregatedDiscoveryService";
+        self.stream(service, "AggregatedResources", variant, headers)
+    }
+
+    pub fn ecds(&self, variant: Variant) -> Peer {
+        let service = "envoy.service.extension.v3.ExtensionConfigDiscoveryService";
+        self.stream(service, "ExtensionConfigs", variant, &[])
+    }
+
+    fn stream(&self, service: &str, noun: &str, variant: Variant, more: &[(&str, &str)]) -> Peer {
+        let verb = if variant == Variant::Delta { "Delta" } else { "Stream" };
+        let request = Request::post(format!("http://larder/{service}/{verb}{noun}"));
+        let headers = [("content-type", "application/grpc"), ("te", "trailers")].iter().chain(more);
+        let request = headers.fold(request, |request, (name, value)| request.header(*name, *value));
+        RUNTIME.block_on(async {
+            let mut client = self.0.clone().ready().await.unwrap();
             let (response, out) = client.send_request(request.body(()).unwrap(), false).unwrap();
-            Self::new(HeaderMap::new(), variant, || Some(out), async {
+            Peer::new(HeaderMap::new(), variant, || Some(out), async {
                 Some(response.await.ok()?.into_body())
             })
         })
+    }
+}
+
+impl Peer {
+    /// Opens ADS, as Envoy does, on `unix:PATH`.
+    pub fn connect(address: &str, variant: Variant, headers: &[(&str, &str)]) -> Self {
+        Connection::open(address).ads(variant, headers)
     }
 
     pub fn send(&self, message: Proto) {

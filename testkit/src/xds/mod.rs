@@ -4,11 +4,13 @@ mod control_plane;
 mod grpc;
 mod proto;
 pub mod resources;
+mod subscriber;
 
 pub use self::{
     control_plane::{ControlPlane, Heard, Variant},
-    grpc::{Listener, Peer},
+    grpc::{Connection, Listener, Peer},
     proto::Proto,
+    subscriber::Subscriber,
 };
 
 pub const CLUSTERS: &str = "type.googleapis.com/envoy.config.cluster.v3.Cluster";

@@ -67,6 +67,22 @@ fn a_time_to_live_is_kept_and_renewed_and_a_removal_ends_the_plugin() {
 }
 
 #[test]
+fn a_heartbeat_renews_another_filter_though_envoy_has_our_version_for_the_stream() {
+    let rig = Rig::new(Auth::None);
+    let ends = rig.subscribed(Variant::World, "node", &["auth", "other"]);
+    ends.push("1", &[rig.wasm("auth", "one").resource()]);
+    ends.takes("one");
+    let heartbeat = Proto::of(1, "2").and(3, "other").and(6, Proto::default().number(1, 60));
+    for wrapper in [heartbeat.clone().and(2, Proto::any(EXTENSIONS, rbac("other"))), heartbeat] {
+        let entry = Proto::any("type.googleapis.com/envoy.service.discovery.v3.Resource", wrapper);
+        ends.plane.send(Variant::World.response(EXTENSIONS, "2", &[]).and(2, entry));
+        let wrapper = ends.take();
+        assert_eq!(wrapper.at(&[2, 2]), rbac("other"));
+        assert_eq!(wrapper.at(&[6]), Proto::default().number(1, 60));
+    }
+}
+
+#[test]
 fn a_rejected_plugin_gives_way_to_the_stand_in_only_where_envoy_has_nothing_else() {
     for variant in Variant::BOTH {
         let rig = Rig::new(Auth::None);

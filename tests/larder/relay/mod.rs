@@ -1,27 +1,49 @@
 //! The relay, message by message, with the test as both Envoy and the control plane.
 
 mod answers;
+mod flapping;
+mod many;
 mod plugins;
 mod streams;
+mod stuck;
 
 use larder_testkit::{
     PASSWORD,
     certs::Identity,
-    docker_config, eventually, files, sha256,
+    docker_config, eventually, files, items,
+    registry::error,
+    sha256,
     wasm::plugin,
     xds::{
-        CLUSTERS, EXTENSIONS, Heard, Listener, Peer, Proto, Variant,
+        CLUSTERS, EXTENSIONS, Heard, Listener, Peer, Proto, Subscriber, Variant,
         resources::{FUTURE, POLICY, SECRET, VERSION, Wasm, cluster, rbac},
     },
 };
 
 use crate::{
-    plugins::{auth, await_state, broken, declare, post},
+    plugins::{auth, await_state, await_status, broken, declare, post},
     *,
 };
 
 pub(crate) fn relaying_to(port: u16) -> String {
     format!("envoy: {{xdsListen: 'unix:xds.sock', upstream: {{url: 'http://127.0.0.1:{port}'}}}}\n")
+}
+
+pub(crate) fn relaying_without_trials(port: u16) -> String {
+    relaying_to(port).replacen("'}", "', trial: 'off'}", 1)
+}
+
+/// They sort by their numbers.
+pub(crate) fn names(count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("plugin-{number:04}")).collect()
+}
+
+fn address(home: &Home) -> String {
+    format!("unix:{}", home.path("xds.sock").display())
+}
+
+fn runs(envoy: &Subscriber, name: &str, label: &str) -> bool {
+    envoy.filter(name).holds(sha256(plugin(label)))
 }
 
 struct Rig {
@@ -47,9 +69,35 @@ impl Rig {
         Self { home, registry, listener, sidecar }
     }
 
+    fn without_trials() -> Self {
+        let ((home, registry), listener) = (Home::with_registry(Auth::None), Listener::start());
+        declare(&home, &[], &relaying_without_trials(listener.port));
+        let sidecar = home.serve("-c larder.yaml");
+        Self { home, registry, listener, sidecar }
+    }
+
+    /// For a rig without trials.
+    fn redeclare(&self, plugins: &[String], more: &str) {
+        declare(&self.home, plugins, &(relaying_without_trials(self.listener.port) + more));
+    }
+
+    /// A new stream of that Envoy, whose names have reached the control plane.
+    fn resumed(&self, variant: Variant, envoy: &Subscriber) -> Ends {
+        let ends = self.connect(variant);
+        envoy.subscribe(&ends.envoy);
+        ends.heard();
+        ends
+    }
+
+    /// They share one module, which is cached.
+    fn warm_resources(&self, names: &[String], label: &str) -> Vec<Proto> {
+        let wasm = Wasm { timeout_seconds: 600, ..self.wasm("", label) };
+        self.home.run(&format!("warm {}", wasm.url)).exits(0);
+        names.iter().map(|name| Wasm { name: name.clone(), ..wasm.clone() }.resource()).collect()
+    }
+
     fn connect(&self, variant: Variant) -> Ends {
-        let envoy =
-            Peer::connect(&format!("unix:{}", self.home.path("xds.sock").display()), variant, &[]);
+        let envoy = Peer::connect(&address(&self.home), variant, &[]);
         Ends { variant, envoy, plane: self.listener.accept(), names: Vec::new() }
     }
 

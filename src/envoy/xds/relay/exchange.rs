@@ -9,26 +9,26 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::{FutureExt, future::BoxFuture};
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 use tonic::Status;
 
 use super::{
     Conversion, Relay,
     client::{Client, Open},
+    pursuit::{Progress, ProgressStream, Pursuit},
     push::{Meaning, Part, Push},
 };
 use crate::{
     envoy::{
-        Resource, fields,
+        Resources, fields,
         messages::EXTENSION_CONFIG,
         xds::{
-            courier::{Answered, Courier},
-            protocol::{Ask, Packing, Refusal, Variant},
+            courier::{Answered, Changes, Courier, Offer, Update},
+            protocol::{Ask, Packing, Refusal, Variant, with_labels},
             undecodable,
         },
     },
-    plugins::{Claim, Loaded, Plugins, Verdict, Wish},
+    plugins::{Claim, FileNames, Loaded, Plugins, Verdict, Wish},
 };
 
 pub(super) struct Exchange {
@@ -38,35 +38,37 @@ pub(super) struct Exchange {
     courier: Courier,
     client: Client,
     node_id: Option<String>,
-    /// What the control plane has said of each name: a plugin, or something that Envoy got directly.
-    described: BTreeMap<String, Option<Pursuit>>,
+    /// A change of the declared plugins shows as a change of the board.
+    board: watch::Receiver<Resources>,
+    file_names: FileNames,
+    described: BTreeMap<String, Described>,
     /// Names for which Envoy may have a filter that is none of ours. `None` until it asks for any.
     foreign: Option<BTreeSet<String>>,
-    pushes: u64,
 }
 
-struct Pursuit {
-    claim: Claim,
-    packing: Packing,
-    /// The push that began it. Until the plugin has taken that in, the board is about older wishes.
-    begun_by: Option<u64>,
+/// What the control plane has said of a name.
+enum Described {
+    /// Nothing on this stream yet, but on an earlier one it named a plugin for this Envoy.
+    Earlier(Claim),
+    Plugin(Box<Pursuit>),
+    /// Something that Envoy got directly, with its contents if heartbeats will renew it.
+    Other(Option<Vec<u8>>),
 }
-
-/// What has become of one plugin of a push.
-pub(super) struct Progress {
-    push: u64,
-    name: String,
-    /// `None` if it has only taken the wish in.
-    verdict: Option<Verdict>,
-}
-
-type Awaited = Vec<BoxFuture<'static, Progress>>;
 
 impl Exchange {
     pub(super) fn new(variant: Variant, plugins: Arc<Plugins>, relay: Arc<Relay>) -> Self {
-        let (courier, client) = (Courier::new(variant, plugins.clone()), Client::new(variant));
-        let (node_id, described, foreign, pushes) = Default::default();
-        Self { variant, plugins, relay, courier, client, node_id, described, foreign, pushes }
+        Self {
+            variant,
+            relay,
+            courier: Courier::new(variant, plugins.clone()),
+            client: Client::new(variant),
+            node_id: None,
+            board: plugins.board().subscribe(),
+            file_names: plugins.file_names(),
+            plugins,
+            described: BTreeMap::new(),
+            foreign: None,
+        }
     }
 
     pub(super) fn next_request(&mut self) -> Option<Bytes> {
@@ -75,30 +77,32 @@ impl Exchange {
 
     /// Also brings the control plane up to date with what has happened meanwhile.
     pub(super) fn next_response(&mut self) -> Result<Option<Bytes>, Status> {
-        self.catch_up(&Ask::default());
-        if self.client.requests.len() > MAX_REQUESTS {
+        self.follow_file();
+        self.answer_pushes();
+        if self.client.is_unread() {
             return Err(Status::unavailable("the control plane does not read its stream"));
         }
-        let key_of = |name: &str| match self.described.get(name) {
-            Some(plugin) => {
-                Some(plugin.as_ref().filter(|it| it.begun_by.is_none())?.claim.key().into())
-            }
-            None => self.plugins.is_from_file(name).then(|| name.to_owned()),
-        };
-        // After a NACK Envoy keeps what it has, and the control plane counts on that.
-        let is_withheld = |resource: &Resource| {
-            resource.follows_refusal
-                && self.foreign.as_ref().is_some_and(|it| it.contains(&resource.name))
-        };
-        Ok(self.courier.news(key_of, is_withheld).map(|update| {
-            let pursuit = self.described.get(&update.resource.name).and_then(Option::as_ref);
-            self.variant.respond(&update, pursuit.map(|it| &it.packing)).into()
-        }))
+        Ok(self.courier.news().map(|update| self.respond(&update)))
+    }
+
+    /// Once the control plane has gone: see [`Courier::last_news`].
+    pub(super) fn last_response(&mut self, with_replacements: bool) -> Option<Bytes> {
+        self.follow_file();
+        self.client = Client::new(self.variant);
+        self.courier.last_news(with_replacements).map(|update| self.respond(&update))
+    }
+
+    pub(super) fn courier(&self) -> &Courier {
+        &self.courier
+    }
+
+    pub(super) fn has_heard_names(&self) -> bool {
+        self.foreign.is_some()
     }
 
     /// When there may be more to do though nothing has happened.
     pub(super) fn next_wake(&self) -> Option<Instant> {
-        self.courier.quiet_until().into_iter().chain(self.client.paused_until()).min()
+        self.courier.next_wake().into_iter().chain(self.client.paused_until()).min()
     }
 
     /// Returns whether it was about ECDS.
@@ -111,19 +115,24 @@ impl Exchange {
         }
         let type_url = fields::last(&request, tags.type_url).map_err(undecodable)?;
         if type_url != EXTENSION_CONFIG.as_bytes() {
-            self.client.requests.push_back(request);
+            self.client.pass(request);
             return Ok(false);
         }
         let ask = self.variant.read(&request).map_err(undecodable)?;
         self.client.imitate(&request).map_err(undecodable)?;
+        self.follow_file();
         self.foreign.get_or_insert_with(|| ask.may_have());
-        let answered = self.courier.hear(&ask)?;
+        let Changes { added, dropped, answered } = self.courier.hear(&ask)?;
         if let Some(refusal) = &ask.refusal {
             self.hear_refusal(refusal, &answered, &ask.nonce);
-        } else if let (Answered::Plugin(name), Some(foreign)) = (answered, &mut self.foreign) {
-            foreign.remove(&name);
+        } else if let Answered::Plugins(names) = answered {
+            for name in names {
+                self.set_foreign(&name, false);
+                self.assign(&name);
+            }
         }
-        self.catch_up(&ask);
+        self.change_names(added, &dropped, &ask);
+        self.answer_pushes();
         Ok(true)
     }
 
@@ -131,13 +140,14 @@ impl Exchange {
     pub(super) fn hear_control_plane(
         &mut self,
         response: Bytes,
-    ) -> Result<(Option<Bytes>, Awaited), Status> {
+    ) -> Result<(Option<Bytes>, Vec<ProgressStream>), Status> {
         let mut push =
             Push::read(self.variant, response, self.relay.trial()).map_err(undecodable)?;
-        self.pushes += 1;
+        self.follow_file();
         let parts = std::mem::take(&mut push.parts);
         let (count, mut passing, mut problems) = (parts.len(), Vec::new(), Vec::new());
-        let (mut plugins, mut awaited) = (BTreeMap::new(), Vec::new());
+        let mut open = Open::new(push.version.clone(), push.nonce.clone());
+        let mut awaited = Vec::new();
         for part in parts {
             match part {
                 Err(problem) => {
@@ -148,63 +158,79 @@ impl Exchange {
                 Ok(part) if self.plugins.is_declared(&part.name) => {}
                 Ok(Part { meaning: Meaning::Remote(_), name, .. })
                     if !self.courier.wants(&name) => {}
-                Ok(Part { meaning: Meaning::Remote(wish), name, packing, .. }) => {
-                    match self.pursue(*wish, packing, &mut awaited) {
-                        Ok(()) => drop(plugins.insert(name, false)),
+                Ok(Part { meaning: Meaning::Remote(wish), packing, .. }) => {
+                    match self.pursue(*wish, packing, &mut open) {
+                        Ok(progress) => awaited.extend(progress),
                         Err(problem) => problems.push(problem),
                     }
                 }
                 Ok(part) => passing.extend(self.pass(part)),
             }
         }
-        let refusal = (!problems.is_empty()).then(|| {
+        if !problems.is_empty() {
             let message = problems[..problems.len().min(MAX_PROBLEMS)].join("; ");
             if !self.client.has_refused(&push.version) {
                 tracing::warn!(problem = message, "refusing what the control plane sent");
             }
-            Refusal::new(message)
-        });
-        let (number, version, nonce) = (self.pushes, push.version.clone(), push.nonce.clone());
-        let plain = passing.iter().filter(|part| matches!(part.meaning, Meaning::Plain));
-        let plain = plain.map(|part| part.name.clone()).collect();
-        let rest = push.rest(passing, count);
-        if rest.is_some() {
-            self.courier.await_answer(nonce.clone(), None);
+            open.refusal = Some(Refusal::new(message));
         }
-        let is_unknown =
-            |name: &String| !self.described.contains_key(name) && !self.plugins.is_declared(name);
-        let lacks_names = self.courier.names().any(is_unknown);
-        self.client.hear(Open { number, version, nonce, plugins, plain, refusal }, lacks_names);
-        Ok((rest, awaited))
+        let plain = passing.iter().filter(|part| matches!(part.meaning, Meaning::Plain));
+        open.plain = plain.map(|part| part.name.clone()).collect();
+        let rest = push.rest(passing, count).map(|rest| {
+            let labels;
+            (open.rest, labels) = self.courier.send_rest(open.nonce.clone());
+            with_labels(rest, &labels).map_err(undecodable)
+        });
+        let is_unknown = |name: &String| {
+            matches!(self.described.get(name), None | Some(Described::Earlier(_)))
+                && !self.file_names.declared.contains(name)
+        };
+        self.client.hear(open, || self.courier.names().any(is_unknown));
+        Ok((rest.transpose()?, awaited))
     }
 
-    pub(super) fn hear_plugin(&mut self, Progress { push, name, verdict }: Progress) {
-        if let Some(Some(pursuit)) = self.described.get_mut(&name) {
-            pursuit.begun_by.take_if(|first| *first <= push);
+    pub(super) fn hear_plugin(&mut self, progress: Progress) {
+        let Progress { name, verdict } = progress;
+        if let Some(Described::Plugin(pursuit)) = self.described.get_mut(&name) {
+            pursuit.advance(verdict.is_some());
         }
-        let Some(verdict) = verdict else { return };
+        self.assign(&name);
+        if let Some(refusal) = verdict.and_then(|verdict| self.count(verdict)) {
+            self.client.refuse(|open| open.has_plugin(&name), &refusal);
+        }
+    }
+
+    fn respond(&self, update: &Update) -> Bytes {
+        let packing_of = |name: &str| match self.described.get(name) {
+            Some(Described::Plugin(pursuit)) => Some(&pursuit.packing),
+            _ => None,
+        };
+        self.variant.respond(update, packing_of).into()
+    }
+
+    /// Counts it in the metrics. Gives the NACK that it calls for, if any.
+    fn count(&self, verdict: Verdict) -> Option<Refusal> {
         let has_worked = matches!(verdict, Verdict::Published);
         self.relay.count(if has_worked { Conversion::Success } else { Conversion::FetchFailure });
-        if let Some(open) = self.client.open.iter_mut().find(|open| open.number == push) {
-            open.plugins.insert(name, true);
-            if let Verdict::Rejected(words) = verdict {
-                open.refusal.get_or_insert(Refusal::new(words));
-            }
-        }
+        let Verdict::Rejected(words) = verdict else { return None };
+        Some(Refusal::new(words))
     }
 
     fn hear_refusal(&mut self, refusal: &Refusal, answered: &Answered, nonce: &str) {
-        let is_about = |open: &&mut Open| match answered {
-            Answered::Plugin(name) => open.plugins.contains_key(name),
-            _ => open.nonce == nonce,
+        let is_unreported = match answered {
+            Answered::Plugins(names) => names.first().is_some_and(|name| {
+                let Some(Described::Plugin(pursuit)) = self.described.get_mut(name) else {
+                    return false;
+                };
+                pursuit.on_nack();
+                !self.client.refuse(|open| open.has_plugin(name), refusal)
+            }),
+            other => {
+                !self.client.refuse(|open| open.nonce == nonce, refusal)
+                    && matches!(other, Answered::Rest)
+            }
         };
-        let pushes = self.client.open.iter_mut().filter(is_about);
-        let is_late = pushes.map(|open| open.refusal.get_or_insert(refusal.clone())).count() == 0;
-        let is_theirs = match answered {
-            Answered::Plugin(name) => self.described.contains_key(name),
-            other => matches!(other, Answered::Rest),
-        };
-        if is_late && is_theirs {
+        if is_unreported {
             self.client.request(Some(refusal.clone()));
         }
     }
@@ -213,92 +239,156 @@ impl Exchange {
         &mut self,
         wish: Wish,
         packing: Packing,
-        awaited: &mut Awaited,
-    ) -> Result<(), String> {
-        let (push, name) = (self.pushes, wish.name.clone());
-        let before = self.described.remove(&name).flatten().filter(|it| it.claim.is_in_force());
+        open: &mut Open,
+    ) -> Result<Option<ProgressStream>, String> {
+        let name = wish.name.clone();
+        let claim = match self.described.remove(&name) {
+            Some(Described::Plugin(pursuit)) if pursuit.claim.is_in_force() => Ok(pursuit),
+            _ => self.plugins.claim(&name, self.node()).map(|it| Box::new(Pursuit::new(it))),
+        };
+        let mut pursuit = claim.inspect_err(|_| self.assign(&name))?;
         // A time to live has to be renewed, or lifted, even if nothing else has changed.
-        if before.iter().map(|it| &it.packing).chain([&packing]).any(Packing::has_time_to_live) {
+        if pursuit.packing.has_time_to_live() || packing.has_time_to_live() {
             self.courier.repeat(&name);
         }
-        let pursuit = match before {
-            Some(before) => Pursuit { packing, ..before },
-            None => Pursuit {
-                claim: self.plugins.claim(&name, self.node())?,
-                packing,
-                begun_by: Some(push),
-            },
-        };
-        let (taken_in, verdict) = pursuit.claim.pursue(wish);
-        for verdict in [taken_in.map(|()| None).boxed(), verdict.map(Some).boxed()] {
-            let name = name.clone();
-            awaited.push(verdict.map(move |verdict| Progress { push, name, verdict }).boxed());
+        pursuit.packing = packing;
+        let progress = pursuit.pursue(wish);
+        if pursuit.has_settled() {
+            let refusal = self.count(pursuit.claim.verdict());
+            open.refusal = open.refusal.take().or(refusal);
         }
-        self.described.insert(name, Some(pursuit));
-        Ok(())
+        self.described.insert(name.clone(), Described::Plugin(pursuit));
+        self.assign(&name);
+        open.add_plugin(name);
+        Ok(progress)
     }
 
     /// `None` if Envoy is not to get it.
-    fn pass(&mut self, part: Part) -> Option<Part> {
+    fn pass(&mut self, mut part: Part) -> Option<Part> {
         match (&part.meaning, self.described.get_mut(&part.name)) {
             // Envoy knows it under our version, so it gets the resource again instead.
-            (Meaning::Heartbeat, Some(Some(pursuit))) => {
+            (Meaning::Heartbeat, Some(Described::Plugin(pursuit))) => {
                 pursuit.packing.wrapper = part.packing.wrapper;
                 self.courier.repeat(&part.name);
                 return None;
             }
+            (Meaning::Heartbeat, Some(Described::Other(Some(contents)))) => {
+                part.fill_heartbeat(self.variant, contents);
+                return Some(part);
+            }
             (Meaning::Heartbeat, _) => return Some(part),
             // istiod says so of every name that it does not know.
-            (Meaning::Removed, None) if self.plugins.is_from_file(&part.name) => return None,
+            (Meaning::Removed, None) if self.file_names.served.contains(&part.name) => return None,
             (Meaning::Plain, _) => self.relay.count(Conversion::NoRemoteLoad),
             _ => {}
         }
         if self.courier.wants(&part.name) {
-            self.described.insert(part.name.clone(), None);
+            self.described.insert(part.name.clone(), Described::Other(part.renewable.take()));
             if matches!(part.meaning, Meaning::Removed) {
-                self.plugins.give_up(&part.name, self.node());
+                self.plugins.release(&part.name, self.node());
             }
+            self.set_foreign(&part.name, matches!(part.meaning, Meaning::Plain));
+            self.assign(&part.name);
             self.courier.repeat(&part.name);
             self.courier.set_loaded(&part.name, Loaded::Nothing);
-            if let Some(foreign) = &mut self.foreign {
-                foreign.remove(&part.name);
-                foreign.extend(matches!(part.meaning, Meaning::Plain).then(|| part.name.clone()));
-            }
         }
         Some(part)
     }
 
-    /// Asks for what Envoy wants, except for the declared plugins, and answers what is done.
-    fn catch_up(&mut self, ask: &Ask) {
-        let names = self.courier.names().filter(|name| !self.plugins.is_declared(name));
-        let wanted: BTreeSet<_> = names.cloned().collect();
-        let ended = self.described.extract_if(.., |name, _| !wanted.contains(name));
-        for name in ended.filter_map(|(name, plugin)| plugin.map(|_| name)).collect::<Vec<_>>() {
-            self.plugins.give_up(&name, self.node());
+    /// Asks for what Envoy wants, except for the declared plugins.
+    fn change_names(&mut self, mut added: Vec<String>, dropped: &[String], ask: &Ask<'_>) {
+        for name in dropped {
+            self.set_foreign(name, false);
+            self.end(name);
         }
-        self.foreign.iter_mut().for_each(|names| names.retain(|name| wanted.contains(name)));
-        let repeated = ask.dropped.as_ref().map(|_| ask.names.clone()).unwrap_or_default();
-        self.client.subscribe(wanted, &repeated, &ask.known);
-        while let Some(open) = self.client.open.front().filter(|open| self.is_done(open))
-            && self.client.paused_until().is_none_or(|until| until <= Instant::now())
-        {
-            // Until now, Envoy might have kept the plugins that had these names. It ACKs a repeat of
-            // what it has rejected, and still keeps them.
-            let is_applied = open.refusal.is_none() && !self.client.has_refused(&open.version);
-            for name in open.plain.iter().filter(|_| is_applied) {
-                self.plugins.give_up(name, self.node());
+        for name in &added {
+            if let Some(claim) = self.plugins.claim_again(name, self.node()) {
+                self.described.insert(name.clone(), Described::Earlier(claim));
             }
-            self.client.answer_oldest();
+            self.assign(name);
+        }
+        if self.variant == Variant::Delta {
+            // It may ask again for a name that it has asked for before.
+            added = ask.names.iter().map(|name| name.to_string()).collect();
+        }
+        added.retain(|name| !self.file_names.declared.contains(name));
+        self.client.subscribe(added, dropped, &ask.known);
+    }
+
+    fn follow_file(&mut self) {
+        if !self.board.borrow_and_update().has_changed() {
+            return;
+        }
+        let before = std::mem::replace(&mut self.file_names, self.plugins.file_names());
+        let changed = |before: &BTreeSet<String>, now| -> Vec<String> {
+            let names = before.symmetric_difference(now);
+            names.filter(|name| self.courier.wants(name)).cloned().collect()
+        };
+        let redeclared = changed(&before.declared, &self.file_names.declared);
+        let served = changed(&before.served, &self.file_names.served);
+        let (declared, undeclared): (Vec<_>, Vec<_>) =
+            redeclared.into_iter().partition(|name| self.file_names.declared.contains(name));
+        declared.iter().for_each(|name| self.end(name));
+        declared.iter().chain(&undeclared).chain(&served).for_each(|name| self.assign(name));
+        self.client.subscribe(undeclared, &declared, &[]);
+    }
+
+    /// The name is no longer asked of the control plane.
+    fn end(&mut self, name: &str) {
+        let was_plugin =
+            self.described.remove(name).is_some_and(|it| !matches!(it, Described::Other(_)));
+        if was_plugin {
+            self.plugins.release(name, self.node());
         }
     }
 
-    fn is_done(&self, open: &Open) -> bool {
-        let is_delivered = |(name, has_ended): (&String, &bool)| match self.described.get(name) {
-            Some(Some(it)) => *has_ended && self.courier.has_delivered(name, it.claim.key()),
+    fn set_foreign(&mut self, name: &str, is_foreign: bool) {
+        if let Some(names) = &mut self.foreign {
+            names.remove(name);
+            names.extend(is_foreign.then(|| name.to_owned()));
+        }
+    }
+
+    /// Tells the courier what the name stands for now.
+    fn assign(&mut self, name: &str) {
+        let is_foreign = self.foreign.as_ref().is_some_and(|names| names.contains(name));
+        let (key, offer) = match self.described.get(name) {
+            Some(Described::Plugin(it)) if it.is_on_board() => {
+                let offer = if is_foreign { Offer::NoStandInAfterNack } else { Offer::All };
+                (Some(it.claim.key()), offer)
+            }
+            // The board is about older pushes, but a denial or a rollback must not wait.
+            Some(Described::Plugin(it)) => (Some(it.claim.key()), Offer::Replacements),
+            Some(Described::Earlier(claim)) => (Some(claim.key()), Offer::Replacements),
+            Some(Described::Other(_)) => (None, Offer::All),
+            None => (self.file_names.served.contains(name).then_some(name), Offer::All),
+        };
+        self.courier.assign(name, key, offer);
+    }
+
+    /// Answers those that are done, in their order.
+    fn answer_pushes(&mut self) {
+        while self.is_oldest_done()
+            && self.client.paused_until().is_none_or(|until| until <= Instant::now())
+        {
+            // Until now, Envoy might have kept the plugins that had these names.
+            for name in self.client.answer_oldest() {
+                self.plugins.give_up(&name, self.node());
+            }
+        }
+    }
+
+    fn is_oldest_done(&mut self) -> bool {
+        let is_delivered = |name: &str| match self.described.get(name) {
+            Some(Described::Plugin(it)) => {
+                it.has_settled() && self.courier.has_delivered(name, it.claim.key())
+            }
             _ => true,
         };
-        open.refusal.is_some()
-            || !self.courier.awaits(&open.nonce) && open.plugins.iter().all(is_delivered)
+        self.client.oldest().is_some_and(|open| {
+            open.refusal.is_some()
+                || self.courier.has_answered(open.rest) && open.is_delivered(is_delivered)
+        })
     }
 
     fn node(&self) -> &str {
@@ -306,5 +396,4 @@ impl Exchange {
     }
 }
 
-const MAX_REQUESTS: usize = 1024;
 const MAX_PROBLEMS: usize = 8;

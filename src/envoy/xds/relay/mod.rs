@@ -4,30 +4,30 @@
 //! waits for the other. They meet in an [`Exchange`].
 
 mod client;
+mod closing;
 mod exchange;
+mod pursuit;
 mod push;
 mod upstream;
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, task::Poll, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{
-    Stream, StreamExt, TryFutureExt,
-    future::{BoxFuture, OptionFuture},
-    stream::{self, FuturesUnordered},
+    FutureExt, Stream, StreamExt,
+    future::{OptionFuture, poll_fn},
+    stream::{self, SelectAll},
 };
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, Interval, interval_at, sleep_until},
+    task::yield_now,
+    time::{Instant, sleep_until},
 };
 use tonic::{Status, Streaming};
 
 pub(crate) use self::upstream::Relay;
-use self::{
-    exchange::{Exchange, Progress},
-    upstream::Call,
-};
+use self::{closing::Closing, exchange::Exchange, pursuit::ProgressStream, upstream::Call};
 use super::{
     protocol::{TYPE_URL, Variant},
     undecodable,
@@ -63,6 +63,9 @@ impl Conversion {
 /// What the two directions share.
 struct Link {
     exchange: Mutex<Exchange>,
+    /// `None` once Envoy's side has ended, or [`Closing`] has taken them.
+    requests: Mutex<Option<Streaming<Bytes>>>,
+    opened: Instant,
     /// How Envoy's side has ended.
     end: Mutex<Option<Result<(), Status>>>,
     wake_upward: Notify,
@@ -77,48 +80,52 @@ impl Relay {
         request: tonic::Request<Streaming<Bytes>>,
         plugins: Arc<Plugins>,
     ) -> impl Stream<Item = Result<Bytes, Status>> + Send {
+        let (metadata, _, requests) = request.into_parts();
         let link = Arc::new(Link {
             exchange: Mutex::new(Exchange::new(variant, plugins.clone(), self.clone())),
+            requests: Mutex::new(Some(requests)),
+            opened: Instant::now(),
             end: Mutex::default(),
             wake_upward: Notify::new(),
             wake_downward: Notify::new(),
         });
-        let (metadata, _, requests) = request.into_parts();
-        let upward = stream::unfold((link.clone(), requests), async |(link, mut requests)| {
-            let next = link.next_request(&mut requests).await;
-            match next {
-                Ok(Some(request)) => return Some((request, (link, requests))),
+        let upward = stream::unfold(link.clone(), async |link| {
+            match link.next_request().await {
+                Ok(Some(request)) => return Some((request, link)),
                 end => *link.end.lock() = Some(end.map(drop)),
             }
+            link.requests.lock().take();
             link.wake_downward.notify_one();
             None
         });
-        let call = self.call(variant, metadata, upward).map_ok(|call| {
-            let downward = Downward {
-                link,
-                call,
-                board: plugins.board().subscribe(),
-                plugins,
-                awaited: FuturesUnordered::new(),
-                sweep: interval_at(Instant::now() + UNCLAIMED, UNCLAIMED),
+        let responses = self.call(variant, metadata, upward).map(move |call| {
+            let board = plugins.board().subscribe();
+            let state = match call {
+                Ok(call) => {
+                    let (awaited, sweep_at) = (SelectAll::new(), Instant::now() + SWEEP_INTERVAL);
+                    State::Open(Downward { link, call, plugins, board, awaited, sweep_at })
+                }
+                Err(status) => State::Closing(Box::new(Closing::new(link, board, Err(status)))),
             };
-            stream::try_unfold(downward, async |mut downward| {
-                Ok(downward.next_response().await?.map(|response| (response, downward)))
-            })
+            stream::try_unfold(state, State::next_response)
         });
-        call.try_flatten_stream()
+        responses.flatten_stream()
     }
 }
 
 impl Link {
-    async fn next_request(&self, requests: &mut Streaming<Bytes>) -> Result<Option<Bytes>, Status> {
+    async fn next_request(&self) -> Result<Option<Bytes>, Status> {
         loop {
             if let Some(request) = self.exchange.lock().next_request() {
                 return Ok(Some(request));
             }
+            let from_envoy = poll_fn(|context| match &mut *self.requests.lock() {
+                Some(requests) => requests.poll_next_unpin(context),
+                None => Poll::Ready(None),
+            });
             tokio::select! {
-                request = requests.message() => {
-                    let Some(request) = request? else { return Ok(None) };
+                request = from_envoy => {
+                    let Some(request) = request.transpose()? else { return Ok(None) };
                     if self.exchange.lock().hear_envoy(request)? {
                         self.wake_downward.notify_one();
                     }
@@ -129,13 +136,33 @@ impl Link {
     }
 }
 
+enum State {
+    Open(Downward),
+    Closing(Box<Closing>),
+}
+
+impl State {
+    async fn next_response(self) -> Result<Option<(Bytes, Self)>, Status> {
+        let mut closing = match self {
+            Self::Open(mut downward) => match downward.next_response().await {
+                Ok(Some(response)) => return Ok(Some((response, Self::Open(downward)))),
+                end => downward.close(end.map(drop)),
+            },
+            Self::Closing(closing) => closing,
+        };
+        Ok(closing.next_response().await?.map(|response| (response, Self::Closing(closing))))
+    }
+}
+
 struct Downward {
     link: Arc<Link>,
     call: Call,
     plugins: Arc<Plugins>,
     board: watch::Receiver<Resources>,
-    awaited: FuturesUnordered<BoxFuture<'static, Progress>>,
-    sweep: Interval,
+    awaited: SelectAll<ProgressStream>,
+    /// When to forget the plugins that no stream uses. That happens only while a stream is up, since
+    /// Envoy runs on through a control plane's outage.
+    sweep_at: Instant,
 }
 
 impl Downward {
@@ -154,26 +181,37 @@ impl Downward {
                 return Ok(response);
             }
             tokio::select! {
+                // Progress comes first, so that a stream of pushes cannot keep it waiting.
+                biased;
+                Some(progress) = self.awaited.next() => self.link.exchange.lock().hear_plugin(progress),
+                () = sleep_until(self.sweep_at) => {
+                    self.sweep_at = Instant::now() + SWEEP_INTERVAL;
+                    self.plugins.forget_unclaimed(self.link.opened);
+                }
                 response = self.call.message() => {
                     let Some(response) = response? else { return Ok(None) };
                     if fields::last(&response, TYPE_URL).map_err(undecodable)? != EXTENSION_CONFIG.as_bytes() {
                         return Ok(Some(response));
                     }
+                    // Thousands of pushes may be buffered, and other streams share the thread.
+                    yield_now().await;
                     let (rest, awaited) = self.link.exchange.lock().hear_control_plane(response)?;
                     self.awaited.extend(awaited);
                     if rest.is_some() {
                         return Ok(rest);
                     }
                 }
-                Some(progress) = self.awaited.next() => self.link.exchange.lock().hear_plugin(progress),
                 () = self.link.wake_downward.notified() => {}
                 Ok(()) = self.board.changed() => {}
                 Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
-                _ = self.sweep.tick() => self.plugins.forget_unclaimed(UNCLAIMED),
             }
         }
     }
+
+    /// Also closes the connection to the control plane.
+    fn close(self, end: Result<(), Status>) -> Box<Closing> {
+        Box::new(Closing::new(self.link, self.board, end))
+    }
 }
 
-/// Only while a stream is up, since Envoy runs on through a control plane's outage.
-const UNCLAIMED: Duration = Duration::from_secs(300);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);

@@ -30,6 +30,8 @@ pub(super) struct Part {
     pub(super) name: String,
     pub(super) meaning: Meaning,
     pub(super) packing: Packing,
+    /// State-of-the-world: the contents of a resource that has a time to live and is no plugin.
+    pub(super) renewable: Option<Vec<u8>>,
     /// The field that Envoy gets, unless the plugin is ours to deliver.
     field: (u32, Vec<u8>),
     is_changed: bool,
@@ -75,6 +77,7 @@ impl Push {
                     wrapper: None,
                     version: version.clone(),
                 },
+                renewable: None,
                 field: (field.tag, field.contents.to_vec()),
                 is_changed: false,
             };
@@ -107,6 +110,14 @@ impl Push {
 }
 
 impl Part {
+    /// Envoy takes a heartbeat only under the version that it has for the whole stream, which may be
+    /// ours. So it gets the resource again, which renews it too.
+    pub(super) fn fill_heartbeat(&mut self, variant: Variant, contents: &[u8]) {
+        let wrapper = self.packing.wrapper.clone().unwrap_or_default();
+        let wrapper = wrapper.with(VERSION, &self.packing.version).with(WRAPPED, contents);
+        (self.field.1, self.is_changed) = (variant.entry(wrapper.finish()), true);
+    }
+
     fn read_resource(&mut self, variant: Variant, trial: TrialMode) -> Result<(), String> {
         let undecodable = |error: DecodeError| error.to_string();
         let entry = &self.field.1;
@@ -143,7 +154,8 @@ impl Part {
         match reading {
             Reading::Untouched => {}
             Reading::Remote(wish) => {
-                (self.meaning, self.field.1) = (Meaning::Remote(wish), Vec::new())
+                (self.meaning, self.field.1) = (Meaning::Remote(wish), Vec::new());
+                return Ok(());
             }
             Reading::Scrubbed(resource) => {
                 any.value = resource;
@@ -156,6 +168,9 @@ impl Part {
                     }
                 };
             }
+        }
+        if variant == Variant::World && self.packing.has_time_to_live() {
+            self.renewable = Some(any.encode_to_vec());
         }
         Ok(())
     }

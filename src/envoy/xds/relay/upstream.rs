@@ -1,6 +1,11 @@
 //! The connection to the control plane. Each stream has its own, made from the files as they are.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{
+    fs,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use axum::http::{HeaderValue, Uri, header::AUTHORIZATION, uri::PathAndQuery};
@@ -10,7 +15,7 @@ use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use larder_credentials::{Authorities, TlsFiles};
 use parking_lot::Mutex;
-use rustix::net::sockopt;
+use rustix::net::{Shutdown, shutdown, sockopt};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName, sign::SingleCertAndKey};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -40,7 +45,13 @@ pub(crate) struct Relay {
 pub(super) struct Call {
     responses: Responses,
     relay: Arc<Relay>,
-    _connection: JoinSet<hyper::Result<()>>,
+    _connection: Connection,
+}
+
+#[derive(Default)]
+struct Connection {
+    task: JoinSet<hyper::Result<()>>,
+    socket: Option<OwnedFd>,
 }
 
 impl Relay {
@@ -77,7 +88,7 @@ impl Relay {
         metadata: MetadataMap,
         requests: impl Stream<Item = Bytes> + Send + 'static,
     ) -> Result<Call, Status> {
-        let mut connection = JoinSet::new();
+        let mut connection = Connection::default();
         let connected = timeout(CONNECT_TIMEOUT, self.connect(&mut connection)).await;
         let (mut sender, authorization, origin) = connected
             .unwrap_or_else(|_| Err(anyhow!("no answer within {CONNECT_TIMEOUT:?}")))
@@ -106,7 +117,7 @@ impl Relay {
 
     async fn connect(
         self: &Arc<Self>,
-        connection: &mut JoinSet<hyper::Result<()>>,
+        connection: &mut Connection,
     ) -> anyhow::Result<(SendRequest<Body>, Option<HeaderValue>, Uri)> {
         let (relay, url) = (self.clone(), &self.upstream.url);
         let read = move || anyhow::Ok((relay.tls_config()?, relay.authorization()?));
@@ -114,6 +125,7 @@ impl Relay {
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let socket =
             TcpStream::connect((host, url.port_or_known_default().unwrap_or_default())).await?;
+        connection.socket = Some(socket.as_fd().try_clone_to_owned()?);
         socket.set_nodelay(true)?;
         // This finds a lost host sooner than pings may.
         sockopt::set_socket_keepalive(&socket, true)?;
@@ -191,12 +203,12 @@ impl Relay {
 
 async fn shake_hands(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    connection: &mut JoinSet<hyper::Result<()>>,
+    connection: &mut Connection,
 ) -> hyper::Result<SendRequest<Body>> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.timer(TokioTimer::new()).keep_alive_interval(PING_AFTER);
     let (sender, driver) = builder.handshake(TokioIo::new(socket)).await?;
-    connection.spawn(driver);
+    connection.task.spawn(driver);
     Ok(sender)
 }
 
@@ -213,6 +225,16 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         self.relay.count_streams(-1);
+    }
+}
+
+impl Drop for Connection {
+    /// hyper's own tasks would otherwise wait for ever to write to a server that does not read, and
+    /// keep all that the stream holds.
+    fn drop(&mut self) {
+        if let Some(socket) = &self.socket {
+            let _ = shutdown(socket, Shutdown::Both);
+        }
     }
 }
 

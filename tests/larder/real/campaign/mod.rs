@@ -4,6 +4,7 @@
 mod disk;
 mod faults;
 mod kills;
+mod relay;
 mod soak;
 mod witness;
 mod world;
