@@ -5,7 +5,9 @@ mod fleet;
 mod latency;
 mod memory;
 mod nginx;
+mod plugins;
 mod pulls;
+mod queues;
 mod relay;
 mod rig;
 mod scale;
@@ -13,6 +15,7 @@ mod secrets;
 mod start;
 mod streams;
 mod throughput;
+mod trial_queue;
 mod trials;
 
 use std::{env, fs, process::Command};
@@ -21,13 +24,17 @@ use tempfile::TempDir;
 
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(_, fn()); 10] = [
+    let parts: [(_, fn()); _] = [
         ("pulls", pulls::run),
+        ("queues", queues::run),
+        ("outages", queues::run_outages),
         ("throughput", throughput::run),
         ("latency", latency::run),
         ("start", start::run),
         ("memory", memory::run),
+        ("plugins", plugins::run),
         ("trials", trials::run),
+        ("trial-queue", trial_queue::run),
         ("relay", relay::run),
         ("streams", streams::run),
         ("secrets", secrets::run),

@@ -98,7 +98,8 @@ pub(super) struct Changes {
 /// What a request is the first answer to.
 pub(super) enum Answered {
     Nothing,
-    Plugins(Vec<String>),
+    /// The response with that number, which had these plugins.
+    Plugins(u64, Vec<String>),
     /// What a control plane's response had besides plugins.
     Rest,
 }
@@ -197,6 +198,11 @@ impl Courier {
         number <= self.answered
     }
 
+    /// The number of the last response.
+    pub(super) fn last_sent(&self) -> u64 {
+        self.sent
+    }
+
     pub(super) fn awaits_answer(&self) -> bool {
         self.quiet_until.is_some()
     }
@@ -288,7 +294,11 @@ impl Courier {
 
     fn send_with_all_labels(&mut self, plugins: Vec<(String, Arc<Resource>)>) -> Update {
         let hash = plugins.first().map_or("labels", |(_, resource)| &resource.version);
-        let version_info = hash.to_owned() + &self.labels(|_, _| true);
+        // A repeat's label may say more than the one that Envoy has.
+        let repeated = plugins.iter().filter_map(|(_, it)| Some((&it.name, it.label.as_ref()?)));
+        let repeated = version_info::entries(repeated.filter(|_| self.variant == Variant::World));
+        let version_info =
+            hash.to_owned() + &repeated + &self.labels(|_, filter| filter.sent_in <= self.sent);
         self.lacks_labels = false;
         self.all_labels_at = self.has_many_labels().then(|| Instant::now() + BETWEEN_ALL_LABELS);
         self.send(plugins, version_info)
@@ -403,7 +413,7 @@ impl Courier {
             }
             names.push(name);
         }
-        Answered::Plugins(names)
+        Answered::Plugins(parcel.number, names)
     }
 }
 
@@ -435,8 +445,8 @@ impl Filter {
         is_offered.then_some(priority)
     }
 
-    fn was_sent(&self, current: &Arc<Resource>) -> bool {
-        self.last_sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, current))
+    fn was_sent(&self, current: &Resource) -> bool {
+        self.last_sent.as_ref().is_some_and(|sent| !sent.differs_from(current))
     }
 
     fn keeps_its_own(&self, offered: &Resource) -> bool {

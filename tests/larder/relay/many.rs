@@ -121,7 +121,7 @@ fn a_nack_of_several_repeats_is_traced_to_its_plugin() {
         for (name, words) in names.iter().zip(["", "", "no good"]) {
             assert_eq!(envoy.answer(&stream.envoy, &stream.envoy.next(), words), [name.as_str()]);
         }
-        await_state(&rig.sidecar, &names[2], "failed", None);
+        await_state(&rig.sidecar, &names[2], "degraded", None);
         await_state(&rig.sidecar, &names[0], "ready", Some(&plugin("one")));
     }
 }

@@ -59,3 +59,20 @@ fn a_plugin_whose_answer_envoy_has_skipped_is_sent_again() {
     assert_eq!(envoy.answer(&ends.envoy, &ends.envoy.next(), "no good"), [skipped]);
     assert_eq!(ends.answered("1", ""), "no good");
 }
+
+#[test]
+fn a_late_nack_is_not_held_against_a_push_that_has_replaced_the_plugin() {
+    for variant in Variant::BOTH {
+        let (rig, names) = (Rig::without_trials(), ["auth".to_owned()]);
+        let mut envoy = Subscriber::new(variant, "node", &names);
+        let ends = rig.resumed(variant, &envoy);
+        ends.push("1", &[rig.wasm("auth", "one").resource()]);
+        let first = ends.envoy.next();
+        ends.push("2", &[rig.wasm("auth", "two").resource()]);
+        await_state(&rig.sidecar, "auth", "ready", Some(&plugin("two")));
+        envoy.answer(&ends.envoy, &first, "no good");
+        envoy.take(&ends.envoy);
+        assert!(runs(&envoy, "auth", "two"));
+        assert_eq!([ends.answered("1", ""), ends.answered("2", "2")], ["no good", ""]);
+    }
+}

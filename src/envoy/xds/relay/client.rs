@@ -43,6 +43,8 @@ pub(super) struct Client {
 pub(super) struct Open {
     version: String,
     pub(super) nonce: String,
+    /// The number of the last response that Envoy was sent before it came.
+    pub(super) after: u64,
     /// The number of the response in which Envoy got what is no plugin, or 0.
     pub(super) rest: u64,
     /// Sorted once the push is read.
@@ -222,9 +224,9 @@ impl Client {
 }
 
 impl Open {
-    pub(super) fn new(version: String, nonce: String) -> Self {
+    pub(super) fn new(version: String, nonce: String, after: u64) -> Self {
         let (plugins, plain) = Default::default();
-        Self { version, nonce, rest: 0, plugins, delivered: 0, plain, refusal: None }
+        Self { version, nonce, after, rest: 0, plugins, delivered: 0, plain, refusal: None }
     }
 
     pub(super) fn add_plugin(&mut self, name: String) {

@@ -125,7 +125,7 @@ impl Exchange {
         let Changes { added, dropped, answered } = self.courier.hear(&ask)?;
         if let Some(refusal) = &ask.refusal {
             self.hear_refusal(refusal, &answered, &ask.nonce);
-        } else if let Answered::Plugins(names) = answered {
+        } else if let Answered::Plugins(_, names) = answered {
             for name in names {
                 self.set_foreign(&name, false);
                 self.assign(&name);
@@ -146,7 +146,8 @@ impl Exchange {
         self.follow_file();
         let parts = std::mem::take(&mut push.parts);
         let (count, mut passing, mut problems) = (parts.len(), Vec::new(), Vec::new());
-        let mut open = Open::new(push.version.clone(), push.nonce.clone());
+        let mut open =
+            Open::new(push.version.clone(), push.nonce.clone(), self.courier.last_sent());
         let mut awaited = Vec::new();
         for part in parts {
             match part {
@@ -218,12 +219,15 @@ impl Exchange {
 
     fn hear_refusal(&mut self, refusal: &Refusal, answered: &Answered, nonce: &str) {
         let is_unreported = match answered {
-            Answered::Plugins(names) => names.first().is_some_and(|name| {
+            Answered::Plugins(number, names) => names.first().is_some_and(|name| {
                 let Some(Described::Plugin(pursuit)) = self.described.get_mut(name) else {
                     return false;
                 };
-                pursuit.on_nack();
-                !self.client.refuse(|open| open.has_plugin(name), refusal)
+                // A push that has changed the plugin since that response is not to blame.
+                let is_current = pursuit.on_nack(*number);
+                let is_blamed =
+                    |open: &Open| open.has_plugin(name) && (is_current || open.after < *number);
+                !self.client.refuse(is_blamed, refusal) && is_current
             }),
             other => {
                 !self.client.refuse(|open| open.nonce == nonce, refusal)
@@ -252,7 +256,7 @@ impl Exchange {
             self.courier.repeat(&name);
         }
         pursuit.packing = packing;
-        let progress = pursuit.pursue(wish);
+        let progress = pursuit.pursue(wish, open.after);
         if pursuit.has_settled() {
             let refusal = self.count(pursuit.claim.verdict());
             open.refusal = open.refusal.take().or(refusal);

@@ -17,6 +17,8 @@ pub(super) struct Pursuit {
     pub(super) packing: Packing,
     /// The latest wish. Dropping the sender ends its progress, so that a newer wish replaces it.
     wish: Option<(Wish, oneshot::Sender<()>)>,
+    /// The number of the last response that Envoy was sent before the wish changed.
+    changed_after: u64,
     /// Whether the next push goes to the plugin even if it repeats the wish.
     was_nacked: bool,
     is_on_board: bool,
@@ -38,6 +40,7 @@ impl Pursuit {
             claim,
             packing: Packing::default(),
             wish: None,
+            changed_after: 0,
             was_nacked: false,
             is_on_board: false,
             has_settled: false,
@@ -45,8 +48,11 @@ impl Pursuit {
     }
 
     /// `None` if the plugin has that wish already. In state-of-the-world, each push repeats them all.
-    pub(super) fn pursue(&mut self, wish: Wish) -> Option<ProgressStream> {
+    pub(super) fn pursue(&mut self, wish: Wish, last_sent: u64) -> Option<ProgressStream> {
         let is_repeat = self.wish.as_ref().is_some_and(|(last, _)| *last == wish);
+        if !is_repeat {
+            self.changed_after = last_sent;
+        }
         // Another stream of the same Envoy may have told the plugin otherwise since.
         if !std::mem::take(&mut self.was_nacked) && is_repeat && self.claim.was_last_told(&wish) {
             return None;
@@ -65,9 +71,11 @@ impl Pursuit {
         (self.is_on_board, self.has_settled) = (true, has_verdict);
     }
 
-    /// The status shows a NACK only a little later, so it cannot answer a push that comes at once.
-    pub(super) fn on_nack(&mut self) {
+    /// Returns whether the response with that number was sent under the latest wish.
+    pub(super) fn on_nack(&mut self, number: u64) -> bool {
+        // The status shows a NACK only a little later, so it cannot answer a push that comes at once.
         self.was_nacked = true;
+        number > self.changed_after
     }
 
     /// Whether the board reflects a push of this stream.

@@ -4,7 +4,9 @@
 mod disk;
 mod faults;
 mod kills;
+mod pulls;
 mod relay;
+mod slow_trials;
 mod soak;
 mod witness;
 mod world;

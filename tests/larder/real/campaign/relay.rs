@@ -14,7 +14,10 @@ use larder_testkit::{
 use super::*;
 use crate::{
     plugins::{await_state, await_status, declare},
-    real::{delivery::under_traffic, relay::envoy},
+    real::{
+        delivery::{await_header, under_traffic},
+        relay::envoy,
+    },
     relay::{names, relaying_without_trials},
 };
 
@@ -39,13 +42,13 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
 
     // A response passes the last filter first, so its label is the one that a client sees.
     let last = &names[count - 1];
-    let await_label = |label: &str| crate::real::delivery::await_header(&envoy, label);
+    let await_label = |label: &str| await_header(&envoy, label);
     let push = |label: &str| plane.set(EXTENSIONS, [Wasm::new(last, &release(label)).resource()]);
     let written = || -> Vec<_> {
         let all = files(&home.cache().join("state")).into_iter();
         all.map(|path| path.metadata().unwrap().modified().unwrap()).collect()
     };
-    let labels = under_traffic(&envoy, || {
+    under_traffic(&envoy, || {
         let before = written();
         registry.take_requests();
         for round in 0..6 {
@@ -65,6 +68,7 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
         }
         envoy.process.signal("CONT");
         await_label("4");
+        assert_eq!(plane.answer(EXTENSIONS).0.refusal, "");
 
         plane.refuse_streams();
         declare(&home, &[], &format!("{settings}denyDigests: ['{}']", sha256(plugin("4"))));
@@ -73,8 +77,6 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
         assert_eq!(client::send(&sidecar.address, "POST", &rollback, &[]).unwrap().status, 200);
         await_label("2");
     });
-    println!("{labels:?}");
-    assert!(plane.heard().iter().all(|heard| heard.refusal.is_empty()));
     assert!(!sidecar.process.log().contains("forgotten"));
     let response = envoy.get("/");
     let ran = response.headers.iter().filter(|(name, _)| name == "x-plugin");
