@@ -14,6 +14,7 @@ mod rig;
 mod scale;
 mod secrets;
 mod start;
+mod streams;
 mod throughput;
 mod trial_queue;
 mod trials;
@@ -37,6 +38,7 @@ fn main() {
         ("trials", trials::run),
         ("trial-queue", trial_queue::run),
         ("relay", relay::run),
+        ("streams", streams::run),
         ("secrets", secrets::run),
         ("fleet", fleet::run),
     ];

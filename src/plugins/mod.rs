@@ -52,7 +52,7 @@ pub(crate) use self::{
     memory::Accepted,
     proxies::{Loaded, Node, Subscription},
     redact::Redactor,
-    relayed::{Claim, Verdict, Wish},
+    relayed::{Claim, FileNames, Verdict, Wish},
     replace_rule::{ReplaceRule, VersionLabel},
     settings::{FailStrategy, FilterKind, Settings, SharedSettings, Slot},
     state_dir::{Busy, StateDir},

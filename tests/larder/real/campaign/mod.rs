@@ -6,6 +6,7 @@ mod disk;
 mod faults;
 mod kills;
 mod pulls;
+mod relay;
 mod slow_trials;
 mod soak;
 mod witness;
