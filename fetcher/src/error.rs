@@ -175,7 +175,7 @@ impl From<larder_cache::Error> for Error {
         // The validator quotes names from the module.
         let mut converted =
             Self::new(code, printable(&error.to_string(), 600)).during(step).noting(advice);
-        if error.is_read_only() {
+        if error.is_read_only() || matches!(error, larder_cache::Error::Locked { .. }) {
             converted.recourse = Recourse::Stale;
         }
         converted

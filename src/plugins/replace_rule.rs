@@ -3,7 +3,7 @@
 //! A sidecar that has lost its cache or its state knows less than the Envoy beside it. That Envoy
 //! keeps its version unless the sidecar has a better one, or the version must stop.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{collections::BTreeSet, fmt, str::FromStr, sync::Arc};
 
 use larder_cache::{Digest, DigestPrefix};
 
@@ -13,7 +13,7 @@ pub(crate) struct ReplaceRule {
     /// The ids of versions that a signature rule has taken out.
     pub(super) untrusted: Vec<Digest>,
     /// The ids of all versions that the sidecar has a record of.
-    pub(super) known: Vec<Digest>,
+    pub(super) known: BTreeSet<Digest>,
     pub(super) reason: PublishReason,
 }
 

@@ -155,7 +155,7 @@ async fn accept_all(
     let mut http = http1::Builder::new();
     http.header_read_timeout(None).max_buf_size(MAX_BUFFER);
     let mut grpc = http2::Builder::new(TokioExecutor::new());
-    grpc.max_concurrent_streams(MAX_STREAMS);
+    grpc.max_concurrent_streams(MAX_STREAMS).initial_connection_window_size(CONNECTION_WINDOW);
     let mut rounds = tokio::time::interval(Duration::from_secs(5));
     loop {
         let accepted = tokio::select! {
@@ -284,6 +284,8 @@ const BACKLOG: i32 = 1024;
 /// Linux would let it grow to 4 MiB for each client that does not read.
 const SEND_BUFFER: usize = 192 << 10;
 /// Envoy opens one for each plugin.
-const MAX_STREAMS: u32 = 1024;
+const MAX_STREAMS: u32 = 4096;
+/// Far above one stream's window, so that a stream which is stuck holds up no other.
+const CONNECTION_WINDOW: u32 = 64 << 20;
 /// Bounds a request's head, and what is queued for a slow reader.
 const MAX_BUFFER: usize = 64 << 10;

@@ -56,7 +56,6 @@ impl Machine {
             let is_covered = self.memory.rejections.iter().any(|it| it.covers(version));
             let record = &mut version.record;
             record.is_rolled_back = other != place && (record.is_rolled_back || is_covered);
-            record.is_promoted &= !record.is_rolled_back;
         }
         (self.memory.rollback_target, self.cause) = (Some(id), "rollback");
 

@@ -76,3 +76,23 @@ fn a_late_nack_is_not_held_against_a_push_that_has_replaced_the_plugin() {
         assert_eq!([ends.answered("1", ""), ends.answered("2", "2")], ["no good", ""]);
     }
 }
+
+#[test]
+fn a_control_plane_that_stops_reading_delays_no_declared_plugin_on_the_same_connection() {
+    let rig = Rig::without_trials();
+    rig.redeclare(&[auth(&rig.wasm("", "one").url, "")], "");
+    await_state(&rig.sidecar, "auth", "ready", Some(&plugin("one")));
+    let connection = larder_testkit::xds::Connection::open(&address(&rig.home));
+    let (ads, _plane) = (connection.ads(Variant::World, &[]), rig.listener.accept());
+    (0..100).for_each(|_| ads.send(Proto::of(4, CLUSTERS).and(FUTURE, [0; 100_000])));
+    eventually("the buffers fill", || {
+        let before = ads.written();
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        (before > 10 && ads.written() == before).then_some(())
+    });
+    let (own, names) = (connection.ecds(Variant::World), ["auth".to_owned()]);
+    // Real Envoy's requests are this large, since they list its extensions.
+    let mut envoy = Subscriber::new(Variant::World, &"node".repeat(10_000), &names);
+    envoy.subscribe(&own);
+    assert_eq!(envoy.take(&own), names);
+}

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, thread};
 
 use larder_testkit::{
-    damage,
+    damage, files,
     registry::error,
     server::{Delivery, Response},
     wasm::plugin,
@@ -14,13 +14,18 @@ use crate::plugins::broken;
 
 type Fault = (&'static str, fn(&mut World));
 
-const FAULTS: [Fault; 19] = [
+const FAULTS: [Fault; 21] = [
     ("the disk is full", |world| world.disk.fill(4096 * world.rng.u64(..16))),
     ("the cache is read-only", |world| world.disk.freeze()),
     ("a module is damaged", |world| harm_module(world, |path| damage(path))),
     ("a module is deleted", |world| harm_module(world, |path| drop(fs::remove_file(path)))),
     ("records are damaged", |world| harm_records(world, |path| drop(fs::write(path, "{\"ke")))),
     ("records are deleted", |world| harm_records(world, |path| drop(fs::remove_file(path)))),
+    ("stateDir is deleted", |world| drop(fs::remove_dir_all(world.disk.cache().join("state")))),
+    ("Envoy's files and copies are deleted", |world| {
+        let paths = [files(&world.home.path("disk/envoy")), world.disk.shelf("copies")].concat();
+        paths.iter().for_each(|path| drop(fs::remove_file(path)));
+    }),
     ("the registry stalls", |world| {
         let gate = world.gate.clone();
         misbehave(world, move |reply| reply.delivered(Delivery::HeldAfter(100, gate.clone())));
