@@ -14,7 +14,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-pub(crate) struct ModuleDigests(Mutex<LruCache<FileStat, Arc<Mutex<Option<[u8; 32]>>>>>);
+pub(crate) struct ModuleDigests(Mutex<LruCache<FileStat, Arc<KnownDigest>>>);
+
+/// Locked while the file is hashed, so that others wait for the result.
+type KnownDigest = Mutex<Option<[u8; 32]>>;
 
 impl Default for ModuleDigests {
     fn default() -> Self {

@@ -170,6 +170,7 @@ impl Claim {
     ///
     /// A plugin is told one wish at a time, so a flood of pushes cannot pile up in its inbox. A wish
     /// whose future is dropped while it waits is never told.
+    #[expect(clippy::async_yields_async, reason = "the caller awaits the two steps apart")]
     pub(crate) fn pursue(
         &self,
         wish: Wish,

@@ -1,5 +1,7 @@
 //! Every decision about one plugin, with no I/O: what runs, and what to try when.
 
+mod denial;
+mod events;
 mod fail_strategy;
 mod history;
 mod results;
@@ -13,14 +15,15 @@ use larder_fetcher::{Code, Policy};
 use larder_preflight::Verdict;
 use tokio::time::Instant;
 
+pub(super) use self::events::{Event, Found, Job, Role, TrialProblem};
 use self::track::Track;
 use super::{
-    Choice, Declaration, Failure, Node, ReplaceRule, State, TrialMode, Wish,
-    memory::{Accepted, Memory, Relayed},
+    Declaration, Failure, ReplaceRule, State, TrialMode, Wish,
+    memory::{Memory, Relayed},
     migration::migrate,
     proxies::Proxy,
     replace_rule::PublishReason,
-    version::{Denial, Version, Vetting},
+    version::Version,
 };
 
 pub(super) struct Machine {
@@ -46,74 +49,6 @@ pub(super) struct Machine {
     fallback_failure: Option<Failure>,
     cause: &'static str,
     random: fastrand::Rng,
-}
-
-pub(super) enum Event {
-    Configured(Option<Arc<Declaration>>, Arc<[DigestPrefix]>),
-    Relayed(Box<(Relayed, Wish)>),
-    Finished(Role, Box<Result<Found, Failure>>),
-    /// These Envoys are now subscribed.
-    Proxies(Vec<Proxy>),
-    /// `None` is the stand-in.
-    Acknowledged(Option<Accepted>),
-    /// That Envoy has rejected the version with that id, in those words.
-    Refused(Digest, Arc<Node>, String),
-    /// That module cannot be published for now: it has left the cache, or does not fit the proxy.
-    Unavailable(Digest, Failure),
-    /// That module can be published again, from that path.
-    Restored(Digest, PathBuf),
-    /// The file of the running module is gone, though Envoy may still have it loaded.
-    Missing,
-    /// With `true`, also forget rollbacks and Envoy's refusals, and start the pull and the trial anew.
-    Refresh(bool),
-    /// To the saved version with that id.
-    Rollback(Digest),
-    Promote,
-    /// A Secret or the connected Envoy has changed, or a host is back, so an attempt that failed may now succeed.
-    ConditionsChanged,
-    /// The signature rules have changed. It is about each version in turn.
-    Vetted(Vec<Vetting>),
-    /// The signature rules refuse the version with that id, whose module is missing.
-    Untrusted(Digest, Failure),
-    /// Time has passed.
-    Tick,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Wanted,
-    Fallback,
-}
-
-pub(super) struct Job {
-    pub(super) role: Role,
-    pub(super) choice: Choice,
-    pub(super) trial: TrialMode,
-    /// Whether to look for more signatures, though those in the cache will do.
-    pub(super) is_thorough: bool,
-    /// Whether to run the trial even if its verdict is stored.
-    pub(super) reruns_trial: bool,
-    /// The version that a new one would replace. It gets the same trial if that is inconclusive.
-    pub(super) incumbent: Option<Version>,
-}
-
-/// A version that was fetched, and fits the proxy.
-pub(super) struct Found {
-    pub(super) version: Version,
-    /// Why the source could not confirm it.
-    pub(super) stale: Option<String>,
-    /// The signature rule that it fails, if that rule only warns.
-    pub(super) signature_warning: Option<Failure>,
-    /// The trial's whole report, unless the version passed or had none.
-    pub(super) trial_problem: Option<TrialProblem>,
-    /// The id of the job's incumbent and its verdict, if it was tried.
-    pub(super) incumbent_verdict: Option<(Digest, Verdict)>,
-}
-
-pub(super) enum TrialProblem {
-    Failed(String),
-    Inconclusive(String),
-    NotRun(String),
 }
 
 impl Machine {
@@ -409,16 +344,6 @@ impl Machine {
         versions.for_each(|version| version.path.clone_from(&path));
     }
 
-    fn on_denial(&mut self, now: Instant) {
-        if let Some(denial) = self.memory.published().and_then(|it| it.denial(&self.denied)) {
-            self.start_over(now);
-            // The cache would only offer it again. One that lacks signatures may yet get them.
-            self.wanted.asks_source = denial.cause == Denial::DENY_DIGESTS;
-            self.memory.trouble = Some(denial.failure);
-            self.grace_until.get_or_insert(now + GRACE_PERIOD);
-        }
-    }
-
     fn start_over(&mut self, now: Instant) {
         (self.wanted, self.fallback) = (Track::due_at(now), Track::due_at(now));
         (self.warning, self.fallback_failure, self.held) = (None, None, None);
@@ -445,25 +370,6 @@ impl Machine {
         self.drop_denied_versions();
     }
 
-    fn drop_denied_versions(&mut self) {
-        let published = self.memory.versions.iter().position(Version::is_publishable);
-        if published.is_none() || self.good_version().is_some() {
-            self.grace_until = None;
-        }
-        let spared = published.filter(|_| self.grace_until.is_some());
-        for (place, version) in std::mem::take(&mut self.memory.versions).into_iter().enumerate() {
-            match version.denial(&self.denied).filter(|_| Some(place) != spared) {
-                Some(denial) => {
-                    if Some(place) == published {
-                        self.cause = denial.cause;
-                    }
-                    self.record_denied(&version, &denial);
-                }
-                None => self.memory.versions.push(version),
-            }
-        }
-    }
-
     /// The version that is published, or will be once a denied one has gone.
     fn good_version(&self) -> Option<&Version> {
         let mut versions = self.memory.versions.iter();
@@ -485,7 +391,6 @@ impl Machine {
 
 /// Envoy waits 60 s in all.
 const LATE_FALLBACK: Duration = Duration::from_secs(15);
-const GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 #[cfg(test)]
 mod tests;

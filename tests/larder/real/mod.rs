@@ -12,6 +12,7 @@ mod envoy;
 mod fail_closed;
 mod image;
 mod kubernetes;
+mod lost_cache;
 mod monitoring;
 mod mounts;
 mod oras;

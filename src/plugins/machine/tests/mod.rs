@@ -4,7 +4,7 @@ mod rolling_back;
 use larder_fetcher::Request;
 
 use super::*;
-use crate::plugins::{Loaded, Settings};
+use crate::plugins::{Accepted, Choice, Loaded, Node, Settings, version::Vetting};
 
 /// A machine with a clock that only tests move. Modules are named by words.
 struct Rig {
