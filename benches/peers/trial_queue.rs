@@ -25,7 +25,8 @@ pub(crate) fn run() {
     let small = wasm::plugin("small");
     let spinning = complete(&on("configure", "(loop $again (br $again))"));
     for count in [0, 1, 8] {
-        let dir = declare(&[("spinning", &spinning, count), (HEALTHY, &small, 1)]);
+        // Plugins start in the order of their names, so these come first.
+        let dir = declare(&[("endless", &spinning, count), (HEALTHY, &small, 1)]);
         measure(&format!("1, behind {count} that spin"), dir.path(), 1);
     }
     let more = env::var_os("MORE_PLUGINS").unwrap_or_default();
