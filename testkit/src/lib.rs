@@ -92,7 +92,8 @@ pub fn damage(path: impl AsRef<Path>) {
 /// Makes it look as if a module was last used `seconds` ago.
 pub fn age(cache: &Path, sha256: &str, seconds: u64) {
     let path = cache.join(format!("v1/leases/{sha256}.used"));
-    let lease = fs::File::options().write(true).open(path).unwrap();
+    // A module that was only pulled for a plugin has no lease yet.
+    let lease = fs::File::create(path).unwrap();
     // Without the reading of the monotonic clock, only the mtime counts.
     lease.set_len(1).unwrap();
     lease.set_modified(std::time::SystemTime::now() - Duration::from_secs(seconds)).unwrap();

@@ -184,9 +184,9 @@ const PATHS_FOR_OUTAGE: usize = 3;
 const SHORT_FAILURE: Duration = Duration::from_secs(3);
 const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(150);
 const PROBE_WAIT: Duration = Duration::from_secs(1);
-// With the prober's, these come to 24 requests a minute.
+// With the prober's, these come to 20 probes a minute. One that needs a token is two requests.
 const PROBE_PAUSE: Duration = Duration::from_secs(15);
-const NEW_PATH_PAUSE: Duration = Duration::from_secs(5);
+const NEW_PATH_PAUSE: Duration = Duration::from_secs(8);
 pub(super) const PROBER_PAUSE: Duration = Duration::from_millis(7500);
 const UNWANTED_AFTER: Duration = Duration::from_secs(900);
 const MAX_PATHS: usize = 2048;
