@@ -10,20 +10,6 @@ pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-pub(crate) fn short(hex: &str) -> &str {
-    hex.get(..SHORT_DIGEST).unwrap_or(hex)
-}
-
-/// The start of a message, for a table or a history.
-pub(crate) fn first_line(text: &str) -> String {
-    text.lines().next().unwrap_or_default().chars().take(500).collect()
-}
-
-/// Text from a peer, made safe for a log or a terminal.
-pub(crate) fn shortened(text: &str) -> String {
-    text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
-}
-
 pub(crate) fn ago(time: SystemTime) -> String {
     match time.elapsed().unwrap_or_default() {
         elapsed if elapsed.as_secs() < 60 => "just now".to_owned(),
@@ -48,16 +34,4 @@ fn roughly(duration: Duration) -> String {
         seconds @ ..86_400 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
     }
-}
-
-/// How many hex digits stand for a digest in a table.
-pub(crate) const SHORT_DIGEST: usize = 12;
-
-/// `None` if there is nothing to list.
-pub(crate) fn listed(items: &[String]) -> Option<String> {
-    (!items.is_empty()).then(|| items.join(", "))
-}
-
-pub(crate) fn signed_by(signers: &[String]) -> Option<String> {
-    listed(signers).map(|signers| format!("signed by {signers}"))
 }

@@ -15,17 +15,13 @@
 //! ```
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod app;
 mod cli;
 mod config;
-mod envoy;
-mod json_file;
+mod error;
+mod format;
+mod http;
 mod logging;
-mod metrics;
-mod plugins;
-mod server;
-mod supervisor;
-mod wire;
-mod words;
 
 use std::{ffi::OsString, io, process::ExitCode};
 
@@ -52,8 +48,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
             .downcast_ref::<io::Error>()
             .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
         {
-            cli::complain(format_args!("error: {error:#}"));
+            cli::print_to_stderr(format_args!("error: {}", error::describe(&error)));
         }
-        ExitCode::from(if error.is::<config::Invalid>() { 2 } else { 1 })
+        ExitCode::from(if error.is::<error::UsageError>() { 2 } else { 1 })
     })
 }

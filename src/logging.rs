@@ -32,7 +32,7 @@ pub(crate) fn init(level: Option<LevelFilter>, format: Format, serving: bool) {
         None if serving => ours(LevelFilter::INFO),
         // Commands report failed pulls and plugins themselves.
         None => ours(LevelFilter::WARN).with_targets(
-            ["larder_fetcher::pull", "wasm_larder::plugins::chronicle"]
+            ["larder_fetcher::pull", "larder_plugins::reconciler::status_recorder"]
                 .map(|target| (target, LevelFilter::OFF)),
         ),
     };

@@ -1,59 +1,78 @@
-//! Builds the store and the fetcher that the settings describe.
+//! Builds the store, the fetcher and the plugin manager from the configuration. All of this blocks.
 
-use std::path::PathBuf;
+use std::{io, sync::Arc};
 
 use larder_cache::Store;
 use larder_credentials::{Provider, Secrets};
+use larder_envoy::EnvoyDelivery;
 use larder_fetcher::{Fetcher, Observer, Options};
+use larder_plugins::{Plugins, Supervisor};
 
-use super::{Config, Invalid};
+use crate::{config::Config, error::UsageError};
 
-impl Config {
-    pub(crate) fn store(&self) -> Result<Store, larder_cache::Error> {
-        Store::open(&self.cache_dir, self.limits)
+pub(crate) fn store(config: &Config) -> Result<Store, larder_cache::Error> {
+    Store::open(&config.cache_dir, config.limits)
+}
+
+/// Reads the files that the configuration names, so that a wrong path fails now and not at some
+/// later pull. The caller has to spawn `Secrets::run`.
+pub(crate) fn fetcher(config: &Config, observer: Observer) -> anyhow::Result<(Fetcher, Secrets)> {
+    let mut options = fetcher_options(config)?;
+    options.observer = Some(observer);
+    let secrets = options.secrets.clone();
+    for dir in options.seed_dirs.iter().filter(|dir| !dir.join("v1").is_dir()) {
+        tracing::warn!(
+            dir = &*dir.to_string_lossy(),
+            "this entry of seedDirs holds no cache; `warm` and `import` fill one with --cache-dir"
+        );
     }
+    let fetcher = with_rules(config, Fetcher::new(store(config)?, options))?;
+    fetcher.check_tls_files().map_err(|error| UsageError(error.to_string()))?;
+    Ok((fetcher, secrets))
+}
 
-    pub(crate) fn trials_dir(&self) -> PathBuf {
-        self.cache_dir.join("trials")
-    }
+/// Builds a fetcher without credentials, for commands that contact no source.
+pub(crate) fn local_fetcher(config: &Config) -> anyhow::Result<Fetcher> {
+    Ok(with_rules(config, Fetcher::new(store(config)?, config.fetcher_options.clone()))?)
+}
 
-    /// Reads the files that the configuration names, so that a wrong path shows now and
-    /// not at some later pull. The caller runs the controller of the Secrets.
-    pub(crate) fn fetcher(&self, observer: Observer) -> anyhow::Result<(Fetcher, Secrets)> {
-        let mut options = self.options()?;
-        options.observer = Some(observer);
-        let secrets = options.secrets.clone();
-        for dir in options.seed_dirs.iter().filter(|dir| !dir.join("v1").is_dir()) {
-            tracing::warn!(
-                dir = &*dir.to_string_lossy(),
-                "this entry of seedDirs holds no cache; `warm` and `import` fill one with --cache-dir"
-            );
-        }
-        let fetcher = self.under_rules(Fetcher::new(self.store()?, options))?;
-        fetcher.check_tls_files().map_err(|error| Invalid(error.to_string()))?;
-        Ok((fetcher, secrets))
-    }
+/// Makes `fetcher` enforce `denyDigests` and the signature rules.
+pub(crate) fn with_rules(config: &Config, fetcher: Fetcher) -> Result<Fetcher, UsageError> {
+    fetcher.deny(&config.dynamic.denied);
+    fetcher.require(&config.dynamic.rules).map_err(|error| UsageError(error.to_string()))?;
+    Ok(fetcher)
+}
 
-    /// For commands that ask no source, and so need no credentials.
-    pub(crate) fn local_fetcher(&self) -> anyhow::Result<Fetcher> {
-        Ok(self.under_rules(Fetcher::new(self.store()?, self.options.clone()))?)
+/// Returns the fetcher's options with the credentials added.
+pub(crate) fn fetcher_options(config: &Config) -> Result<Options, UsageError> {
+    let mut options = config.fetcher_options.clone();
+    options.secrets = Secrets::new(config.credentials.secrets.clone());
+    options.docker_config = config.credentials.docker_config.clone();
+    if let Some((provider_config, bin_dir)) = &config.credentials.providers {
+        options.providers = Provider::load_all(provider_config, bin_dir)
+            .map_err(|error| UsageError(format!("credentials.providerConfig: {error}")))?;
     }
+    Ok(options)
+}
 
-    pub(crate) fn under_rules(&self, fetcher: Fetcher) -> Result<Fetcher, Invalid> {
-        fetcher.deny(&self.wishes.denied);
-        fetcher.require(&self.wishes.rules).map_err(|error| Invalid(error.to_string()))?;
-        Ok(fetcher)
-    }
-
-    pub(crate) fn options(&self) -> Result<Options, Invalid> {
-        let mut options = self.options.clone();
-        options.secrets = Secrets::new(self.credentials.secrets.clone());
-        options.docker_config = self.docker_config().clone();
-        if let Some((config, bin_dir)) = &self.credentials.providers {
-            let providers = Provider::load_all(config, bin_dir);
-            options.providers = providers
-                .map_err(|error| Invalid(format!("credentials.providerConfig: {error}")))?;
-        }
-        Ok(options)
-    }
+pub(crate) fn plugins(
+    config: &Config,
+    fetcher: Fetcher,
+    secrets: Secrets,
+    delivery: EnvoyDelivery,
+    supervisor: Supervisor,
+) -> io::Result<Plugins> {
+    let registries = config.fetcher_options.registries.values();
+    let options = larder_plugins::Options {
+        state_dir: config.state_dir.clone(),
+        envoy_dir: config.envoy.dir.clone(),
+        serves_grpc: config.envoy.xds_listen.is_some() && config.is_serving(),
+        is_relay: config.envoy.upstream.is_some(),
+        registry_secrets: registries
+            .flat_map(|registry| [registry.pull_secret.clone(), registry.tls_secret.clone()])
+            .flatten()
+            .collect(),
+        preflight: config.preflight.clone(),
+    };
+    Plugins::new(options, fetcher, secrets, Arc::new(delivery), supervisor)
 }

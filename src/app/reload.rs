@@ -2,23 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
+use larder_plugins::propagate_panic;
 use tokio::{
     signal::unix::Signal,
     task::spawn_blocking,
     time::{Instant, sleep},
 };
 
-use super::Sidecar;
-use crate::{config::Origin, supervisor::joined};
+use crate::{
+    config::Loader,
+    error::describe,
+    http::{AppState, ReloadStatus},
+};
 
-#[derive(Clone, Default)]
-pub(super) struct Outcome {
-    pub(super) error: Option<String>,
-    pub(super) restart_needed: Vec<String>,
-}
-
-pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangup: Signal) {
-    let (mut applied, mut seen) = (Ok(origin.text.clone()), Ok(origin.text.clone()));
+pub(super) async fn follow(state: Arc<AppState>, loader: Arc<Loader>, mut hangup: Signal) {
+    let (mut applied, mut seen) = (Ok(loader.text.clone()), Ok(loader.text.clone()));
     // A key file that it names may come later than the configuration.
     let mut retry_at = None;
     loop {
@@ -26,9 +24,9 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
             _ = hangup.recv() => true,
             () = sleep(INTERVAL) => false,
         };
-        let source = origin.clone();
+        let source = loader.clone();
         let Some(text) =
-            joined(spawn_blocking(move || source.read().map_err(|error| error.0)).await)
+            propagate_panic(spawn_blocking(move || source.read().map_err(|error| error.0)).await)
         else {
             continue;
         };
@@ -36,9 +34,9 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
         let is_retry = text == applied && retry_at.is_some_and(|at| at <= Instant::now());
         if is_asked || is_retry || (text == seen && text != applied) {
             applied = text.clone();
-            let outcome = reload(&sidecar, origin.clone(), text.clone()).await;
+            let outcome = reload(&state, loader.clone(), text.clone()).await;
             retry_at = outcome.is_err().then(|| Instant::now() + RETRY);
-            let mut shown = sidecar.reloaded.lock();
+            let mut shown = state.reload_status.lock();
             match outcome {
                 Ok(restart_needed) => {
                     tracing::info!("reloaded the configuration");
@@ -48,10 +46,10 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
                             "these changes need a restart"
                         );
                     }
-                    *shown = Outcome { error: None, restart_needed };
+                    *shown = ReloadStatus { error: None, restart_needed };
                 }
                 Err(error) => {
-                    let error = format!("{error:#}");
+                    let error = describe(&error);
                     if shown.error.replace(error.clone()).as_ref() != Some(&error) || !is_retry {
                         tracing::error!(
                             error,
@@ -66,13 +64,13 @@ pub(super) async fn follow(sidecar: Arc<Sidecar>, origin: Arc<Origin>, mut hangu
 }
 
 async fn reload(
-    sidecar: &Sidecar,
-    origin: Arc<Origin>,
+    state: &AppState,
+    loader: Arc<Loader>,
     text: Result<String, String>,
 ) -> anyhow::Result<Vec<String>> {
     let text = text.map_err(anyhow::Error::msg)?;
-    let (wishes, restart_needed) = spawn_blocking(move || origin.reinterpret(&text)).await??;
-    sidecar.plugins.apply(&wishes).await?;
+    let (dynamic, restart_needed) = spawn_blocking(move || loader.reinterpret(&text)).await??;
+    state.plugins.apply(&dynamic).await?;
     Ok(restart_needed)
 }
 

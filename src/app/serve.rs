@@ -1,147 +1,88 @@
 //! `larder serve`: start-up, upkeep and shutdown.
 
-mod browser;
-mod listener;
-mod module_bytes;
-mod module_list;
-mod page;
-mod plugin_routes;
-mod query;
-mod recent;
-mod reload;
-mod routes;
-mod seats;
-mod systemd;
-
 use std::{
     process::ExitCode,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 use anyhow::Context;
 use larder_cache::Store;
-use larder_credentials::Secrets;
-use larder_fetcher::Fetcher;
-use parking_lot::Mutex;
-use tokio::{
-    runtime::Handle,
-    signal::unix::{Signal, SignalKind, signal},
-    sync::Semaphore,
-};
+use larder_envoy::{EnvoyDelivery, Relay};
+use larder_plugins::{Supervisor, propagate_panic};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use self::listener::{Listener, Role};
+use super::{build, reload, systemd};
 use crate::{
-    config::{Config, Invalid},
-    envoy::xds::{self, Relay},
-    metrics::Metrics,
-    plugins::Plugins,
-    supervisor::{Supervisor, joined},
+    config::Config,
+    error::{UsageError, describe},
+    http::{AppState, Listener, Metrics, Protocol, routes},
 };
 
-/// What the routes share.
-struct Sidecar {
-    fetcher: Fetcher,
-    bodies: module_bytes::Bodies,
-    recent: recent::Recent,
-    secrets: Secrets,
-    plugins: Arc<Plugins>,
-    refreshes: Semaphore,
-    relay: Option<Arc<Relay>>,
-    reloaded: Mutex<reload::Outcome>,
-    metrics: Arc<Metrics>,
-    stopping: AtomicBool,
-}
-
-/// Does the part of start-up that blocks, and returns the rest. The API answers on `api_runtime`.
+/// Does the part of start-up that blocks, and returns the future that runs the sidecar.
 pub(crate) fn prepare(
     config: Config,
-    api_runtime: Handle,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>>> {
     let started = Instant::now();
     let metrics = Arc::new(Metrics::new());
     let observer = metrics.clone();
-    let (fetcher, secrets) = config.fetcher(Arc::new(move |_, event| observer.observe(event)))?;
+    let (fetcher, secrets) =
+        build::fetcher(&config, Arc::new(move |_, event| observer.observe(event)))?;
     std::fs::create_dir_all(&config.cache_dir)
         .with_context(|| format!("cannot create cacheDir {}", config.cache_dir.display()))?;
     // Not fatal: what is cached must be served even while a Secret is broken.
-    for error in config.docker_config().load().1 {
+    for error in config.credentials.docker_config.load().1 {
         tracing::warn!(%error, "a docker config cannot be used");
     }
-    let relay = match (config.envoy.upstream.clone(), &config.envoy.xds_listen) {
-        (Some(_), None) => {
-            return Err(Invalid(
-                "envoy.upstream needs envoy.xdsListen, for Envoy to connect to".into(),
-            )
-            .into());
-        }
-        (upstream, _) => {
-            upstream.map(|it| Relay::new(it, metrics.clone()).map(Arc::new)).transpose()?
-        }
-    };
+    let relay = relay(&config, metrics.clone())?;
     let api = Listener::bind(&config.listen)?;
     let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
     let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
-    let supervisor = Supervisor::default();
-    let sidecar = Arc::new(Sidecar {
-        plugins: Arc::new(Plugins::new(
-            &config,
-            fetcher.clone(),
-            secrets.clone(),
-            supervisor.clone(),
-        )?),
-        refreshes: Semaphore::new(seats::FOR_REFRESHES),
-        relay,
-        bodies: module_bytes::Bodies::new(fetcher.store().clone()),
-        recent: recent::Recent::new(),
-        fetcher: fetcher.with_max_waiting(seats::FOR_JOINING_PULLS),
-        secrets,
-        reloaded: Mutex::default(),
-        metrics,
-        stopping: AtomicBool::new(false),
-    });
-    let is_reloadable = config.origin.can_be_followed();
+    let (supervisor, delivery) = (Supervisor::default(), EnvoyDelivery::default());
+    let plugins = build::plugins(
+        &config,
+        fetcher.clone(),
+        secrets.clone(),
+        delivery.clone(),
+        supervisor.clone(),
+    )?;
+    let state = Arc::new(AppState::new(fetcher, secrets, plugins, relay, metrics));
+    let is_reloadable = config.loader.can_be_followed();
 
     let tasks = supervisor.clone();
     let serve = async move {
         let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         // Caught in any case, so that it never ends the process.
         let hangup = signal(SignalKind::hangup())?;
-        tasks.spawn("watches Secrets", sidecar.secrets.run());
+        tasks.spawn("watches Secrets", state.secrets.run());
         // Before any listener answers, so that Envoy's files exist once the sidecar is healthy.
-        sidecar.plugins.apply(&config.wishes).await?;
-        tasks.spawn("times the start", time_start_up(sidecar.clone(), started));
+        state.plugins.apply(&config.dynamic).await?;
+        tasks.spawn("times the start", time_start_up(state.clone(), started));
 
         let [probe_listen, xds_listen] =
             [&probes, &xds].map(|it| it.as_ref().map(Listener::address));
         let listen = api.address();
-        let api = api.serve(routes::api(sidecar.clone()), Role::Api, &api_runtime, &tasks)?;
+        let api = api.serve(routes::api(state.clone()), Protocol::Http1, &tasks)?;
         // These two are answered until the very end.
         let _probes = probes
-            .map(|it| it.serve(routes::probes(sidecar.clone()), Role::Probes, &api_runtime, &tasks))
+            .map(|it| it.serve(routes::probes(state.clone()), Protocol::Http1, &tasks))
             .transpose()?;
         let _xds = xds
-            .map(|it| {
-                it.serve(
-                    xds::router(sidecar.plugins.clone(), sidecar.relay.clone()),
-                    Role::Xds,
-                    &Handle::current(),
-                    &tasks,
-                )
+            .map(|listener| {
+                let router =
+                    larder_envoy::router(state.plugins.clone(), &delivery, state.relay.clone());
+                listener.serve(router, Protocol::Grpc, &tasks)
             })
             .transpose()?;
         tasks.spawn(
             "tells systemd of the start",
-            systemd::notify_when_started(sidecar.plugins.clone()),
+            systemd::notify_when_started(state.plugins.clone()),
         );
-        tasks.spawn("sweeps the cache", sweep(sidecar.fetcher.store().clone()));
+        tasks.spawn("sweeps the cache", sweep(state.fetcher.store().clone()));
         if is_reloadable {
             tasks.spawn(
                 "reloads the configuration",
-                reload::follow(sidecar.clone(), Arc::new(config.origin), hangup),
+                reload::follow(state.clone(), Arc::new(config.loader), hangup),
             );
         }
         tracing::info!(
@@ -154,11 +95,11 @@ pub(crate) fn prepare(
         );
 
         stop.requested().await;
-        sidecar.stopping.store(true, Ordering::Relaxed);
+        state.is_stopping.store(true, Ordering::Relaxed);
         tracing::info!("finishing what is in flight");
         let drained = async {
             api.drain().await;
-            sidecar.fetcher.settle().await;
+            state.fetcher.settle().await;
         };
         tokio::select! {
             () = drained => tracing::info!("stopped"),
@@ -168,6 +109,18 @@ pub(crate) fn prepare(
         Ok(ExitCode::SUCCESS)
     };
     Ok(async move { supervisor.unless_panicked(serve).await })
+}
+
+/// Builds the relay to the control plane, if `envoy.upstream` is set.
+fn relay(config: &Config, metrics: Arc<Metrics>) -> Result<Option<Arc<Relay>>, UsageError> {
+    let Some(options) = config.envoy.upstream.clone() else { return Ok(None) };
+    if config.envoy.xds_listen.is_none() {
+        let problem = "envoy.upstream needs envoy.xdsListen, for Envoy to connect to";
+        return Err(UsageError(problem.into()));
+    }
+    let relay = Relay::new(options, Arc::new(move |conversion| metrics.converted(conversion)))
+        .map_err(|error| UsageError(format!("envoy.upstream: {}", describe(&error))))?;
+    Ok(Some(Arc::new(relay)))
 }
 
 struct Stop([Signal; 2]);
@@ -182,9 +135,9 @@ impl Stop {
     }
 }
 
-async fn time_start_up(sidecar: Arc<Sidecar>, started: Instant) {
-    sidecar.plugins.until_ready().await;
-    sidecar.metrics.started(started.elapsed());
+async fn time_start_up(state: Arc<AppState>, started: Instant) {
+    state.plugins.until_ready().await;
+    state.metrics.started(started.elapsed());
 }
 
 async fn sweep(store: Store) {
@@ -192,7 +145,7 @@ async fn sweep(store: Store) {
     loop {
         let store = store.clone();
         let swept = tokio::task::spawn_blocking(move || store.sweep()).await;
-        let error = joined(swept).and_then(Result::err);
+        let error = propagate_panic(swept).and_then(Result::err);
         let is_read_only = error.as_ref().is_some_and(larder_cache::Error::is_read_only);
         match error {
             Some(error) if !is_read_only => tracing::warn!(%error, "cannot sweep the cache"),

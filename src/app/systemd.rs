@@ -7,14 +7,14 @@ use std::{
     sync::Arc,
 };
 
-use crate::{plugins::Plugins, supervisor::joined};
+use larder_plugins::{Plugins, propagate_panic};
 
 /// Also when a plugin has failed, since systemd would otherwise kill the process that retries it.
 pub(super) async fn notify_when_started(plugins: Arc<Plugins>) {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
     plugins.until_none_is_pending().await;
     let notify = move || UnixDatagram::unbound()?.send_to_addr(b"READY=1\n", &address(&socket)?);
-    if let Some(Err(error)) = joined(tokio::task::spawn_blocking(notify).await) {
+    if let Some(Err(error)) = propagate_panic(tokio::task::spawn_blocking(notify).await) {
         tracing::warn!(%error, "cannot tell systemd that the sidecar has started");
     }
 }

@@ -49,7 +49,7 @@ pub(super) async fn send(
             Address::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
         }
     };
-    tokio::time::timeout(PATIENCE, answer).await?
+    tokio::time::timeout(REQUEST_TIMEOUT, answer).await?
 }
 
 async fn exchange(
@@ -64,5 +64,5 @@ async fn exchange(
 }
 
 /// A refresh may take a minute.
-const PATIENCE: Duration = Duration::from_secs(75);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(75);
 const MAX_BODY: usize = 64 << 20;

@@ -1,35 +1,29 @@
 //! The command line. Results go to stdout, and progress and logs to stderr.
 
 mod arguments;
-mod check;
 mod client;
-mod drain;
-mod envoy_config;
-mod export;
-mod import;
-mod list;
+mod commands;
+mod module_args;
 mod output;
-mod plugins;
 mod progress;
-mod remove;
+mod pull_args;
 mod runtime;
-mod terms;
-mod upkeep;
-mod wanted;
-mod warm;
-mod warm_plugins;
 
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use larder_cache::DigestPrefix;
 
-pub(crate) use self::output::complain;
+pub(crate) use self::output::print_to_stderr;
 use self::{
+    commands::{
+        check, drain, envoy_config, export, import, list, maintenance, plugins, remove, warm,
+    },
     output::Output,
-    runtime::{block_on, serve, unless_interrupted},
+    runtime::{block_on, unless_interrupted},
 };
 use crate::{
+    app::{build, serve},
     config::{Config, Flags, ServeFlags},
     logging,
 };
@@ -186,7 +180,7 @@ Examples:
     #[command(
         after_help = "Examples:\n  larder prune\n  larder prune --unused-for 7d\n  larder prune --all"
     )]
-    Prune(upkeep::PruneArgs),
+    Prune(maintenance::PruneArgs),
 
     /// Hash every module, and drop damaged ones so that they are pulled again
     #[command(after_help = "Examples:\n  larder verify\n  larder verify --json")]
@@ -218,9 +212,10 @@ impl Cli {
             logging::init(config.log_level, config.log_format, serving);
             anyhow::Ok(config)
         };
+        let store = || anyhow::Ok(build::store(&configure(None)?)?);
         let sidecar = |args: &plugins::Args| args.listen.of_running_sidecar(&self.flags);
         match self.command {
-            Command::Serve(flags) => serve(configure(Some(flags))?),
+            Command::Serve(flags) => block_on(serve::prepare(configure(Some(flags))?)?),
             Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
             Command::Check(args) => unless_interrupted(check::prepare(args, &configure(None)?)?),
             Command::Status(args) => block_on(plugins::status(sidecar(&args)?, args)),
@@ -236,11 +231,11 @@ impl Cli {
             Command::Drain(args) => block_on(drain::run(args)),
             Command::Export(args) => unless_interrupted(export::prepare(args, &configure(None)?)?),
             Command::Import(args) => unless_interrupted(import::prepare(args, &configure(None)?)?),
-            Command::List(output) => list::run(&configure(None)?.local_fetcher()?, output),
-            Command::Remove(args) => remove::remove(&configure(None)?.store()?, &args),
-            Command::Unpin(args) => remove::unpin(&configure(None)?.store()?, &args),
-            Command::Prune(args) => upkeep::prune(&configure(None)?.store()?, &args),
-            Command::Verify(output) => upkeep::verify(&configure(None)?.store()?, output),
+            Command::List(output) => list::run(&build::local_fetcher(&configure(None)?)?, output),
+            Command::Remove(args) => remove::remove(&store()?, &args),
+            Command::Unpin(args) => remove::unpin(&store()?, &args),
+            Command::Prune(args) => maintenance::prune(&store()?, &args),
+            Command::Verify(output) => maintenance::verify(&store()?, output),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "larder", &mut script);

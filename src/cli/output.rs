@@ -6,11 +6,12 @@ use std::{
 
 use larder_cache::Module;
 use larder_fetcher::{Answer, Source};
+use larder_plugins::text::signed_by;
 use serde::Serialize;
 
 use crate::{
-    wire::{Lookup, ModuleFile, Problem},
-    words::{signed_by, size},
+    format::size,
+    http::api_types::{Lookup, ModuleFile, Problem},
 };
 
 #[derive(clap::Args, Clone, Copy)]
@@ -28,10 +29,10 @@ impl Output {
 
     pub(super) fn answer(self, verb: &str, source: &Source, answer: &Answer) -> io::Result<()> {
         if let Some(failure) = &answer.failure {
-            complain(format_args!("warning: {source}: keeping the cached copy: {failure}"));
+            print_to_stderr(format_args!("warning: {source}: keeping the cached copy: {failure}"));
         }
         if let Some(objection) = &answer.approval.warning {
-            complain(format_args!("warning: {source}: {objection}"));
+            print_to_stderr(format_args!("warning: {source}: {objection}"));
         }
         let Answer { module, approval, .. } = answer;
         let signers = signed_by(&approval.signers).map(|it| format!(", {it}")).unwrap_or_default();
@@ -60,14 +61,14 @@ impl Output {
             return self.result(problem, "");
         }
         let url = problem.url.as_deref().unwrap_or_default();
-        complain(format_args!("error: {url}: {}: {}", problem.code, problem.detail));
+        print_to_stderr(format_args!("error: {url}: {}: {}", problem.code, problem.detail));
         Ok(())
     }
 
     /// Part of the result for people, which must not get between the objects.
     pub(super) fn notice(self, text: impl Display) -> io::Result<()> {
         if self.json {
-            complain(&text);
+            print_to_stderr(&text);
         }
         self.summary(text)
     }
@@ -79,7 +80,7 @@ impl Output {
 }
 
 /// Unlike `eprintln!`, it does not panic when stderr is closed or full.
-pub(crate) fn complain(message: impl Display) {
+pub(crate) fn print_to_stderr(message: impl Display) {
     let _ = writeln!(io::stderr(), "{message}");
 }
 

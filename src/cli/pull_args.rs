@@ -3,7 +3,7 @@ use larder_fetcher::{Policy, Request};
 
 /// On what terms a URL is pulled.
 #[derive(clap::Args, Default, PartialEq)]
-pub(super) struct Terms {
+pub(super) struct PullArgs {
     /// Always, IfNotPresent or Never [default: Always for latest and files, else IfNotPresent]
     #[arg(long)]
     policy: Option<Policy>,
@@ -17,7 +17,7 @@ pub(super) struct Terms {
     secret: Option<String>,
 }
 
-impl Terms {
+impl PullArgs {
     /// A flag beats what a manifest says, and an empty `--secret` means none.
     pub(super) fn over(&self, mut request: Request) -> Request {
         (request.policy, request.pin) =

@@ -7,24 +7,6 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{config::Config, server};
-
-/// With a thread of its own for the API, a hit waits for no pull, and wakes no other thread.
-pub(super) fn serve(config: Config) -> anyhow::Result<ExitCode> {
-    let api = Builder::new_multi_thread()
-        .worker_threads(1)
-        .max_blocking_threads(8)
-        .enable_all()
-        .build()?;
-    let serving = server::prepare(config, api.handle().clone())?;
-    block_on(async {
-        let result = serving.await;
-        // First, since its requests use the other runtime.
-        tokio::task::spawn_blocking(|| shut_down(api, LAST_MOMENT)).await?;
-        result
-    })
-}
-
 /// Returning, unlike dying, removes temporary files. And as a container's first process, a command
 /// gets no signal that it does not catch.
 pub(super) fn unless_interrupted(
@@ -45,7 +27,10 @@ pub(super) fn block_on(
     work: impl Future<Output = anyhow::Result<ExitCode>>,
 ) -> anyhow::Result<ExitCode> {
     const SIGXFSZ: i32 = 25;
-    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(48).build()?;
+    let runtime = Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .build()?;
     let result = runtime.block_on(async {
         // Caught, it makes a file size limit a failed write instead of the end of the process.
         let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;
@@ -57,11 +42,17 @@ pub(super) fn block_on(
 
 /// Drops the tasks, and then waits for blocking work. On a runtime without worker threads,
 /// `Runtime::shutdown_timeout` waits first, in vain for work that a task feeds.
-fn shut_down(runtime: Runtime, patience: Duration) {
+fn shut_down(runtime: Runtime, timeout: Duration) {
     let (ending, ended) = mpsc::channel::<()>();
     let _ = thread::Builder::new().spawn(move || drop((runtime, ending)));
-    let _ = ended.recv_timeout(patience);
+    let _ = ended.recv_timeout(timeout);
 }
+
+/// A cache hit needs a blocking thread, so work that can stall must never take them all. The
+/// fetcher runs at most 128 pulls, each of which may wait on a thread for a name lookup or for the
+/// cache's lock, and at most 16 downloads, each of which keeps a thread for unpacking. That leaves
+/// 48 threads for hits and other short work. Threads start on demand, and end when idle.
+const MAX_BLOCKING_THREADS: usize = 128 + 16 + 48;
 
 /// Abandoned pulls get this long to remove their files, and a hung name lookup no more.
 const LAST_MOMENT: Duration = Duration::from_secs(1);

@@ -7,9 +7,9 @@ use larder_cache::DigestPrefix;
 use larder_fetcher::Pattern;
 use larder_preflight::{EnvoyVersion, ImportName};
 
-use super::{
-    preflight::{HostSetting, TrialMemory},
-    values::{Address, Expiry, LocalAddress, LogLevel, Network, RegistryHost, Size, Span, Switch},
+use super::values::{
+    Address, Expiry, HostSetting, LocalAddress, LogLevel, Network, RegistryHost, Size, Span,
+    Switch, TrialMemory,
 };
 use crate::logging;
 

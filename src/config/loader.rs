@@ -7,15 +7,14 @@ use std::{
     sync::Arc,
 };
 
+use larder_plugins::DynamicConfig;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::{
-    Address, Config, Flags, Invalid, ServeFlags, discovery::Announcement, file, plugin_config::Json,
-};
-use crate::plugins::Wishes;
+use super::{Address, Config, Flags, ServeFlags, discovery::Announcement, file, yaml::Json};
+use crate::error::UsageError;
 
 #[derive(Clone)]
-pub(crate) struct Origin {
+pub(crate) struct Loader {
     pub(super) flags: Flags,
     pub(super) serve: ServeFlags,
     /// The file as it was at the start.
@@ -26,18 +25,21 @@ pub(crate) struct Origin {
     _announcement: Option<Arc<Announcement>>,
 }
 
-impl Origin {
+impl Loader {
     /// This blocks.
-    pub(super) fn open(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
+    pub(super) fn open(flags: &Flags, serve: ServeFlags) -> Result<Self, UsageError> {
         let (flags, fixed) = (flags.clone(), FixedSettings::default());
-        let mut origin = Self { flags, serve, text: String::new(), fixed, _announcement: None };
-        origin.text = origin.read()?;
-        Ok(origin)
+        let mut loader = Self { flags, serve, text: String::new(), fixed, _announcement: None };
+        loader.text = loader.read()?;
+        Ok(loader)
     }
 
     /// Gets a sidecar ready for edits of its file. Commands that can no longer read the file are
     /// told the address `announced`. This blocks.
-    pub(super) fn prepare_to_follow(&mut self, announced: Option<&Address>) -> Result<(), Invalid> {
+    pub(super) fn prepare_to_follow(
+        &mut self,
+        announced: Option<&Address>,
+    ) -> Result<(), UsageError> {
         self.fixed = self.fixed_settings(&self.text)?;
         if let (Some(file), Some(address)) = (&self.flags.config, announced) {
             // A failure costs only that commands need `--listen` after a bad edit.
@@ -52,22 +54,25 @@ impl Origin {
     }
 
     /// This blocks.
-    pub(crate) fn read(&self) -> Result<String, Invalid> {
+    pub(crate) fn read(&self) -> Result<String, UsageError> {
         Ok(self.flags.config.as_deref().map(file::read).transpose()?.unwrap_or_default())
     }
 
     /// What a later `text` asks for, and which of its changes need a restart.
-    pub(crate) fn reinterpret(&self, text: &str) -> Result<(Wishes, Vec<String>), Invalid> {
+    pub(crate) fn reinterpret(
+        &self,
+        text: &str,
+    ) -> Result<(DynamicConfig, Vec<String>), UsageError> {
         let config = Config::of(Self { text: text.to_owned(), ..self.clone() })?;
         let (before, now) = (&self.fixed.0, self.fixed_settings(text)?.0);
         let changed: BTreeSet<_> = (before.keys().chain(now.keys()))
             .filter(|key| before.get(*key) != now.get(*key))
             .cloned()
             .collect();
-        Ok((config.wishes, changed.into_iter().collect()))
+        Ok((config.dynamic, changed.into_iter().collect()))
     }
 
-    fn fixed_settings(&self, text: &str) -> Result<FixedSettings, Invalid> {
+    fn fixed_settings(&self, text: &str) -> Result<FixedSettings, UsageError> {
         let parsed = self.flags.config.as_deref().map(|path| file::parse(path, text));
         Ok(parsed.transpose()?.unwrap_or_default())
     }

@@ -1,58 +1,55 @@
 //! The settings in force. A flag beats `LARDER_*`, which beats the file.
 
-mod build;
-mod credentials;
 mod discovery;
-mod envoy;
 mod file;
 mod flags;
-mod hints;
-mod number;
-mod origin;
-mod plugin_config;
-mod plugins;
-mod preflight;
-mod signatures;
+mod loader;
+mod paths;
+mod scalar;
+mod sections;
 mod values;
 mod yaml;
 
 use std::{
-    fmt,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use larder_cache::Limits;
-use larder_credentials::DockerConfig;
 use larder_fetcher::Options;
+use larder_plugins::{DynamicConfig, PreflightOptions};
 use tracing::level_filters::LevelFilter;
 
-use self::{
-    credentials::Credentials,
-    envoy::Envoy,
-    file::{Scalar, Settings, given, values},
-    values::LocalAddress,
-};
 pub(crate) use self::{
-    envoy::Upstream,
     flags::{Flags, ListenFlag, ServeFlags},
-    origin::Origin,
-    plugins::PullPolicy,
-    preflight::Preflight,
+    loader::Loader,
+    sections::plugins::PullPolicy,
     values::{Address, Span},
     yaml::YamlLimits,
 };
-use crate::{logging, plugins::Wishes};
+use self::{
+    paths::anchored,
+    scalar::{Scalar, either, given, set, values},
+    sections::{
+        ConfigFile,
+        credentials::{self, Credentials},
+        envoy::EnvoyConfig,
+        plugins, preflight, signatures,
+    },
+    values::LocalAddress,
+};
+use crate::{error::UsageError, logging};
 
 pub(crate) struct Config {
     pub(crate) cache_dir: PathBuf,
     pub(crate) state_dir: PathBuf,
     pub(crate) limits: Limits,
-    options: Options,
-    credentials: Credentials,
+    /// The fetcher's options, without the credentials, which have to be read from disk.
+    pub(crate) fetcher_options: Options,
+    pub(crate) credentials: Credentials,
     /// `None` under `host: none`.
-    pub(crate) preflight: Option<Preflight>,
+    pub(crate) preflight: Option<PreflightOptions>,
     pub(crate) listen: Address,
     /// What `listen` would be without its flag and its variable.
     listen_in_file: Address,
@@ -60,47 +57,35 @@ pub(crate) struct Config {
     pub(crate) shutdown_timeout: Duration,
     pub(crate) log_level: Option<LevelFilter>,
     pub(crate) log_format: logging::Format,
-    pub(crate) envoy: Envoy,
-    pub(crate) wishes: Wishes,
-    pub(crate) origin: Origin,
+    pub(crate) envoy: EnvoyConfig,
+    pub(crate) dynamic: DynamicConfig,
+    pub(crate) loader: Loader,
 }
-
-/// Wrong usage or configuration, which exits with status 2.
-#[derive(Debug)]
-pub(crate) struct Invalid(pub(crate) String);
-
-impl fmt::Display for Invalid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Invalid {}
 
 impl Config {
-    pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, Invalid> {
-        let mut config = Self::of(Origin::open(flags, serve)?)?;
-        if config.is_serving() && config.origin.can_be_followed() {
+    pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, UsageError> {
+        let mut config = Self::of(Loader::open(flags, serve)?)?;
+        if config.is_serving() && config.loader.can_be_followed() {
             // A sidecar that a flag has moved stays silent, since another may follow the same file.
             let announced = Some(&config.listen).filter(|listen| **listen == config.listen_in_file);
-            config.origin.prepare_to_follow(announced)?;
+            config.loader.prepare_to_follow(announced)?;
         }
         Ok(config)
     }
 
-    fn of(origin: Origin) -> Result<Self, Invalid> {
-        let (flags, serve) = (&origin.flags, origin.serve.clone());
-        let file = flags.config.as_deref().map(|path| file::parse(path, &origin.text));
-        let mut file: Settings = file.transpose()?.unwrap_or_default();
+    fn of(loader: Loader) -> Result<Self, UsageError> {
+        let (flags, serve) = (&loader.flags, loader.serve.clone());
+        let file = flags.config.as_deref().map(|path| file::parse(path, &loader.text));
+        let mut file: ConfigFile = file.transpose()?.unwrap_or_default();
         let base = flags.base();
         let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
-        let preflight = Preflight::resolve(flags, &mut file);
+        let preflight = preflight::options(flags, &mut file);
         let mut options = fetcher_options(flags, &mut file);
         options.seed_dirs = flags.seed_dirs.clone().unwrap_or_else(|| {
             let dirs = file.seed_dirs.take().into_iter().flatten();
             dirs.filter_map(|dir| anchored(base, Some(dir))).collect()
         });
-        options.admission = preflight.as_ref().map(Preflight::admission);
+        options.admission = preflight.as_ref().map(PreflightOptions::admission);
         options.registries = credentials::registries(
             file.registries.unwrap_or_default(),
             flags,
@@ -122,8 +107,8 @@ impl Config {
         let cache_dir = (flags.cache_dir.clone())
             .or_else(|| anchored(base, file.cache_dir))
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
-            .ok_or_else(|| Invalid("this user has no cache directory; set cacheDir".into()))?;
-        let wishes = Wishes {
+            .ok_or_else(|| UsageError("this user has no cache directory; set cacheDir".into()))?;
+        let dynamic = DynamicConfig {
             plugins: plugins::declarations(file.plugins.unwrap_or_default())?,
             denied: flags.deny_digests.clone().unwrap_or_else(|| values(file.deny_digests)).into(),
             rules: signatures::rules(file.signatures.unwrap_or_default(), base)?.into(),
@@ -135,7 +120,7 @@ impl Config {
                 .unwrap_or_else(|| cache_dir.join("state")),
             cache_dir,
             limits,
-            options,
+            fetcher_options: options,
             credentials,
             preflight,
             listen: serve.api.listen.map_or_else(|| listen_in_file.clone(), |local| local.0),
@@ -148,26 +133,13 @@ impl Config {
             log_level: either(flags.log_level, file.log_level).map(|level| level.0),
             log_format: either(flags.log_format, file.log_format).unwrap_or_default(),
             envoy: file.envoy.unwrap_or_default().resolve(flags, base)?,
-            wishes,
-            origin,
+            dynamic,
+            loader,
         })
     }
 
     pub(crate) fn is_serving(&self) -> bool {
-        self.origin.serve.is_serving
-    }
-
-    /// The Secrets that entries of `registries` name.
-    pub(crate) fn registry_secrets(&self) -> Vec<String> {
-        let entries = self.options.registries.values();
-        entries
-            .flat_map(|entry| [entry.pull_secret.clone(), entry.tls_secret.clone()])
-            .flatten()
-            .collect()
-    }
-
-    pub(crate) fn docker_config(&self) -> &DockerConfig {
-        &self.credentials.docker_config
+        self.loader.serve.is_serving
     }
 }
 
@@ -181,7 +153,7 @@ impl Flags {
 impl ListenFlag {
     /// A sidecar runs on after a bad edit, and may then need a rollback. So this asks as little of
     /// the file as it can, but never guesses: another sidecar may be on the default address.
-    pub(crate) fn of_running_sidecar(&self, flags: &Flags) -> Result<Address, Invalid> {
+    pub(crate) fn of_running_sidecar(&self, flags: &Flags) -> Result<Address, UsageError> {
         #[derive(Default, serde::Deserialize)]
         struct OnlyListen {
             listen: Scalar<LocalAddress>,
@@ -199,9 +171,9 @@ impl ListenFlag {
             return Ok(address);
         }
         // A file with any mistake may have lost its `listen`.
-        match text.and_then(|text| file::parse::<Settings>(path, &text)) {
+        match text.and_then(|text| file::parse::<ConfigFile>(path, &text)) {
             Ok(_) => Ok(DEFAULT_LISTEN),
-            Err(problem) => Err(Invalid(format!(
+            Err(problem) => Err(UsageError(format!(
                 "{problem}; no sidecar was found that follows this file, so give its address as --listen"
             ))),
         }
@@ -212,7 +184,7 @@ fn listen_address(in_file: Scalar<LocalAddress>, base: &Path) -> Option<Address>
     given(in_file).map(|local| local.0.anchored(base))
 }
 
-fn fetcher_options(flags: &Flags, file: &mut Settings) -> Options {
+fn fetcher_options(flags: &Flags, file: &mut ConfigFile) -> Options {
     let mut options = Options::default();
     set(&mut options.offline, either(flags.offline, file.offline.take()).map(|switch| switch.0));
     set(
@@ -232,26 +204,6 @@ fn fetcher_options(flags: &Flags, file: &mut Settings) -> Options {
     let networks = flags.deny_networks.clone().unwrap_or_else(|| values(file.deny_networks.take()));
     options.deny_networks = networks.into_iter().map(|network| network.0).collect();
     options
-}
-
-fn either<T>(flag: Option<T>, file: Scalar<T>) -> Option<T> {
-    flag.or(given(file))
-}
-
-fn set<T>(setting: &mut T, value: Option<T>) {
-    if let Some(value) = value {
-        *setting = value;
-    }
-}
-
-fn anchored(base: &Path, path: Option<PathBuf>) -> Option<PathBuf> {
-    path.filter(|path| !path.as_os_str().is_empty()).map(|path| relative_to(base, &path))
-}
-
-/// A path in the file is relative to the file, and no shell has expanded its `~`.
-fn relative_to(base: &Path, path: &Path) -> PathBuf {
-    let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest)));
-    in_home.unwrap_or_else(|| base.join(path))
 }
 
 const DEFAULT_LISTEN: Address =

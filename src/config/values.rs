@@ -9,8 +9,12 @@ use std::{
 };
 
 use ipnet::IpNet;
+use larder_plugins::text::keyword;
+use larder_preflight::Host;
 use tracing::level_filters::LevelFilter;
 use url::Url;
+
+use super::paths::relative_to;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Size(pub(crate) u64);
@@ -89,7 +93,7 @@ impl Address {
     /// A socket's path in the file is relative to the file.
     pub(super) fn anchored(self, base: &Path) -> Self {
         match self {
-            Self::Unix(path) => Self::Unix(super::relative_to(base, &path)),
+            Self::Unix(path) => Self::Unix(relative_to(base, &path)),
             tcp => tcp,
         }
     }
@@ -208,9 +212,35 @@ impl FromStr for ObjectName {
     }
 }
 
-/// The spelling in which words such as `FAIL_OPEN` and `fail-open` are compared.
-pub(super) fn keyword(text: &str) -> String {
-    text.trim().to_ascii_lowercase().replace(['-', '_'], "")
+#[derive(Clone, Copy)]
+pub(super) struct HostSetting(pub(super) Option<Host>);
+
+impl FromStr for HostSetting {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match keyword(text).as_str() {
+            "envoy" => Ok(Self(Some(Host::Envoy))),
+            "proxywasm" => Ok(Self(Some(Host::ProxyWasm))),
+            "none" => Ok(Self(None)),
+            _ => Err("host says what a module must fit: envoy, proxy-wasm or none"),
+        }
+    }
+}
+
+/// A forgotten unit would turn every trial off.
+#[derive(Clone, Copy)]
+pub(super) struct TrialMemory(pub(super) u64);
+
+impl FromStr for TrialMemory {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse()? {
+            Size(bytes @ 1_000_000..) => Ok(Self(bytes)),
+            _ => Err("a trial needs megabytes, which read like 512Mi"),
+        }
+    }
 }
 
 #[cfg(test)]

@@ -1,16 +1,18 @@
 //! The JSON shapes that the HTTP API and `--json` share. Scripts depend on them.
 
-use std::{
-    fmt::Display,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::fmt::Display;
 
 use axum::http::StatusCode;
 use larder_cache::{Digest, Entry, Listing, Module};
+use larder_envoy::UpstreamStatus;
 use larder_fetcher::{Answer, Code, Error, Fetcher, Source};
-use serde::Serialize;
+use larder_plugins::{
+    Status,
+    text::{comma_list, href, signed_by, timestamp},
+};
+use serde::{Deserialize, Serialize};
 
-use crate::words::signed_by;
+use crate::format::count;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,10 +61,6 @@ impl From<&Module> for ModuleFile {
             href: href(&module.digest),
         }
     }
-}
-
-pub(crate) fn href(module: &larder_cache::Digest) -> String {
-    format!("/v1/modules/{module}")
 }
 
 #[derive(Serialize)]
@@ -132,10 +130,43 @@ impl Listed {
     }
 }
 
-pub(crate) fn timestamp(time: SystemTime) -> String {
-    // The formatter panics outside of the years 1970 to 9999.
-    let time = time.clamp(UNIX_EPOCH, UNIX_EPOCH + Duration::from_secs(253_402_300_799));
-    humantime::format_rfc3339_seconds(time).to_string()
+/// The answer of `/v1/status`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Overview {
+    pub(crate) ready: bool,
+    pub(crate) config_error: Option<String>,
+    /// Keys that have changed in the file, and take effect at the next start.
+    pub(crate) restart_needed: Vec<String>,
+    pub(crate) plugins: Vec<Status>,
+    /// Plugins that are no longer declared, but are still served.
+    pub(crate) removed: Vec<Status>,
+    /// Names that an Envoy has subscribed to, and that no plugin has.
+    #[serde(default)]
+    pub(crate) undeclared: Vec<String>,
+    pub(crate) upstream: Option<UpstreamStatus>,
+}
+
+impl Overview {
+    /// Lists each plugin that is served exactly once.
+    pub(crate) fn all_plugins(&self) -> impl Iterator<Item = &Status> {
+        self.plugins.iter().chain(self.removed.iter().filter(|status| !status.is_listed()))
+    }
+
+    pub(crate) fn describe_undeclared(&self) -> Option<String> {
+        let names = comma_list(&self.undeclared)?;
+        Some(format!("Envoy asks for plugins that are not declared: {names}"))
+    }
+
+    pub(crate) fn describe_upstream(&self) -> Option<String> {
+        let UpstreamStatus { url, streams, error } = self.upstream.as_ref()?;
+        let failure = error.as_ref().map(|error| format!("; the last one failed: {error}"));
+        Some(format!(
+            "relaying {} to {url}{}",
+            count(*streams, "stream"),
+            failure.unwrap_or_default()
+        ))
+    }
 }
 
 /// An error, as RFC 9457 shapes it.

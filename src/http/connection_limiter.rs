@@ -18,12 +18,12 @@ use tokio::{
 
 /// Ends its connections when dropped.
 #[derive(Default)]
-pub(super) struct Seats {
+pub(super) struct ConnectionLimiter {
     tasks: JoinSet<()>,
     taken: HashMap<Id, (AbortHandle, Activity)>,
 }
 
-impl Seats {
+impl ConnectionLimiter {
     pub(super) fn take(
         &mut self,
         activity: Activity,
@@ -141,8 +141,8 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
 
 const SEATS: usize = 512;
 /// With the 128 callers who may start a pull, these two leave 64 seats that no source can hold up.
-pub(super) const FOR_JOINING_PULLS: u16 = 256;
-pub(super) const FOR_REFRESHES: usize = 64;
+pub(super) const MAX_JOINED_LOOKUPS: u16 = 256;
+pub(super) const MAX_REFRESHES: usize = 64;
 /// Time to send a request, so that a burst of clients do not push each other out.
 const GRACE: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -153,20 +153,20 @@ mod tests {
 
     use super::*;
 
-    fn occupy(seats: &mut Seats) -> Activity {
+    fn occupy(seats: &mut ConnectionLimiter) -> Activity {
         let activity = Activity::new();
         seats.take(activity.clone(), std::future::pending());
         activity
     }
 
-    fn is_seated(seats: &mut Seats, activity: &Activity) -> bool {
+    fn is_seated(seats: &mut ConnectionLimiter, activity: &Activity) -> bool {
         seats.count();
         seats.taken.values().any(|(_, seated)| Arc::ptr_eq(&seated.0, &activity.0))
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_client_that_waits_or_reads_is_never_abandoned() {
-        let mut seats = Seats::default();
+        let mut seats = ConnectionLimiter::default();
         let clients = [(); 3].map(|()| occupy(&mut seats));
         clients[0].begin_work();
         sleep(TIMEOUT / 2).await;
@@ -179,7 +179,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn room_is_made_only_at_the_cost_of_the_longest_idler() {
-        let mut seats = Seats::default();
+        let mut seats = ConnectionLimiter::default();
         let clients: Vec<_> = (0..SEATS).map(|_| occupy(&mut seats)).collect();
         clients.iter().for_each(Activity::begin_work);
         assert!(timeout(TIMEOUT, seats.make_room()).await.is_err());

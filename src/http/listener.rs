@@ -12,11 +12,8 @@ use std::{
 };
 
 use anyhow::Context;
-use axum::{Router, response::IntoResponse};
-use futures_util::{
-    FutureExt,
-    future::{Either, poll_fn, ready},
-};
+use axum::Router;
+use futures_util::{FutureExt, future::Either};
 use hyper::{
     Request,
     body::Incoming,
@@ -28,23 +25,17 @@ use hyper_util::{
     server::graceful::GracefulShutdown,
     service::TowerToHyperService,
 };
+use larder_plugins::{Supervisor, propagate_panic};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    runtime::Handle,
     sync::oneshot,
     task::JoinHandle,
 };
 
-use super::{
-    browser,
-    seats::{Activity, Seats},
-};
-use crate::{
-    config::Address,
-    supervisor::{Supervisor, joined},
-};
+use super::connection_limiter::{Activity, ConnectionLimiter};
+use crate::config::Address;
 
-pub(super) struct Listener {
+pub(crate) struct Listener {
     address: Address,
     socket: Socket,
 }
@@ -55,7 +46,7 @@ enum Socket {
 }
 
 impl Listener {
-    pub(super) fn bind(wanted: &Address) -> anyhow::Result<Self> {
+    pub(crate) fn bind(wanted: &Address) -> anyhow::Result<Self> {
         let bind = || match wanted {
             Address::Tcp(address) => {
                 let socket = TcpListener::bind(address)?;
@@ -82,63 +73,50 @@ impl Listener {
     }
 
     /// With the port that the system chose, if it was 0.
-    pub(super) fn address(&self) -> Address {
+    pub(crate) fn address(&self) -> Address {
         self.address.clone()
     }
 
-    /// Its connections run on `runtime`. Tasks that their requests start run on the current one.
-    pub(super) fn serve(
+    /// Starts the task that accepts connections, and hands their requests to `router`.
+    pub(crate) fn serve(
         self,
         router: Router,
-        role: Role,
-        runtime: &Handle,
-        tasks: &Supervisor,
+        protocol: Protocol,
+        supervisor: &Supervisor,
     ) -> io::Result<Server> {
-        let ((stop, stopped), elsewhere) = (oneshot::channel(), Handle::current());
-        let _entered = runtime.enter();
+        let (stop, stopped) = oneshot::channel();
         let job = format!("accepts connections on {}", self.address);
         let task = match self.socket {
-            Socket::Tcp(socket) => tasks.spawn(
-                job,
-                accept_all(
-                    tokio::net::TcpListener::from_std(socket)?,
-                    router,
-                    role,
-                    elsewhere,
-                    stopped,
-                ),
-            ),
-            Socket::Unix(socket, file) => tasks.spawn(
-                job,
-                accept_all(
-                    (tokio::net::UnixListener::from_std(socket)?, file),
-                    router,
-                    role,
-                    elsewhere,
-                    stopped,
-                ),
-            ),
+            Socket::Tcp(socket) => {
+                let socket = tokio::net::TcpListener::from_std(socket)?;
+                supervisor.spawn(job, accept_all(socket, router, protocol, stopped))
+            }
+            Socket::Unix(socket, file) => {
+                let socket = tokio::net::UnixListener::from_std(socket)?;
+                supervisor.spawn(job, accept_all((socket, file), router, protocol, stopped))
+            }
         };
         Ok(Server { stop, task })
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Api,
-    Probes,
-    Xds,
+pub(crate) enum Protocol {
+    /// The API and the probes use HTTP/1.
+    Http1,
+    /// xDS uses gRPC over HTTP/2.
+    Grpc,
 }
 
 /// Stops accepting when dropped.
-pub(super) struct Server {
+pub(crate) struct Server {
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
 }
 
 impl Server {
     /// Stops accepting, and waits for the answers that are under way.
-    pub(super) async fn drain(self) {
+    pub(crate) async fn drain(self) {
         drop(self.stop);
         let _ = self.task.await;
     }
@@ -147,11 +125,10 @@ impl Server {
 async fn accept_all(
     mut listener: impl Accept,
     router: Router,
-    role: Role,
-    elsewhere: Handle,
+    protocol: Protocol,
     mut stopped: oneshot::Receiver<()>,
 ) {
-    let (connections, mut seats) = (GracefulShutdown::new(), Seats::default());
+    let (connections, mut seats) = (GracefulShutdown::new(), ConnectionLimiter::default());
     let mut http = http1::Builder::new();
     http.header_read_timeout(None).max_buf_size(MAX_BUFFER);
     let mut grpc = http2::Builder::new(TokioExecutor::new());
@@ -176,34 +153,21 @@ async fn accept_all(
         seats.make_room().await;
         let activity = Activity::new();
         let io = TokioIo::new(activity.watch(stream));
-        let (router, working) = (TowerToHyperService::new(router.clone()), activity.clone());
-        let elsewhere = elsewhere.clone();
+        let (router, request_activity) =
+            (TowerToHyperService::new(router.clone()), activity.clone());
         let service = service_fn(move |request: Request<Incoming>| {
-            // As a layer of the router, this would cost each hit several allocations.
-            if role == Role::Api
-                && let Some(refusal) = browser::refusal(request.headers())
-            {
-                return Either::Left(ready(Ok(refusal.into_response())));
-            }
-            let (working, elsewhere) = (working.clone(), elsewhere.clone());
-            working.begin_work();
-            let mut answer = router.call(request);
-            let answer = poll_fn(move |context| {
-                let _entered = elsewhere.enter();
-                answer.poll_unpin(context)
-            });
-            Either::Right(answer.inspect(move |_| {
-                // An xDS stream may rightly be silent for days.
-                if role != Role::Xds {
-                    working.end_work()
+            let activity = request_activity.clone();
+            activity.begin_work();
+            router.call(request).inspect(move |_| {
+                // An xDS stream may rightly be silent for days, so it never counts as idle.
+                if protocol != Protocol::Grpc {
+                    activity.end_work()
                 }
-            }))
+            })
         });
-        let connection = match role {
-            Role::Api | Role::Probes => {
-                Either::Left(connections.watch(http.serve_connection(io, service)))
-            }
-            Role::Xds => Either::Right(connections.watch(grpc.serve_connection(io, service))),
+        let connection = match protocol {
+            Protocol::Http1 => Either::Left(connections.watch(http.serve_connection(io, service))),
+            Protocol::Grpc => Either::Right(connections.watch(grpc.serve_connection(io, service))),
         };
         seats.take(activity, async move {
             if let Err(error) = connection.await {
@@ -246,7 +210,7 @@ impl Accept for (tokio::net::UnixListener, SocketFile) {
         let path = self.1.0.clone();
         // Creating the directory is left to its owner, who knows its permissions.
         let bind = move || (!path.try_exists().ok()?).then(|| UnixListener::bind(&path).ok())?;
-        if let Some(Some(socket)) = joined(tokio::task::spawn_blocking(bind).await)
+        if let Some(Some(socket)) = propagate_panic(tokio::task::spawn_blocking(bind).await)
             && let Ok(socket) = socket
                 .set_nonblocking(true)
                 .and_then(|()| tokio::net::UnixListener::from_std(socket))

@@ -7,7 +7,9 @@ use std::{
 };
 
 use larder_credentials::Secrets;
+use larder_envoy::Conversion;
 use larder_fetcher::{Code, Event, Expiry, Fetcher, Outcome};
+use larder_plugins::{ProxyRuns, State};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text,
@@ -20,10 +22,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use crate::{
-    envoy::xds::Conversion,
-    plugins::{Overview, ProxyRuns, State},
-};
+use super::api_types::Overview;
 
 type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
@@ -217,7 +216,7 @@ impl Metrics {
         self.plugin_states.clear();
         self.plugin_modules.clear();
         self.plugin_proxies.clear();
-        for plugin in overview.all() {
+        for plugin in overview.all_plugins() {
             let name = || ("name", plugin.name.clone());
             for state in State::ALL {
                 self.plugin_states

@@ -116,7 +116,7 @@ fn method_of(item: &Value) -> &'static str {
 #[test]
 fn the_routes_and_their_methods_are_those_described() {
     let sources: String =
-        files(&project("src/server")).iter().map(|it| fs::read_to_string(it).unwrap()).collect();
+        files(&project("src/http")).iter().map(|it| fs::read_to_string(it).unwrap()).collect();
     let routes: BTreeSet<_> =
         sources.split(".route(").skip(1).map(|call| call.split('"').nth(1).unwrap()).collect();
     let api = description();

@@ -5,17 +5,16 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use axum::http::Method;
 
-use super::client::send;
-use crate::config::Address;
+use crate::{cli::client::send, config::Address};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// Envoy's admin interface: ADDRESS:PORT or unix:PATH
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9901")]
     admin: Address,
 }
 
-pub(super) async fn run(Args { admin }: Args) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) async fn run(Args { admin }: Args) -> anyhow::Result<ExitCode> {
     // With `skip_exit` it goes on accepting, for clients that have not yet heard of the pod's end.
     let (status, _) =
         send(&admin, Method::POST, "/drain_listeners?graceful&skip_exit").await.with_context(

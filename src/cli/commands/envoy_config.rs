@@ -1,13 +1,15 @@
 use std::{path, process::ExitCode};
 
-use super::output::Output;
+use larder_envoy::{ConfigSource, XdsAddress, render_snippet};
+
 use crate::{
-    config::{Address, Config, Invalid},
-    envoy::snippet::{Delivery, render},
+    cli::output::Output,
+    config::{Address, Config},
+    error::UsageError,
 };
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// Use the files in envoy.dir, though envoy.xdsListen is set too
     #[arg(long)]
     files: bool,
@@ -20,32 +22,34 @@ pub(super) struct Args {
     output: Output,
 }
 
-pub(super) fn run(config: &Config, args: &Args) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) fn run(config: &Config, args: &Args) -> anyhow::Result<ExitCode> {
     let is_relay = config.envoy.upstream.is_some() && !args.files;
-    let delivery =
-        match (config.envoy.xds_listen.clone().filter(|_| !args.files), &config.envoy.dir) {
-            _ if config.wishes.plugins.is_empty() && !is_relay => {
-                return Err(Invalid(
-                    "no plugin is declared; give a --config that has `plugins` or `envoy.upstream`"
-                        .into(),
-                )
-                .into());
-            }
-            (Some(Address::Unix(socket)), _) => Delivery::Grpc {
-                address: Address::Unix(path::absolute(socket)?),
-                delta: args.delta,
-                is_relay,
-            },
-            (Some(address), _) => Delivery::Grpc { address, delta: args.delta, is_relay },
-            (None, Some(dir)) if !args.delta => Delivery::Files(path::absolute(dir)?),
-            (None, _) => {
-                let key = if args.files { "envoy.dir" } else { "envoy.xdsListen" };
-                return Err(
-                    Invalid(format!("nothing delivers the plugins that way; set {key}")).into()
-                );
-            }
-        };
-    let yaml = render(&config.wishes.plugins, &delivery);
+    let source = match (config.envoy.xds_listen.clone().filter(|_| !args.files), &config.envoy.dir)
+    {
+        _ if config.dynamic.plugins.is_empty() && !is_relay => {
+            return Err(UsageError(
+                "no plugin is declared; give a --config that has `plugins` or `envoy.upstream`"
+                    .into(),
+            )
+            .into());
+        }
+        (Some(Address::Unix(socket)), _) => ConfigSource::Grpc {
+            address: XdsAddress::Unix(path::absolute(socket)?),
+            delta: args.delta,
+            is_relay,
+        },
+        (Some(Address::Tcp(address)), _) => {
+            ConfigSource::Grpc { address: XdsAddress::Tcp(address), delta: args.delta, is_relay }
+        }
+        (None, Some(dir)) if !args.delta => ConfigSource::Files(path::absolute(dir)?),
+        (None, _) => {
+            let key = if args.files { "envoy.dir" } else { "envoy.xdsListen" };
+            return Err(
+                UsageError(format!("nothing delivers the plugins that way; set {key}")).into()
+            );
+        }
+    };
+    let yaml = render_snippet(&config.dynamic.plugins, &source);
     args.output.result(&serde_saphyr::from_str::<serde_json::Value>(&yaml)?, yaml.trim_end())?;
     Ok(ExitCode::SUCCESS)
 }

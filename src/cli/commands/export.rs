@@ -12,36 +12,37 @@ use std::{
 
 use anyhow::Context;
 use larder_fetcher::{Code, Error, Export, Exported, Fetcher, Request, Source};
+use larder_plugins::{degraded_versions, text::short_digest};
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
-use super::{
-    output::{Output, complain},
-    progress::Progress,
-    wanted::{Fetchers, ModuleRequest, Requests, Wanted, each_once},
-};
 use crate::{
-    config::{Config, Invalid},
-    plugins::StateDir,
-    wire::{Lookup, Problem},
-    words::{count, short, size},
+    cli::{
+        module_args::{Fetchers, ModuleArgs, ModuleRequest, Requests, each_once},
+        output::{Output, print_to_stderr},
+        progress::Progress,
+    },
+    config::Config,
+    error::UsageError,
+    format::{count, size},
+    http::api_types::{Lookup, Problem},
 };
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// The tar file to write
     #[arg(short = 'o', long = "output", value_name = "FILE.tar")]
     file: PathBuf,
 
     #[command(flatten)]
-    wanted: Wanted,
+    wanted: ModuleArgs,
 
     #[command(flatten)]
     output: Output,
 }
 
 /// Reads what it needs from disk, and returns the work for the runtime.
-pub(super) fn prepare(
+pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
@@ -53,7 +54,9 @@ pub(super) fn prepare(
         || args.file == Path::new("-")
         || args.file.metadata().is_ok_and(|it| !it.is_file())
     {
-        return Err(Invalid("--output names a plain tar file, such as plugins.tar".into()).into());
+        return Err(
+            UsageError("--output names a plain tar file, such as plugins.tar".into()).into()
+        );
     }
     let mut requests = args.wanted.requests(config)?;
     if args.wanted.means_declared() {
@@ -82,13 +85,12 @@ pub(super) fn prepare(
 
 /// The declared plugins and their fallbacks. A tag may name a release that the sidecar has turned down.
 fn as_they_run(config: &Config) -> anyhow::Result<Requests> {
-    let (plugins, degraded) =
-        (&config.wishes.plugins, StateDir::degraded_versions(&config.state_dir)?);
+    let (plugins, degraded) = (&config.dynamic.plugins, degraded_versions(&config.state_dir)?);
     let wanted = plugins.iter().map(|plugin| {
         let (name, mut request) = (&plugin.name, plugin.wanted.request.clone());
         match degraded.get(name) {
             Some((url, digest)) if *url == request.source.to_string() && request.pin.is_none() => {
-                complain(format_args!(
+                print_to_stderr(format_args!(
                     "note: {name} is degraded, so this exports what it runs: {digest}"
                 ));
                 request.pin = Some(*digest);
@@ -137,7 +139,7 @@ async fn write(
     }
     let name = args.file.display();
     if has_failed {
-        progress.above(|| complain(format_args!("error: {name} was not written")));
+        progress.above(|| print_to_stderr(format_args!("error: {name} was not written")));
         return Ok(ExitCode::FAILURE);
     }
     let (tags, path) = (export.finish().await?, args.file.clone());
@@ -158,11 +160,11 @@ async fn write(
         let lookup = Lookup::new(source, answer);
         let gaps: Vec<_> = gaps.iter().map(ToString::to_string).collect();
         for warning in lookup.warning.iter().chain(&gaps) {
-            progress.above(|| complain(format_args!("warning: {source}: {warning}")));
+            progress.above(|| print_to_stderr(format_args!("warning: {source}: {warning}")));
         }
         let text = format!(
             "exported {source} ({}, {}, {}) with the tag {tag}",
-            short(&answer.module.digest.hex()),
+            short_digest(&answer.module.digest.hex()),
             size(answer.module.size),
             count(*signatures, "signature")
         );

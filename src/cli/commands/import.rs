@@ -5,17 +5,17 @@ use std::{path::PathBuf, process::ExitCode};
 use larder_cache::Digest;
 use larder_fetcher::{Answer, Error, Fetcher, Image, Layout, Outcome, Source};
 
-use super::{
-    output::{Output, exit_code},
-    warm::pin,
-};
+use super::warm::pin;
 use crate::{
-    config::{Config, Invalid},
-    wire::Problem,
+    app::build,
+    cli::output::{Output, exit_code},
+    config::Config,
+    error::UsageError,
+    http::api_types::Problem,
 };
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// An OCI image layout: a tar file or a directory
     #[arg(value_name = "FILE|DIR")]
     layout: PathBuf,
@@ -37,19 +37,19 @@ pub(super) struct Args {
 }
 
 /// Reads what it needs from disk, and returns the work for the runtime.
-pub(super) fn prepare(
+pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    let fetcher = config.local_fetcher()?;
+    let fetcher = build::local_fetcher(config)?;
     let images = match Layout::open(&args.layout) {
         Ok(layout) => layout
             .images(args.name.as_deref())
-            .map_err(|error| Invalid(format!("--name: {error}")))?,
+            .map_err(|error| UsageError(format!("--name: {error}")))?,
         Err(error) => vec![Err(error)],
     };
     if args.sha256.is_some() && images.len() > 1 {
-        return Err(Invalid("--sha256 pins one module, so pick it with --name".into()).into());
+        return Err(UsageError("--sha256 pins one module, so pick it with --name".into()).into());
     }
     Ok(async move {
         let mut succeeded = true;

@@ -2,14 +2,15 @@ use std::process::ExitCode;
 
 use larder_cache::Listing;
 use larder_fetcher::Fetcher;
+use larder_plugins::text::{SHORT_DIGEST, short_digest};
 
-use super::output::Output;
 use crate::{
-    wire::Listed,
-    words::{SHORT_DIGEST, ago, count, short, size},
+    cli::output::Output,
+    format::{ago, count, size},
+    http::api_types::Listed,
 };
 
-pub(super) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<ExitCode> {
     let listings = fetcher.store().listings()?;
     let usage = listings.usage();
     if usage.modules > 0 {
@@ -33,7 +34,7 @@ fn rows(listing: &Listing, listed: &Listed) -> String {
         [source.url.clone()].into_iter().chain(source.trust_in_words().map(|it| format!("  {it}")))
     });
     let first = row([
-        short(&listing.module.digest.hex()),
+        short_digest(&listing.module.digest.hex()),
         &size(listing.module.size),
         &ago(listing.last_used),
         if listing.pinned {

@@ -5,14 +5,14 @@ use std::{process::ExitCode, time::Duration};
 use larder_cache::{Listing, Store};
 use serde_json::json;
 
-use super::output::{Output, exit_code};
 use crate::{
+    cli::output::{Output, exit_code},
     config::Span,
-    words::{count, size},
+    format::{count, size},
 };
 
 #[derive(clap::Args)]
-pub(super) struct PruneArgs {
+pub(in crate::cli) struct PruneArgs {
     /// Also remove modules that were unused for this long
     #[arg(long, value_name = "DURATION", conflicts_with = "all")]
     unused_for: Option<Span>,
@@ -25,7 +25,7 @@ pub(super) struct PruneArgs {
     output: Output,
 }
 
-pub(super) fn prune(store: &Store, args: &PruneArgs) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) fn prune(store: &Store, args: &PruneArgs) -> anyhow::Result<ExitCode> {
     let idle = if args.all { Some(Duration::ZERO) } else { args.unused_for.map(|span| span.0) };
     let removed = store.prune(idle)?;
     for module in &removed {
@@ -57,7 +57,7 @@ pub(super) fn prune(store: &Store, args: &PruneArgs) -> anyhow::Result<ExitCode>
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn verify(store: &Store, output: Output) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) fn verify(store: &Store, output: Output) -> anyhow::Result<ExitCode> {
     let found = store.verify()?;
     for module in found.intact.iter().filter(|_| output.json) {
         output.module("intact", module)?;

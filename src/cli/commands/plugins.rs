@@ -4,35 +4,36 @@ use std::{io, process::ExitCode};
 
 use axum::http::Method;
 use larder_cache::DigestPrefix;
+use larder_plugins::{Release, State, Status, text::short_digest};
 use serde_json::Value;
 
-use super::{
-    client::ask,
-    output::{Output, complain, exit_code},
-};
 use crate::{
+    cli::{
+        client::ask,
+        output::{Output, exit_code, print_to_stderr},
+    },
     config::{Address, ListenFlag},
-    plugins::{Overview, Release, State, Status},
-    words::{relative, short},
+    format::relative,
+    http::api_types::Overview,
 };
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     #[command(flatten)]
-    pub(super) listen: ListenFlag,
+    pub(in crate::cli) listen: ListenFlag,
     #[command(flatten)]
     output: Output,
 }
 
 #[derive(clap::Args)]
-pub(super) struct OnePlugin {
+pub(in crate::cli) struct OnePlugin {
     /// The plugin's name
     name: String,
     #[command(flatten)]
-    pub(super) args: Args,
+    pub(in crate::cli) args: Args,
 }
 
-pub(super) async fn status(
+pub(in crate::cli) async fn status(
     address: Address,
     Args { output, .. }: Args,
 ) -> anyhow::Result<ExitCode> {
@@ -40,15 +41,15 @@ pub(super) async fn status(
         Ok(overview) => overview,
         Err(problem) => return refused(output, &problem),
     };
-    let plugins: Vec<_> = overview.all().collect();
+    let plugins: Vec<_> = overview.all_plugins().collect();
     table(output, &plugins)?;
     if plugins.is_empty() {
         output.summary("no plugin is declared or relayed")?;
     }
-    if let Some(upstream) = &overview.upstream {
+    if let Some(upstream) = overview.describe_upstream() {
         output.summary(upstream)?;
     }
-    if let Some(undeclared) = overview.undeclared_in_words() {
+    if let Some(undeclared) = overview.describe_undeclared() {
         output.notice(undeclared)?;
     }
     if !overview.restart_needed.is_empty() {
@@ -64,7 +65,7 @@ pub(super) async fn status(
 }
 
 /// Fails unless the wanted module runs afterwards.
-pub(super) async fn refresh(
+pub(in crate::cli) async fn refresh(
     address: Address,
     plugin: OnePlugin,
     force: bool,
@@ -73,7 +74,7 @@ pub(super) async fn refresh(
     act(&address, &plugin, action, |status| status.state == State::Ready).await
 }
 
-pub(super) async fn roll_back(
+pub(in crate::cli) async fn roll_back(
     address: Address,
     plugin: OnePlugin,
     to: Option<DigestPrefix>,
@@ -83,11 +84,17 @@ pub(super) async fn roll_back(
 }
 
 /// Fails if Envoy rejects the release.
-pub(super) async fn promote(address: Address, plugin: OnePlugin) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) async fn promote(
+    address: Address,
+    plugin: OnePlugin,
+) -> anyhow::Result<ExitCode> {
     act(&address, &plugin, "promote", |status| status.state == State::Ready).await
 }
 
-pub(super) async fn history(address: Address, plugin: OnePlugin) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) async fn history(
+    address: Address,
+    plugin: OnePlugin,
+) -> anyhow::Result<ExitCode> {
     let output = plugin.args.output;
     let releases: Vec<Release> = match ask(&address, Method::GET, &plugin.route("history")).await? {
         Ok(releases) => releases,
@@ -111,8 +118,8 @@ pub(super) async fn history(address: Address, plugin: OnePlugin) -> anyhow::Resu
     ]))?;
     for release in &releases {
         let text = row([
-            release.sha256.as_deref().map_or("-", short),
-            release.config_hash.as_deref().map_or("-", short),
+            release.sha256.as_deref().map_or("-", short_digest),
+            release.config_hash.as_deref().map_or("-", short_digest),
             release.tag.as_deref().unwrap_or("-"),
             release.state.in_words(),
             &relative(release.published_at.as_deref()),
@@ -163,7 +170,7 @@ fn table(output: Output, plugins: &[&Status]) -> io::Result<()> {
         let text = row([
             &plugin.name,
             &plugin.state.to_string(),
-            plugin.sha256.as_deref().map_or("-", short),
+            plugin.sha256.as_deref().map_or("-", short_digest),
             &relative(plugin.last_check.as_deref()),
             &relative(plugin.next_attempt.as_deref()),
             &plugin.remarks().collect::<Vec<_>>().join("\n"),
@@ -178,7 +185,7 @@ fn refused(output: Output, problem: &Value) -> anyhow::Result<ExitCode> {
     if output.json {
         output.result(problem, "")?;
     } else {
-        complain(format_args!("error: {}", problem["detail"].as_str().unwrap_or_default()));
+        print_to_stderr(format_args!("error: {}", problem["detail"].as_str().unwrap_or_default()));
     }
     Ok(ExitCode::FAILURE)
 }

@@ -6,11 +6,13 @@ use larder_cache::{Digest, DigestPrefix, Entry, Listing, Store};
 use larder_fetcher::{Code, Source};
 use serde_json::json;
 
-use super::output::{Output, complain, exit_code};
-use crate::wire::Problem;
+use crate::{
+    cli::output::{Output, exit_code, print_to_stderr},
+    http::api_types::Problem,
+};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// A URL, or the digest of a module, manifest or index; the first 12 digits will do
     #[arg(value_name = "URL|DIGEST", required = true)]
     targets: Vec<String>,
@@ -22,7 +24,7 @@ pub(super) struct Args {
 /// A module, and the entry by which it was named, if it was named by URL.
 type Match<'a> = (&'a Listing, Option<&'a Entry>);
 
-pub(super) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
     // Several targets may name one module or one entry, which can only go once.
     let (mut removed, mut forgotten) = (HashSet::new(), Vec::new());
     for_each_match(store, args, |(Listing { module, held, .. }, entry)| {
@@ -42,7 +44,7 @@ pub(super) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
             removed.insert(module.digest);
             args.output.module("removed", module)?;
             if *held {
-                complain(format_args!(
+                print_to_stderr(format_args!(
                     "warning: {}: a sidecar holds it for a plugin, and may pull it again; \
                      denyDigests keeps it out",
                     module.digest
@@ -53,7 +55,7 @@ pub(super) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-pub(super) fn unpin(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
+pub(in crate::cli) fn unpin(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
     let mut unpinned = HashSet::new();
     for_each_match(store, args, |(Listing { module, .. }, _)| {
         if store.unpin(&module.digest)? {

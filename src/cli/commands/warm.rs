@@ -5,18 +5,21 @@ use larder_cache::Module;
 use larder_fetcher::{Answer, Error, Fetcher, Plan, Source};
 use serde::Serialize;
 
-use super::{
-    output::{Output, exit_code},
-    progress::Progress,
-    wanted::{Fetchers, ModuleRequest, Wanted},
-    warm_plugins::DeclaredPlugins,
+use super::warm_plugins::DeclaredPlugins;
+use crate::{
+    cli::{
+        module_args::{Fetchers, ModuleArgs, ModuleRequest},
+        output::{Output, exit_code},
+        progress::Progress,
+    },
+    config::Config,
+    http::api_types::Problem,
 };
-use crate::{config::Config, wire::Problem};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     #[command(flatten)]
-    wanted: Wanted,
+    wanted: ModuleArgs,
 
     /// Keep the modules from eviction and expiry
     #[arg(long)]
@@ -40,7 +43,7 @@ enum Done {
 }
 
 /// Reads what it needs from disk, and returns the work for the runtime.
-pub(super) fn prepare(
+pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {

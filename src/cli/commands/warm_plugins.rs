@@ -4,30 +4,30 @@ use std::{io, process::ExitCode};
 
 use futures_util::FutureExt;
 use larder_credentials::Secrets;
+use larder_envoy::EnvoyDelivery;
 use larder_fetcher::Fetcher;
+use larder_plugins::{DynamicConfig, Plugins, StateDirBusy, Status, Supervisor};
 use serde::Serialize;
 
-use super::{
-    output::{Output, complain, exit_code},
-    warm::{Args, pin},
-};
+use super::warm::{Args, pin};
 use crate::{
+    app::build,
+    cli::output::{Output, exit_code, print_to_stderr},
     config::Config,
-    plugins::{Busy, Plugins, Status, Wishes},
-    supervisor::Supervisor,
 };
 
 pub(super) struct DeclaredPlugins {
     plugins: Plugins,
-    wishes: Wishes,
+    dynamic: DynamicConfig,
     supervisor: Supervisor,
 }
 
 impl DeclaredPlugins {
     pub(super) fn new(config: &Config, fetcher: Fetcher, secrets: Secrets) -> io::Result<Self> {
         let supervisor = Supervisor::default();
-        let plugins = Plugins::new(config, fetcher, secrets, supervisor.clone())?;
-        Ok(Self { plugins, wishes: config.wishes.clone(), supervisor })
+        let plugins =
+            build::plugins(config, fetcher, secrets, EnvoyDelivery::default(), supervisor.clone())?;
+        Ok(Self { plugins, dynamic: config.dynamic.clone(), supervisor })
     }
 
     /// `None` if a sidecar is running these plugins.
@@ -36,10 +36,12 @@ impl DeclaredPlugins {
         fetcher: &Fetcher,
         args: &Args,
     ) -> anyhow::Result<Option<ExitCode>> {
-        let Self { plugins, wishes, supervisor } = self;
-        match plugins.apply(wishes).await {
-            Err(error) if error.is::<Busy>() => {
-                complain("note: a sidecar is running these plugins, so this only fills the cache");
+        let Self { plugins, dynamic, supervisor } = self;
+        match plugins.apply(dynamic).await {
+            Err(error) if error.is::<StateDirBusy>() => {
+                print_to_stderr(
+                    "note: a sidecar is running these plugins, so this only fills the cache",
+                );
                 return Ok(None);
             }
             applied => applied?,
@@ -74,7 +76,7 @@ fn report_plugin(output: Output, plugin: &Status, has_failed: bool) -> io::Resul
     if let Some(reason) = plugin.reason().filter(|_| !output.json) {
         let level = if has_failed { "error" } else { "warning" };
         let code = plugin.code.as_ref().map(|code| format!("{code}: ")).unwrap_or_default();
-        complain(format_args!("{level}: {name}: {code}{reason}"));
+        print_to_stderr(format_args!("{level}: {name}: {code}{reason}"));
     }
     let text = format_args!(
         "{state} {name}: {url}\n  {}",

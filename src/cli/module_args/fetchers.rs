@@ -7,7 +7,7 @@ use larder_fetcher::{Admission, Fetcher, Observer};
 use larder_preflight::{Host, Target};
 
 use super::{ModuleRequest, Requests};
-use crate::config::Config;
+use crate::{app::build, config::Config};
 
 pub(in crate::cli) struct Fetchers {
     /// Checks modules against the configured host.
@@ -23,15 +23,16 @@ impl Fetchers {
         requests: &Requests,
         observer: Observer,
     ) -> anyhow::Result<(Self, Secrets)> {
-        let (default, secrets) = config.fetcher(observer.clone())?;
+        let (default, secrets) = build::fetcher(config, observer.clone())?;
         let mut higress = None;
         if let Some(preflight) = &config.preflight
             && requests.iter().flatten().any(ModuleRequest::is_for_higress)
         {
-            let mut options = config.options()?;
+            let mut options = build::fetcher_options(config)?;
             (options.secrets, options.observer) = (secrets.clone(), Some(observer));
             options.admission = Some(higress_admission(preflight.target.clone()));
-            higress = Some(config.under_rules(Fetcher::new(default.store().clone(), options))?);
+            higress =
+                Some(build::with_rules(config, Fetcher::new(default.store().clone(), options))?);
         }
         Ok((Self { default, higress }, secrets))
     }

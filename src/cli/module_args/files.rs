@@ -10,15 +10,12 @@ use larder_fetcher::Code;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
-use super::{Requests, outline::Outline, parse, resources};
-use crate::{
-    config::{Invalid, YamlLimits},
-    wire::Problem,
-};
+use super::{Requests, parse, resources, strings_only::StringsOnly};
+use crate::{config::YamlLimits, error::UsageError, http::api_types::Problem};
 
 /// A path that leads nowhere is wrong usage. A bad file is one problem among the results.
-pub(super) fn read(path: &Path) -> Result<Requests, Invalid> {
-    let invalid = |error: io::Error| Invalid(format!("{}: {error}", name(path)));
+pub(super) fn read(path: &Path) -> Result<Requests, UsageError> {
+    let invalid = |error: io::Error| UsageError(format!("{}: {error}", name(path)));
     if path == Path::new("-") {
         return Ok(requests_in(path, Ok(io::stdin())));
     }
@@ -101,9 +98,9 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
     // Charts do repeat keys, and kubectl lets the last one win.
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     let mut bytes = text.as_bytes();
-    for document in serde_saphyr::read_with_options::<_, Outline>(&mut bytes, options) {
+    for document in serde_saphyr::read_with_options::<_, StringsOnly>(&mut bytes, options) {
         // The lines around a mistake may be a Secret's.
-        let Outline(document) = document.map_err(|error| {
+        let StringsOnly(document) = document.map_err(|error| {
             let hint =
                 if text.contains("{{") { "; if it is a template, render it first" } else { "" };
             LIMITS.explain(&error) + hint

@@ -2,8 +2,8 @@
 
 mod fetchers;
 mod files;
-mod outline;
 mod resources;
+mod strings_only;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -13,14 +13,11 @@ use std::{
 use larder_fetcher::{Code, ControlPlane, Error, Policy, Request, Source};
 
 pub(super) use self::fetchers::Fetchers;
-use super::terms::Terms;
-use crate::{
-    config::{Config, Invalid},
-    wire::Problem,
-};
+use super::pull_args::PullArgs;
+use crate::{config::Config, error::UsageError, http::api_types::Problem};
 
 #[derive(clap::Args)]
-pub(super) struct Wanted {
+pub(super) struct ModuleArgs {
     /// oci://, https://, http:// or file:// URLs; no scheme means oci:// [default: the declared plugins]
     #[arg(value_name = "URL")]
     urls: Vec<String>,
@@ -30,7 +27,7 @@ pub(super) struct Wanted {
     files: Vec<PathBuf>,
 
     #[command(flatten)]
-    terms: Terms,
+    terms: PullArgs,
 }
 
 pub(super) type Requests = Vec<Result<ModuleRequest, Problem>>;
@@ -72,24 +69,24 @@ impl ModuleRequest {
     }
 }
 
-impl Wanted {
+impl ModuleArgs {
     pub(super) fn means_declared(&self) -> bool {
         self.urls.is_empty() && self.files.is_empty()
     }
 
     /// This blocks.
-    pub(super) fn requests(&self, config: &Config) -> Result<Requests, Invalid> {
+    pub(super) fn requests(&self, config: &Config) -> Result<Requests, UsageError> {
         if self.means_declared() {
             return self.declared(config);
         }
         if self.terms.sha256.is_some() && (self.urls.len() > 1 || !self.files.is_empty()) {
-            return Err(Invalid("--sha256 pins one module, so give one URL".into()));
+            return Err(UsageError("--sha256 pins one module, so give one URL".into()));
         }
         // It would be asked of Docker Hub.
         let is_file =
             |url: &&String| url.contains('.') && !url.contains(':') && Path::new(url).is_file();
         if let Some(path) = self.urls.iter().filter(is_file).find(|url| !url.ends_with(".wasm")) {
-            return Err(Invalid(format!("{path:?} is a file; give it with -f")));
+            return Err(UsageError(format!("{path:?} is a file; give it with -f")));
         }
         let mut found = Requests::new();
         for path in &self.files {
@@ -109,18 +106,20 @@ impl Wanted {
         Ok(named.chain(each_once(found.into_iter().map(on_terms))).collect())
     }
 
-    fn declared(&self, config: &Config) -> Result<Requests, Invalid> {
-        if config.wishes.plugins.is_empty() {
-            return Err(Invalid("give a URL, -f FILE, or a --config that declares plugins".into()));
+    fn declared(&self, config: &Config) -> Result<Requests, UsageError> {
+        if config.dynamic.plugins.is_empty() {
+            return Err(UsageError(
+                "give a URL, -f FILE, or a --config that declares plugins".into(),
+            ));
         }
-        if self.terms != Terms::default() {
-            return Err(Invalid(
+        if self.terms != PullArgs::default() {
+            return Err(UsageError(
                 "--policy, --sha256 and --secret need a URL; declared plugins have their own"
                     .into(),
             ));
         }
         Ok(config
-            .wishes
+            .dynamic
             .plugins
             .iter()
             .map(|plugin| Ok(plugin.wanted.request.clone().into()))

@@ -10,7 +10,7 @@ use larder_fetcher::{
 use serde_json::Value;
 
 use super::{ModuleRequest, Requests, Resource, parse};
-use crate::{cli::complain, config::PullPolicy, wire::Problem};
+use crate::{cli::output::print_to_stderr, config::PullPolicy, http::api_types::Problem};
 
 pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests) {
     if let Some(items) = document.as_array().or(document["items"].as_array()) {
@@ -44,7 +44,7 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
                 || [ISTIO, HIGRESS].contains(&group)
                 || spec["wasm"].is_array() =>
         {
-            return complain(format_args!(
+            return print_to_stderr(format_args!(
                 "note: {}: skipped, since no such kind is known in the group {group:?}",
                 place()
             ));
@@ -54,7 +54,7 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
     for module in modules {
         match module {
             Ok(request) if request.source.is_file() => {
-                complain(format_args!(
+                print_to_stderr(format_args!(
                     "note: {}: {} is the proxy's own file",
                     place(),
                     request.source

@@ -6,11 +6,11 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
 /// Every other scalar but null reads as `true`.
-pub(super) struct Outline(pub(super) Value);
+pub(super) struct StringsOnly(pub(super) Value);
 
-impl<'de> Deserialize<'de> for Outline {
+impl<'de> Deserialize<'de> for StringsOnly {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Outline(Value::Null)).map(Self)
+        deserializer.deserialize_any(StringsOnly(Value::Null)).map(Self)
     }
 }
 
@@ -22,7 +22,7 @@ macro_rules! other_scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Outline {
+impl<'de> Visitor<'de> for StringsOnly {
     type Value = Value;
 
     other_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128);

@@ -9,15 +9,19 @@ use larder_credentials::{DockerConfig, Kubernetes, Sources};
 use larder_fetcher::{Mirror, RegistryOptions};
 use serde::Deserialize;
 
-use super::{
-    Flags, Invalid, anchored,
-    file::{Scalar, Text, given, values},
-    values::{ObjectName, RegistryHost, Switch},
+use crate::{
+    config::{
+        flags::Flags,
+        paths::anchored,
+        scalar::{Scalar, Text, given, values},
+        values::{ObjectName, RegistryHost, Switch},
+    },
+    error::UsageError,
 };
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct CredentialsSection {
+pub(in crate::config) struct CredentialsSection {
     docker_config: Option<PathBuf>,
     secrets_dir: Option<PathBuf>,
     kubernetes: Option<KubernetesSection>,
@@ -34,7 +38,7 @@ struct KubernetesSection {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct RegistrySection {
+pub(in crate::config) struct RegistrySection {
     plain_http: Scalar<Switch>,
     insecure_skip_verify: Scalar<Switch>,
     ca_file: Option<PathBuf>,
@@ -47,15 +51,19 @@ pub(super) struct RegistrySection {
 }
 
 /// Where credentials are. Nothing has been read yet.
-pub(super) struct Credentials {
-    pub(super) docker_config: DockerConfig,
-    pub(super) secrets: Sources,
+pub(crate) struct Credentials {
+    pub(crate) docker_config: DockerConfig,
+    pub(crate) secrets: Sources,
     /// The configuration of provider plugins, and the directory of their programs.
-    pub(super) providers: Option<(PathBuf, PathBuf)>,
+    pub(crate) providers: Option<(PathBuf, PathBuf)>,
 }
 
 impl CredentialsSection {
-    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Result<Credentials, Invalid> {
+    pub(in crate::config) fn resolve(
+        self,
+        flags: &Flags,
+        base: &Path,
+    ) -> Result<Credentials, UsageError> {
         let path =
             |flag: &Option<PathBuf>, in_file| flag.clone().or_else(|| anchored(base, in_file));
         let mut secrets = Sources::default();
@@ -74,7 +82,7 @@ impl CredentialsSection {
             (Some(config), Some(bin_dir)) => Some((config, bin_dir)),
             (None, None) => None,
             _ => {
-                return Err(Invalid(
+                return Err(UsageError(
                     "credentials: set both providerConfig and providerBinDir, or neither".into(),
                 ));
             }
@@ -88,15 +96,15 @@ impl CredentialsSection {
     }
 }
 
-pub(super) fn registries(
+pub(in crate::config) fn registries(
     sections: BTreeMap<String, Option<RegistrySection>>,
     flags: &Flags,
     base: &Path,
     secrets: &Sources,
-) -> Result<BTreeMap<String, RegistryOptions>, Invalid> {
+) -> Result<BTreeMap<String, RegistryOptions>, UsageError> {
     let mut registries = BTreeMap::new();
     for (key, section) in sections {
-        let invalid = |problem| Invalid(format!("registries.{key:?}: {problem}"));
+        let invalid = |problem| UsageError(format!("registries.{key:?}: {problem}"));
         let RegistryHost(host) = key.parse().map_err(invalid)?;
         let entry = section.unwrap_or_default().resolve(base);
         if let Some(problem) = contradiction(&entry, secrets) {

@@ -2,34 +2,43 @@
 
 use std::path::{Path, PathBuf};
 
+use larder_envoy::RelayOptions;
+use larder_plugins::TrialMode;
 use serde::Deserialize;
 use url::{Host, Url};
 
-use super::{
-    Address, Flags, Invalid, anchored,
-    file::{Scalar, given},
-    values::LocalAddress,
+use crate::{
+    config::{
+        flags::Flags,
+        paths::anchored,
+        scalar::{Scalar, given},
+        values::{Address, LocalAddress},
+    },
+    error::UsageError,
 };
-use crate::plugins::TrialMode;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct EnvoySection {
+pub(in crate::config) struct EnvoySection {
     dir: Option<PathBuf>,
     xds_listen: Scalar<LocalAddress>,
     upstream: Option<UpstreamSection>,
 }
 
-pub(crate) struct Envoy {
+pub(crate) struct EnvoyConfig {
     pub(crate) dir: Option<PathBuf>,
     pub(crate) xds_listen: Option<Address>,
-    pub(crate) upstream: Option<Upstream>,
+    pub(crate) upstream: Option<RelayOptions>,
 }
 
 impl EnvoySection {
-    pub(super) fn resolve(self, flags: &Flags, base: &Path) -> Result<Envoy, Invalid> {
+    pub(in crate::config) fn resolve(
+        self,
+        flags: &Flags,
+        base: &Path,
+    ) -> Result<EnvoyConfig, UsageError> {
         let in_file = given(self.xds_listen).map(|local| local.0.anchored(base));
-        Ok(Envoy {
+        Ok(EnvoyConfig {
             upstream: self.upstream.unwrap_or_default().resolve(base)?,
             dir: flags.envoy_dir.clone().or_else(|| anchored(base, self.dir)),
             xds_listen: flags.xds_listen.clone().map(|local| local.0).or(in_file),
@@ -48,20 +57,9 @@ struct UpstreamSection {
     trial: Scalar<TrialMode>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Upstream {
-    /// `http` or `https`, with a host and nothing after the port.
-    pub(crate) url: Url,
-    pub(crate) ca_file: Option<PathBuf>,
-    pub(crate) cert_file: Option<PathBuf>,
-    pub(crate) key_file: Option<PathBuf>,
-    pub(crate) token_file: Option<PathBuf>,
-    pub(crate) trial: TrialMode,
-}
-
 impl UpstreamSection {
-    fn resolve(self, base: &Path) -> Result<Option<Upstream>, Invalid> {
-        let invalid = |problem: &str| Err(Invalid(format!("envoy.upstream: {problem}")));
+    fn resolve(self, base: &Path) -> Result<Option<RelayOptions>, UsageError> {
+        let invalid = |problem: &str| Err(UsageError(format!("envoy.upstream: {problem}")));
         let files = [self.ca_file, self.cert_file, self.key_file, self.token_file]
             .map(|it| anchored(base, it));
         let Some(text) = self.url.filter(|url| !url.trim().is_empty()) else {
@@ -96,7 +94,7 @@ impl UpstreamSection {
             _ => {
                 let ([ca_file, cert_file, key_file, token_file], trial) =
                     (files, given(self.trial).unwrap_or_default());
-                Ok(Some(Upstream { url, ca_file, cert_file, key_file, token_file, trial }))
+                Ok(Some(RelayOptions { url, ca_file, cert_file, key_file, token_file, trial }))
             }
         }
     }

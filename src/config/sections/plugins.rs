@@ -4,19 +4,24 @@ use std::{collections::HashSet, str::FromStr, sync::Arc};
 
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request, Source};
+use larder_plugins::{
+    FailStrategy, FilterKind, FilterSlot, ModuleSpec, PluginSpec, Settings, TrialMode,
+    text::keyword,
+};
 use serde::Deserialize;
 
-use super::{
-    Invalid,
-    file::{Blank, Scalar, Text, given},
-    plugin_config::PluginConfig,
-    values::{Span, Switch, keyword},
+use crate::{
+    config::{
+        scalar::{Blank, Scalar, Text, given},
+        values::{Span, Switch},
+        yaml::PluginConfig,
+    },
+    error::UsageError,
 };
-use crate::plugins::{Choice, Declaration, FailStrategy, FilterKind, Settings, Slot, TrialMode};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct PluginSection {
+pub(in crate::config) struct PluginSection {
     name: Text<Name>,
     /// Not a `Text`, whose errors would quote its password.
     url: String,
@@ -60,15 +65,17 @@ struct FallbackSection {
     plugin_config: Option<PluginConfig>,
 }
 
-pub(super) fn declarations(sections: Vec<PluginSection>) -> Result<Vec<Arc<Declaration>>, Invalid> {
+pub(in crate::config) fn declarations(
+    sections: Vec<PluginSection>,
+) -> Result<Vec<Arc<PluginSpec>>, UsageError> {
     if sections.len() > MAX_PLUGINS {
-        return Err(Invalid(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
+        return Err(UsageError(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
     }
     // Names become file names, which some systems compare in any letter case.
     let mut names = HashSet::new();
     let resolve = |section: PluginSection| {
         let name = section.name.0.0.clone();
-        let invalid = |problem| Invalid(format!("plugins: {name}: {problem}"));
+        let invalid = |problem| UsageError(format!("plugins: {name}: {problem}"));
         if !names.insert(name.to_ascii_lowercase()) {
             return Err(invalid("this name is used twice".into()));
         }
@@ -78,10 +85,10 @@ pub(super) fn declarations(sections: Vec<PluginSection>) -> Result<Vec<Arc<Decla
 }
 
 impl PluginSection {
-    fn resolve(self) -> Result<Declaration, String> {
+    fn resolve(self) -> Result<PluginSpec, String> {
         let vm = self.vm_config.unwrap_or_default();
         let mut settings = Settings {
-            slot: Slot {
+            slot: FilterSlot {
                 kind: given(self.kind).unwrap_or_default(),
                 fail_strategy: given(self.fail_strategy).unwrap_or_default(),
             },
@@ -112,7 +119,7 @@ impl PluginSection {
             {
                 let configuration =
                     plugin_config.map_or_else(|| settings.configuration.clone(), |it| it.0);
-                Some(Choice {
+                Some(ModuleSpec {
                     request: request(
                         "fallback.url",
                         &url,
@@ -132,14 +139,14 @@ impl PluginSection {
         if refresh_interval.is_some() {
             follow_source(&mut request)?;
         }
-        Ok(Declaration {
+        Ok(PluginSpec {
             name: self.name.0.0,
-            wanted: Choice { request, settings: settings.into() },
+            wanted: ModuleSpec { request, settings: settings.into() },
             fallback,
-            refresh_interval: refresh_interval.unwrap_or(Declaration::REFRESH_INTERVAL),
-            patience: Declaration::PATIENCE,
+            refresh_interval: refresh_interval.unwrap_or(PluginSpec::REFRESH_INTERVAL),
+            first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
             trial: given(self.trial).unwrap_or_default(),
-            keep_versions: given(self.keep_versions).map_or(Declaration::KEEP_VERSIONS, |it| it.0),
+            keep_versions: given(self.keep_versions).map_or(PluginSpec::KEEP_VERSIONS, |it| it.0),
         })
     }
 }
@@ -198,7 +205,7 @@ impl FromStr for Name {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Declaration::is_name(text.trim()).then(|| Self(text.trim().into())).ok_or(
+        PluginSpec::is_valid_name(text.trim()).then(|| Self(text.trim().into())).ok_or(
             "a plugin's name is up to 200 letters, digits, `.`, `_` and `-`, and starts with a letter or digit",
         )
     }
@@ -212,45 +219,6 @@ impl FromStr for PullPolicy {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let is_given = !["", "unspecifiedpolicy"].contains(&keyword(text).as_str());
         Ok(Self(is_given.then(|| text.parse()).transpose()?))
-    }
-}
-
-impl FromStr for FailStrategy {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match keyword(text).as_str() {
-            "failclose" | "failclosed" => Ok(Self::Close),
-            "failopen" => Ok(Self::Open),
-            "failreload" => Ok(Self::Reload),
-            _ => Err("failStrategy is FAIL_CLOSE, FAIL_OPEN or FAIL_RELOAD"),
-        }
-    }
-}
-
-impl FromStr for FilterKind {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match keyword(text).as_str() {
-            "http" | "unspecifiedplugintype" => Ok(Self::Http),
-            "network" => Ok(Self::Network),
-            _ => Err("type is HTTP or NETWORK"),
-        }
-    }
-}
-
-impl FromStr for TrialMode {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match keyword(text).as_str() {
-            "enforce" => Ok(Self::Enforce),
-            "warn" => Ok(Self::Warn),
-            // Tools that rewrite YAML turn `off` into `false`.
-            "off" | "false" => Ok(Self::Off),
-            _ => Err("trial is enforce, warn or off"),
-        }
     }
 }
 

@@ -6,17 +6,20 @@ use std::{
 };
 
 use larder_fetcher::{KeylessSigner, SignatureRepository, SignatureRule};
+use larder_plugins::text::keyword;
 use serde::Deserialize;
 
-use super::{
-    Invalid, anchored,
-    file::{Scalar, given},
-    values::keyword,
+use crate::{
+    config::{
+        paths::anchored,
+        scalar::{Scalar, given},
+    },
+    error::UsageError,
 };
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(super) struct RuleSection {
+pub(in crate::config) struct RuleSection {
     #[serde(rename = "match")]
     pattern: String,
     mode: Scalar<Mode>,
@@ -33,13 +36,13 @@ struct IdentitySection {
     subject: String,
 }
 
-pub(super) fn rules(
+pub(in crate::config) fn rules(
     sections: Vec<RuleSection>,
     base: &Path,
-) -> Result<Vec<SignatureRule>, Invalid> {
+) -> Result<Vec<SignatureRule>, UsageError> {
     let resolve = |section: RuleSection| {
         let name = format!("signatures: {:?}", section.pattern.trim());
-        section.resolve(base).map_err(|problem| Invalid(format!("{name}: {problem}")))
+        section.resolve(base).map_err(|problem| UsageError(format!("{name}: {problem}")))
     };
     sections.into_iter().map(resolve).collect()
 }

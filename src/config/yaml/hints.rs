@@ -1,6 +1,6 @@
 //! What to tell the user about a key that is not ours.
 
-use super::values::keyword;
+use larder_plugins::text::keyword;
 
 /// `known` are the keys of the section in which `key` stands.
 pub(super) fn unknown_key(key: &str, known: &[&str]) -> String {

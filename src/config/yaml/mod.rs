@@ -1,5 +1,9 @@
 //! How YAML is parsed: the bounds on a document, and the words for its mistakes.
 
+mod hints;
+mod number;
+mod plugin_config;
+
 use std::{cell::RefCell, rc::Rc, thread};
 
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -7,7 +11,7 @@ use serde_saphyr::{
     Error, Location, NonFiniteFloatPolicy, Options, UserMessageFormatter, budget::BudgetBreach,
 };
 
-use super::hints;
+pub(super) use self::plugin_config::{Json, PluginConfig};
 
 /// Parses a configuration. An empty one gives the default. No error quotes a plugin's settings.
 pub(super) fn parse<T: DeserializeOwned + Default + Send>(text: &str) -> Result<T, String> {
@@ -121,18 +125,18 @@ impl YamlLimits {
 
 /// The document that [`parse`] is reading. Serde hands a visitor the value of a number but not its
 /// spelling, and has no way to pass it any context.
-pub(super) struct Source {
+struct Source {
     text: Box<str>,
-    pub(super) is_json: bool,
+    is_json: bool,
 }
 
 impl Source {
-    pub(super) fn current() -> Option<Rc<Self>> {
+    fn current() -> Option<Rc<Self>> {
         SOURCE.with_borrow(Clone::clone)
     }
 
     /// The scalar at `location`, as it was typed.
-    pub(super) fn scalar_at(&self, location: Location) -> Option<&str> {
+    fn scalar_at(&self, location: Location) -> Option<&str> {
         let start = usize::try_from(location.span().byte_offset()?).ok()?;
         let length = usize::try_from(location.span().byte_len()?).ok()?;
         self.text.get(start..)?.get(..length)

@@ -7,13 +7,13 @@ use serde_json::{Number, Value};
 use serde_saphyr::{Spanned, Tagged};
 
 use super::{
+    Source,
     number::{self, Meaning, Parsed},
-    yaml::Source,
 };
 
 /// A string or a number is passed as it was typed, and anything else as compact JSON with sorted
 /// keys. It may hold secrets, so it does not print. Only `yaml::parse` can read one.
-pub(super) struct PluginConfig(pub(super) String);
+pub(in crate::config) struct PluginConfig(pub(in crate::config) String);
 
 impl<'de> Deserialize<'de> for PluginConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -39,9 +39,9 @@ impl<'de> Deserialize<'de> for PluginConfig {
 /// A YAML value as JSON text. It is written as it is parsed, since a tree of values would take
 /// many times the memory.
 #[derive(Default)]
-pub(super) struct Json {
+pub(in crate::config) struct Json {
     /// An ambiguous number is a string here.
-    pub(super) text: String,
+    pub(in crate::config) text: String,
     /// Where the first ambiguous number is.
     ambiguous_line: Option<u64>,
 }

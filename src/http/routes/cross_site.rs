@@ -2,17 +2,26 @@
 
 use std::net::Ipv4Addr;
 
-use axum::http::{
-    HeaderMap, HeaderName, StatusCode,
-    header::{HOST, ORIGIN},
-    uri::Authority,
+use axum::{
+    extract::Request,
+    http::{
+        HeaderMap, HeaderName, StatusCode,
+        header::{HOST, ORIGIN},
+        uri::Authority,
+    },
 };
 use larder_fetcher::Code;
 
-use crate::wire::Problem;
+use crate::http::api_types::Problem;
 
-pub(super) fn refusal(headers: &HeaderMap) -> Option<Problem> {
-    objection(headers).map(|it| Problem::with_status(StatusCode::FORBIDDEN, Code::AccessDenied, it))
+/// Middleware that answers 403 to a request that a web page may have made.
+pub(super) async fn refuse(request: Request) -> Result<Request, Problem> {
+    match objection(request.headers()) {
+        Some(reason) => {
+            Err(Problem::with_status(StatusCode::FORBIDDEN, Code::AccessDenied, reason))
+        }
+        None => Ok(request),
+    }
 }
 
 static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");

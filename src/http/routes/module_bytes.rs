@@ -1,24 +1,21 @@
 //! Sends a module's bytes, with `ETag` and `Range`.
 
-use std::{num::NonZeroUsize, ops::Range};
+use std::ops::Range;
 
 use axum::{
     body::Body,
     http::{HeaderMap, StatusCode, header},
     response::{AppendHeaders, IntoResponse, Response},
 };
-use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use larder_cache::{Digest, Module, Store};
 use larder_fetcher::Code;
-use lru::LruCache;
-use parking_lot::Mutex;
 
-use super::routes::blocking;
-use crate::wire::Problem;
+use super::blocking;
+use crate::http::api_types::Problem;
 
 pub(super) async fn respond(
-    bodies: &Bodies,
+    store: &Store,
     module: &Module,
     request: &HeaderMap,
     cache_control: &str,
@@ -61,46 +58,24 @@ pub(super) async fn respond(
     let length = (span.end - span.start).to_string();
     let content =
         [(header::CONTENT_TYPE, "application/wasm"), (header::CONTENT_LENGTH, length.as_str())];
-    let body = bodies.of(module, span).await?;
+    let body = body(store.clone(), module.digest, span).await?;
     Ok((status, headers, content, AppendHeaders(content_range), body).into_response())
 }
 
-/// Gives only bytes that match their digest. A client that stalls holds a chunk, and no file.
-pub(super) struct Bodies {
-    store: Store,
-    small: Mutex<LruCache<Digest, Bytes>>,
+/// Streams `span` of a module, and only bytes that match the module's digest. Each chunk is read
+/// on its own, so a client that stalls keeps no file open.
+async fn body(store: Store, digest: Digest, span: Range<u64>) -> Result<Body, Problem> {
+    let end = span.end;
+    let chunk = move |start: u64| read(store.clone(), digest, start..end.min(start + CHUNK));
+    // The first chunk is read before the headers go out, so that a failure gets an error status.
+    let first = chunk(span.start).await?;
+    let rest = stream::iter(span.step_by(CHUNK as usize).skip(1)).then(chunk);
+    Ok(Body::from_stream(stream::iter([Ok(first)]).chain(rest).map_err(|problem| problem.detail)))
 }
 
-impl Bodies {
-    pub(super) fn new(store: Store) -> Self {
-        Self { store, small: Mutex::new(LruCache::sparse(KEPT)) }
-    }
-
-    async fn of(&self, module: &Module, span: Range<u64>) -> Result<Body, Problem> {
-        let (digest, end) = (module.digest, span.end);
-        if module.size <= MAX_KEPT_SIZE {
-            return Ok(self.whole(module).await?.slice(span.start as usize..end as usize).into());
-        }
-        let store = self.store.clone();
-        let chunk = move |start: u64| read(store.clone(), digest, start..end.min(start + CHUNK));
-        let first = chunk(span.start).await?;
-        let rest = stream::iter(span.step_by(CHUNK as usize).skip(1)).then(chunk);
-        Ok(Body::from_stream(stream::iter([Ok(first)]).chain(rest).map_err(|it| it.detail)))
-    }
-
-    async fn whole(&self, module: &Module) -> Result<Bytes, Problem> {
-        if let Some(bytes) = self.small.lock().get(&module.digest) {
-            return Ok(bytes.clone());
-        }
-        let bytes = read(self.store.clone(), module.digest, 0..module.size).await?;
-        self.small.lock().put(module.digest, bytes.clone());
-        Ok(bytes)
-    }
-}
-
-async fn read(store: Store, digest: Digest, span: Range<u64>) -> Result<Bytes, Problem> {
+async fn read(store: Store, digest: Digest, span: Range<u64>) -> Result<Vec<u8>, Problem> {
     let bytes = blocking(move || store.read(&digest, span)).await?;
-    bytes.map(Bytes::from).ok_or_else(|| {
+    bytes.ok_or_else(|| {
         Problem::new(Code::Unavailable, "reading the cache: the module has just gone; try again")
     })
 }
@@ -118,8 +93,6 @@ fn single_range(header: &str, size: u64) -> Option<Range<u64>> {
 }
 
 const CHUNK: u64 = 64 << 10;
-const MAX_KEPT_SIZE: u64 = 256 << 10;
-const KEPT: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 #[cfg(test)]
 mod tests {

@@ -1,6 +1,6 @@
 //! `/v1/modules`, sent piece by piece, so that a large cache takes little memory.
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
@@ -13,13 +13,15 @@ use larder_cache::Listings;
 use larder_fetcher::{Code, Fetcher};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
-use super::routes::{Shared, blocking};
-use crate::wire::{Listed, Problem};
+use super::blocking;
+use crate::http::{
+    AppState,
+    api_types::{Listed, Problem},
+};
 
-pub(super) async fn list(State(sidecar): Shared) -> Result<Response, Problem> {
-    let (listings, permit) = start_listing(&sidecar.fetcher).await?;
-    let array =
-        Array { fetcher: sidecar.fetcher.clone(), listings, is_open: false, _permit: permit };
+pub(super) async fn list(State(state): State<Arc<AppState>>) -> Result<Response, Problem> {
+    let (listings, permit) = start_listing(&state.fetcher).await?;
+    let array = Array { fetcher: state.fetcher.clone(), listings, is_open: false, _permit: permit };
     let (sender, receiver) = mpsc::channel(1);
     tokio::spawn(array.send_to(sender));
     // An array that is cut short must not end like a whole body.

@@ -9,22 +9,22 @@ use axum::{
     routing::{get, post},
 };
 use larder_fetcher::Code;
+use larder_plugins::{Release, Status};
 
-use super::{Sidecar, routes::Shared};
-use crate::{
-    plugins::{Overview, Release, Status},
-    wire::Problem,
-};
+use crate::http::{AppState, api_types::Problem};
 
 type Name = Result<Path<String>, PathRejection>;
 
-pub(super) fn routes() -> Router<Arc<Sidecar>> {
+pub(super) fn routes() -> Router<Arc<AppState>> {
     Router::new()
-        .route("/v1/status", get(async |State(sidecar): Shared| Json(overview(&sidecar))))
-        .route("/v1/plugins", get(async |State(sidecar): Shared| Json(overview(&sidecar).plugins)))
+        .route("/v1/status", get(async |State(state): State<Arc<AppState>>| Json(state.overview())))
+        .route(
+            "/v1/plugins",
+            get(async |State(state): State<Arc<AppState>>| Json(state.overview().plugins)),
+        )
         .route(
             "/v1/plugins/{name}",
-            get(async |State(sidecar): Shared, name: Name| find(&sidecar, &name)),
+            get(async |State(state): State<Arc<AppState>>, name: Name| find(&state, &name)),
         )
         .route("/v1/plugins/{name}/refresh", post(refresh))
         .route("/v1/plugins/{name}/rollback", post(roll_back))
@@ -32,23 +32,8 @@ pub(super) fn routes() -> Router<Arc<Sidecar>> {
         .route("/v1/plugins/{name}/history", get(history))
 }
 
-pub(super) fn overview(sidecar: &Sidecar) -> Overview {
-    let (reloaded, (mut plugins, removed)) =
-        (sidecar.reloaded.lock().clone(), sidecar.plugins.statuses());
-    plugins.iter_mut().for_each(|status| status.config_error.clone_from(&reloaded.error));
-    Overview {
-        ready: sidecar.plugins.is_ready(),
-        config_error: reloaded.error,
-        restart_needed: reloaded.restart_needed,
-        plugins,
-        removed,
-        undeclared: sidecar.plugins.undeclared(),
-        upstream: sidecar.relay.as_ref().map(|relay| relay.status()),
-    }
-}
-
 async fn refresh(
-    State(sidecar): Shared,
+    State(state): State<Arc<AppState>>,
     name: Name,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Status>, Problem> {
@@ -57,16 +42,16 @@ async fn refresh(
         "force" | "force=true" => true,
         _ => return Err(Problem::new(Code::InvalidRequest, "the only parameter is force=true")),
     };
-    let plugin = find(&sidecar, &name)?;
-    let _place = sidecar.refreshes.try_acquire().map_err(|_| {
+    let plugin = find(&state, &name)?;
+    let _place = state.refresh_permits.try_acquire().map_err(|_| {
         Problem::new(Code::Unavailable, "too many refreshes are waiting; try again later")
     })?;
-    sidecar.plugins.refresh(&plugin.name, force).await;
-    find(&sidecar, &name)
+    state.plugins.refresh(&plugin.name, force).await;
+    find(&state, &name)
 }
 
 async fn roll_back(
-    State(sidecar): Shared,
+    State(state): State<Arc<AppState>>,
     name: Name,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Status>, Problem> {
@@ -78,30 +63,33 @@ async fn roll_back(
         [(name, digest)] if name == "to" => Some(digest.parse().map_err(|it| invalid(&it))?),
         _ => return Err(invalid(&"the only parameter is to=DIGEST")),
     };
-    sidecar.plugins.roll_back(&find(&sidecar, &name)?.name, to).await.map_err(conflict)?;
-    find(&sidecar, &name)
+    state.plugins.roll_back(&find(&state, &name)?.name, to).await.map_err(conflict)?;
+    find(&state, &name)
 }
 
-async fn promote(State(sidecar): Shared, name: Name) -> Result<Json<Status>, Problem> {
-    sidecar.plugins.promote(&find(&sidecar, &name)?.name).await.map_err(conflict)?;
-    find(&sidecar, &name)
+async fn promote(State(state): State<Arc<AppState>>, name: Name) -> Result<Json<Status>, Problem> {
+    state.plugins.promote(&find(&state, &name)?.name).await.map_err(conflict)?;
+    find(&state, &name)
 }
 
-async fn history(State(sidecar): Shared, name: Name) -> Result<Json<Vec<Release>>, Problem> {
-    Ok(Json(find(&sidecar, &name)?.releases.to_vec()))
+async fn history(
+    State(state): State<Arc<AppState>>,
+    name: Name,
+) -> Result<Json<Vec<Release>>, Problem> {
+    Ok(Json(find(&state, &name)?.releases.to_vec()))
 }
 
 fn conflict(detail: String) -> Problem {
     Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail)
 }
 
-fn find(sidecar: &Sidecar, name: &Name) -> Result<Json<Status>, Problem> {
-    let status = name.as_ref().ok().and_then(|Path(name)| sidecar.plugins.status(name));
+fn find(state: &AppState, name: &Name) -> Result<Json<Status>, Problem> {
+    let status = name.as_ref().ok().and_then(|Path(name)| state.plugins.status(name));
     let status = status.ok_or_else(|| {
         Problem::new(
             Code::NotFound,
             "no plugin of that name is declared; `larder status` lists them",
         )
     })?;
-    Ok(Json(Status { config_error: sidecar.reloaded.lock().error.clone(), ..status }))
+    Ok(Json(Status { config_error: state.reload_status.lock().error.clone(), ..status }))
 }

@@ -2,7 +2,7 @@
 
 use larder_fetcher::{Code, Request, Source};
 
-use crate::wire::Problem;
+use crate::http::api_types::Problem;
 
 const PARAMETERS: [&str; 5] = ["url", "policy", "sha256", "secret", "version"];
 

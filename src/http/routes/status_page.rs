@@ -1,6 +1,6 @@
 //! The status page. It has no script, loads nothing, and escapes all text.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     extract::State,
@@ -9,26 +9,29 @@ use axum::{
 };
 use larder_cache::Listings;
 use larder_fetcher::Fetcher;
+use larder_plugins::{
+    Status,
+    text::{short_digest, timestamp},
+};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{
-    Sidecar,
-    module_list::start_listing,
-    plugin_routes::overview,
-    routes::{Shared, blocking},
-};
+use super::{blocking, module_list::start_listing};
 use crate::{
-    plugins::{Overview, Status},
-    wire::{ListedSource, Problem, timestamp},
-    words::{ago, count, relative, short, size},
+    format::{ago, count, relative, size},
+    http::{
+        AppState,
+        api_types::{ListedSource, Overview, Problem},
+    },
 };
 
-pub(super) async fn page(State(sidecar): Shared) -> Result<impl IntoResponse, Problem> {
+pub(super) async fn status_page(
+    State(state): State<Arc<AppState>>,
+) -> Result<impl IntoResponse, Problem> {
     const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
-    let (listings, permit) = start_listing(&sidecar.fetcher).await?;
+    let (listings, permit) = start_listing(&state.fetcher).await?;
     let markup = blocking(move || {
         let _permit = permit;
-        Ok::<_, Infallible>(render(&sidecar, listings))
+        Ok::<_, Infallible>(render(&state, listings))
     })
     .await?;
     let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
@@ -36,8 +39,8 @@ pub(super) async fn page(State(sidecar): Shared) -> Result<impl IntoResponse, Pr
 }
 
 /// This blocks.
-fn render(sidecar: &Sidecar, listings: Listings) -> Markup {
-    let overview = overview(sidecar);
+fn render(state: &AppState, listings: Listings) -> Markup {
+    let overview = state.overview();
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -45,7 +48,7 @@ fn render(sidecar: &Sidecar, listings: Listings) -> Markup {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { "larder" }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(include_str!("status_page.css"))) }
             }
             body {
                 h1 { "larder" }
@@ -54,9 +57,9 @@ fn render(sidecar: &Sidecar, listings: Listings) -> Markup {
                     " · version " (crate::VERSION) " · as of " (timestamp(std::time::SystemTime::now()))
                 }
                 (notices(&overview))
-                (plugins(&overview.all().collect::<Vec<_>>()))
-                (cache(&sidecar.fetcher, listings))
-                (secrets(sidecar))
+                (plugins(&overview.all_plugins().collect::<Vec<_>>()))
+                (cache(&state.fetcher, listings))
+                (secrets(state))
             }
         }
     }
@@ -70,18 +73,17 @@ fn notices(overview: &Overview) -> Markup {
         @if !overview.restart_needed.is_empty() {
             div.notice { "These changes need a restart: " (overview.restart_needed.join(", ")) }
         }
-        @if let Some(upstream) = &overview.upstream {
-            div.text.notice[upstream.error.is_some()] { "It is " (upstream) }
+        @if let Some((upstream, description)) = overview.upstream.as_ref().zip(overview.describe_upstream()) {
+            div.text.notice[upstream.error.is_some()] { "It is " (description) }
         }
-        @if let Some(undeclared) = overview.undeclared_in_words() {
+        @if let Some(undeclared) = overview.describe_undeclared() {
             div.text.notice { (undeclared) }
         }
     }
 }
 
 fn plugins(plugins: &[&Status]) -> Markup {
-    let digest =
-        |hex: &Option<String>| html! { code title=[hex] { (hex.as_deref().map_or("-", short)) } };
+    let digest = |hex: &Option<String>| html! { code title=[hex] { (hex.as_deref().map_or("-", short_digest)) } };
     html! {
         h2 { "Plugins" }
         @if plugins.is_empty() {
@@ -134,7 +136,7 @@ fn cache(fetcher: &Fetcher, listings: Listings) -> Markup {
             tr { @for title in ["Module", "Size", "Last used", "Kept for", "URLs"] { th { (title) } } }
             @for listing in listings.take(SHOWN) {
                 tr {
-                    td { code title=(listing.module.digest) { (short(&listing.module.digest.hex())) } }
+                    td { code title=(listing.module.digest) { (short_digest(&listing.module.digest.hex())) } }
                     td.tight { (size(listing.module.size)) }
                     td.tight { (ago(listing.last_used)) }
                     td.tight { @if listing.held { "a plugin" } @else if listing.pinned { "a pin" } }
@@ -153,10 +155,10 @@ fn cache(fetcher: &Fetcher, listings: Listings) -> Markup {
     }
 }
 
-fn secrets(sidecar: &Sidecar) -> Markup {
-    let secrets = &sidecar.secrets;
+fn secrets(state: &AppState) -> Markup {
+    let secrets = &state.secrets;
     let mut names: std::collections::BTreeSet<_> =
-        sidecar.plugins.named_secrets().into_iter().collect();
+        state.plugins.named_secrets().into_iter().collect();
     names.extend(secrets.defaults().into_iter().map(|(name, _)| name));
     let health = |name: &str| match secrets.follow(name).value() {
         None => "missing".to_owned(),
@@ -178,7 +180,7 @@ fn secrets(sidecar: &Sidecar) -> Markup {
         }
         table #secrets {
             @for name in &names { tr { td.tight { (name) } td.text { (health(name)) } } }
-            @for expiry in sidecar.fetcher.expiries() {
+            @for expiry in state.fetcher.expiries() {
                 tr { td.tight { (expiry.registry) } td.text { "its " (expiry.kind) " certificate expires at " (timestamp(expiry.at)) } }
             }
         }

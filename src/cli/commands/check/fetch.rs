@@ -9,7 +9,7 @@ use larder_credentials::Secrets;
 use larder_fetcher::{Approval, Code, Error, Fetcher, Plan, Request};
 use tempfile::TempDir;
 
-use crate::config::Config;
+use crate::{app::build, config::Config};
 
 pub(super) struct Fetchers {
     pub(super) is_under_rules: bool,
@@ -24,7 +24,7 @@ pub(super) struct Fetchers {
 impl Fetchers {
     /// `is_for_a_file` if the command line names one.
     pub(super) fn new(config: &Config, is_for_a_file: bool) -> anyhow::Result<Self> {
-        let mut options = config.options()?;
+        let mut options = build::fetcher_options(config)?;
         let secrets = options.secrets.clone();
         options.admission = None;
         let cached = if is_for_a_file {
@@ -34,7 +34,7 @@ impl Fetchers {
         } else {
             let mut options = options.clone();
             options.seed_dirs.clear();
-            Some(config.under_rules(Fetcher::new(config.store()?, options))?)
+            Some(build::with_rules(config, Fetcher::new(build::store(config)?, options))?)
         };
         // A container may have no other directory to write to.
         let dir = TempDir::with_prefix("larder-check-")
@@ -45,10 +45,10 @@ impl Fetchers {
         let mut limits = config.limits;
         limits.max_cache_size = u64::MAX;
         let scratch = Fetcher::new(Store::open(&dir, limits)?, options);
-        scratch.deny(&config.wishes.denied);
+        scratch.deny(&config.dynamic.denied);
         // A file is checked before it is pushed and signed.
-        let is_under_rules = cached.is_some() && !config.wishes.rules.is_empty();
-        let scratch = if is_under_rules { config.under_rules(scratch)? } else { scratch };
+        let is_under_rules = cached.is_some() && !config.dynamic.rules.is_empty();
+        let scratch = if is_under_rules { build::with_rules(config, scratch)? } else { scratch };
         Ok(Self { is_under_rules, cached, scratch, secrets, watch_secrets: Once::new(), _dir: dir })
     }
 

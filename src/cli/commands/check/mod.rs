@@ -1,7 +1,8 @@
 //! `larder check`: will this module run in the proxy?
 
+mod advice;
 mod fetch;
-mod plugin;
+mod plugin_args;
 mod report;
 mod selection;
 
@@ -9,22 +10,26 @@ use std::process::ExitCode;
 
 use larder_cache::Module;
 use larder_fetcher::{Approval, Code};
+use larder_plugins::Redactor;
 use larder_preflight::{Interface, Report, Runner, Stage, Target, Verdict};
 
 use self::{
     fetch::Fetchers,
-    plugin::PluginArgs,
+    plugin_args::PluginArgs,
     report::{Checked, print_problem},
     selection::Subject,
 };
-use super::{
-    output::{Output, exit_code},
-    terms::Terms,
+use crate::{
+    cli::{
+        output::{Output, exit_code},
+        pull_args::PullArgs,
+    },
+    config::Config,
+    http::api_types::Problem,
 };
-use crate::{config::Config, plugins::Redactor, wire::Problem};
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// A file, or a URL as `warm` takes it [default: the declared plugins and their fallbacks]
     #[arg(value_name = "URL|PATH")]
     module: Option<String>,
@@ -45,14 +50,14 @@ pub(super) struct Args {
     fresh: bool,
 
     #[command(flatten)]
-    terms: Terms,
+    terms: PullArgs,
 
     #[command(flatten)]
     output: Output,
 }
 
 /// Reads what it needs from disk, and returns the work for the runtime.
-pub(super) fn prepare(
+pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
@@ -66,9 +71,8 @@ pub(super) fn prepare(
             runner
         } else {
             // The runner creates no parent. If this fails, the check only stores nothing.
-            let dir = config.trials_dir();
-            drop(dir.parent().map(std::fs::create_dir_all));
-            runner.storing_in(dir)
+            let _ = std::fs::create_dir_all(&config.cache_dir);
+            runner.storing_in(config.cache_dir.join("trials"))
         };
         anyhow::Ok((preflight.target.clone(), runner))
     });
@@ -134,7 +138,7 @@ impl Checker {
         if report.could_not_run {
             return Ok(Err(Problem::new(Code::Unavailable, report.reason)));
         }
-        let advice = plugin::advice(subject, &report);
+        let advice = advice::for_report(subject, &report);
         if subject.declared.is_some() {
             // The file may hold secrets, and this output often goes to the log of a CI job.
             let redactor = Redactor::new(&subject.plugin);

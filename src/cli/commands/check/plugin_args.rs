@@ -3,10 +3,9 @@
 use std::{collections::BTreeMap, fs::File, io::Read, path::PathBuf};
 
 use clap::builder::BoolishValueParser;
-use larder_preflight::{Kind, Plugin, Report, Stage, Verdict};
+use larder_preflight::{Kind, Plugin};
 
-use super::selection::Subject;
-use crate::config::Invalid;
+use crate::error::UsageError;
 
 #[derive(clap::Args)]
 pub(super) struct PluginArgs {
@@ -72,12 +71,12 @@ impl Overrides<'_> {
 }
 
 impl PluginArgs {
-    pub(super) fn read(&self) -> Result<Overrides<'_>, Invalid> {
+    pub(super) fn read(&self) -> Result<Overrides<'_>, UsageError> {
         let mut configuration = self.plugin_config.clone().map(Vec::from);
         let mut environment = BTreeMap::new();
         if let Some(path) = &self.plugin_config_file {
             let invalid = |problem: &dyn std::fmt::Display| {
-                Invalid(format!("--plugin-config-file {}: {problem}", path.display()))
+                UsageError(format!("--plugin-config-file {}: {problem}", path.display()))
             };
             let size = File::open(path).and_then(|file| {
                 file.take(MAX_CONFIG + 1).read_to_end(configuration.insert(Vec::new()))
@@ -88,11 +87,13 @@ impl PluginArgs {
         }
         for variable in &self.env {
             let (name, value) = match variable.split_once('=') {
-                Some(("", _)) => return Err(Invalid("--env needs a name before its `=`".into())),
+                Some(("", _)) => {
+                    return Err(UsageError("--env needs a name before its `=`".into()));
+                }
                 Some((name, value)) => (name, value.to_owned()),
                 None => {
                     let unset =
-                        |_| Invalid(format!("--env {variable:?}: you have no such variable"));
+                        |_| UsageError(format!("--env {variable:?}: you have no such variable"));
                     (variable.as_str(), std::env::var(variable).map_err(unset)?)
                 }
             };
@@ -100,63 +101,6 @@ impl PluginArgs {
         }
         Ok(Overrides { args: self, configuration, environment })
     }
-}
-
-/// A plugin may fail only because its author left out what the proxy would give it.
-pub(super) fn advice(subject: &Subject, report: &Report) -> Option<String> {
-    let (plugin, is_declared) = (&subject.plugin, subject.declared.is_some());
-    if report.verdict == Verdict::Pass || report.stage < Stage::Start {
-        return None;
-    }
-    let before_traffic = report.stage < Stage::Request;
-    let ended_in = |callback| report.reason.starts_with(callback);
-    let was_in = |function| report.backtrace.iter().any(|frame| frame.ends_with(function));
-    let logged = |words| report.logs.iter().any(|line| line.contains(words));
-    let particular = [
-        (
-            subject.declared.as_ref().is_some_and(|declared| !declared.enforces_trial),
-            "the sidecar runs it all the same, since its `trial` is not `enforce`",
-        ),
-        (
-            report.stage == Stage::Configure
-                && plugin.configuration.starts_with("\u{feff}".as_bytes()),
-            "the configuration starts with a byte-order mark, which the plugin got too",
-        ),
-        (
-            plugin.kind.is_none() && !before_traffic && ended_in("proxy_on_context_create"),
-            "it made no filter; if it is not meant to, pass --type SERVICE",
-        ),
-        (plugin.kind.is_some() && logged("invalid context"), "it may be of another --type"),
-        (
-            !is_declared && report.reason.contains("set allowOnHeadersStopIteration"),
-            "if the proxy has that setting, pass --allow-on-headers-stop-iteration",
-        ),
-        (
-            !is_declared && report.reason.contains("wrong pluginName"),
-            "pass the name that its code is registered under with --root-id",
-        ),
-        (
-            was_in(".createPluginContext") && logged("nil pointer"),
-            "call proxywasm.SetVMContext in init(), since Go does not run main() in a plugin",
-        ),
-    ];
-    if let Some((_, advice)) = particular.into_iter().find(|(applies, _)| *applies) {
-        return Some(advice.into());
-    }
-    let unused = [
-        (plugin.configuration.is_empty(), "--plugin-config"),
-        (before_traffic && plugin.vm_configuration.is_empty(), "--vm-config"),
-        (before_traffic && plugin.environment.is_empty(), "--env"),
-        (before_traffic && plugin.root_id.is_none(), "--root-id"),
-    ];
-    let flags: Vec<_> = unused.into_iter().filter_map(|(is, flag)| is.then_some(flag)).collect();
-    let may_help = (ended_in("proxy_on_") || report.reason.contains("trapped"))
-        && !is_declared
-        && !ended_in("instantiation")
-        && !report.reason.contains("its first VM passed")
-        && !report.reason.contains("trialLimits");
-    (!flags.is_empty() && may_help)
-        .then(|| format!("if the proxy gives it settings, pass them with {}", flags.join(", ")))
 }
 
 const MAX_CONFIG: u64 = 4 << 20;

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::selection::{Declared, Subject};
 use crate::{
-    cli::output::{Output, complain},
-    wire::Problem,
-    words::size,
+    cli::output::{Output, print_to_stderr},
+    format::size,
+    http::api_types::Problem,
 };
 
 /// For a subject that has no verdict.
@@ -28,7 +28,7 @@ pub(super) fn print_problem(output: Output, subject: &Subject, problem: Problem)
         None => output.problem(&problem),
         Some(declared) if output.json => output.result(&Line { declared, problem }, ""),
         Some(declared) => {
-            complain(format_args!(
+            print_to_stderr(format_args!(
                 "error: {declared}: {name}: {}: {}",
                 problem.code, problem.detail
             ));
@@ -143,7 +143,7 @@ impl fmt::Display for Checked<'_> {
             };
             writeln!(f, "{stage:10} {result}")?;
         }
-        let origin = if stored { " (stored; --fresh runs the trial again)" } else { "" };
-        write!(f, "verdict    {verdict}{origin}")
+        let loader = if stored { " (stored; --fresh runs the trial again)" } else { "" };
+        write!(f, "verdict    {verdict}{loader}")
     }
 }

@@ -3,17 +3,15 @@
 use std::path::{self, Path};
 
 use anyhow::Context;
+use larder_envoy::EnvoyDelivery;
 use larder_fetcher::{Error, Request, Source};
+use larder_plugins::{ModuleSpec, PluginSpec, TrialMode};
 use larder_preflight::Plugin;
 use serde::Serialize;
 use url::Url;
 
 use super::Args;
-use crate::{
-    cli::output::complain,
-    config::{Config, Invalid},
-    plugins::{Choice, Declaration, TrialMode},
-};
+use crate::{cli::output::print_to_stderr, config::Config, error::UsageError};
 
 /// A module with the settings for its trial.
 pub(super) struct Subject {
@@ -41,7 +39,7 @@ impl std::fmt::Display for Declared {
 }
 
 pub(super) fn select(args: &Args, config: &Config) -> anyhow::Result<Vec<Subject>> {
-    let all: Vec<&Declaration> = config.wishes.plugins.iter().map(AsRef::as_ref).collect();
+    let all: Vec<&PluginSpec> = config.dynamic.plugins.iter().map(AsRef::as_ref).collect();
     let chosen = match args.plugin.as_deref() {
         Some(name) => vec![named(name.trim(), &all)?],
         None => all,
@@ -56,9 +54,9 @@ pub(super) fn select(args: &Args, config: &Config) -> anyhow::Result<Vec<Subject
         subjects.iter_mut().for_each(|subject| subject.name.clone_from(&name));
     } else if subjects.is_empty() {
         let problem = "name a module, or give --config a file that declares plugins";
-        return Err(Invalid(problem.into()).into());
+        return Err(UsageError(problem.into()).into());
     } else if args.terms.sha256.is_some() && subjects.len() > 1 {
-        return Err(Invalid("--sha256 is for one module, so name its URL".into()).into());
+        return Err(UsageError("--sha256 is for one module, so name its URL".into()).into());
     }
     let flags = args.settings.read()?;
     for subject in &mut subjects {
@@ -68,25 +66,25 @@ pub(super) fn select(args: &Args, config: &Config) -> anyhow::Result<Vec<Subject
     Ok(subjects)
 }
 
-fn named<'a>(name: &str, all: &[&'a Declaration]) -> Result<&'a Declaration, Invalid> {
+fn named<'a>(name: &str, all: &[&'a PluginSpec]) -> Result<&'a PluginSpec, UsageError> {
     // No two names differ only in letter case.
     let found = all.iter().find(|plugin| plugin.name.eq_ignore_ascii_case(name));
     found.copied().ok_or_else(|| match all {
-        [] => Invalid("--plugin needs --config, with a file that declares plugins".into()),
-        _ => Invalid(format!("no plugin is named {name:?}; the file declares {}", names(all))),
+        [] => UsageError("--plugin needs --config, with a file that declares plugins".into()),
+        _ => UsageError(format!("no plugin is named {name:?}; the file declares {}", names(all))),
     })
 }
 
-fn subjects_of(plugin: &Declaration) -> impl Iterator<Item = Subject> {
+fn subjects_of(plugin: &PluginSpec) -> impl Iterator<Item = Subject> {
     let fallback = plugin.fallback.iter().map(|choice| subject(plugin, choice, true));
     [subject(plugin, &plugin.wanted, false)].into_iter().chain(fallback)
 }
 
-fn subject(plugin: &Declaration, choice: &Choice, fallback: bool) -> Subject {
+fn subject(plugin: &PluginSpec, choice: &ModuleSpec, fallback: bool) -> Subject {
     Subject {
         name: choice.request.source.to_string(),
         request: choice.request.clone(),
-        plugin: choice.settings.for_trial(&plugin.name),
+        plugin: choice.settings.for_trial(&plugin.name, &EnvoyDelivery::default()),
         declared: Some(Declared {
             plugin: plugin.name.clone(),
             fallback,
@@ -97,7 +95,7 @@ fn subject(plugin: &Declaration, choice: &Choice, fallback: bool) -> Subject {
 
 /// For a module that none of the `chosen` plugins declares. Only `--plugin` gives it their
 /// settings, since the file may have been passed for its credentials alone.
-fn undeclared(source: Source, name: &str, chosen: &[&Declaration], args: &Args) -> Subject {
+fn undeclared(source: Source, name: &str, chosen: &[&PluginSpec], args: &Args) -> Subject {
     if let (Some(_), [plugin]) = (&args.plugin, chosen) {
         let mut subject = subject(plugin, &plugin.wanted, false);
         // The pin belongs to the module that this one replaces.
@@ -105,7 +103,7 @@ fn undeclared(source: Source, name: &str, chosen: &[&Declaration], args: &Args) 
         return subject;
     }
     if !chosen.is_empty() {
-        complain(format_args!(
+        print_to_stderr(format_args!(
             "note: no declared plugin has the URL {name}, so it gets none of their settings; to \
              check it in the place of one, add --plugin NAME ({})",
             names(chosen)
@@ -115,7 +113,7 @@ fn undeclared(source: Source, name: &str, chosen: &[&Declaration], args: &Args) 
     Subject { name: name.to_owned(), request, plugin, declared: None }
 }
 
-fn names(plugins: &[&Declaration]) -> String {
+fn names(plugins: &[&PluginSpec]) -> String {
     const MAX_LISTED: usize = 10;
     let names = plugins.iter().take(MAX_LISTED).map(|plugin| plugin.name.as_str());
     names.chain((plugins.len() > MAX_LISTED).then_some("…")).collect::<Vec<_>>().join(", ")
@@ -128,7 +126,7 @@ fn parse(text: &str) -> anyhow::Result<(String, Source)> {
     } else {
         text.to_owned()
     };
-    let source: Source = url.parse().map_err(|error: Error| Invalid(error.to_string()))?;
+    let source: Source = url.parse().map_err(|error: Error| UsageError(error.to_string()))?;
     let name = if is_path(text) { text.escape_debug().to_string() } else { source.to_string() };
     Ok((name, source))
 }

@@ -1,0 +1,6 @@
+//! Wires the crates together as the configuration says, and runs the sidecar.
+
+pub(crate) mod build;
+mod reload;
+pub(crate) mod serve;
+mod systemd;

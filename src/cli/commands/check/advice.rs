@@ -1,0 +1,62 @@
+//! x
+
+use larder_preflight::{Report, Stage, Verdict};
+
+use super::selection::Subject;
+
+/// A plugin may fail only because its author left out what the proxy would give it.
+pub(super) fn for_report(subject: &Subject, report: &Report) -> Option<String> {
+    let (plugin, is_declared) = (&subject.plugin, subject.declared.is_some());
+    if report.verdict == Verdict::Pass || report.stage < Stage::Start {
+        return None;
+    }
+    let before_traffic = report.stage < Stage::Request;
+    let ended_in = |callback| report.reason.starts_with(callback);
+    let was_in = |function| report.backtrace.iter().any(|frame| frame.ends_with(function));
+    let logged = |words| report.logs.iter().any(|line| line.contains(words));
+    let particular = [
+        (
+            subject.declared.as_ref().is_some_and(|declared| !declared.enforces_trial),
+            "the sidecar runs it all the same, since its `trial` is not `enforce`",
+        ),
+        (
+            report.stage == Stage::Configure
+                && plugin.configuration.starts_with("\u{feff}".as_bytes()),
+            "the configuration starts with a byte-order mark, which the plugin got too",
+        ),
+        (
+            plugin.kind.is_none() && !before_traffic && ended_in("proxy_on_context_create"),
+            "it made no filter; if it is not meant to, pass --type SERVICE",
+        ),
+        (plugin.kind.is_some() && logged("invalid context"), "it may be of another --type"),
+        (
+            !is_declared && report.reason.contains("set allowOnHeadersStopIteration"),
+            "if the proxy has that setting, pass --allow-on-headers-stop-iteration",
+        ),
+        (
+            !is_declared && report.reason.contains("wrong pluginName"),
+            "pass the name that its code is registered under with --root-id",
+        ),
+        (
+            was_in(".createPluginContext") && logged("nil pointer"),
+            "call proxywasm.SetVMContext in init(), since Go does not run main() in a plugin",
+        ),
+    ];
+    if let Some((_, advice)) = particular.into_iter().find(|(applies, _)| *applies) {
+        return Some(advice.into());
+    }
+    let unused = [
+        (plugin.configuration.is_empty(), "--plugin-config"),
+        (before_traffic && plugin.vm_configuration.is_empty(), "--vm-config"),
+        (before_traffic && plugin.environment.is_empty(), "--env"),
+        (before_traffic && plugin.root_id.is_none(), "--root-id"),
+    ];
+    let flags: Vec<_> = unused.into_iter().filter_map(|(is, flag)| is.then_some(flag)).collect();
+    let may_help = (ended_in("proxy_on_") || report.reason.contains("trapped"))
+        && !is_declared
+        && !ended_in("instantiation")
+        && !report.reason.contains("its first VM passed")
+        && !report.reason.contains("trialLimits");
+    (!flags.is_empty() && may_help)
+        .then(|| format!("if the proxy gives it settings, pass them with {}", flags.join(", ")))
+}

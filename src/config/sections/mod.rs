@@ -1,0 +1,64 @@
+//! x
+
+pub(super) mod credentials;
+pub(super) mod envoy;
+pub(super) mod plugins;
+pub(super) mod preflight;
+pub(super) mod signatures;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use larder_cache::DigestPrefix;
+use larder_fetcher::Pattern;
+use larder_preflight::{EnvoyVersion, ImportName};
+use serde::Deserialize;
+
+use self::{
+    credentials::{CredentialsSection, RegistrySection},
+    envoy::EnvoySection,
+    plugins::PluginSection,
+    preflight::TrialLimitsSection,
+    signatures::RuleSection,
+};
+use crate::{
+    config::{
+        scalar::{Scalar, Text},
+        values::{
+            Address, Expiry, HostSetting, LocalAddress, LogLevel, Network, Size, Span, Switch,
+        },
+    },
+    logging,
+};
+
+/// Everything is optional, so that an empty key or section means its default.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(super) struct ConfigFile {
+    pub(super) cache_dir: Option<PathBuf>,
+    pub(super) seed_dirs: Option<Vec<PathBuf>>,
+    pub(super) state_dir: Option<PathBuf>,
+    pub(super) max_cache_size: Scalar<Size>,
+    pub(super) max_module_size: Scalar<Size>,
+    pub(super) expiry: Scalar<Expiry>,
+    pub(super) listen: Scalar<LocalAddress>,
+    pub(super) probe_listen: Scalar<Address>,
+    pub(super) offline: Scalar<Switch>,
+    pub(super) stale_if_error: Scalar<Switch>,
+    pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
+    pub(super) deny_networks: Option<Vec<Text<Network>>>,
+    pub(super) deny_digests: Option<Vec<Text<DigestPrefix>>>,
+    pub(super) host: Scalar<HostSetting>,
+    pub(super) envoy_version: Scalar<EnvoyVersion>,
+    pub(super) extra_imports: Option<Vec<Text<ImportName>>>,
+    pub(super) trial_limits: Option<TrialLimitsSection>,
+    pub(super) connect_timeout: Scalar<Span>,
+    pub(super) silence_timeout: Scalar<Span>,
+    pub(super) shutdown_timeout: Scalar<Span>,
+    pub(super) log_level: Scalar<LogLevel>,
+    pub(super) log_format: Scalar<logging::Format>,
+    pub(super) credentials: Option<CredentialsSection>,
+    pub(super) registries: Option<BTreeMap<String, Option<RegistrySection>>>,
+    pub(super) signatures: Option<Vec<RuleSection>>,
+    pub(super) envoy: Option<EnvoySection>,
+    pub(super) plugins: Option<Vec<PluginSection>>,
+}
