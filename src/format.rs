@@ -1,4 +1,4 @@
-//! Figures as people read them, in the terminal and on the status page.
+//! Formats sizes, counts and times for people, in the terminal and on the status page.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,6 +6,7 @@ pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
 }
 
+/// Gives, for example, "1 module" or "2 modules".
 pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -13,21 +14,21 @@ pub(crate) fn count(number: usize, noun: &str) -> String {
 pub(crate) fn ago(time: SystemTime) -> String {
     match time.elapsed().unwrap_or_default() {
         elapsed if elapsed.as_secs() < 60 => "just now".to_owned(),
-        elapsed => roughly(elapsed) + " ago",
+        elapsed => in_largest_unit(elapsed) + " ago",
     }
 }
 
-/// A timestamp of the API, which may lie ahead.
-pub(crate) fn relative(timestamp: Option<&str>) -> String {
+/// Turns an RFC 3339 timestamp into "5m ago" or "in 5m", and a missing one into "-".
+pub(crate) fn relative_time(timestamp: Option<&str>) -> String {
     match timestamp.and_then(|text| humantime::parse_rfc3339(text).ok()).map(|time| time.elapsed())
     {
         None => "-".to_owned(),
-        Some(Ok(elapsed)) => roughly(elapsed) + " ago",
-        Some(Err(ahead)) => format!("in {}", roughly(ahead.duration())),
+        Some(Ok(elapsed)) => in_largest_unit(elapsed) + " ago",
+        Some(Err(ahead)) => format!("in {}", in_largest_unit(ahead.duration())),
     }
 }
 
-fn roughly(duration: Duration) -> String {
+fn in_largest_unit(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m", seconds / 60),

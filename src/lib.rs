@@ -1,4 +1,7 @@
-//! The `larder` program: configuration, command line, HTTP API, and delivery of plugins to Envoy.
+//! The `larder` program: its command line, its configuration, its HTTP API and their wiring.
+//!
+//! Each of `cli`, `app`, `http` and `config` imports only from those after it in this list, and
+//! from `error`, `format` and `logging`.
 //!
 //! To use its parts as a library, see the crates `larder-fetcher`,
 //! `larder-cache`, `larder-credentials` and `larder-preflight`.
@@ -25,7 +28,7 @@ mod logging;
 
 use std::{ffi::OsString, io, process::ExitCode};
 
-/// With the commit, where the build knew one.
+/// The package's version, followed by the commit if the build knew it.
 const VERSION: &str = env!("BUILD_VERSION");
 
 /// Runs the command line `args`, whose first item is the program's name.
@@ -43,7 +46,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
         }
     };
     result.unwrap_or_else(|error| {
-        // `larder list | head` is no failure worth a message.
+        // A closed pipe, as in `larder list | head`, is not worth a message.
         if error
             .downcast_ref::<io::Error>()
             .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)

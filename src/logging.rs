@@ -1,3 +1,5 @@
+//! Sets up the log, which goes to stderr.
+
 use std::str::FromStr;
 
 use tracing::level_filters::LevelFilter;
@@ -24,14 +26,15 @@ impl FromStr for Format {
     }
 }
 
-/// Other crates stay silent, since they would log URLs with their secrets.
-pub(crate) fn init(level: Option<LevelFilter>, format: Format, serving: bool) {
-    let ours = |level| Targets::new().with_targets([("larder", level), ("wasm_larder", level)]);
+/// Only this project's crates may log, since others would log URLs that contain secrets.
+pub(crate) fn init(level: Option<LevelFilter>, format: Format, is_serving: bool) {
+    let own_crates =
+        |level| Targets::new().with_targets([("larder", level), ("wasm_larder", level)]);
     let filter = match level {
-        Some(level) => ours(level),
-        None if serving => ours(LevelFilter::INFO),
-        // Commands report failed pulls and plugins themselves.
-        None => ours(LevelFilter::WARN).with_targets(
+        Some(level) => own_crates(level),
+        None if is_serving => own_crates(LevelFilter::INFO),
+        // Commands print failed pulls and plugins themselves, so the log would repeat them.
+        None => own_crates(LevelFilter::WARN).with_targets(
             ["larder_fetcher::pull", "larder_plugins::reconciler::status_recorder"]
                 .map(|target| (target, LevelFilter::OFF)),
         ),

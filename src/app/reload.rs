@@ -1,4 +1,5 @@
-//! Follows the configuration file. It is polled, which sees a ConfigMap's swap of symlinks too.
+//! Reloads the configuration file when it changes, or on SIGHUP. The file is polled, which also
+//! notices when kubelet swaps the symlinks of a mounted ConfigMap.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,28 +16,29 @@ use crate::{
     http::{AppState, ReloadStatus},
 };
 
-pub(super) async fn follow(state: Arc<AppState>, loader: Arc<Loader>, mut hangup: Signal) {
-    let (mut applied, mut seen) = (Ok(loader.text.clone()), Ok(loader.text.clone()));
-    // A key file that it names may come later than the configuration.
+pub(super) async fn watch(state: Arc<AppState>, loader: Arc<Loader>, mut hangup: Signal) {
+    let (mut applied, mut last_read) = (Ok(loader.text.clone()), Ok(loader.text.clone()));
+    // A failed reload is retried, since a key file that the configuration names may appear later.
     let mut retry_at = None;
     loop {
-        let is_asked = tokio::select! {
+        let got_sighup = tokio::select! {
             _ = hangup.recv() => true,
-            () = sleep(INTERVAL) => false,
+            () = sleep(POLL_INTERVAL) => false,
         };
-        let source = loader.clone();
+        let reader = loader.clone();
         let Some(text) =
-            propagate_panic(spawn_blocking(move || source.read().map_err(|error| error.0)).await)
+            propagate_panic(spawn_blocking(move || reader.read().map_err(|error| error.0)).await)
         else {
             continue;
         };
-        // A file that is being written may look like one with no plugins and nothing denied.
+        // A change applies only once two reads in a row agree, since a half-written file may look
+        // like one with no plugins and nothing denied.
         let is_retry = text == applied && retry_at.is_some_and(|at| at <= Instant::now());
-        if is_asked || is_retry || (text == seen && text != applied) {
+        if got_sighup || is_retry || (text == last_read && text != applied) {
             applied = text.clone();
             let outcome = reload(&state, loader.clone(), text.clone()).await;
-            retry_at = outcome.is_err().then(|| Instant::now() + RETRY);
-            let mut shown = state.reload_status.lock();
+            retry_at = outcome.is_err().then(|| Instant::now() + RETRY_INTERVAL);
+            let mut status = state.reload_status.lock();
             match outcome {
                 Ok(restart_needed) => {
                     tracing::info!("reloaded the configuration");
@@ -46,11 +48,11 @@ pub(super) async fn follow(state: Arc<AppState>, loader: Arc<Loader>, mut hangup
                             "these changes need a restart"
                         );
                     }
-                    *shown = ReloadStatus { error: None, restart_needed };
+                    *status = ReloadStatus { error: None, restart_needed };
                 }
                 Err(error) => {
                     let error = describe(&error);
-                    if shown.error.replace(error.clone()).as_ref() != Some(&error) || !is_retry {
+                    if status.error.replace(error.clone()).as_ref() != Some(&error) || !is_retry {
                         tracing::error!(
                             error,
                             "the configuration was not reloaded, and all runs as before"
@@ -59,20 +61,21 @@ pub(super) async fn follow(state: Arc<AppState>, loader: Arc<Loader>, mut hangup
                 }
             }
         }
-        seen = text;
+        last_read = text;
     }
 }
 
+/// Applies `text`, and returns the changed keys that need a restart.
 async fn reload(
     state: &AppState,
     loader: Arc<Loader>,
     text: Result<String, String>,
 ) -> anyhow::Result<Vec<String>> {
     let text = text.map_err(anyhow::Error::msg)?;
-    let (dynamic, restart_needed) = spawn_blocking(move || loader.reinterpret(&text)).await??;
+    let (dynamic, restart_needed) = spawn_blocking(move || loader.reparse(&text)).await??;
     state.plugins.apply(&dynamic).await?;
     Ok(restart_needed)
 }
 
-const INTERVAL: Duration = Duration::from_millis(250);
-const RETRY: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);

@@ -1,4 +1,4 @@
-//! `larder serve`: start-up, upkeep and shutdown.
+//! Runs `larder serve`: starts the listeners and background tasks, and drains them at the end.
 
 use std::{
     process::ExitCode,
@@ -27,10 +27,10 @@ pub(crate) fn prepare(
     let metrics = Arc::new(Metrics::new());
     let observer = metrics.clone();
     let (fetcher, secrets) =
-        build::fetcher(&config, Arc::new(move |_, event| observer.observe(event)))?;
+        build::fetcher(&config, Arc::new(move |_, event| observer.on_fetch_event(event)))?;
     std::fs::create_dir_all(&config.cache_dir)
         .with_context(|| format!("cannot create cacheDir {}", config.cache_dir.display()))?;
-    // Not fatal: what is cached must be served even while a Secret is broken.
+    // This is not fatal, since cached modules must be served even while a Secret is broken.
     for error in config.credentials.docker_config.load().1 {
         tracing::warn!(%error, "a docker config cannot be used");
     }
@@ -47,25 +47,26 @@ pub(crate) fn prepare(
         supervisor.clone(),
     )?;
     let state = Arc::new(AppState::new(fetcher, secrets, plugins, relay, metrics));
-    let is_reloadable = config.loader.can_be_followed();
+    let is_reloadable = config.loader.is_reloadable();
 
     let tasks = supervisor.clone();
     let serve = async move {
-        let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-        // Caught in any case, so that it never ends the process.
+        let mut stop =
+            StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        // SIGHUP is caught even if there is no file to reload, so that it never ends the process.
         let hangup = signal(SignalKind::hangup())?;
         tasks.spawn("watches Secrets", state.secrets.run());
-        // Before any listener answers, so that Envoy's files exist once the sidecar is healthy.
+        // This comes before the listeners, so that Envoy's files exist once `/healthz` answers.
         state.plugins.apply(&config.dynamic).await?;
-        tasks.spawn("times the start", time_start_up(state.clone(), started));
+        tasks.spawn("times the start", record_startup_time(state.clone(), started));
 
         let [probe_listen, xds_listen] =
-            [&probes, &xds].map(|it| it.as_ref().map(Listener::address));
+            [&probes, &xds].map(|listener| listener.as_ref().map(Listener::address));
         let listen = api.address();
         let api = api.serve(routes::api(state.clone()), Protocol::Http1, &tasks)?;
-        // These two are answered until the very end.
+        // The probe and xDS listeners are not drained. They answer until the process ends.
         let _probes = probes
-            .map(|it| it.serve(routes::probes(state.clone()), Protocol::Http1, &tasks))
+            .map(|listener| listener.serve(routes::probes(state.clone()), Protocol::Http1, &tasks))
             .transpose()?;
         let _xds = xds
             .map(|listener| {
@@ -78,11 +79,11 @@ pub(crate) fn prepare(
             "tells systemd of the start",
             systemd::notify_when_started(state.plugins.clone()),
         );
-        tasks.spawn("sweeps the cache", sweep(state.fetcher.store().clone()));
+        tasks.spawn("sweeps the cache", sweep_periodically(state.fetcher.store().clone()));
         if is_reloadable {
             tasks.spawn(
                 "reloads the configuration",
-                reload::follow(state.clone(), Arc::new(config.loader), hangup),
+                reload::watch(state.clone(), Arc::new(config.loader), hangup),
             );
         }
         tracing::info!(
@@ -118,14 +119,15 @@ fn relay(config: &Config, metrics: Arc<Metrics>) -> Result<Option<Arc<Relay>>, U
         let problem = "envoy.upstream needs envoy.xdsListen, for Envoy to connect to";
         return Err(UsageError(problem.into()));
     }
-    let relay = Relay::new(options, Arc::new(move |conversion| metrics.converted(conversion)))
+    let relay = Relay::new(options, Arc::new(move |conversion| metrics.on_conversion(conversion)))
         .map_err(|error| UsageError(format!("envoy.upstream: {}", describe(&error))))?;
     Ok(Some(Arc::new(relay)))
 }
 
-struct Stop([Signal; 2]);
+/// SIGTERM and SIGINT.
+struct StopSignals([Signal; 2]);
 
-impl Stop {
+impl StopSignals {
     async fn requested(&mut self) {
         let [terminate, interrupt] = &mut self.0;
         tokio::select! {
@@ -135,12 +137,12 @@ impl Stop {
     }
 }
 
-async fn time_start_up(state: Arc<AppState>, started: Instant) {
+async fn record_startup_time(state: Arc<AppState>, started: Instant) {
     state.plugins.until_ready().await;
-    state.metrics.started(started.elapsed());
+    state.metrics.on_ready(started.elapsed());
 }
 
-async fn sweep(store: Store) {
+async fn sweep_periodically(store: Store) {
     let mut was_read_only = false;
     loop {
         let store = store.clone();

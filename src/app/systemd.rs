@@ -9,7 +9,8 @@ use std::{
 
 use larder_plugins::{Plugins, propagate_panic};
 
-/// Also when a plugin has failed, since systemd would otherwise kill the process that retries it.
+/// Sends `READY=1` once no plugin is pending. That includes failed plugins, since systemd would
+/// otherwise kill the process that retries them.
 pub(super) async fn notify_when_started(plugins: Arc<Plugins>) {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
     plugins.until_none_is_pending().await;

@@ -1,4 +1,4 @@
-//! How the command line is read, and how its help is laid out.
+//! Adjusts clap: empty `LARDER_*` variables are ignored, and each command's help stays short.
 
 use std::ffi::OsString;
 
@@ -18,7 +18,7 @@ pub(super) fn parse(
         .try_get_matches_from(args)
 }
 
-/// Templates set variables to nothing when they mean unset.
+/// Templates often set a variable to the empty string when they mean to leave it unset.
 fn ignore_empty_variable(arg: Arg) -> Arg {
     match arg.get_env().and_then(std::env::var_os) {
         Some(value) if value.is_empty() => arg.env(None),
@@ -26,8 +26,8 @@ fn ignore_empty_variable(arg: Arg) -> Arg {
     }
 }
 
-/// Keeps the settings, except `--config`, out of a command's options. Its help ends by saying where
-/// they are, and `--help` names them too.
+/// Hides the global settings, except `--config`, from a command's options. The command's help ends
+/// by saying where they are explained, and `--help` also lists their names.
 fn with_brief_help(command: Command, settings: &[Arg]) -> Command {
     let is_shown = |setting: &Arg| setting.get_id() == "config";
     let hidden = settings.iter().filter(|setting| !is_shown(setting));

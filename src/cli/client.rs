@@ -1,4 +1,4 @@
-//! One request to the running sidecar, or to its Envoy.
+//! Sends one HTTP request to the running sidecar, or to Envoy's admin interface.
 
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ use tokio::{
 
 use crate::config::Address;
 
-/// The inner error is the sidecar's problem.
-pub(super) async fn ask<T: DeserializeOwned>(
+/// Calls the sidecar's API. The inner error is the JSON problem with which the sidecar answered.
+pub(super) async fn call_api<T: DeserializeOwned>(
     address: &Address,
     method: Method,
     target: &str,
@@ -45,14 +45,14 @@ pub(super) async fn send(
         Request::builder().method(method).uri(target).header(HOST, "larder").body(Body::empty())?;
     let answer = async {
         match address {
-            Address::Tcp(address) => exchange(TcpStream::connect(address).await?, request).await,
-            Address::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
+            Address::Tcp(address) => send_on(TcpStream::connect(address).await?, request).await,
+            Address::Unix(path) => send_on(UnixStream::connect(path).await?, request).await,
         }
     };
     tokio::time::timeout(REQUEST_TIMEOUT, answer).await?
 }
 
-async fn exchange(
+async fn send_on(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request<Body>,
 ) -> anyhow::Result<(StatusCode, Bytes)> {
@@ -63,6 +63,6 @@ async fn exchange(
     Ok((response.status(), to_bytes(Body::new(response.into_body()), MAX_BODY).await?))
 }
 
-/// A refresh may take a minute.
+/// This allows for a refresh, which may take a minute.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(75);
 const MAX_BODY: usize = 64 << 20;

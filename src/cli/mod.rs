@@ -1,4 +1,5 @@
-//! The command line. Results go to stdout, and progress and logs to stderr.
+//! Defines the command line, and runs its commands. Results go to stdout, and progress and logs to
+//! stderr.
 
 mod arguments;
 mod client;
@@ -98,7 +99,7 @@ Examples:
     #[command(after_help = "Examples:\n  larder refresh auth\n  larder refresh --force auth")]
     Refresh {
         #[command(flatten)]
-        plugin: plugins::OnePlugin,
+        plugin: plugins::NamedPluginArgs,
         /// Also run the trial again, undo rollbacks, and offer Envoy again what it has rejected
         #[arg(long)]
         force: bool,
@@ -106,7 +107,7 @@ Examples:
 
     /// Show a plugin's saved versions, and the releases that were refused
     #[command(after_help = "Examples:\n  larder history auth\n  larder history auth --json")]
-    History(plugins::OnePlugin),
+    History(plugins::NamedPluginArgs),
 
     /// Have the sidecar go back to an earlier version of a plugin
     ///
@@ -117,7 +118,7 @@ Examples:
     )]
     Rollback {
         #[command(flatten)]
-        plugin: plugins::OnePlugin,
+        plugin: plugins::NamedPluginArgs,
         /// The saved version with this digest, from the column SHA256 or SETTINGS of `history`
         #[arg(long, value_name = "DIGEST")]
         to: Option<DigestPrefix>,
@@ -128,7 +129,7 @@ Examples:
     /// It overrides a trial, a rollback and a rejection by Envoy. It never overrides a pin, a
     /// signature rule, denyDigests or the interface check.
     #[command(after_help = "Examples:\n  larder promote auth")]
-    Promote(plugins::OnePlugin),
+    Promote(plugins::NamedPluginArgs),
 
     /// Print the configuration that makes Envoy use the declared plugins
     #[command(
@@ -206,27 +207,27 @@ impl Cli {
     }
 
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let serving = matches!(self.command, Command::Serve(_));
+        let is_serving = matches!(self.command, Command::Serve(_));
         let configure = |serve: Option<ServeFlags>| {
             let config = Config::load(&self.flags, serve.unwrap_or_default())?;
-            logging::init(config.log_level, config.log_format, serving);
+            logging::init(config.log_level, config.log_format, is_serving);
             anyhow::Ok(config)
         };
         let store = || anyhow::Ok(build::store(&configure(None)?)?);
-        let sidecar = |args: &plugins::Args| args.listen.of_running_sidecar(&self.flags);
+        let address = |args: &plugins::Args| args.listen.sidecar_address(&self.flags);
         match self.command {
             Command::Serve(flags) => block_on(serve::prepare(configure(Some(flags))?)?),
             Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
             Command::Check(args) => unless_interrupted(check::prepare(args, &configure(None)?)?),
-            Command::Status(args) => block_on(plugins::status(sidecar(&args)?, args)),
+            Command::Status(args) => block_on(plugins::status(address(&args)?, args)),
             Command::Refresh { plugin, force } => {
-                block_on(plugins::refresh(sidecar(&plugin.args)?, plugin, force))
+                block_on(plugins::refresh(address(&plugin.args)?, plugin, force))
             }
-            Command::History(plugin) => block_on(plugins::history(sidecar(&plugin.args)?, plugin)),
+            Command::History(plugin) => block_on(plugins::history(address(&plugin.args)?, plugin)),
             Command::Rollback { plugin, to } => {
-                block_on(plugins::roll_back(sidecar(&plugin.args)?, plugin, to))
+                block_on(plugins::roll_back(address(&plugin.args)?, plugin, to))
             }
-            Command::Promote(plugin) => block_on(plugins::promote(sidecar(&plugin.args)?, plugin)),
+            Command::Promote(plugin) => block_on(plugins::promote(address(&plugin.args)?, plugin)),
             Command::EnvoyConfig(args) => envoy_config::run(&configure(None)?, &args),
             Command::Drain(args) => block_on(drain::run(args)),
             Command::Export(args) => unless_interrupted(export::prepare(args, &configure(None)?)?),

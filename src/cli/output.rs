@@ -1,3 +1,5 @@
+//! Prints a command's results, as text or as JSON lines.
+
 use std::{
     fmt::Display,
     io::{self, Write},
@@ -22,17 +24,27 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub(super) fn result(self, object: &impl Serialize, text: impl Display) -> io::Result<()> {
+    /// Prints `object` under `--json`, and `text` otherwise.
+    pub(super) fn print_result(
+        self,
+        object: &impl Serialize,
+        text: impl Display,
+    ) -> io::Result<()> {
         let line = if self.json { serde_json::to_string(object)? } else { text.to_string() };
         writeln!(io::stdout(), "{line}")
     }
 
-    pub(super) fn answer(self, verb: &str, source: &Source, answer: &Answer) -> io::Result<()> {
+    pub(super) fn print_answer(
+        self,
+        verb: &str,
+        source: &Source,
+        answer: &Answer,
+    ) -> io::Result<()> {
         if let Some(failure) = &answer.failure {
             print_to_stderr(format_args!("warning: {source}: keeping the cached copy: {failure}"));
         }
-        if let Some(objection) = &answer.approval.warning {
-            print_to_stderr(format_args!("warning: {source}: {objection}"));
+        if let Some(warning) = &answer.approval.warning {
+            print_to_stderr(format_args!("warning: {source}: {warning}"));
         }
         let Answer { module, approval, .. } = answer;
         let signers = signed_by(&approval.signers).map(|it| format!(", {it}")).unwrap_or_default();
@@ -41,11 +53,11 @@ impl Output {
             size(module.size),
             module.path.display()
         );
-        self.result(&Lookup::new(source, answer), text)
+        self.print_result(&Lookup::new(source, answer), text)
     }
 
-    /// What happened to a module.
-    pub(super) fn module(self, status: &'static str, module: &Module) -> io::Result<()> {
+    /// Prints what happened to a module, such as "removed".
+    pub(super) fn print_module(self, status: &'static str, module: &Module) -> io::Result<()> {
         #[derive(Serialize)]
         struct Line {
             status: &'static str,
@@ -53,33 +65,34 @@ impl Output {
             module: ModuleFile,
         }
         let text = format_args!("{status} {} ({})", module.digest, size(module.size));
-        self.result(&Line { status, module: module.into() }, text)
+        self.print_result(&Line { status, module: module.into() }, text)
     }
 
-    pub(super) fn problem(self, problem: &Problem) -> io::Result<()> {
+    pub(super) fn print_problem(self, problem: &Problem) -> io::Result<()> {
         if self.json {
-            return self.result(problem, "");
+            return self.print_result(problem, "");
         }
         let url = problem.url.as_deref().unwrap_or_default();
         print_to_stderr(format_args!("error: {url}: {}: {}", problem.code, problem.detail));
         Ok(())
     }
 
-    /// Part of the result for people, which must not get between the objects.
-    pub(super) fn notice(self, text: impl Display) -> io::Result<()> {
+    /// Prints a remark that must not be missed. Under `--json` it goes to stderr, to keep stdout
+    /// JSON.
+    pub(super) fn print_notice(self, text: impl Display) -> io::Result<()> {
         if self.json {
             print_to_stderr(&text);
         }
-        self.summary(text)
+        self.print_summary(text)
     }
 
-    /// A line that only people want.
-    pub(super) fn summary(self, text: impl Display) -> io::Result<()> {
+    /// Prints a line for people, which `--json` leaves out.
+    pub(super) fn print_summary(self, text: impl Display) -> io::Result<()> {
         if self.json { Ok(()) } else { writeln!(io::stdout(), "{text}") }
     }
 }
 
-/// Unlike `eprintln!`, it does not panic when stderr is closed or full.
+/// Unlike `eprintln!`, this does not panic when stderr is closed or full.
 pub(crate) fn print_to_stderr(message: impl Display) {
     let _ = writeln!(io::stderr(), "{message}");
 }

@@ -1,4 +1,4 @@
-//! A bar for each download. Nothing is drawn unless stderr is a terminal.
+//! Draws a progress bar for each download, if stderr is a terminal.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn observe(&self, source: &Source, event: Event) {
+    pub(super) fn on_fetch_event(&self, source: &Source, event: Event) {
         if self.screen.is_hidden() {
             return;
         }
@@ -39,7 +39,7 @@ impl Progress {
     }
 
     /// Takes the bars off the screen while `print` runs.
-    pub(super) fn above<T>(&self, print: impl FnOnce() -> T) -> T {
+    pub(super) fn suspend<T>(&self, print: impl FnOnce() -> T) -> T {
         self.screen.suspend(print)
     }
 }
@@ -51,7 +51,7 @@ fn bar(source: &Source) -> ProgressBar {
     ProgressBar::no_length().with_style(style).with_message(tail(&source.to_string()))
 }
 
-/// The end of a URL is what tells it from others, and 80 columns leave room for this much.
+/// Keeps the end of a URL, which tells it from others, so that the bar fits in 80 columns.
 fn tail(url: &str) -> String {
     match url.char_indices().nth_back(30) {
         Some((at, _)) if at > 0 => format!("…{}", &url[at..]),

@@ -1,7 +1,8 @@
+//! The flags that say how a URL is pulled: `--policy`, `--sha256` and `--secret`.
+
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request};
 
-/// On what terms a URL is pulled.
 #[derive(clap::Args, Default, PartialEq)]
 pub(super) struct PullArgs {
     /// Always, IfNotPresent or Never [default: Always for latest and files, else IfNotPresent]
@@ -18,8 +19,9 @@ pub(super) struct PullArgs {
 }
 
 impl PullArgs {
-    /// A flag beats what a manifest says, and an empty `--secret` means none.
-    pub(super) fn over(&self, mut request: Request) -> Request {
+    /// Overrides what `request` says with the flags that were given. An empty `--secret` means
+    /// none.
+    pub(super) fn apply_to(&self, mut request: Request) -> Request {
         (request.policy, request.pin) =
             (self.policy.or(request.policy), self.sha256.or(request.pin));
         request.secret = self.secret.clone().or(request.secret).filter(|name| !name.is_empty());

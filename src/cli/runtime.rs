@@ -1,4 +1,4 @@
-//! The threads that a command runs on, and how they end.
+//! Runs a command on the async runtime, which has one thread and a pool for work that blocks.
 
 use std::{process::ExitCode, sync::mpsc, thread, time::Duration};
 
@@ -7,8 +7,8 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-/// Returning, unlike dying, removes temporary files. And as a container's first process, a command
-/// gets no signal that it does not catch.
+/// Runs `work` until it ends, or until SIGINT or SIGTERM. Catching these lets destructors remove
+/// temporary files. Also, the first process of a container gets no signal that it does not catch.
 pub(super) fn unless_interrupted(
     work: impl Future<Output = anyhow::Result<ExitCode>>,
 ) -> anyhow::Result<ExitCode> {
@@ -32,20 +32,22 @@ pub(super) fn block_on(
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .build()?;
     let result = runtime.block_on(async {
-        // Caught, it makes a file size limit a failed write instead of the end of the process.
+        // With SIGXFSZ caught, passing a file size limit fails the write and does not kill the
+        // process.
         let _caught = signal(SignalKind::from_raw(SIGXFSZ))?;
         work.await
     });
-    shut_down(runtime, LAST_MOMENT);
+    shut_down(runtime, CLEANUP_TIMEOUT);
     result
 }
 
-/// Drops the tasks, and then waits for blocking work. On a runtime without worker threads,
-/// `Runtime::shutdown_timeout` waits first, in vain for work that a task feeds.
+/// Drops the async tasks, and then waits up to `timeout` for blocking work. On a runtime without
+/// worker threads, `Runtime::shutdown_timeout` would wait first, and so wait in vain for blocking
+/// work that reads from a task.
 fn shut_down(runtime: Runtime, timeout: Duration) {
-    let (ending, ended) = mpsc::channel::<()>();
-    let _ = thread::Builder::new().spawn(move || drop((runtime, ending)));
-    let _ = ended.recv_timeout(timeout);
+    let (sender, dropped) = mpsc::channel::<()>();
+    let _ = thread::Builder::new().spawn(move || drop((runtime, sender)));
+    let _ = dropped.recv_timeout(timeout);
 }
 
 /// A cache hit needs a blocking thread, so work that can stall must never take them all. The
@@ -54,14 +56,15 @@ fn shut_down(runtime: Runtime, timeout: Duration) {
 /// 48 threads for hits and other short work. Threads start on demand, and end when idle.
 const MAX_BLOCKING_THREADS: usize = 128 + 16 + 48;
 
-/// Abandoned pulls get this long to remove their files, and a hung name lookup no more.
-const LAST_MOMENT: Duration = Duration::from_secs(1);
+/// At exit, abandoned pulls get this long to remove their files. A hung name lookup delays the exit
+/// no longer.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Returns once blocking work has begun that waits for `input` to end.
+    /// Returns a runtime on which blocking work has begun, and waits for `input` to close.
     fn runtime_reading(input: mpsc::Receiver<()>) -> (Runtime, mpsc::Receiver<&'static str>) {
         let runtime = Builder::new_current_thread().build().unwrap();
         let (step, steps) = mpsc::channel();

@@ -1,6 +1,6 @@
-//! Lets a command find the sidecar that follows a configuration file, whatever the file now holds.
+//! Lets a command find the sidecar that uses a configuration file, even if the file is now broken.
 //!
-//! The sidecar tells its API address on an abstract Unix socket that is named after the file. Such a
+//! The sidecar sends its API address on an abstract Unix socket that is named after the file. Such a
 //! socket needs no writable directory, and goes away with its process. Only Linux has them.
 
 use std::{
@@ -19,7 +19,7 @@ use larder_cache::Digest;
 
 use super::values::{Address, LocalAddress};
 
-/// Tells the address until it is dropped.
+/// Sends the API address to each client that connects, until it is dropped.
 pub(super) struct Announcement(UnixListener);
 
 impl Announcement {
@@ -28,7 +28,7 @@ impl Announcement {
             Address::Unix(path) => Address::Unix(std::path::absolute(path)?).to_string(),
             tcp => tcp.to_string(),
         };
-        let listener = UnixListener::bind_addr(&socket_of(file)?)?;
+        let listener = UnixListener::bind_addr(&socket_for(file)?)?;
         let accepting = listener.try_clone()?;
         thread::Builder::new().name("discovery".into()).spawn(move || {
             for stream in accepting.incoming() {
@@ -51,9 +51,9 @@ impl Drop for Announcement {
     }
 }
 
-/// The API address of the sidecar that follows `file`, if one does. This blocks.
+/// Returns the API address of the sidecar that uses `file`, if there is one. This blocks.
 pub(super) fn find(file: &Path) -> Option<Address> {
-    let stream = UnixStream::connect_addr(&socket_of(file).ok()?).ok()?;
+    let stream = UnixStream::connect_addr(&socket_for(file).ok()?).ok()?;
     stream.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
     let LocalAddress(address) = io::read_to_string(stream.take(4096)).ok()?.parse().ok()?;
     Some(address)
@@ -61,7 +61,7 @@ pub(super) fn find(file: &Path) -> Option<Address> {
 
 /// Editors and kubelet replace the file, and containers have different files at one path. So a file
 /// is identified by its directory's inode and its own name.
-fn socket_of(file: &Path) -> io::Result<SocketAddr> {
+fn socket_for(file: &Path) -> io::Result<SocketAddr> {
     let dir = fs::metadata(std::path::absolute(file)?.with_file_name(""))?;
     let identity =
         format!("{} {} {}", dir.dev(), dir.ino(), file.file_name().unwrap_or_default().display());

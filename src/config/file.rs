@@ -1,4 +1,4 @@
-//! The configuration file, in YAML or JSON.
+//! Reads and parses the configuration file, and names the file in each error.
 
 use std::{fmt::Display, fs::File, io::Read, path::Path};
 
@@ -17,8 +17,9 @@ pub(super) fn parse<T: DeserializeOwned + Default + Send>(
 pub(super) fn read(path: &Path) -> Result<String, UsageError> {
     let invalid = |problem: &dyn Display| UsageError(format!("{}: {problem}", path.display()));
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| invalid(&error))? as u64 > MAX_SIZE {
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| invalid(&error))? as u64 > MAX_FILE_SIZE {
         return Err(invalid(&"it is larger than the limit of 4 MiB"));
     }
     String::from_utf8(bytes).map_err(|error| {
@@ -27,4 +28,4 @@ pub(super) fn read(path: &Path) -> Result<String, UsageError> {
     })
 }
 
-const MAX_SIZE: u64 = 4 << 20;
+const MAX_FILE_SIZE: u64 = 4 << 20;

@@ -8,8 +8,8 @@ use larder_fetcher::Pattern;
 use larder_preflight::{EnvoyVersion, ImportName};
 
 use super::values::{
-    Address, Expiry, HostSetting, LocalAddress, LogLevel, Network, RegistryHost, Size, Span,
-    Switch, TrialMemory,
+    Address, Boolean, Expiry, HostSetting, LocalAddress, LogLevel, Network, NonZeroDuration,
+    RegistryHost, Size, TrialMemory,
 };
 use crate::logging;
 
@@ -61,12 +61,12 @@ pub(crate) struct Flags {
     /// Never ask a source
     #[arg(long, global = true, env = "LARDER_OFFLINE", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub(super) offline: Option<Switch>,
+    pub(super) offline: Option<Boolean>,
 
     /// Under Always, give the cached copy while its source fails [default: true]
     #[arg(long, global = true, env = "LARDER_STALE_IF_ERROR", value_name = "BOOL")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub(super) stale_if_error: Option<Switch>,
+    pub(super) stale_if_error: Option<Boolean>,
 
     /// File of registry logins [default: where docker and podman keep theirs]
     #[arg(long, global = true, env = "LARDER_DOCKER_CONFIG", value_name = "FILE")]
@@ -138,15 +138,15 @@ pub(crate) struct Flags {
 
     /// The processor time that a trial may use [default: 30s]
     #[arg(long, global = true, env = "LARDER_TRIAL_TIMEOUT", value_name = "DURATION")]
-    pub(super) trial_timeout: Option<Span>,
+    pub(super) trial_timeout: Option<NonZeroDuration>,
 
     /// How long a connection may take to open [default: 5s]
     #[arg(long, global = true, env = "LARDER_CONNECT_TIMEOUT", value_name = "DURATION")]
-    pub(super) connect_timeout: Option<Span>,
+    pub(super) connect_timeout: Option<NonZeroDuration>,
 
     /// How long a source may stay silent [default: 15s]
     #[arg(long, global = true, env = "LARDER_SILENCE_TIMEOUT", value_name = "DURATION")]
-    pub(super) silence_timeout: Option<Span>,
+    pub(super) silence_timeout: Option<NonZeroDuration>,
 
     /// off, error, warn, info, debug or trace [default: info for serve, else warn]
     #[arg(long, global = true, env = "LARDER_LOG_LEVEL", value_name = "LEVEL")]
@@ -159,7 +159,7 @@ pub(crate) struct Flags {
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ServeFlags {
-    /// False in the default, which the other commands use.
+    /// This is true for `serve`. Other commands use `ServeFlags::default()`, where it is false.
     #[arg(skip = true)]
     pub(super) is_serving: bool,
 
@@ -172,7 +172,7 @@ pub(crate) struct ServeFlags {
 
     /// How long work in flight may take after SIGTERM [default: 10s]
     #[arg(long, env = "LARDER_SHUTDOWN_TIMEOUT", value_name = "DURATION")]
-    pub(super) shutdown_timeout: Option<Span>,
+    pub(super) shutdown_timeout: Option<NonZeroDuration>,
 }
 
 #[derive(Args, Clone, Default)]

@@ -1,4 +1,4 @@
-//! Where the configuration came from, so that it can be read again.
+//! Keeps the flags and the file's first text, so that the configuration can be reloaded.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,39 +17,41 @@ use crate::error::UsageError;
 pub(crate) struct Loader {
     pub(super) flags: Flags,
     pub(super) serve: ServeFlags,
-    /// The file as it was at the start.
+    /// The contents of the file when the process started.
     pub(crate) text: String,
-    /// What `serve` started with.
-    fixed: FixedSettings,
-    /// Commands can find the sidecar by its file for as long as this is kept.
+    /// The values that `serve` started with, for the keys that cannot be reloaded.
+    startup_settings: StartupSettings,
+    /// While this is kept, commands can find the sidecar's address from the path of its file.
     _announcement: Option<Arc<Announcement>>,
 }
 
 impl Loader {
     /// This blocks.
     pub(super) fn open(flags: &Flags, serve: ServeFlags) -> Result<Self, UsageError> {
-        let (flags, fixed) = (flags.clone(), FixedSettings::default());
-        let mut loader = Self { flags, serve, text: String::new(), fixed, _announcement: None };
+        let (flags, startup_settings) = (flags.clone(), StartupSettings::default());
+        let mut loader =
+            Self { flags, serve, text: String::new(), startup_settings, _announcement: None };
         loader.text = loader.read()?;
         Ok(loader)
     }
 
-    /// Gets a sidecar ready for edits of its file. Commands that can no longer read the file are
+    /// Prepares a sidecar for edits of its file. Commands that can no longer parse the file are
     /// told the address `announced`. This blocks.
-    pub(super) fn prepare_to_follow(
+    pub(super) fn prepare_for_reloads(
         &mut self,
         announced: Option<&Address>,
     ) -> Result<(), UsageError> {
-        self.fixed = self.fixed_settings(&self.text)?;
+        self.startup_settings = self.parse_startup_settings(&self.text)?;
         if let (Some(file), Some(address)) = (&self.flags.config, announced) {
-            // A failure costs only that commands need `--listen` after a bad edit.
+            // If this fails, commands merely need `--listen` after a bad edit.
             self._announcement = Announcement::start(file, address).ok().map(Arc::new);
         }
         Ok(())
     }
 
-    /// Not without a file, or with one that can be read only once, such as a pipe. This blocks.
-    pub(crate) fn can_be_followed(&self) -> bool {
+    /// Returns false if there is no file, or if it can be read only once, as a pipe can. This
+    /// blocks.
+    pub(crate) fn is_reloadable(&self) -> bool {
         self.flags.config.as_deref().is_some_and(Path::is_file)
     }
 
@@ -58,13 +60,11 @@ impl Loader {
         Ok(self.flags.config.as_deref().map(file::read).transpose()?.unwrap_or_default())
     }
 
-    /// What a later `text` asks for, and which of its changes need a restart.
-    pub(crate) fn reinterpret(
-        &self,
-        text: &str,
-    ) -> Result<(DynamicConfig, Vec<String>), UsageError> {
-        let config = Config::of(Self { text: text.to_owned(), ..self.clone() })?;
-        let (before, now) = (&self.fixed.0, self.fixed_settings(text)?.0);
+    /// Parses a later version of the file. Returns the settings that can be reloaded, and the
+    /// changed keys that need a restart.
+    pub(crate) fn reparse(&self, text: &str) -> Result<(DynamicConfig, Vec<String>), UsageError> {
+        let config = Config::resolve(Self { text: text.to_owned(), ..self.clone() })?;
+        let (before, now) = (&self.startup_settings.0, self.parse_startup_settings(text)?.0);
         let changed: BTreeSet<_> = (before.keys().chain(now.keys()))
             .filter(|key| before.get(*key) != now.get(*key))
             .cloned()
@@ -72,23 +72,23 @@ impl Loader {
         Ok((config.dynamic, changed.into_iter().collect()))
     }
 
-    fn fixed_settings(&self, text: &str) -> Result<FixedSettings, UsageError> {
+    fn parse_startup_settings(&self, text: &str) -> Result<StartupSettings, UsageError> {
         let parsed = self.flags.config.as_deref().map(|path| file::parse(path, text));
         Ok(parsed.transpose()?.unwrap_or_default())
     }
 }
 
-/// The keys that are set and only take effect at a start, with their values as JSON.
+/// The top-level keys that are set and cannot be reloaded, with their values as JSON.
 #[derive(Clone, Default)]
-struct FixedSettings(BTreeMap<String, String>);
+struct StartupSettings(BTreeMap<String, String>);
 
-impl<'de> Deserialize<'de> for FixedSettings {
+impl<'de> Deserialize<'de> for StartupSettings {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self::default())
     }
 }
 
-impl<'de> Visitor<'de> for FixedSettings {
+impl<'de> Visitor<'de> for StartupSettings {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -97,7 +97,7 @@ impl<'de> Visitor<'de> for FixedSettings {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
         while let Some(key) = entries.next_key::<String>()? {
-            if LIVE.contains(&key.as_str()) {
+            if RELOADABLE_KEYS.contains(&key.as_str()) {
                 entries.next_value::<IgnoredAny>()?;
             } else if let Some(value) = entries.next_value::<Option<Json>>()? {
                 self.0.insert(key, value.text);
@@ -107,4 +107,4 @@ impl<'de> Visitor<'de> for FixedSettings {
     }
 }
 
-const LIVE: [&str; 3] = ["plugins", "denyDigests", "signatures"];
+const RELOADABLE_KEYS: [&str; 3] = ["plugins", "denyDigests", "signatures"];

@@ -1,4 +1,4 @@
-//! The settings in force. A flag beats `LARDER_*`, which beats the file.
+//! Resolves the configuration. A flag overrides its `LARDER_*` variable, which overrides the file.
 
 mod discovery;
 mod file;
@@ -25,12 +25,12 @@ pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     loader::Loader,
     sections::plugins::PullPolicy,
-    values::{Address, Span},
+    values::{Address, NonZeroDuration},
     yaml::YamlLimits,
 };
 use self::{
-    paths::anchored,
-    scalar::{Scalar, either, given, set, values},
+    paths::resolve_path,
+    scalar::{Scalar, flag_or_file, set_if_some, value_of, values_of},
     sections::{
         ConfigFile,
         credentials::{self, Credentials},
@@ -48,75 +48,85 @@ pub(crate) struct Config {
     /// The fetcher's options, without the credentials, which have to be read from disk.
     pub(crate) fetcher_options: Options,
     pub(crate) credentials: Credentials,
-    /// `None` under `host: none`.
+    /// This is `None` under `host: none`, which turns preflight off.
     pub(crate) preflight: Option<PreflightOptions>,
     pub(crate) listen: Address,
-    /// What `listen` would be without its flag and its variable.
+    /// The address that `listen` would be without `--listen` and `LARDER_LISTEN`.
     listen_in_file: Address,
     pub(crate) probe_listen: Option<Address>,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) log_level: Option<LevelFilter>,
     pub(crate) log_format: logging::Format,
     pub(crate) envoy: EnvoyConfig,
+    /// The settings that a reload can change: plugins, denied digests and signature rules.
     pub(crate) dynamic: DynamicConfig,
     pub(crate) loader: Loader,
 }
 
 impl Config {
+    /// Reads the configuration file, if there is one, and merges it with the flags. This blocks.
     pub(crate) fn load(flags: &Flags, serve: ServeFlags) -> Result<Self, UsageError> {
-        let mut config = Self::of(Loader::open(flags, serve)?)?;
-        if config.is_serving() && config.loader.can_be_followed() {
-            // A sidecar that a flag has moved stays silent, since another may follow the same file.
+        let mut config = Self::resolve(Loader::open(flags, serve)?)?;
+        if config.is_serving() && config.loader.is_reloadable() {
+            // A sidecar whose address comes from a flag does not announce it, since another sidecar
+            // may use the same file.
             let announced = Some(&config.listen).filter(|listen| **listen == config.listen_in_file);
-            config.loader.prepare_to_follow(announced)?;
+            config.loader.prepare_for_reloads(announced)?;
         }
         Ok(config)
     }
 
-    fn of(loader: Loader) -> Result<Self, UsageError> {
+    fn resolve(loader: Loader) -> Result<Self, UsageError> {
         let (flags, serve) = (&loader.flags, loader.serve.clone());
         let file = flags.config.as_deref().map(|path| file::parse(path, &loader.text));
         let mut file: ConfigFile = file.transpose()?.unwrap_or_default();
-        let base = flags.base();
-        let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base)?;
+        let base_dir = flags.base_dir();
+        let credentials = file.credentials.take().unwrap_or_default().resolve(flags, base_dir)?;
         let preflight = preflight::options(flags, &mut file);
         let mut options = fetcher_options(flags, &mut file);
         options.seed_dirs = flags.seed_dirs.clone().unwrap_or_else(|| {
             let dirs = file.seed_dirs.take().into_iter().flatten();
-            dirs.filter_map(|dir| anchored(base, Some(dir))).collect()
+            dirs.filter_map(|dir| resolve_path(base_dir, Some(dir))).collect()
         });
         options.admission = preflight.as_ref().map(PreflightOptions::admission);
         options.registries = credentials::registries(
             file.registries.unwrap_or_default(),
             flags,
-            base,
+            base_dir,
             &credentials.secrets,
         )?;
 
         let mut limits = Limits::default();
-        set(
+        set_if_some(
             &mut limits.max_cache_size,
-            either(flags.max_cache_size, file.max_cache_size).map(|size| size.0),
+            flag_or_file(flags.max_cache_size, file.max_cache_size).map(|size| size.0),
         );
-        set(
+        set_if_some(
             &mut limits.max_module_size,
-            either(flags.max_module_size, file.max_module_size).map(|size| size.0),
+            flag_or_file(flags.max_module_size, file.max_module_size).map(|size| size.0),
         );
-        set(&mut limits.expiry, either(flags.expiry, file.expiry).map(|expiry| expiry.0));
+        set_if_some(
+            &mut limits.expiry,
+            flag_or_file(flags.expiry, file.expiry).map(|expiry| expiry.0),
+        );
 
         let cache_dir = (flags.cache_dir.clone())
-            .or_else(|| anchored(base, file.cache_dir))
+            .or_else(|| resolve_path(base_dir, file.cache_dir))
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
             .ok_or_else(|| UsageError("this user has no cache directory; set cacheDir".into()))?;
         let dynamic = DynamicConfig {
-            plugins: plugins::declarations(file.plugins.unwrap_or_default())?,
-            denied: flags.deny_digests.clone().unwrap_or_else(|| values(file.deny_digests)).into(),
-            rules: signatures::rules(file.signatures.unwrap_or_default(), base)?.into(),
+            plugins: plugins::specs(file.plugins.unwrap_or_default())?,
+            denied: flags
+                .deny_digests
+                .clone()
+                .unwrap_or_else(|| values_of(file.deny_digests))
+                .into(),
+            rules: signatures::rules(file.signatures.unwrap_or_default(), base_dir)?.into(),
         };
-        let listen_in_file = listen_address(file.listen, base).unwrap_or(DEFAULT_LISTEN);
+        let listen_in_file = listen_address(file.listen, base_dir).unwrap_or(DEFAULT_LISTEN);
         Ok(Self {
             state_dir: (flags.state_dir.clone())
-                .or_else(|| anchored(base, file.state_dir))
+                .or_else(|| resolve_path(base_dir, file.state_dir))
                 .unwrap_or_else(|| cache_dir.join("state")),
             cache_dir,
             limits,
@@ -127,12 +137,12 @@ impl Config {
             listen_in_file,
             probe_listen: serve
                 .probe_listen
-                .or(given(file.probe_listen).map(|address| address.anchored(base))),
-            shutdown_timeout: either(serve.shutdown_timeout, file.shutdown_timeout)
-                .map_or(Duration::from_secs(10), |span| span.0),
-            log_level: either(flags.log_level, file.log_level).map(|level| level.0),
-            log_format: either(flags.log_format, file.log_format).unwrap_or_default(),
-            envoy: file.envoy.unwrap_or_default().resolve(flags, base)?,
+                .or(value_of(file.probe_listen).map(|address| address.relative_to(base_dir))),
+            shutdown_timeout: flag_or_file(serve.shutdown_timeout, file.shutdown_timeout)
+                .map_or(Duration::from_secs(10), |duration| duration.0),
+            log_level: flag_or_file(flags.log_level, file.log_level).map(|level| level.0),
+            log_format: flag_or_file(flags.log_format, file.log_format).unwrap_or_default(),
+            envoy: file.envoy.unwrap_or_default().resolve(flags, base_dir)?,
             dynamic,
             loader,
         })
@@ -144,16 +154,17 @@ impl Config {
 }
 
 impl Flags {
-    /// What paths in the file are relative to.
-    fn base(&self) -> &Path {
+    /// Returns the directory that paths in the configuration file are relative to.
+    fn base_dir(&self) -> &Path {
         self.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
     }
 }
 
 impl ListenFlag {
-    /// A sidecar runs on after a bad edit, and may then need a rollback. So this asks as little of
-    /// the file as it can, but never guesses: another sidecar may be on the default address.
-    pub(crate) fn of_running_sidecar(&self, flags: &Flags) -> Result<Address, UsageError> {
+    /// Finds the API address of the running sidecar. A sidecar keeps running after a bad edit of
+    /// its file, and may then need a rollback, so this works with a broken file where it can. It
+    /// never guesses, since another sidecar may be on the default address.
+    pub(crate) fn sidecar_address(&self, flags: &Flags) -> Result<Address, UsageError> {
         #[derive(Default, serde::Deserialize)]
         struct OnlyListen {
             listen: Scalar<LocalAddress>,
@@ -164,13 +175,14 @@ impl ListenFlag {
             (None, Some(path)) => path,
         };
         let text = file::read(path);
-        let stated = text.as_ref().ok().and_then(|text| yaml::parse::<OnlyListen>(text).ok());
-        let stated = stated.and_then(|file| listen_address(file.listen, flags.base()));
+        let in_file = text.as_ref().ok().and_then(|text| yaml::parse::<OnlyListen>(text).ok());
+        let in_file = in_file.and_then(|file| listen_address(file.listen, flags.base_dir()));
         // The file comes first, since any local process could have taken the discovery socket.
-        if let Some(address) = stated.or_else(|| discovery::find(path)) {
+        if let Some(address) = in_file.or_else(|| discovery::find(path)) {
             return Ok(address);
         }
-        // A file with any mistake may have lost its `listen`.
+        // The default applies only to a valid file, since a mistake may have hidden its `listen`
+        // key.
         match text.and_then(|text| file::parse::<ConfigFile>(path, &text)) {
             Ok(_) => Ok(DEFAULT_LISTEN),
             Err(problem) => Err(UsageError(format!(
@@ -180,28 +192,32 @@ impl ListenFlag {
     }
 }
 
-fn listen_address(in_file: Scalar<LocalAddress>, base: &Path) -> Option<Address> {
-    given(in_file).map(|local| local.0.anchored(base))
+fn listen_address(in_file: Scalar<LocalAddress>, base_dir: &Path) -> Option<Address> {
+    value_of(in_file).map(|local| local.0.relative_to(base_dir))
 }
 
 fn fetcher_options(flags: &Flags, file: &mut ConfigFile) -> Options {
     let mut options = Options::default();
-    set(&mut options.offline, either(flags.offline, file.offline.take()).map(|switch| switch.0));
-    set(
+    set_if_some(
+        &mut options.offline,
+        flag_or_file(flags.offline, file.offline.take()).map(|boolean| boolean.0),
+    );
+    set_if_some(
         &mut options.stale_if_error,
-        either(flags.stale_if_error, file.stale_if_error.take()).map(|switch| switch.0),
+        flag_or_file(flags.stale_if_error, file.stale_if_error.take()).map(|boolean| boolean.0),
     );
-    set(
+    set_if_some(
         &mut options.connect_timeout,
-        either(flags.connect_timeout, file.connect_timeout.take()).map(|span| span.0),
+        flag_or_file(flags.connect_timeout, file.connect_timeout.take()).map(|duration| duration.0),
     );
-    set(
+    set_if_some(
         &mut options.silence_timeout,
-        either(flags.silence_timeout, file.silence_timeout.take()).map(|span| span.0),
+        flag_or_file(flags.silence_timeout, file.silence_timeout.take()).map(|duration| duration.0),
     );
     options.allow_sources =
-        flags.allow_sources.clone().unwrap_or_else(|| values(file.allow_sources.take()));
-    let networks = flags.deny_networks.clone().unwrap_or_else(|| values(file.deny_networks.take()));
+        flags.allow_sources.clone().unwrap_or_else(|| values_of(file.allow_sources.take()));
+    let networks =
+        flags.deny_networks.clone().unwrap_or_else(|| values_of(file.deny_networks.take()));
     options.deny_networks = networks.into_iter().map(|network| network.0).collect();
     options
 }

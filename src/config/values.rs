@@ -1,4 +1,4 @@
-//! Values that are spelt the same in the file, the environment and flags.
+//! The types of values that are spelt the same in the file, in the environment and in flags.
 
 use std::{
     fmt,
@@ -16,6 +16,7 @@ use url::Url;
 
 use super::paths::relative_to;
 
+/// A number of bytes above zero.
 #[derive(Clone, Copy)]
 pub(crate) struct Size(pub(crate) u64);
 
@@ -23,7 +24,7 @@ impl FromStr for Size {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // Some programs write every JSON number with a point.
+        // Some programs write every JSON number with a decimal point.
         let text = text.trim();
         match text.strip_suffix(".0").unwrap_or(text).parse::<bytesize::ByteSize>() {
             Ok(size) if size.0 > 0 => Ok(Self(size.0)),
@@ -33,14 +34,14 @@ impl FromStr for Size {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Span(pub(crate) Duration);
+pub(crate) struct NonZeroDuration(pub(crate) Duration);
 
-impl FromStr for Span {
+impl FromStr for NonZeroDuration {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-        // Lower case first, or `5M` would be five months.
+        // The text is put in lower case first, since `5M` would otherwise mean five months.
         match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
             Ok(duration) if !duration.is_zero() => Ok(Self(duration.min(CENTURY))),
             _ => Err("a duration is above zero, and reads like 30s, 15m, 24h or 7d"),
@@ -48,7 +49,7 @@ impl FromStr for Span {
     }
 }
 
-/// A duration, or `never`, which lets a flag undo the file.
+/// A duration, or `never`, with which a flag can turn off an expiry that the file sets.
 #[derive(Clone, Copy)]
 pub(crate) struct Expiry(pub(crate) Option<Duration>);
 
@@ -58,7 +59,7 @@ impl FromStr for Expiry {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.trim().to_ascii_lowercase().as_str() {
             "never" | "null" => Ok(Self(None)),
-            _ => text.parse().map(|Span(duration)| Self(Some(duration))),
+            _ => text.parse().map(|NonZeroDuration(duration)| Self(Some(duration))),
         }
     }
 }
@@ -90,10 +91,10 @@ impl FromStr for Address {
 }
 
 impl Address {
-    /// A socket's path in the file is relative to the file.
-    pub(super) fn anchored(self, base: &Path) -> Self {
+    /// Resolves the path of a Unix socket against the directory of the configuration file.
+    pub(super) fn relative_to(self, base_dir: &Path) -> Self {
         match self {
-            Self::Unix(path) => Self::Unix(relative_to(base, &path)),
+            Self::Unix(path) => Self::Unix(relative_to(base_dir, &path)),
             tcp => tcp,
         }
     }
@@ -126,7 +127,7 @@ impl FromStr for LocalAddress {
     }
 }
 
-/// `host[:port]` in lower case.
+/// A registry's `host[:port]`, in lower case.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct RegistryHost(pub(crate) String);
 
@@ -181,9 +182,9 @@ impl FromStr for LogLevel {
 
 /// A boolean, which templates often put in quotes.
 #[derive(Clone, Copy)]
-pub(crate) struct Switch(pub(crate) bool);
+pub(crate) struct Boolean(pub(crate) bool);
 
-impl FromStr for Switch {
+impl FromStr for Boolean {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -212,6 +213,7 @@ impl FromStr for ObjectName {
     }
 }
 
+/// The value of `host`, which is `None` for `host: none`.
 #[derive(Clone, Copy)]
 pub(super) struct HostSetting(pub(super) Option<Host>);
 
@@ -228,7 +230,8 @@ impl FromStr for HostSetting {
     }
 }
 
-/// A forgotten unit would turn every trial off.
+/// A trial's memory limit. It must be at least a megabyte, since a forgotten unit would keep every
+/// trial from running.
 #[derive(Clone, Copy)]
 pub(super) struct TrialMemory(pub(super) u64);
 
@@ -270,18 +273,18 @@ mod tests {
         for (text, seconds) in
             [("30s", 30), ("24H", 86_400), ("5M", 300), ("1h30m", 5400), (" 7d ", 604_800)]
         {
-            assert_eq!(text.parse::<Span>().unwrap().0.as_secs(), seconds, "{text}");
+            assert_eq!(text.parse::<NonZeroDuration>().unwrap().0.as_secs(), seconds, "{text}");
         }
         for text in ["", "30", "0s", "-1s", "soon"] {
-            assert!(text.parse::<Span>().is_err(), "{text}");
+            assert!(text.parse::<NonZeroDuration>().is_err(), "{text}");
         }
     }
 
     #[test]
-    fn a_socket_is_placed_like_any_other_path() {
-        let placed = |text: &str| text.parse::<Address>().unwrap().anchored(Path::new("/etc"));
-        assert_eq!(placed("unix:a.sock"), Address::Unix("/etc/a.sock".into()));
-        assert_eq!(placed("unix:~/a"), Address::Unix(dirs::home_dir().unwrap().join("a")));
+    fn a_socket_path_is_resolved_like_any_other_path() {
+        let resolved = |text: &str| text.parse::<Address>().unwrap().relative_to(Path::new("/etc"));
+        assert_eq!(resolved("unix:a.sock"), Address::Unix("/etc/a.sock".into()));
+        assert_eq!(resolved("unix:~/a"), Address::Unix(dirs::home_dir().unwrap().join("a")));
     }
 
     #[test]

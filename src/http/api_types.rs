@@ -1,4 +1,4 @@
-//! The JSON shapes that the HTTP API and `--json` share. Scripts depend on them.
+//! The JSON types that the HTTP API and `--json` share. Users' scripts depend on their fields.
 
 use std::fmt::Display;
 
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::count;
 
+/// The result of fetching one URL.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Lookup {
@@ -44,6 +45,7 @@ impl Lookup {
     }
 }
 
+/// A module in the cache, with the path and the route at which it can be read.
 #[derive(Serialize)]
 pub(crate) struct ModuleFile {
     sha256: String,
@@ -70,9 +72,10 @@ struct Digests {
     index_digest: Option<Digest>,
 }
 
+/// One element of `/v1/modules`, or one line of `larder list --json`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Listed {
+pub(crate) struct ListedModule {
     #[serde(flatten)]
     module: ModuleFile,
     pinned: bool,
@@ -81,6 +84,7 @@ pub(crate) struct Listed {
     pub(crate) sources: Vec<ListedSource>,
 }
 
+/// A URL that leads to a cached module.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct ListedSource {
@@ -89,17 +93,17 @@ pub(crate) struct ListedSource {
     digests: Digests,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     signed_by: Vec<String>,
-    /// Why it does not satisfy a signature rule.
+    /// Why the image at this URL does not satisfy its signature rule.
     #[serde(skip_serializing_if = "Option::is_none")]
     untrusted: Option<String>,
 }
 
 impl ListedSource {
-    /// This blocks.
+    /// Checks the stored signatures against the current rules. This blocks.
     pub(crate) fn new(fetcher: &Fetcher, entry: &Entry) -> Self {
         let subjects: Vec<_> = entry.index.into_iter().chain(entry.manifest).collect();
         let source = entry.label.parse().ok();
-        let (signed_by, objection) = match source.map(|it| fetcher.approval(&it, &subjects)) {
+        let (signed_by, untrusted) = match source.map(|it| fetcher.approval(&it, &subjects)) {
             Some(Ok(approval)) => (approval.signers, approval.warning),
             other => (Vec::new(), other.and_then(Result::err)),
         };
@@ -107,16 +111,16 @@ impl ListedSource {
             url: entry.label.clone(),
             digests: Digests { manifest_digest: entry.manifest, index_digest: entry.index },
             signed_by,
-            untrusted: objection.map(|error| error.to_string()),
+            untrusted: untrusted.map(|error| error.to_string()),
         }
     }
 
-    pub(crate) fn trust_in_words(&self) -> Option<String> {
+    pub(crate) fn describe_trust(&self) -> Option<String> {
         self.untrusted.clone().or_else(|| signed_by(&self.signed_by))
     }
 }
 
-impl Listed {
+impl ListedModule {
     /// This blocks.
     pub(crate) fn new(fetcher: &Fetcher, listing: &Listing) -> Self {
         let sources = listing.entries.iter().map(|entry| ListedSource::new(fetcher, entry));
@@ -169,7 +173,7 @@ impl Overview {
     }
 }
 
-/// An error, as RFC 9457 shapes it.
+/// An error in the form of RFC 9457's problem details.
 #[derive(Serialize)]
 pub(crate) struct Problem {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -205,7 +209,7 @@ impl Problem {
         }
     }
 
-    pub(crate) fn about(self, url: impl Display) -> Self {
+    pub(crate) fn with_url(self, url: impl Display) -> Self {
         Self { url: Some(url.to_string()), ..self }
     }
 }

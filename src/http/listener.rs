@@ -46,8 +46,8 @@ enum Socket {
 }
 
 impl Listener {
-    pub(crate) fn bind(wanted: &Address) -> anyhow::Result<Self> {
-        let bind = || match wanted {
+    pub(crate) fn bind(requested: &Address) -> anyhow::Result<Self> {
+        let bind = || match requested {
             Address::Tcp(address) => {
                 let socket = TcpListener::bind(address)?;
                 rustix::net::listen(&socket, BACKLOG)?;
@@ -59,20 +59,20 @@ impl Listener {
                 })
             }
             Address::Unix(path) => {
-                remove_dead_socket(path)?;
+                remove_stale_socket(path)?;
                 path.parent().map(fs::create_dir_all).transpose()?;
                 let socket = UnixListener::bind(path)?;
                 socket.set_nonblocking(true)?;
                 Ok(Self {
-                    address: wanted.clone(),
+                    address: requested.clone(),
                     socket: Socket::Unix(socket, SocketFile(path.clone())),
                 })
             }
         };
-        bind().with_context(|| format!("cannot listen on {wanted}"))
+        bind().with_context(|| format!("cannot listen on {requested}"))
     }
 
-    /// With the port that the system chose, if it was 0.
+    /// Returns the bound address. If port 0 was requested, this has the port that the system chose.
     pub(crate) fn address(&self) -> Address {
         self.address.clone()
     }
@@ -108,7 +108,7 @@ pub(crate) enum Protocol {
     Grpc,
 }
 
-/// Stops accepting when dropped.
+/// A running listener. It stops accepting connections when dropped.
 pub(crate) struct Server {
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
@@ -128,17 +128,17 @@ async fn accept_all(
     protocol: Protocol,
     mut stopped: oneshot::Receiver<()>,
 ) {
-    let (connections, mut seats) = (GracefulShutdown::new(), ConnectionLimiter::default());
+    let (connections, mut limiter) = (GracefulShutdown::new(), ConnectionLimiter::default());
     let mut http = http1::Builder::new();
     http.header_read_timeout(None).max_buf_size(MAX_BUFFER);
     let mut grpc = http2::Builder::new(TokioExecutor::new());
     grpc.max_concurrent_streams(MAX_STREAMS).initial_connection_window_size(CONNECTION_WINDOW);
-    let mut rounds = tokio::time::interval(Duration::from_secs(5));
+    let mut maintenance = tokio::time::interval(Duration::from_secs(5));
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
-            _ = rounds.tick() => {
-                seats.close_abandoned();
+            _ = maintenance.tick() => {
+                limiter.close_idle();
                 listener.restore().await;
                 continue;
             }
@@ -150,18 +150,18 @@ async fn accept_all(
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        seats.make_room().await;
+        limiter.make_room().await;
         let activity = Activity::new();
-        let io = TokioIo::new(activity.watch(stream));
+        let io = TokioIo::new(activity.track(stream));
         let (router, request_activity) =
             (TowerToHyperService::new(router.clone()), activity.clone());
         let service = service_fn(move |request: Request<Incoming>| {
             let activity = request_activity.clone();
-            activity.begin_work();
+            activity.begin_request();
             router.call(request).inspect(move |_| {
                 // An xDS stream may rightly be silent for days, so it never counts as idle.
                 if protocol != Protocol::Grpc {
-                    activity.end_work()
+                    activity.end_request()
                 }
             })
         });
@@ -169,7 +169,7 @@ async fn accept_all(
             Protocol::Http1 => Either::Left(connections.watch(http.serve_connection(io, service))),
             Protocol::Grpc => Either::Right(connections.watch(grpc.serve_connection(io, service))),
         };
-        seats.take(activity, async move {
+        limiter.spawn(activity, async move {
             if let Err(error) = connection.await {
                 tracing::trace!(%error, "a connection ended early");
             }
@@ -179,12 +179,13 @@ async fn accept_all(
     connections.shutdown().await;
 }
 
+/// A TCP listener or a Unix socket listener.
 trait Accept: Send + Sync + 'static {
     type Stream: AsyncRead + AsyncWrite + Unpin + Send;
 
     fn accept(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
 
-    /// Listens anew if someone has deleted the socket's file.
+    /// Binds the socket again if someone has deleted its file.
     fn restore(&mut self) -> impl Future<Output = ()> + Send {
         async {}
     }
@@ -208,7 +209,7 @@ impl Accept for (tokio::net::UnixListener, SocketFile) {
 
     async fn restore(&mut self) {
         let path = self.1.0.clone();
-        // Creating the directory is left to its owner, who knows its permissions.
+        // A missing directory is not created here, since only its owner knows its permissions.
         let bind = move || (!path.try_exists().ok()?).then(|| UnixListener::bind(&path).ok())?;
         if let Some(Some(socket)) = propagate_panic(tokio::task::spawn_blocking(bind).await)
             && let Ok(socket) = socket
@@ -224,6 +225,7 @@ impl Accept for (tokio::net::UnixListener, SocketFile) {
     }
 }
 
+/// Removes the socket's file when dropped.
 struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
@@ -232,8 +234,9 @@ impl Drop for SocketFile {
     }
 }
 
-/// A killed process leaves its socket behind. A live one, or any other file, is left alone.
-fn remove_dead_socket(path: &Path) -> io::Result<()> {
+/// Removes a socket that a killed process left behind. A socket that is in use stays, as does any
+/// other kind of file.
+fn remove_stale_socket(path: &Path) -> io::Result<()> {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
     if is_socket
         && UnixStream::connect(path)
@@ -245,11 +248,11 @@ fn remove_dead_socket(path: &Path) -> io::Result<()> {
 }
 
 const BACKLOG: i32 = 1024;
-/// Linux would let it grow to 4 MiB for each client that does not read.
+/// Linux would let the send buffer grow to 4 MiB for each client that does not read.
 const SEND_BUFFER: usize = 192 << 10;
-/// Envoy opens one for each plugin.
+/// Envoy opens one HTTP/2 stream for each plugin.
 const MAX_STREAMS: u32 = 4096;
-/// Far above one stream's window, so that a stream which is stuck holds up no other.
+/// This is far above one stream's window, so that a stuck stream holds up no other.
 const CONNECTION_WINDOW: u32 = 64 << 20;
-/// Bounds a request's head, and what is queued for a slow reader.
+/// This bounds a request's headers, and the bytes that are queued for a slow reader.
 const MAX_BUFFER: usize = 64 << 10;

@@ -1,4 +1,5 @@
-//! Prometheus metrics. Labels come from fixed sets or are names of plugins, and never come from a request.
+//! The Prometheus metrics. Each label comes from a fixed set or from the configured plugins and
+//! registries, never from an API request, which keeps the number of series bounded.
 
 use std::{
     fmt,
@@ -28,7 +29,7 @@ type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 
 pub(crate) struct Metrics {
-    /// Locked so that two scrapes do not both add the same evictions.
+    /// The lock keeps two concurrent scrapes from both adding the same evictions.
     registry: Mutex<Registry>,
     lookups: Counters,
     pulls: Counters,
@@ -43,7 +44,7 @@ pub(crate) struct Metrics {
     evictions: Counter,
     startup: Gauge<f64, AtomicU64>,
     startup_pulls: Gauge<f64, AtomicU64>,
-    /// When the earliest pull began. The outer `None` is after start-up.
+    /// When the earliest pull began, if any has. The outer option is `None` once start-up is over.
     first_pull: Mutex<Option<Option<Instant>>>,
     plugin_states: PerPlugin,
     plugin_modules: PerPlugin,
@@ -161,20 +162,20 @@ impl Metrics {
         metrics
     }
 
-    pub(crate) fn converted(&self, conversion: Conversion) {
+    pub(crate) fn on_conversion(&self, conversion: Conversion) {
         self.conversions.get_or_create(&[("result", conversion.as_str())]).inc();
     }
 
-    pub(crate) fn started(&self, took: Duration) {
-        self.startup.set(took.as_secs_f64());
+    pub(crate) fn on_ready(&self, elapsed: Duration) {
+        self.startup.set(elapsed.as_secs_f64());
         *self.first_pull.lock() = None;
     }
 
-    pub(crate) fn looked_up(&self, outcome: Option<Outcome>) {
+    pub(crate) fn on_lookup(&self, outcome: Option<Outcome>) {
         self.lookups.get_or_create(&[("outcome", outcome.map_or("error", Outcome::as_str))]).inc();
     }
 
-    pub(crate) fn observe(&self, event: Event) {
+    pub(crate) fn on_fetch_event(&self, event: Event) {
         match event {
             Event::Received { bytes, .. } => drop(self.pulled_bytes.inc_by(bytes)),
             Event::MirrorFailed { .. } => drop(self.mirror_failures.inc()),
@@ -193,7 +194,8 @@ impl Metrics {
         }
     }
 
-    /// Measures the directory, which other processes change too. This blocks.
+    /// Updates the gauges and encodes all metrics. The cache is measured on disk, since other
+    /// processes change it too. This blocks.
     pub(crate) fn render(
         &self,
         fetcher: &Fetcher,

@@ -15,6 +15,7 @@ mod plugins;
 mod processes;
 mod real;
 mod relay;
+mod stalled_pulls;
 
 use std::{
     fs,

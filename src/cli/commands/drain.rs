@@ -1,4 +1,5 @@
-//! `drain`, since neither Envoy's distroless image nor ours has a program that can send a POST.
+//! `larder drain` asks Envoy to drain its listeners. The command exists because neither Envoy's
+//! distroless image nor larder's has another program that can send a POST.
 
 use std::process::ExitCode;
 
@@ -15,7 +16,8 @@ pub(in crate::cli) struct Args {
 }
 
 pub(in crate::cli) async fn run(Args { admin }: Args) -> anyhow::Result<ExitCode> {
-    // With `skip_exit` it goes on accepting, for clients that have not yet heard of the pod's end.
+    // With `skip_exit`, Envoy goes on accepting clients that do not yet know that the pod is
+    // stopping.
     let (status, _) =
         send(&admin, Method::POST, "/drain_listeners?graceful&skip_exit").await.with_context(
             || format!("no Envoy answers on {admin}; give its admin address as --admin"),

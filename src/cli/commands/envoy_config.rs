@@ -1,3 +1,5 @@
+//! `larder envoy-config` prints the configuration with which Envoy gets plugins from the sidecar.
+
 use std::{path, process::ExitCode};
 
 use larder_envoy::{ConfigSource, XdsAddress, render_snippet};
@@ -50,6 +52,7 @@ pub(in crate::cli) fn run(config: &Config, args: &Args) -> anyhow::Result<ExitCo
         }
     };
     let yaml = render_snippet(&config.dynamic.plugins, &source);
-    args.output.result(&serde_saphyr::from_str::<serde_json::Value>(&yaml)?, yaml.trim_end())?;
+    args.output
+        .print_result(&serde_saphyr::from_str::<serde_json::Value>(&yaml)?, yaml.trim_end())?;
     Ok(ExitCode::SUCCESS)
 }

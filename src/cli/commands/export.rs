@@ -1,4 +1,4 @@
-//! `larder export`: all of the modules in one file, or else no file.
+//! `larder export` writes modules to an OCI image layout. If any module fails, no file is written.
 
 use std::{
     collections::HashSet,
@@ -18,7 +18,7 @@ use tempfile::NamedTempFile;
 
 use crate::{
     cli::{
-        module_args::{Fetchers, ModuleArgs, ModuleRequest, Requests, each_once},
+        module_args::{Fetchers, ModuleArgs, ModuleRequest, Requests, deduplicate},
         output::{Output, print_to_stderr},
         progress::Progress,
     },
@@ -35,7 +35,7 @@ pub(in crate::cli) struct Args {
     file: PathBuf,
 
     #[command(flatten)]
-    wanted: ModuleArgs,
+    modules: ModuleArgs,
 
     #[command(flatten)]
     output: Output,
@@ -58,9 +58,9 @@ pub(in crate::cli) fn prepare(
             UsageError("--output names a plain tar file, such as plugins.tar".into()).into()
         );
     }
-    let mut requests = args.wanted.requests(config)?;
-    if args.wanted.means_declared() {
-        requests = as_they_run(config)?;
+    let mut requests = args.modules.requests(config)?;
+    if args.modules.uses_declared_plugins() {
+        requests = running_versions(config)?;
     }
 
     let progress = Arc::new(Progress::default());
@@ -68,25 +68,26 @@ pub(in crate::cli) fn prepare(
     let (fetchers, secrets) = Fetchers::new(
         config,
         &requests,
-        Arc::new(move |source, event| bars.observe(source, event)),
+        Arc::new(move |source, event| bars.on_fetch_event(source, event)),
     )?;
     let dir = path::absolute(&args.file)?.parent().map(Path::to_owned).unwrap_or_default();
-    let draft = tempfile::Builder::new()
+    let temp_file = tempfile::Builder::new()
         .prefix(".larder-export-")
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(&dir)
         .with_context(|| format!("cannot write to {}", dir.display()))?;
-    let export = Export::new(fetchers.default.clone(), draft.reopen()?, dir)?;
+    let export = Export::new(fetchers.default.clone(), temp_file.reopen()?, dir)?;
     Ok(async move {
         tokio::spawn(secrets.run());
-        write(&args, export, &fetchers, each_once(requests), draft, &progress).await
+        write(&args, export, &fetchers, deduplicate(requests), temp_file, &progress).await
     })
 }
 
-/// The declared plugins and their fallbacks. A tag may name a release that the sidecar has turned down.
-fn as_they_run(config: &Config) -> anyhow::Result<Requests> {
+/// Returns requests for the declared plugins as they run, and for their fallbacks. A degraded
+/// plugin is requested by digest, since its tag may name a release that the sidecar has refused.
+fn running_versions(config: &Config) -> anyhow::Result<Requests> {
     let (plugins, degraded) = (&config.dynamic.plugins, degraded_versions(&config.state_dir)?);
-    let wanted = plugins.iter().map(|plugin| {
+    let running = plugins.iter().map(|plugin| {
         let (name, mut request) = (&plugin.name, plugin.wanted.request.clone());
         match degraded.get(name) {
             Some((url, digest)) if *url == request.source.to_string() && request.pin.is_none() => {
@@ -95,20 +96,20 @@ fn as_they_run(config: &Config) -> anyhow::Result<Requests> {
                 ));
                 request.pin = Some(*digest);
             }
-            // The other side has no older version to keep running.
+            // The sidecar that imports the file would have no older version to keep running.
             Some((url, digest)) => {
                 let detail = format!(
                     "{name} is degraded: it runs {digest} from {url}, and its declared version does not run; \
                      declare one that runs, or give the URLs to export"
                 );
-                return Err(Problem::new(Code::InvalidRequest, detail).about(&request.source));
+                return Err(Problem::new(Code::InvalidRequest, detail).with_url(&request.source));
             }
             None => {}
         }
         Ok(request.into())
     });
     let fallbacks = plugins.iter().filter_map(|plugin| Some(plugin.fallback.clone()?.request));
-    Ok(wanted.chain(fallbacks.map(|request| Ok(request.into()))).collect())
+    Ok(running.chain(fallbacks.map(|request| Ok(request.into()))).collect())
 }
 
 async fn write(
@@ -116,7 +117,7 @@ async fn write(
     mut export: Export,
     fetchers: &Fetchers,
     requests: Requests,
-    draft: NamedTempFile,
+    temp_file: NamedTempFile,
     progress: &Progress,
 ) -> anyhow::Result<ExitCode> {
     let (mut done, mut has_failed) = (Vec::new(), false);
@@ -124,7 +125,7 @@ async fn write(
     for module in requests {
         let result = async {
             let module = module?;
-            let fetcher = fetchers.of(&module);
+            let fetcher = fetchers.for_module(&module);
             add(&mut export, fetcher, &module, &mut added)
                 .await
                 .map_err(|error| module.problem(&error))
@@ -133,17 +134,17 @@ async fn write(
             Ok(images) => done.extend(images),
             Err(problem) => {
                 has_failed = true;
-                progress.above(|| args.output.problem(&problem))?;
+                progress.suspend(|| args.output.print_problem(&problem))?;
             }
         }
     }
     let name = args.file.display();
     if has_failed {
-        progress.above(|| print_to_stderr(format_args!("error: {name} was not written")));
+        progress.suspend(|| print_to_stderr(format_args!("error: {name} was not written")));
         return Ok(ExitCode::FAILURE);
     }
     let (tags, path) = (export.finish().await?, args.file.clone());
-    let persist = move || draft.persist(path).map_err(|failed| failed.error)?.metadata();
+    let persist = move || temp_file.persist(path).map_err(|failed| failed.error)?.metadata();
     let written = tokio::task::spawn_blocking(persist).await?;
     let written = written.with_context(|| format!("cannot write {name}"))?;
 
@@ -160,7 +161,7 @@ async fn write(
         let lookup = Lookup::new(source, answer);
         let gaps: Vec<_> = gaps.iter().map(ToString::to_string).collect();
         for warning in lookup.warning.iter().chain(&gaps) {
-            progress.above(|| print_to_stderr(format_args!("warning: {source}: {warning}")));
+            progress.suspend(|| print_to_stderr(format_args!("warning: {source}: {warning}")));
         }
         let text = format!(
             "exported {source} ({}, {}, {}) with the tag {tag}",
@@ -168,15 +169,15 @@ async fn write(
             size(answer.module.size),
             count(*signatures, "signature")
         );
-        progress.above(|| {
-            args.output.result(&Line { lookup, tag, signatures: *signatures, gaps }, text)
+        progress.suspend(|| {
+            args.output.print_result(&Line { lookup, tag, signatures: *signatures, gaps }, text)
         })?;
     }
-    args.output.summary(format_args!("wrote {name} ({})", size(written.len())))?;
+    args.output.print_summary(format_args!("wrote {name} ({})", size(written.len())))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Adds the image, unless it is among those `added` for another resource.
+/// Adds a module's images to the export, except those already `added` for another resource.
 async fn add(
     export: &mut Export,
     fetcher: &Fetcher,
@@ -186,7 +187,8 @@ async fn add(
     let mut requests = vec![module.request.clone()];
     if let Some(plane) = module.plane() {
         let (loaded, _) = fetcher.fetch_for(plane, &module.request).await?;
-        // An import of the index would take another entry, so this one also travels by its digest.
+        // The control plane would load another entry of the index than an import picks, so that
+        // entry is also exported, by its digest.
         if loaded != module.request {
             requests[0].pin = None;
             requests.push(loaded);

@@ -1,4 +1,4 @@
-//! `larder import`: fills the cache from an OCI image layout.
+//! `larder import` fills the cache from an OCI image layout.
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -57,7 +57,7 @@ pub(in crate::cli) fn prepare(
             match import(&fetcher, &args, image).await {
                 Ok((source, answer)) => {
                     let is_new = answer.outcome == Outcome::Pulled;
-                    args.output.answer(
+                    args.output.print_answer(
                         if is_new { "imported" } else { "unchanged" },
                         &source,
                         &answer,
@@ -65,7 +65,7 @@ pub(in crate::cli) fn prepare(
                 }
                 Err(problem) => {
                     succeeded = false;
-                    args.output.problem(&problem)?;
+                    args.output.print_problem(&problem)?;
                 }
             }
         }
@@ -79,8 +79,8 @@ async fn import(
     image: Result<Image, Error>,
 ) -> Result<(Source, Answer), Problem> {
     let layout = args.layout.to_string_lossy();
-    let image = image.map_err(|error| Problem::from(error).about(layout.escape_debug()))?;
-    let failed = |error| Problem::from(error).about(image.source());
+    let image = image.map_err(|error| Problem::from(error).with_url(layout.escape_debug()))?;
+    let failed = |error| Problem::from(error).with_url(image.source());
     let answer = fetcher.import(&image, args.sha256).await.map_err(failed)?;
     if args.pin {
         pin(fetcher, answer.module.clone()).await.map_err(failed)?;

@@ -1,3 +1,5 @@
+//! `larder list` shows the modules in the cache.
+
 use std::process::ExitCode;
 
 use larder_cache::Listing;
@@ -7,21 +9,21 @@ use larder_plugins::text::{SHORT_DIGEST, short_digest};
 use crate::{
     cli::output::Output,
     format::{ago, count, size},
-    http::api_types::Listed,
+    http::api_types::ListedModule,
 };
 
 pub(in crate::cli) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<ExitCode> {
     let listings = fetcher.store().listings()?;
     let usage = listings.usage();
     if usage.modules > 0 {
-        output.summary(row(["SHA256", "SIZE", "LAST USED", "PINNED", "URL"]))?;
+        output.print_summary(row(["SHA256", "SIZE", "LAST USED", "PINNED", "URL"]))?;
     }
     for listing in listings {
-        let listed = Listed::new(fetcher, &listing);
-        output.result(&listed, rows(&listing, &listed))?;
+        let listed = ListedModule::new(fetcher, &listing);
+        output.print_result(&listed, rows(&listing, &listed))?;
     }
     let limit = size(fetcher.store().limits().max_cache_size);
-    output.summary(format_args!(
+    output.print_summary(format_args!(
         "{}, {} of {limit}",
         count(usage.modules as usize, "module"),
         size(usage.bytes)
@@ -29,9 +31,9 @@ pub(in crate::cli) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<E
     Ok(ExitCode::SUCCESS)
 }
 
-fn rows(listing: &Listing, listed: &Listed) -> String {
+fn rows(listing: &Listing, listed: &ListedModule) -> String {
     let mut urls = listed.sources.iter().flat_map(|source| {
-        [source.url.clone()].into_iter().chain(source.trust_in_words().map(|it| format!("  {it}")))
+        [source.url.clone()].into_iter().chain(source.describe_trust().map(|it| format!("  {it}")))
     });
     let first = row([
         short_digest(&listing.module.digest.hex()),

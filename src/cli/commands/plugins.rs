@@ -1,4 +1,4 @@
-//! `status`, `history`, `refresh`, `rollback` and `promote`, which talk to the running sidecar.
+//! `larder status`, `history`, `refresh`, `rollback` and `promote` call the running sidecar's API.
 
 use std::{io, process::ExitCode};
 
@@ -9,11 +9,11 @@ use serde_json::Value;
 
 use crate::{
     cli::{
-        client::ask,
+        client::call_api,
         output::{Output, exit_code, print_to_stderr},
     },
     config::{Address, ListenFlag},
-    format::relative,
+    format::relative_time,
     http::api_types::Overview,
 };
 
@@ -26,7 +26,7 @@ pub(in crate::cli) struct Args {
 }
 
 #[derive(clap::Args)]
-pub(in crate::cli) struct OnePlugin {
+pub(in crate::cli) struct NamedPluginArgs {
     /// The plugin's name
     name: String,
     #[command(flatten)]
@@ -37,76 +37,77 @@ pub(in crate::cli) async fn status(
     address: Address,
     Args { output, .. }: Args,
 ) -> anyhow::Result<ExitCode> {
-    let overview: Overview = match ask(&address, Method::GET, "/v1/status").await? {
+    let overview: Overview = match call_api(&address, Method::GET, "/v1/status").await? {
         Ok(overview) => overview,
-        Err(problem) => return refused(output, &problem),
+        Err(problem) => return print_problem(output, &problem),
     };
     let plugins: Vec<_> = overview.all_plugins().collect();
-    table(output, &plugins)?;
+    print_table(output, &plugins)?;
     if plugins.is_empty() {
-        output.summary("no plugin is declared or relayed")?;
+        output.print_summary("no plugin is declared or relayed")?;
     }
     if let Some(upstream) = overview.describe_upstream() {
-        output.summary(upstream)?;
+        output.print_summary(upstream)?;
     }
     if let Some(undeclared) = overview.describe_undeclared() {
-        output.notice(undeclared)?;
+        output.print_notice(undeclared)?;
     }
     if !overview.restart_needed.is_empty() {
-        output.notice(format_args!(
+        output.print_notice(format_args!(
             "these changes need a restart: {}",
             overview.restart_needed.join(", ")
         ))?;
     }
     if let Some(error) = &overview.config_error {
-        output.notice(format_args!("the configuration was not reloaded: {error}"))?;
+        output.print_notice(format_args!("the configuration was not reloaded: {error}"))?;
     }
     Ok(exit_code(plugins.iter().all(|plugin| plugin.state != State::Failed)))
 }
 
-/// Fails unless the wanted module runs afterwards.
+/// Exits with 1 unless the plugin is ready afterwards.
 pub(in crate::cli) async fn refresh(
     address: Address,
-    plugin: OnePlugin,
+    plugin: NamedPluginArgs,
     force: bool,
 ) -> anyhow::Result<ExitCode> {
     let action = if force { "refresh?force=true" } else { "refresh" };
-    act(&address, &plugin, action, |status| status.state == State::Ready).await
+    post_action(&address, &plugin, action, |status| status.state == State::Ready).await
 }
 
 pub(in crate::cli) async fn roll_back(
     address: Address,
-    plugin: OnePlugin,
+    plugin: NamedPluginArgs,
     to: Option<DigestPrefix>,
 ) -> anyhow::Result<ExitCode> {
     let action = to.map_or("rollback".into(), |digits| format!("rollback?to={}", digits.hex()));
-    act(&address, &plugin, &action, |status| status.sha256.is_some()).await
+    post_action(&address, &plugin, &action, |status| status.sha256.is_some()).await
 }
 
-/// Fails if Envoy rejects the release.
+/// Exits with 1 if Envoy rejects the release.
 pub(in crate::cli) async fn promote(
     address: Address,
-    plugin: OnePlugin,
+    plugin: NamedPluginArgs,
 ) -> anyhow::Result<ExitCode> {
-    act(&address, &plugin, "promote", |status| status.state == State::Ready).await
+    post_action(&address, &plugin, "promote", |status| status.state == State::Ready).await
 }
 
 pub(in crate::cli) async fn history(
     address: Address,
-    plugin: OnePlugin,
+    plugin: NamedPluginArgs,
 ) -> anyhow::Result<ExitCode> {
     let output = plugin.args.output;
-    let releases: Vec<Release> = match ask(&address, Method::GET, &plugin.route("history")).await? {
-        Ok(releases) => releases,
-        Err(problem) => return refused(output, &problem),
-    };
+    let releases: Vec<Release> =
+        match call_api(&address, Method::GET, &plugin.route("history")).await? {
+            Ok(releases) => releases,
+            Err(problem) => return print_problem(output, &problem),
+        };
     let tags = releases.iter().filter_map(|release| release.tag.as_ref());
     let width = tags.map(String::len).fold("TAG".len(), usize::max);
     let row = |[module, settings, tag, state, published, ended, verdict, reason]: [&str; 8]| {
         let start = format!("{module:12}  {settings:12}  {tag:width$}  {state:11}");
         format!("{start}  {published:9}  {ended:9}  {verdict:12}  {reason}").trim_end().to_owned()
     };
-    output.summary(row([
+    output.print_summary(row([
         "SHA256",
         "SETTINGS",
         "TAG",
@@ -122,17 +123,17 @@ pub(in crate::cli) async fn history(
             release.config_hash.as_deref().map_or("-", short_digest),
             release.tag.as_deref().unwrap_or("-"),
             release.state.in_words(),
-            &relative(release.published_at.as_deref()),
-            &relative(release.ended_at.as_deref()),
+            &relative_time(release.published_at.as_deref()),
+            &relative_time(release.ended_at.as_deref()),
             &release.verdict.map_or("-".into(), |verdict| verdict.to_string()),
             release.reason.as_deref().unwrap_or_default(),
         ]);
-        output.result(release, text)?;
+        output.print_result(release, text)?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-impl OnePlugin {
+impl NamedPluginArgs {
     fn route(&self, action: &str) -> String {
         let name: String =
             url::form_urlencoded::byte_serialize(self.name.trim().as_bytes()).collect();
@@ -140,23 +141,23 @@ impl OnePlugin {
     }
 }
 
-async fn act(
+async fn post_action(
     address: &Address,
-    plugin: &OnePlugin,
+    plugin: &NamedPluginArgs,
     action: &str,
-    has_worked: fn(&Status) -> bool,
+    is_success: fn(&Status) -> bool,
 ) -> anyhow::Result<ExitCode> {
-    match ask(address, Method::POST, &plugin.route(action)).await? {
+    match call_api(address, Method::POST, &plugin.route(action)).await? {
         Ok(status) => {
-            table(plugin.args.output, &[&status])?;
-            Ok(exit_code(has_worked(&status)))
+            print_table(plugin.args.output, &[&status])?;
+            Ok(exit_code(is_success(&status)))
         }
-        Err(problem) => refused(plugin.args.output, &problem),
+        Err(problem) => print_problem(plugin.args.output, &problem),
     }
 }
 
-/// A long reason and the details go on below the row.
-fn table(output: Output, plugins: &[&Status]) -> io::Result<()> {
+/// Prints a row for each plugin. Further lines of its reason, and its details, go below the row.
+fn print_table(output: Output, plugins: &[&Status]) -> io::Result<()> {
     let width = plugins.iter().map(|plugin| plugin.name.len()).fold("NAME".len(), usize::max);
     let row = |[name, state, digest, last, next, reason]: [&str; 6]| {
         format!("{name:width$}  {state:8}  {digest:12}  {last:10}  {next:12}  {reason}")
@@ -164,26 +165,33 @@ fn table(output: Output, plugins: &[&Status]) -> io::Result<()> {
             .to_owned()
     };
     if !plugins.is_empty() {
-        output.summary(row(["NAME", "STATE", "SHA256", "LAST CHECK", "NEXT ATTEMPT", "REASON"]))?;
+        output.print_summary(row([
+            "NAME",
+            "STATE",
+            "SHA256",
+            "LAST CHECK",
+            "NEXT ATTEMPT",
+            "REASON",
+        ]))?;
     }
     for plugin in plugins {
         let text = row([
             &plugin.name,
             &plugin.state.to_string(),
             plugin.sha256.as_deref().map_or("-", short_digest),
-            &relative(plugin.last_check.as_deref()),
-            &relative(plugin.next_attempt.as_deref()),
+            &relative_time(plugin.last_check.as_deref()),
+            &relative_time(plugin.next_attempt.as_deref()),
             &plugin.remarks().collect::<Vec<_>>().join("\n"),
         ]);
         let lines = [vec![text], plugin.details()].concat();
-        output.result(plugin, lines.join("\n").replace('\n', "\n    "))?;
+        output.print_result(plugin, lines.join("\n").replace('\n', "\n    "))?;
     }
     Ok(())
 }
 
-fn refused(output: Output, problem: &Value) -> anyhow::Result<ExitCode> {
+fn print_problem(output: Output, problem: &Value) -> anyhow::Result<ExitCode> {
     if output.json {
-        output.result(problem, "")?;
+        output.print_result(problem, "")?;
     } else {
         print_to_stderr(format_args!("error: {}", problem["detail"].as_str().unwrap_or_default()));
     }

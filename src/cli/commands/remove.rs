@@ -1,4 +1,4 @@
-//! `remove` and `unpin`, which name what they act on by URL or by digest.
+//! `larder remove` and `larder unpin` act on modules that are named by URL or by digest.
 
 use std::{collections::HashSet, process::ExitCode};
 
@@ -25,7 +25,7 @@ pub(in crate::cli) struct Args {
 type Match<'a> = (&'a Listing, Option<&'a Entry>);
 
 pub(in crate::cli) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitCode> {
-    // Several targets may name one module or one entry, which can only go once.
+    // Several targets may name the same module or entry, which can be removed only once.
     let (mut removed, mut forgotten) = (HashSet::new(), Vec::new());
     for_each_match(store, args, |(Listing { module, held, .. }, entry)| {
         let is_gone = match entry {
@@ -35,14 +35,14 @@ pub(in crate::cli) fn remove(store: &Store, args: &Args) -> anyhow::Result<ExitC
                 let is_gone = store.forget(entry)?;
                 forgotten.push(entry.clone());
                 let line = json!({"status": "forgotten", "url": entry.label});
-                args.output.result(&line, format_args!("forgot {}", entry.label))?;
+                args.output.print_result(&line, format_args!("forgot {}", entry.label))?;
                 is_gone
             }
             None => store.remove(&module.digest).map(|()| true)?,
         };
         if is_gone {
             removed.insert(module.digest);
-            args.output.module("removed", module)?;
+            args.output.print_module("removed", module)?;
             if *held {
                 print_to_stderr(format_args!(
                     "warning: {}: a sidecar holds it for a plugin, and may pull it again; \
@@ -60,7 +60,7 @@ pub(in crate::cli) fn unpin(store: &Store, args: &Args) -> anyhow::Result<ExitCo
     for_each_match(store, args, |(Listing { module, .. }, _)| {
         if store.unpin(&module.digest)? {
             unpinned.insert(module.digest);
-            args.output.module("unpinned", module)?;
+            args.output.print_module("unpinned", module)?;
         }
         Ok((!unpinned.contains(&module.digest)).then(|| {
             Problem::new(Code::InvalidRequest, "it is not pinned; `larder list` shows what is")
@@ -68,32 +68,33 @@ pub(in crate::cli) fn unpin(store: &Store, args: &Args) -> anyhow::Result<ExitCo
     })
 }
 
-/// `act` returns the problem that kept it from doing its work, if there is one.
+/// Calls `action` for each module that the targets name. `action` returns a problem if it could not
+/// do its work.
 fn for_each_match(
     store: &Store,
     args: &Args,
-    mut act: impl FnMut(Match<'_>) -> anyhow::Result<Option<Problem>>,
+    mut action: impl FnMut(Match<'_>) -> anyhow::Result<Option<Problem>>,
 ) -> anyhow::Result<ExitCode> {
     let listings = store.list()?;
-    // All are looked up first, since acting on one changes what another would find.
+    // All targets are looked up first, since acting on one changes what another would find.
     let found: Vec<_> = (args.targets.iter())
         .map(|target| find(store, &listings, target.trim()))
         .collect::<Result<_, _>>()?;
     let mut succeeded = true;
     for (target, found) in args.targets.iter().zip(found) {
         let problems = match found {
-            Ok(matches) => matches.into_iter().map(&mut act).collect::<Result<_, _>>()?,
+            Ok(matches) => matches.into_iter().map(&mut action).collect::<Result<_, _>>()?,
             Err(problem) => vec![Some(problem)],
         };
         for problem in problems.into_iter().flatten() {
             succeeded = false;
-            args.output.problem(&problem.about(Source::redact(target)))?;
+            args.output.print_problem(&problem.with_url(Source::redact(target)))?;
         }
     }
     Ok(exit_code(succeeded))
 }
 
-/// The inner error is a problem with this target alone.
+/// Finds the modules that `target` names. The inner error concerns this target alone.
 fn find<'a>(
     store: &Store,
     listings: &'a [Listing],
@@ -135,7 +136,8 @@ fn by_url<'a>(listings: &'a [Listing], target: &str) -> Result<Vec<Match<'a>>, P
     Ok(named.map(|(listing, entry)| (listing, Some(entry))).collect())
 }
 
-/// Too few digits may well be those of a cached module, so "not in the cache" could be untrue.
+/// Recognises a digest that is too short. It may still be the start of a cached module's digest, so
+/// "not in the cache" could be untrue.
 fn is_meant_as_digest(lower: &str) -> bool {
     lower.starts_with("sha256:") || lower.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -1,3 +1,5 @@
+//! `larder warm` pulls modules into the cache.
+
 use std::{io, process::ExitCode, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
@@ -19,7 +21,7 @@ use crate::{
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
     #[command(flatten)]
-    wanted: ModuleArgs,
+    modules: ModuleArgs,
 
     /// Keep the modules from eviction and expiry
     #[arg(long)]
@@ -37,7 +39,7 @@ pub(in crate::cli) struct Args {
     pub(super) output: Output,
 }
 
-enum Done {
+enum WarmResult {
     Fetched(Answer),
     Planned(Plan),
 }
@@ -47,16 +49,16 @@ pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    let requests = args.wanted.requests(config)?;
+    let requests = args.modules.requests(config)?;
     let progress = Arc::new(Progress::default());
     let bars = progress.clone();
     let (fetchers, secrets) = Fetchers::new(
         config,
         &requests,
-        Arc::new(move |source, event| bars.observe(source, event)),
+        Arc::new(move |source, event| bars.on_fetch_event(source, event)),
     )?;
     let fetcher = fetchers.default.clone();
-    let plugins = (args.wanted.means_declared() && !args.dry_run)
+    let plugins = (args.modules.uses_declared_plugins() && !args.dry_run)
         .then(|| DeclaredPlugins::new(config, fetcher.clone(), secrets.clone()))
         .transpose()?;
     Ok(async move {
@@ -69,24 +71,25 @@ pub(in crate::cli) fn prepare(
             return Ok(status);
         }
         // Results keep the order of the arguments, and the fetcher queues the pulls by host.
-        let warm_in_turn = async |module: Result<ModuleRequest, Problem>| {
+        let warm_one = async |module: Result<ModuleRequest, Problem>| {
             let module = module?;
-            // Boxed, so that its memory is freed while earlier results are awaited.
-            match Box::pin(warm(fetchers.of(&module), &args, &module)).await {
+            // The future is boxed, so that its memory is freed while its result waits for earlier
+            // ones.
+            match Box::pin(warm(fetchers.for_module(&module), &args, &module)).await {
                 Ok(done) => Ok((module.request.source, done)),
                 Err(error) => Err(module.problem(&error)),
             }
         };
-        let mut results: FuturesOrdered<_> = requests.into_iter().map(warm_in_turn).collect();
+        let mut results: FuturesOrdered<_> = requests.into_iter().map(warm_one).collect();
         let mut succeeded = true;
         while let Some(result) = results.next().await {
             succeeded &= result.is_ok();
-            progress.above(|| match &result {
-                Ok((source, Done::Fetched(answer))) => {
-                    args.output.answer(answer.outcome.as_str(), source, answer)
+            progress.suspend(|| match &result {
+                Ok((source, WarmResult::Fetched(answer))) => {
+                    args.output.print_answer(answer.outcome.as_str(), source, answer)
                 }
-                Ok((source, Done::Planned(plan))) => report_plan(args.output, source, plan),
-                Err(problem) => args.output.problem(problem),
+                Ok((source, WarmResult::Planned(plan))) => print_plan(args.output, source, plan),
+                Err(problem) => args.output.print_problem(problem),
             })?;
         }
         Ok(exit_code(succeeded))
@@ -98,21 +101,23 @@ pub(super) async fn pin(fetcher: &Fetcher, module: Module) -> Result<(), Error> 
     Ok(tokio::task::spawn_blocking(move || store.pin(&module)).await??)
 }
 
-async fn warm(fetcher: &Fetcher, args: &Args, module: &ModuleRequest) -> Result<Done, Error> {
+async fn warm(fetcher: &Fetcher, args: &Args, module: &ModuleRequest) -> Result<WarmResult, Error> {
     let request = &module.request;
     let answer = match (args.dry_run, module.plane()) {
-        (true, None) => return fetcher.plan(request).await.map(Done::Planned),
-        (true, Some(plane)) => return fetcher.plan_for(plane, request).await.map(Done::Planned),
+        (true, None) => return fetcher.plan(request).await.map(WarmResult::Planned),
+        (true, Some(plane)) => {
+            return fetcher.plan_for(plane, request).await.map(WarmResult::Planned);
+        }
         (false, None) => fetcher.fetch(request).await?,
         (false, Some(plane)) => fetcher.fetch_for(plane, request).await?.1,
     };
     if args.pin {
         pin(fetcher, answer.module.clone()).await?;
     }
-    Ok(Done::Fetched(answer))
+    Ok(WarmResult::Fetched(answer))
 }
 
-fn report_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {
+fn print_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct Line {
@@ -121,13 +126,13 @@ fn report_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {
         action: &'static str,
         sha256: Option<String>,
     }
-    let (action, words, sha256) = match plan {
+    let (action, label, sha256) = match plan {
         Plan::Hit(answer) => ("none", "already cached:", Some(answer.module.digest.hex())),
         Plan::Revalidate => ("revalidate", "would revalidate", None),
         _ => ("pull", "would pull", None),
     };
-    output.result(
+    output.print_result(
         &Line { url: source.to_string(), dry_run: true, action, sha256 },
-        format_args!("{words} {source}"),
+        format_args!("{label} {source}"),
     )
 }

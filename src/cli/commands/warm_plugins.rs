@@ -1,4 +1,4 @@
-//! `warm` with no URL: one attempt at each declared plugin.
+//! `larder warm` with no URL makes one attempt at each declared plugin.
 
 use std::{io, process::ExitCode};
 
@@ -30,7 +30,7 @@ impl DeclaredPlugins {
         Ok(Self { plugins, dynamic: config.dynamic.clone(), supervisor })
     }
 
-    /// `None` if a sidecar is running these plugins.
+    /// Returns `None` if a sidecar is already running these plugins.
     pub(super) async fn warm(
         &self,
         fetcher: &Fetcher,
@@ -48,23 +48,29 @@ impl DeclaredPlugins {
         }
         supervisor.unless_panicked(plugins.until_all_are_tried().map(Ok)).await?;
         let declared = plugins.statuses().0.into_iter().filter(|status| status.is_declared);
-        conclude(fetcher, args, &declared.collect::<Vec<_>>()).await.map(Some)
+        pin_and_report(fetcher, args, &declared.collect::<Vec<_>>()).await.map(Some)
     }
 }
 
-/// An outage is no failure while something can run, so that an init container does not hold a pod back.
-async fn conclude(fetcher: &Fetcher, args: &Args, plugins: &[Status]) -> anyhow::Result<ExitCode> {
+/// An outage does not fail the command while the plugin has something to run, so that an init
+/// container does not keep a pod from starting.
+async fn pin_and_report(
+    fetcher: &Fetcher,
+    args: &Args,
+    plugins: &[Status],
+) -> anyhow::Result<ExitCode> {
     for module in plugins.iter().filter(|_| args.pin).filter_map(|plugin| plugin.sha256.as_ref()) {
         pin(fetcher, fetcher.module(module.parse()?).await?).await?;
     }
     let has_failed =
         |plugin: &Status| plugin.blocks_traffic() || plugin.is_refused && !args.allow_degraded;
-    plugins.iter().try_for_each(|plugin| report_plugin(args.output, plugin, has_failed(plugin)))?;
+    plugins.iter().try_for_each(|plugin| print_plugin(args.output, plugin, has_failed(plugin)))?;
     Ok(exit_code(!plugins.iter().any(has_failed)))
 }
 
-/// A status has the fields of a lookup's answer, and with `detail` those of a problem.
-fn report_plugin(output: Output, plugin: &Status, has_failed: bool) -> io::Result<()> {
+/// The JSON has the fields of a lookup and, with `detail`, those of a problem, so that it reads
+/// like the other output of `warm`.
+fn print_plugin(output: Output, plugin: &Status, has_failed: bool) -> io::Result<()> {
     #[derive(Serialize)]
     struct Line<'a> {
         #[serde(flatten)]
@@ -82,5 +88,5 @@ fn report_plugin(output: Output, plugin: &Status, has_failed: bool) -> io::Resul
         "{state} {name}: {url}\n  {}",
         plugin.path.as_deref().unwrap_or("the stand-in")
     );
-    output.result(&Line { status: plugin, detail: plugin.error.as_deref() }, text)
+    output.print_result(&Line { status: plugin, detail: plugin.error.as_deref() }, text)
 }

@@ -1,4 +1,4 @@
-//! Which fetcher a module goes through, since Higress's proxy has an interface of its own.
+//! Picks the fetcher for each module. Higress needs its own, since its proxy has another interface.
 
 use std::sync::Arc;
 
@@ -12,12 +12,12 @@ use crate::{app::build, config::Config};
 pub(in crate::cli) struct Fetchers {
     /// Checks modules against the configured host.
     pub(in crate::cli) default: Fetcher,
-    /// `None` unless a resource is Higress's and modules are checked at all.
+    /// This is `None` unless there is a Higress resource and preflight is on.
     higress: Option<Fetcher>,
 }
 
 impl Fetchers {
-    /// The caller runs the controller of the Secrets. This blocks.
+    /// The caller has to spawn `Secrets::run`. This blocks.
     pub(in crate::cli) fn new(
         config: &Config,
         requests: &Requests,
@@ -37,7 +37,7 @@ impl Fetchers {
         Ok((Self { default, higress }, secrets))
     }
 
-    pub(in crate::cli) fn of(&self, module: &ModuleRequest) -> &Fetcher {
+    pub(in crate::cli) fn for_module(&self, module: &ModuleRequest) -> &Fetcher {
         self.higress.as_ref().filter(|_| module.is_for_higress()).unwrap_or(&self.default)
     }
 }

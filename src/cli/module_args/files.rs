@@ -1,4 +1,4 @@
-//! What `-f` reads: lists of URLs, and YAML or JSON documents. All of this blocks.
+//! Reads the files that `-f` names: lists of URLs, and YAML or JSON documents. All of this blocks.
 
 use std::{
     fs::{self, File},
@@ -10,12 +10,13 @@ use larder_fetcher::Code;
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
-use super::{Requests, parse, resources, strings_only::StringsOnly};
+use super::{Requests, parse_url, resources, strings_only::StringsOnly};
 use crate::{config::YamlLimits, error::UsageError, http::api_types::Problem};
 
-/// A path that leads nowhere is wrong usage. A bad file is one problem among the results.
+/// A path that does not exist is a usage error. A file with bad contents is only one problem among
+/// the results.
 pub(super) fn read(path: &Path) -> Result<Requests, UsageError> {
-    let invalid = |error: io::Error| UsageError(format!("{}: {error}", name(path)));
+    let invalid = |error: io::Error| UsageError(format!("{}: {error}", display_name(path)));
     if path == Path::new("-") {
         return Ok(requests_in(path, Ok(io::stdin())));
     }
@@ -28,7 +29,7 @@ pub(super) fn read(path: &Path) -> Result<Requests, UsageError> {
     Ok(paths.iter().flat_map(|path| requests_in(path, File::open(path))).collect())
 }
 
-pub(super) fn name(path: &Path) -> String {
+pub(super) fn display_name(path: &Path) -> String {
     if path == Path::new("-") {
         "stdin".into()
     } else {
@@ -36,7 +37,7 @@ pub(super) fn name(path: &Path) -> String {
     }
 }
 
-/// Hidden folders are `.git`, or the insides of a mounted ConfigMap.
+/// Hidden entries are skipped, such as `.git` and the internal directories of a mounted ConfigMap.
 fn find_manifests(dir: &Path, paths: &mut Vec<PathBuf>) -> io::Result<()> {
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
@@ -56,15 +57,17 @@ fn find_manifests(dir: &Path, paths: &mut Vec<PathBuf>) -> io::Result<()> {
 
 fn requests_in(path: &Path, file: io::Result<impl Read>) -> Requests {
     let mut requests = Requests::new();
-    let text = file.and_then(|file| io::read_to_string(file.take(MAX_SIZE + 1)));
+    let text = file.and_then(|file| io::read_to_string(file.take(MAX_FILE_SIZE + 1)));
     let outcome = match &text {
-        Ok(text) if text.len() as u64 > MAX_SIZE => {
+        Ok(text) if text.len() as u64 > MAX_FILE_SIZE => {
             Err("it is larger than the limit of 64 MiB".into())
         }
-        Ok(text) => add_requests(text.trim_start_matches('\u{feff}'), &name(path), &mut requests),
+        Ok(text) => {
+            add_requests(text.trim_start_matches('\u{feff}'), &display_name(path), &mut requests)
+        }
         Err(error) => Err(error.to_string()),
     };
-    let problem = |detail| Problem::new(Code::InvalidRequest, detail).about(name(path));
+    let problem = |detail| Problem::new(Code::InvalidRequest, detail).with_url(display_name(path));
     requests.extend(outcome.err().map(|detail| Err(problem(detail))));
     requests
 }
@@ -83,7 +86,7 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
         line.starts_with(['{', '[', '-']) || line.ends_with(':') || line.contains(": ")
     };
     if !lines.clone().any(is_markup) {
-        requests.extend(lines.map(|line| parse(line.trim_matches(['"', '\'']))));
+        requests.extend(lines.map(|line| parse_url(line.trim_matches(['"', '\'']))));
         return Ok(());
     }
     // `jq` prints JSON documents with nothing between them, which is not YAML.
@@ -95,11 +98,11 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
     }
     let mut options = LIMITS.options();
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
-    // Charts do repeat keys, and kubectl lets the last one win.
+    // Some Helm charts repeat keys, and kubectl lets the last one win.
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     let mut bytes = text.as_bytes();
     for document in serde_saphyr::read_with_options::<_, StringsOnly>(&mut bytes, options) {
-        // The lines around a mistake may be a Secret's.
+        // The error quotes no lines, since those around a mistake may belong to a Secret.
         let StringsOnly(document) = document.map_err(|error| {
             let hint =
                 if text.contains("{{") { "; if it is a template, render it first" } else { "" };
@@ -110,6 +113,6 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
     Ok(())
 }
 
-const MAX_SIZE: u64 = 64 << 20;
+const MAX_FILE_SIZE: u64 = 64 << 20;
 /// A whole cluster's resources may come as one list.
 const LIMITS: YamlLimits = YamlLimits { values: 4_000_000, depth: 128 };

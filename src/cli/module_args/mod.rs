@@ -1,4 +1,5 @@
-//! Which modules a command is about: URLs, those that files name, or the declared plugins.
+//! Works out which modules `warm` and `export` act on: the URLs given, those that `-f` files name,
+//! or else the declared plugins.
 
 mod fetchers;
 mod files;
@@ -23,27 +24,28 @@ pub(super) struct ModuleArgs {
     urls: Vec<String>,
 
     /// A list of URLs, Kubernetes manifests, a directory of manifests, or - for stdin
+    // kubectl calls this flag `--filename`.
     #[arg(short, long = "file", alias = "filename", value_name = "FILE")]
     files: Vec<PathBuf>,
 
     #[command(flatten)]
-    terms: PullArgs,
+    pull_args: PullArgs,
 }
 
 pub(super) type Requests = Vec<Result<ModuleRequest, Problem>>;
 
-/// A module that a command is about.
+/// A module that the command acts on.
 pub(super) struct ModuleRequest {
     pub(super) request: Request,
-    /// The Kubernetes resource that names it, if one does.
+    /// The Kubernetes resource that names the module, if one does.
     pub(super) resource: Option<Resource>,
 }
 
 pub(super) struct Resource {
-    /// The system that will load the module.
+    /// The control plane that will load the module.
     pub(super) plane: ControlPlane,
-    /// The file, the kind and the name, for messages.
-    place: String,
+    /// The resource's file, kind and name, for messages.
+    location: String,
 }
 
 impl From<Request> for ModuleRequest {
@@ -61,28 +63,28 @@ impl ModuleRequest {
         self.plane() == Some(ControlPlane::Higress)
     }
 
-    /// Names the URL, and the resource to correct.
+    /// Turns `error` into a problem that names the URL and the resource to correct.
     pub(super) fn problem(&self, error: &Error) -> Problem {
-        let place = self.resource.as_ref().map(|resource| format!("{}: ", resource.place));
-        let detail = format_args!("{}{error}", place.as_deref().unwrap_or_default());
-        Problem::new(error.code(), detail).about(&self.request.source)
+        let location = self.resource.as_ref().map(|resource| format!("{}: ", resource.location));
+        let detail = format_args!("{}{error}", location.as_deref().unwrap_or_default());
+        Problem::new(error.code(), detail).with_url(&self.request.source)
     }
 }
 
 impl ModuleArgs {
-    pub(super) fn means_declared(&self) -> bool {
+    pub(super) fn uses_declared_plugins(&self) -> bool {
         self.urls.is_empty() && self.files.is_empty()
     }
 
     /// This blocks.
     pub(super) fn requests(&self, config: &Config) -> Result<Requests, UsageError> {
-        if self.means_declared() {
+        if self.uses_declared_plugins() {
             return self.declared(config);
         }
-        if self.terms.sha256.is_some() && (self.urls.len() > 1 || !self.files.is_empty()) {
+        if self.pull_args.sha256.is_some() && (self.urls.len() > 1 || !self.files.is_empty()) {
             return Err(UsageError("--sha256 pins one module, so give one URL".into()));
         }
-        // It would be asked of Docker Hub.
+        // A manifest's path given without `-f` would be taken for an image on Docker Hub.
         let is_file =
             |url: &&String| url.contains('.') && !url.contains(':') && Path::new(url).is_file();
         if let Some(path) = self.urls.iter().filter(is_file).find(|url| !url.ends_with(".wasm")) {
@@ -93,17 +95,19 @@ impl ModuleArgs {
             found.extend(files::read(path)?);
         }
         if found.is_empty() && !self.files.is_empty() {
-            let paths = self.files.iter().map(|path| files::name(path)).collect::<Vec<_>>();
+            let paths = self.files.iter().map(|path| files::display_name(path)).collect::<Vec<_>>();
             let detail = "no module is named there: no URL, and no WasmPlugin, TrafficExtension or \
                 EnvoyExtensionPolicy that has one";
-            found.push(Err(Problem::new(Code::NoModule, detail).about(paths.join(", "))));
+            found.push(Err(Problem::new(Code::NoModule, detail).with_url(paths.join(", "))));
         }
-        let on_terms = |module: Result<ModuleRequest, Problem>| {
-            module
-                .map(|module| ModuleRequest { request: self.terms.over(module.request), ..module })
+        let with_flags = |module: Result<ModuleRequest, Problem>| {
+            module.map(|module| ModuleRequest {
+                request: self.pull_args.apply_to(module.request),
+                ..module
+            })
         };
-        let named = self.urls.iter().map(|url| on_terms(parse(url)));
-        Ok(named.chain(each_once(found.into_iter().map(on_terms))).collect())
+        let named = self.urls.iter().map(|url| with_flags(parse_url(url)));
+        Ok(named.chain(deduplicate(found.into_iter().map(with_flags))).collect())
     }
 
     fn declared(&self, config: &Config) -> Result<Requests, UsageError> {
@@ -112,7 +116,7 @@ impl ModuleArgs {
                 "give a URL, -f FILE, or a --config that declares plugins".into(),
             ));
         }
-        if self.terms != PullArgs::default() {
+        if self.pull_args != PullArgs::default() {
             return Err(UsageError(
                 "--policy, --sha256 and --secret need a URL; declared plugins have their own"
                     .into(),
@@ -127,41 +131,42 @@ impl ModuleArgs {
     }
 }
 
-fn parse(url: &str) -> Result<ModuleRequest, Problem> {
+fn parse_url(url: &str) -> Result<ModuleRequest, Problem> {
     let source: Source =
-        url.parse().map_err(|error: Error| Problem::from(error).about(Source::redact(url)))?;
+        url.parse().map_err(|error: Error| Problem::from(error).with_url(Source::redact(url)))?;
     Ok(Request::new(source).into())
 }
 
-/// Of two policies for one module, it takes the one that asks the source more, and of a URL and a
-/// resource, the resource. Higress's resources stay apart, since its proxy takes other modules.
-pub(super) fn each_once(
+/// Merges requests for the same module. The policy that contacts the source more wins, and a
+/// resource that names the module is kept. Higress's resources are not merged with others, since
+/// its proxy accepts other modules.
+pub(super) fn deduplicate(
     modules: impl IntoIterator<Item = Result<ModuleRequest, Problem>>,
 ) -> Requests {
-    let eagerness = |request: &Request| {
+    let rank = |request: &Request| {
         let policy = request.effective_policy();
         (policy == Policy::Always, policy != Policy::Never)
     };
-    let (mut once, mut places) = (Requests::new(), HashMap::new());
+    let (mut unique, mut indexes) = (Requests::new(), HashMap::new());
     for module in modules {
         let Ok(new) = module else {
-            once.push(module);
+            unique.push(module);
             continue;
         };
         let Request { source, pin, secret, .. } = &new.request;
-        match places.entry((source.name().key(), *pin, secret.clone(), new.is_for_higress())) {
-            Entry::Vacant(place) => {
-                place.insert(once.len());
-                once.push(Ok(new));
+        match indexes.entry((source.name().key(), *pin, secret.clone(), new.is_for_higress())) {
+            Entry::Vacant(index) => {
+                index.insert(unique.len());
+                unique.push(Ok(new));
             }
-            Entry::Occupied(place) => {
-                let Ok(known) = &mut once[*place.get()] else { continue };
+            Entry::Occupied(index) => {
+                let Ok(known) = &mut unique[*index.get()] else { continue };
                 known.resource = known.resource.take().or(new.resource);
-                if eagerness(&known.request) < eagerness(&new.request) {
+                if rank(&known.request) < rank(&new.request) {
                     known.request = new.request;
                 }
             }
         }
     }
-    once
+    unique
 }

@@ -1,4 +1,4 @@
-//! Where the resources of Istio, Envoy Gateway and Higress name their modules.
+//! Finds the modules that the Kubernetes resources of Istio, Envoy Gateway and Higress name.
 
 use std::{fmt::Display, str::FromStr};
 
@@ -16,7 +16,7 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
     if let Some(items) = document.as_array().or(document["items"].as_array()) {
         let is_url = |item: &&str| document.is_array() && item.contains('/');
         for item in items {
-            requests.extend(item.as_str().filter(is_url).map(parse));
+            requests.extend(item.as_str().filter(is_url).map(parse_url));
             add_requests(item, file, requests);
         }
         return;
@@ -25,28 +25,29 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
     let group = text("apiVersion").split('/').next().unwrap_or_default().to_ascii_lowercase();
     let spec = &document["spec"];
     let name = document["metadata"]["name"].as_str().unwrap_or("with no name").escape_debug();
-    let place = || format!("{file}: {} {name}", text("kind").escape_debug());
+    let location = || format!("{file}: {} {name}", text("kind").escape_debug());
     let (plane, modules) = match (text("kind").to_ascii_lowercase().as_str(), group.as_str()) {
-        ("wasmplugin", ISTIO | "") => (Istio, vec![istio(spec)]),
-        ("wasmplugin", HIGRESS) => (Higress, vec![istio(spec)]),
-        ("trafficextension", ISTIO | "") if spec["wasm"].is_null() => return,
-        ("trafficextension", ISTIO | "") => (Istio, vec![istio(&spec["wasm"])]),
+        ("wasmplugin", ISTIO_GROUP | "") => (Istio, vec![istio_request(spec)]),
+        ("wasmplugin", HIGRESS_GROUP) => (Higress, vec![istio_request(spec)]),
+        ("trafficextension", ISTIO_GROUP | "") if spec["wasm"].is_null() => return,
+        ("trafficextension", ISTIO_GROUP | "") => (Istio, vec![istio_request(&spec["wasm"])]),
         ("envoyextensionpolicy", "gateway.envoyproxy.io" | "") => match &spec["wasm"] {
             Value::Null => return,
             Value::Array(all) => {
-                (EnvoyGateway, all.iter().map(|wasm| gateway(&wasm["code"])).collect())
+                (EnvoyGateway, all.iter().map(|wasm| gateway_request(&wasm["code"])).collect())
             }
             _ => (EnvoyGateway, vec![Err("spec.wasm is not a list".into())]),
         },
-        // A misspelt kind or group must not pass for a plugin that was checked.
+        // A resource with a misspelt kind or group gets a note, so that no one assumes it was
+        // checked.
         (kind, group)
             if KINDS.contains(&kind)
-                || [ISTIO, HIGRESS].contains(&group)
+                || [ISTIO_GROUP, HIGRESS_GROUP].contains(&group)
                 || spec["wasm"].is_array() =>
         {
             return print_to_stderr(format_args!(
                 "note: {}: skipped, since no such kind is known in the group {group:?}",
-                place()
+                location()
             ));
         }
         _ => return,
@@ -56,32 +57,32 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
             Ok(request) if request.source.is_file() => {
                 print_to_stderr(format_args!(
                     "note: {}: {} is the proxy's own file",
-                    place(),
+                    location(),
                     request.source
                 ));
             }
             Ok(request) => requests.push(Ok(ModuleRequest {
                 request,
-                resource: Some(Resource { plane, place: place() }),
+                resource: Some(Resource { plane, location: location() }),
             })),
             Err(detail) => {
-                requests.push(Err(Problem::new(Code::InvalidRequest, detail).about(place())))
+                requests.push(Err(Problem::new(Code::InvalidRequest, detail).with_url(location())))
             }
         }
     }
 }
 
-/// Higress's resource has the same fields.
-fn istio(wasm: &Value) -> Result<Request, String> {
+/// Reads Istio's fields, which Higress's resource shares.
+fn istio_request(wasm: &Value) -> Result<Request, String> {
     request(wasm, field(wasm, "imagePullPolicy")?, field(wasm, "imagePullSecret")?)
 }
 
-fn gateway(code: &Value) -> Result<Request, String> {
+fn gateway_request(code: &Value) -> Result<Request, String> {
     let kind: Option<String> = field(code, "type")?;
     let is_web = kind.map_or(code["image"].is_null(), |kind| kind.eq_ignore_ascii_case("http"));
-    let place = &code[if is_web { "http" } else { "image" }];
+    let object = &code[if is_web { "http" } else { "image" }];
     let request =
-        request(place, field(code, "pullPolicy")?, field(&place["pullSecretRef"], "name")?)?;
+        request(object, field(code, "pullPolicy")?, field(&object["pullSecretRef"], "name")?)?;
     if request.source.is_file() {
         return Err(
             "Envoy Gateway would refuse it: it loads no file:// URL; publish the module".into()
@@ -91,16 +92,16 @@ fn gateway(code: &Value) -> Result<Request, String> {
 }
 
 fn request(
-    place: &Value,
+    object: &Value,
     policy: Option<PullPolicy>,
     secret: Option<String>,
 ) -> Result<Request, String> {
-    let mut request = Request::new(field::<Source>(place, "url")?.ok_or("it has no url")?);
+    let mut request = Request::new(field::<Source>(object, "url")?.ok_or("it has no url")?);
     (request.policy, request.secret) = (policy.and_then(|policy| policy.0), secret);
-    request.pin = field(place, "sha256")?;
-    // All three systems compare it as text.
+    request.pin = field(object, "sha256")?;
+    // Istio, Envoy Gateway and Higress all compare `sha256` as text.
     if let Some(hex) = request.pin.map(|pin| pin.hex())
-        && field::<String>(place, "sha256")?.as_ref() != Some(&hex)
+        && field::<String>(object, "sha256")?.as_ref() != Some(&hex)
     {
         return Err(format!(
             "sha256 would be refused, since it must be in lower case and have no prefix; write {hex}"
@@ -109,9 +110,10 @@ fn request(
     Ok(request)
 }
 
-/// `None` where it is absent, or a template left it empty.
+/// Parses a field. Returns `None` if it is absent, or if a template left it empty.
 fn field<T: FromStr<Err: Display>>(object: &Value, key: &str) -> Result<Option<T>, String> {
-    // A pin that went unnoticed would be no pin. Istio also takes its protobuf names.
+    // Keys match loosely, since a `sha256` that went unnoticed would not be checked, and since
+    // Istio also accepts the protobuf names, such as `image_pull_policy`.
     let is_key = |name: &str| name.replace('_', "").eq_ignore_ascii_case(key);
     let value = object.as_object().and_then(|fields| fields.iter().find(|(name, _)| is_key(name)));
     match value.map(|(_, value)| value) {
@@ -124,6 +126,6 @@ fn field<T: FromStr<Err: Display>>(object: &Value, key: &str) -> Result<Option<T
     }
 }
 
-const ISTIO: &str = "extensions.istio.io";
-const HIGRESS: &str = "extensions.higress.io";
+const ISTIO_GROUP: &str = "extensions.istio.io";
+const HIGRESS_GROUP: &str = "extensions.higress.io";
 const KINDS: [&str; 3] = ["wasmplugin", "trafficextension", "envoyextensionpolicy"];

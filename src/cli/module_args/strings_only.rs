@@ -1,11 +1,11 @@
-//! A YAML document with only its strings, so that no odd number in it can be an error.
+//! Parses a YAML document but keeps only its strings, so that no odd number in it causes an error.
 
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-/// Every other scalar but null reads as `true`.
+/// A document in which each scalar that is neither a string nor null has become `true`.
 pub(super) struct StringsOnly(pub(super) Value);
 
 impl<'de> Deserialize<'de> for StringsOnly {

@@ -1,4 +1,4 @@
-//! The `credentials` and `registries` sections.
+//! Validates the `credentials` and `registries` sections.
 
 use std::{
     collections::BTreeMap,
@@ -12,9 +12,9 @@ use serde::Deserialize;
 use crate::{
     config::{
         flags::Flags,
-        paths::anchored,
-        scalar::{Scalar, Text, given, values},
-        values::{ObjectName, RegistryHost, Switch},
+        paths::resolve_path,
+        scalar::{Parsed, Scalar, value_of, values_of},
+        values::{Boolean, ObjectName, RegistryHost},
     },
     error::UsageError,
 };
@@ -33,24 +33,24 @@ pub(in crate::config) struct CredentialsSection {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct KubernetesSection {
     namespace: Scalar<ObjectName>,
-    secrets: Option<Vec<Text<ObjectName>>>,
+    secrets: Option<Vec<Parsed<ObjectName>>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(in crate::config) struct RegistrySection {
-    plain_http: Scalar<Switch>,
-    insecure_skip_verify: Scalar<Switch>,
+    plain_http: Scalar<Boolean>,
+    insecure_skip_verify: Scalar<Boolean>,
     ca_file: Option<PathBuf>,
     cert_file: Option<PathBuf>,
     key_file: Option<PathBuf>,
     tls_secret: Scalar<String>,
     pull_secret: Scalar<String>,
-    mirrors: Option<Vec<Text<Mirror>>>,
-    mirrors_only: Scalar<Switch>,
+    mirrors: Option<Vec<Parsed<Mirror>>>,
+    mirrors_only: Scalar<Boolean>,
 }
 
-/// Where credentials are. Nothing has been read yet.
+/// Where credentials are to be found. None of these files has been read yet.
 pub(crate) struct Credentials {
     pub(crate) docker_config: DockerConfig,
     pub(crate) secrets: Sources,
@@ -62,17 +62,18 @@ impl CredentialsSection {
     pub(in crate::config) fn resolve(
         self,
         flags: &Flags,
-        base: &Path,
+        base_dir: &Path,
     ) -> Result<Credentials, UsageError> {
-        let path =
-            |flag: &Option<PathBuf>, in_file| flag.clone().or_else(|| anchored(base, in_file));
+        let path = |flag: &Option<PathBuf>, in_file| {
+            flag.clone().or_else(|| resolve_path(base_dir, in_file))
+        };
         let mut secrets = Sources::default();
         secrets.dir = path(&flags.secrets_dir, self.secrets_dir);
         secrets.kubernetes = self.kubernetes.map(|section| {
             let mut kubernetes = Kubernetes::default();
-            kubernetes.namespace = given(section.namespace).map(|name| name.0);
+            kubernetes.namespace = value_of(section.namespace).map(|name| name.0);
             kubernetes.secrets =
-                section.secrets.map(|names| names.into_iter().map(|Text(name)| name.0).collect());
+                section.secrets.map(|names| names.into_iter().map(|Parsed(name)| name.0).collect());
             kubernetes
         });
         let providers = match (
@@ -99,14 +100,14 @@ impl CredentialsSection {
 pub(in crate::config) fn registries(
     sections: BTreeMap<String, Option<RegistrySection>>,
     flags: &Flags,
-    base: &Path,
+    base_dir: &Path,
     secrets: &Sources,
 ) -> Result<BTreeMap<String, RegistryOptions>, UsageError> {
     let mut registries = BTreeMap::new();
     for (key, section) in sections {
         let invalid = |problem| UsageError(format!("registries.{key:?}: {problem}"));
         let RegistryHost(host) = key.parse().map_err(invalid)?;
-        let entry = section.unwrap_or_default().resolve(base);
+        let entry = section.unwrap_or_default().resolve(base_dir);
         if let Some(problem) = contradiction(&entry, secrets) {
             return Err(invalid(problem));
         }
@@ -122,22 +123,23 @@ pub(in crate::config) fn registries(
 }
 
 impl RegistrySection {
-    fn resolve(self, base: &Path) -> RegistryOptions {
-        let is_on = |switch: Scalar<Switch>| given(switch).is_some_and(|switch| switch.0);
+    fn resolve(self, base_dir: &Path) -> RegistryOptions {
+        let is_on = |boolean: Scalar<Boolean>| value_of(boolean).is_some_and(|boolean| boolean.0);
         let mut entry = RegistryOptions::default();
         entry.plain_http = is_on(self.plain_http);
         entry.insecure_skip_verify = is_on(self.insecure_skip_verify);
-        entry.ca_file = anchored(base, self.ca_file);
-        entry.cert_file = anchored(base, self.cert_file);
-        entry.key_file = anchored(base, self.key_file);
-        entry.tls_secret = given(self.tls_secret);
-        entry.pull_secret = given(self.pull_secret);
-        entry.mirrors = values(self.mirrors);
+        entry.ca_file = resolve_path(base_dir, self.ca_file);
+        entry.cert_file = resolve_path(base_dir, self.cert_file);
+        entry.key_file = resolve_path(base_dir, self.key_file);
+        entry.tls_secret = value_of(self.tls_secret);
+        entry.pull_secret = value_of(self.pull_secret);
+        entry.mirrors = values_of(self.mirrors);
         entry.mirrors_only = is_on(self.mirrors_only);
         entry
     }
 }
 
+/// Returns what is wrong if a registry's settings do not fit together.
 fn contradiction(entry: &RegistryOptions, secrets: &Sources) -> Option<&'static str> {
     let names_secret = entry.tls_secret.is_some() || entry.pull_secret.is_some();
     if entry.cert_file.is_some() != entry.key_file.is_some() {

@@ -1,4 +1,5 @@
-//! The `envoy` section: how plugins reach Envoy, and the control plane to relay.
+//! Validates the `envoy` section, which says how plugins reach Envoy and which control plane to
+//! relay.
 
 use std::path::{Path, PathBuf};
 
@@ -10,8 +11,8 @@ use url::{Host, Url};
 use crate::{
     config::{
         flags::Flags,
-        paths::anchored,
-        scalar::{Scalar, given},
+        paths::resolve_path,
+        scalar::{Scalar, value_of},
         values::{Address, LocalAddress},
     },
     error::UsageError,
@@ -35,12 +36,12 @@ impl EnvoySection {
     pub(in crate::config) fn resolve(
         self,
         flags: &Flags,
-        base: &Path,
+        base_dir: &Path,
     ) -> Result<EnvoyConfig, UsageError> {
-        let in_file = given(self.xds_listen).map(|local| local.0.anchored(base));
+        let in_file = value_of(self.xds_listen).map(|local| local.0.relative_to(base_dir));
         Ok(EnvoyConfig {
-            upstream: self.upstream.unwrap_or_default().resolve(base)?,
-            dir: flags.envoy_dir.clone().or_else(|| anchored(base, self.dir)),
+            upstream: self.upstream.unwrap_or_default().resolve(base_dir)?,
+            dir: flags.envoy_dir.clone().or_else(|| resolve_path(base_dir, self.dir)),
             xds_listen: flags.xds_listen.clone().map(|local| local.0).or(in_file),
         })
     }
@@ -58,10 +59,10 @@ struct UpstreamSection {
 }
 
 impl UpstreamSection {
-    fn resolve(self, base: &Path) -> Result<Option<RelayOptions>, UsageError> {
+    fn resolve(self, base_dir: &Path) -> Result<Option<RelayOptions>, UsageError> {
         let invalid = |problem: &str| Err(UsageError(format!("envoy.upstream: {problem}")));
         let files = [self.ca_file, self.cert_file, self.key_file, self.token_file]
-            .map(|it| anchored(base, it));
+            .map(|it| resolve_path(base_dir, it));
         let Some(text) = self.url.filter(|url| !url.trim().is_empty()) else {
             return if files.iter().all(Option::is_none) {
                 Ok(None)
@@ -93,7 +94,7 @@ impl UpstreamSection {
             }
             _ => {
                 let ([ca_file, cert_file, key_file, token_file], trial) =
-                    (files, given(self.trial).unwrap_or_default());
+                    (files, value_of(self.trial).unwrap_or_default());
                 Ok(Some(RelayOptions { url, ca_file, cert_file, key_file, token_file, trial }))
             }
         }

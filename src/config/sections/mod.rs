@@ -1,4 +1,4 @@
-//! x
+//! The keys of the configuration file. Each section has a module that validates it.
 
 pub(super) mod credentials;
 pub(super) mod envoy;
@@ -22,15 +22,17 @@ use self::{
 };
 use crate::{
     config::{
-        scalar::{Scalar, Text},
+        scalar::{Parsed, Scalar},
         values::{
-            Address, Expiry, HostSetting, LocalAddress, LogLevel, Network, Size, Span, Switch,
+            Address, Boolean, Expiry, HostSetting, LocalAddress, LogLevel, Network,
+            NonZeroDuration, Size,
         },
     },
     logging,
 };
 
-/// Everything is optional, so that an empty key or section means its default.
+/// The top level of the file. Every key is optional, so that an empty key or section means its
+/// default.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct ConfigFile {
@@ -42,18 +44,18 @@ pub(super) struct ConfigFile {
     pub(super) expiry: Scalar<Expiry>,
     pub(super) listen: Scalar<LocalAddress>,
     pub(super) probe_listen: Scalar<Address>,
-    pub(super) offline: Scalar<Switch>,
-    pub(super) stale_if_error: Scalar<Switch>,
-    pub(super) allow_sources: Option<Vec<Text<Pattern>>>,
-    pub(super) deny_networks: Option<Vec<Text<Network>>>,
-    pub(super) deny_digests: Option<Vec<Text<DigestPrefix>>>,
+    pub(super) offline: Scalar<Boolean>,
+    pub(super) stale_if_error: Scalar<Boolean>,
+    pub(super) allow_sources: Option<Vec<Parsed<Pattern>>>,
+    pub(super) deny_networks: Option<Vec<Parsed<Network>>>,
+    pub(super) deny_digests: Option<Vec<Parsed<DigestPrefix>>>,
     pub(super) host: Scalar<HostSetting>,
     pub(super) envoy_version: Scalar<EnvoyVersion>,
-    pub(super) extra_imports: Option<Vec<Text<ImportName>>>,
+    pub(super) extra_imports: Option<Vec<Parsed<ImportName>>>,
     pub(super) trial_limits: Option<TrialLimitsSection>,
-    pub(super) connect_timeout: Scalar<Span>,
-    pub(super) silence_timeout: Scalar<Span>,
-    pub(super) shutdown_timeout: Scalar<Span>,
+    pub(super) connect_timeout: Scalar<NonZeroDuration>,
+    pub(super) silence_timeout: Scalar<NonZeroDuration>,
+    pub(super) shutdown_timeout: Scalar<NonZeroDuration>,
     pub(super) log_level: Scalar<LogLevel>,
     pub(super) log_format: Scalar<logging::Format>,
     pub(super) credentials: Option<CredentialsSection>,

@@ -1,4 +1,4 @@
-//! The `plugins` section. Field names follow Istio's WasmPlugin.
+//! Validates the `plugins` section, whose field names follow Istio's WasmPlugin.
 
 use std::{collections::HashSet, str::FromStr, sync::Arc};
 
@@ -12,8 +12,8 @@ use serde::Deserialize;
 
 use crate::{
     config::{
-        scalar::{Blank, Scalar, Text, given},
-        values::{Span, Switch},
+        scalar::{MaybeBlank, Parsed, Scalar, value_of},
+        values::{Boolean, NonZeroDuration},
         yaml::PluginConfig,
     },
     error::UsageError,
@@ -22,11 +22,11 @@ use crate::{
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(in crate::config) struct PluginSection {
-    name: Text<Name>,
-    /// Not a `Text`, whose errors would quote its password.
+    name: Parsed<PluginName>,
+    /// This is not a `Parsed<Source>`, whose error would quote any password in the URL.
     url: String,
     sha256: Scalar<Digest>,
-    image_pull_policy: Option<Text<PullPolicy>>,
+    image_pull_policy: Option<Parsed<PullPolicy>>,
     image_pull_secret: Scalar<String>,
     plugin_name: Option<String>,
     plugin_config: Option<PluginConfig>,
@@ -34,10 +34,10 @@ pub(in crate::config) struct PluginSection {
     #[serde(rename = "type")]
     kind: Scalar<FilterKind>,
     vm_config: Option<VmSection>,
-    refresh_interval: Scalar<Span>,
+    refresh_interval: Scalar<NonZeroDuration>,
     trial: Scalar<TrialMode>,
     keep_versions: Scalar<KeepVersions>,
-    allow_on_headers_stop_iteration: Scalar<Switch>,
+    allow_on_headers_stop_iteration: Scalar<Boolean>,
     fallback: Option<FallbackSection>,
 }
 
@@ -46,12 +46,12 @@ pub(in crate::config) struct PluginSection {
 struct VmSection {
     id: Option<String>,
     configuration: Option<PluginConfig>,
-    env: Option<Vec<Variable>>,
+    env: Option<Vec<VariableSection>>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Variable {
+struct VariableSection {
     name: String,
     value: Option<String>,
     value_from: Option<String>,
@@ -65,13 +65,13 @@ struct FallbackSection {
     plugin_config: Option<PluginConfig>,
 }
 
-pub(in crate::config) fn declarations(
+pub(in crate::config) fn specs(
     sections: Vec<PluginSection>,
 ) -> Result<Vec<Arc<PluginSpec>>, UsageError> {
     if sections.len() > MAX_PLUGINS {
         return Err(UsageError(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
     }
-    // Names become file names, which some systems compare in any letter case.
+    // Names become file names, and some file systems ignore letter case.
     let mut names = HashSet::new();
     let resolve = |section: PluginSection| {
         let name = section.name.0.0.clone();
@@ -89,14 +89,14 @@ impl PluginSection {
         let vm = self.vm_config.unwrap_or_default();
         let mut settings = Settings {
             slot: FilterSlot {
-                kind: given(self.kind).unwrap_or_default(),
-                fail_strategy: given(self.fail_strategy).unwrap_or_default(),
+                kind: value_of(self.kind).unwrap_or_default(),
+                fail_strategy: value_of(self.fail_strategy).unwrap_or_default(),
             },
             root_id: self.plugin_name.unwrap_or_default().trim().to_owned(),
             configuration: self.plugin_config.map(|it| it.0).unwrap_or_default(),
             vm_id: vm.id.filter(|id| !id.trim().is_empty()),
             vm_configuration: vm.configuration.map(|it| it.0).unwrap_or_default(),
-            allow_on_headers_stop_iteration: given(self.allow_on_headers_stop_iteration)
+            allow_on_headers_stop_iteration: value_of(self.allow_on_headers_stop_iteration)
                 .is_some_and(|it| it.0),
             ..Settings::default()
         };
@@ -104,13 +104,13 @@ impl PluginSection {
             variable.add_to(&mut settings).map_err(|problem| format!("vmConfig.env: {problem}"))?;
         }
         let (policy, secret) = (
-            self.image_pull_policy.and_then(|Text(policy)| policy.0),
-            given(self.image_pull_secret),
+            self.image_pull_policy.and_then(|Parsed(policy)| policy.0),
+            value_of(self.image_pull_secret),
         );
         let request = |key: &str, url: &str, pin, policy| {
             let mut request =
                 Request::new(url.parse::<Source>().map_err(|error| format!("{key}: {error}"))?);
-            (request.pin, request.policy, request.secret) = (given(pin), policy, secret.clone());
+            (request.pin, request.policy, request.secret) = (value_of(pin), policy, secret.clone());
             Ok::<_, String>(request)
         };
         let fallback = match self.fallback {
@@ -129,15 +129,15 @@ impl PluginSection {
                     settings: Settings { configuration, ..settings.clone() }.into(),
                 })
             }
-            Some(FallbackSection { sha256: Some(Text(Blank(Some(_)))), .. }) => {
+            Some(FallbackSection { sha256: Some(Parsed(MaybeBlank(Some(_)))), .. }) => {
                 return Err("fallback: it has a sha256, but no url".into());
             }
             _ => None,
         };
         let mut request = request("url", &self.url, self.sha256, policy)?;
-        let refresh_interval = given(self.refresh_interval).map(|span| span.0);
+        let refresh_interval = value_of(self.refresh_interval).map(|duration| duration.0);
         if refresh_interval.is_some() {
-            follow_source(&mut request)?;
+            apply_refresh_policy(&mut request)?;
         }
         Ok(PluginSpec {
             name: self.name.0.0,
@@ -145,14 +145,15 @@ impl PluginSection {
             fallback,
             refresh_interval: refresh_interval.unwrap_or(PluginSpec::REFRESH_INTERVAL),
             first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
-            trial: given(self.trial).unwrap_or_default(),
-            keep_versions: given(self.keep_versions).map_or(PluginSpec::KEEP_VERSIONS, |it| it.0),
+            trial: value_of(self.trial).unwrap_or_default(),
+            keep_versions: value_of(self.keep_versions)
+                .map_or(PluginSpec::KEEP_VERSIONS, |it| it.0),
         })
     }
 }
 
 /// Whoever sets `refreshInterval` expects new releases, which only the policy `Always` brings.
-fn follow_source(request: &mut Request) -> Result<(), String> {
+fn apply_refresh_policy(request: &mut Request) -> Result<(), String> {
     let is_pinned = request.pin.is_some() || request.source.to_string().contains("@sha256:");
     match request.policy {
         _ if is_pinned => Ok(()),
@@ -179,7 +180,7 @@ impl FromStr for KeepVersions {
     }
 }
 
-impl Variable {
+impl VariableSection {
     fn add_to(self, settings: &mut Settings) -> Result<(), String> {
         let name = self.name.trim().to_owned();
         if name.is_empty() || name.contains(['=', '\0']) {
@@ -199,9 +200,9 @@ impl Variable {
     }
 }
 
-struct Name(String);
+struct PluginName(String);
 
-impl FromStr for Name {
+impl FromStr for PluginName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -211,6 +212,7 @@ impl FromStr for Name {
     }
 }
 
+/// The value of `imagePullPolicy`, which is `None` if it is blank or Istio's `UNSPECIFIED_POLICY`.
 pub(crate) struct PullPolicy(pub(crate) Option<Policy>);
 
 impl FromStr for PullPolicy {

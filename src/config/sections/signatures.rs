@@ -1,4 +1,4 @@
-//! The `signatures` section. A slip here could switch a check off, so little is let pass.
+//! Validates the `signatures` section. It is strict, since a typo could turn a signature check off.
 
 use std::{
     path::{Path, PathBuf},
@@ -11,8 +11,8 @@ use serde::Deserialize;
 
 use crate::{
     config::{
-        paths::anchored,
-        scalar::{Scalar, given},
+        paths::resolve_path,
+        scalar::{Scalar, value_of},
     },
     error::UsageError,
 };
@@ -38,29 +38,29 @@ struct IdentitySection {
 
 pub(in crate::config) fn rules(
     sections: Vec<RuleSection>,
-    base: &Path,
+    base_dir: &Path,
 ) -> Result<Vec<SignatureRule>, UsageError> {
     let resolve = |section: RuleSection| {
         let name = format!("signatures: {:?}", section.pattern.trim());
-        section.resolve(base).map_err(|problem| UsageError(format!("{name}: {problem}")))
+        section.resolve(base_dir).map_err(|problem| UsageError(format!("{name}: {problem}")))
     };
     sections.into_iter().map(resolve).collect()
 }
 
 impl RuleSection {
-    fn resolve(self, base: &Path) -> Result<SignatureRule, String> {
+    fn resolve(self, base_dir: &Path) -> Result<SignatureRule, String> {
         let mut rule = SignatureRule::new(self.pattern.parse().map_err(|it| format!("{it}"))?);
         if self.pattern.trim().ends_with('/') || self.pattern.contains([',', '^', '$']) {
             return Err("`match` is one pattern, such as registry.example/team/*".into());
         }
-        rule.only_warns = given(self.mode).is_some_and(|mode| mode.only_warns);
+        rule.only_warns = value_of(self.mode).is_some_and(|mode| mode.only_warns);
         let keys = self.keys.into_iter().flatten();
-        rule.keys = keys.filter_map(|path| anchored(base, Some(path))).collect();
+        rule.keys = keys.filter_map(|path| resolve_path(base_dir, Some(path))).collect();
         if rule.keys.iter().any(|path| path.to_string_lossy().contains("-----BEGIN")) {
             return Err("`keys` lists files, not the keys themselves".into());
         }
-        rule.trust_root = anchored(base, self.trust_root);
-        rule.repository = given(self.repository);
+        rule.trust_root = resolve_path(base_dir, self.trust_root);
+        rule.repository = value_of(self.repository);
         for IdentitySection { issuer, subject } in self.keyless.into_iter().flatten() {
             let (issuer, subject) = (issuer.trim(), subject.trim());
             if issuer.is_empty() || issuer.contains('*') || subject.is_empty() {

@@ -1,8 +1,8 @@
-//! What to tell the user about a key that is not ours.
+//! Words the error for an unknown key, with a hint at the key that the user probably meant.
 
 use larder_plugins::text::keyword;
 
-/// `known` are the keys of the section in which `key` stands.
+/// Returns the message for `key`. `known` lists the keys of the section in which it stands.
 pub(super) fn unknown_key(key: &str, known: &[&str]) -> String {
     let problem = format!("unknown key `{}`", key.escape_debug());
     let key = keyword(key);
@@ -14,12 +14,12 @@ pub(super) fn unknown_key(key: &str, known: &[&str]) -> String {
     match (known.iter().copied().find(is_same), advice) {
         (Some(name), _) => nearest(name),
         (None, Some((_, _, advice))) => format!("{problem}; {advice}"),
-        (None, None) => misspelt(&key, known).map_or_else(|| problem.clone(), nearest),
+        (None, None) => nearest_key(&key, known).map_or_else(|| problem.clone(), nearest),
     }
 }
 
-/// The known key that is at most a slip or two away.
-fn misspelt<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
+/// Returns the known key that is only a typo or two away from `key`.
+fn nearest_key<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
     let distances = known.iter().map(|name| (strsim::osa_distance(key, &keyword(name)), *name));
     distances
         .filter(|(distance, name)| *distance <= if name.len() < 10 { 1 } else { 2 })
@@ -28,14 +28,14 @@ fn misspelt<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
 }
 
 // A section is recognised by a key that only it has.
-const TOP: &str = "cacheDir";
+const TOP_LEVEL: &str = "cacheDir";
 const REGISTRY: &str = "plainHttp";
 const PLUGIN: &str = "failStrategy";
 const PLUGIN_OR_FALLBACK: &str = "pluginConfig";
 const VM: &str = "env";
 
-/// The section, the names that Istio, Envoy Gateway, Envoy or Kubernetes use there, and what to do
-/// instead. Names are compared without case, `_` and `-`.
+/// Each entry has a section, the keys that Istio, Envoy Gateway, Envoy or Kubernetes use there, and
+/// what to do instead. Keys are compared without regard to case, `_` and `-`.
 const ADVICE: &[(&str, &[&str], &str)] = &[
     (PLUGIN_OR_FALLBACK, &["config", "configuration"], "use `pluginConfig`"),
     (PLUGIN_OR_FALLBACK, &["image", "http", "uri", "http_uri", "filename"], "use `url`"),
@@ -77,26 +77,26 @@ const ADVICE: &[(&str, &[&str], &str)] = &[
     (REGISTRY, &["insecure"], "use `plainHttp` or `insecureSkipVerify`"),
     (REGISTRY, &["imagePullSecret", "pullSecretRef"], "use `pullSecret`"),
     (REGISTRY, &["tls", "caCertificateRef"], "use `caFile` or `tlsSecret`"),
-    (TOP, &["apiVersion", "kind", "metadata", "spec", "wasm"], NOT_A_RESOURCE),
-    (TOP, &["xdsListen"], "put it under `envoy`"),
-    (TOP, &["envoyDir"], "use `dir` under `envoy`"),
-    (TOP, &["plainHttp"], "put it under its host in `registries`"),
-    (TOP, &["trialMemory", "trialTimeout"], "use `memory` or `timeout` under `trialLimits`"),
+    (TOP_LEVEL, &["apiVersion", "kind", "metadata", "spec", "wasm"], NOT_A_RESOURCE),
+    (TOP_LEVEL, &["xdsListen"], "put it under `envoy`"),
+    (TOP_LEVEL, &["envoyDir"], "use `dir` under `envoy`"),
+    (TOP_LEVEL, &["plainHttp"], "put it under its host in `registries`"),
+    (TOP_LEVEL, &["trialMemory", "trialTimeout"], "use `memory` or `timeout` under `trialLimits`"),
     (
-        TOP,
+        TOP_LEVEL,
         &["dockerConfig", "secretsDir", "providerConfig", "providerBinDir"],
         "put it under `credentials`",
     ),
     (
-        TOP,
+        TOP_LEVEL,
         &["WASM_INSECURE_REGISTRIES", "insecureRegistries"],
         "use `plainHttp` or `insecureSkipVerify` under `registries`",
     ),
-    (TOP, &["WASM_MODULE_EXPIRY"], "use `expiry`"),
-    (TOP, &["WASM_HTTP_REQUEST_TIMEOUT"], "use `connectTimeout` and `silenceTimeout`"),
-    (TOP, &["ISTIO_WASM_MAX_BINARY_SIZE_BYTES"], "use `maxModuleSize`"),
-    (TOP, &["BLOCKED_CIDRS_IN_WASM_FETCH"], "use `denyNetworks`"),
-    (TOP, &["WASM_PURGE_INTERVAL", "WASM_HTTP_REQUEST_MAX_RETRIES"], NO_EQUIVALENT),
+    (TOP_LEVEL, &["WASM_MODULE_EXPIRY"], "use `expiry`"),
+    (TOP_LEVEL, &["WASM_HTTP_REQUEST_TIMEOUT"], "use `connectTimeout` and `silenceTimeout`"),
+    (TOP_LEVEL, &["ISTIO_WASM_MAX_BINARY_SIZE_BYTES"], "use `maxModuleSize`"),
+    (TOP_LEVEL, &["BLOCKED_CIDRS_IN_WASM_FETCH"], "use `denyNetworks`"),
+    (TOP_LEVEL, &["WASM_PURGE_INTERVAL", "WASM_HTTP_REQUEST_MAX_RETRIES"], NO_EQUIVALENT),
 ];
 
 const NO_EQUIVALENT: &str = "larder has no equivalent";

@@ -1,4 +1,4 @@
-//! How YAML is parsed: the bounds on a document, and the words for its mistakes.
+//! Parses YAML within limits on its size, and explains its mistakes to the user.
 
 mod hints;
 mod number;
@@ -13,7 +13,8 @@ use serde_saphyr::{
 
 pub(super) use self::plugin_config::{Json, PluginConfig};
 
-/// Parses a configuration. An empty one gives the default. No error quotes a plugin's settings.
+/// Parses a configuration file. An empty file gives the default. No error quotes a plugin's
+/// settings.
 pub(super) fn parse<T: DeserializeOwned + Default + Send>(text: &str) -> Result<T, String> {
     // The deepest document that is allowed can need more stack than the caller's thread has.
     thread::scope(|scope| {
@@ -27,22 +28,23 @@ pub(super) fn parse<T: DeserializeOwned + Default + Send>(text: &str) -> Result<
 fn parse_on_own_thread<T: DeserializeOwned + Default>(text: &str) -> Result<T, String> {
     // The parser's offsets do not count a byte-order mark.
     let text = text.trim_start_matches('\u{feff}');
-    let mut options = CONFIGURATION.options();
+    let mut options = CONFIG_LIMITS.options();
     // `!secret name` or `!include file` would otherwise be read as if the tag were not there.
     options.reject_unsupported_tags = true;
-    // `PluginConfig` decides by the spelling what these are.
+    // `PluginConfig` decides from the spelling whether an infinity or a NaN is text or a number.
     options.non_finite_float_policy = NonFiniteFloatPolicy::PassThrough;
 
     let is_json = serde_json::from_str::<IgnoredAny>(text).is_ok();
-    SOURCE.set(Some(Rc::new(Source { text: text.into(), is_json })));
+    DOCUMENT.set(Some(Rc::new(Document { text: text.into(), is_json })));
     let parsed = serde_saphyr::from_str_with_options::<Option<T>>(text, options);
-    parsed.map(Option::unwrap_or_default).map_err(|error| CONFIGURATION.explain(&error))
+    parsed.map(Option::unwrap_or_default).map_err(|error| CONFIG_LIMITS.explain(&error))
 }
 
-/// Bounds on one YAML document with its aliases expanded. An anchor may be used any number of times.
+/// Limits on one YAML document with its aliases expanded. An anchor may be used any number of
+/// times.
 #[derive(Clone, Copy)]
 pub(crate) struct YamlLimits {
-    /// Keys, scalars, lists and mappings together.
+    /// The most keys, scalars, lists and mappings that a document may have in total.
     pub(crate) values: usize,
     /// How deep lists and mappings may be nested.
     pub(crate) depth: usize,
@@ -60,7 +62,7 @@ impl YamlLimits {
                 max_total_scalar_bytes: MAX_TEXT_MIB << 20,
                 max_recorded_anchor_bytes: MAX_TEXT_MIB << 20,
                 max_recorded_anchor_events: MAX_ANCHORED_VALUES,
-                // The limits above bound all of these.
+                // The limits above already bound the following counts.
                 max_events: usize::MAX,
                 max_aliases: usize::MAX,
                 max_anchors: usize::MAX,
@@ -72,8 +74,8 @@ impl YamlLimits {
         }
     }
 
-    /// Names the line and the cause. It shows no part of the document, which may hold secrets,
-    /// except a key that is unknown or a setting that does not parse.
+    /// Describes `error` by its line and its cause. The document may hold secrets, so the only
+    /// parts that are shown are an unknown key and a setting that does not parse.
     pub(crate) fn explain(self, error: &Error) -> String {
         let error = error.original_error();
         let expanded = |limit: String| {
@@ -94,7 +96,7 @@ impl YamlLimits {
             Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
                 format!("lists and mappings are nested past the limit of {} levels", self.depth)
             }
-            // A nested key may be a plugin's, such as a token in a table of tokens.
+            // The key is not shown, since a nested key may be a secret in a plugin's configuration.
             Error::DuplicateMappingKey { location, .. } if location.column() > 1 => {
                 "this key is used twice".into()
             }
@@ -123,19 +125,19 @@ impl YamlLimits {
     }
 }
 
-/// The document that [`parse`] is reading. Serde hands a visitor the value of a number but not its
-/// spelling, and has no way to pass it any context.
-struct Source {
+/// The document that [`parse`] is reading. It is kept in a thread-local, since serde gives a
+/// visitor neither the spelling of a number nor any context.
+struct Document {
     text: Box<str>,
     is_json: bool,
 }
 
-impl Source {
+impl Document {
     fn current() -> Option<Rc<Self>> {
-        SOURCE.with_borrow(Clone::clone)
+        DOCUMENT.with_borrow(Clone::clone)
     }
 
-    /// The scalar at `location`, as it was typed.
+    /// Returns the scalar at `location` as the user typed it.
     fn scalar_at(&self, location: Location) -> Option<&str> {
         let start = usize::try_from(location.span().byte_offset()?).ok()?;
         let length = usize::try_from(location.span().byte_len()?).ok()?;
@@ -144,12 +146,12 @@ impl Source {
 }
 
 thread_local! {
-    static SOURCE: RefCell<Option<Rc<Source>>> = const { RefCell::new(None) };
+    static DOCUMENT: RefCell<Option<Rc<Document>>> = const { RefCell::new(None) };
 }
 
-const CONFIGURATION: YamlLimits = YamlLimits { values: 2_000_000, depth: 64 };
+const CONFIG_LIMITS: YamlLimits = YamlLimits { values: 2_000_000, depth: 64 };
 const MAX_TEXT_MIB: usize = 64;
-/// The parser keeps these in memory until the document ends.
+/// The parser keeps anchored values in memory until the document ends.
 const MAX_ANCHORED_VALUES: usize = 500_000;
 const EXPECTED_MAPPING: &str =
     "`key: value` settings (a plain space follows the colon, and comments start with `#`)";

@@ -1,53 +1,57 @@
-//! What an unquoted number in a plugin's configuration means, judged by its spelling.
+//! Decides from its spelling whether an unquoted number in a plugin's configuration is a number or
+//! text.
 
 use serde_json::Number;
 
 /// What the YAML parser made of a number.
-pub(super) enum Parsed {
+pub(super) enum ParsedNumber {
     /// A 64-bit integer or a finite float.
     Fits(Number),
     /// A larger integer, an infinity or a NaN.
     DoesNotFit,
 }
 
-pub(super) enum Meaning {
+pub(super) enum NumberKind {
     /// A JSON number with exactly the value that was typed.
     Number(String),
-    /// No number, though the parser took it for one.
+    /// Text that the parser mistook for a number.
     Text,
-    /// It could be either, so the user has to say.
+    /// It could be a number or text, so the user has to say which.
     Ambiguous,
 }
 
-/// `is_certain` says that it is a number, as JSON's syntax or a YAML tag does.
-pub(super) fn meaning(typed: &str, parsed: &Parsed, is_certain: bool) -> Meaning {
-    let unsigned = typed.strip_prefix('-').unwrap_or(typed);
+/// `is_certain` is true if JSON's syntax or a YAML tag marks the value as a number.
+pub(super) fn classify(spelling: &str, parsed: &ParsedNumber, is_certain: bool) -> NumberKind {
+    let unsigned = spelling.strip_prefix('-').unwrap_or(spelling);
     match parsed {
-        Parsed::Fits(_) if !is_certain && could_be_text(unsigned) => Meaning::Ambiguous,
+        ParsedNumber::Fits(_) if !is_certain && could_be_text(unsigned) => NumberKind::Ambiguous,
         // Saved versions are identified by the hash of this text, so its form must never change.
-        Parsed::Fits(number) if !number.is_f64() || has_same_digits(typed, number) => {
-            Meaning::Number(number.to_string())
+        ParsedNumber::Fits(number) if !number.is_f64() || has_same_digits(spelling, number) => {
+            NumberKind::Number(number.to_string())
         }
-        Parsed::DoesNotFit if !is_certain && is_digits(unsigned) => Meaning::Ambiguous,
-        // A hash such as `12345e6789`. Helm writes these without quotes, even if they had them.
-        Parsed::DoesNotFit if !is_certain && unsigned.starts_with(|c: char| c.is_ascii_digit()) => {
-            Meaning::Text
+        ParsedNumber::DoesNotFit if !is_certain && is_digits(unsigned) => NumberKind::Ambiguous,
+        // This is a hash such as `12345e6789`. Helm writes those without quotes, even if they had
+        // them.
+        ParsedNumber::DoesNotFit
+            if !is_certain && unsigned.starts_with(|c: char| c.is_ascii_digit()) =>
+        {
+            NumberKind::Text
         }
-        _ if serde_json::from_str::<serde::de::IgnoredAny>(typed).is_ok() => {
-            Meaning::Number(typed.into())
+        _ if serde_json::from_str::<serde::de::IgnoredAny>(spelling).is_ok() => {
+            NumberKind::Number(spelling.into())
         }
-        _ => Meaning::Ambiguous,
+        _ => NumberKind::Ambiguous,
     }
 }
 
-/// Spellings that identifiers and versions also have, and that a number would lose.
+/// Whether this could be an identifier or a version, whose spelling would be lost in a number.
 fn could_be_text(unsigned: &str) -> bool {
     let is_padded_or_prefixed =
         matches!(unsigned.as_bytes(), [b'0', b'0'..=b'9' | b'x' | b'X' | b'b' | b'B', ..]);
     let is_like_hash = unsigned
         .split_once(['e', 'E'])
         .is_some_and(|(before, after)| is_digits(before) && is_digits(after));
-    // `1.10`, but neither `1.0` nor a fraction such as `0.50`.
+    // This matches `1.10`, but neither `1.0` nor a fraction such as `0.50`.
     let is_like_version = unsigned.split_once('.').is_some_and(|(major, minor)| {
         is_digits(major)
             && is_digits(minor)
@@ -64,13 +68,13 @@ fn could_be_text(unsigned: &str) -> bool {
         || unsigned.contains('_')
 }
 
-/// Whether the float was not rounded.
-fn has_same_digits(typed: &str, float: &Number) -> bool {
+/// Whether `float` has every significant digit of `spelling`, and so was not rounded.
+fn has_same_digits(spelling: &str, float: &Number) -> bool {
     let significant = |text: &str| {
         let mantissa = text.split(['e', 'E']).next().unwrap_or_default();
         mantissa.replace(|c: char| !c.is_ascii_digit(), "").trim_matches('0').to_owned()
     };
-    significant(typed) == significant(&float.to_string())
+    significant(spelling) == significant(&float.to_string())
 }
 
 fn is_digits(text: &str) -> bool {

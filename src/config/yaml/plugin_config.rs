@@ -1,4 +1,4 @@
-//! Text that a plugin reads: `pluginConfig` and `vmConfig.configuration`.
+//! Turns `pluginConfig` and `vmConfig.configuration` into the text that a plugin reads.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -7,12 +7,13 @@ use serde_json::{Number, Value};
 use serde_saphyr::{Spanned, Tagged};
 
 use super::{
-    Source,
-    number::{self, Meaning, Parsed},
+    Document,
+    number::{self, NumberKind, ParsedNumber},
 };
 
 /// A string or a number is passed as it was typed, and anything else as compact JSON with sorted
-/// keys. It may hold secrets, so it does not print. Only `yaml::parse` can read one.
+/// keys. The text may hold secrets, so this type has no `Debug`. It can be deserialized only within
+/// `yaml::parse`.
 pub(in crate::config) struct PluginConfig(pub(in crate::config) String);
 
 impl<'de> Deserialize<'de> for PluginConfig {
@@ -22,8 +23,8 @@ impl<'de> Deserialize<'de> for PluginConfig {
             Node::Text(text) => Ok(Self(text)),
             // With no JSON around it, the plugin gets the same bytes for a number as for text.
             Node::Number(_) => {
-                let typed = source()?.scalar_at(defined).map(str::to_owned);
-                typed.map(Self).ok_or_else(no_source)
+                let spelling = current_document()?.scalar_at(defined).map(str::to_owned);
+                spelling.map(Self).ok_or_else(spelling_unknown)
             }
             Node::Json(Json { text, ambiguous_line: None }) => Ok(Self(text)),
             Node::Json(Json { ambiguous_line: Some(line), .. }) => {
@@ -40,9 +41,9 @@ impl<'de> Deserialize<'de> for PluginConfig {
 /// many times the memory.
 #[derive(Default)]
 pub(in crate::config) struct Json {
-    /// An ambiguous number is a string here.
+    /// The JSON text, in which an ambiguous number appears as a string.
     pub(in crate::config) text: String,
-    /// Where the first ambiguous number is.
+    /// The line of the first ambiguous number.
     ambiguous_line: Option<u64>,
 }
 
@@ -55,13 +56,14 @@ impl<'de> Deserialize<'de> for Json {
             Node::Text(text) => return Ok(Self::of(quoted(text))),
             Node::Number(parsed) => parsed,
         };
-        let source = source()?;
-        let typed = source.scalar_at(defined).ok_or_else(no_source)?.trim_matches(['"', '\'']);
-        Ok(match number::meaning(typed, &parsed, source.is_json || tag.is_some()) {
-            Meaning::Number(text) => Self::of(text),
-            Meaning::Text => Self::of(quoted(typed)),
-            Meaning::Ambiguous => {
-                Self { text: quoted(typed), ambiguous_line: Some(defined.line()) }
+        let document = current_document()?;
+        let spelling =
+            document.scalar_at(defined).ok_or_else(spelling_unknown)?.trim_matches(['"', '\'']);
+        Ok(match number::classify(spelling, &parsed, document.is_json || tag.is_some()) {
+            NumberKind::Number(text) => Self::of(text),
+            NumberKind::Text => Self::of(quoted(spelling)),
+            NumberKind::Ambiguous => {
+                Self { text: quoted(spelling), ambiguous_line: Some(defined.line()) }
             }
         })
     }
@@ -72,7 +74,7 @@ impl Json {
         Self { text: text.into(), ambiguous_line: None }
     }
 
-    /// Adds an item, or with a key an entry, to a list or a mapping that is still open.
+    /// Appends an item to an unclosed list, or a key and its value to an unclosed mapping.
     fn push(&mut self, key: Option<String>, item: &Self) {
         if self.text.len() > 1 {
             self.text.push(',');
@@ -86,10 +88,10 @@ impl Json {
     }
 }
 
-/// One value, before its spelling is looked at.
+/// One parsed value, before the spelling of a number is taken into account.
 enum Node {
     Text(String),
-    Number(Parsed),
+    Number(ParsedNumber),
     Json(Json),
 }
 
@@ -121,23 +123,25 @@ impl<'de> Visitor<'de> for NodeVisitor {
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Node, E> {
-        Ok(Node::Number(Parsed::Fits(value.into())))
+        Ok(Node::Number(ParsedNumber::Fits(value.into())))
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Node, E> {
-        Ok(Node::Number(Parsed::Fits(value.into())))
+        Ok(Node::Number(ParsedNumber::Fits(value.into())))
     }
 
     fn visit_i128<E>(self, _: i128) -> Result<Node, E> {
-        Ok(Node::Number(Parsed::DoesNotFit))
+        Ok(Node::Number(ParsedNumber::DoesNotFit))
     }
 
     fn visit_u128<E>(self, _: u128) -> Result<Node, E> {
-        Ok(Node::Number(Parsed::DoesNotFit))
+        Ok(Node::Number(ParsedNumber::DoesNotFit))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Node, E> {
-        Ok(Node::Number(Number::from_f64(value).map_or(Parsed::DoesNotFit, Parsed::Fits)))
+        Ok(Node::Number(
+            Number::from_f64(value).map_or(ParsedNumber::DoesNotFit, ParsedNumber::Fits),
+        ))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
@@ -171,11 +175,11 @@ fn quoted(text: impl Into<Value>) -> String {
     text.into().to_string()
 }
 
-fn source<E: de::Error>() -> Result<std::rc::Rc<Source>, E> {
-    Source::current().ok_or_else(no_source)
+fn current_document<E: de::Error>() -> Result<std::rc::Rc<Document>, E> {
+    Document::current().ok_or_else(spelling_unknown)
 }
 
-fn no_source<E: de::Error>() -> E {
+fn spelling_unknown<E: de::Error>() -> E {
     E::custom("cannot tell how a number was typed; quote it")
 }
 

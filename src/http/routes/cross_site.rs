@@ -16,7 +16,7 @@ use crate::http::api_types::Problem;
 
 /// Middleware that answers 403 to a request that a web page may have made.
 pub(super) async fn refuse(request: Request) -> Result<Request, Problem> {
-    match objection(request.headers()) {
+    match refusal_reason(request.headers()) {
         Some(reason) => {
             Err(Problem::with_status(StatusCode::FORBIDDEN, Code::AccessDenied, reason))
         }
@@ -26,7 +26,7 @@ pub(super) async fn refuse(request: Request) -> Result<Request, Problem> {
 
 static SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
-fn objection(headers: &HeaderMap) -> Option<&'static str> {
+fn refusal_reason(headers: &HeaderMap) -> Option<&'static str> {
     let header = |name: &HeaderName| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
     let host = header(&HOST).unwrap_or_default();
     let foreign_site =
@@ -36,7 +36,8 @@ fn objection(headers: &HeaderMap) -> Option<&'static str> {
     if foreign_site || foreign_origin {
         return Some("requests that a web page makes are refused");
     }
-    // A page can have its own name resolve to loopback, but only a name with a dot is anyone's to own.
+    // In DNS rebinding, a page makes its own domain resolve to loopback. Any domain that someone
+    // can register has a dot, so names without one are safe.
     let is_address = |authority: Authority| {
         authority.host().starts_with('[') || authority.host().parse::<Ipv4Addr>().is_ok()
     };
@@ -51,11 +52,11 @@ mod tests {
     fn passes(headers: &[(&'static str, &str)]) -> bool {
         let pairs =
             headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-        objection(&pairs.collect()).is_none()
+        refusal_reason(&pairs.collect()).is_none()
     }
 
     #[test]
-    fn hosts() {
+    fn only_addresses_and_names_without_a_dot_pass() {
         for host in [
             "127.0.0.1:7870",
             "127.0.0.1",
@@ -75,7 +76,7 @@ mod tests {
     }
 
     #[test]
-    fn marks_that_browsers_add() {
+    fn only_requests_from_the_same_origin_pass() {
         for (name, value, expected) in [
             ("sec-fetch-site", "none", true),
             ("sec-fetch-site", "same-origin", true),

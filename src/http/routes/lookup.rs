@@ -56,11 +56,11 @@ async fn fetch(state: &AppState, query: Option<&str>) -> Result<(Source, Answer)
         let request = query::parse(query.unwrap_or_default())?;
         match state.fetcher.fetch(&request).await {
             Ok(answer) => Ok((request.source, answer)),
-            Err(error) => Err(Problem::from(error).about(request.source)),
+            Err(error) => Err(Problem::from(error).with_url(request.source)),
         }
     };
     let result = result.await;
-    state.metrics.looked_up(result.as_ref().ok().map(|(_, answer)| answer.outcome));
+    state.metrics.on_lookup(result.as_ref().ok().map(|(_, answer)| answer.outcome));
     match &result {
         Ok((source, answer)) => tracing::debug!(url = %source, outcome = %answer.outcome, "lookup"),
         Err(problem) => tracing::debug!(url = problem.url, code = problem.code, "lookup failed"),

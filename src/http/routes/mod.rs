@@ -1,3 +1,5 @@
+//! Builds the routers of the API and of the probe listener, and answers the probes and `/metrics`.
+
 mod cross_site;
 mod lookup;
 mod module_bytes;
@@ -67,11 +69,11 @@ async fn readiness(State(state): State<Arc<AppState>>) -> Result<&'static str, P
 }
 
 async fn metrics(State(state): State<Arc<AppState>>) -> Result<Response, Problem> {
-    // Scrapes queue here, where they take none of the blocking threads that hits need.
+    // Concurrent scrapes wait here, so that they take only one of the blocking threads.
     static SCRAPE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let turn = SCRAPE.lock().await;
-    let text = blocking(move || {
-        let _turn = turn;
+    let lock = SCRAPE.lock().await;
+    let text = run_blocking(move || {
+        let _lock = lock;
         state.metrics.render(&state.fetcher, &state.secrets, &state.overview())
     })
     .await?;
@@ -82,8 +84,8 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Result<Response, Problem
         .into_response())
 }
 
-/// Reads from the cache off the runtime.
-async fn blocking<T: Send + 'static, E: Display + Send + 'static>(
+/// Runs `work`, which reads the cache, on a blocking thread.
+async fn run_blocking<T: Send + 'static, E: Display + Send + 'static>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T, Problem> {
     let failed = |error: &dyn Display| {

@@ -11,13 +11,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use larder_cache::{Digest, Module, Store};
 use larder_fetcher::Code;
 
-use super::blocking;
+use super::run_blocking;
 use crate::http::api_types::Problem;
 
 pub(super) async fn respond(
     store: &Store,
     module: &Module,
-    request: &HeaderMap,
+    request_headers: &HeaderMap,
     cache_control: &str,
 ) -> Result<Response, Problem> {
     let etag = format!("\"{}\"", module.digest);
@@ -26,17 +26,17 @@ pub(super) async fn respond(
         (header::CACHE_CONTROL, cache_control),
         (header::ACCEPT_RANGES, "bytes"),
     ];
-    let asked = |name| request.get(name).and_then(|value| value.to_str().ok());
+    let request_header = |name| request_headers.get(name).and_then(|value| value.to_str().ok());
 
     let is_current = |tag: &str| tag == "*" || tag.trim_start_matches("W/") == etag;
-    if asked(header::IF_NONE_MATCH)
+    if request_header(header::IF_NONE_MATCH)
         .is_some_and(|tags| tags.split(',').map(str::trim).any(is_current))
     {
         return Ok((StatusCode::NOT_MODIFIED, headers).into_response());
     }
     let size = module.size;
-    let range =
-        asked(header::RANGE).filter(|_| asked(header::IF_RANGE).is_none_or(|tag| tag == etag));
+    let range = request_header(header::RANGE)
+        .filter(|_| request_header(header::IF_RANGE).is_none_or(|tag| tag == etag));
     let (status, span, content_range) = match range.and_then(|range| single_range(range, size)) {
         None => (StatusCode::OK, 0..size, None),
         Some(span) if span.is_empty() => {
@@ -66,21 +66,22 @@ pub(super) async fn respond(
 /// on its own, so a client that stalls keeps no file open.
 async fn body(store: Store, digest: Digest, span: Range<u64>) -> Result<Body, Problem> {
     let end = span.end;
-    let chunk = move |start: u64| read(store.clone(), digest, start..end.min(start + CHUNK));
+    let chunk = move |start: u64| read(store.clone(), digest, start..end.min(start + CHUNK_SIZE));
     // The first chunk is read before the headers go out, so that a failure gets an error status.
     let first = chunk(span.start).await?;
-    let rest = stream::iter(span.step_by(CHUNK as usize).skip(1)).then(chunk);
+    let rest = stream::iter(span.step_by(CHUNK_SIZE as usize).skip(1)).then(chunk);
     Ok(Body::from_stream(stream::iter([Ok(first)]).chain(rest).map_err(|problem| problem.detail)))
 }
 
 async fn read(store: Store, digest: Digest, span: Range<u64>) -> Result<Vec<u8>, Problem> {
-    let bytes = blocking(move || store.read(&digest, span)).await?;
+    let bytes = run_blocking(move || store.read(&digest, span)).await?;
     bytes.ok_or_else(|| {
         Problem::new(Code::Unavailable, "reading the cache: the module has just gone; try again")
     })
 }
 
-/// `None` for several ranges or a malformed one, which HTTP lets a server ignore.
+/// Parses a `Range` header. Returns `None` for several ranges or a malformed one, which HTTP lets a
+/// server ignore.
 fn single_range(header: &str, size: u64) -> Option<Range<u64>> {
     match header.strip_prefix("bytes=")?.trim().split_once('-')? {
         ("", suffix) => Some(size.saturating_sub(suffix.parse().ok()?)..size),
@@ -92,7 +93,7 @@ fn single_range(header: &str, size: u64) -> Option<Range<u64>> {
     }
 }
 
-const CHUNK: u64 = 64 << 10;
+const CHUNK_SIZE: u64 = 64 << 10;
 
 #[cfg(test)]
 mod tests {

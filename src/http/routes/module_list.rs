@@ -1,4 +1,4 @@
-//! `/v1/modules`, sent piece by piece, so that a large cache takes little memory.
+//! Serves `/v1/modules` in chunks, so that listing a large cache takes little memory.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -13,30 +13,35 @@ use larder_cache::Listings;
 use larder_fetcher::{Code, Fetcher};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 
-use super::blocking;
+use super::run_blocking;
 use crate::http::{
     AppState,
-    api_types::{Listed, Problem},
+    api_types::{ListedModule, Problem},
 };
 
 pub(super) async fn list(State(state): State<Arc<AppState>>) -> Result<Response, Problem> {
     let (listings, permit) = start_listing(&state.fetcher).await?;
-    let array = Array { fetcher: state.fetcher.clone(), listings, is_open: false, _permit: permit };
+    let writer = JsonArrayWriter {
+        fetcher: state.fetcher.clone(),
+        listings,
+        is_open: false,
+        _permit: permit,
+    };
     let (sender, receiver) = mpsc::channel(1);
-    tokio::spawn(array.send_to(sender));
-    // An array that is cut short must not end like a whole body.
-    let pieces = stream::unfold(Some(receiver), async |receiver| {
+    tokio::spawn(writer.send_to(sender));
+    // If the writer stops early, the body ends with an error, so that no client takes it for whole.
+    let chunks = stream::unfold(Some(receiver), async |receiver| {
         let mut receiver = receiver?;
         Some(match receiver.recv().await {
-            Some(Piece { json, is_last }) => (Ok(json), (!is_last).then_some(receiver)),
+            Some(Chunk { json, is_last }) => (Ok(json), (!is_last).then_some(receiver)),
             None => (Err(io::Error::other("the list was cut short")), None),
         })
     });
-    Ok(([(header::CONTENT_TYPE, "application/json")], Body::from_stream(pieces)).into_response())
+    Ok(([(header::CONTENT_TYPE, "application/json")], Body::from_stream(chunks)).into_response())
 }
 
-/// Only a few listings exist at a time, since each has an index of the whole cache, and uses one of
-/// the blocking threads that hits need. Keep the permit for as long as the listing.
+/// Starts to list the cache. Only a few listings may exist at a time, since each holds an index of
+/// the whole cache and uses a blocking thread. Keep the permit for as long as the listing.
 pub(super) async fn start_listing(
     fetcher: &Fetcher,
 ) -> Result<(Listings, SemaphorePermit<'static>), Problem> {
@@ -44,28 +49,29 @@ pub(super) async fn start_listing(
     let permit =
         LISTINGS.acquire().await.map_err(|error| Problem::new(Code::Unavailable, error))?;
     let store = fetcher.store().clone();
-    blocking(move || store.listings().map(|listings| (listings, permit))).await
+    run_blocking(move || store.listings().map(|listings| (listings, permit))).await
 }
 
-struct Array {
+struct JsonArrayWriter {
     fetcher: Fetcher,
     listings: Listings,
+    /// Whether the opening `[` has been written.
     is_open: bool,
     _permit: SemaphorePermit<'static>,
 }
 
-struct Piece {
+struct Chunk {
     json: Vec<u8>,
     is_last: bool,
 }
 
-impl Array {
-    async fn send_to(mut self, sender: mpsc::Sender<Piece>) {
+impl JsonArrayWriter {
+    async fn send_to(mut self, sender: mpsc::Sender<Chunk>) {
         loop {
-            let next = blocking(move || self.next_piece().map(|piece| (self, piece)));
-            let Ok((rest, piece)) = next.await else { return };
-            let is_last = piece.is_last;
-            if sender.send_timeout(piece, STALL_TIMEOUT).await.is_err() || is_last {
+            let next = run_blocking(move || self.next_chunk().map(|chunk| (self, chunk)));
+            let Ok((rest, chunk)) = next.await else { return };
+            let is_last = chunk.is_last;
+            if sender.send_timeout(chunk, STALL_TIMEOUT).await.is_err() || is_last {
                 return;
             }
             self = rest;
@@ -73,20 +79,20 @@ impl Array {
     }
 
     /// This blocks.
-    fn next_piece(&mut self) -> serde_json::Result<Piece> {
+    fn next_chunk(&mut self) -> serde_json::Result<Chunk> {
         let mut json = Vec::new();
         for listing in self.listings.by_ref() {
             json.push(if std::mem::replace(&mut self.is_open, true) { b',' } else { b'[' });
-            serde_json::to_writer(&mut json, &Listed::new(&self.fetcher, &listing))?;
-            if json.len() >= PIECE {
-                return Ok(Piece { json, is_last: false });
+            serde_json::to_writer(&mut json, &ListedModule::new(&self.fetcher, &listing))?;
+            if json.len() >= CHUNK_SIZE {
+                return Ok(Chunk { json, is_last: false });
             }
         }
         json.extend(if self.is_open { "]" } else { "[]" }.as_bytes());
-        Ok(Piece { json, is_last: true })
+        Ok(Chunk { json, is_last: true })
     }
 }
 
-const PIECE: usize = 32 << 10;
-/// A client that takes nothing for so long gives up its permit. Idle connections get as long.
+const CHUNK_SIZE: usize = 32 << 10;
+/// A client that reads nothing for this long loses its listing, which frees the permit.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);

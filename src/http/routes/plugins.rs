@@ -1,4 +1,4 @@
-//! `/v1/plugins` and `/v1/status`.
+//! Serves `/v1/status` and the routes under `/v1/plugins`.
 
 use std::{fmt::Display, sync::Arc};
 
@@ -13,7 +13,7 @@ use larder_plugins::{Release, Status};
 
 use crate::http::{AppState, api_types::Problem};
 
-type Name = Result<Path<String>, PathRejection>;
+type PluginName = Result<Path<String>, PathRejection>;
 
 pub(super) fn routes() -> Router<Arc<AppState>> {
     Router::new()
@@ -24,7 +24,9 @@ pub(super) fn routes() -> Router<Arc<AppState>> {
         )
         .route(
             "/v1/plugins/{name}",
-            get(async |State(state): State<Arc<AppState>>, name: Name| find(&state, &name)),
+            get(async |State(state): State<Arc<AppState>>, name: PluginName| {
+                status_of(&state, &name)
+            }),
         )
         .route("/v1/plugins/{name}/refresh", post(refresh))
         .route("/v1/plugins/{name}/rollback", post(roll_back))
@@ -34,7 +36,7 @@ pub(super) fn routes() -> Router<Arc<AppState>> {
 
 async fn refresh(
     State(state): State<Arc<AppState>>,
-    name: Name,
+    name: PluginName,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Status>, Problem> {
     let force = match query.as_deref().unwrap_or_default() {
@@ -42,17 +44,17 @@ async fn refresh(
         "force" | "force=true" => true,
         _ => return Err(Problem::new(Code::InvalidRequest, "the only parameter is force=true")),
     };
-    let plugin = find(&state, &name)?;
-    let _place = state.refresh_permits.try_acquire().map_err(|_| {
+    let plugin = status_of(&state, &name)?;
+    let _permit = state.refresh_permits.try_acquire().map_err(|_| {
         Problem::new(Code::Unavailable, "too many refreshes are waiting; try again later")
     })?;
     state.plugins.refresh(&plugin.name, force).await;
-    find(&state, &name)
+    status_of(&state, &name)
 }
 
 async fn roll_back(
     State(state): State<Arc<AppState>>,
-    name: Name,
+    name: PluginName,
     RawQuery(query): RawQuery,
 ) -> Result<Json<Status>, Problem> {
     let invalid = |problem: &dyn Display| Problem::new(Code::InvalidRequest, problem);
@@ -63,27 +65,30 @@ async fn roll_back(
         [(name, digest)] if name == "to" => Some(digest.parse().map_err(|it| invalid(&it))?),
         _ => return Err(invalid(&"the only parameter is to=DIGEST")),
     };
-    state.plugins.roll_back(&find(&state, &name)?.name, to).await.map_err(conflict)?;
-    find(&state, &name)
+    state.plugins.roll_back(&status_of(&state, &name)?.name, to).await.map_err(conflict)?;
+    status_of(&state, &name)
 }
 
-async fn promote(State(state): State<Arc<AppState>>, name: Name) -> Result<Json<Status>, Problem> {
-    state.plugins.promote(&find(&state, &name)?.name).await.map_err(conflict)?;
-    find(&state, &name)
+async fn promote(
+    State(state): State<Arc<AppState>>,
+    name: PluginName,
+) -> Result<Json<Status>, Problem> {
+    state.plugins.promote(&status_of(&state, &name)?.name).await.map_err(conflict)?;
+    status_of(&state, &name)
 }
 
 async fn history(
     State(state): State<Arc<AppState>>,
-    name: Name,
+    name: PluginName,
 ) -> Result<Json<Vec<Release>>, Problem> {
-    Ok(Json(find(&state, &name)?.releases.to_vec()))
+    Ok(Json(status_of(&state, &name)?.releases.to_vec()))
 }
 
 fn conflict(detail: String) -> Problem {
     Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail)
 }
 
-fn find(state: &AppState, name: &Name) -> Result<Json<Status>, Problem> {
+fn status_of(state: &AppState, name: &PluginName) -> Result<Json<Status>, Problem> {
     let status = name.as_ref().ok().and_then(|Path(name)| state.plugins.status(name));
     let status = status.ok_or_else(|| {
         Problem::new(

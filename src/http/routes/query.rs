@@ -1,4 +1,4 @@
-//! Turns a lookup's query into a request.
+//! Turns the query string of a lookup into a request for the fetcher.
 
 use larder_fetcher::{Code, Request, Source};
 
@@ -6,7 +6,8 @@ use crate::http::api_types::Problem;
 
 const PARAMETERS: [&str; 5] = ["url", "policy", "sha256", "secret", "version"];
 
-/// An unknown parameter is an error, since a misspelt `sha256` would drop a pin without a word.
+/// An unknown parameter is an error, since a misspelt `sha256` would silently skip the digest
+/// check.
 pub(super) fn parse(query: &str) -> Result<Request, Problem> {
     let invalid = |problem: String| {
         Problem::new(Code::InvalidRequest, format_args!("reading the query: {problem}"))
@@ -14,7 +15,7 @@ pub(super) fn parse(query: &str) -> Result<Request, Problem> {
     let mut values = [const { None }; PARAMETERS.len()];
     for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
         let Some(index) = PARAMETERS.iter().position(|known| *known == name) else {
-            // Without a value it may be a piece of a signed URL.
+            // A name without a value may be a piece of a signed URL, so it is not shown.
             let shown: String = name.chars().take(if value.is_empty() { 0 } else { 24 }).collect();
             return Err(invalid(format!(
                 "unknown parameter {shown:?}; the known ones are {}, and a `&` inside the url must be percent-encoded",

@@ -15,9 +15,9 @@ use larder_plugins::{
 };
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{blocking, module_list::start_listing};
+use super::{module_list::start_listing, run_blocking};
 use crate::{
-    format::{ago, count, relative, size},
+    format::{ago, count, relative_time, size},
     http::{
         AppState,
         api_types::{ListedSource, Overview, Problem},
@@ -27,14 +27,18 @@ use crate::{
 pub(super) async fn status_page(
     State(state): State<Arc<AppState>>,
 ) -> Result<impl IntoResponse, Problem> {
-    const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
+    const CONTENT_SECURITY_POLICY: &str =
+        "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
     let (listings, permit) = start_listing(&state.fetcher).await?;
-    let markup = blocking(move || {
+    let markup = run_blocking(move || {
         let _permit = permit;
         Ok::<_, Infallible>(render(&state, listings))
     })
     .await?;
-    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
     Ok((headers, Html(markup.into_string())))
 }
 
@@ -102,8 +106,8 @@ fn plugins(plugins: &[&Status]) -> Markup {
                         td { (digest(&plugin.sha256)) }
                         td { (digest(&plugin.previous)) }
                         td { (digest(&plugin.accepted)) }
-                        td.tight { (relative(plugin.last_check.as_deref())) }
-                        td.tight { (relative(plugin.next_attempt.as_deref())) }
+                        td.tight { (relative_time(plugin.last_check.as_deref())) }
+                        td.tight { (relative_time(plugin.next_attempt.as_deref())) }
                         td {
                             @if plugin.published_url.as_ref() != Some(&plugin.url) { div.text.faint { (plugin.url) } }
                             @for detail in plugin.details() { div.text.faint { (detail) } }
@@ -116,8 +120,8 @@ fn plugins(plugins: &[&Status]) -> Markup {
             @for plugin in plugins {
                 h3 { (plugin.name) }
                 table {
-                    @for happening in &plugin.history {
-                        tr { td.tight.faint { (happening.at) } td.text { (happening.what) } }
+                    @for entry in &plugin.history {
+                        tr { td.tight.faint { (entry.at) } td.text { (entry.what) } }
                     }
                 }
             }
@@ -126,7 +130,7 @@ fn plugins(plugins: &[&Status]) -> Markup {
 }
 
 fn cache(fetcher: &Fetcher, listings: Listings) -> Markup {
-    const SHOWN: usize = 200;
+    const MAX_MODULES: usize = 200;
     let limit = fetcher.store().limits().max_cache_size;
     let (modules, used) = (listings.usage().modules as usize, listings.usage().bytes);
     html! {
@@ -134,7 +138,7 @@ fn cache(fetcher: &Fetcher, listings: Listings) -> Markup {
         p { meter value=(used) max=(limit) {} " " (count(modules, "module")) ", " (size(used)) " of " (size(limit)) }
         table #cache {
             tr { @for title in ["Module", "Size", "Last used", "Kept for", "URLs"] { th { (title) } } }
-            @for listing in listings.take(SHOWN) {
+            @for listing in listings.take(MAX_MODULES) {
                 tr {
                     td { code title=(listing.module.digest) { (short_digest(&listing.module.digest.hex())) } }
                     td.tight { (size(listing.module.size)) }
@@ -143,14 +147,14 @@ fn cache(fetcher: &Fetcher, listings: Listings) -> Markup {
                     td {
                         @for source in listing.entries.iter().map(|entry| ListedSource::new(fetcher, entry)) {
                             div.text { (source.url) }
-                            @if let Some(trust) = source.trust_in_words() { div.text.faint { (trust) } }
+                            @if let Some(trust) = source.describe_trust() { div.text.faint { (trust) } }
                         }
                     }
                 }
             }
         }
-        @if modules > SHOWN {
-            p.faint { "These are the " (SHOWN) " most recently used. " code { "larder list" } " shows all." }
+        @if modules > MAX_MODULES {
+            p.faint { "These are the " (MAX_MODULES) " most recently used. " code { "larder list" } " shows all." }
         }
     }
 }

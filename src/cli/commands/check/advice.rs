@@ -1,12 +1,13 @@
-//! x
+//! Suggests what the user can do about a trial that did not pass.
 
 use larder_preflight::{Report, Stage, Verdict};
 
-use super::selection::Subject;
+use super::selection::Candidate;
 
-/// A plugin may fail only because its author left out what the proxy would give it.
-pub(super) fn for_report(subject: &Subject, report: &Report) -> Option<String> {
-    let (plugin, is_declared) = (&subject.plugin, subject.declared.is_some());
+/// Returns a hint, if one applies. A plugin often fails only because the command line lacks a
+/// setting that the proxy would give it.
+pub(super) fn for_report(candidate: &Candidate, report: &Report) -> Option<String> {
+    let (plugin, is_declared) = (&candidate.plugin, candidate.declared.is_some());
     if report.verdict == Verdict::Pass || report.stage < Stage::Start {
         return None;
     }
@@ -14,9 +15,9 @@ pub(super) fn for_report(subject: &Subject, report: &Report) -> Option<String> {
     let ended_in = |callback| report.reason.starts_with(callback);
     let was_in = |function| report.backtrace.iter().any(|frame| frame.ends_with(function));
     let logged = |words| report.logs.iter().any(|line| line.contains(words));
-    let particular = [
+    let specific = [
         (
-            subject.declared.as_ref().is_some_and(|declared| !declared.enforces_trial),
+            candidate.declared.as_ref().is_some_and(|declared| !declared.enforces_trial),
             "the sidecar runs it all the same, since its `trial` is not `enforce`",
         ),
         (
@@ -42,7 +43,7 @@ pub(super) fn for_report(subject: &Subject, report: &Report) -> Option<String> {
             "call proxywasm.SetVMContext in init(), since Go does not run main() in a plugin",
         ),
     ];
-    if let Some((_, advice)) = particular.into_iter().find(|(applies, _)| *applies) {
+    if let Some((_, advice)) = specific.into_iter().find(|(applies, _)| *applies) {
         return Some(advice.into());
     }
     let unused = [

@@ -11,9 +11,10 @@ use tempfile::TempDir;
 
 use crate::{app::build, config::Config};
 
-pub(super) struct Fetchers {
-    pub(super) is_under_rules: bool,
-    /// Over the real cache, which is only read. A file that the user names is never taken from there.
+pub(super) struct CheckFetcher {
+    /// Whether there are signature rules, and they apply to this check.
+    pub(super) checks_signatures: bool,
+    /// The fetcher for the real cache, which is only read. It is `None` if the user names a file.
     cached: Option<Fetcher>,
     scratch: Fetcher,
     secrets: Secrets,
@@ -21,14 +22,15 @@ pub(super) struct Fetchers {
     _dir: TempDir,
 }
 
-impl Fetchers {
-    /// `is_for_a_file` if the command line names one.
+impl CheckFetcher {
+    /// `is_for_a_file` is true if the command line names a local file.
     pub(super) fn new(config: &Config, is_for_a_file: bool) -> anyhow::Result<Self> {
         let mut options = build::fetcher_options(config)?;
         let secrets = options.secrets.clone();
         options.admission = None;
         let cached = if is_for_a_file {
-            // These guard what is handed out, and the user can read their own file anyway.
+            // These settings restrict what a sidecar hands out, and users can read their own files
+            // anyway.
             (options.offline, options.allow_sources) = (false, Vec::new());
             None
         } else {
@@ -46,10 +48,17 @@ impl Fetchers {
         limits.max_cache_size = u64::MAX;
         let scratch = Fetcher::new(Store::open(&dir, limits)?, options);
         scratch.deny(&config.dynamic.denied);
-        // A file is checked before it is pushed and signed.
-        let is_under_rules = cached.is_some() && !config.dynamic.rules.is_empty();
-        let scratch = if is_under_rules { build::with_rules(config, scratch)? } else { scratch };
-        Ok(Self { is_under_rules, cached, scratch, secrets, watch_secrets: Once::new(), _dir: dir })
+        // Signature rules do not apply to a file, which is checked before it is pushed and signed.
+        let checks_signatures = cached.is_some() && !config.dynamic.rules.is_empty();
+        let scratch = if checks_signatures { build::with_rules(config, scratch)? } else { scratch };
+        Ok(Self {
+            checks_signatures,
+            cached,
+            scratch,
+            secrets,
+            watch_secrets: Once::new(),
+            _dir: dir,
+        })
     }
 
     pub(super) async fn fetch(&self, request: &Request) -> Result<(Module, Approval), Error> {
@@ -59,7 +68,7 @@ impl Fetchers {
                 Ok(Plan::Hit(answer)) => {
                     return Ok((cached.module(answer.module.digest).await?, answer.approval));
                 }
-                // A seed may still have it.
+                // One of the `seedDirs` may still have the module.
                 Err(error) if error.code() == Code::NotCached => miss = Some(error),
                 other => drop(other?),
             }

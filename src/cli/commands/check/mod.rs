@@ -1,4 +1,4 @@
-//! `larder check`: will this module run in the proxy?
+//! `larder check` finds out whether a module will run in the proxy.
 
 mod advice;
 mod fetch;
@@ -14,10 +14,10 @@ use larder_plugins::Redactor;
 use larder_preflight::{Interface, Report, Runner, Stage, Target, Verdict};
 
 use self::{
-    fetch::Fetchers,
+    fetch::CheckFetcher,
     plugin_args::PluginArgs,
-    report::{Checked, print_problem},
-    selection::Subject,
+    report::{CheckResult, print_problem},
+    selection::Candidate,
 };
 use crate::{
     cli::{
@@ -50,7 +50,7 @@ pub(in crate::cli) struct Args {
     fresh: bool,
 
     #[command(flatten)]
-    terms: PullArgs,
+    pull_args: PullArgs,
 
     #[command(flatten)]
     output: Output,
@@ -61,44 +61,45 @@ pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    let subjects = selection::select(&args, config)?;
+    let candidates = selection::select(&args, config)?;
     let names_a_file =
-        args.module.is_some() && subjects.iter().all(|it| it.request.source.is_file());
-    let fetchers = Fetchers::new(config, names_a_file)?;
+        args.module.is_some() && candidates.iter().all(|it| it.request.source.is_file());
+    let fetcher = CheckFetcher::new(config, names_a_file)?;
     let preflight = config.preflight.as_ref().map(|preflight| {
         let runner = preflight.runner()?;
         let runner = if args.fresh {
             runner
         } else {
-            // The runner creates no parent. If this fails, the check only stores nothing.
+            // The runner does not create the parent directory. If that fails here, the check merely
+            // stores no verdict.
             let _ = std::fs::create_dir_all(&config.cache_dir);
             runner.storing_in(config.cache_dir.join("trials"))
         };
         anyhow::Ok((preflight.target.clone(), runner))
     });
-    let checker = Checker { args, fetchers, preflight: preflight.transpose()? };
-    Ok(async move { checker.check_all(&subjects).await })
+    let checker = Checker { args, fetcher, preflight: preflight.transpose()? };
+    Ok(async move { checker.check_all(&candidates).await })
 }
 
 struct Checker {
     args: Args,
-    fetchers: Fetchers,
-    /// `None` under `host: none`.
+    fetcher: CheckFetcher,
+    /// This is `None` under `host: none`, which turns preflight off.
     preflight: Option<(Target, Runner)>,
 }
 
 impl Checker {
-    async fn check_all(&self, subjects: &[Subject]) -> anyhow::Result<ExitCode> {
-        let (output, are_several) = (self.args.output, subjects.len() > 1);
+    async fn check_all(&self, candidates: &[Candidate]) -> anyhow::Result<ExitCode> {
+        let (output, are_several) = (self.args.output, candidates.len() > 1);
         let mut outcomes = Vec::new();
-        for subject in subjects {
-            outcomes.push(match self.check(subject).await? {
+        for candidate in candidates {
+            outcomes.push(match self.check(candidate).await? {
                 Ok(checked) => {
                     let gap = if are_several { "\n" } else { "" };
-                    output.result(&checked.json(), format_args!("{checked}{gap}"))?;
+                    output.print_result(&checked.json(), format_args!("{checked}{gap}"))?;
                     Some(checked.report.verdict)
                 }
-                Err(problem) => print_problem(output, subject, problem).map(|()| None)?,
+                Err(problem) => print_problem(output, candidate, problem).map(|()| None)?,
             });
         }
         let count = |outcome| outcomes.iter().filter(|it| **it == outcome).count();
@@ -106,22 +107,22 @@ impl Checker {
             [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive].map(Some).map(count);
         let unchecked = count(None);
         if are_several {
-            output.summary(format_args!(
+            output.print_summary(format_args!(
                 "{passed} passed, {failed} failed, {inconclusive} inconclusive, {unchecked} not checked"
             ))?;
         }
         Ok(exit_code(failed + unchecked == 0 && !(self.args.strict && inconclusive > 0)))
     }
 
-    /// The problem is why there is no verdict.
+    /// The inner error says why no verdict could be reached.
     async fn check<'a>(
         &self,
-        subject: &'a Subject,
-    ) -> anyhow::Result<Result<Checked<'a>, Problem>> {
+        candidate: &'a Candidate,
+    ) -> anyhow::Result<Result<CheckResult<'a>, Problem>> {
         let (module, approval, (interface, mut report)) =
-            match self.fetchers.fetch(&subject.request).await {
+            match self.fetcher.fetch(&candidate.request).await {
                 Ok((module, approval)) => {
-                    let result = self.examine(&module, subject).await?;
+                    let result = self.run_preflight(&module, candidate).await?;
                     (Some(module), approval, result)
                 }
                 Err(error)
@@ -138,34 +139,44 @@ impl Checker {
         if report.could_not_run {
             return Ok(Err(Problem::new(Code::Unavailable, report.reason)));
         }
-        let advice = advice::for_report(subject, &report);
-        if subject.declared.is_some() {
-            // The file may hold secrets, and this output often goes to the log of a CI job.
-            let redactor = Redactor::new(&subject.plugin);
+        let advice = advice::for_report(candidate, &report);
+        if candidate.declared.is_some() {
+            // A declared plugin's settings may hold secrets, and this output often goes to a CI
+            // log.
+            let redactor = Redactor::new(&candidate.plugin);
             report.logs.iter_mut().for_each(|line| *line = redactor.apply(line));
-            // Only such a reason names what the plugin asked for, such as a header.
+            // Only an inconclusive trial's reason quotes what the plugin asked for, such as a
+            // header.
             if report.verdict == Verdict::Inconclusive {
                 report.reason = redactor.apply(&report.reason);
             }
         }
-        let escapes_rules =
-            self.fetchers.is_under_rules && module.is_some() && approval == Approval::default();
-        Ok(Ok(Checked { subject, module, approval, escapes_rules, interface, report, advice }))
+        let matches_no_rule =
+            self.fetcher.checks_signatures && module.is_some() && approval == Approval::default();
+        Ok(Ok(CheckResult {
+            candidate,
+            module,
+            approval,
+            matches_no_rule,
+            interface,
+            report,
+            advice,
+        }))
     }
 
-    async fn examine(
+    async fn run_preflight(
         &self,
         module: &Module,
-        subject: &Subject,
+        candidate: &Candidate,
     ) -> anyhow::Result<(Option<Interface>, Report)> {
         let Some((target, runner)) = &self.preflight else {
             let reason = "it is valid WebAssembly, and `host: none` asks for no more";
             return Ok((None, Report::new(Verdict::Pass, Stage::Validate, reason)));
         };
-        let (path, owned) = (module.path.clone(), target.clone());
-        let interface = tokio::task::spawn_blocking(move || owned.check(&path)).await??;
+        let (path, owned_target) = (module.path.clone(), target.clone());
+        let interface = tokio::task::spawn_blocking(move || owned_target.check(&path)).await??;
         let report = if interface.problems.is_empty() {
-            runner.trial(&module.path, &subject.plugin).await
+            runner.trial(&module.path, &candidate.plugin).await
         } else {
             Report::new(Verdict::Fail, Stage::Interface, format!("it does not fit {target}"))
         };

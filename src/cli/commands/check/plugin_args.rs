@@ -1,4 +1,4 @@
-//! How the plugin is set up for its trial.
+//! The flags of `larder check` that set a plugin up for its trial.
 
 use std::{collections::BTreeMap, fs::File, io::Read, path::PathBuf};
 
@@ -44,7 +44,7 @@ pub(super) struct PluginArgs {
     kind: Option<Kind>,
 }
 
-/// The flags, with the file and the variables that they name read once for all plugins.
+/// The flags, and the contents of the file and variables that they name, read once for all plugins.
 pub(super) struct Overrides<'a> {
     args: &'a PluginArgs,
     configuration: Option<Vec<u8>>,
@@ -79,9 +79,9 @@ impl PluginArgs {
                 UsageError(format!("--plugin-config-file {}: {problem}", path.display()))
             };
             let size = File::open(path).and_then(|file| {
-                file.take(MAX_CONFIG + 1).read_to_end(configuration.insert(Vec::new()))
+                file.take(MAX_CONFIG_SIZE + 1).read_to_end(configuration.insert(Vec::new()))
             });
-            if size.map_err(|error| invalid(&error))? as u64 > MAX_CONFIG {
+            if size.map_err(|error| invalid(&error))? as u64 > MAX_CONFIG_SIZE {
                 return Err(invalid(&"it is larger than the limit of 4 MiB"));
             }
         }
@@ -103,4 +103,4 @@ impl PluginArgs {
     }
 }
 
-const MAX_CONFIG: u64 = 4 << 20;
+const MAX_CONFIG_SIZE: u64 = 4 << 20;

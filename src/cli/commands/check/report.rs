@@ -1,4 +1,4 @@
-//! What `larder check` prints.
+//! Prints the results of `larder check`, as text or as JSON.
 
 use std::{fmt, io};
 
@@ -7,15 +7,19 @@ use larder_fetcher::Approval;
 use larder_preflight::{Interface, Report, Stage, Verdict};
 use serde::Serialize;
 
-use super::selection::{Declared, Subject};
+use super::selection::{Candidate, Declared};
 use crate::{
     cli::output::{Output, print_to_stderr},
     format::size,
     http::api_types::Problem,
 };
 
-/// For a subject that has no verdict.
-pub(super) fn print_problem(output: Output, subject: &Subject, problem: Problem) -> io::Result<()> {
+/// Prints why a candidate got no verdict.
+pub(super) fn print_problem(
+    output: Output,
+    candidate: &Candidate,
+    problem: Problem,
+) -> io::Result<()> {
     #[derive(Serialize)]
     struct Line<'a> {
         #[serde(flatten)]
@@ -23,10 +27,10 @@ pub(super) fn print_problem(output: Output, subject: &Subject, problem: Problem)
         #[serde(flatten)]
         problem: Problem,
     }
-    let (name, problem) = (&subject.name, problem.about(&subject.name));
-    match &subject.declared {
-        None => output.problem(&problem),
-        Some(declared) if output.json => output.result(&Line { declared, problem }, ""),
+    let (name, problem) = (&candidate.name, problem.with_url(&candidate.name));
+    match &candidate.declared {
+        None => output.print_problem(&problem),
+        Some(declared) if output.json => output.print_result(&Line { declared, problem }, ""),
         Some(declared) => {
             print_to_stderr(format_args!(
                 "error: {declared}: {name}: {}: {}",
@@ -37,18 +41,18 @@ pub(super) fn print_problem(output: Output, subject: &Subject, problem: Problem)
     }
 }
 
-pub(super) struct Checked<'a> {
-    pub(super) subject: &'a Subject,
+pub(super) struct CheckResult<'a> {
+    pub(super) candidate: &'a Candidate,
     pub(super) module: Option<Module>,
     pub(super) approval: Approval,
-    /// There are rules, and none is for it.
-    pub(super) escapes_rules: bool,
+    /// There are signature rules, and none of them matches the module's URL.
+    pub(super) matches_no_rule: bool,
     pub(super) interface: Option<Interface>,
     pub(super) report: Report,
     pub(super) advice: Option<String>,
 }
 
-impl Checked<'_> {
+impl CheckResult<'_> {
     pub(super) fn json(&self) -> impl Serialize {
         #[derive(Serialize)]
         #[serde(rename_all = "camelCase")]
@@ -71,11 +75,11 @@ impl Checked<'_> {
             warning: Option<String>,
         }
         Line {
-            declared: self.subject.declared.as_ref(),
+            declared: self.candidate.declared.as_ref(),
             verdict: self.report.verdict,
             stage: self.report.stage,
             detail: self.detail(),
-            url: &self.subject.name,
+            url: &self.candidate.name,
             sha256: self.module.as_ref().map(|module| module.digest.hex()),
             size: self.module.as_ref().map(|module| module.size),
             abi: self.abi(),
@@ -108,12 +112,12 @@ impl Checked<'_> {
     }
 }
 
-impl fmt::Display for Checked<'_> {
+impl fmt::Display for CheckResult<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(declared) = &self.subject.declared {
+        if let Some(declared) = &self.candidate.declared {
             writeln!(f, "plugin     {declared}")?;
         }
-        writeln!(f, "module     {}", self.subject.name)?;
+        writeln!(f, "module     {}", self.candidate.name)?;
         if let Some(module) = &self.module {
             writeln!(f, "size       {} ({} bytes)", size(module.size), module.size)?;
             writeln!(f, "digest     {}", module.digest)?;
@@ -121,7 +125,7 @@ impl fmt::Display for Checked<'_> {
         for signer in &self.approval.signers {
             writeln!(f, "signed by  {signer}")?;
         }
-        if self.escapes_rules {
+        if self.matches_no_rule {
             writeln!(f, "signed by  not checked, since no signature rule matches")?;
         }
         for warning in self.warnings() {

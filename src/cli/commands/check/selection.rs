@@ -1,4 +1,4 @@
-//! Which modules a command line asks to check, and with whose settings.
+//! Works out which modules `larder check` is to check, and with which plugin's settings.
 
 use std::path::{self, Path};
 
@@ -13,21 +13,21 @@ use url::Url;
 use super::Args;
 use crate::{cli::output::print_to_stderr, config::Config, error::UsageError};
 
-/// A module with the settings for its trial.
-pub(super) struct Subject {
-    /// How the module is shown.
+/// A module to check, with the settings for its trial.
+pub(super) struct Candidate {
+    /// The path or URL by which the module is shown.
     pub(super) name: String,
     pub(super) request: Request,
     pub(super) plugin: Plugin,
     pub(super) declared: Option<Declared>,
 }
 
-/// The declaration that a subject's settings come from.
+/// The declared plugin that a candidate's settings come from.
 #[derive(Serialize)]
 pub(super) struct Declared {
     plugin: String,
     fallback: bool,
-    /// Whether a failed trial keeps the sidecar from running it.
+    /// Whether a failed trial keeps the sidecar from running the plugin.
     #[serde(skip)]
     pub(super) enforces_trial: bool,
 }
@@ -38,36 +38,36 @@ impl std::fmt::Display for Declared {
     }
 }
 
-pub(super) fn select(args: &Args, config: &Config) -> anyhow::Result<Vec<Subject>> {
+pub(super) fn select(args: &Args, config: &Config) -> anyhow::Result<Vec<Candidate>> {
     let all: Vec<&PluginSpec> = config.dynamic.plugins.iter().map(AsRef::as_ref).collect();
-    let chosen = match args.plugin.as_deref() {
-        Some(name) => vec![named(name.trim(), &all)?],
+    let selected = match args.plugin.as_deref() {
+        Some(name) => vec![find_plugin(name.trim(), &all)?],
         None => all,
     };
-    let mut subjects: Vec<_> = chosen.iter().flat_map(|plugin| subjects_of(plugin)).collect();
+    let mut candidates: Vec<_> = selected.iter().flat_map(|plugin| candidates_of(plugin)).collect();
     if let Some(text) = &args.module {
         let (name, source) = parse(text.trim())?;
-        subjects.retain(|subject| subject.request.source.name().key() == source.name().key());
-        if subjects.is_empty() {
-            subjects.push(undeclared(source, &name, &chosen, args));
+        candidates.retain(|candidate| candidate.request.source.name().key() == source.name().key());
+        if candidates.is_empty() {
+            candidates.push(undeclared(source, &name, &selected, args));
         }
-        subjects.iter_mut().for_each(|subject| subject.name.clone_from(&name));
-    } else if subjects.is_empty() {
+        candidates.iter_mut().for_each(|candidate| candidate.name.clone_from(&name));
+    } else if candidates.is_empty() {
         let problem = "name a module, or give --config a file that declares plugins";
         return Err(UsageError(problem.into()).into());
-    } else if args.terms.sha256.is_some() && subjects.len() > 1 {
+    } else if args.pull_args.sha256.is_some() && candidates.len() > 1 {
         return Err(UsageError("--sha256 is for one module, so name its URL".into()).into());
     }
     let flags = args.settings.read()?;
-    for subject in &mut subjects {
-        subject.request = args.terms.over(subject.request.clone());
-        flags.apply_to(&mut subject.plugin);
+    for candidate in &mut candidates {
+        candidate.request = args.pull_args.apply_to(candidate.request.clone());
+        flags.apply_to(&mut candidate.plugin);
     }
-    Ok(subjects)
+    Ok(candidates)
 }
 
-fn named<'a>(name: &str, all: &[&'a PluginSpec]) -> Result<&'a PluginSpec, UsageError> {
-    // No two names differ only in letter case.
+fn find_plugin<'a>(name: &str, all: &[&'a PluginSpec]) -> Result<&'a PluginSpec, UsageError> {
+    // The configuration allows no two names that differ only in letter case.
     let found = all.iter().find(|plugin| plugin.name.eq_ignore_ascii_case(name));
     found.copied().ok_or_else(|| match all {
         [] => UsageError("--plugin needs --config, with a file that declares plugins".into()),
@@ -75,16 +75,16 @@ fn named<'a>(name: &str, all: &[&'a PluginSpec]) -> Result<&'a PluginSpec, Usage
     })
 }
 
-fn subjects_of(plugin: &PluginSpec) -> impl Iterator<Item = Subject> {
-    let fallback = plugin.fallback.iter().map(|choice| subject(plugin, choice, true));
-    [subject(plugin, &plugin.wanted, false)].into_iter().chain(fallback)
+fn candidates_of(plugin: &PluginSpec) -> impl Iterator<Item = Candidate> {
+    let fallback = plugin.fallback.iter().map(|module| candidate(plugin, module, true));
+    [candidate(plugin, &plugin.wanted, false)].into_iter().chain(fallback)
 }
 
-fn subject(plugin: &PluginSpec, choice: &ModuleSpec, fallback: bool) -> Subject {
-    Subject {
-        name: choice.request.source.to_string(),
-        request: choice.request.clone(),
-        plugin: choice.settings.for_trial(&plugin.name, &EnvoyDelivery::default()),
+fn candidate(plugin: &PluginSpec, module: &ModuleSpec, fallback: bool) -> Candidate {
+    Candidate {
+        name: module.request.source.to_string(),
+        request: module.request.clone(),
+        plugin: module.settings.for_trial(&plugin.name, &EnvoyDelivery::default()),
         declared: Some(Declared {
             plugin: plugin.name.clone(),
             fallback,
@@ -93,24 +93,24 @@ fn subject(plugin: &PluginSpec, choice: &ModuleSpec, fallback: bool) -> Subject 
     }
 }
 
-/// For a module that none of the `chosen` plugins declares. Only `--plugin` gives it their
-/// settings, since the file may have been passed for its credentials alone.
-fn undeclared(source: Source, name: &str, chosen: &[&PluginSpec], args: &Args) -> Subject {
-    if let (Some(_), [plugin]) = (&args.plugin, chosen) {
-        let mut subject = subject(plugin, &plugin.wanted, false);
-        // The pin belongs to the module that this one replaces.
-        (subject.request.source, subject.request.pin) = (source, None);
-        return subject;
+/// Makes the candidate for a module that no `selected` plugin declares. It gets a plugin's settings
+/// only with `--plugin`, since the file may have been passed for its credentials alone.
+fn undeclared(source: Source, name: &str, selected: &[&PluginSpec], args: &Args) -> Candidate {
+    if let (Some(_), [plugin]) = (&args.plugin, selected) {
+        let mut candidate = candidate(plugin, &plugin.wanted, false);
+        // The declared `sha256` belongs to the module that this one replaces.
+        (candidate.request.source, candidate.request.pin) = (source, None);
+        return candidate;
     }
-    if !chosen.is_empty() {
+    if !selected.is_empty() {
         print_to_stderr(format_args!(
             "note: no declared plugin has the URL {name}, so it gets none of their settings; to \
              check it in the place of one, add --plugin NAME ({})",
-            names(chosen)
+            names(selected)
         ));
     }
     let (request, plugin) = (Request::new(source), Plugin::default());
-    Subject { name: name.to_owned(), request, plugin, declared: None }
+    Candidate { name: name.to_owned(), request, plugin, declared: None }
 }
 
 fn names(plugins: &[&PluginSpec]) -> String {
@@ -119,7 +119,7 @@ fn names(plugins: &[&PluginSpec]) -> String {
     names.chain((plugins.len() > MAX_LISTED).then_some("…")).collect::<Vec<_>>().join(", ")
 }
 
-/// Gives the name to show, too.
+/// Parses a path or a URL into the name to show and the source to fetch.
 fn parse(text: &str) -> anyhow::Result<(String, Source)> {
     let url = if is_path(text) {
         Url::from_file_path(path::absolute(text)?).ok().context("that is no path")?.into()
@@ -131,7 +131,8 @@ fn parse(text: &str) -> anyhow::Result<(String, Source)> {
     Ok((name, source))
 }
 
-/// Without a scheme it may also be a registry's reference.
+/// Text without a scheme may be a path or an OCI reference, so this goes by its form and by whether
+/// the file exists.
 fn is_path(text: &str) -> bool {
     let has_suffix = |suffix| text.to_ascii_lowercase().ends_with(suffix);
     !text.contains("://")

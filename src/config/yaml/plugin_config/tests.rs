@@ -1,3 +1,5 @@
+//! Tests which bytes a plugin gets for each way of writing its configuration.
+
 use larder_testkit::fuzz;
 
 use super::*;
@@ -7,7 +9,8 @@ fn read(document: &str) -> Result<String, String> {
     yaml::parse::<Option<PluginConfig>>(document).map(|config| config.unwrap().0)
 }
 
-/// The comment keeps the document from being JSON, and moves bytes and characters apart.
+/// Puts a comment first, so that the document is not JSON, and its byte offsets differ from its
+/// character offsets.
 fn read_yaml(value: &str) -> Result<String, String> {
     read(&format!("# é\n{value}"))
 }
@@ -43,7 +46,8 @@ fn golden_texts_stay_byte_for_byte() {
     assert_eq!(read(r#"{"b": 1.10, "a": 1e3}"#).unwrap(), r#"{"a":1000.0,"b":1.1}"#);
 }
 
-/// The features `preserve_order` and `arbitrary_precision` would change other hashed JSON too.
+/// serde_json's features `preserve_order` and `arbitrary_precision` would change other hashed JSON
+/// too.
 #[test]
 fn golden_serde_json_sorts_keys_and_writes_floats_in_one_form() {
     let value: Value = serde_json::from_str(r#"{"b": 1.10, "a": 1}"#).unwrap();
@@ -114,7 +118,8 @@ fn the_deepest_document_does_not_overflow_the_stack() {
     assert_eq!(read(&deepest), Ok(deepest));
 }
 
-/// Against the plain conversion through `serde_json::Value`, which release 0.1.0 used.
+/// Compares the result with a plain conversion through `serde_json::Value`, which release 0.1.0
+/// used.
 #[test]
 fn fuzz_a_scalar_is_refused_or_as_typed_or_the_same_number_in_the_same_bytes() {
     for mut case in fuzz::cases(3000) {
