@@ -44,6 +44,6 @@ fn with_brief_help(command: Command, settings: &[Arg]) -> Command {
     let long =
         footer(command.get_after_long_help().or(command.get_after_help()), &format!(":{names}"));
     // Clap passes a global flag on only to the commands that have no copy of their own.
-    let copies = settings.iter().map(|it| it.clone().help_heading(None).hide(!is_shown(it)));
+    let copies = settings.iter().map(|arg| arg.clone().help_heading(None).hide(!is_shown(arg)));
     command.args(copies).after_help(short).after_long_help(long)
 }

@@ -47,7 +47,8 @@ impl Output {
             print_to_stderr(format_args!("warning: {source}: {warning}"));
         }
         let Answer { module, approval, .. } = answer;
-        let signers = signed_by(&approval.signers).map(|it| format!(", {it}")).unwrap_or_default();
+        let signers =
+            signed_by(&approval.signers).map(|text| format!(", {text}")).unwrap_or_default();
         let text = format_args!(
             "{verb} {source} ({}{signers})\n  {}",
             size(module.size),

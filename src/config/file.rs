@@ -23,7 +23,8 @@ pub(super) fn read(path: &Path) -> Result<String, UsageError> {
         return Err(invalid(&"it is larger than the limit of 4 MiB"));
     }
     String::from_utf8(bytes).map_err(|error| {
-        let lines = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&it| it == b'\n');
+        let lines =
+            error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n');
         invalid(&format_args!("line {}: this is not UTF-8; save the file as UTF-8", lines.count()))
     })
 }

@@ -103,7 +103,8 @@ impl ListedSource {
     pub(crate) fn new(fetcher: &Fetcher, entry: &Entry) -> Self {
         let subjects: Vec<_> = entry.index.into_iter().chain(entry.manifest).collect();
         let source = entry.label.parse().ok();
-        let (signed_by, untrusted) = match source.map(|it| fetcher.approval(&it, &subjects)) {
+        let (signed_by, untrusted) = match source.map(|source| fetcher.approval(&source, &subjects))
+        {
             Some(Ok(approval)) => (approval.signers, approval.warning),
             other => (Vec::new(), other.and_then(Result::err)),
         };

@@ -206,8 +206,8 @@ impl Metrics {
         self.watch_up.set(secrets.is_watch_up().unwrap_or(true).into());
         self.config_ok.set(overview.config_error.is_none().into());
         let upstream = overview.upstream.as_ref();
-        self.streams.set(upstream.map_or(0, |it| it.streams as u64));
-        self.upstream_up.set(upstream.is_none_or(|it| it.error.is_none()).into());
+        self.streams.set(upstream.map_or(0, |upstream| upstream.streams as u64));
+        self.upstream_up.set(upstream.is_none_or(|upstream| upstream.error.is_none()).into());
         self.expiries.clear();
         for Expiry { registry, kind, at, .. } in fetcher.expiries() {
             let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
@@ -226,7 +226,7 @@ impl Metrics {
                     .set((state == plugin.state).into());
             }
             let published =
-                plugin.proxies.iter().filter(|it| it.runs == ProxyRuns::Published).count();
+                plugin.proxies.iter().filter(|proxy| proxy.runs == ProxyRuns::Published).count();
             for (runs, count) in
                 [("published", published), ("other", plugin.proxies.len() - published)]
             {

@@ -49,10 +49,10 @@ pub(in crate::cli) fn prepare(
     let is_compressed = args
         .file
         .extension()
-        .is_some_and(|it| ["gz", "tgz", "zst", "zip"].map(OsStr::new).contains(&it));
+        .is_some_and(|extension| ["gz", "tgz", "zst", "zip"].map(OsStr::new).contains(&extension));
     if is_compressed
         || args.file == Path::new("-")
-        || args.file.metadata().is_ok_and(|it| !it.is_file())
+        || args.file.metadata().is_ok_and(|metadata| !metadata.is_file())
     {
         return Err(
             UsageError("--output names a plain tar file, such as plugins.tar".into()).into()

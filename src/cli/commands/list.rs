@@ -33,7 +33,9 @@ pub(in crate::cli) fn run(fetcher: &Fetcher, output: Output) -> anyhow::Result<E
 
 fn rows(listing: &Listing, listed: &ListedModule) -> String {
     let mut urls = listed.sources.iter().flat_map(|source| {
-        [source.url.clone()].into_iter().chain(source.describe_trust().map(|it| format!("  {it}")))
+        [source.url.clone()]
+            .into_iter()
+            .chain(source.describe_trust().map(|trust| format!("  {trust}")))
     });
     let first = row([
         short_digest(&listing.module.digest.hex()),

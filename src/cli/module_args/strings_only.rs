@@ -46,7 +46,7 @@ impl<'de> Visitor<'de> for StringsOnly {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
         std::iter::from_fn(|| items.next_element().transpose())
-            .map(|it| it.map(|Self(item)| item))
+            .map(|result| result.map(|Self(item)| item))
             .collect()
     }
 

@@ -62,7 +62,7 @@ impl UpstreamSection {
     fn resolve(self, base_dir: &Path) -> Result<Option<RelayOptions>, UsageError> {
         let invalid = |problem: &str| Err(UsageError(format!("envoy.upstream: {problem}")));
         let files = [self.ca_file, self.cert_file, self.key_file, self.token_file]
-            .map(|it| resolve_path(base_dir, it));
+            .map(|path| resolve_path(base_dir, path));
         let Some(text) = self.url.filter(|url| !url.trim().is_empty()) else {
             return if files.iter().all(Option::is_none) {
                 Ok(None)

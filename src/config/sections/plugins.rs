@@ -93,11 +93,11 @@ impl PluginSection {
                 fail_strategy: value_of(self.fail_strategy).unwrap_or_default(),
             },
             root_id: self.plugin_name.unwrap_or_default().trim().to_owned(),
-            configuration: self.plugin_config.map(|it| it.0).unwrap_or_default(),
+            configuration: self.plugin_config.map(|config| config.0).unwrap_or_default(),
             vm_id: vm.id.filter(|id| !id.trim().is_empty()),
-            vm_configuration: vm.configuration.map(|it| it.0).unwrap_or_default(),
+            vm_configuration: vm.configuration.map(|config| config.0).unwrap_or_default(),
             allow_on_headers_stop_iteration: value_of(self.allow_on_headers_stop_iteration)
-                .is_some_and(|it| it.0),
+                .is_some_and(|boolean| boolean.0),
             ..Settings::default()
         };
         for variable in vm.env.unwrap_or_default() {
@@ -118,13 +118,13 @@ impl PluginSection {
                 if !url.trim().is_empty() =>
             {
                 let configuration =
-                    plugin_config.map_or_else(|| settings.configuration.clone(), |it| it.0);
+                    plugin_config.map_or_else(|| settings.configuration.clone(), |config| config.0);
                 Some(ModuleSpec {
                     request: request(
                         "fallback.url",
                         &url,
                         sha256,
-                        policy.filter(|it| *it == Policy::Never),
+                        policy.filter(|policy| *policy == Policy::Never),
                     )?,
                     settings: Settings { configuration, ..settings.clone() }.into(),
                 })
@@ -147,7 +147,7 @@ impl PluginSection {
             first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
             trial: value_of(self.trial).unwrap_or_default(),
             keep_versions: value_of(self.keep_versions)
-                .map_or(PluginSpec::KEEP_VERSIONS, |it| it.0),
+                .map_or(PluginSpec::KEEP_VERSIONS, |count| count.0),
         })
     }
 }

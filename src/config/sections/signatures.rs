@@ -49,7 +49,8 @@ pub(in crate::config) fn rules(
 
 impl RuleSection {
     fn resolve(self, base_dir: &Path) -> Result<SignatureRule, String> {
-        let mut rule = SignatureRule::new(self.pattern.parse().map_err(|it| format!("{it}"))?);
+        let mut rule =
+            SignatureRule::new(self.pattern.parse().map_err(|error| format!("{error}"))?);
         if self.pattern.trim().ends_with('/') || self.pattern.contains([',', '^', '$']) {
             return Err("`match` is one pattern, such as registry.example/team/*".into());
         }

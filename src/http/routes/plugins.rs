@@ -62,7 +62,7 @@ async fn roll_back(
     // A parameter that is misspelt or empty must not become a rollback by one version.
     let to = match &url::form_urlencoded::parse(query.as_bytes()).collect::<Vec<_>>()[..] {
         [] => None,
-        [(name, digest)] if name == "to" => Some(digest.parse().map_err(|it| invalid(&it))?),
+        [(name, digest)] if name == "to" => Some(digest.parse().map_err(|error| invalid(&error))?),
         _ => return Err(invalid(&"the only parameter is to=DIGEST")),
     };
     state.plugins.roll_back(&status_of(&state, &name)?.name, to).await.map_err(conflict)?;

@@ -27,18 +27,14 @@ use crate::{
 pub(super) async fn status_page(
     State(state): State<Arc<AppState>>,
 ) -> Result<impl IntoResponse, Problem> {
-    const CONTENT_SECURITY_POLICY: &str =
-        "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
+    const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'";
     let (listings, permit) = start_listing(&state.fetcher).await?;
     let markup = run_blocking(move || {
         let _permit = permit;
         Ok::<_, Infallible>(render(&state, listings))
     })
     .await?;
-    let headers = [
-        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
-        (header::CACHE_CONTROL, "no-store"),
-    ];
+    let headers = [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
     Ok((headers, Html(markup.into_string())))
 }
 

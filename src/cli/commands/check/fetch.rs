@@ -77,8 +77,8 @@ impl CheckFetcher {
             (request.policy, request.secret) = (None, None);
         }
         let answer = self.scratch.fetch(&request).await;
-        let answer =
-            answer.map_err(|error| miss.filter(|it| it.code() == error.code()).unwrap_or(error))?;
+        let answer = answer
+            .map_err(|error| miss.filter(|miss| miss.code() == error.code()).unwrap_or(error))?;
         Ok((answer.module, answer.approval))
     }
 }

@@ -62,8 +62,8 @@ pub(in crate::cli) fn prepare(
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
     let candidates = selection::select(&args, config)?;
-    let names_a_file =
-        args.module.is_some() && candidates.iter().all(|it| it.request.source.is_file());
+    let names_a_file = args.module.is_some()
+        && candidates.iter().all(|candidate| candidate.request.source.is_file());
     let fetcher = CheckFetcher::new(config, names_a_file)?;
     let preflight = config.preflight.as_ref().map(|preflight| {
         let runner = preflight.runner()?;
@@ -102,7 +102,7 @@ impl Checker {
                 Err(problem) => print_problem(output, candidate, problem).map(|()| None)?,
             });
         }
-        let count = |outcome| outcomes.iter().filter(|it| **it == outcome).count();
+        let count = |outcome| outcomes.iter().filter(|other| **other == outcome).count();
         let [passed, failed, inconclusive] =
             [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive].map(Some).map(count);
         let unchecked = count(None);

@@ -147,7 +147,7 @@ impl fmt::Display for CheckResult<'_> {
             };
             writeln!(f, "{stage:10} {result}")?;
         }
-        let loader = if stored { " (stored; --fresh runs the trial again)" } else { "" };
-        write!(f, "verdict    {verdict}{loader}")
+        let stored_note = if stored { " (stored; --fresh runs the trial again)" } else { "" };
+        write!(f, "verdict    {verdict}{stored_note}")
     }
 }
