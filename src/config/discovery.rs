@@ -1,7 +1,7 @@
 //! Lets a command find the sidecar that uses a configuration file, even if the file is now broken.
 //!
-//! The sidecar sends its API address on an abstract Unix socket that is named after the file. Such a
-//! socket needs no writable directory, and goes away with its process. Only Linux has them.
+//! The sidecar sends its API address on an abstract Unix socket that is named after the file. Such
+//! a socket needs no writable directory, and goes away with its process. Only Linux has them.
 
 use std::{
     fs,
