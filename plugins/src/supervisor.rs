@@ -1,4 +1,4 @@
-//! Notices when a background task panics. The process then ends, since it would otherwise go on
+//! Notices when a background task panics. The process then ends, because it would otherwise go on
 //! showing a status that nothing updates. Envoy keeps its plugins, and a restart loses nothing.
 
 use std::panic::AssertUnwindSafe;
@@ -7,13 +7,14 @@ use anyhow::anyhow;
 use futures_util::FutureExt;
 use tokio::{sync::watch, task::JoinHandle};
 
-/// Clones watch the same tasks. It holds the name of the first one that panicked.
+/// Starts background tasks, and remembers the name of the first one that panics. Clones share their
+/// tasks.
 #[derive(Clone, Default)]
-pub(crate) struct Supervisor(watch::Sender<Option<String>>);
+pub struct Supervisor(watch::Sender<Option<String>>);
 
 impl Supervisor {
     /// Runs `task` on the current runtime. `job` completes "the task that …".
-    pub(crate) fn spawn(
+    pub fn spawn(
         &self,
         job: impl Into<String>,
         task: impl Future + Send + 'static,
@@ -27,7 +28,7 @@ impl Supervisor {
     }
 
     /// Runs `work` until it ends, or until a task panics.
-    pub(crate) async fn unless_panicked<T>(
+    pub async fn unless_panicked<T>(
         &self,
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<T> {
@@ -43,8 +44,9 @@ impl Supervisor {
     }
 }
 
-/// The result of a task that another one has started. Its panic becomes the caller's.
-pub(crate) fn joined<T>(result: Result<T, tokio::task::JoinError>) -> Option<T> {
+/// Returns the result of a spawned task, or `None` if it was cancelled. If it panicked, the caller
+/// panics too.
+pub fn propagate_panic<T>(result: Result<T, tokio::task::JoinError>) -> Option<T> {
     result.map_err(|error| error.try_into_panic().map(std::panic::resume_unwind)).ok()
 }
 
@@ -59,7 +61,7 @@ mod tests {
         assert_eq!(supervisor.unless_panicked(async { Ok(1) }).await.unwrap(), 1);
 
         supervisor.spawn("runs auth", async {
-            joined::<()>(tokio::task::spawn_blocking(|| panic!("on purpose")).await);
+            propagate_panic::<()>(tokio::task::spawn_blocking(|| panic!("on purpose")).await);
         });
         let error = supervisor.unless_panicked::<()>(std::future::pending()).await.unwrap_err();
         assert!(error.to_string().starts_with("the task that runs auth has panicked"), "{error}");

@@ -1,80 +1,91 @@
-//! What a machine is told, and the attempts that it asks for.
+//! The events that a machine is sent, and the attempts that it asks for.
 
 use std::{path::PathBuf, sync::Arc};
 
 use larder_cache::{Digest, DigestPrefix};
 use larder_preflight::Verdict;
 
-use crate::plugins::{
-    Choice, Declaration, Failure, Node, TrialMode, Wish,
-    memory::{Accepted, Relayed},
-    proxies::Proxy,
-    version::{Version, Vetting},
+use crate::model::{
+    Failure, ModuleSpec, Node, PluginSpec, Proxy, RelayOrigin, RelayedSpec, SignatureStatus,
+    TrialMode, Version, VersionRef,
 };
 
-pub(in crate::plugins) enum Event {
-    Configured(Option<Arc<Declaration>>, Arc<[DigestPrefix]>),
-    Relayed(Box<(Relayed, Wish)>),
-    Finished(Role, Box<Result<Found, Failure>>),
+pub(crate) enum Event {
+    /// The configuration file has been read. These are the plugin's spec, if it is declared, and
+    /// `denyDigests`.
+    Configured(Option<Arc<PluginSpec>>, Arc<[DigestPrefix]>),
+    /// A control plane has sent this spec.
+    Relayed(Box<(RelayOrigin, RelayedSpec)>),
+    /// An attempt has ended.
+    Finished(Role, Box<Result<Candidate, Failure>>),
     /// These Envoys are now subscribed.
     Proxies(Vec<Proxy>),
-    /// `None` is the stand-in.
-    Acknowledged(Option<Accepted>),
-    /// That Envoy has rejected the version with that id, in those words.
-    Refused(Digest, Arc<Node>, String),
-    /// That module cannot be published for now: it has left the cache, or does not fit the proxy.
+    /// Envoy has accepted this version. `None` is the stand-in.
+    Acked(Option<VersionRef>),
+    /// This Envoy has rejected the version with this id, with this message.
+    Nacked(Digest, Arc<Node>, String),
+    /// This module cannot be published for now, because it has left the cache or does not fit the
+    /// proxy.
     Unavailable(Digest, Failure),
-    /// That module can be published again, from that path.
+    /// This module can be published again, from this path.
     Restored(Digest, PathBuf),
-    /// The file of the running module is gone, though Envoy may still have it loaded.
-    Missing,
-    /// With `true`, also forget rollbacks and Envoy's refusals, and start the pull and the trial anew.
+    /// The latest version's module is missing, and pulling it again has failed. Envoy may still
+    /// have it loaded.
+    RepairFailed,
+    /// Ask the source now. With `true`, also forget rollbacks and NACKs, and repeat the pull and
+    /// the trial.
     Refresh(bool),
-    /// To the saved version with that id.
+    /// Roll back to the saved version with this id.
     Rollback(Digest),
+    /// Publish the release that is held back.
     Promote,
-    /// A Secret or the connected Envoy has changed, or a host is back, so an attempt that failed may now succeed.
+    /// A Secret or the connected Envoy has changed, or a host is back, so an attempt that failed
+    /// may now succeed.
     ConditionsChanged,
-    /// The signature rules have changed. It is about each version in turn.
-    Vetted(Vec<Vetting>),
-    /// The signature rules refuse the version with that id, whose module is missing.
+    /// The signature rules have changed. These are the new results, in the order of the saved
+    /// versions.
+    SignaturesVerified(Vec<SignatureStatus>),
+    /// The signature rules refuse the version with this id, whose module is missing.
     Untrusted(Digest, Failure),
     /// Time has passed.
     Tick,
 }
 
+/// Which of a plugin's two modules an attempt is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::plugins) enum Role {
+pub(crate) enum Role {
     Wanted,
     Fallback,
 }
 
-pub(in crate::plugins) struct Job {
-    pub(in crate::plugins) role: Role,
-    pub(in crate::plugins) choice: Choice,
-    pub(in crate::plugins) trial: TrialMode,
-    /// Whether to look for more signatures, though those in the cache will do.
-    pub(in crate::plugins) is_thorough: bool,
+/// One pull of a module, followed by its trial.
+pub(crate) struct Attempt {
+    pub(crate) role: Role,
+    pub(crate) module_spec: ModuleSpec,
+    pub(crate) trial: TrialMode,
+    /// Whether to fetch more signatures, even if those in the cache satisfy the rules.
+    pub(crate) fetches_signatures: bool,
     /// Whether to run the trial even if its verdict is stored.
-    pub(in crate::plugins) reruns_trial: bool,
-    /// The version that a new one would replace. It gets the same trial if that is inconclusive.
-    pub(in crate::plugins) incumbent: Option<Version>,
+    pub(crate) reruns_trial: bool,
+    /// The version that a new one would replace. If the new one is inconclusive, this one gets the
+    /// same trial.
+    pub(crate) current: Option<Version>,
 }
 
-/// A version that was fetched, and fits the proxy.
-pub(in crate::plugins) struct Found {
-    pub(in crate::plugins) version: Version,
-    /// Why the source could not confirm it.
-    pub(in crate::plugins) stale: Option<String>,
-    /// The signature rule that it fails, if that rule only warns.
-    pub(in crate::plugins) signature_warning: Option<Failure>,
+/// A version that an attempt has pulled, and that fits the proxy.
+pub(crate) struct Candidate {
+    pub(crate) version: Version,
+    /// Why the source could not confirm the cached module.
+    pub(crate) stale: Option<String>,
+    /// The signature rule that the version fails, if that rule only warns.
+    pub(crate) signature_warning: Option<Failure>,
     /// The trial's whole report, unless the version passed or had none.
-    pub(in crate::plugins) trial_problem: Option<TrialProblem>,
-    /// The id of the job's incumbent and its verdict, if it was tried.
-    pub(in crate::plugins) incumbent_verdict: Option<(Digest, Verdict)>,
+    pub(crate) trial_problem: Option<TrialProblem>,
+    /// The id of [`Attempt::current`] and its verdict, if it was given a trial.
+    pub(crate) current_verdict: Option<(Digest, Verdict)>,
 }
 
-pub(in crate::plugins) enum TrialProblem {
+pub(crate) enum TrialProblem {
     Failed(String),
     Inconclusive(String),
     NotRun(String),

@@ -3,25 +3,26 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::plugins::{Declaration, memory::Memory, version::Version};
+use crate::model::{PluginSpec, SavedState, Version};
 
-impl Memory {
-    /// A version's id covers its fail strategy, so all that names a version by its id changes too.
-    /// Returns whether the strategy is a new one.
-    pub(super) fn apply_fail_strategy(&mut self, declaration: &Declaration) -> bool {
-        let strategy = declaration.wanted.settings.slot.fail_strategy;
+impl SavedState {
+    /// A version's id depends on its fail strategy, so every saved id is updated too. Returns
+    /// whether the strategy has changed.
+    pub(super) fn apply_fail_strategy(&mut self, spec: &PluginSpec) -> bool {
+        let strategy = spec.wanted.settings.slot.fail_strategy;
         let (before, mut new_ids) = (self.slot.fail_strategy, HashMap::new());
-        // A control plane's filter has its own.
-        if strategy == before || declaration.wanted.settings.template.is_some() {
+        // A relayed plugin's strategy is part of its template.
+        if strategy == before || spec.wanted.settings.template.is_some() {
             return false;
         }
-        // Of a version that is no longer saved, only the module is known.
-        for choice in [&declaration.wanted].into_iter().chain(&declaration.fallback) {
-            let earlier = choice.settings.with_fail_strategy(before);
+        // Only the module of a rejected version may still be known, so its id is computed with the
+        // spec's settings.
+        for module_spec in [&spec.wanted].into_iter().chain(&spec.fallback) {
+            let earlier = module_spec.settings.with_fail_strategy(before);
             for module in self.rejections.iter().filter_map(|rejection| rejection.module) {
                 new_ids.insert(
                     Version::id_of(module, &earlier),
-                    Version::id_of(module, &choice.settings),
+                    Version::id_of(module, &module_spec.settings),
                 );
             }
         }

@@ -6,39 +6,34 @@ use larder_cache::Digest;
 
 use super::Machine;
 use crate::{
-    plugins::{
-        Choice, Failure,
-        memory::RefusedRelease,
-        version::{Denial, Version},
-    },
-    wire::timestamp,
-    words::{first_line, short},
+    model::{Denial, Failure, ModuleSpec, RefusedRelease, Version},
+    text::{first_line, short_digest, timestamp},
 };
 
 impl Machine {
     /// `before` is the id of the version that was published before the last event.
     pub(super) fn record_change(&mut self, before: Option<Digest>) {
-        let now = self.memory.published().map(|version| (version.id(), version.module));
+        let now = self.saved_state.published().map(|version| (version.id(), version.module));
         if now.map(|(id, _)| id) == before {
             return;
         }
         let time = Some(timestamp(SystemTime::now()));
-        if let Some(place) = before.and_then(|id| self.memory.place_of(id)) {
-            let ended = &mut self.memory.versions[place];
+        if let Some(position) = before.and_then(|id| self.saved_state.position_of(id)) {
+            let ended = &mut self.saved_state.versions[position];
             let reason = match now {
                 _ if ended.record.is_rolled_back => "rolled back".into(),
                 Some((_, module)) if ended.path.is_some() && module == ended.module => {
                     "replaced by other settings".into()
                 }
                 Some((_, module)) if ended.path.is_some() => {
-                    format!("replaced by {}", short(&module.hex()))
+                    format!("replaced by {}", short_digest(&module.hex()))
                 }
                 _ => "its module left the cache, or did not fit the proxy".into(),
             };
             (ended.record.ended_at, ended.record.end_reason) = (time.clone(), Some(reason));
         }
-        if let Some(place) = now.and_then(|(id, _)| self.memory.place_of(id)) {
-            let record = &mut self.memory.versions[place].record;
+        if let Some(position) = now.and_then(|(id, _)| self.saved_state.position_of(id)) {
+            let record = &mut self.saved_state.versions[position].record;
             (record.published_at, record.ended_at, record.end_reason) = (time, None, None);
         }
     }
@@ -52,13 +47,13 @@ impl Machine {
         self.record(RefusedRelease { is_untrusted, ..refused(version, &denial.failure) });
     }
 
-    /// For a release that the fetcher refused, and that so never became a version.
-    pub(super) fn record_refused_pull(&mut self, choice: &Choice, failure: &Failure) {
+    /// Records a release that the fetcher refused, which therefore never became a version.
+    pub(super) fn record_refused_pull(&mut self, module_spec: &ModuleSpec, failure: &Failure) {
         self.record(RefusedRelease {
             id: None,
-            url: choice.request.source.to_string(),
+            url: module_spec.request.source.to_string(),
             digest: failure.subject,
-            config_hash: choice.settings.hash(),
+            config_hash: module_spec.settings.hash(),
             verdict: None,
             published_at: None,
             refused_at: timestamp(SystemTime::now()),
@@ -67,7 +62,7 @@ impl Machine {
         });
     }
 
-    /// Every retry refuses the same release again, which is one entry.
+    /// Each retry refuses the same release again, so repeats are merged into one entry.
     fn record(&mut self, release: RefusedRelease) {
         let is_same = |known: &&mut RefusedRelease| match release.id {
             Some(_) => known.id == release.id,
@@ -76,15 +71,15 @@ impl Machine {
                     && (known.digest.is_some() || known.reason == release.reason)
             }
         };
-        match self.memory.refused.iter_mut().find(is_same) {
+        match self.saved_state.refused.iter_mut().find(is_same) {
             Some(known) if release.id.is_some() => {
                 (known.verdict, known.reason) = (release.verdict, release.reason);
                 known.is_untrusted |= release.is_untrusted;
             }
             Some(_) => {}
             None => {
-                self.memory.refused.insert(0, release);
-                self.memory.refused.truncate(MAX_REFUSED);
+                self.saved_state.refused.insert(0, release);
+                self.saved_state.refused.truncate(MAX_REFUSED);
             }
         }
     }

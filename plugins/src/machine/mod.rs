@@ -1,12 +1,17 @@
-//! Every decision about one plugin, with no I/O: what runs, and what to try when.
+//! Makes every decision about one plugin: which version is published, and what to try when.
+//!
+//! The machine does no I/O. Its reconciler sends it events, and carries out what it decides.
+//! `publish_decision` decides whether a new version goes to Envoy.
 
 mod denial;
 mod events;
 mod fail_strategy;
 mod history;
-mod results;
+mod nack;
+mod publish_decision;
+mod releases;
 mod rollback;
-mod track;
+mod schedule;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -15,36 +20,37 @@ use larder_fetcher::{Code, Policy};
 use larder_preflight::Verdict;
 use tokio::time::Instant;
 
-pub(super) use self::events::{Event, Found, Job, Role, TrialProblem};
-use self::track::Track;
-use super::{
-    Declaration, Failure, ReplaceRule, State, TrialMode, Wish,
-    memory::{Memory, Relayed},
-    migration::migrate,
-    proxies::Proxy,
-    replace_rule::PublishReason,
-    version::Version,
+use self::schedule::Schedule;
+pub(crate) use self::{
+    events::{Attempt, Candidate, Event, Role, TrialProblem},
+    releases::releases,
+};
+use crate::model::{
+    Failure, PluginSpec, Proxy, PublishReason, RelayOrigin, RelayedSpec, ReplaceRule, SavedState,
+    State, TrialMode, Version,
 };
 
-pub(super) struct Machine {
-    /// `None` once it is removed. It then keeps what it runs, for proxies that still refer to it.
-    declaration: Option<Arc<Declaration>>,
-    memory: Memory,
+pub(crate) struct Machine {
+    /// `None` once the plugin is removed. Its versions then stay, for proxies that still use them.
+    spec: Option<Arc<PluginSpec>>,
+    saved_state: SavedState,
     denied: Arc<[DigestPrefix]>,
     proxies: Vec<Proxy>,
-    wanted: Track,
-    fallback: Track,
+    wanted: Schedule,
+    fallback: Schedule,
     /// The wanted version, while only a trial, a rollback or Envoy's rejection keeps it out.
-    held: Option<Version>,
-    /// The last attempt found a release that may not run. A rollback does not count.
+    held_back: Option<Version>,
+    /// Whether the last attempt found a release that may not run. A rollback does not count.
     is_wanted_refused: bool,
-    /// Changes when the attempts under way become pointless.
-    round: u64,
-    /// When the first attempt for this declaration counts as failed, though it goes on.
+    /// Increases when the attempts under way should be cancelled.
+    epoch: u64,
+    /// When the first attempt for this spec counts as failed, though it goes on.
     overdue_at: Option<Instant>,
     is_pending: bool,
-    /// Until then, a denied version runs on if there is no other and one may be coming.
+    /// Until this time, a denied version runs on if there is no other and an attempt may still find
+    /// one.
     grace_until: Option<Instant>,
+    /// Why the source could not confirm the published version.
     warning: Option<String>,
     fallback_failure: Option<Failure>,
     cause: &'static str,
@@ -52,25 +58,24 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn new(
-        mut memory: Memory,
-        declaration: Option<Arc<Declaration>>,
+    pub(crate) fn new(
+        mut saved_state: SavedState,
+        spec: Option<Arc<PluginSpec>>,
         denied: Arc<[DigestPrefix]>,
         now: Instant,
         random: fastrand::Rng,
     ) -> Self {
-        memory.relayed.take_if(|_| declaration.is_some());
-        migrate(&mut memory);
+        saved_state.relayed.take_if(|_| spec.is_some());
         let mut machine = Self {
-            declaration: None,
-            memory,
+            spec: None,
+            saved_state,
             denied: Arc::new([]),
             proxies: Vec::new(),
-            wanted: Track::due_at(now),
-            fallback: Track::due_at(now),
-            held: None,
+            wanted: Schedule::due_at(now),
+            fallback: Schedule::due_at(now),
+            held_back: None,
             is_wanted_refused: false,
-            round: 0,
+            epoch: 0,
             overdue_at: None,
             is_pending: false,
             grace_until: None,
@@ -79,127 +84,131 @@ impl Machine {
             cause: "start",
             random,
         };
-        machine.configure(declaration, denied, now);
+        machine.configure(spec, denied, now);
         machine.on_denial(now);
         // At a start, drop a denied version at once. The grace period only protects running proxies.
         machine.grace_until = None;
-        machine.settle(now);
-        if machine.memory.published().is_none() && machine.declaration.is_some() {
-            (machine.is_pending, machine.memory.trouble) = (true, None);
+        machine.advance(now);
+        if machine.saved_state.published().is_none() && machine.spec.is_some() {
+            (machine.is_pending, machine.saved_state.last_error) = (true, None);
         }
         machine.cause = "start";
         machine
     }
 
-    pub(super) fn handle(&mut self, event: Event, now: Instant) {
-        let mut before = self.memory.published().map(Version::id);
+    pub(crate) fn handle(&mut self, event: Event, now: Instant) {
+        let mut before = self.saved_state.published().map(Version::id);
         match event {
-            Event::Configured(None, denied) if self.memory.relayed.is_some() => {
-                self.configure(self.declaration.clone(), denied, now);
+            Event::Configured(None, denied) if self.saved_state.relayed.is_some() => {
+                self.configure(self.spec.clone(), denied, now);
             }
-            Event::Configured(declaration, denied) => {
-                self.memory.relayed = None;
-                self.configure(declaration, denied, now);
+            Event::Configured(spec, denied) => {
+                self.saved_state.relayed = None;
+                self.configure(spec, denied, now);
                 // A new fail strategy changes the id, but it is still the version that was published.
-                before = self.memory.published().map(Version::id);
+                before = self.saved_state.published().map(Version::id);
             }
-            Event::Relayed(both) => self.relay(both.0, both.1, now),
-            Event::Finished(role, result) => self.finish(role, *result, now),
+            Event::Relayed(both) => self.on_relayed_spec(both.0, both.1, now),
+            Event::Finished(role, result) => self.on_attempt_finished(role, *result, now),
             Event::Proxies(proxies) => self.on_proxies(proxies, now),
-            Event::Acknowledged(accepted) => {
-                self.memory.accepted = accepted;
-                self.drop_spare_versions();
+            Event::Acked(accepted) => {
+                self.saved_state.accepted = accepted;
+                self.drop_old_versions();
             }
-            Event::Refused(id, node, words) => self.on_nack(id, &node, &words, now),
+            Event::Nacked(id, node, message) => self.on_nack(id, &node, &message, now),
             Event::Unavailable(module, failure) => {
                 self.on_withdrawal(|version| version.module == module, "lost", failure, now);
                 self.set_path(module, None);
             }
             Event::Restored(module, path) => {
                 self.set_path(module, Some(path));
-                if self.memory.published().map(Version::id) != before {
+                if self.saved_state.published().map(Version::id) != before {
                     self.cause = "restored";
-                    self.wanted.hurry(now);
+                    self.wanted.retry_now(now);
                 }
             }
             Event::Refresh(force) => {
                 if force {
-                    self.memory.rejections.clear();
-                    self.start_over(now);
+                    self.saved_state.rejections.clear();
+                    self.restart_attempts(now);
                 }
-                for track in [&mut self.wanted, &mut self.fallback] {
-                    track.hurry(now);
-                    track.asks_source = true;
-                    track.reruns_trial |= force;
+                for schedule in [&mut self.wanted, &mut self.fallback] {
+                    schedule.retry_now(now);
+                    schedule.asks_source = true;
+                    schedule.reruns_trial |= force;
                 }
             }
-            Event::Missing => [&mut self.wanted, &mut self.fallback]
+            Event::RepairFailed => [&mut self.wanted, &mut self.fallback]
                 .into_iter()
-                .for_each(|track| track.hurry(now)),
+                .for_each(|schedule| schedule.retry_now(now)),
             Event::Rollback(target) => self.roll_back(target, now),
             Event::Promote => self.promote(),
             Event::ConditionsChanged => {
-                let tracks = [&mut self.wanted, &mut self.fallback].into_iter();
-                tracks.filter(|track| track.may_be_failing()).for_each(|track| track.hurry(now));
+                let schedules = [&mut self.wanted, &mut self.fallback].into_iter();
+                schedules
+                    .filter(|schedule| schedule.may_be_failing())
+                    .for_each(|schedule| schedule.retry_now(now));
             }
-            Event::Vetted(vettings) => {
-                let versions = self.memory.versions.iter_mut();
-                versions.zip(vettings).for_each(|(version, vetting)| version.vetting = vetting);
+            Event::SignaturesVerified(statuses) => {
+                let versions = self.saved_state.versions.iter_mut();
+                versions
+                    .zip(statuses)
+                    .for_each(|(version, signatures)| version.signatures = signatures);
                 // An attempt under way may have passed the old rules.
-                self.start_over(now);
+                self.restart_attempts(now);
                 self.on_denial(now);
             }
             Event::Untrusted(id, failure) => {
-                if let Some(place) = self.memory.place_of(id) {
-                    self.memory.versions[place].vetting.refusal = Some(failure);
+                if let Some(position) = self.saved_state.position_of(id) {
+                    self.saved_state.versions[position].signatures.refusal = Some(failure);
                     self.on_denial(now);
                 }
             }
             Event::Tick => {}
         }
-        self.settle(now);
+        self.advance(now);
         self.record_change(before);
     }
 
-    /// The next attempt that is due, which then counts as running.
-    pub(super) fn next_job(&mut self, now: Instant) -> Option<Job> {
-        let declaration = self.declaration.clone()?;
-        let (role, track, choice) = if self.wanted.begin(now) {
-            (Role::Wanted, &mut self.wanted, &declaration.wanted)
+    /// Returns the next attempt that is due, and marks it as running.
+    pub(crate) fn begin_due_attempt(&mut self, now: Instant) -> Option<Attempt> {
+        let spec = self.spec.clone()?;
+        let (role, schedule, module_spec) = if self.wanted.begin(now) {
+            (Role::Wanted, &mut self.wanted, &spec.wanted)
         } else if self.needs_fallback() && self.fallback.begin(now) {
-            (Role::Fallback, &mut self.fallback, declaration.fallback.as_ref()?)
+            (Role::Fallback, &mut self.fallback, spec.fallback.as_ref()?)
         } else {
             return None;
         };
-        let mut choice = choice.clone();
-        if track.asks_source && choice.policy() == Policy::IfNotPresent {
-            choice.request.policy = Some(Policy::Always);
+        let mut module_spec = module_spec.clone();
+        if schedule.asks_source && module_spec.policy() == Policy::IfNotPresent {
+            module_spec.request.policy = Some(Policy::Always);
         }
-        choice.request.version.take_if(|_| track.asks_source);
-        Some(Job {
+        module_spec.request.version.take_if(|_| schedule.asks_source);
+        Some(Attempt {
             role,
-            choice,
-            trial: declaration.trial,
-            is_thorough: track.asks_source,
-            reruns_trial: std::mem::take(&mut track.reruns_trial),
-            incumbent: self.incumbent().cloned(),
+            module_spec,
+            trial: spec.trial,
+            fetches_signatures: schedule.asks_source,
+            reruns_trial: std::mem::take(&mut schedule.reruns_trial),
+            current: self.current().cloned(),
         })
     }
 
-    /// When to send [`Event::Tick`] and ask for jobs.
-    pub(super) fn next_wake(&self) -> Option<Instant> {
+    /// When to send [`Event::Tick`] and call [`Self::begin_due_attempt`].
+    pub(crate) fn next_wake(&self) -> Option<Instant> {
         let fallback = self.fallback.due().filter(|_| self.needs_fallback());
-        let times = [self.next_attempt(), fallback, self.overdue_at, self.grace_until];
+        let times = [self.next_attempt_at(), fallback, self.overdue_at, self.grace_until];
         times.into_iter().flatten().min()
     }
 
-    pub(super) fn next_attempt(&self) -> Option<Instant> {
-        self.wanted.due().filter(|_| self.declaration.is_some())
+    pub(crate) fn next_attempt_at(&self) -> Option<Instant> {
+        self.wanted.due().filter(|_| self.spec.is_some())
     }
 
-    pub(super) fn state(&self) -> State {
-        match self.memory.published() {
-            Some(running) if running.is_fallback || self.memory.trouble.is_some() => {
+    pub(crate) fn state(&self) -> State {
+        match self.saved_state.published() {
+            Some(running) if running.is_fallback || self.saved_state.last_error.is_some() => {
                 State::Degraded
             }
             Some(_) => State::Ready,
@@ -208,12 +217,13 @@ impl Machine {
         }
     }
 
-    pub(super) fn replace_rule(&self) -> ReplaceRule {
-        let (memory, mode) = (&self.memory, self.declaration.as_ref().map(|it| it.trial));
-        let reason = match memory.published().map(|version| (version, Some(version.id()))) {
-            Some((version, id)) if id == memory.latest().map(Version::id) => {
+    /// Says when the published version may replace another one that an Envoy runs.
+    pub(crate) fn replace_rule(&self) -> ReplaceRule {
+        let (saved_state, mode) = (&self.saved_state, self.spec.as_ref().map(|it| it.trial));
+        let reason = match saved_state.published().map(|version| (version, Some(version.id()))) {
+            Some((version, id)) if id == saved_state.latest().map(Version::id) => {
                 match version.verdict {
-                    _ if version.record.is_promoted || id == memory.rollback_target => {
+                    _ if version.record.is_promoted || id == saved_state.rollback_target => {
                         PublishReason::Chosen
                     }
                     _ if version.is_fallback => PublishReason::Substitute,
@@ -225,172 +235,182 @@ impl Machine {
             }
             _ => PublishReason::Substitute,
         };
-        let refused = || memory.refused.iter();
+        let refused = || saved_state.refused.iter();
         ReplaceRule {
             denied: self.denied.clone(),
             untrusted: refused().filter(|it| it.is_untrusted).filter_map(|it| it.id).collect(),
-            known: (memory.versions.iter().map(Version::id))
+            known: (saved_state.versions.iter().map(Version::id))
                 .chain(refused().filter_map(|release| release.id))
-                .chain(memory.accepted.map(|accepted| accepted.id))
+                .chain(saved_state.accepted.map(|accepted| accepted.id))
                 .collect(),
             reason,
         }
     }
 
-    /// An attempt was waiting in a queue until then, which does not count towards its timeout.
-    pub(super) fn note_queued(&mut self, until: Instant) {
-        if let Some((overdue_at, declaration)) =
-            self.overdue_at.as_mut().zip(self.declaration.as_ref())
-        {
-            *overdue_at = (until + declaration.patience).max(*overdue_at);
+    /// Records that an attempt was waiting in a queue until that time, which does not count towards
+    /// its timeout.
+    pub(crate) fn note_queued(&mut self, until: Instant) {
+        if let Some((overdue_at, spec)) = self.overdue_at.as_mut().zip(self.spec.as_ref()) {
+            *overdue_at = (until + spec.first_attempt_timeout).max(*overdue_at);
         }
     }
 
-    /// Whether each choice that matters has had one attempt.
-    pub(super) fn has_tried_all(&self) -> bool {
-        self.declaration.is_none()
+    /// Whether the wanted module has had one attempt, and the fallback too if it is needed.
+    pub(crate) fn has_tried_all(&self) -> bool {
+        self.spec.is_none()
             || self.wanted.has_ended && (self.fallback.has_ended || !self.needs_fallback())
     }
 
-    /// Whether the declaration's first attempt has ended, or is overdue.
-    pub(super) fn has_settled(&self) -> bool {
+    /// Whether the first attempt at this spec has ended or timed out.
+    pub(crate) fn is_first_attempt_over(&self) -> bool {
         self.overdue_at.is_none()
     }
 
-    pub(super) fn failure(&self) -> Option<Failure> {
-        let mut failure = self.memory.trouble.clone()?;
+    pub(crate) fn failure(&self) -> Option<Failure> {
+        let mut failure = self.saved_state.last_error.clone()?;
         if let Some(second) = self.fallback_failure.as_ref().filter(|_| self.needs_fallback()) {
             failure.detail += &format!("\nthe fallback failed too: {}", second.detail);
         }
         Some(failure)
     }
 
-    pub(super) fn memory(&self) -> &Memory {
-        &self.memory
+    pub(crate) fn saved_state(&self) -> &SavedState {
+        &self.saved_state
     }
 
-    pub(super) fn declaration(&self) -> Option<&Declaration> {
-        self.declaration.as_deref()
+    pub(crate) fn spec(&self) -> Option<&PluginSpec> {
+        self.spec.as_deref()
     }
 
     /// Whether neither the file nor a control plane names the plugin any more.
-    pub(super) fn is_removed(&self) -> bool {
-        self.declaration.is_none() && self.memory.relayed.is_none()
+    pub(crate) fn is_removed(&self) -> bool {
+        self.spec.is_none() && self.saved_state.relayed.is_none()
     }
 
-    pub(super) fn proxies(&self) -> &[Proxy] {
+    pub(crate) fn proxies(&self) -> &[Proxy] {
         &self.proxies
     }
 
-    pub(super) fn is_wanted_refused(&self) -> bool {
+    pub(crate) fn is_wanted_refused(&self) -> bool {
         self.is_wanted_refused
     }
 
-    pub(super) fn round(&self) -> u64 {
-        self.round
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch
     }
 
-    pub(super) fn warning(&self) -> Option<&str> {
+    pub(crate) fn warning(&self) -> Option<&str> {
         self.warning.as_deref()
     }
 
-    /// Why what runs last changed.
-    pub(super) fn cause(&self) -> &'static str {
+    /// Why the published version last changed. This is the audit log's `cause`.
+    pub(crate) fn cause(&self) -> &'static str {
         self.cause
     }
 
     fn configure(
         &mut self,
-        declaration: Option<Arc<Declaration>>,
+        spec: Option<Arc<PluginSpec>>,
         denied: Arc<[DigestPrefix]>,
         now: Instant,
     ) {
-        if declaration != self.declaration {
-            // A removal forgets nothing, since it may be a slip that the next edit undoes.
-            if let Some(declaration) = &declaration {
-                if self.memory.apply_fail_strategy(declaration) && self.memory.published().is_some()
+        if spec != self.spec {
+            // Removing a plugin forgets nothing, because the next edit may undo the removal.
+            if let Some(spec) = &spec {
+                if self.saved_state.apply_fail_strategy(spec)
+                    && self.saved_state.published().is_some()
                 {
                     self.cause = "wanted";
                 }
-                self.memory.slot = declaration.wanted.settings.slot;
+                self.saved_state.slot = spec.wanted.settings.slot;
             }
-            self.overdue_at = declaration.as_ref().map(|it| now + it.patience);
-            self.declaration = declaration;
-            self.drop_spare_versions();
-            self.start_over(now);
+            self.overdue_at = spec.as_ref().map(|it| now + it.first_attempt_timeout);
+            self.spec = spec;
+            self.drop_old_versions();
+            self.restart_attempts(now);
         }
         if denied != self.denied {
             self.denied = denied;
-            if self.memory.trouble.is_some() {
-                self.start_over(now);
+            if self.saved_state.last_error.is_some() {
+                self.restart_attempts(now);
             }
             self.on_denial(now);
         }
     }
 
-    fn relay(&mut self, relayed: Relayed, Wish { slot, declaration, .. }: Wish, now: Instant) {
-        self.memory.relayed = Some(relayed);
-        let is_new = self.declaration.is_none() && self.memory.published().is_none();
-        self.configure(declaration.clone().ok(), self.denied.clone(), now);
-        match declaration {
-            Ok(_) if is_new => (self.is_pending, self.memory.trouble) = (true, None),
+    fn on_relayed_spec(
+        &mut self,
+        origin: RelayOrigin,
+        RelayedSpec { slot, spec, .. }: RelayedSpec,
+        now: Instant,
+    ) {
+        self.saved_state.relayed = Some(origin);
+        let is_new = self.spec.is_none() && self.saved_state.published().is_none();
+        self.configure(spec.clone().ok(), self.denied.clone(), now);
+        match spec {
+            Ok(_) if is_new => (self.is_pending, self.saved_state.last_error) = (true, None),
             Ok(_) => {}
-            Err(failure) => (self.memory.slot, self.memory.trouble) = (slot, Some(failure)),
+            Err(failure) => {
+                (self.saved_state.slot, self.saved_state.last_error) = (slot, Some(failure))
+            }
         }
     }
 
     fn set_path(&mut self, module: Digest, path: Option<PathBuf>) {
-        let versions = self.memory.versions.iter_mut().filter(|version| version.module == module);
+        let versions =
+            self.saved_state.versions.iter_mut().filter(|version| version.module == module);
         versions.for_each(|version| version.path.clone_from(&path));
     }
 
-    fn start_over(&mut self, now: Instant) {
-        (self.wanted, self.fallback) = (Track::due_at(now), Track::due_at(now));
-        (self.warning, self.fallback_failure, self.held) = (None, None, None);
-        self.round += 1;
+    fn restart_attempts(&mut self, now: Instant) {
+        (self.wanted, self.fallback) = (Schedule::due_at(now), Schedule::due_at(now));
+        (self.warning, self.fallback_failure, self.held_back) = (None, None, None);
+        self.epoch += 1;
     }
 
-    /// Applies what follows from the time and from attempts that have ended.
-    fn settle(&mut self, now: Instant) {
+    /// Applies the timeouts that have passed, and the effects of attempts that have ended.
+    fn advance(&mut self, now: Instant) {
         if self.has_tried_all() {
             (self.overdue_at, self.grace_until, self.is_pending) = (None, None, false);
         }
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
-            let had_no_trouble = self.memory.trouble.is_none();
+            let had_no_error = self.saved_state.last_error.is_none();
             if !self.wanted.has_ended {
-                let patience = self.declaration.as_ref().map(|it| it.patience).unwrap_or_default();
-                let detail = format!("the first attempt has taken over {patience:?}, and goes on");
-                self.memory.trouble = Some(Failure::new(Code::Unavailable, detail));
+                let timeout =
+                    self.spec.as_ref().map(|it| it.first_attempt_timeout).unwrap_or_default();
+                let detail = format!("the first attempt has taken over {timeout:?}, and goes on");
+                self.saved_state.last_error = Some(Failure::new(Code::Unavailable, detail));
             }
-            self.is_pending &= had_no_trouble && self.needs_fallback();
-            self.overdue_at = self.is_pending.then_some(now + LATE_FALLBACK);
+            self.is_pending &= had_no_error && self.needs_fallback();
+            self.overdue_at = self.is_pending.then_some(now + FALLBACK_TIMEOUT);
         }
-        self.is_pending &= !self.fallback.has_ended && self.memory.published().is_none();
+        self.is_pending &= !self.fallback.has_ended && self.saved_state.published().is_none();
         self.grace_until.take_if(|until| *until <= now);
         self.drop_denied_versions();
     }
 
     /// The version that is published, or will be once a denied one has gone.
     fn good_version(&self) -> Option<&Version> {
-        let mut versions = self.memory.versions.iter();
+        let mut versions = self.saved_state.versions.iter();
         versions.find(|version| version.is_publishable() && version.denial(&self.denied).is_none())
     }
 
     /// The version that a new release would replace. Envoy may run it even if its module is missing.
-    fn incumbent(&self) -> Option<&Version> {
-        let mut versions = self.memory.versions.iter();
+    fn current(&self) -> Option<&Version> {
+        let mut versions = self.saved_state.versions.iter();
         versions.find(|it| !it.record.is_rolled_back && it.denial(&self.denied).is_none())
     }
 
     fn needs_fallback(&self) -> bool {
-        self.declaration.as_ref().is_some_and(|declaration| declaration.fallback.is_some())
-            && self.memory.trouble.is_some()
+        self.spec.as_ref().is_some_and(|spec| spec.fallback.is_some())
+            && self.saved_state.last_error.is_some()
             && self.good_version().is_none_or(|version| version.is_fallback)
     }
 }
 
-/// Envoy waits 60 s in all.
-const LATE_FALLBACK: Duration = Duration::from_secs(15);
+/// How long a plugin stays pending for its fallback after the first attempt has timed out. Envoy
+/// waits 60 s in all.
+const FALLBACK_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[cfg(test)]
 mod tests;

@@ -1,30 +1,30 @@
-mod holding;
+mod holding_back;
 mod rolling_back;
 
 use larder_fetcher::Request;
 
 use super::*;
-use crate::plugins::{Accepted, Choice, Loaded, Node, Settings, version::Vetting};
+use crate::model::{Loaded, ModuleSpec, Node, Settings, SignatureStatus, VersionRef};
 
 /// A machine with a clock that only tests move. Modules are named by words.
-struct Rig {
+struct Fixture {
     machine: Machine,
     now: Instant,
-    declaration: Option<Arc<Declaration>>,
+    spec: Option<Arc<PluginSpec>>,
     denied: Arc<[DigestPrefix]>,
 }
 
-fn declare(tag: &str, fallback: bool) -> Option<Arc<Declaration>> {
-    let choice = |tag: &str| Choice {
+fn declare(tag: &str, fallback: bool) -> Option<Arc<PluginSpec>> {
+    let module_spec = |tag: &str| ModuleSpec {
         request: Request::new(format!("registry.example/auth:{tag}").parse().unwrap()),
         settings: Settings::default().into(),
     };
-    Some(Arc::new(Declaration {
+    Some(Arc::new(PluginSpec {
         name: "auth".into(),
-        wanted: choice(tag),
-        fallback: fallback.then(|| choice("spare")),
+        wanted: module_spec(tag),
+        fallback: fallback.then(|| module_spec("fallback")),
         refresh_interval: Duration::from_secs(300),
-        patience: Declaration::PATIENCE,
+        first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
         trial: TrialMode::Enforce,
         keep_versions: 2,
     }))
@@ -43,38 +43,39 @@ fn version(word: &str) -> Version {
         trial_reason: None,
         record: Default::default(),
         is_fallback: false,
-        vetting: Vetting::default(),
+        signatures: SignatureStatus::default(),
     }
 }
 
-fn found(word: &str) -> Result<Found, Failure> {
-    offer(version(word))
+fn passed(word: &str) -> Result<Candidate, Failure> {
+    candidate(version(word))
 }
 
-fn offer(version: Version) -> Result<Found, Failure> {
-    Ok(Found {
+fn candidate(version: Version) -> Result<Candidate, Failure> {
+    Ok(Candidate {
         version,
         stale: None,
         signature_warning: None,
         trial_problem: None,
-        incumbent_verdict: None,
+        current_verdict: None,
     })
 }
 
-/// That module with other settings, which shows as `word+`.
+/// The module `word` with other settings. A summary shows it as `word+`.
 fn reconfigured(word: &str) -> Version {
     let settings = Settings { configuration: "other".into(), ..Settings::default() }.into();
     Version { url: format!("{word}+"), settings, ..version(word) }
 }
 
 /// `None` is a trial that could not be run.
-fn tried(word: &str, verdict: Option<Verdict>) -> Result<Found, Failure> {
+fn tried(word: &str, verdict: Option<Verdict>) -> Result<Candidate, Failure> {
     let trial_problem = Some(match verdict {
         Some(Verdict::Fail) => TrialProblem::Failed("why".into()),
         Some(_) => TrialProblem::Inconclusive("why".into()),
         None => TrialProblem::NotRun("why".into()),
     });
-    offer(Version { verdict, ..version(word) }).map(|found| Found { trial_problem, ..found })
+    candidate(Version { verdict, ..version(word) })
+        .map(|passed| Candidate { trial_problem, ..passed })
 }
 
 fn lost(word: &str) -> Event {
@@ -85,40 +86,39 @@ fn envoy(minor: u32) -> Arc<Node> {
     Arc::new(Node { id: "node".into(), release: Some([1, minor, 0]) })
 }
 
-fn failure(code: Code) -> Result<Found, Failure> {
+fn failure(code: Code) -> Result<Candidate, Failure> {
     Err(Failure::new(code, code.to_string()))
 }
 
-impl Rig {
+impl Fixture {
     fn new(tag: &str, fallback: bool) -> Self {
-        let (now, declaration) = (Instant::now(), declare(tag, fallback));
+        let (now, spec) = (Instant::now(), declare(tag, fallback));
         let random = fastrand::Rng::with_seed(5);
-        let machine =
-            Machine::new(Memory::default(), declaration.clone(), Arc::new([]), now, random);
-        Self { machine, now, declaration, denied: Arc::new([]) }
+        let machine = Machine::new(SavedState::default(), spec.clone(), Arc::new([]), now, random);
+        Self { machine, now, spec, denied: Arc::new([]) }
     }
 
-    /// One that follows `latest`, and has run each of these in turn.
+    /// A plugin that follows the tag `latest`, and has published each of these modules in turn.
     fn after(words: &[&str], fallback: bool) -> Self {
-        let mut rig = Self::new("latest", fallback);
+        let mut fixture = Self::new("latest", fallback);
         for word in words {
-            rig.attempt(Role::Wanted, found(word));
+            fixture.attempt(Role::Wanted, passed(word));
         }
-        rig
+        fixture
     }
 
-    /// The same with the default of `keepVersions`.
+    /// Like `after`, with the default of `keepVersions`.
     fn with_history(words: &[&str]) -> Self {
-        let mut rig = Self::new("latest", false);
-        rig.edit(|declaration| declaration.keep_versions = Declaration::KEEP_VERSIONS);
-        words.iter().for_each(|word| _ = rig.attempt(Role::Wanted, found(word)));
-        rig
+        let mut fixture = Self::new("latest", false);
+        fixture.edit(|spec| spec.keep_versions = PluginSpec::KEEP_VERSIONS);
+        words.iter().for_each(|word| _ = fixture.attempt(Role::Wanted, passed(word)));
+        fixture
     }
 
-    fn edit(&mut self, change: impl FnOnce(&mut Declaration)) {
-        let mut declaration = Declaration::clone(self.declaration.as_ref().unwrap());
-        change(&mut declaration);
-        self.redeclare(Some(Arc::new(declaration)));
+    fn edit(&mut self, change: impl FnOnce(&mut PluginSpec)) {
+        let mut spec = PluginSpec::clone(self.spec.as_ref().unwrap());
+        change(&mut spec);
+        self.redeclare(Some(Arc::new(spec)));
     }
 
     /// Returns whether there was a version to go to.
@@ -129,41 +129,41 @@ impl Rig {
     }
 
     fn restart(&mut self) {
-        let json = serde_json::to_string(self.machine.memory()).unwrap();
-        let mut memory: Memory = serde_json::from_str(&json).unwrap();
-        memory.versions.iter_mut().for_each(|version| version.path = Some("cached".into()));
-        let (declaration, denied) = (self.declaration.clone(), self.denied.clone());
+        let json = serde_json::to_string(self.machine.saved_state()).unwrap();
+        let mut saved_state: SavedState = serde_json::from_str(&json).unwrap();
+        saved_state.versions.iter_mut().for_each(|version| version.path = Some("cached".into()));
+        let (spec, denied) = (self.spec.clone(), self.denied.clone());
         self.machine =
-            Machine::new(memory, declaration, denied, self.now, fastrand::Rng::with_seed(6));
+            Machine::new(saved_state, spec, denied, self.now, fastrand::Rng::with_seed(6));
     }
 
     fn send(&mut self, event: Event) {
         self.machine.handle(event, self.now);
     }
 
-    fn redeclare(&mut self, declaration: Option<Arc<Declaration>>) {
-        self.declaration = declaration;
-        self.send(Event::Configured(self.declaration.clone(), self.denied.clone()));
+    fn redeclare(&mut self, spec: Option<Arc<PluginSpec>>) {
+        self.spec = spec;
+        self.send(Event::Configured(self.spec.clone(), self.denied.clone()));
     }
 
     fn deny(&mut self, words: &[&str]) {
         self.denied = words.iter().map(|word| Digest::of(word).into()).collect();
-        self.redeclare(self.declaration.clone());
+        self.redeclare(self.spec.clone());
     }
 
-    fn pass(&mut self, seconds: u64) {
+    fn wait(&mut self, seconds: u64) {
         self.now += Duration::from_secs(seconds);
         self.send(Event::Tick);
     }
 
-    /// Waits for the next job. Returns the seconds that took, and its policy.
+    /// Advances the clock to the next attempt. Returns the seconds that took, and the pull policy.
     #[track_caller]
     fn begin(&mut self, role: Role) -> (f64, Policy) {
         let since = self.now;
         loop {
-            if let Some(job) = self.machine.next_job(self.now) {
-                assert_eq!(job.role, role);
-                return ((self.now - since).as_secs_f64(), job.choice.policy());
+            if let Some(attempt) = self.machine.begin_due_attempt(self.now) {
+                assert_eq!(attempt.role, role);
+                return ((self.now - since).as_secs_f64(), attempt.module_spec.policy());
             }
             self.now = self.machine.next_wake().expect("nothing is planned");
             self.send(Event::Tick);
@@ -171,26 +171,26 @@ impl Rig {
     }
 
     #[track_caller]
-    fn attempt(&mut self, role: Role, result: Result<Found, Failure>) -> (f64, Policy) {
+    fn attempt(&mut self, role: Role, result: Result<Candidate, Failure>) -> (f64, Policy) {
         let began = self.begin(role);
         self.send(Event::Finished(role, Box::new(result)));
         began
     }
 
-    fn acknowledge(&mut self, word: &str) {
-        self.send(Event::Acknowledged(Some(Accepted {
+    fn ack(&mut self, word: &str) {
+        self.send(Event::Acked(Some(VersionRef {
             id: version(word).id(),
             module: Digest::of(word),
         })));
     }
 
-    fn refuse(&mut self, word: &str) {
-        self.send(Event::Refused(version(word).id(), envoy(36), "no".into()));
+    fn nack(&mut self, word: &str) {
+        self.send(Event::Nacked(version(word).id(), envoy(36), "no".into()));
     }
 
     /// The state, and then the versions that can be published.
-    fn shows(&self) -> String {
-        let versions = self.machine.memory().versions.iter().filter(|it| it.is_publishable());
+    fn summary(&self) -> String {
+        let versions = self.machine.saved_state().versions.iter().filter(|it| it.is_publishable());
         let words = versions.map(|version| format!(" {}", version.url));
         self.machine.state().to_string() + &words.collect::<String>()
     }
@@ -198,50 +198,56 @@ impl Rig {
 
 #[test]
 fn failures_back_off_from_one_second_to_thirty_for_ever() {
-    let mut rig = Rig::new("v1", false);
-    assert_eq!(rig.shows(), "pending");
-    assert_eq!(rig.attempt(Role::Wanted, failure(Code::Unavailable)).0, 0.0);
+    let mut fixture = Fixture::new("v1", false);
+    assert_eq!(fixture.summary(), "pending");
+    assert_eq!(fixture.attempt(Role::Wanted, failure(Code::Unavailable)).0, 0.0);
     for most in [1.0, 2.0, 4.0, 8.0, 16.0].into_iter().chain([30.0; 100]) {
-        let (delay, _) = rig.attempt(Role::Wanted, failure(Code::Unavailable));
+        let (delay, _) = fixture.attempt(Role::Wanted, failure(Code::Unavailable));
         assert!((f64::max(1.0, 0.8 * most)..=most).contains(&delay), "{delay} for {most}");
-        assert_eq!(rig.shows(), "failed");
+        assert_eq!(fixture.summary(), "failed");
     }
-    rig.send(Event::ConditionsChanged);
-    assert_eq!(rig.attempt(Role::Wanted, found("one")), (0.0, Policy::IfNotPresent));
-    rig.send(Event::ConditionsChanged);
-    assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("ready one", None));
+    fixture.send(Event::ConditionsChanged);
+    assert_eq!(fixture.attempt(Role::Wanted, passed("one")), (0.0, Policy::IfNotPresent));
+    fixture.send(Event::ConditionsChanged);
+    assert_eq!((fixture.summary().as_str(), fixture.machine.next_wake()), ("ready one", None));
 }
 
 #[test]
 fn always_asks_at_jittered_intervals_and_sooner_while_stale() {
-    let mut rig = Rig::after(&["one", "one"], false);
-    let delays: Vec<_> = (0..50).map(|_| rig.attempt(Role::Wanted, found("one")).0).collect();
+    let mut fixture = Fixture::after(&["one", "one"], false);
+    let delays: Vec<_> = (0..50).map(|_| fixture.attempt(Role::Wanted, passed("one")).0).collect();
     assert!(delays.iter().all(|delay| (270.0..=330.0).contains(delay)));
     assert!(delays.iter().any(|delay| *delay < 285.0) && delays.iter().any(|delay| *delay > 315.0));
 
-    rig.attempt(Role::Wanted, found("one").map(|it| Found { stale: Some("down".into()), ..it }));
-    assert_eq!((rig.shows().as_str(), rig.machine.warning()), ("ready one", Some("down")));
-    assert_eq!(rig.attempt(Role::Wanted, found("one")).0, 1.0);
+    fixture.attempt(
+        Role::Wanted,
+        passed("one").map(|it| Candidate { stale: Some("down".into()), ..it }),
+    );
+    assert_eq!(
+        (fixture.summary().as_str(), fixture.machine.warning()),
+        ("ready one", Some("down"))
+    );
+    assert_eq!(fixture.attempt(Role::Wanted, passed("one")).0, 1.0);
 }
 
 #[test]
-fn what_reaches_a_fleet_at_once_is_followed_by_attempts_all_over_the_interval() {
-    let events: [fn(&mut Rig); 3] = [
-        |rig| rig.restart(),
-        |rig| {
-            rig.redeclare(None);
-            rig.redeclare(declare("latest", false));
+fn after_a_start_an_edit_or_an_outage_attempts_are_spread_over_the_interval() {
+    let events: [fn(&mut Fixture); 3] = [
+        |fixture| fixture.restart(),
+        |fixture| {
+            fixture.redeclare(None);
+            fixture.redeclare(declare("latest", false));
         },
-        |rig| _ = rig.attempt(Role::Wanted, failure(Code::Unavailable)),
+        |fixture| _ = fixture.attempt(Role::Wanted, failure(Code::Unavailable)),
     ];
     for event in events {
         let mut fifths = [0; 5];
         for seed in 0..500 {
-            let mut rig = Rig::after(&["one", "one"], false);
-            event(&mut rig);
-            rig.machine.random = fastrand::Rng::with_seed(seed);
-            rig.attempt(Role::Wanted, found("one"));
-            let (delay, _) = rig.begin(Role::Wanted);
+            let mut fixture = Fixture::after(&["one", "one"], false);
+            event(&mut fixture);
+            fixture.machine.random = fastrand::Rng::with_seed(seed);
+            fixture.attempt(Role::Wanted, passed("one"));
+            let (delay, _) = fixture.begin(Role::Wanted);
             assert!((30.0..=330.0).contains(&delay));
             fifths[(delay - 30.0) as usize / 60] += 1;
         }
@@ -251,187 +257,191 @@ fn what_reaches_a_fleet_at_once_is_followed_by_attempts_all_over_the_interval() 
 
 #[test]
 fn a_bad_release_leaves_the_last_good_one_and_sends_the_retry_to_the_source() {
-    let mut rig = Rig::after(&["one", "two", "three"], true);
-    rig.redeclare(declare("v4", true));
-    assert_eq!(rig.shows(), "ready three two");
+    let mut fixture = Fixture::after(&["one", "two", "three"], true);
+    fixture.redeclare(declare("v4", true));
+    assert_eq!(fixture.summary(), "ready three two");
     assert_eq!(
-        rig.attempt(Role::Wanted, failure(Code::IncompatibleModule)),
+        fixture.attempt(Role::Wanted, failure(Code::IncompatibleModule)),
         (0.0, Policy::IfNotPresent)
     );
-    assert_eq!(rig.shows(), "degraded three two");
-    assert_eq!(rig.attempt(Role::Wanted, found("four")), (1.0, Policy::Always));
-    assert_eq!(rig.shows(), "ready four three");
+    assert_eq!(fixture.summary(), "degraded three two");
+    assert_eq!(fixture.attempt(Role::Wanted, passed("four")), (1.0, Policy::Always));
+    assert_eq!(fixture.summary(), "ready four three");
 }
 
 #[test]
-fn a_new_pod_is_pending_until_its_fallback_has_had_a_turn() {
-    let mut rig = Rig::new("v1", true);
-    rig.attempt(Role::Wanted, failure(Code::NotFound));
-    assert_eq!(rig.shows(), "pending");
-    rig.attempt(Role::Fallback, found("spare"));
-    rig.restart();
-    assert_eq!(rig.shows(), "degraded spare");
-    rig.begin(Role::Wanted);
-    rig.begin(Role::Fallback);
-    rig.send(Event::Finished(Role::Wanted, Box::new(found("one"))));
-    rig.send(Event::Finished(Role::Fallback, Box::new(found("spare"))));
-    assert_eq!(rig.shows(), "ready one spare");
+fn a_new_pod_is_pending_until_its_fallback_has_been_tried() {
+    let mut fixture = Fixture::new("v1", true);
+    fixture.attempt(Role::Wanted, failure(Code::NotFound));
+    assert_eq!(fixture.summary(), "pending");
+    fixture.attempt(Role::Fallback, passed("fallback"));
+    fixture.restart();
+    assert_eq!(fixture.summary(), "degraded fallback");
+    fixture.begin(Role::Wanted);
+    fixture.begin(Role::Fallback);
+    fixture.send(Event::Finished(Role::Wanted, Box::new(passed("one"))));
+    fixture.send(Event::Finished(Role::Fallback, Box::new(passed("fallback"))));
+    assert_eq!(fixture.summary(), "ready one fallback");
 }
 
 #[test]
-fn a_first_attempt_that_hangs_gives_way_to_the_fallback() {
-    let mut rig = Rig::new("v1", true);
-    rig.begin(Role::Wanted);
-    assert_eq!(rig.attempt(Role::Fallback, failure(Code::NotFound)).0, 30.0);
-    assert_eq!(rig.shows(), "failed");
-    assert!(rig.machine.failure().unwrap().detail.contains("the fallback failed too"));
+fn the_fallback_is_tried_when_the_first_attempt_hangs() {
+    let mut fixture = Fixture::new("v1", true);
+    fixture.begin(Role::Wanted);
+    assert_eq!(fixture.attempt(Role::Fallback, failure(Code::NotFound)).0, 30.0);
+    assert_eq!(fixture.summary(), "failed");
+    assert!(fixture.machine.failure().unwrap().detail.contains("the fallback failed too"));
 
-    let mut rig = Rig::new("v1", true);
-    rig.begin(Role::Wanted);
-    rig.begin(Role::Fallback);
-    rig.pass(14);
-    assert_eq!(rig.shows(), "pending");
-    rig.pass(1);
-    assert_eq!(rig.shows(), "failed");
+    let mut fixture = Fixture::new("v1", true);
+    fixture.begin(Role::Wanted);
+    fixture.begin(Role::Fallback);
+    fixture.wait(14);
+    assert_eq!(fixture.summary(), "pending");
+    fixture.wait(1);
+    assert_eq!(fixture.summary(), "failed");
 }
 
 #[test]
 fn time_in_a_queue_does_not_count_towards_the_first_attempts_timeout() {
-    let mut rig = Rig::new("v1", false);
-    rig.begin(Role::Wanted);
+    let mut fixture = Fixture::new("v1", false);
+    fixture.begin(Role::Wanted);
     for _ in 0..10 {
-        rig.machine.note_queued(rig.now + Duration::from_secs(20));
-        rig.pass(20);
+        fixture.machine.note_queued(fixture.now + Duration::from_secs(20));
+        fixture.wait(20);
     }
-    rig.pass(29);
-    assert_eq!(rig.shows(), "pending");
-    rig.pass(1);
-    assert_eq!(rig.shows(), "failed");
+    fixture.wait(29);
+    assert_eq!(fixture.summary(), "pending");
+    fixture.wait(1);
+    assert_eq!(fixture.summary(), "failed");
 }
 
 #[test]
 fn a_forced_refresh_does_not_wait_for_the_attempt_under_way() {
-    let mut rig = Rig::new("v1", false);
-    rig.begin(Role::Wanted);
-    rig.send(Event::Refresh(true));
-    assert_eq!(rig.begin(Role::Wanted), (0.0, Policy::Always));
+    let mut fixture = Fixture::new("v1", false);
+    fixture.begin(Role::Wanted);
+    fixture.send(Event::Refresh(true));
+    assert_eq!(fixture.begin(Role::Wanted), (0.0, Policy::Always));
 }
 
 #[test]
-fn a_refresh_or_a_secret_during_an_attempt_causes_another() {
+fn a_refresh_or_a_changed_secret_during_an_attempt_causes_another() {
     for (event, policy) in
         [(Event::Refresh(false), Policy::Always), (Event::ConditionsChanged, Policy::IfNotPresent)]
     {
-        let mut rig = Rig::new("v1", false);
-        rig.begin(Role::Wanted);
-        rig.send(event);
-        assert!(rig.machine.next_job(rig.now).is_none());
-        rig.send(Event::Finished(Role::Wanted, Box::new(found("one"))));
-        assert_eq!(rig.attempt(Role::Wanted, found("one")), (0.0, policy));
-        assert_eq!(rig.machine.next_wake(), None);
+        let mut fixture = Fixture::new("v1", false);
+        fixture.begin(Role::Wanted);
+        fixture.send(event);
+        assert!(fixture.machine.begin_due_attempt(fixture.now).is_none());
+        fixture.send(Event::Finished(Role::Wanted, Box::new(passed("one"))));
+        assert_eq!(fixture.attempt(Role::Wanted, passed("one")), (0.0, policy));
+        assert_eq!(fixture.machine.next_wake(), None);
     }
 }
 
 #[test]
 fn a_nack_goes_back_to_what_was_accepted_and_is_remembered() {
-    let mut rig = Rig::after(&["one"], false);
-    rig.acknowledge("one");
-    rig.attempt(Role::Wanted, found("two"));
-    rig.attempt(Role::Wanted, found("three"));
-    rig.refuse("three");
-    assert_eq!(rig.shows(), "degraded one");
-    rig.restart();
-    rig.redeclare(declare("v3", false));
-    rig.attempt(Role::Wanted, found("three"));
-    assert_eq!(rig.shows(), "degraded one");
+    let mut fixture = Fixture::after(&["one"], false);
+    fixture.ack("one");
+    fixture.attempt(Role::Wanted, passed("two"));
+    fixture.attempt(Role::Wanted, passed("three"));
+    fixture.nack("three");
+    assert_eq!(fixture.summary(), "degraded one");
+    fixture.restart();
+    fixture.redeclare(declare("v3", false));
+    fixture.attempt(Role::Wanted, passed("three"));
+    assert_eq!(fixture.summary(), "degraded one");
 
-    rig.attempt(Role::Wanted, offer(reconfigured("three")));
-    assert_eq!(rig.shows(), "ready three+ one");
+    fixture.attempt(Role::Wanted, candidate(reconfigured("three")));
+    assert_eq!(fixture.summary(), "ready three+ one");
 }
 
 #[test]
-fn a_version_that_envoy_rejects_does_not_cost_the_way_back() {
-    let mut rig = Rig::after(&["one", "two"], false);
-    rig.acknowledge("two");
-    rig.attempt(Role::Wanted, found("three"));
-    rig.refuse("three");
-    assert_eq!(rig.shows(), "degraded two one");
-    rig.attempt(Role::Wanted, found("four"));
-    rig.acknowledge("four");
-    assert_eq!(rig.shows(), "ready four two");
+fn a_version_that_envoy_rejects_does_not_push_out_an_older_one() {
+    let mut fixture = Fixture::after(&["one", "two"], false);
+    fixture.ack("two");
+    fixture.attempt(Role::Wanted, passed("three"));
+    fixture.nack("three");
+    assert_eq!(fixture.summary(), "degraded two one");
+    fixture.attempt(Role::Wanted, passed("four"));
+    fixture.ack("four");
+    assert_eq!(fixture.summary(), "ready four two");
 }
 
 #[test]
 fn with_nothing_else_to_run_a_denial_or_a_rollback_sends_attempts_to_the_source() {
-    let mut rig = Rig::new("v1", false);
-    rig.attempt(Role::Wanted, found("one"));
-    rig.deny(&["one"]);
-    assert_eq!(rig.attempt(Role::Wanted, found("two")), (0.0, Policy::Always));
+    let mut fixture = Fixture::new("v1", false);
+    fixture.attempt(Role::Wanted, passed("one"));
+    fixture.deny(&["one"]);
+    assert_eq!(fixture.attempt(Role::Wanted, passed("two")), (0.0, Policy::Always));
 
-    rig.send(Event::Refresh(false));
-    rig.attempt(Role::Wanted, found("three"));
-    rig.roll_back(None);
-    rig.send(lost("two"));
-    rig.attempt(Role::Wanted, found("three"));
-    assert_eq!(rig.shows(), "failed");
-    assert_eq!(rig.attempt(Role::Wanted, found("four")), (1.0, Policy::Always));
+    fixture.send(Event::Refresh(false));
+    fixture.attempt(Role::Wanted, passed("three"));
+    fixture.roll_back(None);
+    fixture.send(lost("two"));
+    fixture.attempt(Role::Wanted, passed("three"));
+    assert_eq!(fixture.summary(), "failed");
+    assert_eq!(fixture.attempt(Role::Wanted, passed("four")), (1.0, Policy::Always));
 }
 
 #[test]
 fn a_denied_version_goes_at_once_if_there_is_another_and_else_within_five_seconds() {
-    let mut rig = Rig::after(&["one", "two"], true);
-    rig.deny(&["manifest of two"]);
-    assert_eq!(rig.shows(), "degraded one");
-    rig.attempt(Role::Wanted, found("two"));
+    let mut fixture = Fixture::after(&["one", "two"], true);
+    fixture.deny(&["manifest of two"]);
+    assert_eq!(fixture.summary(), "degraded one");
+    fixture.attempt(Role::Wanted, passed("two"));
 
-    rig.deny(&["one", "two"]);
-    rig.attempt(Role::Wanted, failure(Code::UntrustedModule));
-    assert_eq!(rig.shows(), "degraded one");
-    rig.attempt(Role::Fallback, found("spare"));
-    assert_eq!(rig.shows(), "degraded spare");
+    fixture.deny(&["one", "two"]);
+    fixture.attempt(Role::Wanted, failure(Code::UntrustedModule));
+    assert_eq!(fixture.summary(), "degraded one");
+    fixture.attempt(Role::Fallback, passed("fallback"));
+    assert_eq!(fixture.summary(), "degraded fallback");
 
-    rig.deny(&["one", "two", "spare"]);
-    rig.pass(4);
-    assert_eq!(rig.shows(), "degraded spare");
-    rig.pass(1);
-    assert_eq!(rig.shows(), "failed");
+    fixture.deny(&["one", "two", "fallback"]);
+    fixture.wait(4);
+    assert_eq!(fixture.summary(), "degraded fallback");
+    fixture.wait(1);
+    assert_eq!(fixture.summary(), "failed");
 
-    rig.deny(&[]);
-    assert_eq!(rig.attempt(Role::Wanted, found("two")).0, 0.0);
-    rig.denied = Arc::new([Digest::of("two").into()]);
-    rig.restart();
-    assert_eq!(rig.shows(), "pending");
+    fixture.deny(&[]);
+    assert_eq!(fixture.attempt(Role::Wanted, passed("two")).0, 0.0);
+    fixture.denied = Arc::new([Digest::of("two").into()]);
+    fixture.restart();
+    assert_eq!(fixture.summary(), "pending");
 }
 
 #[test]
 fn a_version_that_a_changed_rule_refuses_goes_as_a_denied_one_does() {
-    let refused = || Vetting { signers: Vec::new(), refusal: failure(Code::UntrustedModule).err() };
-    let mut rig = Rig::after(&["one", "two"], false);
-    rig.send(Event::Vetted(vec![refused(), Vetting::default()]));
-    assert_eq!((rig.shows().as_str(), rig.machine.cause()), ("degraded one", "signatures"));
-    rig.attempt(Role::Wanted, found("two"));
+    let refused =
+        || SignatureStatus { signers: Vec::new(), refusal: failure(Code::UntrustedModule).err() };
+    let mut fixture = Fixture::after(&["one", "two"], false);
+    fixture.send(Event::SignaturesVerified(vec![refused(), SignatureStatus::default()]));
+    assert_eq!(
+        (fixture.summary().as_str(), fixture.machine.cause()),
+        ("degraded one", "signatures")
+    );
+    fixture.attempt(Role::Wanted, passed("two"));
 
-    rig.send(Event::Vetted(vec![refused(), refused()]));
-    assert_eq!(rig.shows(), "degraded two");
-    rig.attempt(Role::Wanted, failure(Code::UntrustedModule));
-    assert_eq!(rig.shows(), "failed");
-    rig.send(Event::Vetted(Vec::new()));
-    assert_eq!(rig.attempt(Role::Wanted, found("two")).0, 0.0);
+    fixture.send(Event::SignaturesVerified(vec![refused(), refused()]));
+    assert_eq!(fixture.summary(), "degraded two");
+    fixture.attempt(Role::Wanted, failure(Code::UntrustedModule));
+    assert_eq!(fixture.summary(), "failed");
+    fixture.send(Event::SignaturesVerified(Vec::new()));
+    assert_eq!(fixture.attempt(Role::Wanted, passed("two")).0, 0.0);
 }
 
 #[test]
 fn a_removed_plugin_keeps_what_it_runs_and_its_rollback_unless_that_is_denied() {
-    let mut rig = Rig::after(&["one", "two"], false);
-    rig.roll_back(None);
-    rig.redeclare(None);
-    rig.restart();
-    assert_eq!((rig.shows().as_str(), rig.machine.next_wake()), ("degraded one", None));
-    rig.redeclare(declare("latest", false));
-    rig.attempt(Role::Wanted, found("two"));
-    assert_eq!(rig.shows(), "degraded one");
-    rig.redeclare(None);
-    rig.deny(&["one"]);
-    assert_eq!(rig.shows(), "failed");
+    let mut fixture = Fixture::after(&["one", "two"], false);
+    fixture.roll_back(None);
+    fixture.redeclare(None);
+    fixture.restart();
+    assert_eq!((fixture.summary().as_str(), fixture.machine.next_wake()), ("degraded one", None));
+    fixture.redeclare(declare("latest", false));
+    fixture.attempt(Role::Wanted, passed("two"));
+    assert_eq!(fixture.summary(), "degraded one");
+    fixture.redeclare(None);
+    fixture.deny(&["one"]);
+    assert_eq!(fixture.summary(), "failed");
 }
 
 #[test]
@@ -439,64 +449,70 @@ fn no_series_of_events_runs_a_bad_version_drops_a_good_one_or_stops_trying() {
     const WORDS: [&str; 4] = ["one", "two", "three", "four"];
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut rig, mut under_way) = (Rig::new("latest", random.bool()), Vec::new());
+        let (mut fixture, mut under_way) = (Fixture::new("latest", random.bool()), Vec::new());
         for _ in 0..100 {
-            let (word, round) = (WORDS[random.usize(..4)], rig.machine.round());
-            let had_one = rig.machine.memory().published().is_some();
+            let (word, epoch) = (WORDS[random.usize(..4)], fixture.machine.epoch());
+            let had_one = fixture.machine.saved_state().published().is_some();
             let action = random.u8(..15);
             match action {
-                0 => rig.deny(&WORDS[random.usize(..3)..random.usize(2..4)]),
-                1 => rig.refuse(word),
-                2 => rig.send(lost(word)),
-                3 => rig.redeclare(declare(word, random.bool())),
-                4 => _ = rig.roll_back(random.bool().then_some(word)),
-                5 => rig.send(Event::Refresh(random.bool())),
-                6 => rig.acknowledge(word),
-                7 => rig.pass(random.u64(..40)),
-                8 => rig.send(Event::Promote),
-                9 => rig.send(Event::Restored(Digest::of(word), word.into())),
+                0 => fixture.deny(&WORDS[random.usize(..3)..random.usize(2..4)]),
+                1 => fixture.nack(word),
+                2 => fixture.send(lost(word)),
+                3 => fixture.redeclare(declare(word, random.bool())),
+                4 => _ = fixture.roll_back(random.bool().then_some(word)),
+                5 => fixture.send(Event::Refresh(random.bool())),
+                6 => fixture.ack(word),
+                7 => fixture.wait(random.u64(..40)),
+                8 => fixture.send(Event::Promote),
+                9 => fixture.send(Event::Restored(Digest::of(word), word.into())),
                 _ if under_way.is_empty() => {}
                 _ => {
                     let role = under_way.swap_remove(random.usize(..under_way.len()));
                     let result = match random.u8(..6) {
-                        0 | 1 => found(word),
-                        2 => offer(reconfigured(word)),
+                        0 | 1 => passed(word),
+                        2 => candidate(reconfigured(word)),
                         3 => tried(word, Some(Verdict::Fail)),
                         _ => failure(Code::Unavailable),
                     };
-                    rig.send(Event::Finished(role, Box::new(result)));
+                    fixture.send(Event::Finished(role, Box::new(result)));
                 }
             }
-            under_way.retain(|_| round == rig.machine.round());
-            under_way
-                .extend(std::iter::from_fn(|| rig.machine.next_job(rig.now)).map(|job| job.role));
+            under_way.retain(|_| epoch == fixture.machine.epoch());
+            under_way.extend(
+                std::iter::from_fn(|| fixture.machine.begin_due_attempt(fixture.now))
+                    .map(|attempt| attempt.role),
+            );
 
-            let (machine, memory) = (&rig.machine, rig.machine.memory());
-            for version in memory.versions.iter().filter(|it| !it.record.is_rolled_back) {
-                assert!(memory.rejections.iter().all(|it| !it.covers(version)), "seed {seed}");
+            let (machine, saved_state) = (&fixture.machine, fixture.machine.saved_state());
+            for version in saved_state.versions.iter().filter(|it| !it.record.is_rolled_back) {
+                assert!(saved_state.rejections.iter().all(|it| !it.covers(version)), "seed {seed}");
                 assert!(
                     version.verdict == Some(Verdict::Pass) || version.record.is_promoted,
                     "seed {seed}"
                 );
                 assert!(
-                    version.denial(&rig.denied).is_none() || machine.grace_until > Some(rig.now),
+                    version.denial(&fixture.denied).is_none()
+                        || machine.grace_until > Some(fixture.now),
                     "seed {seed}"
                 );
             }
-            assert!(memory.versions.len() <= 5, "seed {seed}");
+            assert!(saved_state.versions.len() <= 5, "seed {seed}");
             assert!(
-                !had_one || memory.published().is_some() || action < 3 || !rig.denied.is_empty(),
+                !had_one
+                    || saved_state.published().is_some()
+                    || action < 3
+                    || !fixture.denied.is_empty(),
                 "seed {seed}"
             );
             assert!(!(had_one && machine.state() == State::Pending), "seed {seed}");
-            let is_rolled_back = memory.rejections.iter().any(|it| it.is_rollback);
+            let is_rolled_back = saved_state.rejections.iter().any(|it| it.is_rollback);
             let keeps_trying =
-                machine.next_attempt().is_some() || under_way.contains(&Role::Wanted);
+                machine.next_attempt_at().is_some() || under_way.contains(&Role::Wanted);
             assert!(
                 machine.state() == State::Ready || is_rolled_back || keeps_trying,
                 "seed {seed}"
             );
-            assert!(machine.next_wake().is_none_or(|wake| wake > rig.now), "seed {seed}");
+            assert!(machine.next_wake().is_none_or(|wake| wake > fixture.now), "seed {seed}");
         }
     }
 }

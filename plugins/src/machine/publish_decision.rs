@@ -1,0 +1,210 @@
+//! Decides at the end of an attempt whether its version goes to Envoy.
+
+use larder_fetcher::{Code, Policy};
+use larder_preflight::Verdict;
+use tokio::time::Instant;
+
+use super::{Candidate, Machine, Role, TrialProblem};
+use crate::model::{Failure, SavedState, TrialMode, Version};
+
+enum Decision {
+    /// Publish the version. The failure is a problem that does not block it.
+    Publish(Version, Option<Failure>),
+    /// Keep the version out until the operator promotes it.
+    HoldBack(Version, Failure),
+    /// Keep the version out, because the operator has rolled it back.
+    RolledBack(Version, Failure),
+    Fail(Failure),
+}
+
+impl Machine {
+    pub(super) fn on_attempt_finished(
+        &mut self,
+        role: Role,
+        result: Result<Candidate, Failure>,
+        now: Instant,
+    ) {
+        let Some(spec) = self.spec.clone() else { return };
+        let module_spec = match role {
+            Role::Wanted => Some(&spec.wanted),
+            Role::Fallback => spec.fallback.as_ref(),
+        };
+        let stale = result.as_ref().ok().and_then(|candidate| candidate.stale.clone());
+        let lacks_trial = result.as_ref().is_ok_and(|candidate| {
+            matches!(candidate.trial_problem, Some(TrialProblem::NotRun(_)))
+        });
+        let decision = match result {
+            Ok(candidate) => self.decide(candidate, role, spec.trial),
+            Err(failure) => Decision::Fail(failure),
+        };
+
+        let (is_done, asks_source) = match &decision {
+            Decision::Publish(..) => (!lacks_trial, false),
+            // A rollback is no failure, so the source is not asked more often while a version runs.
+            Decision::RolledBack(..) => (self.saved_state.published().is_some(), true),
+            Decision::HoldBack(_, failure) | Decision::Fail(failure) => {
+                (false, failure.is_module_fault)
+            }
+        };
+        let schedule = if role == Role::Wanted { &mut self.wanted } else { &mut self.fallback };
+        if is_done && stale.is_none() {
+            let polls =
+                module_spec.is_some_and(|module_spec| module_spec.policy() == Policy::Always);
+            schedule.succeed(now, polls.then_some(spec.refresh_interval), self.random.f64());
+        } else {
+            schedule.asks_source |= asks_source;
+            schedule.fail(now, self.random.f64());
+        }
+
+        match (&decision, module_spec) {
+            (Decision::HoldBack(version, failure), _) if !lacks_trial => {
+                self.record_refused(version, failure);
+            }
+            (Decision::Fail(failure), Some(module_spec)) if failure.is_refusal() => {
+                self.record_refused_pull(module_spec, failure);
+            }
+            _ => {}
+        }
+        match role {
+            Role::Wanted => self.apply_wanted(decision, stale),
+            Role::Fallback => self.apply_fallback(decision),
+        }
+    }
+
+    fn decide(&mut self, candidate: Candidate, role: Role, mode: TrialMode) -> Decision {
+        let Candidate { mut version, signature_warning, trial_problem, current_verdict, .. } =
+            candidate;
+        if let Some(denial) = version.denial(&self.denied) {
+            return Decision::Fail(denial.failure);
+        }
+        if let Some((id, verdict)) = current_verdict
+            && let Some(position) = self.saved_state.position_of(id)
+        {
+            self.saved_state.versions[position].verdict = Some(verdict);
+        }
+        if let Some(saved) = self.saved_state.version(version.id()) {
+            version.record = saved.record.clone();
+            if matches!(trial_problem, Some(TrialProblem::NotRun(_))) {
+                (version.verdict, version.trial_reason) =
+                    (saved.verdict, saved.trial_reason.clone());
+            }
+        }
+        if let Some(rejection) = self.saved_state.rejection_of(&version) {
+            let decision =
+                if rejection.is_rollback { Decision::RolledBack } else { Decision::HoldBack };
+            return decision(version, rejection.failure.clone());
+        }
+
+        // A fallback only ever replaces another fallback, which is no longer declared.
+        let current = self.current().filter(|it| role == Role::Wanted && it.id() != version.id());
+        let module = version.module;
+        let (failure, blocks) = match trial_problem.filter(|_| !version.record.is_promoted) {
+            Some(TrialProblem::Failed(report)) => {
+                let detail = format!("{module} failed its trial at {report}");
+                (Some(Failure::new(Code::IncompatibleModule, detail)), true)
+            }
+            Some(TrialProblem::Inconclusive(report))
+                if current.is_some_and(|it| it.verdict == Some(Verdict::Pass)) =>
+            {
+                let detail = format!(
+                    "{module} is held back until `larder promote`, since the running version passes \
+                     the trial and this one is inconclusive at {report}"
+                );
+                (Some(Failure::held_back(detail)).filter(|_| mode == TrialMode::Enforce), true)
+            }
+            Some(TrialProblem::NotRun(reason)) if version.verdict != Some(Verdict::Pass) => {
+                let detail = format!("{module} has no verdict yet: {reason}");
+                let blocks = current.is_some() || version.verdict == Some(Verdict::Fail);
+                (Some(Failure::new(Code::Unavailable, detail)), blocks)
+            }
+            _ => (None, false),
+        };
+        match failure {
+            Some(failure) if blocks && mode == TrialMode::Enforce => {
+                Decision::HoldBack(version, failure)
+            }
+            failure => Decision::Publish(version, failure.or(signature_warning)),
+        }
+    }
+
+    fn apply_wanted(&mut self, decision: Decision, stale: Option<String>) {
+        (self.held_back, self.warning, self.is_wanted_refused) = (None, None, false);
+        self.saved_state.last_error = match decision {
+            Decision::Publish(version, problem) => {
+                self.warning = stale;
+                self.publish_version(version, "wanted");
+                problem
+            }
+            Decision::HoldBack(version, failure) => {
+                (self.held_back, self.is_wanted_refused) = (Some(version), true);
+                Some(failure)
+            }
+            Decision::RolledBack(version, failure) => {
+                self.held_back = Some(version);
+                self.return_to_rollback_target();
+                Some(failure)
+            }
+            Decision::Fail(failure) => {
+                self.is_wanted_refused = failure.is_refusal();
+                Some(failure)
+            }
+        };
+    }
+
+    fn apply_fallback(&mut self, decision: Decision) {
+        self.fallback_failure = match decision {
+            Decision::Publish(version, problem) if self.needs_fallback() => {
+                self.publish_version(Version { is_fallback: true, ..version }, "fallback");
+                problem
+            }
+            Decision::Publish(..) => None,
+            Decision::HoldBack(_, failure)
+            | Decision::RolledBack(_, failure)
+            | Decision::Fail(failure) => Some(failure),
+        };
+    }
+
+    /// Makes this the published version.
+    pub(super) fn publish_version(&mut self, mut version: Version, cause: &'static str) {
+        let (id, saved_state) = (version.id(), &mut self.saved_state);
+        let saved = saved_state.position_of(id);
+        // If this is already the latest version, it keeps its position behind those that were
+        // rolled back.
+        let position = saved.filter(|_| saved_state.latest().map(Version::id) == Some(id));
+        // A rollback ends only with a new module, or new settings for its target. Any other saved
+        // module may come from a mirror that lags.
+        let target = saved_state.rollback_target.and_then(|id| saved_state.version(id));
+        let is_new = !saved_state.has_module(version.module)
+            || target.is_some_and(|it| it.module == version.module);
+        if saved.is_none() && is_new && !version.is_fallback {
+            saved_state.rollback_target = None;
+        }
+        saved.map(|saved| saved_state.versions.remove(saved));
+        version.record.is_rolled_back = false;
+        saved_state.refused.retain(|release| release.id != Some(id));
+        saved_state.versions.insert(position.unwrap_or(0), version);
+        self.drop_denied_versions();
+        self.drop_old_versions();
+        self.cause = cause;
+    }
+
+    /// Applies `keepVersions`. Until Envoy has accepted the newest version, the versions that would
+    /// remain after a NACK are kept too. Rolled-back versions are kept only while there is room.
+    pub(super) fn drop_old_versions(&mut self) {
+        let Some(count) = self.spec.as_ref().map(|it| it.keep_versions) else { return };
+        let SavedState { versions, accepted, .. } = &mut self.saved_state;
+        let good = || versions.iter().filter(|version| !version.record.is_rolled_back);
+        let accepted = accepted.and_then(|it| good().position(|version| version.id() == it.id));
+        let (accepted, published) =
+            (accepted.unwrap_or(0), good().position(Version::is_publishable));
+        let (mut positions, mut spare_positions) = (0.., 0..count.saturating_sub(good().count()));
+        versions.retain(|version| match version.record.is_rolled_back {
+            true => spare_positions.next().is_some(),
+            false => positions.next().is_some_and(|position| {
+                position < count
+                    || (accepted..accepted + count).contains(&position)
+                    || Some(position) == published
+            }),
+        });
+    }
+}

@@ -1,0 +1,334 @@
+//! Runs one task for each plugin. The task sends events to the plugin's machine, and does the I/O
+//! that the machine's decisions call for: pulls, trials, saving and publishing.
+
+mod attempt;
+mod context;
+mod filter_file;
+mod hold;
+mod plugin_table;
+mod publisher;
+mod redact;
+mod repair;
+mod requests;
+pub(crate) mod signatures;
+mod status_recorder;
+mod subscription_table;
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select},
+};
+use larder_cache::{Digest, DigestPrefix};
+use larder_fetcher::{Code, Outcome};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{mpsc, watch},
+    task::{JoinSet, spawn_blocking},
+    time::{Instant, sleep_until},
+};
+
+use self::{
+    attempt::AttemptRunner,
+    publisher::{PublishInput, PublishResult, Publisher},
+    repair::{REPAIR_INTERVAL, check_loadable},
+    requests::{Message, Reply},
+    signatures::{fetch_all_signatures, verify_signatures},
+    status_recorder::StatusRecorder,
+};
+pub(crate) use self::{
+    context::ReconcileContext, plugin_table::PluginTable, repair::restore_directories,
+    requests::Request, signatures::SignatureFetches,
+};
+pub use self::{filter_file::filter_file_path, redact::Redactor};
+use crate::{
+    machine::{Candidate, Event, Machine, Role},
+    model::{Failure, PluginSpec, SavedState, State},
+    supervisor::propagate_panic,
+};
+
+pub(crate) struct Reconciler {
+    name: String,
+    context: Arc<ReconcileContext>,
+    machine: Machine,
+    attempts: AttemptRunner,
+    publisher: Arc<Mutex<Publisher>>,
+    /// The attempts that have ended. The next publishing stops holding their modules.
+    ended_attempts: Vec<Role>,
+    /// Whether an Envoy keeps its own version in position of the published one.
+    envoy_keeps_own_version: bool,
+    /// The id of a version that a rollback has asked for, and whose module is missing.
+    awaited_version: Option<Digest>,
+    recorder: StatusRecorder,
+    publish_error: Option<String>,
+    rules_generation: watch::Receiver<u64>,
+    /// When to look for missing files next, and when to include the older versions' modules.
+    repair_at: Instant,
+    repair_older_at: Instant,
+    /// When to forget a removed plugin that no proxy uses.
+    forget_at: Option<Instant>,
+}
+
+type AttemptResult = (Role, Result<(Candidate, Outcome), Failure>);
+
+impl Reconciler {
+    pub(crate) fn new(
+        name: String,
+        context: Arc<ReconcileContext>,
+        saved_state: SavedState,
+        spec: Option<Arc<PluginSpec>>,
+        denied: Arc<[DigestPrefix]>,
+    ) -> Self {
+        let now = Instant::now();
+        let has_all_modules = saved_state.versions.iter().all(|version| version.path.is_some());
+        let publisher = Arc::new(Mutex::new(Publisher::new(name.clone(), context.clone())));
+        Self {
+            machine: Machine::new(saved_state, spec, denied, now, fastrand::Rng::new()),
+            attempts: AttemptRunner::new(name.clone(), context.clone(), publisher.clone()),
+            publisher,
+            ended_attempts: Vec::new(),
+            envoy_keeps_own_version: false,
+            awaited_version: None,
+            recorder: StatusRecorder::new(name.clone(), context.clone()),
+            publish_error: None,
+            rules_generation: context.rules_generation.subscribe(),
+            repair_at: if has_all_modules { now + REPAIR_INTERVAL } else { now },
+            repair_older_at: now,
+            forget_at: None,
+            name,
+            context,
+        }
+    }
+
+    /// Publishes the saved version, before any attempt. Returns why that failed, if it did.
+    pub(crate) async fn publish_saved(&mut self) -> Option<String> {
+        self.handle(Event::Tick).await;
+        self.publish_error.clone()
+    }
+
+    pub(crate) fn spawn(self, inbox: mpsc::UnboundedReceiver<Message>) {
+        let attempt = format!("runs the plugin {:?}", self.name);
+        self.context.supervisor.clone().spawn(attempt, self.serve(inbox));
+    }
+
+    /// Runs the plugin until it is forgotten, and starts afresh if it is wanted again by then.
+    async fn serve(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+        while self.run(&mut inbox).await.is_some() {
+            self.context.delivery.remove(&self.name);
+            let (Self { name, context, publisher, .. }, relayed) =
+                (&self, self.machine.saved_state().relayed.clone());
+            let publisher = publisher.clone();
+            if let Some(Err(error)) =
+                propagate_panic(spawn_blocking(move || publisher.lock().erase()).await)
+            {
+                tracing::warn!(
+                    plugin = name,
+                    error = format!("{error:#}"),
+                    "cannot forget a plugin"
+                );
+            }
+            context.statuses.send_modify(|all| drop(all.remove(name)));
+            tracing::info!(plugin = name, "forgotten");
+            let denied = {
+                let mut table = context.table.lock();
+                if table.unregister(name) {
+                    return;
+                }
+                table.denied.clone()
+            };
+            self = Self::new(
+                name.clone(),
+                context.clone(),
+                SavedState { relayed, ..SavedState::default() },
+                None,
+                denied,
+            );
+        }
+    }
+
+    /// Handles events. Returns `Some` when the plugin is to be forgotten, and `None` when the inbox
+    /// closes.
+    async fn run(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) -> Option<()> {
+        let (mut running, mut epoch) = (JoinSet::<AttemptResult>::new(), self.machine.epoch());
+        // A refresh is answered by an attempt that begins after it.
+        let (mut refreshes, mut begun_refreshes) = (Vec::new(), Vec::new());
+        let mut relayed_specs = Vec::new();
+        let mut conditions = self.next_change_of_conditions();
+        let (mut repairing, mut signature_fetches) = (JoinSet::new(), JoinSet::new());
+        loop {
+            if epoch != self.machine.epoch() {
+                (running, epoch) = (JoinSet::new(), self.machine.epoch());
+                self.ended_attempts.extend([Role::Wanted, Role::Fallback]);
+                refreshes.append(&mut begun_refreshes);
+                conditions = self.next_change_of_conditions();
+            }
+            while let Some(attempt) = self.machine.begin_due_attempt(Instant::now()) {
+                let role = attempt.role;
+                if role == Role::Wanted {
+                    begun_refreshes.append(&mut refreshes);
+                }
+                // One release that makes an attempt panic must not end the other plugins.
+                let task = AssertUnwindSafe(self.attempts.clone().run(attempt)).catch_unwind();
+                let on_panic = |_| {
+                    Err(Failure::new(Code::Unavailable, "the attempt was cut short_digest".into()))
+                };
+                running.spawn(task.map(move |result| (role, result.unwrap_or_else(on_panic))));
+            }
+
+            let mut answered = Vec::new();
+            let event = tokio::select! {
+                message = inbox.recv() => {
+                    let Message::Request(request, reply) = message? else { return Some(()) };
+                    let event = match self.event_for(request).await {
+                        Ok(event) => event,
+                        Err(refusal) => {
+                            let _ = reply.send(Err(refusal));
+                            continue;
+                        }
+                    };
+                    let replies = match event {
+                        Event::Refresh(_) => &mut refreshes,
+                        Event::Relayed(..) => &mut relayed_specs,
+                        _ => &mut answered,
+                    };
+                    replies.retain(|reply: &Reply| !reply.is_closed());
+                    replies.push(reply);
+                    event
+                }
+                Some(Ok((role, result))) = running.join_next() => {
+                    if role == Role::Wanted {
+                        self.recorder.record_check(result.as_ref().ok().map(|(_, outcome)| *outcome));
+                        answered.append(&mut begun_refreshes);
+                    }
+                    self.ended_attempts.push(role);
+                    Event::Finished(role, Box::new(result.map(|(candidate, _)| candidate)))
+                }
+                () = &mut conditions => {
+                    conditions = self.next_change_of_conditions();
+                    Event::ConditionsChanged
+                }
+                () = sleep_until_some(self.machine.next_wake()) => Event::Tick,
+                () = sleep_until_some(self.forget_at), if inbox.is_empty() => return Some(()),
+                () = sleep_until(self.repair_at) => {
+                    self.repair_at = Instant::now() + REPAIR_INTERVAL;
+                    if repairing.is_empty() {
+                        repairing.spawn(self.repair());
+                        continue;
+                    }
+                    // Publishing restores deleted files, and must do so even while a repair hangs.
+                    Event::Tick
+                }
+                Ok(()) = self.rules_generation.changed() => {
+                    signature_fetches = JoinSet::new();
+                    let versions = self.machine.saved_state().versions.clone();
+                    let spec = self.machine.spec().cloned();
+                    signature_fetches.spawn(fetch_all_signatures(self.context.clone(), spec, versions));
+                    continue;
+                }
+                Some(result) = signature_fetches.join_next() => {
+                    propagate_panic(result);
+                    self.verify_signatures().await
+                }
+                Some(result) = repairing.join_next() => {
+                    self.on_repairs(propagate_panic(result).unwrap_or_default()).await
+                }
+            };
+            self.handle(event).await;
+            if self.machine.is_first_attempt_over() {
+                answered.append(&mut relayed_specs);
+            }
+            for reply in answered {
+                let _ = reply.send(Ok(()));
+            }
+        }
+    }
+
+    async fn handle(&mut self, event: Event) {
+        let before = self.machine.saved_state().published().map(|version| version.module);
+        if let Some(until) = self.attempts.last_queued() {
+            self.machine.note_queued(until);
+        }
+        let proxies = self.context.table.lock().subscriptions.read(&self.name);
+        if proxies != self.machine.proxies() {
+            self.machine.handle(Event::Proxies(proxies), Instant::now());
+        }
+        self.machine.handle(event, Instant::now());
+        self.withdraw_unloadable(before).await;
+        self.publish().await;
+    }
+
+    /// Envoy must never be given a module that it cannot load. `known_good` needs no check.
+    async fn withdraw_unloadable(&mut self, known_good: Option<Digest>) {
+        while let Some(version) = self.machine.saved_state().published()
+            && Some(version.module) != known_good
+            && let Err(failure) = check_loadable(&self.context, version).await
+        {
+            self.machine.handle(Event::Unavailable(version.module, failure), Instant::now());
+        }
+    }
+
+    async fn publish(&mut self) {
+        let (publisher, input) = (self.publisher.clone(), PublishInput::of(&self.machine));
+        let ended_attempts = std::mem::take(&mut self.ended_attempts);
+        let publish = move || {
+            let mut publisher = publisher.lock();
+            ended_attempts.into_iter().for_each(|role| publisher.hold.end_trial(role));
+            publisher.publish(&input)
+        };
+        let Some(published) = propagate_panic(spawn_blocking(publish).await) else { return };
+        self.publish_error.clone_from(&published.error);
+        self.plan_to_forget(&published);
+        let status = self.recorder.update(&self.machine, &published);
+        self.envoy_keeps_own_version =
+            published.kept_in_file.is_some() || status.envoy_keeps_own_version();
+        self.context.statuses.send_modify(|all| drop(all.insert(self.name.clone(), status)));
+        // Delivery comes last, so that the status is never behind what a stream has sent.
+        match self.machine.state() {
+            State::Pending => self.context.delivery.remove(&self.name),
+            _ => self.context.delivery.publish(&self.name, published.publication),
+        }
+    }
+
+    /// An Envoy that reads files never subscribes, so a plugin counts as in use while its file
+    /// exists.
+    fn plan_to_forget(&mut self, published: &PublishResult) {
+        if self.machine.is_removed() && self.machine.proxies().is_empty() && !published.has_file {
+            let after_start = self.context.started + RECONNECT_TIME;
+            self.forget_at.get_or_insert(after_start.max(Instant::now() + UNUSED_TIME));
+        } else {
+            self.forget_at = None;
+        }
+    }
+
+    async fn verify_signatures(&self) -> Event {
+        let (fetcher, versions) =
+            (self.context.fetcher.clone(), self.machine.saved_state().versions.clone());
+        let verify_all =
+            move || versions.iter().map(|version| verify_signatures(&fetcher, version)).collect();
+        propagate_panic(spawn_blocking(verify_all).await)
+            .map_or(Event::Tick, Event::SignaturesVerified)
+    }
+
+    /// Ends when a Secret that the plugin uses changes, or a host that was down is back.
+    fn next_change_of_conditions(&self) -> BoxFuture<'static, ()> {
+        let own = self.machine.spec().and_then(|it| it.wanted.request.secret.clone());
+        let names = self.context.options.registry_secrets.iter().cloned().chain(own).collect();
+        let (secrets, hosts) =
+            (self.context.secrets.next_change(names), self.context.fetcher.next_recovery());
+        select(secrets.boxed(), hosts.boxed()).map(drop).boxed()
+    }
+}
+
+/// Sleeps for ever if `time` is `None`.
+async fn sleep_until_some(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
+/// How long a removed plugin is kept after its last proxy has gone, which may only be restarting.
+const UNUSED_TIME: Duration = Duration::from_secs(10);
+/// Envoy's longest back-off between two tries to reach a sidecar that was down.
+const RECONNECT_TIME: Duration = Duration::from_secs(30);

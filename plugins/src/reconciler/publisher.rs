@@ -1,0 +1,226 @@
+//! Carries out a machine's decisions: holds the plugin's modules, saves its state, and builds and
+//! writes its filter. This blocks, but never waits for the cache's lock.
+//!
+//! Envoy reuses a running VM for a filter with the same `vm_id` and code, and configures the new
+//! settings into it. If the plugin traps there, Envoy has already sent its ACK, and requests bypass
+//! the plugin. So each version is loaded from a copy of its module that carries a unique mark,
+//! which gives it a new VM. The `vm_id` stays, and with it the shared data.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use larder_cache::{Digest, MarkedCopy};
+
+use super::{ReconcileContext, filter_file::FilterFile, hold::Hold, repair::module_missing};
+use crate::{
+    machine::Machine,
+    model::{
+        ModuleCode, Publication, PublishReason, ReplaceRule, SavedState, Version, VersionLabel,
+    },
+};
+
+pub(super) struct Publisher {
+    name: String,
+    context: Arc<ReconcileContext>,
+    pub(super) hold: Hold,
+    file: Option<FilterFile>,
+    /// What was last saved. A save that failed is tried again at the next call.
+    saved: Option<SavedState>,
+    /// The publication that was last built.
+    built: Option<Arc<Publication>>,
+    /// How often a copy has gone missing. This goes into the marks, because Envoy ignores a repeat
+    /// of a filter that it has failed to load.
+    copies_lost: u32,
+}
+
+/// What the publisher needs to know of a machine.
+pub(super) struct PublishInput {
+    pub(super) saved_state: SavedState,
+    rule: ReplaceRule,
+    is_removed: bool,
+    /// The versions that Envoys run. Envoy reads a module again for each new listener.
+    pub(super) loaded: Vec<VersionLabel>,
+    /// The module that `promote` would publish.
+    pub(super) held_back: Option<Digest>,
+}
+
+impl PublishInput {
+    pub(super) fn of(machine: &Machine) -> Self {
+        Self {
+            saved_state: machine.saved_state().clone(),
+            rule: machine.replace_rule(),
+            is_removed: machine.is_removed(),
+            loaded: machine.proxies().iter().filter_map(|it| it.loaded.label().copied()).collect(),
+            held_back: machine.held_back().ok().map(|version| version.module),
+        }
+    }
+}
+
+pub(super) struct PublishResult {
+    /// What the gRPC streams are to get.
+    pub(super) publication: Arc<Publication>,
+    pub(super) has_file: bool,
+    /// Whether `envoy.dir` has been recreated. Envoy watches only the directory that existed when
+    /// it started.
+    pub(super) was_directory_deleted: bool,
+    /// The version that the file still names, if the publication must not replace it.
+    pub(super) kept_in_file: Option<VersionLabel>,
+    pub(super) error: Option<String>,
+}
+
+impl Publisher {
+    pub(super) fn new(name: String, context: Arc<ReconcileContext>) -> Self {
+        Self {
+            hold: Hold::new(context.store.clone(), &context.state_dir.owner, &name),
+            file: context
+                .envoy_dir
+                .clone()
+                .map(|dir| FilterFile::new(dir, &name, context.delivery.clone())),
+            saved: None,
+            built: None,
+            copies_lost: 0,
+            name,
+            context,
+        }
+    }
+
+    /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
+    pub(super) fn publish(&mut self, input: &PublishInput) -> PublishResult {
+        let saved_state = &input.saved_state;
+        let (publication, built) = self.build(input);
+        let (held, saved) = (self.hold.update(input), self.save(saved_state));
+        let is_declared = saved_state.relayed.is_none()
+            && saved_state.published().is_none_or(|version| version.settings.template.is_none());
+        // Deleting a removed plugin's file is how the operator says that no Envoy reads it.
+        let mut file = (self.file.as_mut())
+            .filter(|file| is_declared && !(input.is_removed && file.was_deleted()));
+        let written = file.as_mut().map_or(Ok(()), |file| file.write(&publication));
+        let error = [built, held, saved, written].into_iter().find_map(Result::err);
+        PublishResult {
+            publication,
+            has_file: file.is_some(),
+            was_directory_deleted: file.as_ref().is_some_and(|file| file.was_directory_deleted()),
+            kept_in_file: file.and_then(|file| file.kept()),
+            error: error.map(|error| format!("{error:#}")),
+        }
+    }
+
+    /// Releases the plugin's modules, and removes its saved state.
+    pub(super) fn erase(&mut self) -> anyhow::Result<()> {
+        let released = self.hold.release();
+        self.context.state_dir.remove(&self.name).context("cannot remove its state").and(released)
+    }
+
+    /// Builds the stand-in if no version is published, or if that version's code is not available.
+    fn build(&mut self, input: &PublishInput) -> (Arc<Publication>, anyhow::Result<()>) {
+        let saved_state = &input.saved_state;
+        let name = saved_state.relayed.as_ref().map_or(&self.name, |relayed| &relayed.name).clone();
+        let mut rule = input.rule.clone();
+        let plugin =
+            saved_state.published().map(|version| self.build_plugin(&name, version, input));
+        let (mut publication, result) = match plugin {
+            Some(Ok(plugin)) => (plugin, Ok(())),
+            other => {
+                rule.reason = PublishReason::Substitute;
+                let filter = self.context.delivery.encode_stand_in(&name, saved_state.slot);
+                let mut stand_in = Publication::new(&name, filter);
+                stand_in.follows_nack = saved_state.is_rejected();
+                (Arc::new(stand_in), other.transpose().map(drop))
+            }
+        };
+        if publication.rule != rule {
+            Arc::make_mut(&mut publication).rule = rule;
+        }
+        self.built.take_if(|built| *built != publication);
+        (self.built.get_or_insert(publication).clone(), result)
+    }
+
+    fn build_plugin(
+        &mut self,
+        name: &str,
+        version: &Version,
+        input: &PublishInput,
+    ) -> anyhow::Result<Arc<Publication>> {
+        let label = input.saved_state.label_of(version);
+        let built = self.built.clone().filter(|built| built.runs(&label));
+        let has_code = |it: &&Arc<Publication>| it.copy.as_ref().is_none_or(MarkedCopy::is_intact);
+        let mut publication = match built.as_ref().filter(has_code) {
+            Some(built) => built.clone(),
+            None => match self.module_code(name, version, input) {
+                Ok((code, copy)) => {
+                    let filter = self.context.delivery.encode_plugin(name, code, &version.settings);
+                    Arc::new(Publication {
+                        version: Some(version.to_ref()),
+                        copy,
+                        ..Publication::new(name, filter)
+                    })
+                }
+                // The old publication stays. An Envoy that has loaded it needs no file, and any
+                // other Envoy rejects it.
+                Err(error) => built.ok_or(error)?,
+            },
+        };
+        if publication.label != Some(label) {
+            Arc::make_mut(&mut publication).label = Some(label);
+        }
+        Ok(publication)
+    }
+
+    /// Returns where Envoy finds the version's code, and the marked copy if one is used.
+    fn module_code(
+        &mut self,
+        name: &str,
+        version: &Version,
+        input: &PublishInput,
+    ) -> anyhow::Result<(ModuleCode, Option<MarkedCopy>)> {
+        const FAILED: &str = "cannot copy its module for Envoy";
+        let (store, delivery) = (self.context.store.clone(), self.context.delivery.clone());
+        let module = store.module(&version.module).context(FAILED)?;
+        let module = module.with_context(|| module_missing(version).detail)?;
+        if !self.context.options.delivers() {
+            return Ok((ModuleCode::File(module.path), None));
+        }
+        // The whole filter goes into the mark, so that no change to it is made in a running VM.
+        let code = ModuleCode::File(module.path.clone());
+        let filter = Digest::of(delivery.encode_plugin(name, code, &version.settings));
+        let mark_of = |copies_lost: u32| Digest::of(format!("{filter} {copies_lost}"));
+
+        let mut mark = mark_of(self.copies_lost);
+        let mut copy = store.find_copy(&module.digest, &mark).context(FAILED)?;
+        let was_offered = || {
+            self.hold.has_copy(&mark) || self.file.as_ref().is_some_and(|it| it.names_copy(&mark))
+        };
+        let offered = self.built.as_ref().and_then(|built| built.copy.as_ref());
+        let was_replaced =
+            copy.as_ref().zip(offered).is_some_and(|(a, b)| a.path() == b.path() && a != b);
+        if was_replaced || copy.is_none() && was_offered() {
+            self.copies_lost += 1;
+            (mark, copy) = (mark_of(self.copies_lost), None);
+        }
+        // The hold comes first, or another process could remove the copy at once.
+        self.hold.add_copy(version, mark);
+        let held = self.hold.update(input);
+        let write = || held.and_then(|()| Ok(store.write_copy(&module, &mark)?));
+        match copy.map_or_else(write, Ok) {
+            Ok(copy) => Ok((ModuleCode::File(copy.path().to_owned()), Some(copy))),
+            Err(error) => {
+                let (plugin, error) = (&self.name, format!("{error:#}"));
+                tracing::warn!(plugin, error, "{FAILED}, so it is sent inside the filter");
+                let mark = Digest::of(format!("{mark} inline"));
+                let bytes = store.read_with_mark(&module, &mark).context(FAILED)?;
+                Ok((ModuleCode::Inline(bytes), None))
+            }
+        }
+    }
+
+    fn save(&mut self, saved_state: &SavedState) -> anyhow::Result<()> {
+        if self.saved.as_ref() != Some(saved_state) || !self.context.state_dir.has(&self.name) {
+            self.context
+                .state_dir
+                .save(&self.name, saved_state)
+                .context("cannot save its state in stateDir")?;
+            self.saved = Some(saved_state.clone());
+        }
+        Ok(())
+    }
+}
