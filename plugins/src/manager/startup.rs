@@ -33,8 +33,8 @@ impl Startup {
     /// Locks `stateDir`, and reads the saved versions. This blocks.
     pub(super) fn open(self) -> anyhow::Result<(ReconcileContext, BTreeMap<String, SavedState>)> {
         let state_dir = StateDir::open(&self.options.state_dir)?;
-        let (mut saved_states, generation) =
-            (state_dir.load(&*self.delivery)?, self.fetcher.rules_edition());
+        let mut saved_states = state_dir.load(|it| self.delivery.read_template(it).is_some())?;
+        let generation = self.fetcher.rules_edition();
         // A relayed plugin with no version and no rollback is dropped. Otherwise its stand-in would
         // be sent in answer to the control plane's next push.
         saved_states.retain(|name, it| {

@@ -92,7 +92,7 @@ impl Status {
         !self.removed || !self.proxies.is_empty()
     }
 
-    /// Whether an Envoy keeps its own version in position of the published one.
+    /// Whether an Envoy keeps its own version in place of the published one.
     pub(crate) fn envoy_keeps_own_version(&self) -> bool {
         self.proxies.iter().any(|proxy| proxy.runs == ProxyRuns::Kept)
     }

@@ -56,7 +56,7 @@ pub(crate) struct Reconciler {
     publisher: Arc<Mutex<Publisher>>,
     /// The attempts that have ended. The next publishing stops holding their modules.
     ended_attempts: Vec<Role>,
-    /// Whether an Envoy keeps its own version in position of the published one.
+    /// Whether an Envoy keeps its own version in place of the published one.
     envoy_keeps_own_version: bool,
     /// The id of a version that a rollback has asked for, and whose module is missing.
     awaited_version: Option<Digest>,
@@ -108,8 +108,8 @@ impl Reconciler {
     }
 
     pub(crate) fn spawn(self, inbox: mpsc::UnboundedReceiver<Message>) {
-        let attempt = format!("runs the plugin {:?}", self.name);
-        self.context.supervisor.clone().spawn(attempt, self.serve(inbox));
+        let job = format!("runs the plugin {:?}", self.name);
+        self.context.supervisor.clone().spawn(job, self.serve(inbox));
     }
 
     /// Runs the plugin until it is forgotten, and starts afresh if it is wanted again by then.
@@ -170,9 +170,8 @@ impl Reconciler {
                 }
                 // One release that makes an attempt panic must not end the other plugins.
                 let task = AssertUnwindSafe(self.attempts.clone().run(attempt)).catch_unwind();
-                let on_panic = |_| {
-                    Err(Failure::new(Code::Unavailable, "the attempt was cut short_digest".into()))
-                };
+                let on_panic =
+                    |_| Err(Failure::new(Code::Unavailable, "the attempt was cut short".into()));
                 running.spawn(task.map(move |result| (role, result.unwrap_or_else(on_panic))));
             }
 

@@ -11,7 +11,7 @@ use serde_json::Value;
 #[derive(Default)]
 pub struct Redactor {
     words: BTreeSet<String>,
-    /// Values such as `a1!b2@`, whose words are all too short_digest to hide.
+    /// Values such as `a1!b2@`, whose words are all too short to hide.
     unbroken: Vec<String>,
 }
 

@@ -13,7 +13,7 @@ use larder_cache::Digest;
 use parking_lot::Mutex;
 
 use super::{Directory, json_file, migration::migrate};
-use crate::model::{Delivery, PluginSpec, SavedState, Version};
+use crate::model::{PluginSpec, SavedState, Template, Version};
 
 pub(crate) struct StateDir {
     dir: Directory,
@@ -86,13 +86,10 @@ impl StateDir {
     /// and then overwrite it. A file that is read but is not valid is renamed to `.damaged`.
     pub(crate) fn load(
         &self,
-        delivery: &dyn Delivery,
+        can_read: impl Fn(&Template) -> bool,
     ) -> anyhow::Result<BTreeMap<String, SavedState>> {
         let mut saved_states = BTreeMap::new();
-        let is_valid = |version: &Version| {
-            let template = version.settings.template.as_ref();
-            template.is_none_or(|template| delivery.read_template(template).is_some())
-        };
+        let is_valid = |version: &Version| version.settings.template.as_ref().is_none_or(&can_read);
         for (name, path, saved_state) in read_all(&self.root)? {
             if let Some(mut saved_state) = saved_state.filter(|it| it.versions.iter().all(is_valid))
             {
@@ -205,3 +202,31 @@ fn replace(path: &Path, write: impl FnOnce(File) -> io::Result<()>) -> io::Resul
 
 /// The state holds the plugins' settings, which may be secret.
 const PRIVATE: u32 = 0o700;
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::{FilterSlot, Settings};
+
+    #[test]
+    fn a_state_whose_template_cannot_be_read_is_set_aside() {
+        let dir = tempfile::tempdir().unwrap();
+        let state_dir = StateDir::open(dir.path()).unwrap();
+        for name in ["good", "bad"] {
+            let settings =
+                Settings { template: Some(Template::new(name.into())), ..Settings::default() };
+            let version = json!({
+                "url": "file:///a.wasm", "module": Digest::of(name), "size": 8,
+                "settings": settings, "isFallback": false,
+            });
+            let state =
+                json!({"slot": FilterSlot::default(), "versions": [version], "rejections": []});
+            fs::write(state_dir.file(name), state.to_string()).unwrap();
+        }
+        let loaded = state_dir.load(|template| template.bytes() == b"good").unwrap();
+        assert_eq!(loaded.keys().collect::<Vec<_>>(), ["good"]);
+        assert!(dir.path().join("v1/plugins/bad.json.damaged").exists());
+    }
+}
