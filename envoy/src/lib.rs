@@ -1,22 +1,16 @@
-//! Delivery to Envoy, through its extension config discovery service (ECDS).
+#![doc = include_str!("../README.md")]
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-mod fields;
-mod file;
-mod messages;
-mod resource;
-mod rewrite;
-pub(crate) mod snippet;
-mod version_info;
-pub(crate) mod xds;
+mod delivery;
+mod filter;
+mod proto;
+mod relay;
+mod router;
+mod xds;
 
-use std::{collections::BTreeMap, sync::Arc};
-
-pub(crate) use self::{
-    file::{FileContents, file_in},
-    resource::{ModuleCode, Resource},
-    rewrite::Template,
+pub use self::{
+    delivery::EnvoyDelivery,
+    filter::snippet::{ConfigSource, XdsAddress, render_snippet},
+    relay::{Conversion, Relay, RelayOptions, UpstreamStatus},
+    router::router,
 };
-
-/// What each name stands for now. A pending plugin is absent.
-pub(crate) type Board = tokio::sync::watch::Sender<Resources>;
-type Resources = BTreeMap<String, Arc<Resource>>;

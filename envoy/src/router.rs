@@ -1,10 +1,4 @@
-//! ECDS over gRPC, on its own service or on the aggregated one, which may be relayed.
-
-mod courier;
-mod protocol;
-mod relay;
-mod send_queue;
-mod stream;
+//! Routes each gRPC stream from Envoy to the local ECDS server or to the relay.
 
 use std::sync::Arc;
 
@@ -14,106 +8,60 @@ use axum::{
     response::{IntoResponse, Response},
     routing::post,
 };
-use bytes::{Buf, BufMut, Bytes};
-use futures_util::{StreamExt, stream::BoxStream};
-use tonic::{
-    Status, Streaming,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-    server::Grpc,
+use bytes::Bytes;
+use futures_util::StreamExt;
+use larder_plugins::Plugins;
+use tonic::{Status, Streaming, server::Grpc};
+
+use crate::{
+    delivery::EnvoyDelivery,
+    relay::Relay,
+    xds::{
+        SnapshotSender,
+        grpc::{MAX_MESSAGE_SIZE, RawCodec},
+        protocol::Variant,
+        server,
+    },
 };
 
-use self::protocol::Variant;
-pub(crate) use self::relay::{Conversion, Relay};
-use crate::plugins::Plugins;
-
-pub(crate) fn router(plugins: Arc<Plugins>, relay: Option<Arc<Relay>>) -> Router {
-    const OWN: &str = "/envoy.service.extension.v3.ExtensionConfigDiscoveryService";
-    let routes = [
-        (format!("{OWN}/StreamExtensionConfigs"), Variant::World, None),
-        (format!("{OWN}/DeltaExtensionConfigs"), Variant::Delta, None),
-        (aggregated(Variant::World).into(), Variant::World, relay.clone()),
-        (aggregated(Variant::Delta).into(), Variant::Delta, relay),
-    ];
-    let router = routes.into_iter().fold(Router::new(), |router, (path, variant, relay)| {
-        let plugins = plugins.clone();
-        router.route(&path, post(move |request| serve(variant, plugins, relay, request)))
-    });
+/// Serves ECDS and ADS over gRPC, each as state-of-the-world and as delta.
+///
+/// `delivery` must be a clone of the one that `plugins` was created with. With a `relay`, ADS
+/// streams go on to the control plane. The router needs a server that speaks HTTP/2.
+pub fn router(
+    plugins: Arc<Plugins>,
+    delivery: &EnvoyDelivery,
+    relay: Option<Arc<Relay>>,
+) -> Router {
+    let mut router = Router::new();
+    for variant in [Variant::Sotw, Variant::Delta] {
+        for (path, relay) in [(variant.ecds_path(), None), (variant.ads_path(), relay.clone())] {
+            let (plugins, snapshot) = (plugins.clone(), delivery.snapshot.clone());
+            let handler = move |request| handle_stream(variant, plugins, snapshot, relay, request);
+            router = router.route(path, post(handler));
+        }
+    }
     router.fallback(async || {
         Status::unimplemented("larder serves only streams of ECDS and ADS")
             .into_http::<axum::body::Body>()
     })
 }
 
-fn aggregated(variant: Variant) -> &'static str {
-    match variant {
-        Variant::World => {
-            "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
-        }
-        Variant::Delta => {
-            "/envoy.service.discovery.v3.AggregatedDiscoveryService/DeltaAggregatedResources"
-        }
-    }
-}
-
-type Responses = BoxStream<'static, Result<Bytes, Status>>;
-
-async fn serve(
+async fn handle_stream(
     variant: Variant,
     plugins: Arc<Plugins>,
+    snapshot: SnapshotSender,
     relay: Option<Arc<Relay>>,
     request: Request,
 ) -> Response {
     let service = tower::service_fn(move |request: tonic::Request<Streaming<Bytes>>| {
-        let (plugins, relay) = (plugins.clone(), relay.clone());
-        let responses: Responses = match relay {
-            Some(relay) => relay.open(variant, request, plugins).boxed(),
-            None => stream::converse(variant, request.into_inner(), plugins).boxed(),
+        let (plugins, snapshot) = (plugins.clone(), snapshot.clone());
+        let responses = match relay.clone() {
+            Some(relay) => relay.serve(variant, request, plugins, snapshot).boxed(),
+            None => server::serve(variant, request.into_inner(), plugins, &snapshot).boxed(),
         };
         std::future::ready(Ok::<_, Status>(tonic::Response::new(responses)))
     });
-    let mut grpc = Grpc::new(Undecoded).max_decoding_message_size(MAX_MESSAGE);
+    let mut grpc = Grpc::new(RawCodec).max_decoding_message_size(MAX_MESSAGE_SIZE);
     grpc.streaming(service, request).await.into_response()
 }
-
-fn undecodable(error: prost::DecodeError) -> Status {
-    Status::internal(error.to_string())
-}
-
-/// Leaves messages as their bytes.
-struct Undecoded;
-
-impl Codec for Undecoded {
-    type Encode = Bytes;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Undecoded {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn encode(&mut self, message: Bytes, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for Undecoded {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
-    }
-}
-
-const MAX_MESSAGE: usize = 256 << 20;

@@ -1,36 +1,50 @@
-//! The configuration that makes Envoy ask for the declared plugins.
+//! Renders the part of Envoy's own configuration that makes it ask for the declared plugins.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
+use larder_plugins::{FilterKind, PluginSpec, filter_file_path};
 use serde_json::json;
 
-use super::{Resource, file_in, resource::type_urls};
-use crate::{
-    config::Address,
-    plugins::{Declaration, FilterKind},
-};
+use super::{encode, rbac_type_url, wasm_type_url};
 
-/// Paths are absolute.
-pub(crate) enum Delivery {
+/// Where Envoy gets the filters from.
+pub enum ConfigSource {
+    /// Envoy watches one file for each plugin in this directory. The path must be absolute.
     Files(PathBuf),
-    Grpc { address: Address, delta: bool, is_relay: bool },
+    /// Envoy opens gRPC streams to the sidecar.
+    Grpc {
+        /// Where the sidecar listens.
+        address: XdsAddress,
+        /// Whether Envoy uses delta xDS instead of state-of-the-world.
+        delta: bool,
+        /// Whether Envoy also gets its listeners and clusters through the sidecar's relay.
+        is_relay: bool,
+    },
 }
 
-/// YAML. Users' text goes in as JSON, which is YAML too.
-pub(crate) fn render(plugins: &[Arc<Declaration>], delivery: &Delivery) -> String {
+/// The address of the sidecar's gRPC listener.
+pub enum XdsAddress {
+    /// An IP address and a port.
+    Tcp(SocketAddr),
+    /// The absolute path of a Unix socket.
+    Unix(PathBuf),
+}
+
+/// Renders YAML for Envoy's configuration, with a comment on where each section belongs.
+pub fn render_snippet(plugins: &[Arc<PluginSpec>], source: &ConfigSource) -> String {
     let mut sections = Vec::new();
     for (kind, heading) in [
         (FilterKind::Http, "# In the HTTP connection manager, before the router:\nhttp_filters:\n"),
         (FilterKind::Network, "# In the filter chain, before its last filter:\nfilters:\n"),
     ] {
         let of_kind = plugins.iter().filter(|plugin| plugin.wanted.settings.slot.kind == kind);
-        let filters: String = of_kind.map(|plugin| filter(plugin, delivery)).collect();
+        let filters: String = of_kind.map(|plugin| filter(plugin, source)).collect();
         if !filters.is_empty() {
             sections.push(heading.to_owned() + &filters);
         }
     }
-    if let Delivery::Grpc { address, delta, is_relay } = delivery {
-        sections.extend(is_relay.then(|| aggregated(*delta)));
+    if let ConfigSource::Grpc { address, delta, is_relay } = source {
+        sections.extend(is_relay.then(|| ads_config(*delta)));
         sections.push(cluster(address));
     }
     sections.push(
@@ -39,23 +53,24 @@ pub(crate) fn render(plugins: &[Arc<Declaration>], delivery: &Delivery) -> Strin
     sections.join("\n")
 }
 
-fn filter(plugin: &Declaration, delivery: &Delivery) -> String {
+/// Names and paths are written as JSON, which quotes them and is valid YAML.
+fn filter(plugin: &PluginSpec, source: &ConfigSource) -> String {
     let slot = plugin.wanted.settings.slot;
-    let source = match delivery {
-        Delivery::Files(dir) => {
+    let source = match source {
+        ConfigSource::Files(dir) => {
             format!(
                 "path_config_source: {{path: {}}}",
-                json!(file_in(dir, &plugin.name).to_string_lossy())
+                json!(filter_file_path(dir, &plugin.name).to_string_lossy())
             )
         }
-        Delivery::Grpc { delta, .. } => format!(
+        ConfigSource::Grpc { delta, .. } => format!(
             "initial_fetch_timeout: 60s
         api_config_source:
           {}",
-            api(*delta, 2).replace('\n', "\n          ")
+            api_config_source(*delta, 2).replace('\n', "\n          ")
         ),
     };
-    let ([wasm, rbac], stand_in) = (type_urls(slot.kind), Resource::stand_in(&plugin.name, slot));
+    let (wasm, rbac) = (wasm_type_url(slot.kind), rbac_type_url(slot.kind));
     format!(
         "  - name: {}
     config_discovery:
@@ -68,11 +83,11 @@ fn filter(plugin: &Declaration, delivery: &Delivery) -> String {
       default_config: {}
 ",
         json!(plugin.name),
-        stand_in.filter(),
+        encode::to_json(&encode::stand_in(&plugin.name, slot)),
     )
 }
 
-fn aggregated(delta: bool) -> String {
+fn ads_config(delta: bool) -> String {
     format!(
         "# At the top level:
 dynamic_resources:
@@ -81,33 +96,33 @@ dynamic_resources:
   ads_config:
     {}
 ",
-        // These retries reach the control plane, from a whole fleet.
-        api(delta, 30).replace('\n', "\n    ")
+        // The back-off is long because a whole fleet's retries reach the control plane.
+        api_config_source(delta, 30).replace('\n', "\n    ")
     )
 }
 
-fn api(delta: bool, most_seconds_to_retry: u32) -> String {
+fn api_config_source(delta: bool, max_retry_seconds: u32) -> String {
     format!(
         "api_type: {}
 transport_api_version: V3
 grpc_services:
   - envoy_grpc:
       cluster_name: larder
-      retry_policy: {{retry_back_off: {{base_interval: 0.1s, max_interval: {most_seconds_to_retry}s}}}}",
+      retry_policy: {{retry_back_off: {{base_interval: 0.1s, max_interval: {max_retry_seconds}s}}}}",
         if delta { "DELTA_GRPC" } else { "GRPC" }
     )
 }
 
-fn cluster(address: &Address) -> String {
+fn cluster(address: &XdsAddress) -> String {
     let address = match address {
-        Address::Tcp(address) => {
+        XdsAddress::Tcp(address) => {
             format!(
                 "socket_address: {{address: \"{}\", port_value: {}}}",
                 address.ip(),
                 address.port()
             )
         }
-        Address::Unix(path) => format!("pipe: {{path: {}}}", json!(path.to_string_lossy())),
+        XdsAddress::Unix(path) => format!("pipe: {{path: {}}}", json!(path.to_string_lossy())),
     };
     format!(
         r#"# Under static_resources:

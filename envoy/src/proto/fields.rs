@@ -1,4 +1,4 @@
-//! Edits protobuf messages field by field, so that fields which we do not know survive.
+//! Reads and edits protobuf messages field by field, so that unknown fields survive.
 
 use prost::{
     DecodeError,
@@ -7,15 +7,16 @@ use prost::{
     },
 };
 
-pub(super) struct Field<'a> {
-    pub(super) tag: u32,
-    whole: &'a [u8],
-    /// Empty unless it is a string, bytes or a message.
-    pub(super) contents: &'a [u8],
+pub(crate) struct Field<'a> {
+    pub(crate) tag: u32,
+    /// The encoded field, with its key and its length.
+    encoded: &'a [u8],
+    /// Empty unless the field is a string, bytes or a message.
+    pub(crate) contents: &'a [u8],
 }
 
-/// The fields of a message in turn. It ends after an error.
-pub(super) fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>, DecodeError>> {
+/// Iterates over a message's fields, and stops after the first error.
+pub(crate) fn iter(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>, DecodeError>> {
     std::iter::from_fn(move || {
         let start = std::mem::take(&mut rest);
         (!start.is_empty()).then(|| {
@@ -28,41 +29,42 @@ pub(super) fn fields(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>, 
             rest = after;
             Ok(Field {
                 tag,
-                whole: &start[..start.len() - after.len()],
+                /// The encoded field, with its key and its length.
+                encoded: &start[..start.len() - after.len()],
                 contents: &contents[..length],
             })
         })
     })
 }
 
-/// The contents of a field that is not a message, of which the last occurrence counts.
-pub(super) fn last(message: &[u8], tag: u32) -> Result<&[u8], DecodeError> {
-    fields(message).try_fold(&[][..], |found, field| {
+/// The contents of a string or bytes field. If it occurs twice, protobuf takes the last.
+pub(crate) fn last(message: &[u8], tag: u32) -> Result<&[u8], DecodeError> {
+    iter(message).try_fold(&[][..], |found, field| {
         field.map(|field| if field.tag == tag { field.contents } else { found })
     })
 }
 
-/// A message that is being edited. Its fields stay in the order of their tags.
+/// Builds a message from encoded fields, which it writes in the order of their tags.
 #[derive(Clone, Default)]
-pub(super) struct Draft(Vec<(u32, Vec<u8>)>);
+pub(crate) struct MessageEditor(Vec<(u32, Vec<u8>)>);
 
-impl Draft {
-    pub(super) fn without(message: &[u8], tags: &[u32]) -> Result<Self, DecodeError> {
-        Self::keeping(message, |field| !tags.contains(&field.tag))
+impl MessageEditor {
+    pub(crate) fn without(message: &[u8], tags: &[u32]) -> Result<Self, DecodeError> {
+        Self::filtered(message, |field| !tags.contains(&field.tag))
     }
 
-    pub(super) fn keeping(
+    pub(crate) fn filtered(
         message: &[u8],
         mut keep: impl FnMut(&Field<'_>) -> bool,
     ) -> Result<Self, DecodeError> {
-        let kept = fields(message).filter(|field| field.as_ref().map_or(true, &mut keep));
-        kept.map(|field| field.map(|it| (it.tag, it.whole.to_vec())))
+        let kept = iter(message).filter(|field| field.as_ref().map_or(true, &mut keep));
+        kept.map(|field| field.map(|it| (it.tag, it.encoded.to_vec())))
             .collect::<Result<_, _>>()
             .map(Self)
     }
 
-    /// Adds a string, bytes or a message, unless it is empty.
-    pub(super) fn with(mut self, tag: u32, contents: impl AsRef<[u8]>) -> Self {
+    /// Adds a string, bytes or message field, unless its contents are empty.
+    pub(crate) fn with(mut self, tag: u32, contents: impl AsRef<[u8]>) -> Self {
         let (contents, mut field) = (contents.as_ref(), Vec::new());
         if !contents.is_empty() {
             encode_key(tag, WireType::LengthDelimited, &mut field);
@@ -73,38 +75,38 @@ impl Draft {
         self
     }
 
-    pub(super) fn with_each(
+    pub(crate) fn with_each(
         self,
         tag: u32,
         all: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Self {
-        all.into_iter().fold(self, |draft, contents| draft.with(tag, contents))
+        all.into_iter().fold(self, |editor, contents| editor.with(tag, contents))
     }
 
-    pub(super) fn has(&self, tag: u32) -> bool {
+    pub(crate) fn has(&self, tag: u32) -> bool {
         self.0.iter().any(|(own, _)| *own == tag)
     }
 
-    pub(super) fn finish(mut self) -> Vec<u8> {
+    pub(crate) fn finish(mut self) -> Vec<u8> {
         self.0.sort_by_key(|(tag, _)| *tag);
         self.0.into_iter().map(|(_, field)| field).collect::<Vec<_>>().concat()
     }
 }
 
-/// A message field, whose occurrences protobuf merges.
-pub(super) fn merged(message: &[u8], tag: u32) -> Result<Vec<u8>, DecodeError> {
+/// The contents of a message field. If it occurs twice, protobuf merges the occurrences.
+pub(crate) fn merged(message: &[u8], tag: u32) -> Result<Vec<u8>, DecodeError> {
     let parts =
-        fields(message).map(|field| field.map(|it| if it.tag == tag { it.contents } else { &[] }));
+        iter(message).map(|field| field.map(|it| if it.tag == tag { it.contents } else { &[] }));
     Ok(parts.collect::<Result<Vec<_>, _>>()?.concat())
 }
 
-/// Changes the message at the end of a path of message fields.
-pub(super) fn edit(
+/// Changes a nested message. `path` has the tags that lead to it.
+pub(crate) fn edit(
     message: &[u8],
     path: &[u32],
     change: impl FnOnce(&[u8]) -> Result<Vec<u8>, DecodeError>,
 ) -> Result<Vec<u8>, DecodeError> {
     let [tag, below @ ..] = path else { return change(message) };
     let inner = edit(&merged(message, *tag)?, below, change)?;
-    Ok(Draft::without(message, &[*tag])?.with(*tag, inner).finish())
+    Ok(MessageEditor::without(message, &[*tag])?.with(*tag, inner).finish())
 }

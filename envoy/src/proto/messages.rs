@@ -1,86 +1,96 @@
-//! The fields of Envoy's filter configuration that we set or read, for both protobuf and JSON.
+//! Envoy's filter messages as protobuf and as JSON, with only the fields that the sidecar uses.
+//!
+//! Messages that may hold a secret have no `Debug`.
 
 use std::{collections::BTreeMap, path::Path};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
+use larder_plugins::FailStrategy;
 use prost::Message;
 use serde::{Serialize, Serializer};
 
 use super::fields;
-use crate::plugins::FailStrategy;
 
 #[derive(Clone, PartialEq, Eq, Message)]
 #[prost(skip_debug)]
-pub(super) struct Any {
+pub(crate) struct Any {
     #[prost(string, tag = "1")]
-    pub(super) type_url: String,
-    #[prost(bytes, tag = "2")]
-    pub(super) value: Vec<u8>,
+    pub(crate) type_url: String,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) value: Bytes,
 }
 
 impl Any {
-    pub(super) fn new(type_url: &str, message: &impl Message) -> Self {
-        Self { type_url: type_url.into(), value: message.encode_to_vec() }
+    pub(crate) fn new(type_url: &str, message: &impl Message) -> Self {
+        Self { type_url: type_url.into(), value: message.encode_to_vec().into() }
     }
+}
+
+/// The last segment of a type URL. Protobuf ignores the rest.
+pub(crate) fn message_name(type_url: &str) -> &str {
+    type_url.rsplit('/').next().unwrap_or_default()
 }
 
 #[derive(Message)]
 #[prost(skip_debug)]
-pub(super) struct TypedExtensionConfig {
+pub(crate) struct TypedExtensionConfig {
     #[prost(string, tag = "1")]
-    pub(super) name: String,
+    pub(crate) name: String,
     #[prost(message, tag = "2")]
-    pub(super) typed_config: Option<Any>,
+    pub(crate) typed_config: Option<Any>,
 }
 
-/// The HTTP and the network filter have the same fields.
+/// The HTTP or the network Wasm filter. Both have the same fields.
 #[derive(Message, Serialize)]
 #[prost(skip_debug)]
-pub(super) struct Wasm {
+pub(crate) struct Wasm {
     #[prost(message, tag = "1")]
-    pub(super) config: Option<PluginConfig>,
+    pub(crate) config: Option<PluginConfig>,
 }
 
 #[derive(Message, Serialize)]
 #[prost(skip_debug)]
-pub(super) struct PluginConfig {
+pub(crate) struct PluginConfig {
     #[prost(string, tag = "1")]
-    pub(super) name: String,
+    pub(crate) name: String,
     #[prost(string, tag = "2")]
-    pub(super) root_id: String,
+    pub(crate) root_id: String,
     #[prost(message, tag = "3")]
-    pub(super) vm_config: Option<VmConfig>,
-    /// Ours is always a `StringValue`, which Envoy passes on bare.
+    pub(crate) vm_config: Option<VmConfig>,
+    /// A declared plugin's is always a `StringValue`, which Envoy unwraps for the plugin.
     #[prost(message, tag = "4")]
     #[serde(serialize_with = "string_value", skip_serializing_if = "Option::is_none")]
-    pub(super) configuration: Option<Any>,
+    pub(crate) configuration: Option<Any>,
     #[prost(bool, tag = "5")]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub(super) fail_open: bool,
+    pub(crate) fail_open: bool,
     #[prost(int32, tag = "7")]
     #[serde(serialize_with = "failure_policy", skip_serializing_if = "is_unspecified")]
-    pub(super) failure_policy: i32,
+    pub(crate) failure_policy: i32,
     #[prost(message, tag = "8")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) reload_config: Option<ReloadConfig>,
-    /// A `BoolValue`.
+    pub(crate) reload_config: Option<ReloadConfig>,
+    /// In protobuf, this is a `BoolValue`.
     #[prost(message, tag = "9")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) allow_on_headers_stop_iteration: Option<bool>,
+    pub(crate) allow_on_headers_stop_iteration: Option<bool>,
 }
 
 impl PluginConfig {
-    /// With only the fields that say what follows a crash.
-    pub(super) fn failing(strategy: FailStrategy) -> Self {
+    /// Sets only the fields that say what Envoy does after the plugin crashes.
+    pub(crate) fn with_fail_strategy(strategy: FailStrategy) -> Self {
         // Envoy's default of a second would answer 503 for that long after each crash.
         let base_interval = Some(prost_types::Duration { seconds: 0, nanos: 10_000_000 });
         match strategy {
             FailStrategy::Close => Self { failure_policy: FAIL_CLOSED, ..Self::default() },
-            // Under `failure_policy: FAIL_OPEN`, the request that crashes it still gets a 503.
+            // Under `failure_policy: FAIL_OPEN`, the request that crashes the plugin gets a 503.
             FailStrategy::Open => Self { fail_open: true, ..Self::default() },
             FailStrategy::Reload => Self {
                 failure_policy: FAIL_RELOAD,
-                reload_config: Some(ReloadConfig { backoff: Some(Backoff { base_interval }) }),
+                reload_config: Some(ReloadConfig {
+                    backoff: Some(BackoffStrategy { base_interval }),
+                }),
                 ..Self::default()
             },
         }
@@ -88,13 +98,13 @@ impl PluginConfig {
 }
 
 #[derive(Message, Serialize)]
-pub(super) struct ReloadConfig {
+pub(crate) struct ReloadConfig {
     #[prost(message, tag = "1")]
-    backoff: Option<Backoff>,
+    backoff: Option<BackoffStrategy>,
 }
 
 #[derive(Message, Serialize)]
-struct Backoff {
+struct BackoffStrategy {
     #[prost(message, tag = "1")]
     #[serde(serialize_with = "duration")]
     base_interval: Option<prost_types::Duration>,
@@ -102,52 +112,52 @@ struct Backoff {
 
 #[derive(Message, Serialize)]
 #[prost(skip_debug)]
-pub(super) struct VmConfig {
+pub(crate) struct VmConfig {
     #[prost(string, tag = "1")]
-    pub(super) vm_id: String,
+    pub(crate) vm_id: String,
     #[prost(string, tag = "2")]
-    pub(super) runtime: String,
+    pub(crate) runtime: String,
     #[prost(message, tag = "3")]
-    pub(super) code: Option<Code>,
+    pub(crate) code: Option<AsyncDataSource>,
     #[prost(message, tag = "4")]
     #[serde(serialize_with = "string_value", skip_serializing_if = "Option::is_none")]
-    pub(super) configuration: Option<Any>,
+    pub(crate) configuration: Option<Any>,
     #[prost(message, tag = "7")]
-    pub(super) environment_variables: Option<Environment>,
+    pub(crate) environment_variables: Option<EnvironmentVariables>,
 }
 
 #[derive(Message, Serialize)]
 #[prost(skip_debug)]
-pub(super) struct Code {
+pub(crate) struct AsyncDataSource {
     #[prost(message, tag = "1")]
-    pub(super) local: Option<DataSource>,
+    pub(crate) local: Option<DataSource>,
     #[prost(message, tag = "2")]
     #[serde(skip)]
-    pub(super) remote: Option<RemoteFile>,
+    pub(crate) remote: Option<RemoteDataSource>,
 }
 
 #[derive(Message)]
 #[prost(skip_debug)]
-pub(super) struct RemoteFile {
+pub(crate) struct RemoteDataSource {
     #[prost(message, tag = "1")]
-    pub(super) http_uri: Option<HttpUri>,
+    pub(crate) http_uri: Option<HttpUri>,
     #[prost(string, tag = "2")]
-    pub(super) sha256: String,
+    pub(crate) sha256: String,
 }
 
 #[derive(Message)]
 #[prost(skip_debug)]
-pub(super) struct HttpUri {
+pub(crate) struct HttpUri {
     #[prost(string, tag = "1")]
-    pub(super) uri: String,
+    pub(crate) uri: String,
     #[prost(message, tag = "3")]
-    pub(super) timeout: Option<prost_types::Duration>,
+    pub(crate) timeout: Option<prost_types::Duration>,
 }
 
-/// One of the two fields is set.
+/// A local module. Exactly one of the two fields is set.
 #[derive(Message, Serialize)]
 #[prost(skip_debug)]
-pub(super) struct DataSource {
+pub(crate) struct DataSource {
     #[prost(string, tag = "1")]
     #[serde(skip_serializing_if = "String::is_empty")]
     filename: String,
@@ -157,38 +167,38 @@ pub(super) struct DataSource {
 }
 
 impl DataSource {
-    pub(super) fn file(path: &Path) -> Self {
+    pub(crate) fn file(path: &Path) -> Self {
         Self { filename: path.to_string_lossy().into_owned(), inline_bytes: Vec::new() }
     }
 
-    pub(super) fn inline(inline_bytes: Vec<u8>) -> Self {
+    pub(crate) fn inline(inline_bytes: Vec<u8>) -> Self {
         Self { filename: String::new(), inline_bytes }
     }
 }
 
 #[derive(Message, Serialize)]
 #[prost(skip_debug)]
-pub(super) struct Environment {
+pub(crate) struct EnvironmentVariables {
     #[prost(string, repeated, tag = "1")]
-    pub(super) host_env_keys: Vec<String>,
+    pub(crate) host_env_keys: Vec<String>,
     #[prost(btree_map = "string, string", tag = "2")]
-    pub(super) key_values: BTreeMap<String, String>,
+    pub(crate) key_values: BTreeMap<String, String>,
 }
 
-/// With empty rules it denies all, and with none it allows all.
+/// The RBAC filter. It denies all traffic if `rules` is empty, and allows all if `rules` is absent.
 #[derive(Message, Serialize)]
-pub(super) struct Rbac {
+pub(crate) struct Rbac {
     #[prost(message, tag = "1")]
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) rules: Option<Rules>,
-    /// For the network filter only.
+    pub(crate) rules: Option<Rules>,
+    /// Only the network filter has this field.
     #[prost(string, tag = "3")]
     #[serde(skip_serializing_if = "String::is_empty")]
-    pub(super) stat_prefix: String,
+    pub(crate) stat_prefix: String,
 }
 
 #[derive(Message, Serialize)]
-pub(super) struct Rules {}
+pub(crate) struct Rules {}
 
 fn string_value<S: Serializer>(any: &Option<Any>, serializer: S) -> Result<S::Ok, S::Error> {
     #[derive(Serialize)]
@@ -220,10 +230,12 @@ fn base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error>
     serializer.serialize_str(&STANDARD.encode(bytes))
 }
 
-pub(super) const UNSPECIFIED: i32 = 0;
-pub(super) const FAIL_RELOAD: i32 = 1;
-pub(super) const FAIL_CLOSED: i32 = 2;
-pub(super) const FAIL_OPEN: i32 = 3;
-pub(super) const STRING_VALUE: &str = "type.googleapis.com/google.protobuf.StringValue";
-pub(super) const EXTENSION_CONFIG: &str =
+// These are the values of Envoy's `FailurePolicy`.
+pub(crate) const UNSPECIFIED: i32 = 0;
+pub(crate) const FAIL_RELOAD: i32 = 1;
+pub(crate) const FAIL_CLOSED: i32 = 2;
+pub(crate) const FAIL_OPEN: i32 = 3;
+
+pub(crate) const STRING_VALUE: &str = "type.googleapis.com/google.protobuf.StringValue";
+pub(crate) const EXTENSION_CONFIG: &str =
     "type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig";

@@ -1,4 +1,5 @@
-//! The connection to the control plane. Each stream has its own, made from the files as they are.
+//! Connects to the control plane. Each stream has a connection of its own, which reads the TLS files
+//! and the token anew.
 
 use std::{
     fs,
@@ -10,11 +11,11 @@ use std::{
 use anyhow::{Context, anyhow};
 use axum::http::{HeaderValue, Uri, header::AUTHORIZATION, uri::PathAndQuery};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream::BoxStream};
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use larder_credentials::{Authorities, TlsFiles};
-use parking_lot::Mutex;
+use larder_credentials::Authorities;
+use larder_plugins::text::printable;
 use rustix::net::{Shutdown, shutdown, sockopt};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName, sign::SingleCertAndKey};
 use tokio::{
@@ -25,25 +26,15 @@ use tokio::{
 };
 use tonic::{Status, body::Body, client::Grpc, metadata::MetadataMap};
 
-use super::Conversion;
-use crate::{
-    config::{Invalid, Upstream},
-    envoy::xds::{MAX_MESSAGE, Responses, Undecoded, aggregated, protocol::Variant},
-    metrics::Metrics,
-    plugins::{TrialMode, UpstreamStatus},
-    words::shortened,
+use super::Relay;
+use crate::xds::{
+    grpc::{MAX_MESSAGE_SIZE, RawCodec},
+    protocol::Variant,
 };
 
-pub(crate) struct Relay {
-    upstream: Upstream,
-    tls: TlsFiles,
-    metrics: Arc<Metrics>,
-    status: Mutex<UpstreamStatus>,
-}
-
-/// The control plane's responses. Dropping it closes the connection.
-pub(super) struct Call {
-    responses: Responses,
+/// An open gRPC call to the control plane. Dropping it closes the connection.
+pub(super) struct UpstreamCall {
+    responses: BoxStream<'static, Result<Bytes, Status>>,
     relay: Arc<Relay>,
     _connection: Connection,
 }
@@ -55,45 +46,21 @@ struct Connection {
 }
 
 impl Relay {
-    /// Reads the files once, so that a wrong path shows now. This blocks.
-    pub(crate) fn new(upstream: Upstream, metrics: Arc<Metrics>) -> Result<Self, Invalid> {
-        let Upstream { ca_file, cert_file, key_file, url, .. } = upstream.clone();
-        let status = Mutex::new(UpstreamStatus {
-            url: url.origin().ascii_serialization(),
-            streams: 0,
-            error: None,
-        });
-        let relay =
-            Self { upstream, tls: TlsFiles::new(ca_file, cert_file, key_file), metrics, status };
-        let checked = relay.tls_config().and_then(|_| relay.authorization());
-        checked.map(|_| relay).map_err(|error| Invalid(format!("envoy.upstream: {error:#}")))
-    }
-
-    pub(crate) fn status(&self) -> UpstreamStatus {
-        self.status.lock().clone()
-    }
-
-    pub(super) fn trial(&self) -> TrialMode {
-        self.upstream.trial
-    }
-
-    pub(super) fn count(&self, conversion: Conversion) {
-        self.metrics.converted(conversion);
-    }
-
-    /// Envoy's own headers go along, such as the `ClusterID` that istiod wants.
+    /// Opens an ADS stream with Envoy's own headers, such as the `ClusterID` that istiod needs.
     pub(super) async fn call(
         self: Arc<Self>,
         variant: Variant,
         metadata: MetadataMap,
         requests: impl Stream<Item = Bytes> + Send + 'static,
-    ) -> Result<Call, Status> {
+    ) -> Result<UpstreamCall, Status> {
         let mut connection = Connection::default();
         let connected = timeout(CONNECT_TIMEOUT, self.connect(&mut connection)).await;
         let (mut sender, authorization, origin) = connected
             .unwrap_or_else(|_| Err(anyhow!("no answer within {CONNECT_TIMEOUT:?}")))
             .map_err(|error| {
-                self.note(Status::unavailable(format!("cannot reach the control plane: {error:#}")))
+                self.record_failure(Status::unavailable(format!(
+                    "cannot reach the control plane: {error:#}"
+                )))
             })?;
 
         let mut headers = metadata.into_headers();
@@ -106,20 +73,22 @@ impl Relay {
         let mut request = tonic::Request::new(requests);
         *request.metadata_mut() = MetadataMap::from_headers(headers);
         let service = tower::service_fn(move |request| sender.send_request(request));
-        let mut grpc = Grpc::with_origin(service, origin).max_decoding_message_size(MAX_MESSAGE);
-        let path = PathAndQuery::from_static(aggregated(variant));
-        // A server sends no headers before its first message, and our own must not wait for that.
-        let response = async move { grpc.streaming(request, path, Undecoded).await };
+        let mut grpc =
+            Grpc::with_origin(service, origin).max_decoding_message_size(MAX_MESSAGE_SIZE);
+        let path = PathAndQuery::from_static(variant.ads_path());
+        // The response is awaited later. A server sends no headers before its first message, and
+        // the sidecar's own responses must not wait for that message.
+        let response = async move { grpc.streaming(request, path, RawCodec).await };
         let responses = response.map_ok(tonic::Response::into_inner).try_flatten_stream().boxed();
-        self.count_streams(1);
-        Ok(Call { responses, relay: self, _connection: connection })
+        self.add_to_stream_count(1);
+        Ok(UpstreamCall { responses, relay: self, _connection: connection })
     }
 
     async fn connect(
         self: &Arc<Self>,
         connection: &mut Connection,
     ) -> anyhow::Result<(SendRequest<Body>, Option<HeaderValue>, Uri)> {
-        let (relay, url) = (self.clone(), &self.upstream.url);
+        let (relay, url) = (self.clone(), &self.options.url);
         let read = move || anyhow::Ok((relay.tls_config()?, relay.authorization()?));
         let (tls, authorization) = spawn_blocking(read).await??;
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
@@ -127,7 +96,7 @@ impl Relay {
             TcpStream::connect((host, url.port_or_known_default().unwrap_or_default())).await?;
         connection.socket = Some(socket.as_fd().try_clone_to_owned()?);
         socket.set_nodelay(true)?;
-        // This finds a lost host sooner than pings may.
+        // TCP keepalive finds a lost host sooner than the infrequent HTTP/2 pings do.
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, Duration::from_secs(30))?;
         sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
@@ -136,16 +105,16 @@ impl Relay {
             Some(tls) => {
                 let name = ServerName::try_from(host.to_owned())?;
                 let socket = tokio_rustls::TlsConnector::from(Arc::new(tls)).connect(name, socket);
-                shake_hands(socket.await.context("TLS failed")?, connection).await?
+                http2_handshake(socket.await.context("TLS failed")?, connection).await?
             }
-            None => shake_hands(socket, connection).await?,
+            None => http2_handshake(socket, connection).await?,
         };
         Ok((sender, authorization, url.as_str().parse()?))
     }
 
-    /// `None` for plain HTTP. This blocks.
-    fn tls_config(&self) -> anyhow::Result<Option<ClientConfig>> {
-        if self.upstream.url.scheme() == "http" {
+    /// Reads the TLS files, which blocks. Returns `None` for plain HTTP.
+    pub(super) fn tls_config(&self) -> anyhow::Result<Option<ClientConfig>> {
+        if self.options.url.scheme() == "http" {
             return Ok(None);
         }
         let (files, mut roots) = (self.tls.reload()?, RootCertStore::empty());
@@ -168,9 +137,9 @@ impl Relay {
         Ok(Some(config))
     }
 
-    /// This blocks.
-    fn authorization(&self) -> anyhow::Result<Option<HeaderValue>> {
-        let Some(path) = &self.upstream.token_file else { return Ok(None) };
+    /// Reads the token file into an `authorization` header, which blocks.
+    pub(super) fn authorization(&self) -> anyhow::Result<Option<HeaderValue>> {
+        let Some(path) = &self.options.token_file else { return Ok(None) };
         let read = || {
             let text = fs::read_to_string(path)?;
             let token = text.trim_start_matches('\u{feff}').trim();
@@ -184,16 +153,16 @@ impl Relay {
         read().with_context(|| format!("tokenFile {}", path.display()))
     }
 
-    fn count_streams(&self, more: isize) {
+    fn add_to_stream_count(&self, change: isize) {
         let mut status = self.status.lock();
-        status.streams = status.streams.saturating_add_signed(more);
+        status.streams = status.streams.saturating_add_signed(change);
     }
 
-    /// Envoy tries again every few seconds, so the same failure is logged once.
-    fn note(&self, failure: Status) -> Status {
+    /// Puts a failure in the status. It is logged only once, since Envoy retries every few seconds.
+    fn record_failure(&self, failure: Status) -> Status {
         let causes = std::iter::successors(std::error::Error::source(&failure), |it| it.source());
         let cause = causes.last().map(|cause| format!(" ({cause})")).unwrap_or_default();
-        let error = shortened(&format!("{:?}: {}{cause}", failure.code(), failure.message()));
+        let error = printable(&format!("{:?}: {}{cause}", failure.code(), failure.message()));
         if self.status.lock().error.replace(error.clone()).as_ref() != Some(&error) {
             tracing::warn!(error, "the stream to the control plane has failed");
         }
@@ -201,20 +170,21 @@ impl Relay {
     }
 }
 
-async fn shake_hands(
+async fn http2_handshake(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     connection: &mut Connection,
 ) -> hyper::Result<SendRequest<Body>> {
     let mut builder = http2::Builder::new(TokioExecutor::new());
-    builder.timer(TokioTimer::new()).keep_alive_interval(PING_AFTER);
+    builder.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL);
     let (sender, driver) = builder.handshake(TokioIo::new(socket)).await?;
     connection.task.spawn(driver);
     Ok(sender)
 }
 
-impl Call {
-    pub(super) async fn message(&mut self) -> Result<Option<Bytes>, Status> {
-        let message = self.responses.try_next().await.map_err(|it| self.relay.note(it))?;
+impl UpstreamCall {
+    pub(super) async fn next_response(&mut self) -> Result<Option<Bytes>, Status> {
+        let message =
+            self.responses.try_next().await.map_err(|it| self.relay.record_failure(it))?;
         if message.is_some() && self.relay.status.lock().error.take().is_some() {
             tracing::info!("the control plane answers again");
         }
@@ -222,15 +192,15 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for UpstreamCall {
     fn drop(&mut self) {
-        self.relay.count_streams(-1);
+        self.relay.add_to_stream_count(-1);
     }
 }
 
 impl Drop for Connection {
-    /// hyper's own tasks would otherwise wait for ever to write to a server that does not read, and
-    /// keep all that the stream holds.
+    /// Shuts the socket down. Otherwise hyper's tasks would wait for ever to write to a server that
+    /// does not read, and the stream's memory would never be freed.
     fn drop(&mut self) {
         if let Some(socket) = &self.socket {
             let _ = shutdown(socket, Shutdown::Both);
@@ -240,4 +210,4 @@ impl Drop for Connection {
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// By default, gRPC servers hang up on pings that are less than five minutes apart.
-const PING_AFTER: Duration = Duration::from_secs(330);
+const PING_INTERVAL: Duration = Duration::from_secs(330);

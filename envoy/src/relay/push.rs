@@ -1,146 +1,162 @@
-//! Takes a control plane's ECDS response apart.
+//! Decodes an ECDS response from the control plane, and encodes what Envoy gets of it at once.
 
 use bytes::Bytes;
+use larder_plugins::{RelayedSpec, TrialMode};
 use prost::{DecodeError, Message};
 
 use crate::{
-    envoy::{
-        fields::{self, Draft},
-        messages::{Any, EXTENSION_CONFIG},
-        rewrite::{self, Reading, message_name},
-        xds::protocol::{
-            NONCE, Packing, RESOURCES, TYPE_URL, VERSION, Variant, WRAPPED, WRAPPED_NAME, WRAPPER,
-        },
+    filter::rewrite::{self, Rewrite},
+    proto::{
+        fields::{self, MessageEditor},
+        messages::{Any, EXTENSION_CONFIG, message_name},
     },
-    plugins::{TrialMode, Wish},
+    xds::{
+        protocol::{
+            NONCE, RESOURCES, TYPE_URL, VERSION, Variant, WRAPPER_NAME, WRAPPER_RESOURCE,
+            WRAPPER_TYPE,
+        },
+        response::{Envelope, wrapper_entry},
+    },
 };
 
 pub(super) struct Push {
     pub(super) version: String,
     pub(super) nonce: String,
-    /// An error is why a resource cannot be decoded.
-    pub(super) parts: Vec<Result<Part, String>>,
-    whole: Bytes,
-    /// Without its parts.
-    shell: Draft,
-    has_errors: bool,
+    /// An error says why that resource cannot be decoded.
+    pub(super) resources: Vec<Result<Resource, String>>,
+    original: Bytes,
+    without_resources: MessageEditor,
+    /// Whether the response has `resource_errors`, which Envoy must get even with no resource.
+    has_resource_errors: bool,
 }
 
-pub(super) struct Part {
+/// One resource of a push, or the removal of one.
+pub(super) struct Resource {
     pub(super) name: String,
-    pub(super) meaning: Meaning,
-    pub(super) packing: Packing,
-    /// State-of-the-world: the contents of a resource that has a time to live and is no plugin.
-    pub(super) renewable: Option<Vec<u8>>,
-    /// The field that Envoy gets, unless the plugin is ours to deliver.
+    pub(super) kind: ResourceKind,
+    pub(super) envelope: Envelope,
+    /// In state-of-the-world, the contents of a local filter that has a time to live.
+    pub(super) for_heartbeats: Option<Vec<u8>>,
+    /// The tag and the contents of the field that is forwarded to Envoy.
     field: (u32, Vec<u8>),
     is_changed: bool,
 }
 
-pub(super) enum Meaning {
-    Plain,
-    Remote(Box<Wish>),
-    /// It only renews the resource's time to live.
+pub(super) enum ResourceKind {
+    /// A filter of any type that has no remote code.
+    Local,
+    /// A Wasm filter with remote code, which becomes a plugin.
+    Remote(Box<RelayedSpec>),
+    /// A wrapper with no contents, which only renews a resource's time to live.
     Heartbeat,
     Removed,
 }
 
 impl Push {
-    pub(super) fn read(
+    pub(super) fn decode(
         variant: Variant,
-        whole: Bytes,
+        original: Bytes,
         trial: TrialMode,
     ) -> Result<Self, DecodeError> {
         const REMOVED: u32 = 6;
         const REMOVED_WITH_PARAMETERS: u32 = 8;
-        let (listed, errors): (&[u32], _) = match variant {
-            Variant::World => (&[RESOURCES], 7),
+        let (resource_tags, errors_tag): (&[u32], _) = match variant {
+            Variant::Sotw => (&[RESOURCES], 7),
             Variant::Delta => (&[RESOURCES, REMOVED, REMOVED_WITH_PARAMETERS], 9),
         };
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let (version, nonce) =
-            (text(fields::last(&whole, VERSION)?), text(fields::last(&whole, NONCE)?));
-        let response =
-            Draft::without(&whole, &[listed, &[VERSION, TYPE_URL, NONCE, errors]].concat())?;
-        let (mut parts, mut has_errors) = (Vec::new(), false);
-        for field in fields::fields(&whole) {
+            (text(fields::last(&original, VERSION)?), text(fields::last(&original, NONCE)?));
+        let response = MessageEditor::without(
+            &original,
+            &[resource_tags, &[VERSION, TYPE_URL, NONCE, errors_tag]].concat(),
+        )?;
+        let (mut resources, mut has_resource_errors) = (Vec::new(), false);
+        for field in fields::iter(&original) {
             let field = field?;
-            has_errors |= field.tag == errors;
-            if !listed.contains(&field.tag) {
+            has_resource_errors |= field.tag == errors_tag;
+            if !resource_tags.contains(&field.tag) {
                 continue;
             }
-            let mut part = Part {
+            let mut resource = Resource {
                 name: String::new(),
-                meaning: Meaning::Removed,
-                packing: Packing {
+                kind: ResourceKind::Removed,
+                envelope: Envelope {
                     response: response.clone(),
                     wrapper: None,
                     version: version.clone(),
                 },
-                renewable: None,
+                for_heartbeats: None,
                 field: (field.tag, field.contents.to_vec()),
                 is_changed: false,
             };
-            parts.push(match field.tag {
-                RESOURCES => part.read_resource(variant, trial).map(|()| part),
-                REMOVED => Ok(Part { name: text(field.contents), ..part }),
-                _ => Ok(Part { name: text(fields::last(field.contents, 1)?), ..part }),
+            resources.push(match field.tag {
+                RESOURCES => resource.decode(variant, trial).map(|()| resource),
+                REMOVED => Ok(Resource { name: text(field.contents), ..resource }),
+                _ => Ok(Resource { name: text(fields::last(field.contents, 1)?), ..resource }),
             });
         }
         Ok(Self {
             version,
             nonce,
-            parts,
-            shell: Draft::without(&whole, listed)?,
-            whole,
-            has_errors,
+            resources,
+            without_resources: MessageEditor::without(&original, resource_tags)?,
+            original,
+            has_resource_errors,
         })
     }
 
-    /// The response with only these of its `count` parts, if there is anything to say.
-    pub(super) fn rest(self, passing: Vec<Part>, count: usize) -> Option<Bytes> {
-        if passing.len() == count && passing.iter().all(|part| !part.is_changed) {
-            return Some(self.whole);
+    /// Encodes the push with only these of its `total` resources. Returns `None` if that leaves
+    /// nothing for Envoy.
+    pub(super) fn encode_with(self, forwarded: Vec<Resource>, total: usize) -> Option<Bytes> {
+        if forwarded.len() == total && forwarded.iter().all(|resource| !resource.is_changed) {
+            return Some(self.original);
         }
-        (self.has_errors || !passing.is_empty()).then(|| {
-            let add = |draft: Draft, part: Part| draft.with(part.field.0, part.field.1);
-            passing.into_iter().fold(self.shell, add).finish().into()
+        (self.has_resource_errors || !forwarded.is_empty()).then(|| {
+            let add = |editor: MessageEditor, resource: Resource| {
+                editor.with(resource.field.0, resource.field.1)
+            };
+            forwarded.into_iter().fold(self.without_resources, add).finish().into()
         })
     }
 }
 
-impl Part {
-    /// Envoy takes a heartbeat only under the version that it has for the whole stream, which may be
-    /// ours. So it gets the resource again, which renews it too.
+impl Resource {
+    /// Turns a heartbeat into the full resource, which also renews it. Envoy accepts a heartbeat
+    /// only under the version that it has for the original stream, and that may be the sidecar's.
     pub(super) fn fill_heartbeat(&mut self, variant: Variant, contents: &[u8]) {
-        let wrapper = self.packing.wrapper.clone().unwrap_or_default();
-        let wrapper = wrapper.with(VERSION, &self.packing.version).with(WRAPPED, contents);
-        (self.field.1, self.is_changed) = (variant.entry(wrapper.finish()), true);
+        let wrapper = self.envelope.wrapper.clone().unwrap_or_default();
+        let wrapper =
+            wrapper.with(VERSION, &self.envelope.version).with(WRAPPER_RESOURCE, contents);
+        (self.field.1, self.is_changed) = (wrapper_entry(variant, wrapper.finish()), true);
     }
 
-    fn read_resource(&mut self, variant: Variant, trial: TrialMode) -> Result<(), String> {
+    fn decode(&mut self, variant: Variant, trial: TrialMode) -> Result<(), String> {
         let undecodable = |error: DecodeError| error.to_string();
         let entry = &self.field.1;
         let wrapper = match variant {
             Variant::Delta => Some(entry.clone()),
-            Variant::World => {
+            Variant::Sotw => {
                 let any = Any::decode(&entry[..]).map_err(undecodable)?;
-                (message_name(&any.type_url) == message_name(WRAPPER)).then_some(any.value)
+                (message_name(&any.type_url) == message_name(WRAPPER_TYPE))
+                    .then(|| any.value.into())
             }
         };
         let mut any = entry.clone();
         if let Some(wrapper) = &wrapper {
             let text =
                 |tag| fields::last(wrapper, tag).map(|it| String::from_utf8_lossy(it).into_owned());
-            self.name = text(WRAPPED_NAME).map_err(undecodable)?;
+            self.name = text(WRAPPER_NAME).map_err(undecodable)?;
             if variant == Variant::Delta {
-                self.packing.version = text(VERSION).map_err(undecodable)?;
+                self.envelope.version = text(VERSION).map_err(undecodable)?;
             }
-            self.packing.wrapper =
-                Some(Draft::without(wrapper, &[VERSION, WRAPPED]).map_err(undecodable)?);
-            any = fields::merged(wrapper, WRAPPED).map_err(undecodable)?;
+            self.envelope.wrapper = Some(
+                MessageEditor::without(wrapper, &[VERSION, WRAPPER_RESOURCE])
+                    .map_err(undecodable)?,
+            );
+            any = fields::merged(wrapper, WRAPPER_RESOURCE).map_err(undecodable)?;
             if any.is_empty() {
-                self.meaning = Meaning::Heartbeat;
+                self.kind = ResourceKind::Heartbeat;
                 return Ok(());
             }
         }
@@ -148,29 +164,33 @@ impl Part {
         if message_name(&any.type_url) != message_name(EXTENSION_CONFIG) {
             return Err("a resource is no TypedExtensionConfig".into());
         }
-        let reading;
-        (self.name, reading) = rewrite::read(&any.value, trial)?;
-        self.meaning = Meaning::Plain;
-        match reading {
-            Reading::Untouched => {}
-            Reading::Remote(wish) => {
-                (self.meaning, self.field.1) = (Meaning::Remote(wish), Vec::new());
+        let rewrite;
+        (self.name, rewrite) = rewrite::read(&any.value, trial)?;
+        self.kind = ResourceKind::Local;
+        match rewrite {
+            Rewrite::Unchanged => {}
+            Rewrite::Remote(spec) => {
+                (self.kind, self.field.1) = (ResourceKind::Remote(spec), Vec::new());
                 return Ok(());
             }
-            Reading::Scrubbed(resource) => {
-                any.value = resource;
+            Rewrite::WithoutIstioVariables(resource) => {
+                any.value = resource.into();
                 self.is_changed = true;
                 self.field.1 = match wrapper {
                     None => any.encode_to_vec(),
                     Some(wrapper) => {
-                        let wrapper = Draft::without(&wrapper, &[WRAPPED]).map_err(undecodable)?;
-                        variant.entry(wrapper.with(WRAPPED, any.encode_to_vec()).finish())
+                        let wrapper = MessageEditor::without(&wrapper, &[WRAPPER_RESOURCE])
+                            .map_err(undecodable)?;
+                        wrapper_entry(
+                            variant,
+                            wrapper.with(WRAPPER_RESOURCE, any.encode_to_vec()).finish(),
+                        )
                     }
                 };
             }
         }
-        if variant == Variant::World && self.packing.has_time_to_live() {
-            self.renewable = Some(any.encode_to_vec());
+        if variant == Variant::Sotw && self.envelope.has_ttl() {
+            self.for_heartbeats = Some(any.encode_to_vec());
         }
         Ok(())
     }

@@ -1,90 +1,92 @@
-//! One plugin that the control plane has named on a stream, and how far it has got.
+//! A plugin that the control plane has pushed on one stream, and the progress of its latest spec.
 
 use futures_util::{
     FutureExt, StreamExt,
     future::ready,
     stream::{self, BoxStream},
 };
+use larder_plugins::{AttemptOutcome, PluginHandle, RelayedSpec};
 use tokio::sync::oneshot;
 
-use crate::{
-    envoy::xds::protocol::Packing,
-    plugins::{Claim, Verdict, Wish},
-};
+use crate::xds::response::Envelope;
 
-pub(super) struct Pursuit {
-    pub(super) claim: Claim,
-    pub(super) packing: Packing,
-    /// The latest wish. Dropping the sender ends its progress, so that a newer wish replaces it.
-    wish: Option<(Wish, oneshot::Sender<()>)>,
-    /// The number of the last response that Envoy was sent before the wish changed.
+pub(super) struct RelayedPlugin {
+    pub(super) handle: PluginHandle,
+    pub(super) envelope: Envelope,
+    /// The latest spec. Replacing it drops the sender, which ends the old spec's progress stream.
+    spec: Option<(RelayedSpec, oneshot::Sender<()>)>,
+    /// The number of the last response that Envoy was sent before the spec changed.
     changed_after: u64,
-    /// Whether the next push goes to the plugin even if it repeats the wish.
+    /// After a NACK, the next push is applied even if its spec is unchanged.
     was_nacked: bool,
-    is_on_board: bool,
-    has_settled: bool,
+    is_in_snapshot: bool,
+    has_outcome: bool,
 }
 
-/// What has become of a plugin's latest wish.
+/// A step in applying a plugin's latest spec.
 pub(super) struct Progress {
     pub(super) name: String,
-    /// `None` if it has only taken the wish in.
-    pub(super) verdict: Option<Verdict>,
+    /// `None` at the first step, when the snapshot reflects the spec. The second step is the end
+    /// of the first attempt.
+    pub(super) outcome: Option<AttemptOutcome>,
 }
 
 pub(super) type ProgressStream = BoxStream<'static, Progress>;
 
-impl Pursuit {
-    pub(super) fn new(claim: Claim) -> Self {
+impl RelayedPlugin {
+    pub(super) fn new(handle: PluginHandle) -> Self {
         Self {
-            claim,
-            packing: Packing::default(),
-            wish: None,
+            handle,
+            envelope: Envelope::default(),
+            spec: None,
             changed_after: 0,
             was_nacked: false,
-            is_on_board: false,
-            has_settled: false,
+            is_in_snapshot: false,
+            has_outcome: false,
         }
     }
 
-    /// `None` if the plugin has that wish already. In state-of-the-world, each push repeats them all.
-    pub(super) fn pursue(&mut self, wish: Wish, last_sent: u64) -> Option<ProgressStream> {
-        let is_repeat = self.wish.as_ref().is_some_and(|(last, _)| *last == wish);
-        if !is_repeat {
+    /// Gives the plugin a spec. Returns `None` if the plugin has that spec already, which is usual
+    /// in state-of-the-world, where each push repeats all resources.
+    pub(super) fn apply(&mut self, spec: RelayedSpec, last_sent: u64) -> Option<ProgressStream> {
+        let is_unchanged = self.spec.as_ref().is_some_and(|(last, _)| *last == spec);
+        if !is_unchanged {
             self.changed_after = last_sent;
         }
-        // Another stream of the same Envoy may have told the plugin otherwise since.
-        if !std::mem::take(&mut self.was_nacked) && is_repeat && self.claim.was_last_told(&wish) {
+        // Another stream of the same Envoy may have given the plugin a different spec meanwhile.
+        if !std::mem::take(&mut self.was_nacked) && is_unchanged && self.handle.has_spec(&spec) {
             return None;
         }
-        let (name, (cancel, cancelled)) = (wish.name.clone(), oneshot::channel());
-        (self.wish, self.has_settled) = (Some((wish.clone(), cancel)), false);
+        let (name, (cancel, cancelled)) = (spec.name.clone(), oneshot::channel());
+        (self.spec, self.has_outcome) = (Some((spec.clone(), cancel)), false);
         let steps =
-            self.claim.pursue(wish).into_stream().flat_map(|verdict| {
-                stream::once(ready(None)).chain(verdict.map(Some).into_stream())
+            self.handle.apply(spec).into_stream().flat_map(|outcome| {
+                stream::once(ready(None)).chain(outcome.map(Some).into_stream())
             });
-        let progress = steps.map(move |verdict| Progress { name: name.clone(), verdict });
+        let progress = steps.map(move |outcome| Progress { name: name.clone(), outcome });
         Some(progress.take_until(cancelled).boxed())
     }
 
-    pub(super) fn advance(&mut self, has_verdict: bool) {
-        (self.is_on_board, self.has_settled) = (true, has_verdict);
+    pub(super) fn on_progress(&mut self, has_outcome: bool) {
+        (self.is_in_snapshot, self.has_outcome) = (true, has_outcome);
     }
 
-    /// Returns whether the response with that number was sent under the latest wish.
+    /// Records Envoy's NACK of the response with that number. Returns whether that response was
+    /// sent under the latest spec.
     pub(super) fn on_nack(&mut self, number: u64) -> bool {
-        // The status shows a NACK only a little later, so it cannot answer a push that comes at once.
+        // The plugin's status shows the NACK only a little later, so a push that follows at once
+        // cannot be answered from the status.
         self.was_nacked = true;
         number > self.changed_after
     }
 
-    /// Whether the board reflects a push of this stream.
-    pub(super) fn is_on_board(&self) -> bool {
-        self.is_on_board
+    /// Whether the snapshot reflects a push of this stream, and not only those of earlier streams.
+    pub(super) fn is_in_snapshot(&self) -> bool {
+        self.is_in_snapshot
     }
 
-    /// Whether the first attempt at the latest wish has ended, or is overdue.
-    pub(super) fn has_settled(&self) -> bool {
-        self.has_settled
+    /// Whether the first attempt at the latest spec has finished or timed out.
+    pub(super) fn has_outcome(&self) -> bool {
+        self.has_outcome
     }
 }

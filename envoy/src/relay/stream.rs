@@ -1,14 +1,7 @@
-//! Relays ADS between Envoy and its control plane. Only ECDS is looked into.
+//! The I/O of one relayed stream: requests from Envoy to the control plane, and responses back.
 //!
-//! Each direction is a stream that its receiver pulls, so either has back-pressure and neither
-//! waits for the other. They meet in an [`Exchange`].
-
-mod client;
-mod closing;
-mod exchange;
-mod pursuit;
-mod push;
-mod upstream;
+//! Each direction is a stream that its receiver pulls, so both have back-pressure and neither waits
+//! for the other. They share a [`RelaySession`].
 
 use std::{sync::Arc, task::Poll, time::Duration};
 
@@ -18,6 +11,7 @@ use futures_util::{
     future::{OptionFuture, poll_fn},
     stream::{self, SelectAll},
 };
+use larder_plugins::Plugins;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
@@ -26,127 +20,115 @@ use tokio::{
 };
 use tonic::{Status, Streaming};
 
-pub(crate) use self::upstream::Relay;
-use self::{closing::Closing, exchange::Exchange, pursuit::ProgressStream, upstream::Call};
 use super::{
-    protocol::{TYPE_URL, Variant},
-    undecodable,
+    Relay, closing::Closing, connection::UpstreamCall, relayed_plugin::ProgressStream,
+    session::RelaySession,
 };
 use crate::{
-    envoy::{Resources, fields, messages::EXTENSION_CONFIG},
-    plugins::Plugins,
+    proto::{fields, messages::EXTENSION_CONFIG},
+    xds::{
+        Snapshot, SnapshotSender,
+        grpc::undecodable,
+        protocol::{TYPE_URL, Variant},
+    },
 };
 
-/// What became of an ECDS resource. The names are Istio's.
-#[derive(Clone, Copy)]
-pub(crate) enum Conversion {
-    Success,
-    NoRemoteLoad,
-    FetchFailure,
-    UnmarshalFailure,
-}
-
-impl Conversion {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::Success, Self::NoRemoteLoad, Self::FetchFailure, Self::UnmarshalFailure];
-
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Success => "success",
-            Self::NoRemoteLoad => "no_remote_load",
-            Self::FetchFailure => "fetch_failure",
-            Self::UnmarshalFailure => "unmarshal_failure",
-        }
-    }
-}
-
-/// What the two directions share.
-struct Link {
-    exchange: Mutex<Exchange>,
-    /// `None` once Envoy's side has ended, or [`Closing`] has taken them.
-    requests: Mutex<Option<Streaming<Bytes>>>,
-    opened: Instant,
-    /// How Envoy's side has ended.
-    end: Mutex<Option<Result<(), Status>>>,
-    wake_upward: Notify,
-    wake_downward: Notify,
-}
-
 impl Relay {
-    /// The responses for one stream from Envoy. Dropping them closes the upstream's too.
-    pub(super) fn open(
+    /// Returns the responses for one stream from Envoy. Dropping them also closes the stream to the
+    /// control plane.
+    pub(crate) fn serve(
         self: Arc<Self>,
         variant: Variant,
         request: tonic::Request<Streaming<Bytes>>,
         plugins: Arc<Plugins>,
+        snapshot: SnapshotSender,
     ) -> impl Stream<Item = Result<Bytes, Status>> + Send {
         let (metadata, _, requests) = request.into_parts();
-        let link = Arc::new(Link {
-            exchange: Mutex::new(Exchange::new(variant, plugins.clone(), self.clone())),
-            requests: Mutex::new(Some(requests)),
-            opened: Instant::now(),
-            end: Mutex::default(),
-            wake_upward: Notify::new(),
-            wake_downward: Notify::new(),
+        let session = RelaySession::new(variant, plugins.clone(), &snapshot, self.clone());
+        let relayed = Arc::new(RelayedStream {
+            session: Mutex::new(session),
+            envoy_requests: Mutex::new(Some(requests)),
+            opened_at: Instant::now(),
+            envoy_result: Mutex::default(),
+            wake_requests: Notify::new(),
+            wake_responses: Notify::new(),
         });
-        let upward = stream::unfold(link.clone(), async |link| {
-            match link.next_request().await {
-                Ok(Some(request)) => return Some((request, link)),
-                end => *link.end.lock() = Some(end.map(drop)),
+        let upstream_requests = stream::unfold(relayed.clone(), async |relayed| {
+            match relayed.next_request().await {
+                Ok(Some(request)) => return Some((request, relayed)),
+                end => *relayed.envoy_result.lock() = Some(end.map(drop)),
             }
-            link.requests.lock().take();
-            link.wake_downward.notify_one();
+            relayed.envoy_requests.lock().take();
+            relayed.wake_responses.notify_one();
             None
         });
-        let responses = self.call(variant, metadata, upward).map(move |call| {
-            let board = plugins.board().subscribe();
-            let state = match call {
+        let responses = self.call(variant, metadata, upstream_requests).map(move |call| {
+            let snapshot = snapshot.subscribe();
+            let phase = match call {
                 Ok(call) => {
-                    let (awaited, sweep_at) = (SelectAll::new(), Instant::now() + SWEEP_INTERVAL);
-                    State::Open(Downward { link, call, plugins, board, awaited, sweep_at })
+                    let (progress, sweep_at) = (SelectAll::new(), Instant::now() + SWEEP_INTERVAL);
+                    let connected =
+                        Connected { relayed, call, plugins, snapshot, progress, sweep_at };
+                    Phase::Connected(connected)
                 }
-                Err(status) => State::Closing(Box::new(Closing::new(link, board, Err(status)))),
+                Err(status) => {
+                    Phase::Closing(Box::new(Closing::new(relayed, snapshot, Err(status))))
+                }
             };
-            stream::try_unfold(state, State::next_response)
+            stream::try_unfold(phase, Phase::next_response)
         });
         responses.flatten_stream()
     }
 }
 
-impl Link {
+/// What the two directions share.
+pub(super) struct RelayedStream {
+    pub(super) session: Mutex<RelaySession>,
+    /// `None` once Envoy has ended its side, or [`Closing`] has taken over reading.
+    pub(super) envoy_requests: Mutex<Option<Streaming<Bytes>>>,
+    pub(super) opened_at: Instant,
+    /// How Envoy's side has ended, once it has.
+    envoy_result: Mutex<Option<Result<(), Status>>>,
+    wake_requests: Notify,
+    wake_responses: Notify,
+}
+
+impl RelayedStream {
+    /// Reads Envoy's requests until the session has a request for the control plane.
     async fn next_request(&self) -> Result<Option<Bytes>, Status> {
         loop {
-            if let Some(request) = self.exchange.lock().next_request() {
+            if let Some(request) = self.session.lock().next_request() {
                 return Ok(Some(request));
             }
-            let from_envoy = poll_fn(|context| match &mut *self.requests.lock() {
+            let from_envoy = poll_fn(|context| match &mut *self.envoy_requests.lock() {
                 Some(requests) => requests.poll_next_unpin(context),
                 None => Poll::Ready(None),
             });
             tokio::select! {
                 request = from_envoy => {
                     let Some(request) = request.transpose()? else { return Ok(None) };
-                    if self.exchange.lock().hear_envoy(request)? {
-                        self.wake_downward.notify_one();
+                    if self.session.lock().on_request(request)? {
+                        self.wake_responses.notify_one();
                     }
                 }
-                () = self.wake_upward.notified() => {}
+                () = self.wake_requests.notified() => {}
             }
         }
     }
 }
 
-enum State {
-    Open(Downward),
+/// The source of Envoy's responses.
+enum Phase {
+    Connected(Connected),
     Closing(Box<Closing>),
 }
 
-impl State {
+impl Phase {
     async fn next_response(self) -> Result<Option<(Bytes, Self)>, Status> {
         let mut closing = match self {
-            Self::Open(mut downward) => match downward.next_response().await {
-                Ok(Some(response)) => return Ok(Some((response, Self::Open(downward)))),
-                end => downward.close(end.map(drop)),
+            Self::Connected(mut connected) => match connected.next_response().await {
+                Ok(Some(response)) => return Ok(Some((response, Self::Connected(connected)))),
+                end => connected.close(end.map(drop)),
             },
             Self::Closing(closing) => closing,
         };
@@ -154,63 +136,66 @@ impl State {
     }
 }
 
-struct Downward {
-    link: Arc<Link>,
-    call: Call,
+/// Produces Envoy's responses while the stream to the control plane is open.
+struct Connected {
+    relayed: Arc<RelayedStream>,
+    call: UpstreamCall,
     plugins: Arc<Plugins>,
-    board: watch::Receiver<Resources>,
-    awaited: SelectAll<ProgressStream>,
-    /// When to forget the plugins that no stream uses. That happens only while a stream is up, since
-    /// Envoy runs on through a control plane's outage.
+    snapshot: watch::Receiver<Snapshot>,
+    /// The progress of the plugins whose specs are being applied.
+    progress: SelectAll<ProgressStream>,
+    /// When to forget the plugins that no stream uses. That happens only while the control plane is
+    /// connected, since Envoy keeps running its plugins through an outage.
     sweep_at: Instant,
 }
 
-impl Downward {
+impl Connected {
     async fn next_response(&mut self) -> Result<Option<Bytes>, Status> {
         loop {
-            if let Some(end) = self.link.end.lock().take() {
-                return end.map(|()| None);
+            if let Some(result) = self.relayed.envoy_result.lock().take() {
+                return result.map(|()| None);
             }
-            self.board.mark_unchanged();
+            self.snapshot.mark_unchanged();
             let (response, wake) = {
-                let mut exchange = self.link.exchange.lock();
-                (exchange.next_response()?, exchange.next_wake())
+                let mut session = self.relayed.session.lock();
+                (session.next_response()?, session.next_wake())
             };
-            self.link.wake_upward.notify_one();
+            self.relayed.wake_requests.notify_one();
             if response.is_some() {
                 return Ok(response);
             }
             tokio::select! {
-                // Progress comes first, so that a stream of pushes cannot keep it waiting.
+                // Progress comes first, so that a flood of pushes cannot starve it.
                 biased;
-                Some(progress) = self.awaited.next() => self.link.exchange.lock().hear_plugin(progress),
+                Some(step) = self.progress.next() => self.relayed.session.lock().on_progress(step),
                 () = sleep_until(self.sweep_at) => {
                     self.sweep_at = Instant::now() + SWEEP_INTERVAL;
-                    self.plugins.forget_unclaimed(self.link.opened);
+                    self.plugins.forget_unused(self.relayed.opened_at);
                 }
-                response = self.call.message() => {
+                response = self.call.next_response() => {
                     let Some(response) = response? else { return Ok(None) };
-                    if fields::last(&response, TYPE_URL).map_err(undecodable)? != EXTENSION_CONFIG.as_bytes() {
+                    let type_url = fields::last(&response, TYPE_URL).map_err(undecodable)?;
+                    if type_url != EXTENSION_CONFIG.as_bytes() {
                         return Ok(Some(response));
                     }
                     // Thousands of pushes may be buffered, and other streams share the thread.
                     yield_now().await;
-                    let (rest, awaited) = self.link.exchange.lock().hear_control_plane(response)?;
-                    self.awaited.extend(awaited);
-                    if rest.is_some() {
-                        return Ok(rest);
+                    let (forwarded, progress) = self.relayed.session.lock().on_push(response)?;
+                    self.progress.extend(progress);
+                    if forwarded.is_some() {
+                        return Ok(forwarded);
                     }
                 }
-                () = self.link.wake_downward.notified() => {}
-                Ok(()) = self.board.changed() => {}
+                () = self.relayed.wake_responses.notified() => {}
+                Ok(()) = self.snapshot.changed() => {}
                 Some(()) = OptionFuture::from(wake.map(sleep_until)) => {}
             }
         }
     }
 
-    /// Also closes the connection to the control plane.
-    fn close(self, end: Result<(), Status>) -> Box<Closing> {
-        Box::new(Closing::new(self.link, self.board, end))
+    /// Drops the connection to the control plane, and starts to close Envoy's stream.
+    fn close(self, result: Result<(), Status>) -> Box<Closing> {
+        Box::new(Closing::new(self.relayed, self.snapshot, result))
     }
 }
 

@@ -1,7 +1,7 @@
-//! What the control plane hears on a relayed stream. Of ECDS, that is only its own versions and nonces.
+//! The relay as the control plane's xDS client: builds and queues the requests of one stream, with
+//! no I/O. For ECDS, the control plane gets back only its own versions and nonces.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeSet, VecDeque},
     time::Duration,
 };
@@ -10,78 +10,69 @@ use bytes::Bytes;
 use prost::{DecodeError, Message};
 use tokio::time::Instant;
 
-use crate::envoy::{
-    fields::{self, Draft},
-    xds::protocol::{DROPPED_NAMES, KNOWN_VERSIONS, NAMES, Refusal, VERSION, Variant},
+use super::pending_push::PendingPush;
+use crate::{
+    proto::fields::{self, MessageEditor},
+    xds::{
+        protocol::{INITIAL_VERSIONS, NAMES, UNSUBSCRIBE, VERSION, Variant},
+        request::{ErrorDetail, InitialVersion},
+    },
 };
 
-pub(super) struct Client {
+pub(super) struct UpstreamClient {
     variant: Variant,
-    /// Envoy may name its node only in its first request, which may be one that is not passed on.
+    /// Envoy's node, until a request has carried it. Envoy may name its node only in its first
+    /// request, and the relay may not forward that request.
     pub(super) unsent_node: Vec<u8>,
-    /// Envoy's last request for ECDS, with only the fields that every request repeats.
-    blank: Bytes,
-    /// `None` before the first request.
+    /// The fields of Envoy's last ECDS request that the relay's own requests copy.
+    common_fields: Bytes,
+    /// The names that the control plane was asked for. `None` before the first ECDS request.
     subscribed: Option<BTreeSet<String>>,
-    /// State-of-the-world: those names, as each request repeats them.
+    /// In state-of-the-world, the subscribed names, encoded once for all requests.
     encoded_names: Bytes,
-    /// Pushes that have not been answered, oldest first.
-    open: VecDeque<Open>,
-    /// The sum of their sizes.
-    open_size: usize,
-    /// On a new stream it is empty, so that the control plane says again what it wants.
+    /// The pushes that have not been answered, oldest first.
+    pending: VecDeque<PendingPush>,
+    /// The sum of the pending pushes' sizes.
+    pending_size: usize,
+    /// This starts empty, so that the control plane sends all resources again on a new stream.
     accepted_version: String,
     answered_nonce: String,
-    /// The version that was last refused, and when.
-    refused: Option<(String, Instant)>,
-    /// The control plane ignores new names that cross with a push, since their nonce is then stale.
+    /// The version that was last NACKed, and when.
+    last_nack: Option<(String, Instant)>,
+    /// Whether a request for new names may have crossed with a push. The control plane ignores such
+    /// a request, since its nonce is stale.
     names_may_have_crossed: bool,
-    /// Each is in parts, so that those that wait share the node and the names.
+    /// The requests to send. Each is in parts, so that they share the node and the names in memory.
     requests: VecDeque<Vec<Bytes>>,
 }
 
-pub(super) struct Open {
-    version: String,
-    pub(super) nonce: String,
-    /// The number of the last response that Envoy was sent before it came.
-    pub(super) after: u64,
-    /// The number of the response in which Envoy got what is no plugin, or 0.
-    pub(super) rest: u64,
-    /// Sorted once the push is read.
-    plugins: Vec<String>,
-    /// How many of them, from the first on, Envoy is known to have answered.
-    delivered: usize,
-    /// The names to which it gives something other than a plugin of ours.
-    pub(super) plain: Vec<String>,
-    pub(super) refusal: Option<Refusal>,
-}
-
-impl Client {
+impl UpstreamClient {
     pub(super) fn new(variant: Variant) -> Self {
         Self {
             variant,
             unsent_node: Vec::new(),
-            blank: Bytes::new(),
+            common_fields: Bytes::new(),
             subscribed: None,
             encoded_names: Bytes::new(),
-            open: VecDeque::new(),
-            open_size: 0,
+            pending: VecDeque::new(),
+            pending_size: 0,
             accepted_version: String::new(),
             answered_nonce: String::new(),
-            refused: None,
+            last_nack: None,
             names_may_have_crossed: false,
             requests: VecDeque::new(),
         }
     }
 
-    /// Queues a request of another type as it is.
-    pub(super) fn pass(&mut self, request: Bytes) {
+    /// Queues one of Envoy's requests that is not about ECDS, unchanged.
+    pub(super) fn forward(&mut self, request: Bytes) {
         self.requests.push_back(vec![request]);
     }
 
-    /// Whether more requests wait than all open pushes could cause at once.
-    pub(super) fn is_unread(&self) -> bool {
-        self.requests.len() > 2 * MAX_OPEN_SIZE / SMALLEST_PUSH
+    /// Whether the control plane has stopped reading: more requests are queued than all pending
+    /// pushes could cause at once.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.requests.len() > 2 * MAX_PENDING_SIZE / PendingPush::MIN_SIZE
     }
 
     pub(super) fn next_request(&mut self) -> Option<Bytes> {
@@ -89,29 +80,32 @@ impl Client {
             Ok([whole]) => whole,
             Err(parts) => parts.concat().into(),
         };
-        let (tag, node) = (self.variant.tags().node, std::mem::take(&mut self.unsent_node));
+        let (tag, node) = (self.variant.request_tags().node, std::mem::take(&mut self.unsent_node));
         if node.is_empty() || fields::last(&request, tag).is_ok_and(|own| !own.is_empty()) {
             return Some(request);
         }
-        Some([&Draft::default().with(tag, &node).finish(), &request[..]].concat().into())
+        Some([&MessageEditor::default().with(tag, &node).finish(), &request[..]].concat().into())
     }
 
-    /// Makes its requests like this one of Envoy's.
-    pub(super) fn imitate(&mut self, request: &[u8]) -> Result<(), DecodeError> {
-        let tags = self.variant.tags();
+    /// Keeps the fields of Envoy's ECDS request that the relay does not set itself.
+    pub(super) fn copy_common_fields(&mut self, request: &[u8]) -> Result<(), DecodeError> {
+        let tags = self.variant.request_tags();
         let ours: &[u32] = match self.variant {
-            Variant::World => &[VERSION, NAMES, tags.nonce, tags.refusal],
-            Variant::Delta => &[NAMES, DROPPED_NAMES, KNOWN_VERSIONS, tags.nonce, tags.refusal],
+            Variant::Sotw => &[VERSION, NAMES, tags.nonce, tags.error_detail],
+            Variant::Delta => {
+                &[NAMES, UNSUBSCRIBE, INITIAL_VERSIONS, tags.nonce, tags.error_detail]
+            }
         };
-        Draft::without(request, ours).map(|blank| self.blank = blank.finish().into())
+        self.common_fields = MessageEditor::without(request, ours)?.finish().into();
+        Ok(())
     }
 
-    /// `known` is from a delta request: the entries of the versions that Envoy has.
-    pub(super) fn subscribe(
+    /// Changes the names that the control plane is asked for.
+    pub(super) fn update_subscriptions(
         &mut self,
         added: Vec<String>,
-        dropped: &[String],
-        known: &[(Cow<'_, str>, &[u8])],
+        removed: &[String],
+        initial_versions: &[InitialVersion<'_>],
     ) {
         let is_first = self.subscribed.is_none();
         // A first request with no name would ask for everything.
@@ -119,137 +113,124 @@ impl Client {
             return;
         }
         let names = self.subscribed.get_or_insert_default();
-        let dropped: Vec<_> = dropped.iter().filter(|name| names.remove(*name)).collect();
-        if added.is_empty() && dropped.is_empty() {
+        let removed: Vec<_> = removed.iter().filter(|name| names.remove(*name)).collect();
+        if added.is_empty() && removed.is_empty() {
             return;
         }
         names.extend(added.iter().cloned());
         if self.variant == Variant::Delta {
-            let known = known.iter().filter(|(name, _)| names.contains(&**name)).map(|it| it.1);
-            let change = (Draft::default().with_each(NAMES, added))
-                .with_each(DROPPED_NAMES, dropped)
-                .with_each(KNOWN_VERSIONS, known);
-            self.requests.push_back(vec![self.blank.clone(), change.finish().into()]);
+            let initial_versions = initial_versions.iter().filter(|it| names.contains(&*it.name));
+            let change = MessageEditor::default()
+                .with_each(NAMES, added)
+                .with_each(UNSUBSCRIBE, removed)
+                .with_each(INITIAL_VERSIONS, initial_versions.map(|it| it.encoded));
+            self.requests.push_back(vec![self.common_fields.clone(), change.finish().into()]);
             return;
         }
-        self.encoded_names = Draft::default().with_each(NAMES, &*names).finish().into();
+        self.encoded_names = MessageEditor::default().with_each(NAMES, &*names).finish().into();
         self.names_may_have_crossed = !is_first;
         self.send_names();
     }
 
-    /// `lacks_names` says whether any that it was asked for is still unknown.
-    pub(super) fn hear(&mut self, mut push: Open, lacks_names: impl FnOnce() -> bool) {
+    /// Adds a push to answer later. `lacks_resources` tells whether the control plane has yet to
+    /// send a resource for any subscribed name.
+    pub(super) fn on_push(
+        &mut self,
+        mut push: PendingPush,
+        lacks_resources: impl FnOnce() -> bool,
+    ) {
         push.plugins.sort();
-        // An ACK would claim what Envoy may never take, and a control plane that has sent this much
-        // more is not waiting for one. So the oldest pushes get no answer.
-        while self.open_size + push.size() > MAX_OPEN_SIZE && self.take_oldest().is_some() {}
-        self.open_size += push.size();
-        self.open.push_back(push);
-        if std::mem::take(&mut self.names_may_have_crossed) && lacks_names() {
+        // Over the limit, the oldest pushes get no answer. An ACK would confirm what Envoy may never
+        // accept, and a control plane that has sent this much more is not waiting for one.
+        while self.pending_size + push.size() > MAX_PENDING_SIZE && self.take_oldest().is_some() {}
+        self.pending_size += push.size();
+        self.pending.push_back(push);
+        if std::mem::take(&mut self.names_may_have_crossed) && lacks_resources() {
             self.send_names();
         }
     }
 
-    pub(super) fn oldest(&mut self) -> Option<&mut Open> {
-        self.open.front_mut()
+    pub(super) fn oldest_pending(&mut self) -> Option<&mut PendingPush> {
+        self.pending.front_mut()
     }
 
-    /// Has the open pushes that pass the test NACKed. Returns whether there are any.
-    pub(super) fn refuse(&mut self, test: impl Fn(&Open) -> bool, refusal: &Refusal) -> bool {
-        let mut has_any = false;
-        for open in self.open.iter_mut().filter(|open| test(open)) {
-            open.refusal.get_or_insert_with(|| refusal.clone());
-            has_any = true;
+    /// Marks the matching pending pushes to be NACKed. Returns whether any push matched.
+    pub(super) fn nack_pending(
+        &mut self,
+        matches: impl Fn(&PendingPush) -> bool,
+        error: &ErrorDetail,
+    ) -> bool {
+        let mut has_matched = false;
+        for push in self.pending.iter_mut().filter(|push| matches(push)) {
+            push.nack.get_or_insert_with(|| error.clone());
+            has_matched = true;
         }
-        has_any
+        has_matched
     }
 
-    pub(super) fn has_refused(&self, version: &str) -> bool {
-        self.refused.as_ref().is_some_and(|(refused, _)| refused == version)
+    pub(super) fn was_last_nacked(&self, version: &str) -> bool {
+        self.last_nack.as_ref().is_some_and(|(nacked, _)| nacked == version)
     }
 
-    /// When the oldest push may be answered, if not at once. go-control-plane repeats a push as fast as
-    /// it is refused.
+    /// When the oldest push may be answered, if its answer repeats the last NACK. Without this
+    /// pause, go-control-plane and the relay would trade the same push and NACK in a busy loop.
     pub(super) fn paused_until(&self) -> Option<Instant> {
-        self.open
-            .front()
-            .filter(|open| open.refusal.is_some() && self.has_refused(&open.version))?;
-        self.refused.as_ref().map(|(_, at)| *at + BETWEEN_REFUSALS)
+        let oldest = self.pending.front();
+        oldest.filter(|push| push.nack.is_some() && self.was_last_nacked(&push.version))?;
+        self.last_nack.as_ref().map(|(_, at)| *at + NACK_INTERVAL)
     }
 
-    /// A new name must not wait for a pull. Names count only with the latest nonce, and for istiod
-    /// not in a NACK.
-    fn send_names(&mut self) {
-        let needs_own_request = self.open.back().is_none_or(|open| open.refusal.is_some());
-        while !self.open.is_empty() {
-            self.answer_oldest();
-        }
-        if needs_own_request {
-            self.request(None);
-        }
-    }
-
-    /// Gives the names under which Envoy now has something other than a plugin of ours.
+    /// ACKs or NACKs the oldest push. Returns the names of its local filters, if Envoy now has them.
     pub(super) fn answer_oldest(&mut self) -> Vec<String> {
-        let Some(open) = self.take_oldest() else { return Vec::new() };
-        // Envoy ACKs a repeat of what it has rejected, and still keeps what it had.
-        let is_applied = open.refusal.is_none() && !self.has_refused(&open.version);
-        match open.refusal {
-            None => self.accepted_version = open.version,
-            Some(_) => self.refused = Some((open.version, Instant::now())),
+        let Some(push) = self.take_oldest() else { return Vec::new() };
+        // Envoy ACKs a repeat of a version that it has rejected, but does not apply it.
+        let is_applied = push.nack.is_none() && !self.was_last_nacked(&push.version);
+        match push.nack {
+            None => self.accepted_version = push.version,
+            Some(_) => self.last_nack = Some((push.version, Instant::now())),
         }
-        self.answered_nonce = open.nonce;
-        self.request(open.refusal);
-        if is_applied { open.plain } else { Vec::new() }
+        self.answered_nonce = push.nonce;
+        self.send_answer(push.nack);
+        if is_applied { push.local_filters } else { Vec::new() }
     }
 
-    pub(super) fn request(&mut self, refusal: Option<Refusal>) {
-        // A push that nobody asked for has no request to answer it with.
+    /// Queues an ACK, or with an error a NACK, under the nonce of the last push that was answered.
+    pub(super) fn send_answer(&mut self, error: Option<ErrorDetail>) {
+        // Before the first subscription, there is no request to build an answer from.
         if self.subscribed.is_none() {
             return;
         }
-        let tags = self.variant.tags();
-        let mut answer = (Draft::default().with(tags.nonce, &self.answered_nonce))
-            .with_each(tags.refusal, refusal.map(|refusal| refusal.encode_to_vec()));
-        if self.variant == Variant::World {
+        let tags = self.variant.request_tags();
+        let mut answer = MessageEditor::default()
+            .with(tags.nonce, &self.answered_nonce)
+            .with_each(tags.error_detail, error.map(|error| error.encode_to_vec()));
+        if self.variant == Variant::Sotw {
             answer = answer.with(VERSION, &self.accepted_version);
         }
         let names = self.encoded_names.clone();
-        self.requests.push_back(vec![self.blank.clone(), names, answer.finish().into()]);
+        self.requests.push_back(vec![self.common_fields.clone(), names, answer.finish().into()]);
     }
 
-    fn take_oldest(&mut self) -> Option<Open> {
-        self.open.pop_front().inspect(|open| self.open_size -= open.size())
-    }
-}
-
-impl Open {
-    pub(super) fn new(version: String, nonce: String, after: u64) -> Self {
-        let (plugins, plain) = Default::default();
-        Self { version, nonce, after, rest: 0, plugins, delivered: 0, plain, refusal: None }
-    }
-
-    pub(super) fn add_plugin(&mut self, name: String) {
-        self.plugins.push(name);
-    }
-
-    pub(super) fn has_plugin(&self, name: &String) -> bool {
-        self.plugins.binary_search(name).is_ok()
+    /// Sends the state-of-the-world names now, since a new name must not wait for a pull.
+    ///
+    /// A control plane reads the names only with its latest nonce, so all pending pushes are
+    /// answered first. istiod ignores the names in a NACK, so one more request follows a NACK.
+    fn send_names(&mut self) {
+        let needs_own_request = self.pending.back().is_none_or(|push| push.nack.is_some());
+        while !self.pending.is_empty() {
+            self.answer_oldest();
+        }
+        if needs_own_request {
+            self.send_answer(None);
+        }
     }
 
-    /// Whether each plugin has passed the test. One that has is not tested again.
-    pub(super) fn is_delivered(&mut self, test: impl Fn(&str) -> bool) -> bool {
-        let undelivered = self.plugins.iter().skip(self.delivered);
-        self.delivered += undelivered.take_while(|name| test(name)).count();
-        self.delivered == self.plugins.len()
-    }
-
-    fn size(&self) -> usize {
-        (self.plugins.len() + self.plain.len()).max(SMALLEST_PUSH)
+    fn take_oldest(&mut self) -> Option<PendingPush> {
+        self.pending.pop_front().inspect(|push| self.pending_size -= push.size())
     }
 }
 
-/// In names: 64 pushes with 1,000 each, or 4,000 small ones.
-const MAX_OPEN_SIZE: usize = 64_000;
-const SMALLEST_PUSH: usize = 16;
-const BETWEEN_REFUSALS: Duration = Duration::from_secs(1);
+/// This allows 64 pushes with 1,000 names each, or 4,000 small pushes.
+const MAX_PENDING_SIZE: usize = 64_000;
+/// The shortest time between two NACKs of one version.
+const NACK_INTERVAL: Duration = Duration::from_secs(1);

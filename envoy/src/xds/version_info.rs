@@ -1,34 +1,32 @@
-//! The xDS version string: the hash of a resource, and then `;<hash of a name>=<label>` for each
-//! plugin that Envoy runs once it has taken the resource.
+//! The xDS version string: the hash of a filter, and then `;<hash of a name>=<label>` for each
+//! plugin that Envoy runs once it has accepted the filter.
+//!
+//! A label identifies a version of a plugin. Envoy reports the version string when it reconnects,
+//! so even a sidecar that has lost its state learns what Envoy runs.
 
 use std::collections::HashMap;
 
 use larder_cache::Digest;
+use larder_plugins::{Publication, VersionLabel};
 
-use super::Resource;
-use crate::plugins::VersionLabel;
+/// The version string of one publication: its hash and its own label.
+pub(super) fn of(publication: &Publication) -> String {
+    let label = publication.label.iter().map(|label| (&publication.name, label));
+    filter_hash(publication) + &format_labels(label)
+}
 
-/// `others` are what else Envoy runs, where one version string stands for a whole stream.
-pub(super) fn of<'a>(
-    resource: &'a Resource,
-    others: impl IntoIterator<Item = (&'a String, &'a VersionLabel)>,
+pub(super) fn filter_hash(publication: &Publication) -> String {
+    publication.filter.digest.hex()[..16].to_owned()
+}
+
+/// Formats the part of a version string that follows the hash, from names and their labels.
+pub(super) fn format_labels<'a>(
+    labels: impl Iterator<Item = (&'a String, &'a VersionLabel)>,
 ) -> String {
-    let own = resource.label.as_ref().map(|label| (&resource.name, label));
-    let others = others.into_iter().filter(|(name, _)| **name != resource.name);
-    resource.version.clone() + &entries(own.into_iter().chain(others))
+    labels.map(|(name, label)| format!(";{}={label}", name_hash(name))).collect()
 }
 
-/// What follows the hash.
-pub(super) fn entries<'a>(labels: impl Iterator<Item = (&'a String, &'a VersionLabel)>) -> String {
-    let entries: Vec<_> = labels.map(|(name, label)| format!(";{}={label}", key(name))).collect();
-    entries.concat()
-}
-
-pub(super) fn label_of(version_info: &str, name: &str) -> Option<VersionLabel> {
-    Labels::parse([version_info]).get(name)
-}
-
-/// The labels in some version strings, by the hash of their names.
+/// The labels found in version strings, by the hash of each plugin's name.
 pub(super) struct Labels<'a>(HashMap<&'a str, &'a str>);
 
 impl<'a> Labels<'a> {
@@ -38,34 +36,37 @@ impl<'a> Labels<'a> {
     }
 
     pub(super) fn get(&self, name: &str) -> Option<VersionLabel> {
-        self.0.get(key(name).as_str())?.parse().ok()
+        self.0.get(name_hash(name).as_str())?.parse().ok()
     }
 }
 
-fn key(name: &str) -> String {
+fn name_hash(name: &str) -> String {
     Digest::of(name).hex()[..8].to_owned()
 }
 
-/// More than a stream can have names.
+/// This exceeds the number of names that a stream may subscribe to.
 const MAX_LABELS: usize = 20_000;
 
 #[cfg(test)]
 mod tests {
+    use larder_plugins::FilterSlot;
     use larder_testkit::{fuzz, sha256};
 
     use super::*;
-    use crate::plugins::Slot;
+    use crate::filter::encode;
 
     #[test]
     fn labels_are_found_by_name_and_fuzz_never_panics() {
         let label = |word: &str| {
             format!("{}.0123456789ab.ba9876543210.", sha256(word)).parse::<VersionLabel>().unwrap()
         };
-        let mut resource = Resource::stand_in("auth", Slot::default());
-        assert_eq!(of(&resource, []), "d813a2bc93891ddd");
-        resource.label = Some(label("new"));
-        let (names, labels) = (["auth", "limit"].map(String::from), [label("old"), label("limit")]);
-        let text = format!("theirs;v=1/{}", of(&resource, names.iter().zip(&labels)));
+        let label_of = |text: &str, name: &str| Labels::parse([text]).get(name);
+        let mut publication =
+            Publication::new("auth", encode::stand_in("auth", FilterSlot::default()));
+        assert_eq!(of(&publication), "d813a2bc93891ddd");
+        publication.label = Some(label("new"));
+        let others = format_labels([(&"limit".to_owned(), &label("limit"))].into_iter());
+        let text = format!("theirs;v=1/{}{others}", of(&publication));
         let found = ["auth", "limit", "other"].map(|name| label_of(&text, name));
         assert!(found == [Some(label("new")), Some(label("limit")), None], "{text}");
 

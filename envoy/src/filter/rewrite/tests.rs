@@ -1,3 +1,5 @@
+//! Tests of reading and rewriting Wasm filters, in every encoding that a control plane may use.
+
 use larder_fetcher::Policy;
 use larder_testkit::{
     fuzz, sha256,
@@ -8,53 +10,57 @@ use larder_testkit::{
 };
 use serde_json::json;
 
-use super::*;
+use super::{
+    template::{settings, with_module},
+    *,
+};
 
-fn in_each_form(wasm: Wasm) -> impl Iterator<Item = Wasm> {
+/// The filter as binary protobuf and in each `TypedStruct`, both for HTTP and for the network.
+fn in_each_encoding(wasm: Wasm) -> impl Iterator<Item = Wasm> {
     let forms = [None].into_iter().chain(TYPED_STRUCTS.map(Some));
     forms.flat_map(move |typed_struct| {
         [false, true].map(|is_network| Wasm { typed_struct, is_network, ..wasm.clone() })
     })
 }
 
-fn wish(resource: &Proto) -> Wish {
+fn relayed(resource: &Proto) -> RelayedSpec {
     match read(&resource.0, TrialMode::Enforce) {
-        Ok((_, Reading::Remote(wish))) => *wish,
+        Ok((_, Rewrite::Remote(relayed))) => *relayed,
         other => panic!("{:?}", other.map(|(name, _)| name)),
     }
 }
 
-fn template(resource: &Proto) -> Template {
-    wish(resource).declaration.unwrap().wanted.settings.template.clone().unwrap()
+fn template_of(resource: &Proto) -> Template {
+    relayed(resource).spec.unwrap().wanted.settings.template_of.clone().unwrap()
 }
 
 fn file(path: &str) -> DataSource {
     DataSource::file(path.as_ref())
 }
 
-fn private() -> Wasm {
+fn with_credentials() -> Wasm {
     let wasm = Wasm::new("auth", "https://user:hunter2@r.example/auth.wasm");
-    let wasm = wasm.with(SECRET, r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#);
+    let wasm = wasm.with(PULL_SECRET, r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#);
     Wasm {
         is_newer: true,
         configuration: "ours".into(),
-        ..wasm.with(POLICY, "Always").with("KEPT", "yes")
+        ..wasm.with(PULL_POLICY, "Always").with("KEPT", "yes")
     }
 }
 
 #[test]
-fn istios_conventions_are_read_in_each_form() {
-    let pinned = Wasm { sha256: sha256("x"), failure_policy: 3, timeout_seconds: 7, ..private() };
-    for wasm in in_each_form(pinned) {
-        let Wish { slot, declaration, url, .. } = wish(&wasm.resource());
+fn istios_conventions_are_read_in_each_encoding() {
+    let pinned =
+        Wasm { sha256: sha256("x"), failure_policy: 3, timeout_seconds: 7, ..with_credentials() };
+    for wasm in in_each_encoding(pinned) {
+        let RelayedSpec { slot, spec, url, .. } = relayed(&wasm.resource());
         assert_eq!(url, "https://REDACTED@r.example/auth.wasm");
         assert!(
             (slot.kind == FilterKind::Network) == wasm.is_network
                 && slot.fail_strategy == FailStrategy::Open
         );
-        let declaration = declaration.unwrap();
-        let Request { policy, pin, version, secret_contents, .. } =
-            declaration.wanted.request.clone();
+        let spec = spec.unwrap();
+        let Request { policy, pin, version, secret_contents, .. } = spec.wanted.request.clone();
         assert_eq!(
             (policy, pin.unwrap().hex(), version.unwrap()),
             (Some(Policy::Always), sha256("x"), "1".into())
@@ -63,20 +69,22 @@ fn istios_conventions_are_read_in_each_form() {
             secret_contents.unwrap().keyring().unwrap().unwrap().keys().collect::<Vec<_>>(),
             ["r.example"]
         );
-        assert_eq!(declaration.patience, Duration::from_secs(7));
-        let (plugin, _) = template(&wasm.resource()).settings().unwrap();
+        assert_eq!(spec.first_attempt_timeout, Duration::from_secs(7));
+        let plugin = settings(&template_of(&wasm.resource())).unwrap().plugin;
         assert_eq!(
             (plugin.configuration, json!(plugin.environment)),
             (b"ours".into(), json!({"KEPT": "yes"}))
         );
     }
-    for wasm in in_each_form(
-        Wasm::new("auth", "r.example/auth:v1").with(POLICY, "UNSPECIFIED_POLICY").with(VERSION, ""),
+    for wasm in in_each_encoding(
+        Wasm::new("auth", "r.example/auth:v1")
+            .with(PULL_POLICY, "UNSPECIFIED_POLICY")
+            .with(RESOURCE_VERSION, ""),
     ) {
-        let Wish { slot, declaration, .. } = wish(&wasm.resource());
+        let RelayedSpec { slot, spec, .. } = relayed(&wasm.resource());
         assert!(slot.fail_strategy == FailStrategy::Close);
         assert_eq!(
-            declaration.unwrap().wanted.request,
+            spec.unwrap().wanted.request,
             Request::new("r.example/auth:v1".parse().unwrap())
         );
     }
@@ -84,19 +92,23 @@ fn istios_conventions_are_read_in_each_form() {
 
 #[test]
 fn only_the_code_and_istios_variables_change() {
-    for wasm in in_each_form(private()) {
+    for wasm in in_each_encoding(with_credentials()) {
         let local = Wasm { url: "/cache/a.wasm".into(), ..wasm.clone() };
         let expected = Wasm { variables: vec![("KEPT", "yes".into())], ..local.clone() }.resource();
-        assert_eq!(Proto(template(&wasm.resource()).with_module(&file("/cache/a.wasm"))), expected);
-        assert!(
-            matches!(read(&local.resource().0, TrialMode::Off), Ok((_, Reading::Scrubbed(it))) if it == expected.0)
+        assert_eq!(
+            Proto(with_module(&template_of(&wasm.resource()), &file("/cache/a.wasm"))),
+            expected
         );
-        assert!(matches!(read(&expected.0, TrialMode::Off), Ok((_, Reading::Untouched))));
         assert!(
-            template(&wasm.resource()) == template(&wasm.clone().with(VERSION, "2").resource())
+            matches!(read(&local.resource().0, TrialMode::Off), Ok((_, Rewrite::WithoutIstioVariables(it))) if it == expected.0)
+        );
+        assert!(matches!(read(&expected.0, TrialMode::Off), Ok((_, Rewrite::Unchanged))));
+        assert!(
+            template_of(&wasm.resource())
+                == template_of(&wasm.clone().with(RESOURCE_VERSION, "2").resource())
         );
     }
-    assert!(matches!(read(&rbac("other").0, TrialMode::Off), Ok((_, Reading::Untouched))));
+    assert!(matches!(read(&rbac("other").0, TrialMode::Off), Ok((_, Rewrite::Unchanged))));
 }
 
 #[test]
@@ -109,14 +121,15 @@ fn a_crash_is_reloaded_or_let_through_unless_the_control_plane_chose_otherwise()
         ((FAIL_CLOSED, false), (FAIL_CLOSED, false), FailStrategy::Close),
         ((FAIL_RELOAD, false), (FAIL_RELOAD, false), FailStrategy::Reload),
     ] {
-        let wasm = Wasm { failure_policy: given.0 as usize, fails_open: given.1, ..private() };
-        for resource in in_each_form(wasm).map(|wasm| wasm.resource()) {
-            assert!(wish(&resource).slot.fail_strategy == strategy);
-            let local = template(&resource).with_module(&DataSource::inline(b"code".into()));
+        let wasm =
+            Wasm { failure_policy: given.0 as usize, fails_open: given.1, ..with_credentials() };
+        for resource in in_each_encoding(wasm).map(|wasm| wasm.resource()) {
+            assert!(relayed(&resource).slot.fail_strategy == strategy);
+            let local = with_module(&template_of(&resource), &DataSource::inline(b"code".into()));
             let (_, filter) =
                 parse(TypedExtensionConfig::decode(&local[..]).unwrap()).unwrap().unwrap();
             assert_eq!((filter.failure_policy, filter.fail_open), sent);
-            // Ten milliseconds, in either encoding.
+            // The back-off is ten milliseconds, as JSON or as protobuf.
             let has_back_off =
                 [&b"0.010s"[..], b"\x10\x80\xad\xe2\x04"].map(|it| Proto(local.clone()).holds(it));
             assert_eq!(has_back_off.contains(&true), given == (UNSPECIFIED, false));
@@ -125,17 +138,17 @@ fn a_crash_is_reloaded_or_let_through_unless_the_control_plane_chose_otherwise()
 }
 
 #[test]
-fn what_no_attempt_could_get_is_a_failure_of_the_plugin() {
+fn a_module_that_can_never_be_pulled_is_a_failure_of_the_plugin() {
     let good = Wasm::new("auth", "r.example/auth:v1");
     for (wasm, code) in [
-        (good.clone().with(SECRET, ""), "access_denied"),
+        (good.clone().with(PULL_SECRET, ""), "access_denied"),
         (Wasm { url: "FILE:///etc/passwd".into(), ..good.clone() }, "forbidden_source"),
         (Wasm { url: "ftp://r.example/a".into(), ..good.clone() }, "invalid_request"),
         (Wasm { url: String::new(), ..good.clone() }, "invalid_request"),
         (Wasm { sha256: "short".into(), ..good }, "invalid_request"),
     ] {
-        for wasm in in_each_form(wasm) {
-            let failure = wish(&wasm.resource()).declaration.err().unwrap();
+        for wasm in in_each_encoding(wasm) {
+            let failure = relayed(&wasm.resource()).spec.err().unwrap();
             assert_eq!(json!(failure)["code"], code);
         }
     }
@@ -149,26 +162,26 @@ fn a_trial_gets_the_configuration_as_envoy_would_pass_it() {
         ("google.protobuf.Struct", object, br#"{"limit":10,"share":0.5}"#),
         ("team.Settings", Proto::of(1, "x"), b"\n\x01x"),
     ] {
-        // A message that comes twice is merged.
+        // Protobuf merges a message field that occurs twice, so this adds to the filter.
         let filter = Wasm::new("auth", "r.example/auth:v1").resource().at(&[2, 2]);
         let any = Proto::any(&format!("types.example/{kind}"), value);
         let filter = filter.and(1, Proto::of(3, Proto::of(4, &any)).and(4, &any));
         let resource =
-            Proto::of(1, "auth").and(2, Proto::any(&type_urls(FilterKind::Http)[0], filter));
-        let (plugin, _) = template(&resource).settings().unwrap();
+            Proto::of(1, "auth").and(2, Proto::any(wasm_type_url(FilterKind::Http), filter));
+        let plugin = settings(&template_of(&resource)).unwrap().plugin;
         assert_eq!([plugin.configuration, plugin.vm_configuration], [expected, expected]);
     }
 }
 
 #[test]
-fn remote_code_goes_in_any_spelling_that_is_read() {
+fn remote_code_is_removed_in_any_spelling_that_is_read() {
     let mut respelt = 0;
-    for wasm in in_each_form(private()) {
+    for wasm in in_each_encoding(with_credentials()) {
         let Proto(mut bytes) = wasm.resource();
         // Only a `TypedStruct` names its fields.
         let Some(at) = bytes.windows(6).position(|it| it == b"remote") else { continue };
         bytes[at] = b'R';
-        let local = Proto(template(&Proto(bytes)).with_module(&file("/a")));
+        let local = Proto(with_module(&template_of(&Proto(bytes)), &file("/a")));
         assert!(local.holds("/a") && !local.holds("hunter2"), "{local:?}");
         respelt += 1;
     }
@@ -176,8 +189,9 @@ fn remote_code_goes_in_any_spelling_that_is_read() {
 }
 
 #[test]
-fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
-    let forms: Vec<_> = in_each_form(private()).map(|wasm| wasm.resource().0).collect();
+fn fuzz_a_damaged_filter_causes_no_panic_and_no_error_quotes_the_secret() {
+    let forms: Vec<_> =
+        in_each_encoding(with_credentials()).map(|wasm| wasm.resource().0).collect();
     let mut outcomes = [0; 2];
     for mut case in fuzz::cases(10_000) {
         let form = Proto(case.pick(&forms));
@@ -188,12 +202,12 @@ fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
                 outcomes[0] += 1;
                 assert!(!problem.contains("hunter2"), "{problem}");
             }
-            Ok((_, Reading::Remote(wish))) => {
-                let Ok(declaration) = wish.declaration else { continue };
+            Ok((_, Rewrite::Remote(relayed))) => {
+                let Ok(spec) = relayed.spec else { continue };
                 let local =
-                    declaration.wanted.settings.template.as_ref().unwrap().with_module(&file("/a"));
+                    with_module(spec.wanted.settings.template_of.as_ref().unwrap(), &file("/a"));
                 let again =
-                    read(&local, TrialMode::Off).map(|(_, it)| matches!(it, Reading::Untouched));
+                    read(&local, TrialMode::Off).map(|(_, it)| matches!(it, Rewrite::Unchanged));
                 assert_eq!(again, Ok(true), "{}", bytes.escape_ascii());
                 assert!(Proto(local).holds("/a"));
                 outcomes[1] += 1;
@@ -205,16 +219,16 @@ fn fuzz_however_it_is_damaged_nothing_panics_and_no_error_quotes_the_secret() {
 }
 
 #[test]
-fn fuzz_however_it_is_encoded_the_wish_is_the_same_and_the_secret_stays_behind() {
-    let forms: Vec<_> = in_each_form(private()).map(|wasm| wasm.resource()).collect();
+fn fuzz_every_encoding_gives_the_same_request_and_a_filter_without_the_secret() {
+    let forms: Vec<_> = in_each_encoding(with_credentials()).map(|wasm| wasm.resource()).collect();
     for mut case in fuzz::cases(2000) {
         let form = case.pick(&forms);
         let respelt = form.respelt(&mut case);
-        let [plain, other] = [&form, &respelt].map(|it| wish(it).declaration.unwrap());
+        let [plain, other] = [&form, &respelt].map(|it| relayed(it).spec.unwrap());
         let [mut plain, mut other] = [plain, other].map(|it| it.wanted.request.clone());
         (plain.secret_contents, other.secret_contents) = (None, None);
         assert_eq!(plain, other);
-        let local = Proto(template(&respelt).with_module(&file("/a")));
+        let local = Proto(with_module(&template_of(&respelt), &file("/a")));
         assert!(!local.holds("hunter2") && !local.holds("ISTIO_META"), "{local:?}");
         assert!(local.holds("KEPT") && local.holds("/a"), "{local:?}");
     }

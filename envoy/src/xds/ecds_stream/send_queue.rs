@@ -5,25 +5,26 @@ use std::collections::BTreeMap;
 /// Why a filter is to be sent, most urgent first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Priority {
-    /// It replaces a version that Envoy runs: a denial, a rollback or an upgrade.
+    /// The filter replaces a version that Envoy runs: a denial, a rollback or an upgrade.
     Replacement,
     Plugin,
     StandIn,
-    /// Envoy runs that version already.
-    Repeat,
+    /// Envoy already runs the version in the filter.
+    AlreadyRunning,
 }
 
-/// Within a priority it is first come, first served, so that no name can keep another waiting.
+/// Names of one priority leave in the order of their arrival, so that none can starve another.
 #[derive(Default)]
 pub(super) struct SendQueue {
     names: BTreeMap<Position, String>,
     count: u64,
 }
 
+/// A name's priority and its number of arrival.
 pub(super) type Position = (Priority, u64);
 
 impl SendQueue {
-    /// Adds, moves or removes a name. It keeps its position while its priority stays the same.
+    /// Adds, moves or removes a name. A name keeps its position while its priority stays the same.
     pub(super) fn set(
         &mut self,
         name: &str,

@@ -1,4 +1,5 @@
-//! A Wasm filter inside a `TypedStruct`, whose fields have either of their two JSON names.
+//! Reads and rewrites a Wasm filter that is encoded as JSON inside a `TypedStruct`. Each field may
+//! be spelled in snake case or in camel case.
 
 use std::time::Duration;
 
@@ -7,11 +8,11 @@ use prost::{DecodeError, Message};
 use prost_types::{Struct, value::Kind};
 use serde_json::{Value, json};
 
-use super::{CodeChange, Filter, Remote, is_istios, message_name};
-use crate::envoy::messages::{FAIL_CLOSED, FAIL_OPEN, FAIL_RELOAD, UNSPECIFIED};
+use super::{CodeChange, RemoteCode, WasmFilter, is_istio_variable};
+use crate::proto::messages::{FAIL_CLOSED, FAIL_OPEN, FAIL_RELOAD, UNSPECIFIED, message_name};
 
-pub(super) fn read(filter: &[u8]) -> Result<Filter, String> {
-    let filter = decode(filter).map_err(|error| error.to_string())?;
+pub(super) fn read(filter: &[u8]) -> Result<WasmFilter, String> {
+    let filter = to_json(filter).map_err(|error| error.to_string())?;
     let config = field(&filter, "config")?;
     let vm = field(config, "vm_config")?;
     let (environment, remote) =
@@ -26,11 +27,11 @@ pub(super) fn read(filter: &[u8]) -> Result<Filter, String> {
         name if name.is_null() || name == "UNSPECIFIED" => UNSPECIFIED,
         other => other.as_i64().and_then(|it| it.try_into().ok()).unwrap_or(FAIL_CLOSED),
     };
-    let configurations = as_plugin_gets(field(config, "configuration")?)
-        .zip(as_plugin_gets(field(vm, "configuration")?));
-    Ok(Filter {
-        root_id: text(config, "root_id")?,
-        vm_id: text(vm, "vm_id")?,
+    let configurations = unwrap_configuration(field(config, "configuration")?)
+        .zip(unwrap_configuration(field(vm, "configuration")?));
+    Ok(WasmFilter {
+        root_id: string_field(config, "root_id")?,
+        vm_id: string_field(vm, "vm_id")?,
         allow_on_headers_stop_iteration: *field(config, "allow_on_headers_stop_iteration")? == true,
         configurations: configurations.map(Into::into),
         variables: variables.collect::<Result<_, String>>()?,
@@ -43,49 +44,53 @@ pub(super) fn read(filter: &[u8]) -> Result<Filter, String> {
     })
 }
 
-fn read_remote(remote: &Value) -> Result<Remote, String> {
+fn read_remote(remote: &Value) -> Result<RemoteCode, String> {
     let uri = field(remote, "http_uri")?;
-    let seconds = text(uri, "timeout")?.strip_suffix('s').and_then(|it| it.parse().ok());
+    let seconds = string_field(uri, "timeout")?.strip_suffix('s').and_then(|it| it.parse().ok());
     let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    Ok(Remote { uri: text(uri, "uri")?, sha256: text(remote, "sha256")?, timeout })
+    Ok(RemoteCode {
+        uri: string_field(uri, "uri")?,
+        sha256: string_field(remote, "sha256")?,
+        timeout,
+    })
 }
 
 pub(super) fn rewrite(filter: &[u8], change: CodeChange<'_>) -> Result<Vec<u8>, DecodeError> {
     let mut filter = Struct::decode(filter)?;
-    if let Some(vm) = inside(&mut filter, "config").and_then(|it| inside(it, "vm_config")) {
-        let environment = inside(vm, "environment_variables");
-        if let Some(variables) = environment.and_then(|it| inside(it, "key_values")) {
-            variables.fields.retain(|name, _| !is_istios(name));
+    if let Some(vm) = child_mut(&mut filter, "config").and_then(|it| child_mut(it, "vm_config")) {
+        let environment = child_mut(vm, "environment_variables");
+        if let Some(variables) = environment.and_then(|it| child_mut(it, "key_values")) {
+            variables.fields.retain(|name, _| !is_istio_variable(name));
         }
-        if let Some(code) = inside(vm, "code").filter(|_| !matches!(change, CodeChange::Keep)) {
+        if let Some(code) = child_mut(vm, "code").filter(|_| !matches!(change, CodeChange::Keep)) {
             code.fields
-                .retain(|name, _| !is_spelling(name, "remote") && !is_spelling(name, "local"));
+                .retain(|name, _| !names_field(name, "remote") && !names_field(name, "local"));
             if let CodeChange::Local(source, _) = change {
-                code.fields.insert("local".into(), encode(&json!(source)));
+                code.fields.insert("local".into(), from_json(&json!(source)));
             }
         }
     }
     if let (Some(config), CodeChange::Local(_, Some(policy))) =
-        (inside(&mut filter, "config"), change)
+        (child_mut(&mut filter, "config"), change)
     {
         let (fields, policy) = (&mut config.fields, json!(policy));
         fields.retain(|name, _| {
-            !is_spelling(name, "fail_open") && !is_spelling(name, "failure_policy")
+            !names_field(name, "fail_open") && !names_field(name, "failure_policy")
         });
         for name in ["fail_open", "failure_policy", "reload_config"] {
-            if !policy[name].is_null() && !fields.keys().any(|key| is_spelling(key, name)) {
-                fields.insert(name.into(), encode(&policy[name]));
+            if !policy[name].is_null() && !fields.keys().any(|key| names_field(key, name)) {
+                fields.insert(name.into(), from_json(&policy[name]));
             }
         }
     }
     Ok(filter.encode_to_vec())
 }
 
-/// JSON as a `Struct`'s value. Ours has only objects, strings and booleans.
-fn encode(json: &Value) -> prost_types::Value {
+/// Converts JSON to a `Struct`'s value. The rewrite inserts only objects, strings and booleans.
+fn from_json(json: &Value) -> prost_types::Value {
     let kind = match json {
         Value::Object(object) => Kind::StructValue(Struct {
-            fields: object.iter().map(|(name, value)| (name.clone(), encode(value))).collect(),
+            fields: object.iter().map(|(name, value)| (name.clone(), from_json(value))).collect(),
         }),
         Value::Bool(is) => Kind::BoolValue(*is),
         other => Kind::StringValue(other.as_str().unwrap_or_default().into()),
@@ -93,8 +98,8 @@ fn encode(json: &Value) -> prost_types::Value {
     kind.into()
 }
 
-/// A `Struct` as JSON.
-pub(super) fn decode(message: &[u8]) -> Result<Value, DecodeError> {
+/// Converts an encoded `Struct` to JSON.
+pub(super) fn to_json(message: &[u8]) -> Result<Value, DecodeError> {
     fn convert(kind: Option<Kind>) -> Value {
         match kind {
             None | Some(Kind::NullValue(_)) => Value::Null,
@@ -116,7 +121,8 @@ pub(super) fn decode(message: &[u8]) -> Result<Value, DecodeError> {
     Ok(convert(Some(Kind::StructValue(Struct::decode(message)?))))
 }
 
-fn as_plugin_gets(configuration: &Value) -> Option<Vec<u8>> {
+/// The bytes that the plugin gets, or `None` for a message type that only Envoy can encode.
+fn unwrap_configuration(configuration: &Value) -> Option<Vec<u8>> {
     let value = &configuration["value"];
     match message_name(configuration["@type"].as_str().unwrap_or_default()) {
         "" => Some(Vec::new()),
@@ -127,10 +133,11 @@ fn as_plugin_gets(configuration: &Value) -> Option<Vec<u8>> {
     }
 }
 
-/// Null if it is absent. Both spellings at once could hide a secret from the rewrite.
+/// Returns null for an absent field. A field in both spellings is an error, because the second
+/// could hide a secret from the rewrite.
 fn field<'a>(parent: &'a Value, name: &str) -> Result<&'a Value, String> {
     let all = object(parent, &format!("what holds {name}"))?.into_iter().flatten();
-    match all.filter(|(key, _)| is_spelling(key, name)).collect::<Vec<_>>()[..] {
+    match all.filter(|(key, _)| names_field(key, name)).collect::<Vec<_>>()[..] {
         [] => Ok(&Value::Null),
         [(_, value)] => Ok(value),
         _ => Err(format!("{name} is given twice")),
@@ -141,11 +148,11 @@ fn object<'a>(
     value: &'a Value,
     what: &str,
 ) -> Result<Option<&'a serde_json::Map<String, Value>>, String> {
-    let is_fine = value.is_object() || value.is_null();
-    is_fine.then(|| value.as_object()).ok_or_else(|| format!("{what} is not an object"))
+    let is_valid = value.is_object() || value.is_null();
+    is_valid.then(|| value.as_object()).ok_or_else(|| format!("{what} is not an object"))
 }
 
-fn text(parent: &Value, name: &str) -> Result<String, String> {
+fn string_field(parent: &Value, name: &str) -> Result<String, String> {
     string(field(parent, name)?, name)
 }
 
@@ -154,14 +161,15 @@ fn string(value: &Value, name: &str) -> Result<String, String> {
     text.map(Into::into).ok_or_else(|| format!("{name} holds something other than a string"))
 }
 
-fn inside<'a>(parent: &'a mut Struct, name: &str) -> Option<&'a mut Struct> {
-    let (_, value) = parent.fields.iter_mut().find(|(key, _)| is_spelling(key, name))?;
+fn child_mut<'a>(parent: &'a mut Struct, name: &str) -> Option<&'a mut Struct> {
+    let (_, value) = parent.fields.iter_mut().find(|(key, _)| names_field(key, name))?;
     match &mut value.kind {
         Some(Kind::StructValue(object)) => Some(object),
         _ => None,
     }
 }
 
-fn is_spelling(key: &str, name: &str) -> bool {
+/// Whether `key` is the snake case `name` in either spelling.
+fn names_field(key: &str, name: &str) -> bool {
     key == name || key.eq_ignore_ascii_case(&name.replace('_', ""))
 }
