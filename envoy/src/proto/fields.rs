@@ -29,7 +29,6 @@ pub(crate) fn iter(mut rest: &[u8]) -> impl Iterator<Item = Result<Field<'_>, De
             rest = after;
             Ok(Field {
                 tag,
-                /// The encoded field, with its key and its length.
                 encoded: &start[..start.len() - after.len()],
                 contents: &contents[..length],
             })
