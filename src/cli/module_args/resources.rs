@@ -9,7 +9,7 @@ use larder_fetcher::{
 };
 use serde_json::Value;
 
-use super::{ModuleRequest, Requests, Resource, parse};
+use super::{ModuleRequest, Requests, Resource, parse_url};
 use crate::{cli::output::print_to_stderr, config::PullPolicy, http::api_types::Problem};
 
 pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests) {

@@ -90,11 +90,12 @@ fn conflict(detail: String) -> Problem {
 
 fn status_of(state: &AppState, name: &PluginName) -> Result<Json<Status>, Problem> {
     let status = name.as_ref().ok().and_then(|Path(name)| state.plugins.status(name));
-    let status = status.ok_or_else(|| {
+    let mut status = status.ok_or_else(|| {
         Problem::new(
             Code::NotFound,
             "no plugin of that name is declared; `larder status` lists them",
         )
     })?;
-    Ok(Json(Status { config_error: state.reload_status.lock().error.clone(), ..status }))
+    status.config_error.clone_from(&state.reload_status.lock().error);
+    Ok(Json(status))
 }
