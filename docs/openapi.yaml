@@ -5,7 +5,7 @@ info:
   description: >-
     The API on `listen`. It has no authentication. `probeListen` serves the routes tagged `probes`.
     Each GET also takes HEAD, and later releases may add fields. Any route answers 403 to a request
-    that comes from a web page, and 405 to another method. http-api.md says more.
+    that comes from a web page, and 405 to another method. reference/http-api.md says more.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers:
   - url: http://127.0.0.1:7870
@@ -119,7 +119,7 @@ paths:
       - $ref: "#/components/parameters/name"
       - name: force
         in: query
-        description: Also runs the trial again, ends rollbacks, and offers Envoy again what it has rejected.
+        description: Also runs the trial again, ends rollbacks, and offers Envoy the versions that it has rejected.
         schema: {type: boolean, default: false}
     post:
       operationId: refreshPlugin
@@ -169,7 +169,7 @@ paths:
       summary: Lists the saved versions, and then the refused releases
       responses:
         "200":
-          description: Each kind, newest first.
+          description: Both groups have the newest first.
           content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Release"}}}}
         "404": {$ref: "#/components/responses/Problem"}
 
@@ -260,7 +260,7 @@ components:
       description: The plugin's status. It never holds the plugin's settings.
       content: {application/json: {schema: {$ref: "#/components/schemas/Plugin"}}}
     Problem:
-      description: An error. operations.md says what to do about each code.
+      description: An error. guides/troubleshooting.md says what to do about each code.
       content: {application/problem+json: {schema: {$ref: "#/components/schemas/Problem"}}}
 
   schemas:
@@ -348,9 +348,9 @@ components:
         url: {type: string}
         state: {type: string, enum: [pending, ready, degraded, failed]}
         sha256: {$ref: "#/components/schemas/HexOrNull", description: The module that is published.}
-        previous: {$ref: "#/components/schemas/HexOrNull", description: The one before it.}
-        accepted: {$ref: "#/components/schemas/HexOrNull", description: The one that Envoy last ACKed.}
-        held: {$ref: "#/components/schemas/HexOrNull", description: The one that promote would run.}
+        previous: {$ref: "#/components/schemas/HexOrNull", description: The module that was published before.}
+        accepted: {$ref: "#/components/schemas/HexOrNull", description: The module that Envoy last accepted.}
+        held: {$ref: "#/components/schemas/HexOrNull", description: The module that promote would run.}
         error: {type: [string, "null"], description: Why the wanted version does not run.}
         code:
           anyOf: [{$ref: "#/components/schemas/Code"}, {enum: [rolled_back, held_back]}, {type: "null"}]
@@ -424,7 +424,7 @@ components:
         restartNeeded: {type: array, items: {type: string}, description: Changed keys that wait for a restart.}
         plugins: {type: array, items: {$ref: "#/components/schemas/Plugin"}}
         removed: {type: array, items: {$ref: "#/components/schemas/Plugin"}, description: "No longer declared, but still served."}
-        undeclared: {type: array, items: {type: string}, description: Names that an Envoy waits for in vain.}
+        undeclared: {type: array, items: {type: string}, description: Names that an Envoy asks for and that no plugin has.}
         upstream:
           type: [object, "null"]
           required: [url, streams, error]

@@ -1,6 +1,6 @@
 # Loads a plugin from the sidecar, with no shared directory. Replace
-# MODULE_SHA256 with the `sha256` of a lookup, and start the sidecar first:
-# once its retries are spent, Envoy answers 503 until it is restarted.
+# MODULE_SHA256 with the `sha256` of a lookup, and start the sidecar first.
+# docs/guides/lookups.md has the commands.
 static_resources:
   listeners:
     - address:

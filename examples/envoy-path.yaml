@@ -1,5 +1,5 @@
 # Loads a plugin from the cache directory. Replace MODULE_PATH with the `path`
-# of a lookup. examples/README.md has the whole walk-through.
+# of a lookup. docs/guides/lookups.md has the commands.
 static_resources:
   listeners:
     - address:

@@ -1,4 +1,4 @@
-# Gets its plugin from the sidecar. The node, the filter `hello` and the cluster
+# This Envoy gets its plugin from the sidecar. The node, the filter `hello` and the cluster
 # are what `larder envoy-config --config plugins.yaml` prints.
 node: {id: envoy, cluster: envoy}
 

@@ -1,4 +1,4 @@
-# Every key is optional. docs/configuration.md lists them all.
+# Every key is optional. docs/reference/configuration.md lists them all.
 cacheDir: /var/cache/larder
 maxCacheSize: 512Mi
 expiry: 30d

@@ -1,4 +1,4 @@
-//! Holds `docs/openapi.yaml` against the routes, in both directions.
+//! Checks that `docs/openapi.yaml` describes all that the HTTP API does, and nothing else.
 
 use std::collections::BTreeSet;
 
@@ -20,35 +20,36 @@ fn description() -> Value {
     yaml(&read("docs/openapi.yaml"))
 }
 
-/// Asks a sidecar, and checks each answer against the description.
+/// Sends requests to a sidecar, and checks each answer against the OpenAPI description.
 struct Client {
     api: Value,
     compiler: boon::Compiler,
     schemas: boon::Schemas,
     address: String,
-    /// Statuses by route, parameters by route, and error codes.
+    /// What the requests have covered so far: "ROUTE STATUS", "ROUTE PARAMETER" and error codes.
     seen: BTreeSet<String>,
 }
 
 impl Client {
     fn new(sidecar: &Sidecar) -> Self {
-        /// Clients must allow new fields, but the description must have all of today's.
-        fn close(node: &mut Value) {
+        /// The description allows unknown fields, so that clients accept new ones. This test
+        /// forbids them, so that a field which is missing from the description fails it.
+        fn forbid_unknown_fields(node: &mut Value) {
             let Some(object) = node.as_object_mut() else { return };
-            object.values_mut().for_each(close);
+            object.values_mut().for_each(forbid_unknown_fields);
             if object.contains_key("properties") {
                 object.insert("additionalProperties".into(), json!(false));
             }
         }
         let (mut api, mut compiler) = (description(), boon::Compiler::new());
-        close(&mut api);
+        forbid_unknown_fields(&mut api);
         compiler.enable_format_assertions();
         compiler.add_resource("urn:api", api.clone()).unwrap();
         let (schemas, address) = (boon::Schemas::new(), sidecar.address.clone());
         Self { api, compiler, schemas, address, seen: BTreeSet::new() }
     }
 
-    /// `value` takes the place of the route's path parameter.
+    /// `value` replaces the route's path parameter. A parameter with a capital initial is a header.
     #[track_caller]
     fn ask(&mut self, route: &str, value: &str, parameters: &[(&str, &str)], status: u16) {
         let item = &self.api["paths"][route];
@@ -235,7 +236,7 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     assert_eq!(eventually("a refresh is refused", || waiting.try_recv().ok()).status, 503);
     client.ask(&refresh, "gone", &[], 503);
     gate.open();
-    // Of the 64 that had a place, one may be the first refresh.
+    // At most 64 refreshes may wait, and the one that was sent first may still be among them.
     assert!(waiting.iter().filter(|answer| answer.status == 200).count() >= 63);
     client.ask(&refresh, "gone", &[], 200);
     await_state(&sidecar, "gone", "ready", Some(&late));

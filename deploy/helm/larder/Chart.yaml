@@ -4,7 +4,7 @@ description: Envoy with Wasm plugins from OCI registries, delivered by the larde
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# Native sidecars, and a preStop hook that sleeps without a shell.
+# The chart needs native sidecars, and a preStop hook that can sleep without a shell.
 kubeVersion: ">=1.30.0-0"
 keywords: [envoy, wasm, proxy-wasm, oci]
 annotations:

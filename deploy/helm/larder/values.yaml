@@ -2,11 +2,11 @@
 image:
   repository: wasm-larder
   tag: "" # the chart's appVersion
-  digest: "" # beats the tag
+  digest: "" # overrides the tag
   pullPolicy: IfNotPresent
 
 # sidecar: delivers the plugins over gRPC, and upgrades them live.
-# init: pulls them once before Envoy starts, and leaves files behind.
+# init: pulls them once before Envoy starts, and writes them to files for Envoy.
 mode: sidecar
 
 # larder.yaml. Running pods follow `plugins`, `denyDigests` and `signatures`, and any other change
@@ -41,7 +41,7 @@ serviceAccount:
 bindAddress: 0.0.0.0
 probePort: 7871
 
-# The limit leaves room for a trial. There is none on CPU, which would only slow a pod's start.
+# The memory limit leaves room for a plugin's trial. There is no CPU limit, which would only slow a pod's start.
 resources:
   requests: {cpu: 50m, memory: 48Mi}
   limits: {memory: 256Mi}
@@ -55,14 +55,14 @@ securityContext:
   capabilities: {drop: [ALL]}
   seccompProfile: {type: RuntimeDefault}
 
-# More for larder's container, as in a pod's spec.
+# Additions to larder's container, written as in a pod's spec.
 env: []
 lifecycle: {} # with the chart's own Envoy, a preStop hook that runs `larder drain`
 volumeMounts: []
 volumes: []
 
 # The source of the cache's volume. The default is an emptyDir, which outlasts a container's
-# restart, but not its pod. Pods share a claim, so it must be ReadWriteMany, and writable for
+# restart, but not its pod. All pods would share a claim, so it must be ReadWriteMany, and writable for
 # larder's user: set podSecurityContext.fsGroup.
 cacheVolume: {}
 
@@ -76,7 +76,7 @@ nodeCache:
     limits: {memory: 192Mi}
 
 envoy:
-  # Without it, the chart only supports a pod of your own.
+  # With false, the chart creates no Deployment, and only offers templates for a chart of your own.
   enabled: true
   image:
     repository: envoyproxy/envoy
@@ -94,7 +94,7 @@ envoy:
   # Envoy's whole configuration instead, as a template. It must answer /ready on statusPort, and
   # have its admin interface on 127.0.0.1:9901 to be drained.
   bootstrap: ""
-  # How long it goes on serving once its pod is to be deleted. It asks clients to leave meanwhile.
+  # How long Envoy keeps serving once its pod is being deleted. It asks clients to leave meanwhile.
   drainSeconds: 15
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -126,8 +126,8 @@ topologySpreadConstraints: []
 priorityClassName: ""
 
 monitoring:
-  annotations: true # prometheus.io/scrape and its kin
+  annotations: true # prometheus.io/scrape and related annotations
   podMonitor: false # these two need the Prometheus Operator
   rules: false
   dashboard: false # a ConfigMap for Grafana's sidecar
-  labels: {} # for those three, so that they are selected
+  labels: {} # for the three objects above, so that Prometheus and Grafana select them

@@ -6,13 +6,15 @@ kind: Component
 patches:
   - path: sidecar.yaml
     target: {kind: Deployment, labelSelector: wasm-larder/sidecar=true}
-  # That has put it first, where it could wait for ever for what another init container sets up.
+  # The patch above puts the sidecar first, where it could wait for ever for something that another
+  # init container sets up. This patch moves the sidecar to the end.
   - patch: |-
       - {op: test, path: /spec/template/spec/initContainers/0/name, value: larder}
       - {op: move, from: /spec/template/spec/initContainers/0, path: /spec/template/spec/initContainers/-}
     target: {kind: Deployment, labelSelector: wasm-larder/sidecar=true}
 
-# A patch would need the proxy container's name, or a list of mounts that exists already.
+# This mounts the cache in the proxy's container. It is a replacement, because a patch would need
+# that container's name, or a list of mounts that exists already.
 resources: [proxy-mount.yaml]
 replacements:
   - source: {kind: LarderProxyMount, fieldPath: mount}

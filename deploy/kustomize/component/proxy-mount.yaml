@@ -1,4 +1,4 @@
-# Only a source for the replacement. It is left out of the output.
+# This object only holds values for the replacement in kustomization.yaml. It is not in the output.
 apiVersion: wasm-larder/v1
 kind: LarderProxyMount
 metadata:

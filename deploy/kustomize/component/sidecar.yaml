@@ -19,7 +19,7 @@ spec:
             - {name: LARDER_PROBE_LISTEN, value: "0.0.0.0:7871"}
           ports:
             - {name: larder-metrics, containerPort: 7871}
-          # A day, since larder retries sooner than kubelet would restart it.
+          # The probe waits for a day, because larder retries a pull sooner than kubelet would restart it.
           startupProbe:
             httpGet: {path: /readyz, port: 7871}
             periodSeconds: 1

@@ -1,4 +1,4 @@
-# Gets its plugin from the sidecar. The node, the filter `auth` and the cluster
+# This Envoy gets its plugin from the sidecar. The node, the filter `auth` and the cluster
 # are what `larder envoy-config --config larder.yaml` prints.
 node: {id: envoy, cluster: envoy}
 

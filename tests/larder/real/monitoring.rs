@@ -1,4 +1,4 @@
-//! The alerts and the dashboard, against real Prometheus.
+//! Checks the alerts and the dashboard with real Prometheus.
 
 use larder_testkit::{
     certs::Identity,
@@ -31,7 +31,7 @@ fn each_alert_fires_when_it_should_and_not_before() {
 #[test]
 fn each_alert_and_error_code_has_a_runbook_entry() {
     let (runbook, api, rules) =
-        (read("docs/operations.md"), yaml(&read("docs/openapi.yaml")), rules());
+        (read("docs/guides/troubleshooting.md"), yaml(&read("docs/openapi.yaml")), rules());
     let codes = items(&api["components"]["schemas"]["Code"]["enum"]);
     assert!(!rules.is_empty() && !codes.is_empty());
     for name in rules.iter().map(|rule| &rule["alert"]).chain(codes) {
@@ -60,7 +60,7 @@ fn every_panel_has_data_and_every_series_that_a_query_names_exists() {
     ]));
     prometheus.await_line("ready to receive web requests");
     let await_data = |query: &str| {
-        // One series keeps the answer from being chunked.
+        // `max` gives one series, which keeps the answer short enough not to be sent in chunks.
         let query = format!("max({query})")
             .replace("$__rate_interval", "1m")
             .replace("$namespace", "team")

@@ -1,5 +1,5 @@
 # A pull-through cache in the cluster takes the fleet's downloads. Pull a release through it once
-# before a rollout, since it may pass on all requests until it has the module.
+# before a rollout, because it may pass every request on to the registry until it has the module.
 config:
   plugins:
     - name: auth
@@ -8,10 +8,10 @@ config:
   registries:
     registry.example:
       mirrors: [mirror.example]
-      # With true, the registry gets no load while the mirror is away, and new pods get no plugin.
+      # With true, the registry gets no load while the mirror is down, and new pods get no plugin.
       mirrorsOnly: false
     mirror.example:
-      tlsSecret: mirror-ca # its ca.crt
+      tlsSecret: mirror-ca # a Secret with the mirror's ca.crt
 
 secrets:
   mounted: [mirror-ca]

@@ -13,5 +13,5 @@ config:
   plugins:
     - name: auth
       url: oci://registry.example/team/auth:v2
-      # What the seed has. It runs until the wanted release can be pulled.
+      # The seed contains this release, which runs until the wanted release can be pulled.
       fallback: {url: "oci://registry.example/team/auth:v1"}

@@ -1,10 +1,12 @@
-# Prometheus rules. docs/operations.md has a runbook entry for each. They name no job, so one copy
-# serves every sidecar that a Prometheus scrapes, and a fleet raises one alert, not one for each pod.
+# Prometheus rules. docs/guides/troubleshooting.md says what to do about each alert.
+# The rules name no job, so one copy covers every sidecar that a Prometheus scrapes. They count
+# sidecars, so a fleet raises one alert and not one for each pod.
 groups:
   - name: wasm-larder
     rules:
       - alert: LarderPluginFailed
-        # The DaemonSet serves no traffic. A PodMonitor labels it in one way, and annotations in the other.
+        # The node cache's DaemonSet serves no traffic, so it is left out. Its label depends on
+        # whether it is scraped through a PodMonitor or through annotations.
         expr: >-
           sum by (namespace, job, name)
           (larder_plugin_state{state="failed", container!="larder-node", app_kubernetes_io_component!="node-cache"}) > 0
@@ -21,7 +23,7 @@ groups:
           summary: "{{ $value }} sidecar(s) do not run {{ $labels.name }} as it is declared."
 
       - alert: LarderPluginNotInUse
-        # Only where an Envoy was subscribed before, since one that reads files never is.
+        # This fires only if an Envoy was subscribed before, because an Envoy that reads files never is.
         expr: >-
           count by (namespace, job, name)
           (sum without (runs) (larder_plugin_proxies) == 0
@@ -32,7 +34,7 @@ groups:
           summary: "At {{ $value }} sidecar(s), no Envoy uses {{ $labels.name }} any more."
 
       - alert: LarderVersionsDiffer
-        # Under annotations all releases share one job.
+        # When pods are scraped through annotations, all Helm releases share one job.
         expr: >-
           count by (namespace, job, app_kubernetes_io_instance, name)
           (count by (namespace, job, app_kubernetes_io_instance, name, sha256) (larder_plugin_info)) > 1

@@ -20,10 +20,10 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: main
-                {{- /* So that a plugin judges the path that the upstream will see. */}}
+                {{- /* Paths are normalised so that a plugin sees the same path as the upstream. */}}
                 normalize_path: true
                 merge_slashes: true
-                {{- /* So that a client cannot choose the address that it is known by. */}}
+                {{- /* This keeps a client from choosing its own address with a header. */}}
                 use_remote_address: true
                 request_headers_timeout: 30s
                 route_config:

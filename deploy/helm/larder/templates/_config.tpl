@@ -46,7 +46,7 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
 {{- toYaml (set $config "plugins" $plugins) -}}
 {{- end -}}
 
-{{/* Changes with all that a running pod would not take up. */}}
+{{/* A hash of the settings that a running pod cannot reload. A change of it replaces the pods. */}}
 {{- define "larder.checksum" -}}
 {{- $config := include "larder.config" . | fromYaml -}}
 {{- $files := .Values.files | default dict -}}
@@ -57,7 +57,7 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
 {{- list $config $files | toJson | sha256sum -}}
 {{- end -}}
 
-{{/* Mistakes that the schema cannot see. Running pods would get them too, through the ConfigMap. */}}
+{{/* Refuses mistakes that the schema cannot see, before they reach running pods through the ConfigMap. */}}
 {{- define "larder.checkValues" -}}
 {{- $config := .Values.config -}}
 {{- $given := concat ((.Values.secrets).mounted | default list) ((.Values.secrets).watched | default list) -}}

@@ -1,4 +1,4 @@
-{{/* Envoy's side, as `larder envoy-config` prints it. Each gives items of a list, or nothing. */}}
+{{/* The pieces of Envoy's configuration that `larder envoy-config` prints. Each template gives list items, or nothing. */}}
 
 {{- define "larder.httpFilters" -}}
 {{- include "larder.filters" (list . "HTTP") | trim -}}

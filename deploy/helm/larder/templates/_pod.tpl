@@ -9,7 +9,7 @@
   {{- else }}
   args: [serve]
   restartPolicy: Always
-  {{- /* A day, since larder retries sooner than kubelet would restart it. */}}
+  {{- /* The probe waits for a day, because larder retries a pull sooner than kubelet would restart it. */}}
   startupProbe:
     httpGet: {path: /readyz, port: {{ int .Values.probePort }}}
     periodSeconds: 1
@@ -116,7 +116,7 @@ livenessProbe:
 
 {{- define "larder.ownVolumes" -}}
 - {name: larder-state, emptyDir: {}}
-{{- /* Optional, so that a pod with a seed starts without them. */}}
+{{- /* The Secrets are optional, so that a pod with a seed can start without them. */}}
 {{- range $index, $name := (.Values.secrets).mounted }}
 - name: larder-secret-{{ $index }}
   secret: {secretName: {{ quote $name }}, optional: true}

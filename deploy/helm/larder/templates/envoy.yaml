@@ -17,7 +17,7 @@ spec:
   {{- if not (kindIs "invalid" .Values.replicas) }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
-  {{- /* A pod that has its plugins never gives way to one that cannot get them. */}}
+  {{- /* A pod that has its plugins is not stopped until its replacement has them too. */}}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 25%}
   selector:
@@ -48,7 +48,7 @@ spec:
             - --concurrency
             - {{ int .Values.envoy.concurrency | quote }}
             - --disable-hot-restart
-            {{- /* By default it would take ten minutes to tell all clients. */}}
+            {{- /* By default, Envoy would take ten minutes to ask all clients to leave. */}}
             - --drain-strategy
             - immediate
             {{- with .Values.envoy.args }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -62,7 +62,7 @@ spec:
           readinessProbe:
             httpGet: {path: /ready, port: {{ int .Values.envoy.statusPort }}}
             periodSeconds: 2
-            {{- /* Envoy's main thread answers, and is busy while it compiles a plugin. */}}
+            {{- /* Envoy's main thread answers the probe, and that thread is busy while it compiles a plugin. */}}
             timeoutSeconds: 15
           {{- if .Values.envoy.drainSeconds }}
           lifecycle:
