@@ -1,5 +1,7 @@
-//! Tests that need other programs. `scripts/test` installs those, and leaves
-//! out a module by its name if its programs cannot be had.
+//! Tests that run larder with real programs, such as Envoy and a registry.
+//!
+//! `scripts/test` installs those programs. If it cannot install one, it skips the modules that
+//! need that program.
 
 mod buildah;
 mod campaign;
@@ -13,6 +15,7 @@ mod fail_closed;
 mod image;
 mod kubernetes;
 mod lost_cache;
+mod manual;
 mod monitoring;
 mod mounts;
 mod oras;
@@ -21,12 +24,13 @@ mod preflight;
 mod relay;
 mod status;
 mod systemd;
+mod tutorial;
 
 use larder_testkit::real::{Distribution, Protection};
 
 use crate::*;
 
-/// A user who has logged in to the registry, and knows how to reach it.
+/// Starts a registry, and makes a home directory with its login and a `larder.yaml` to reach it.
 fn logged_in(protection: Protection) -> (Home, Distribution) {
     let (home, registry) = (Home::new(""), Distribution::start(protection));
     home.write(".docker/config.json", fs::read(registry.file("config.json")).unwrap());
@@ -38,7 +42,7 @@ fn logged_in(protection: Protection) -> (Home, Distribution) {
     (home, registry)
 }
 
-/// Warms `reference` into an empty cache, and checks the bytes.
+/// Pulls `reference` into an empty cache, checks the module's bytes, and returns the answer.
 #[track_caller]
 fn assert_pulls(home: &Home, reference: &str, module: &[u8]) -> Value {
     let _ = fs::remove_dir_all(home.cache());
