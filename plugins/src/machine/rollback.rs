@@ -58,9 +58,13 @@ impl Machine {
         }
         (self.saved_state.rollback_target, self.cause) = (Some(id), "rollback");
 
-        let newest = &self.saved_state.versions[0];
-        let rollback = self.saved_state.rejections.iter().find(|it| it.covers(newest));
-        self.saved_state.last_error = rollback.map(|it| it.failure.clone());
+        // If a release that never ran is held back, the error must go on naming that release,
+        // because it is the one that `promote` would publish.
+        let saved = &mut self.saved_state;
+        if self.held_back.as_ref().is_none_or(|it| saved.position_of(it.id()).is_some()) {
+            let rollback = saved.rejections.iter().find(|it| it.covers(&saved.versions[0]));
+            saved.last_error = rollback.map(|it| it.failure.clone());
+        }
         if target.record.is_rolled_back {
             // The target may be the wanted version again, which only an attempt can tell.
             self.restart_attempts(now);

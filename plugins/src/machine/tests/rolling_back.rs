@@ -229,3 +229,17 @@ fn the_history_has_each_refused_release_once_and_why_each_version_ended() {
         assert_eq!(reason.as_ref().map(|it| it.contains(part.unwrap())), part.map(|_| true));
     }
 }
+
+#[test]
+fn after_a_rollback_the_error_names_the_release_that_promote_would_publish() {
+    for is_newer_release_held in [false, true] {
+        let mut fixture = Fixture::with_history(&["1", "2"]);
+        if is_newer_release_held {
+            fixture.attempt(Role::Wanted, tried("3", Some(Verdict::Fail)));
+        }
+        fixture.roll_back(None);
+        assert_eq!(fixture.summary(), "degraded 1");
+        let promoted = fixture.machine.held_back().unwrap().module.to_string();
+        assert!(fixture.machine.failure().unwrap().detail.contains(&promoted));
+    }
+}
