@@ -1,25 +1,14 @@
 #![doc = include_str!("../README.md")]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-mod abi;
-mod child;
-mod container;
-mod cpu_time;
-mod digests;
-mod envoy_version;
+// A folder imports only from those after it: sandbox, trial, interface, types.
 mod interface;
-mod plugin;
-mod report;
-mod runner;
-mod target;
+mod sandbox;
 mod trial;
-mod verdicts;
+mod types;
 
-pub use abi::Abi;
-pub use child::serve_if_child;
-pub use envoy_version::EnvoyVersion;
-pub use interface::Interface;
-pub use plugin::{Kind, Plugin};
-pub use report::{Report, Stage, Verdict};
-pub use runner::{Limits, Runner};
-pub use target::{Host, ImportName, ParseError, Target};
+pub use interface::{Interface, abi::Abi};
+pub use sandbox::{Limits, Runner, serve_if_child};
+pub use types::{
+    EnvoyVersion, Host, ImportName, Kind, ParseError, Plugin, Report, Stage, Target, Verdict,
+};

@@ -2,31 +2,34 @@
 
 use wasmparser::types::EntityType;
 
-use super::{Module, shown, signature};
-use crate::{
-    Target,
-    abi::{ALLOCATORS, Function, MARKER},
+use super::{
+    Module,
+    abi::{ALLOCATORS, Function, MARKER_PREFIX},
+    printable_name, signature,
 };
+use crate::types::Target;
 
-/// Says what a module without a known marker seems to be.
-pub(super) fn unmarked(module: &Module<'_>) -> String {
+/// Describes a module that has no known ABI marker, with a guess at what it was built for.
+pub(super) fn missing_marker_problem(module: &Module<'_>) -> String {
     let imports_from = |wanted| module.imports.iter().any(|(from, ..)| *from == wanted);
     let has_callbacks = module.functions().any(|(name, _)| name.starts_with("proxy_on_"));
-    let lack = format!("it exports no function {MARKER}0_1_0, 0_2_0 or 0_2_1");
+    let no_marker = format!("it exports no function {MARKER_PREFIX}0_1_0, 0_2_0 or 0_2_1");
     if let Some(marker) = module.markers().next() {
-        let version = shown(&marker[MARKER.len()..].replace('_', "."));
+        let version = printable_name(&marker[MARKER_PREFIX.len()..].replace('_', "."));
         format!("it declares ABI {version}, which is unknown: build it for 0.1.0, 0.2.0 or 0.2.1")
     } else if has_callbacks {
-        format!("it has no ABI marker ({lack}): update its SDK, or have the linker export that")
+        format!(
+            "it has no ABI marker ({no_marker}): update its SDK, or have the linker export that"
+        )
     } else if imports_from("http_handler") {
-        format!("this is an http-wasm plugin ({lack}): port it to a proxy-wasm SDK")
+        format!("this is an http-wasm plugin ({no_marker}): port it to a proxy-wasm SDK")
     } else if module.has_function("_start") {
         format!(
-            "this is a WASI command, not a plugin ({lack}): build a library with a proxy-wasm SDK, \
+            "this is a WASI command, not a plugin ({no_marker}): build a library with a proxy-wasm SDK, \
              with crate-type cdylib in Rust or -buildmode=c-shared in Go"
         )
     } else {
-        format!("this is not a proxy-wasm plugin ({lack}): build it with a proxy-wasm SDK")
+        format!("this is not a proxy-wasm plugin ({no_marker}): build it with a proxy-wasm SDK")
     }
 }
 
@@ -44,7 +47,7 @@ pub(super) fn problems(module: &Module<'_>, target: &Target) -> Vec<String> {
         );
     }
 
-    // The host checks only what it would call.
+    // The host checks the signatures of only those exports that it would call.
     let is_reactor = module.has_function("_initialize");
     let is_looked_up = |name: &str| match name {
         "_start" => !is_reactor,
@@ -54,8 +57,8 @@ pub(super) fn problems(module: &Module<'_>, target: &Target) -> Vec<String> {
     for (name, function) in module.functions().filter(|(name, _)| is_looked_up(name)) {
         let rows: Vec<_> = Function::of_plugin(name)
             .filter(|row| module.abi.is_none_or(|abi| row.is_in(abi)))
-            .filter(|row| target.is_envoy() || !row.is_envoys_own())
-            .filter(|row| target.has(row.exists()) == Some(true))
+            .filter(|row| target.is_envoy() || !row.is_envoy_specific())
+            .filter(|row| target.has(row.available_since()) == Some(true))
             .collect();
         if let Some(expected) = rows.last()
             && let found = signature(function)
@@ -74,8 +77,8 @@ pub(super) fn problems(module: &Module<'_>, target: &Target) -> Vec<String> {
 
 fn lacks_a_needed_memory(module: &Module<'_>) -> bool {
     let imported = module.imports.iter().map(|(.., entity)| entity);
-    let mut shown_to_host = imported.chain(module.exports.iter().map(|(_, entity)| entity));
-    !shown_to_host.any(|entity| matches!(entity, EntityType::Memory(_)))
+    let mut visible_to_host = imported.chain(module.exports.iter().map(|(_, entity)| entity));
+    !visible_to_host.any(|entity| matches!(entity, EntityType::Memory(_)))
         && module.imports.iter().any(|(from, name, _)| {
             Function::of_host(from, name).is_some_and(Function::takes_a_pointer)
         })

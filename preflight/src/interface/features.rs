@@ -1,13 +1,16 @@
-//! Valid WebAssembly that Envoy cannot load. All of it was found by trying Envoy, and is the same
-//! from 1.36 with V8 13.8 to 1.40 with V8 14.6.
+//! Finds valid WebAssembly that Envoy cannot load. The rules come from trying Envoy, and are the
+//! same from Envoy 1.36 with V8 13.8 to Envoy 1.40 with V8 14.6.
 
 use wasmparser::{AbstractHeapType, HeapType, RefType, ValType, WasmFeatures, types::EntityType};
 
-use super::{Findings, Module, declarations, outline::Outline, shown};
-use crate::{
+use super::{
+    Findings, Module,
     abi::{MAX_MEMORY, MAX_TABLE},
-    envoy_version::Since,
+    printable_name,
+    summary::ModuleSummary,
+    validate_declarations,
 };
+use crate::types::Since;
 
 pub(super) const IN_ENVOY: WasmFeatures =
     WasmFeatures::WASM3.union(WasmFeatures::LEGACY_EXCEPTIONS);
@@ -25,42 +28,45 @@ const NOT_IN_ENVOY: [(WasmFeatures, &str); 8] = [
     (WasmFeatures::ACQUIRE_RELEASE_ATOMICS, "acquire-release-atomics"),
 ];
 
-pub(super) fn check(module: &Module<'_>, outline: &Outline, findings: &mut Findings<'_>) {
-    proposals(outline, findings);
-    sizes(module, outline).into_iter().for_each(|problem| findings.need(Since::Never, |_| problem));
-    // Envoy does not reject such a module but aborts, so no version is left to find out for itself.
-    findings.problems.extend(crossings(module));
-    if outline.has_corrupt_names {
-        findings.need(Since::Never, |host| {
+pub(super) fn check(module: &Module<'_>, summary: &ModuleSummary, findings: &mut Findings<'_>) {
+    check_proposals(summary, findings);
+    size_problems(module, summary)
+        .into_iter()
+        .for_each(|problem| findings.require(Since::Never, |_| problem));
+    // These crash Envoy, so they are refused even for a version that was not measured.
+    findings.problems.extend(unsupported_type_problems(module));
+    if summary.has_corrupt_names {
+        findings.require(Since::Never, |host| {
             format!("its name section is corrupt, which {host} refuses: strip or rebuild it")
         });
     }
 }
 
-fn proposals(outline: &Outline, findings: &mut Findings<'_>) {
-    let code = &outline.instructions;
-    let fits = |features| declarations(&outline.declarations, features).is_ok();
-    let is_plain = fits(IN_ENVOY);
+fn check_proposals(summary: &ModuleSummary, findings: &mut Findings<'_>) {
+    let code = &summary.instructions;
+    let is_valid_with = |features| validate_declarations(&summary.declarations, features).is_ok();
+    let fits_envoy = is_valid_with(IN_ENVOY);
     let used = NOT_IN_ENVOY.iter().filter(|(feature, _)| {
-        code.features.contains(*feature) || !(is_plain || fits(WasmFeatures::all() - *feature))
+        code.features.contains(*feature)
+            || !(fits_envoy || is_valid_with(WasmFeatures::all() - *feature))
     });
     let used: Vec<_> = used.collect();
     for (_, name) in &used {
-        findings.need(Since::Never, |host| {
+        findings.require(Since::Never, |host| {
             format!("it uses the Wasm feature {name}, which {host} lacks: compile it without that")
         });
     }
     if let Some(reason) = code.undecodable.as_ref().filter(|_| used.is_empty()) {
-        findings.need(Since::Never, |host| {
+        findings.require(Since::Never, |host| {
             format!(
                 "it holds an instruction that is too new for {host} ({}): compile it without \
                  experimental features",
-                shown(reason)
+                printable_name(reason)
             )
         });
     }
     if code.features.contains(WasmFeatures::EXCEPTIONS | WasmFeatures::LEGACY_EXCEPTIONS) {
-        findings.need(Since::Never, |host| {
+        findings.require(Since::Never, |host| {
             format!(
                 "it mixes legacy and standard exception handling, which {host} refuses: compile \
                  all of it in one style"
@@ -69,7 +75,7 @@ fn proposals(outline: &Outline, findings: &mut Findings<'_>) {
     }
 }
 
-fn sizes(module: &Module<'_>, outline: &Outline) -> Vec<String> {
+fn size_problems(module: &Module<'_>, summary: &ModuleSummary) -> Vec<String> {
     const PAGE: u64 = 64 << 10;
     const MAX_DECLARED_PAGES: u64 = (16 << 30) / PAGE;
     let types = module.types;
@@ -89,21 +95,21 @@ fn sizes(module: &Module<'_>, outline: &Outline) -> Vec<String> {
             "a table starts above Envoy's limit of 10,000,000 entries: make it smaller",
         ),
         (
-            outline.instructions.widest_branch > MAX_BRANCHES,
+            summary.instructions.widest_branch > MAX_BRANCHES,
             "a br_table is above Envoy's limit of 65,520 targets: split that switch",
         ),
     ];
     rules.into_iter().filter(|(broken, _)| *broken).map(|(_, problem)| problem.into()).collect()
 }
 
-/// V8's C API aborts on an import or export whose type it cannot describe.
-fn crossings(module: &Module<'_>) -> Vec<String> {
+/// Finds imports and exports whose types V8's C API cannot describe, which makes V8 abort.
+fn unsupported_type_problems(module: &Module<'_>) -> Vec<String> {
     let reference = |ty: RefType| {
         use AbstractHeapType::{Extern, Func};
         matches!(ty.heap_type(), HeapType::Abstract { ty: Func | Extern, shared: false })
     };
     let value = |ty: &ValType| *ty != ValType::V128 && ty.as_reference_type().is_none_or(reference);
-    let can_cross = |entity: &EntityType| match entity {
+    let is_supported = |entity: &EntityType| match entity {
         EntityType::Tag(_) => false,
         EntityType::Table(table) => reference(table.element_type),
         EntityType::Global(global) => value(&global.content_type),
@@ -115,12 +121,12 @@ fn crossings(module: &Module<'_>) -> Vec<String> {
     let exports = module.exports.iter().map(|(name, entity)| ("export", name, entity));
     imports
         .chain(exports)
-        .filter(|(_, _, entity)| !can_cross(entity))
-        .map(|(way, name, _)| {
+        .filter(|(_, _, entity)| !is_supported(entity))
+        .map(|(direction, name, _)| {
             format!(
-                "its {way} {} is an exception tag or has a vector or GC type, which crashes Envoy: \
-                 do not {way} it",
-                shown(name)
+                "its {direction} {} is an exception tag or has a vector or GC type, which crashes Envoy: \
+                 do not {direction} it",
+                printable_name(name)
             )
         })
         .collect()

@@ -1,6 +1,6 @@
-//! Sorts what the check finds into refusals and warnings.
+//! Collects what the interface check finds, as problems that refuse the module or as warnings.
 
-use crate::{Target, envoy_version::Since};
+use crate::types::{Since, Target};
 
 pub(super) struct Findings<'a> {
     pub(super) target: &'a Target,
@@ -13,9 +13,9 @@ impl<'a> Findings<'a> {
         Self { target, problems: Vec::new(), warnings: Vec::new() }
     }
 
-    /// The module needs an ability of the proxy. `problem` describes the lack of it, for a proxy
-    /// that is known to lack it. Where no measurement tells, that is only a warning.
-    pub(super) fn need(&mut self, since: Since, problem: impl FnOnce(&Target) -> String) {
+    /// Records that the module needs an ability which Envoy has had `since` some version. A target
+    /// that lacks the ability gets `problem`. A target that was not measured gets only a warning.
+    pub(super) fn require(&mut self, since: Since, problem: impl FnOnce(&Target) -> String) {
         let target = self.target;
         match target.has(since) {
             Some(true) => {}

@@ -1,21 +1,23 @@
 //! What Higress's proxy offers beyond Envoy: an ABI marker of its own, and more host functions.
 
-use super::{Module, signature};
-use crate::{
-    Abi, Host, Target,
-    abi::{MARKER, Signature},
+use super::{
+    Module,
+    abi::{Abi, MARKER_PREFIX, Signature},
+    signature,
 };
+use crate::types::{Host, Target};
 
-/// Checks those parts of a module for Higress, and leaves the rest to be checked as for Envoy.
-pub(super) fn take_own_parts(module: &mut Module<'_>, target: &Target) -> Vec<String> {
+/// Checks the Higress-specific parts of a module and takes them out of `module`, so that the rest
+/// can be checked as for Envoy.
+pub(super) fn take_higress_parts(module: &mut Module<'_>, target: &Target) -> Vec<String> {
     if target.host != Host::Higress {
         return Vec::new();
     }
     // 0.2.100 gives callbacks more results to choose from, and has the signatures of 0.2.1.
-    let is_own = |marker: &str| marker.strip_prefix(MARKER) == Some("0_2_100");
-    let abi = module
-        .markers()
-        .find_map(|it| if is_own(it) { Some(Abi::V0_2_1) } else { Abi::marked_by(it) });
+    let is_higress_marker = |marker: &str| marker.strip_prefix(MARKER_PREFIX) == Some("0_2_100");
+    let abi = module.markers().find_map(|it| {
+        if is_higress_marker(it) { Some(Abi::V0_2_1) } else { Abi::from_marker(it) }
+    });
     module.abi = abi;
 
     let mut problems = Vec::new();
@@ -43,7 +45,7 @@ pub(super) fn take_own_parts(module: &mut Module<'_>, target: &Target) -> Vec<St
     problems
 }
 
-/// Each takes so many `i32`, and returns one.
+/// The name of each function and its number of `i32` parameters. Each returns one `i32`.
 const HOST_FUNCTIONS: [(&str, usize); 5] = [
     ("proxy_get_upstream_hosts", 2),
     ("proxy_inject_encoded_data_to_filter_chain", 3),

@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 
 use wasmparser::types::EntityType;
 
-use super::{Findings, Module, shortened, shown, signature};
-use crate::{
-    EnvoyVersion, Target,
+use super::{
+    Findings, Module,
     abi::{Function, is_wasi},
-    envoy_version::Since,
+    printable_name, signature, truncate_list,
 };
+use crate::types::{EnvoyVersion, Since, Target};
 
 pub(super) fn check(module: &Module<'_>, findings: &mut Findings<'_>) {
     let target = findings.target;
-    let mut absent: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let mut missing: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (from, name, entity) in &module.imports {
         // Hosts differ on the rarer parts of WASI.
-        if target.has_extra(from, name) || (!target.is_envoy() && is_wasi(from)) {
+        if target.has_extra_import(from, name) || (!target.is_envoy() && is_wasi(from)) {
             continue;
         }
-        let import = format!("{}.{}", shown(from), shown(name));
+        let import = format!("{}.{}", printable_name(from), printable_name(name));
         if matches!(entity, EntityType::Global(_)) {
             findings.problems.push(format!(
                 "it imports the global {import}, and {target} offers none: link it statically"
@@ -27,79 +27,83 @@ pub(super) fn check(module: &Module<'_>, findings: &mut Findings<'_>) {
         }
         let Some(found) = module.function(entity).map(signature) else { continue };
         let row = Function::of_host(from, name);
-        let Some(row) = row.filter(|row| target.is_envoy() || !row.is_envoys_own()) else {
-            absent.entry(Absence::of_unknown(from, name)).or_default().push(import);
+        let Some(row) = row.filter(|row| target.is_envoy() || !row.is_envoy_specific()) else {
+            missing.entry(MissingReason::of_unknown(from, name)).or_default().push(import);
             continue;
         };
-        let mistyped = |host: &Target| {
+        let wrong_signature = |host: &Target| {
             format!(
                 "its import {import} has the signature {found}, but {host} has {}: {}",
                 row.signature,
                 if is_wasi(from) { "remove the code that needs it" } else { "correct it" }
             )
         };
-        match (module.abi, row.exists()) {
+        match (module.abi, row.available_since()) {
             (Some(abi), _) if !row.is_in(abi) => findings.problems.push(format!(
                 "it declares ABI {abi}, but its import {import} belongs to {}: build all of it \
                  with one SDK, or see extraImports for a patched proxy",
                 row.abis.replace(' ', " and ")
             )),
-            (_, Since::Version(first)) if target.has(row.exists()) == Some(false) => {
-                absent.entry(Absence::Until(first)).or_default().push(import);
+            (_, Since::Version(first)) if target.has(row.available_since()) == Some(false) => {
+                missing.entry(MissingReason::AddedIn(first)).or_default().push(import);
             }
             // A few of Envoy's signatures differ from WASI's, which a later version may correct.
-            _ if row.signature != found && is_wasi(from) => findings.need(Since::Never, mistyped),
-            _ if row.signature != found => findings.problems.push(mistyped(target)),
-            _ if target.is_envoy() && is_derived(module, entity) => {
+            _ if row.signature != found && is_wasi(from) => {
+                findings.require(Since::Never, wrong_signature)
+            }
+            _ if row.signature != found => findings.problems.push(wrong_signature(target)),
+            _ if target.is_envoy() && has_derived_type(module, entity) => {
                 findings.problems.push(format!(
                     "its import {import} has a subtyped or recursive type: give it a plain one"
                 ))
             }
             (_, Since::Version(first)) => {
-                absent.entry(Absence::Until(first)).or_default().push(import);
+                missing.entry(MissingReason::AddedIn(first)).or_default().push(import);
             }
             _ => {}
         }
     }
-    for (absence, imports) in absent {
-        absence.report(&shortened(imports).join(", "), findings);
+    for (reason, imports) in missing {
+        reason.report(&truncate_list(imports).join(", "), findings);
     }
     if target.is_envoy() {
-        storage(module).into_iter().for_each(|problem| findings.need(Since::Never, |_| problem));
+        memory_and_table_problems(module)
+            .into_iter()
+            .for_each(|problem| findings.require(Since::Never, |_| problem));
     }
 }
 
-/// Why a proxy may not have a function. Imports with the same reason share a sentence.
+/// Why a proxy may lack an imported function. Imports with the same reason share one message.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Absence {
-    /// It is no part of proxy-wasm or WASI. This holds the advice.
-    Foreign(&'static str),
-    /// It is named like a part of those, so a later Envoy may have it.
+enum MissingReason {
+    /// The function is no part of proxy-wasm or WASI. The text is advice for the plugin's author.
+    NotInAbi(&'static str),
+    /// The function is named like one of proxy-wasm or WASI, so a later Envoy may have it.
     Unknown,
-    /// This is the first measured Envoy that has it.
-    Until(EnvoyVersion),
+    /// The function exists from this measured version of Envoy on.
+    AddedIn(EnvoyVersion),
 }
 
-impl Absence {
+impl MissingReason {
     fn of_unknown(from: &str, name: &str) -> Self {
         let is_of_the_abi =
             from == "env" && ["proxy_", "envoy_"].iter().any(|p| name.starts_with(p));
         if is_of_the_abi || is_wasi(from) {
             Self::Unknown
         } else {
-            Self::Foreign(advice(from, name))
+            Self::NotInAbi(advice(from, name))
         }
     }
 
     fn report(self, imports: &str, findings: &mut Findings<'_>) {
-        let lack = |host: &Target, advice: &str| {
+        let describe = |host: &Target, advice: &str| {
             format!("it imports {imports}, which {host} lacks: {advice}")
         };
         match self {
-            Self::Foreign(advice) => findings.problems.push(lack(findings.target, advice)),
-            Self::Unknown => findings.need(Since::Never, |host| lack(host, NEEDS_A_PATCH)),
-            Self::Until(first) => findings.need(Since::Version(first), |host| {
-                lack(
+            Self::NotInAbi(advice) => findings.problems.push(describe(findings.target, advice)),
+            Self::Unknown => findings.require(Since::Never, |host| describe(host, NEEDS_A_PATCH)),
+            Self::AddedIn(first) => findings.require(Since::Version(first), |host| {
+                describe(
                     host,
                     &format!("run Envoy {first} or later, or remove the code that needs this"),
                 )
@@ -125,16 +129,17 @@ fn advice(from: &str, name: &str) -> &'static str {
     }
 }
 
-/// Such a type never equals a host function's, though it reads the same.
-fn is_derived(module: &Module<'_>, entity: &EntityType) -> bool {
+/// Whether a function has a subtyped or recursive type. Such a type never equals a host function's,
+/// even with the same parameters and results.
+fn has_derived_type(module: &Module<'_>, entity: &EntityType) -> bool {
     let EntityType::Func(id) = *entity else { return false };
     let types = module.types;
     types.rec_group_elements(types.rec_group_id_of(id)).len() > 1
         || types.get(id).is_some_and(|ty| !ty.is_final || types.supertype_of(id).is_some())
 }
 
-/// Envoy makes up one plain memory and one plain table for a module that imports them.
-fn storage(module: &Module<'_>) -> Vec<String> {
+/// Envoy creates at most one memory and one table for imports, neither shared nor 64-bit.
+fn memory_and_table_problems(module: &Module<'_>) -> Vec<String> {
     let (mut memories, mut tables) = (Vec::new(), Vec::new());
     for (.., entity) in &module.imports {
         match entity {

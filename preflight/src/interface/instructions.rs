@@ -1,4 +1,5 @@
-//! Which unusual instructions a module's code holds. Decoding costs far less than validating again.
+//! Finds the instructions in a module's code that Envoy may not support. It only decodes the code,
+//! which costs far less than validating it again.
 
 use wasmparser::{
     BinaryReader, FunctionBody, OperatorsReader, OperatorsReaderAllocations, VisitOperator,
@@ -10,6 +11,7 @@ use super::features::IN_ENVOY;
 pub(super) struct Instructions {
     /// `EXCEPTIONS` stands for the new style alone, since `throw` belongs to both.
     pub(super) features: WasmFeatures,
+    /// The largest number of targets in one `br_table`.
     pub(super) widest_branch: u32,
     /// Why some function cannot even be decoded with Envoy's features.
     pub(super) undecodable: Option<String>,
@@ -59,7 +61,7 @@ macro_rules! visit {
         $seen.widest_branch = $seen.widest_branch.max($targets.len())
     };
     ($seen:ident threads AtomicFence $($ordering:ident)?) => {};
-    // An ordering hides in a bit of the alignment.
+    // The memory ordering is encoded in a bit of the alignment.
     ($seen:ident threads $op:ident $memarg:ident) => {
         if $memarg.align > $memarg.max_align {
             visit!($seen uses ACQUIRE_RELEASE_ATOMICS)

@@ -1,12 +1,14 @@
-//! The static check: would the proxy load this module?
+//! The interface check: finds out from a module's imports, exports and features, without running
+//! it, whether the proxy would load it.
 
+pub(crate) mod abi;
 mod exports;
 mod features;
 mod findings;
 mod higress;
 mod imports;
 mod instructions;
-mod outline;
+mod summary;
 
 use std::{fs::File, io, path::Path};
 
@@ -15,12 +17,12 @@ use wasmparser::{
     types::{EntityType, TypesRef},
 };
 
-use self::{findings::Findings, outline::Outline};
-use crate::{
-    Abi, Target,
-    abi::{MARKER, Signature},
-    report::printable,
+use self::{
+    abi::{Abi, MARKER_PREFIX, Signature},
+    findings::Findings,
+    summary::ModuleSummary,
 };
+use crate::types::{Target, printable};
 
 /// What [`Target::check`] found.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,7 +30,7 @@ use crate::{
 pub struct Interface {
     /// The version of proxy-wasm that the module declares.
     pub abi: Option<Abi>,
-    /// Every reason why it does not fit, each with what to do. It fits if there is none.
+    /// Every reason why the module does not fit the proxy, each with advice. Empty if it fits.
     pub problems: Vec<String>,
     /// What an earlier Envoy refuses, where the target's version was not measured.
     pub warnings: Vec<String>,
@@ -56,40 +58,40 @@ impl Target {
 
     fn check_functions_from(&self, least_size: u64, module: &Path) -> io::Result<Interface> {
         let refusal = Interface::refusal;
-        match Outline::read(File::open(module)?, self.is_envoy(), least_size) {
+        match ModuleSummary::read(File::open(module)?, self.is_envoy(), least_size) {
             Ok(None) => Ok(refusal(COMPONENT.into())),
-            Ok(Some(outline)) => Ok(self.judge(&outline).unwrap_or_else(|error| {
+            Ok(Some(summary)) => Ok(self.check_summary(&summary).unwrap_or_else(|error| {
                 refusal(format!("it cannot be parsed: {}", printable(error.message(), 200)))
             })),
-            Err(error) if outline::is_malformed(&error) => {
+            Err(error) if summary::is_malformed(&error) => {
                 Ok(refusal(format!("it cannot be parsed: {error}")))
             }
             Err(error) => Err(error),
         }
     }
 
-    fn judge(&self, outline: &Outline) -> wasmparser::Result<Interface> {
-        let validator = declarations(&outline.declarations, WasmFeatures::all())?;
+    fn check_summary(&self, summary: &ModuleSummary) -> wasmparser::Result<Interface> {
+        let validator = validate_declarations(&summary.declarations, WasmFeatures::all())?;
         let Some(types) = validator.types(0) else {
             return Ok(Interface::refusal(COMPONENT.into()));
         };
         let mut module = Module::new(types);
         let mut findings = Findings::new(self);
-        findings.problems = higress::take_own_parts(&mut module, self);
+        findings.problems = higress::take_higress_parts(&mut module, self);
         if module.abi.is_none() {
-            findings.problems.push(exports::unmarked(&module));
+            findings.problems.push(exports::missing_marker_problem(&module));
         }
         findings.problems.extend(exports::problems(&module, self));
         imports::check(&module, &mut findings);
         if self.is_envoy() {
-            features::check(&module, outline, &mut findings);
+            features::check(&module, summary, &mut findings);
         }
-        let [problems, warnings] = [findings.problems, findings.warnings].map(shortened);
+        let [problems, warnings] = [findings.problems, findings.warnings].map(truncate_list);
         Ok(Interface { abi: module.abi, problems, warnings })
     }
 }
 
-/// What a module shows to its host.
+/// A module's imports and exports, with their types.
 struct Module<'a> {
     types: TypesRef<'a>,
     imports: Vec<(&'a str, &'a str, EntityType)>,
@@ -102,14 +104,14 @@ impl<'a> Module<'a> {
         let imports = types.core_imports().into_iter().flatten().collect();
         let exports = types.core_exports().into_iter().flatten().collect();
         let mut module = Self { types, imports, exports, abi: None };
-        // Like Envoy, go by the first.
-        let abi = module.markers().find_map(Abi::marked_by);
+        // Like Envoy, use the first known marker.
+        let abi = module.markers().find_map(Abi::from_marker);
         module.abi = abi;
         module
     }
 
     fn markers(&self) -> impl Iterator<Item = &'a str> {
-        self.functions().map(|(name, _)| name).filter(|name| name.starts_with(MARKER))
+        self.functions().map(|(name, _)| name).filter(|name| name.starts_with(MARKER_PREFIX))
     }
 
     fn functions(&self) -> impl Iterator<Item = (&'a str, &FuncType)> {
@@ -129,7 +131,8 @@ impl<'a> Module<'a> {
     }
 }
 
-fn declarations(bytes: &[u8], features: WasmFeatures) -> wasmparser::Result<Validator> {
+/// Validates the declarations of a [`ModuleSummary`]. The validator then knows their types.
+fn validate_declarations(bytes: &[u8], features: WasmFeatures) -> wasmparser::Result<Validator> {
     let (mut validator, mut parser) = (Validator::new_with_features(features), Parser::new(0));
     parser.set_features(features);
     let mut rest = bytes;
@@ -147,7 +150,7 @@ fn signature(function: &FuncType) -> Signature {
     Signature::new(function.params(), function.results())
 }
 
-fn shortened(mut list: Vec<String>) -> Vec<String> {
+fn truncate_list(mut list: Vec<String>) -> Vec<String> {
     if list.len() > MAX_LISTED {
         let more = list.split_off(MAX_LISTED).len();
         list.push(format!("and {more} more"));
@@ -155,11 +158,11 @@ fn shortened(mut list: Vec<String>) -> Vec<String> {
     list
 }
 
-fn shown(name: &str) -> String {
+fn printable_name(name: &str) -> String {
     printable(name, 100)
 }
 
 const COMPONENT: &str = "this is a component, and proxies load only core modules: build the plugin \
     with a proxy-wasm SDK for wasm32-wasip1 or wasm32-unknown-unknown, not wasip2";
-/// More than there are functions in the ABI.
+/// The longest list in a message. The ABI has fewer functions than this.
 const MAX_LISTED: usize = 200;

@@ -1,3 +1,5 @@
+//! Compiles a module with wasmtime.
+
 use std::num::NonZeroUsize;
 
 use wasmtime::{Config, Engine, Module, OptLevel, RegallocAlgorithm, Strategy};
@@ -5,13 +7,14 @@ use wasmtime::{Config, Engine, Module, OptLevel, RegallocAlgorithm, Strategy};
 /// The module's code is interrupted when its engine's epoch advances.
 pub(super) fn compile(bytes: &[u8]) -> wasmtime::Result<Module> {
     // Winch is several times as quick, but lacks tail calls, exceptions, GC and relaxed SIMD.
-    let module = with(Strategy::Winch, bytes).or_else(|_| with(Strategy::Cranelift, bytes))?;
+    let module = compile_with(Strategy::Winch, bytes)
+        .or_else(|_| compile_with(Strategy::Cranelift, bytes))?;
     // This opens the last file that the trial needs.
     module.initialize_copy_on_write_image()?;
     Ok(module)
 }
 
-fn with(strategy: Strategy, bytes: &[u8]) -> wasmtime::Result<Module> {
+fn compile_with(strategy: Strategy, bytes: &[u8]) -> wasmtime::Result<Module> {
     let mut config = Config::new();
     config
         .strategy(strategy)
@@ -23,7 +26,7 @@ fn with(strategy: Strategy, bytes: &[u8]) -> wasmtime::Result<Module> {
         .wasm_backtrace_max_frames(NonZeroUsize::new(MAX_FRAMES))
         .native_unwind_info(false)
         .generate_address_map(false)
-        // Else code is compiled for each data segment, and Go emits tens of thousands.
+        // Without this, code is compiled for each data segment, and Go emits tens of thousands.
         .memory_init_cow(true);
     Module::from_binary(&Engine::new(&config)?, bytes)
 }

@@ -1,14 +1,14 @@
-//! The trial itself: play Envoy's part, and judge what comes of it.
+//! The trial: calls a plugin as Envoy would, and turns what happens into a verdict.
 
-mod allowance;
+mod abort;
+pub(crate) mod cpu_time;
 mod engine;
-mod halt;
 mod host;
-mod journal;
-mod pause;
-mod sample;
-mod script;
+mod log;
+mod memory_limiter;
+mod request;
 mod shared_data;
+mod simulator;
 mod state;
 mod traffic;
 mod vm;
@@ -18,114 +18,126 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use wasmtime::Module;
 
-pub(crate) use self::engine::THREAD_STACK;
 use self::{
-    halt::{Blame, Halt},
-    sample::Sample,
-    script::{Ending, Script},
-    state::Conduct,
+    abort::{Abort, Fault},
+    simulator::{RunRecord, Simulator},
+    state::Observations,
+    traffic::{pause, sample::SampleTraffic},
 };
-use crate::{
-    Kind, Report, Stage, Verdict,
-    child::{Finding, Order},
-    report::printable,
+pub(crate) use self::{
+    engine::THREAD_STACK,
+    request::{TrialRequest, TrialResult},
 };
+use crate::types::{Kind, Report, Stage, Verdict, printable};
 
-pub(crate) fn compile(bytes: Vec<u8>, order: &Order) -> Result<Module, Finding> {
+pub(crate) fn compile(bytes: Vec<u8>, request: &TrialRequest) -> Result<Module, TrialResult> {
     engine::compile(&bytes).map_err(|error| {
-        let limited = halt::is_out_of_memory(&error);
-        let reason = if limited {
-            out_of_memory(order.memory)
+        let hit_limit = abort::is_out_of_memory(&error);
+        let reason = if hit_limit {
+            out_of_memory(request.memory)
         } else {
             let cause = printable(&error.root_cause().to_string(), 200);
             format!("the trial's runtime cannot compile it, though the proxy's may: {cause}")
         };
-        Finding { report: Report::new(Verdict::Inconclusive, Stage::Start, reason), limited }
+        TrialResult { report: Report::new(Verdict::Inconclusive, Stage::Start, reason), hit_limit }
     })
 }
 
-pub(crate) fn run(module: &Module, order: &Order, progress: &dyn Fn(Stage)) -> Finding {
-    let script = Script { module, order, progress };
-    let (kind, Ending { result, journal, conduct }) = first_run(&script);
-    let halt = match result {
+pub(crate) fn run(
+    module: &Module,
+    request: &TrialRequest,
+    progress: &dyn Fn(Stage),
+) -> TrialResult {
+    let simulator = Simulator { module, request, progress };
+    let (kind, RunRecord { result, log, observations }) = first_run(&simulator);
+    let abort = match result {
         Ok((stage, reason)) => {
-            let (verdict, reason) = judge_conduct(&script, &conduct, reason);
+            let (verdict, reason) = verdict_from_observations(&simulator, &observations, reason);
             let mut report = Report::new(verdict, stage, reason);
             if verdict != Verdict::Pass {
-                report.logs = journal.into_logs();
+                report.logs = log.into_logs();
             }
-            return Finding { report, limited: false };
+            return TrialResult { report, hit_limit: false };
         }
-        Err(halt) => halt,
+        Err(abort) => abort,
     };
 
-    let (event, blame) = (halt.describe(order), halt.blame());
-    let caveat = match blame {
-        Blame::Limit | Blame::Trial => Some(String::new()),
-        Blame::Plugin => journal.doubts().or_else(|| {
-            // Lengths, flags and timing are made up too, and random numbers differ.
-            Sample::to_repeat(&halt)
-                .any(|sample| !script.play(kind, sample).is_certain_failure())
+    let (event, fault) = (abort.describe(request), abort.fault());
+    let caveat = match fault {
+        Fault::Limit | Fault::Trial => Some(String::new()),
+        Fault::Plugin => log.simulation_caveat().or_else(|| {
+            // The traffic's sizes, flags and timing are simulated too, and random numbers vary. So
+            // the plugin is at fault only if it also fails with other traffic.
+            SampleTraffic::for_retry(&abort)
+                .any(|sample| !simulator.run(kind, sample).is_certain_failure())
                 .then(|| ", but not in a second run with other made-up traffic".to_owned())
         }),
     };
     let verdict = if caveat.is_some() { Verdict::Inconclusive } else { Verdict::Fail };
-    let reason = event + caveat.as_deref().unwrap_or(halt.consequence(order));
-    let mut report = Report::new(verdict, halt.stage, reason);
-    report.logs = journal.into_logs();
-    report.backtrace = halt.backtrace();
-    Finding { report, limited: blame == Blame::Limit }
+    let reason = event + caveat.as_deref().unwrap_or(abort.consequence(request));
+    let mut report = Report::new(verdict, abort.stage, reason);
+    report.logs = log.into_logs();
+    report.backtrace = abort.backtrace();
+    TrialResult { report, hit_limit: fault == Fault::Limit }
 }
 
-/// For a run in which nothing failed. `story` tells what became of its traffic.
-fn judge_conduct(script: &Script<'_>, conduct: &Conduct, story: String) -> (Verdict, String) {
-    let Order { target, plugin, .. } = script.order;
-    if conduct.ignored_traffic && script.handles() == (true, true) {
+/// The verdict for a run that was not aborted. `summary` says what happened to its traffic.
+fn verdict_from_observations(
+    simulator: &Simulator<'_>,
+    observations: &Observations,
+    summary: String,
+) -> (Verdict, String) {
+    let TrialRequest { target, plugin, .. } = simulator.request;
+    if observations.ignored_traffic
+        && simulator.exports_http_and_network_callbacks() == (true, true)
+    {
         let reason = "it read its root id and then ignored the traffic, so it would filter nothing: \
             a plugin from the C++ SDK does that under the wrong pluginName or type";
         return (Verdict::Inconclusive, reason.to_owned());
     }
-    if conduct.did_not_await_answer {
+    if observations.did_not_await_answer {
         let warning = "but under allowOnHeadersStopIteration its body callback let the headers go \
             on before its outbound call was answered";
-        return (Verdict::Pass, format!("{story}, {warning}"));
+        return (Verdict::Pass, format!("{summary}, {warning}"));
     }
-    let Some(callback) = conduct.paused_on_headers.filter(|_| pause::is_measured(target)) else {
-        return (Verdict::Pass, story);
+    let Some(callback) = observations.paused_on_headers.filter(|_| pause::is_measured(target))
+    else {
+        return (Verdict::Pass, summary);
     };
-    let without_body = script.play(Kind::Http, Sample::WITHOUT_BODY);
+    let without_body = simulator.run(Kind::Http, SampleTraffic::WITHOUT_BODY);
     match (pause::delivers_body(target, plugin), without_body.result) {
-        (true, Err(halt)) if halt.is_hang() => {
-            (Verdict::Pass, format!("{story}, but it would hang on a message without a body"))
+        (true, Err(abort)) if abort.is_hang() => {
+            (Verdict::Pass, format!("{summary}, but it would hang on a message without a body"))
         }
-        // It has a timer, a queue or an earlier call, but that is not what it waits for.
-        (false, Ok(_)) if without_body.conduct.paused_on_headers != Some(callback) => {
+        // A timer, queue or earlier call could wake the plugin, but it is waiting for the body.
+        (false, Ok(_)) if without_body.observations.paused_on_headers != Some(callback) => {
             let advice = pause::advice(target, plugin);
             (Verdict::Inconclusive, format!("{callback} pauses only when a body follows. {advice}"))
         }
-        _ => (Verdict::Pass, story),
+        _ => (Verdict::Pass, summary),
     }
 }
 
-/// A filter of unknown kind is taken for an HTTP one, unless it shows that it is not.
-fn first_run(script: &Script<'_>) -> (Kind, Ending) {
-    let play = |kind| (kind, script.play(kind, Sample::USUAL));
-    if let Some(kind) = script.order.plugin.kind {
-        return play(kind);
+/// Runs the plugin with the default traffic. A filter of unknown kind is treated as an HTTP filter,
+/// unless it behaves like a network filter.
+fn first_run(simulator: &Simulator<'_>) -> (Kind, RunRecord) {
+    let run_as = |kind| (kind, simulator.run(kind, SampleTraffic::DEFAULT));
+    if let Some(kind) = simulator.request.plugin.kind {
+        return run_as(kind);
     }
-    match script.handles() {
-        (_, false) => return play(Kind::Http),
-        (false, true) => return play(Kind::Network),
+    match simulator.exports_http_and_network_callbacks() {
+        (_, false) => return run_as(Kind::Http),
+        (false, true) => return run_as(Kind::Network),
         (true, true) => {}
     }
-    // SDKs export every callback, and either ignore those of the other kind or panic in them.
-    let http = play(Kind::Http);
-    if http.1.conduct.ignored_traffic {
-        let network = play(Kind::Network);
-        return if network.1.conduct.ignored_traffic { http } else { network };
+    // SDKs export every callback. Those for the other kind of filter either do nothing or panic.
+    let http = run_as(Kind::Http);
+    if http.1.observations.ignored_traffic {
+        let network = run_as(Kind::Network);
+        return if network.1.observations.ignored_traffic { http } else { network };
     }
-    if http.1.certainly_failed_in("proxy_on_request_headers") && script.refuses_trailers() {
-        let network = play(Kind::Network);
+    if http.1.certainly_failed_in("proxy_on_request_headers") && simulator.traps_on_trailers() {
+        let network = run_as(Kind::Network);
         if !network.1.certainly_failed_in("proxy_on_new_connection") {
             return network;
         }
@@ -133,10 +145,10 @@ fn first_run(script: &Script<'_>) -> (Kind, Ending) {
     http
 }
 
-impl Ending {
-    fn certain_failure(&self) -> Option<&Halt> {
-        let halt = self.result.as_ref().err()?;
-        (halt.blame() == Blame::Plugin && self.journal.doubts().is_none()).then_some(halt)
+impl RunRecord {
+    fn certain_failure(&self) -> Option<&Abort> {
+        let abort = self.result.as_ref().err()?;
+        (abort.fault() == Fault::Plugin && self.log.simulation_caveat().is_none()).then_some(abort)
     }
 
     fn is_certain_failure(&self) -> bool {
@@ -144,7 +156,7 @@ impl Ending {
     }
 
     fn certainly_failed_in(&self, callback: &str) -> bool {
-        self.certain_failure().is_some_and(|halt| halt.callback == callback)
+        self.certain_failure().is_some_and(|abort| abort.callback == callback)
     }
 }
 

@@ -11,11 +11,11 @@ use std::{
 #[derive(Default)]
 pub(super) struct SharedData {
     entries: HashMap<Vec<u8>, Entry>,
-    /// How many of the current VM's swaps another worker could have won.
+    /// How many of the current VM's swaps could have lost to another worker.
     contestable_swaps: usize,
-    /// Which of those is to lose, counted from 1.
+    /// Which of the contestable swaps is made to lose, counted from 1.
     losing_swap: Option<usize>,
-    /// The key on which the current VM has lost.
+    /// The key on which the current VM has lost a swap.
     lost_key: Option<Vec<u8>>,
     held_locks: usize,
 }
@@ -58,11 +58,13 @@ impl SharedData {
             let has_lost = self.lost_key.as_deref() == Some(key);
             return Err(if has_lost { Mismatch::LostRace } else { Mismatch::WrongNumber });
         }
-        // No other worker writes a key that is this VM's own, or while this VM holds a lock.
+        // No other worker would write a key that this VM created, or write while this VM holds a
+        // lock.
         if expected != 0 && entry.inherited.is_some() && self.held_locks == 0 {
             self.contestable_swaps += 1;
             if self.losing_swap == Some(self.contestable_swaps) {
-                // The value stays, as if the winner had finished. Else a lock would never be free.
+                // Keep the value, as if the winner had finished. Otherwise a lock would never be
+                // free.
                 (entry.cas, self.lost_key) = (next_cas, Some(key.to_vec()));
                 return Err(Mismatch::LostRace);
             }
@@ -91,9 +93,9 @@ impl SharedData {
         self.lost_key.as_deref()
     }
 
-    /// Whether a further VM could fare differently: it would find other values, or has a swap to
-    /// lose that none has lost yet.
-    pub(super) fn calls_for_another_vm(&self) -> bool {
+    /// Whether another VM could behave differently: it would find other values, or could lose a
+    /// swap that no VM has lost yet.
+    pub(super) fn needs_another_vm(&self) -> bool {
         self.contestable_swaps >= self.losing_swap.unwrap_or(1)
             || self.entries.values().any(|entry| entry.is_changed)
     }

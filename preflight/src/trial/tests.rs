@@ -1,9 +1,9 @@
-//! The trial without its child process. `tests/larder` puts the same cases to real Envoy.
+//! Tests the trial without a child process. `tests/larder` runs the same cases in real Envoy.
 
-use larder_testkit::cases::{self, Case, Minor, NEWEST, OLDER, call, complete, on};
+use larder_testkit::cases::{self, Case, EnvoyMinor, NEWEST, OLDER, call, complete, on};
 
 use super::*;
-use crate::{EnvoyVersion, Host, Plugin, Target};
+use crate::types::{EnvoyVersion, Host, Plugin, Target};
 
 fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -13,10 +13,11 @@ fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
         return Report::new(Verdict::Fail, Stage::Interface, problems.join("\n"));
     }
     let timeout = Duration::from_secs(60);
-    let order = Order { module: file.path().into(), target, plugin, memory: 64 << 20, timeout };
-    let module = compile(module.to_vec(), &order);
+    let request =
+        TrialRequest { module: file.path().into(), target, plugin, memory: 64 << 20, timeout };
+    let module = compile(module.to_vec(), &request);
     let trial =
-        move || module.map_or_else(|finding| finding, |module| run(&module, &order, &|_| {}));
+        move || module.map_or_else(|result| result, |module| run(&module, &request, &|_| {}));
     std::thread::Builder::new()
         .stack_size(THREAD_STACK)
         .spawn(trial)
@@ -26,11 +27,11 @@ fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
         .report
 }
 
-fn try_out(parts: &str) -> Report {
+fn preflight_with_defaults(parts: &str) -> Report {
     preflight(&complete(parts), Target::default(), Plugin::default())
 }
 
-fn version(envoy: Minor) -> Target {
+fn version(envoy: EnvoyMinor) -> Target {
     Target { envoy_version: Some(EnvoyVersion::new(1, envoy)), ..Target::default() }
 }
 
@@ -42,7 +43,7 @@ fn outcome(report: &Report) -> String {
 }
 
 #[track_caller]
-fn assert_all(envoy: Minor, cases: Vec<Case>) {
+fn assert_all(envoy: EnvoyMinor, cases: Vec<Case>) {
     let wrong = cases.iter().filter_map(|case| {
         let variable = case.setup.variable.map(|(name, value)| (name.into(), value.into()));
         let plugin = Plugin {
@@ -61,27 +62,27 @@ fn assert_all(envoy: Minor, cases: Vec<Case>) {
 }
 
 #[test]
-fn every_row_of_the_table() {
-    assert_all(NEWEST, [cases::rows(NEWEST), cases::timings(NEWEST)].concat());
+fn every_abi_function_gets_the_expected_verdict() {
+    assert_all(NEWEST, [cases::abi_functions(NEWEST), cases::restricted_calls(NEWEST)].concat());
 }
 
 #[test]
-fn every_rule_of_the_interface() {
-    assert_all(NEWEST, cases::shapes());
+fn every_interface_rule_gets_the_expected_verdict() {
+    assert_all(NEWEST, cases::interface_rules());
 }
 
 #[test]
-fn every_behaviour() {
+fn every_plugin_behaviour_gets_the_expected_verdict() {
     assert_all(NEWEST, cases::behaviours());
 }
 
 #[test]
-fn a_plugin_must_get_through_in_every_workers_vm() {
+fn a_plugin_must_start_in_every_workers_vm() {
     assert_all(NEWEST, [cases::later_vms(), cases::races()].concat());
 }
 
 #[test]
-fn a_made_up_answer_that_only_a_later_vm_got_still_casts_doubt() {
+fn a_simulated_answer_in_a_later_vm_makes_its_failure_inconclusive() {
     let [find, write, ask] = [
         "proxy_get_shared_data 0 1 8 12 16",
         "proxy_set_shared_data 0 1 0 1 0",
@@ -89,19 +90,23 @@ fn a_made_up_answer_that_only_a_later_vm_got_still_casts_doubt() {
     ]
     .map(call);
     let body = format!("(if (i32.eqz {find}) (then (drop {ask}) unreachable)) (drop {write})");
-    assert_eq!(outcome(&try_out(&on("configure", &body))), "inconclusive configure");
+    assert_eq!(
+        outcome(&preflight_with_defaults(&on("configure", &body))),
+        "inconclusive configure"
+    );
 }
 
 #[test]
 fn each_version_has_its_own_rules_and_an_older_one_those_of_the_oldest() {
     for envoy in OLDER.into_iter().chain([NEWEST, 30]) {
-        assert_all(envoy, cases::differences(envoy));
+        assert_all(envoy, cases::version_differences(envoy));
     }
 }
 
 #[test]
-fn what_either_neighbour_runs_never_fails_in_the_version_between_them() {
-    for (old, new) in cases::differences(37).into_iter().zip(cases::differences(39)) {
+fn an_unmeasured_version_never_fails_what_an_adjacent_version_runs() {
+    for (old, new) in cases::version_differences(37).into_iter().zip(cases::version_differences(39))
+    {
         let plugin = Plugin { configuration: old.setup.configuration.into(), ..Plugin::default() };
         let report = preflight(&old.module, version(38), plugin);
         assert_ne!(report.verdict, Verdict::Fail, "{}: {report}", old.name);
@@ -192,7 +197,7 @@ fn a_plugin_whose_root_id_or_type_selects_no_code_does_not_pass() {
 
 #[test]
 fn a_refusal_lists_every_problem_as_plain_text() {
-    let report = try_out(
+    let report = preflight_with_defaults(
         r#"(import "env" "one\1b[2J\n" (func)) (import "env" "two" (func)) (import "env" "proxy_log" (func))
            (memory 1) (func (export "proxy_on_tick")) (; malloc" ;)
            (type $f (func)) (type (cont $f)) (global (shared i32) (i32.const 0))"#,
@@ -214,7 +219,7 @@ fn a_refusal_lists_every_problem_as_plain_text() {
 
 #[test]
 fn damaged_modules_never_panic_the_interface_check() {
-    let (mut random, cases) = (fastrand::Rng::with_seed(4), cases::shapes());
+    let (mut random, cases) = (fastrand::Rng::with_seed(4), cases::interface_rules());
     let file = tempfile::NamedTempFile::new().unwrap();
     for case in cases.iter().filter(|case| case.module.len() < 1000) {
         for _ in 0..40 {
@@ -233,7 +238,7 @@ fn damaged_modules_never_panic_the_interface_check() {
 }
 
 #[test]
-fn an_extra_import_is_accepted_and_casts_doubt() {
+fn an_extra_import_is_accepted_and_a_failure_after_calling_it_is_inconclusive() {
     let target =
         Target { extra_imports: vec![" env.redis ".parse().unwrap()], ..Target::default() };
     let with = |body: &str| {
@@ -246,7 +251,7 @@ fn an_extra_import_is_accepted_and_casts_doubt() {
 }
 
 #[test]
-fn the_abi_alone_has_neither_envoys_functions_nor_its_limits() {
+fn the_proxy_wasm_host_has_neither_envoys_functions_nor_its_limits() {
     let target = Target { host: Host::ProxyWasm, ..Target::default() };
     let refused = format!("(if {} (then unreachable))", call("proxy_set_property 0 1 0 1"));
     for (parts, expected) in [
@@ -271,8 +276,8 @@ fn the_abi_alone_has_neither_envoys_functions_nor_its_limits() {
 }
 
 #[test]
-fn a_failure_shows_the_last_lines_and_the_functions() {
-    let report = try_out(&format!(
+fn a_failure_shows_the_last_log_lines_and_a_backtrace() {
+    let report = preflight_with_defaults(&format!(
         r#"(data (i32.const 0) "\18\00\00\00\04\00\00\00\1c\00\00\00\06\00\00\00bad \1b[0mpanic: no\n")
            (func $_ZN6plugin5parse17h0123456789abcdefE unreachable) {}"#,
         on("configure", &format!(
@@ -288,7 +293,7 @@ fn a_failure_shows_the_last_lines_and_the_functions() {
 }
 
 #[test]
-fn an_unknown_root_id_excuses_only_the_choice_of_code() {
+fn an_unknown_root_id_makes_only_a_failure_in_context_create_inconclusive() {
     let with = |in_create: &str, in_configure: &str, root_id: Option<&str>| {
         let read = format!("(drop {}) {in_create}", call("proxy_get_property 0 14 16 20"));
         let parts = r#"(data (i32.const 0) "plugin_root_id")"#.to_owned()
@@ -303,11 +308,12 @@ fn an_unknown_root_id_excuses_only_the_choice_of_code() {
 }
 
 #[test]
-fn a_timer_finds_its_period_gone_by() {
+fn the_clock_has_advanced_by_the_period_when_a_timer_fires() {
     let read_clock = |at| format!("(drop {})", call(&format!("clock_time_get 1 0 {at}")));
     let set =
         format!("{} (drop {})", read_clock(0), call("proxy_set_tick_period_milliseconds 86400000"));
     let late = "(if (i64.ge_u (i64.sub (i64.load (i32.const 8)) (i64.load (i32.const 0))) (i64.const 86400000000000)) (then unreachable))";
-    let report = try_out(&(on("configure", &set) + &on("tick", &(read_clock(8) + late))));
+    let report =
+        preflight_with_defaults(&(on("configure", &set) + &on("tick", &(read_clock(8) + late))));
     assert_eq!(outcome(&report), "fail request");
 }

@@ -177,7 +177,7 @@ pub(super) fn imports() -> impl Iterator<Item = Row> {
 
 /// The product's own table. Real Envoy says whether it is right.
 fn table() -> impl Iterator<Item = Row> {
-    let lines = include_str!("../../../preflight/src/abi/functions.txt").lines();
+    let lines = include_str!("../../../preflight/src/interface/abi/functions.txt").lines();
     lines.filter(|line| !line.starts_with('#')).map(|line| {
         let cells: Vec<_> = line.split('|').map(str::trim).collect();
         let [place, name, params, results, abis, traits] = cells[..] else { panic!("{line}") };

@@ -1,67 +1,71 @@
-//! Bodies, a connection's data, and configuration.
+//! Host functions for buffers: HTTP bodies, a connection's data, and the configurations.
 
-use super::call::{Call, Outcome, Stop, span};
+use super::call::{CallError, CallResult, HostCall, byte_range};
 
-pub(super) fn get(call: &mut Call<'_>) -> Outcome {
-    let (bytes, wanted) = (contents(call)?, span(call.word(1), call.word(2)));
-    call.give(3, bytes.get(wanted.start..wanted.end.min(bytes.len())).unwrap_or_default())
+pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
+    let (bytes, wanted) = (contents(call)?, byte_range(call.arg_u32(1), call.arg_u32(2)));
+    call.return_bytes(3, bytes.get(wanted.start..wanted.end.min(bytes.len())).unwrap_or_default())
 }
 
-pub(super) fn status(call: &mut Call<'_>) -> Outcome {
+pub(super) fn status(call: &mut HostCall<'_>) -> CallResult {
     let size = contents(call)?.len() as u32;
-    call.put(1, size.to_le_bytes())?;
-    call.put(2, [0; 4])
+    call.write_output(1, size.to_le_bytes())?;
+    call.write_output(2, [0; 4])
 }
 
-pub(super) fn set(call: &mut Call<'_>) -> Outcome {
-    let (index, replaced, bytes) = (call.word(0), span(call.word(1), call.word(2)), call.bytes(3)?);
-    let Some(buffer) = traffic(call, index) else {
-        return contents(call).and(Err(Stop::BAD_ARGUMENT));
+pub(super) fn set(call: &mut HostCall<'_>) -> CallResult {
+    let (index, replaced, bytes) =
+        (call.arg_u32(0), byte_range(call.arg_u32(1), call.arg_u32(2)), call.arg_bytes(3)?);
+    let Some(buffer) = stream_buffer(call, index) else {
+        return contents(call).and(Err(CallError::BAD_ARGUMENT));
     };
     if replaced.start == 0 {
         buffer.splice(..replaced.end.min(buffer.len()), bytes);
     } else if replaced.start >= buffer.len() {
         buffer.extend(bytes);
     } else {
-        call.doubt("the length of the body or data", b"");
-        return Err(Stop::BAD_ARGUMENT);
+        call.note_simulated_answer("the length of the body or data", b"");
+        return Err(CallError::BAD_ARGUMENT);
     }
     Ok(())
 }
 
-/// ABI 0.1.0 has one function for both.
-pub(super) fn configuration(call: &mut Call<'_>) -> Outcome {
+/// In ABI 0.1.0, this one function returns both the VM's and the plugin's configuration.
+pub(super) fn configuration(call: &mut HostCall<'_>) -> CallResult {
     let state = call.state();
-    let plugin = &state.world.plugin;
-    let text =
-        if state.offers_configuration { &plugin.configuration } else { &plugin.vm_configuration };
+    let plugin = &state.host.plugin;
+    let text = if state.is_configuration_readable {
+        &plugin.configuration
+    } else {
+        &plugin.vm_configuration
+    };
     let text = text.clone();
-    call.give(0, &text)
+    call.return_bytes(0, &text)
 }
 
-fn contents(call: &mut Call<'_>) -> Outcome<Vec<u8>> {
+fn contents(call: &mut HostCall<'_>) -> CallResult<Vec<u8>> {
     const HTTP_CALL_RESPONSE: u32 = 4;
     const VM_CONFIGURATION: u32 = 6;
     const PLUGIN_CONFIGURATION: u32 = 7;
     const LAST: u32 = 8;
-    let index = call.word(0);
-    if let Some(bytes) = traffic(call, index).cloned() {
+    let index = call.arg_u32(0);
+    if let Some(bytes) = stream_buffer(call, index).cloned() {
         let what = ["the request's body", "the response's body"].get(index as usize);
-        call.doubt(what.unwrap_or(&"the connection's data"), b"");
+        call.note_simulated_answer(what.unwrap_or(&"the connection's data"), b"");
         return Ok(bytes);
     }
     let state = call.state();
     match index {
-        VM_CONFIGURATION => Ok(state.world.plugin.vm_configuration.clone()),
-        PLUGIN_CONFIGURATION if state.offers_configuration => {
-            Ok(state.world.plugin.configuration.clone())
+        VM_CONFIGURATION => Ok(state.host.plugin.vm_configuration.clone()),
+        PLUGIN_CONFIGURATION if state.is_configuration_readable => {
+            Ok(state.host.plugin.configuration.clone())
         }
-        PLUGIN_CONFIGURATION | HTTP_CALL_RESPONSE => Err(Stop::NOT_FOUND),
+        PLUGIN_CONFIGURATION | HTTP_CALL_RESPONSE => Err(CallError::NOT_FOUND),
         ..=LAST => Ok(Vec::new()),
-        _ => Err(Stop::BAD_ARGUMENT),
+        _ => Err(CallError::BAD_ARGUMENT),
     }
 }
 
-fn traffic<'a>(call: &'a mut Call<'_>, index: u32) -> Option<&'a mut Vec<u8>> {
+fn stream_buffer<'a>(call: &'a mut HostCall<'_>, index: u32) -> Option<&'a mut Vec<u8>> {
     call.state().current_stream()?.buffers.get_mut(index as usize)?.as_mut()
 }

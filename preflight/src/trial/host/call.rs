@@ -1,27 +1,27 @@
-//! A plugin's call to the host: its arguments, and its memory.
+//! One call from the plugin to the host, with access to its arguments and to the plugin's memory.
 
 use std::ops::Range;
 
 use wasmtime::{Caller, Val, format_err};
 
-use crate::trial::state::{Pairs, Phase, State};
+use crate::trial::state::{Pairs, Phase, VmState};
 
-pub(super) struct Call<'a> {
-    pub(super) caller: Caller<'a, State>,
+pub(super) struct HostCall<'a> {
+    pub(super) caller: Caller<'a, VmState>,
     pub(super) arguments: &'a [Val],
 }
 
-pub(super) type Outcome<T = ()> = Result<T, Stop>;
+pub(super) type CallResult<T = ()> = Result<T, CallError>;
 
-pub(super) enum Stop {
-    /// What the plugin gets in place of success.
+pub(super) enum CallError {
+    /// The status code that the plugin gets in place of success.
     Status(u32),
-    /// A pointer leads outside of the memory.
-    Fault,
+    /// A pointer is outside of the plugin's memory.
+    BadPointer,
     Trap(wasmtime::Error),
 }
 
-impl Stop {
+impl CallError {
     pub(super) const NOT_FOUND: Self = Self::Status(1);
     pub(super) const BAD_ARGUMENT: Self = Self::Status(2);
     pub(super) const EMPTY: Self = Self::Status(7);
@@ -29,73 +29,80 @@ impl Stop {
     pub(super) const UNIMPLEMENTED: Self = Self::Status(12);
 }
 
-impl Call<'_> {
-    pub(super) fn state(&mut self) -> &mut State {
+impl HostCall<'_> {
+    pub(super) fn state(&mut self) -> &mut VmState {
         self.caller.data_mut()
     }
 
-    pub(super) fn doubt(&mut self, what: &str, name: &[u8]) {
-        self.state().world.journal.doubt(what, name);
+    pub(super) fn note_simulated_answer(&mut self, what: &str, name: &[u8]) {
+        self.state().host.log.note_simulated_answer(what, name);
     }
 
-    pub(super) fn word(&self, index: usize) -> u32 {
+    pub(super) fn arg_u32(&self, index: usize) -> u32 {
         self.arguments.get(index).and_then(Val::i32).unwrap_or_default().cast_unsigned()
     }
 
-    pub(super) fn long(&self, index: usize) -> i64 {
+    pub(super) fn arg_i64(&self, index: usize) -> i64 {
         self.arguments.get(index).and_then(Val::i64).unwrap_or_default()
     }
 
-    /// A copy of what the pointer at `index` and the size after it describe.
-    pub(super) fn bytes(&mut self, index: usize) -> Outcome<Vec<u8>> {
-        Ok(self.view(self.word(index), self.word(index + 1))?.0.to_vec())
+    /// Copies the bytes whose pointer is argument `index` and whose size is the next argument.
+    pub(super) fn arg_bytes(&mut self, index: usize) -> CallResult<Vec<u8>> {
+        Ok(self.memory_slice(self.arg_u32(index), self.arg_u32(index + 1))?.0.to_vec())
     }
 
-    /// Like Envoy, takes a malformed map for an empty one.
-    pub(super) fn pairs(&mut self, index: usize) -> Outcome<Pairs> {
-        Ok(decode(self.view(self.word(index), self.word(index + 1))?.0).unwrap_or_default())
+    /// Decodes a header map. Like Envoy, this treats a malformed map as empty.
+    pub(super) fn arg_pairs(&mut self, index: usize) -> CallResult<Pairs> {
+        Ok(decode(self.memory_slice(self.arg_u32(index), self.arg_u32(index + 1))?.0)
+            .unwrap_or_default())
     }
 
-    pub(super) fn view(&mut self, pointer: u32, size: u32) -> Outcome<(&mut [u8], &mut State)> {
-        let lack = || Stop::Trap(format_err!("access to a shared or hidden memory"));
+    pub(super) fn memory_slice(
+        &mut self,
+        pointer: u32,
+        size: u32,
+    ) -> CallResult<(&mut [u8], &mut VmState)> {
+        let unsupported = || CallError::Trap(format_err!("access to a shared or hidden memory"));
         let (memory, state) =
-            self.state().memory.ok_or_else(lack)?.data_and_store_mut(&mut self.caller);
-        Ok((memory.get_mut(span(pointer, size)).ok_or(Stop::Fault)?, state))
+            self.state().memory.ok_or_else(unsupported)?.data_and_store_mut(&mut self.caller);
+        Ok((memory.get_mut(byte_range(pointer, size)).ok_or(CallError::BadPointer)?, state))
     }
 
-    pub(super) fn write(&mut self, pointer: u32, bytes: &[u8]) -> Outcome {
-        self.view(pointer, bytes.len() as u32)?.0.copy_from_slice(bytes);
+    pub(super) fn write(&mut self, pointer: u32, bytes: &[u8]) -> CallResult {
+        self.memory_slice(pointer, bytes.len() as u32)?.0.copy_from_slice(bytes);
         Ok(())
     }
 
-    /// Writes where the pointer at `index` leads.
-    pub(super) fn put(&mut self, index: usize, value: impl AsRef<[u8]>) -> Outcome {
-        self.write(self.word(index), value.as_ref())
+    /// Writes `value` to the address in argument `index`.
+    pub(super) fn write_output(&mut self, index: usize, value: impl AsRef<[u8]>) -> CallResult {
+        self.write(self.arg_u32(index), value.as_ref())
     }
 
-    /// Copies into memory from the plugin's allocator, and puts its address and size.
-    pub(super) fn give(&mut self, index: usize, bytes: &[u8]) -> Outcome {
+    /// Copies `bytes` into memory from the plugin's allocator, and writes their address and size to
+    /// the addresses in argument `index` and the next argument.
+    pub(super) fn return_bytes(&mut self, index: usize, bytes: &[u8]) -> CallResult {
         let (mut address, size) = (0, bytes.len() as u32);
         if size > 0 {
-            let allocator = self.state().allocator.clone().ok_or(Stop::Fault)?;
+            let allocator = self.state().allocator.clone().ok_or(CallError::BadPointer)?;
             let phase = std::mem::replace(&mut self.state().phase, Phase::Allocator);
-            address = allocator.call(&mut self.caller, size).map_err(Stop::Trap)?;
+            address = allocator.call(&mut self.caller, size).map_err(CallError::Trap)?;
             self.state().phase = phase;
             if address == 0 {
-                return Err(Stop::Fault);
+                return Err(CallError::BadPointer);
             }
             self.write(address, bytes)?;
         }
-        self.put(index, address.to_le_bytes())?;
-        self.put(index + 1, size.to_le_bytes())
+        self.write_output(index, address.to_le_bytes())?;
+        self.write_output(index + 1, size.to_le_bytes())
     }
 }
 
-pub(super) fn span(start: u32, size: u32) -> Range<usize> {
+pub(super) fn byte_range(start: u32, size: u32) -> Range<usize> {
     start as usize..(start as usize).saturating_add(size as usize)
 }
 
-/// A count, the sizes of each name and value, then each of those with a zero after it.
+/// Encodes a header map: the count, the size of each name and value, and then each name and value
+/// followed by a zero byte.
 pub(super) fn encode(pairs: &Pairs) -> Vec<u8> {
     let texts = || pairs.iter().flat_map(|(name, value)| [name, value]);
     let sizes = [pairs.len()].into_iter().chain(texts().map(Vec::len));
@@ -121,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn maps_survive_encoding_and_damage_never_panics() {
+    fn header_maps_round_trip_and_corrupt_ones_never_panic() {
         assert_eq!(
             encode(&vec![("a".into(), "bc".into())]),
             b"\x01\0\0\0\x01\0\0\0\x02\0\0\0a\0bc\0"

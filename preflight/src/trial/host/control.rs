@@ -1,70 +1,70 @@
-//! Logs, time, contexts, and what becomes of a stream.
+//! Host functions for logging, time and contexts, and for answering, resuming or closing a stream.
 
 use std::time::{Duration, SystemTime};
 
-use super::call::{Call, Outcome, Stop};
-use crate::trial::state::{Pairs, ROOT, Reply, STREAM, World};
+use super::call::{CallError, CallResult, HostCall};
+use crate::trial::state::{HostState, LocalReply, Pairs, ROOT, STREAM};
 
-pub(super) fn log(call: &mut Call<'_>) -> Outcome {
+pub(super) fn log(call: &mut HostCall<'_>) -> CallResult {
     const LEVELS: [&str; 6] = ["trace", "debug", "info", "warn", "error", "critical"];
-    let level = LEVELS.get(call.word(0) as usize).ok_or(Stop::BAD_ARGUMENT)?;
-    let (message, state) = call.view(call.word(1), call.word(2))?;
-    state.world.journal.log(level, message);
+    let level = LEVELS.get(call.arg_u32(0) as usize).ok_or(CallError::BAD_ARGUMENT)?;
+    let (message, state) = call.memory_slice(call.arg_u32(1), call.arg_u32(2))?;
+    state.host.log.add_message(level, message);
     Ok(())
 }
 
-pub(super) fn log_level(call: &mut Call<'_>) -> Outcome {
+pub(super) fn log_level(call: &mut HostCall<'_>) -> CallResult {
     const INFO: u32 = 2;
-    call.doubt("the log level", b"");
-    call.put(0, INFO.to_le_bytes())
+    call.note_simulated_answer("the log level", b"");
+    call.write_output(0, INFO.to_le_bytes())
 }
 
-pub(super) fn time(call: &mut Call<'_>) -> Outcome {
-    let now = wall_clock(&call.state().world);
-    call.put(0, now.to_le_bytes())
+pub(super) fn time(call: &mut HostCall<'_>) -> CallResult {
+    let now = wall_clock(&call.state().host);
+    call.write_output(0, now.to_le_bytes())
 }
 
-pub(super) fn wall_clock(world: &World) -> u64 {
-    let began = world.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    (began + world.elapsed()).as_nanos() as u64
+pub(super) fn wall_clock(host: &HostState) -> u64 {
+    let began = host.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    (began + host.elapsed()).as_nanos() as u64
 }
 
-pub(super) fn set_tick(call: &mut Call<'_>) -> Outcome {
-    let period = Duration::from_millis(call.word(0).into());
+pub(super) fn set_tick(call: &mut HostCall<'_>) -> CallResult {
+    let period = Duration::from_millis(call.arg_u32(0).into());
     call.state().tick = Some(period).filter(|period| !period.is_zero());
     Ok(())
 }
 
-pub(super) fn set_context(call: &mut Call<'_>) -> Outcome {
-    match (call.word(0), call.state()) {
+pub(super) fn set_context(call: &mut HostCall<'_>) -> CallResult {
+    match (call.arg_u32(0), call.state()) {
         (0, _) => {}
         (ROOT, state) => state.context = ROOT,
         (STREAM, state) if state.stream.is_some() => state.context = STREAM,
-        _ => return Err(Stop::BAD_ARGUMENT),
+        _ => return Err(CallError::BAD_ARGUMENT),
     }
     Ok(())
 }
 
-pub(super) fn reply(call: &mut Call<'_>) -> Outcome {
-    let (status, body) = (call.word(0), call.bytes(3)?);
+pub(super) fn reply(call: &mut HostCall<'_>) -> CallResult {
+    let (status, body) = (call.arg_u32(0), call.arg_bytes(3)?);
     let mut headers: Pairs = vec![(":status".into(), status.to_string().into())];
-    headers.extend(call.pairs(5)?);
+    headers.extend(call.arg_pairs(5)?);
     if !body.is_empty() {
         headers.push(("content-length".into(), body.len().to_string().into()));
         headers.push(("content-type".into(), "text/plain".into()));
     }
-    // A connection has no replies.
+    // Only an HTTP stream can be answered, and only that kind has request headers.
     if let Some(stream) = call.state().current_stream().filter(|stream| stream.maps[0].is_some()) {
-        stream.reply.get_or_insert(Reply { status, headers, body });
+        stream.reply.get_or_insert(LocalReply { status, headers, body });
     }
     Ok(())
 }
 
-pub(super) fn resume(call: &mut Call<'_>, stream_type: u32) -> Outcome {
+pub(super) fn resume(call: &mut HostCall<'_>, stream_type: u32) -> CallResult {
     match stream_type {
         ..UPSTREAM => {}
-        UPSTREAM => return Err(Stop::UNIMPLEMENTED),
-        _ => return Err(Stop::BAD_ARGUMENT),
+        UPSTREAM => return Err(CallError::UNIMPLEMENTED),
+        _ => return Err(CallError::BAD_ARGUMENT),
     }
     if let Some(stream) = call.state().current_stream()
         && let Some(resumed) = stream.resumed.get_mut(stream_type as usize)
@@ -74,9 +74,9 @@ pub(super) fn resume(call: &mut Call<'_>, stream_type: u32) -> Outcome {
     Ok(())
 }
 
-pub(super) fn close(call: &mut Call<'_>) -> Outcome {
-    if call.word(0) > UPSTREAM {
-        return Err(Stop::BAD_ARGUMENT);
+pub(super) fn close(call: &mut HostCall<'_>) -> CallResult {
+    if call.arg_u32(0) > UPSTREAM {
+        return Err(CallError::BAD_ARGUMENT);
     }
     if let Some(stream) = call.state().current_stream() {
         stream.is_closed = true;
@@ -84,5 +84,5 @@ pub(super) fn close(call: &mut Call<'_>) -> Outcome {
     Ok(())
 }
 
-/// The last of the four kinds of stream.
+/// The highest of the ABI's four stream types.
 const UPSTREAM: u32 = 3;

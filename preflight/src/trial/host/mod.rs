@@ -1,9 +1,10 @@
-//! The functions that a plugin imports. Each answers as Envoy does, or notes a doubt.
+//! The functions that a plugin imports. Each answers as Envoy does, or notes in the trial's log
+//! that its answer is simulated.
 
 mod buffers;
 mod call;
 mod control;
-mod maps;
+mod header_maps;
 mod metrics;
 mod outbound;
 mod properties;
@@ -12,21 +13,22 @@ mod wasi;
 
 use wasmtime::{Func, FuncType, Store, Val};
 
-use self::call::{Call, Outcome, Stop};
+use self::call::{CallError, CallResult, HostCall};
 pub(super) use self::properties::UNKNOWN_ROOT_ID;
 use super::{
-    halt::Breach,
-    state::{Phase, State},
+    abort::AbiViolation,
+    state::{Phase, VmState},
 };
 use crate::{
-    Target,
-    abi::{Function, Signature, is_wasi},
+    interface::abi::{Function, Signature, is_wasi},
+    types::Target,
 };
 
-type Handler = fn(&mut Call<'_>) -> Outcome;
+type Handler = fn(&mut HostCall<'_>) -> CallResult;
 
+/// Builds the host function for the import `from.name`.
 pub(super) fn function(
-    store: &mut Store<State>,
+    store: &mut Store<VmState>,
     target: &Target,
     from: &str,
     name: &str,
@@ -34,52 +36,57 @@ pub(super) fn function(
 ) -> Func {
     let signature = Signature::new(ty.params(), ty.results());
     let row = Function::of_host(from, name)
-        .filter(|row| row.signature == signature && !target.has_extra(from, name));
+        .filter(|row| row.signature == signature && !target.has_extra_import(from, name));
     let (wasi, name) = (is_wasi(from), name.to_owned());
-    let Some(row) = row else { return stand_in(store, name, ty) };
+    let Some(row) = row else { return stub(store, name, ty) };
     let handler = if wasi { wasi::handler(&name) } else { handler(&name) };
     Func::new(store, ty, move |mut caller, arguments, results| {
-        caller.data_mut().reactions += 1;
-        admit(caller.data_mut(), row, &name)?;
-        let mut call = Call { caller, arguments };
+        caller.data_mut().activity_count += 1;
+        check_call_is_allowed(caller.data_mut(), row, &name)?;
+        let mut call = HostCall { caller, arguments };
         let status = match handler(&mut call) {
             Ok(()) => 0,
-            Err(Stop::Status(status)) => status,
-            Err(Stop::Fault) if wasi => wasi::FAULT,
-            Err(Stop::Fault) => INVALID_MEMORY_ACCESS,
-            Err(Stop::Trap(error)) => return Err(error),
+            Err(CallError::Status(status)) => status,
+            Err(CallError::BadPointer) if wasi => wasi::FAULT,
+            Err(CallError::BadPointer) => INVALID_MEMORY_ACCESS,
+            Err(CallError::Trap(error)) => return Err(error),
         };
-        if status != 0 && !call.state().world.target.is_envoy() {
-            call.doubt("an error from", name.as_bytes());
+        if status != 0 && !call.state().host.target.is_envoy() {
+            call.note_simulated_answer("an error from", name.as_bytes());
         }
         results.fill(Val::I32(status.cast_signed()));
         Ok(())
     })
 }
 
-/// For what only the real proxy has. It does nothing and returns zeros, but may be an outbound call.
-fn stand_in(store: &mut Store<State>, name: String, ty: FuncType) -> Func {
+/// Builds a function that only the real proxy has. The stub does nothing and returns zeros. The
+/// real function may make an outbound call, so the plugin is taken to await an answer.
+fn stub(store: &mut Store<VmState>, name: String, ty: FuncType) -> Func {
     let zeros: Vec<_> = ty.results().filter_map(|ty| Val::default_for_ty(&ty)).collect();
     Func::new(store, ty, move |mut caller, _, results| {
         let state = caller.data_mut();
-        state.reactions += 1;
+        state.activity_count += 1;
         state.awaited_answers += 1;
-        state.world.journal.doubt("the import", name.as_bytes());
+        state.host.log.note_simulated_answer("the import", name.as_bytes());
         results.iter_mut().zip(&zeros).for_each(|(result, zero)| *result = *zero);
         Ok(())
     })
 }
 
-/// Envoy allows only a few functions outside of callbacks.
-fn admit(state: &mut State, row: &Function, name: &str) -> Result<(), Breach> {
+/// Fails if Envoy forbids this call now. Outside of callbacks it allows only a few functions.
+fn check_call_is_allowed(
+    state: &mut VmState,
+    row: &Function,
+    name: &str,
+) -> Result<(), AbiViolation> {
     let needs_a_context = || {
         row.takes_a_pointer()
             || name.starts_with("proxy_")
             || ["fd_close", "fd_seek", "proc_exit"].contains(&name)
     };
-    let world = &mut state.world;
-    let breach = match state.phase {
-        _ if !world.target.is_envoy() => return Ok(()),
+    let host = &mut state.host;
+    let violation = match state.phase {
+        _ if !host.target.is_envoy() => return Ok(()),
         Phase::StartSection if needs_a_context() => {
             format!(
                 "called {name} from the start section, which crashes Envoy: move that to _initialize"
@@ -88,19 +95,19 @@ fn admit(state: &mut State, row: &Function, name: &str) -> Result<(), Breach> {
         Phase::EntryPoint if name == "proc_exit" => "exited, which Envoy takes for a crash: if it \
             did not panic, build it as a library, with -buildmode=c-shared in Go"
             .to_owned(),
-        Phase::EntryPoint if !world.proxy_has(row.suits_an_entry_point()) => {
-            let host = &world.target;
+        Phase::EntryPoint if !host.proxy_has(row.allowed_in_entry_point()) => {
+            let target = &host.target;
             format!(
-                "called {name}, which {host} forbids this early: move that to proxy_on_vm_start"
+                "called {name}, which {target} forbids this early: move that to proxy_on_vm_start"
             )
         }
-        Phase::Allocator if !world.proxy_has(row.suits_the_allocator()) => {
-            let host = &world.target;
-            format!("needed the allocator, which called {name}; {host} forbids that there")
+        Phase::Allocator if !host.proxy_has(row.allowed_in_allocator()) => {
+            let target = &host.target;
+            format!("needed the allocator, which called {name}; {target} forbids that there")
         }
         _ => return Ok(()),
     };
-    Err(Breach(breach))
+    Err(AbiViolation(violation))
 }
 
 fn handler(name: &str) -> Handler {
@@ -111,20 +118,22 @@ fn handler(name: &str) -> Handler {
         "set_tick_period_milliseconds" => control::set_tick,
         "set_effective_context" => control::set_context,
         "send_local_response" => control::reply,
-        "continue_stream" => |call| control::resume(call, call.word(0)),
+        "continue_stream" => |call| control::resume(call, call.arg_u32(0)),
         "continue_request" => |call| control::resume(call, 0),
         "continue_response" => |call| control::resume(call, 1),
         "close_stream" => control::close,
-        "done" => |_| Err(Stop::NOT_FOUND),
-        "pthread_equal" => |call| Err(Stop::Status((call.word(0) == call.word(1)).into())),
+        "done" => |_| Err(CallError::NOT_FOUND),
+        "pthread_equal" => {
+            |call| Err(CallError::Status((call.arg_u32(0) == call.arg_u32(1)).into()))
+        }
 
-        "get_header_map_value" => maps::get,
-        "get_header_map_pairs" => maps::get_all,
-        "get_header_map_size" => maps::size,
-        "set_header_map_pairs" => maps::set_all,
-        "add_header_map_value" => maps::add,
-        "replace_header_map_value" => maps::replace,
-        "remove_header_map_value" => maps::remove,
+        "get_header_map_value" => header_maps::get,
+        "get_header_map_pairs" => header_maps::get_all,
+        "get_header_map_size" => header_maps::size,
+        "set_header_map_pairs" => header_maps::set_all,
+        "add_header_map_value" => header_maps::add,
+        "replace_header_map_value" => header_maps::replace,
+        "remove_header_map_value" => header_maps::remove,
 
         "get_buffer_bytes" => buffers::get,
         "get_buffer_status" => buffers::status,
@@ -149,11 +158,11 @@ fn handler(name: &str) -> Handler {
         "http_call" => outbound::http,
         "grpc_call" | "grpc_stream" | "envoy_resolve_dns" => outbound::begin,
         "grpc_send" => outbound::send,
-        "grpc_cancel" | "grpc_close" => outbound::follow_up,
+        "grpc_cancel" | "grpc_close" => outbound::check_token,
         "get_status" => outbound::status,
         "call_foreign_function" => outbound::foreign,
 
-        // The rest steer routes, or only inform.
+        // The remaining functions only affect routing or notify the host.
         _ => |_| Ok(()),
     }
 }

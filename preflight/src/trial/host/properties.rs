@@ -1,58 +1,61 @@
-//! Envoy's attributes. All are made up, except the root id, the VM's id and what the plugin has set.
+//! Host functions for Envoy's attributes. All values are simulated, except for the root id, the
+//! VM's id and those that the plugin has set.
 
 use super::{
-    call::{Call, Outcome, Stop, encode},
+    call::{CallError, CallResult, HostCall, encode},
     control::wall_clock,
-    maps::value_of,
+    header_maps::value_of,
 };
-use crate::trial::state::{State, Stream};
+use crate::trial::state::{Stream, VmState};
 
+/// How the trial's log names the simulated answer to a plugin whose root id is not known.
 pub(crate) const UNKNOWN_ROOT_ID: &str = "an empty root id";
 
-pub(super) fn get(call: &mut Call<'_>) -> Outcome {
-    let bytes = call.bytes(0)?;
+pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
+    let bytes = call.arg_bytes(0)?;
     let path = bytes.strip_suffix(&[0]).unwrap_or(&bytes);
     let state = call.state();
-    let own = state.current_stream().and_then(|stream| stream.properties.get(path)).cloned();
-    let plugin = &state.world.plugin;
-    let given = match path {
+    let set_by_plugin =
+        state.current_stream().and_then(|stream| stream.properties.get(path)).cloned();
+    let plugin = &state.host.plugin;
+    let configured = match path {
         b"plugin_root_id" => plugin.root_id.clone(),
         b"plugin_vm_id" => plugin.vm_id.clone(),
         _ => None,
     };
     state.has_read_root_id |= path == b"plugin_root_id";
-    let value = match own.or(given.map(Vec::from)) {
+    let value = match set_by_plugin.or(configured.map(Vec::from)) {
         Some(value) => value,
         None if path == b"plugin_root_id" => {
-            call.doubt(UNKNOWN_ROOT_ID, b"");
+            call.note_simulated_answer(UNKNOWN_ROOT_ID, b"");
             Vec::new()
         }
         None => {
-            call.doubt("the property", path);
+            call.note_simulated_answer("the property", path);
             let path = String::from_utf8_lossy(path).replace('\0', ".");
-            made_up(call.state(), &path).ok_or(Stop::NOT_FOUND)?
+            simulated_value(call.state(), &path).ok_or(CallError::NOT_FOUND)?
         }
     };
-    call.give(2, &value)
+    call.return_bytes(2, &value)
 }
 
-pub(super) fn set(call: &mut Call<'_>) -> Outcome {
-    let (path, value) = (call.bytes(0)?, call.bytes(2)?);
-    call.state().current_stream().ok_or(Stop::NOT_FOUND)?.properties.insert(path, value);
+pub(super) fn set(call: &mut HostCall<'_>) -> CallResult {
+    let (path, value) = (call.arg_bytes(0)?, call.arg_bytes(2)?);
+    call.state().current_stream().ok_or(CallError::NOT_FOUND)?.properties.insert(path, value);
     Ok(())
 }
 
-fn made_up(state: &mut State, path: &str) -> Option<Vec<u8>> {
-    let now = wall_clock(&state.world);
+fn simulated_value(state: &mut VmState, path: &str) -> Option<Vec<u8>> {
+    let now = wall_clock(&state.host);
     match path {
         "plugin_name" | "xds.node.id" | "xds.node.cluster" => Some("trial".into()),
         "plugin_vm_id" | "xds.node" | "xds.node.metadata" => Some(Vec::new()),
         "request.time" => state.current_stream().map(|_| number(now)),
-        _ => state.current_stream().and_then(|stream| of_traffic(stream, path)),
+        _ => state.current_stream().and_then(|stream| traffic_attribute(stream, path)),
     }
 }
 
-fn of_traffic(stream: &Stream, path: &str) -> Option<Vec<u8>> {
+fn traffic_attribute(stream: &Stream, path: &str) -> Option<Vec<u8>> {
     let header = |map, name: &str| Some(value_of(stream.readable(map)?, name.as_bytes())?.to_vec());
     Some(match path {
         "request.path" | "request.url_path" => header(0, ":path")?,

@@ -1,33 +1,33 @@
-//! The traffic that the trial makes up.
+//! The headers and bodies that the trial sends through a plugin.
 
-use super::{halt::Halt, state::Pairs};
+use crate::trial::{abort::Abort, state::Pairs};
 
 #[derive(Clone, Copy)]
-pub(super) struct Sample {
-    /// Of the request and the response alike.
-    pub(super) body: Option<&'static str>,
+pub(crate) struct SampleTraffic {
+    /// The body of both the request and the response.
+    pub(crate) body: Option<&'static str>,
     /// HTTP/1 marks the end of a body with an empty chunk, and HTTP/2 on the last one.
-    pub(super) is_http1: bool,
-    pub(super) ticks_first: bool,
+    pub(crate) is_http1: bool,
+    pub(crate) ticks_first: bool,
 }
 
-impl Sample {
-    pub(super) const USUAL: Self =
+impl SampleTraffic {
+    pub(crate) const DEFAULT: Self =
         Self { body: Some(r#"{"trial":true}"#), is_http1: true, ticks_first: true };
-    pub(super) const WITHOUT_BODY: Self = Self { body: None, ..Self::USUAL };
+    pub(crate) const WITHOUT_BODY: Self = Self { body: None, ..Self::DEFAULT };
 
-    /// Those that reach the same callback with other arguments. To hang on every body is a
-    /// failure, even if requests without one get through.
-    pub(super) fn to_repeat(halt: &Halt) -> impl Iterator<Item = Self> + use<> {
+    /// Other traffic that reaches the failed callback with different arguments. A hang is retried
+    /// only with bodies: hanging on every body is a failure, even if requests without one pass.
+    pub(crate) fn for_retry(abort: &Abort) -> impl Iterator<Item = Self> + use<> {
         const LONGER: &str =
             r#"{"trial":true,"note":"another body, which is longer than the first"}"#;
         let needs_body =
-            halt.is_hang() || ["_body", "_data"].iter().any(|end| halt.callback.ends_with(end));
+            abort.is_hang() || ["_body", "_data"].iter().any(|end| abort.callback.ends_with(end));
         let bodies: &[_] = if needs_body { &[Some("1"), Some(LONGER)] } else { &[None] };
         bodies.iter().map(|&body| Self { body, is_http1: false, ticks_first: false })
     }
 
-    pub(super) fn request_headers(self) -> Pairs {
+    pub(crate) fn request_headers(self) -> Pairs {
         self.headers(&[
             (":authority", "example.com"),
             (":path", "/"),
@@ -41,7 +41,7 @@ impl Sample {
         ])
     }
 
-    pub(super) fn response_headers(self) -> Pairs {
+    pub(crate) fn response_headers(self) -> Pairs {
         self.headers(&[
             (":status", "200"),
             ("date", "Thu, 01 Jan 2026 00:00:00 GMT"),
@@ -50,7 +50,7 @@ impl Sample {
     }
 
     /// Each chunk, and whether it ends the stream.
-    pub(super) fn chunks(self) -> Vec<(Vec<u8>, bool)> {
+    pub(crate) fn chunks(self) -> Vec<(Vec<u8>, bool)> {
         let first = self.body.map(|body| (body.into(), !self.is_http1));
         let end = self.body.filter(|_| self.is_http1).map(|_| (Vec::new(), true));
         first.into_iter().chain(end).collect()

@@ -1,22 +1,22 @@
-//! Whether a plugin that pauses on headers gets the body, and what to say if it does not.
+//! Whether a plugin that pauses on headers gets the body, and the advice to give if it does not.
 
-use crate::{EnvoyVersion, Host, Plugin, Target};
+use crate::types::{EnvoyVersion, Host, Plugin, Target};
 
 /// Whether it is known what the proxy does after a pause. Other hosts, and patched builds of Envoy,
 /// may always deliver the body.
-pub(super) fn is_measured(target: &Target) -> bool {
+pub(crate) fn is_measured(target: &Target) -> bool {
     target.host == Host::Envoy
 }
 
-pub(super) fn delivers_body(target: &Target, plugin: &Plugin) -> bool {
-    plugin.allow_on_headers_stop_iteration && knows_the_setting(target)
+pub(crate) fn delivers_body(target: &Target, plugin: &Plugin) -> bool {
+    plugin.allow_on_headers_stop_iteration && supports_the_setting(target)
 }
 
-/// A sentence for a plugin that may be waiting for a body which it did not get.
-pub(super) fn advice(target: &Target, plugin: &Plugin) -> String {
+/// Advice for a plugin that may be waiting for a body which it did not get.
+pub(crate) fn advice(target: &Target, plugin: &Plugin) -> String {
     if delivers_body(target, plugin) {
         "Even under allowOnHeadersStopIteration, it gets a body only after StopIteration, and only if there is one".into()
-    } else if knows_the_setting(target) {
+    } else if supports_the_setting(target) {
         "If it waits for the body, set allowOnHeadersStopIteration, or Envoy withholds that".into()
     } else {
         format!(
@@ -26,7 +26,7 @@ pub(super) fn advice(target: &Target, plugin: &Plugin) -> String {
     }
 }
 
-fn knows_the_setting(target: &Target) -> bool {
+fn supports_the_setting(target: &Target) -> bool {
     !is_measured(target) || target.version() >= FIRST_WITH_SETTING
 }
 

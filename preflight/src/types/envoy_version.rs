@@ -1,8 +1,10 @@
+//! Envoy's versions, and which of them are known to have an ability.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::ParseError;
+use super::ParseError;
 
 /// A release line of Envoy, such as 1.36. Its patch releases all have the same rules for modules.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,8 +22,8 @@ impl EnvoyVersion {
         Self { major, minor }
     }
 
-    /// `None` if no measurement tells. Envoy has only ever gained abilities, so an older version
-    /// lacks what a newer one lacks.
+    /// Whether this version has an ability, or `None` if the measured versions leave that open.
+    /// Envoy has only ever gained abilities, so an older version lacks what a newer one lacks.
     pub(crate) fn has(self, since: Since) -> Option<bool> {
         let has = |version| match since {
             Since::Always => true,
@@ -70,7 +72,7 @@ pub(crate) enum Since {
     Never,
 }
 
-/// `tests/larder/real/preflight.rs` holds the rules against each of these.
+/// The versions of real Envoy against which `tests/larder/real/preflight.rs` checks the rules.
 const MEASURED: [EnvoyVersion; 4] = [
     EnvoyVersion::new(1, 36),
     EnvoyVersion::new(1, 37),
@@ -83,7 +85,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn parses_what_envoy_and_its_images_call_themselves() {
+    fn parses_envoy_versions_and_image_tags() {
         let parse = |text: &str| text.parse::<EnvoyVersion>().map(|it| it.to_string());
         for text in ["1.40", " v1.40.2\r", "V1.40-latest", "1.40.0-dev", "1.40.x"] {
             assert_eq!(parse(text).unwrap(), "1.40", "{text}");

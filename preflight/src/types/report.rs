@@ -1,3 +1,5 @@
+//! What preflight reports about a plugin.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -9,18 +11,19 @@ use serde::{Deserialize, Serialize};
 pub struct Report {
     /// The result.
     pub verdict: Verdict,
-    /// Where it ended. The stages before this one passed.
+    /// The stage in which preflight ended. The stages before it passed.
     pub stage: Stage,
-    /// What happened there, on one line.
+    /// What happened in that stage, on one line.
     pub reason: String,
-    /// The plugin's last lines, unless it passed.
+    /// The last lines of the plugin's log. Empty if the plugin passed.
     pub logs: Vec<String>,
-    /// Where it stopped, innermost function first.
+    /// Where the plugin stopped, innermost function first.
     pub backtrace: Vec<String>,
-    /// Whether this was read from an earlier trial's record.
+    /// Whether this is the stored result of an earlier trial.
     #[serde(skip)]
     pub stored: bool,
-    /// The trial could not be run, so `verdict` says nothing about the plugin. It is never stored.
+    /// The trial could not be run, so `verdict` says nothing about the plugin. Such a report is
+    /// never stored.
     #[serde(skip)]
     pub could_not_run: bool,
 }
@@ -57,11 +60,11 @@ impl fmt::Display for Report {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
-    /// It ran.
+    /// The plugin ran.
     Pass,
-    /// It will not run in the proxy either.
+    /// The plugin failed, and would fail in the proxy too.
     Fail,
-    /// It did not run, but the trial itself may be the cause.
+    /// The plugin failed, but the trial itself may be the cause.
     Inconclusive,
 }
 
@@ -82,13 +85,13 @@ impl fmt::Display for Verdict {
 pub enum Stage {
     /// The bytes are valid WebAssembly.
     Validate,
-    /// Its imports, exports and features fit the proxy.
+    /// The module's imports, exports and features fit the proxy.
     Interface,
-    /// It compiles, and its VM starts.
+    /// The module compiles, and its VM starts.
     Start,
-    /// It accepts its configuration.
+    /// The plugin accepts its configuration.
     Configure,
-    /// It survives its timer, and a request or a connection.
+    /// The plugin handles a timer tick, and a request or a connection.
     Request,
 }
 
@@ -104,7 +107,7 @@ impl fmt::Display for Stage {
     }
 }
 
-/// Makes a plugin's text short, and keeps it on one line.
+/// Shortens text that comes from a plugin, and escapes its control characters and line breaks.
 pub(crate) fn printable(text: &str, max_chars: usize) -> String {
     let escaped = text.chars().take(max_chars).map(|c| match c {
         '"' | '\'' | '\\' => c.to_string(),

@@ -1,14 +1,16 @@
+//! The settings with which a proxy runs a plugin.
+
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::ParseError;
+use super::ParseError;
 
-/// How the proxy will set a module up. It may hold secrets, so it does not print.
+/// How the proxy will set a module up. It may hold secrets, so it does not implement `Debug`.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Plugin {
-    /// Where it runs. With `None` it is a filter, and the trial finds out which kind.
+    /// Where the plugin runs. With `None` it is a filter, and the trial finds out which kind.
     pub kind: Option<Kind>,
     /// Envoy's `root_id`, if it is known.
     pub root_id: Option<String>,
@@ -22,13 +24,13 @@ pub struct Plugin {
     pub vm_configuration: Vec<u8>,
     /// The VM's environment.
     pub environment: BTreeMap<String, String>,
-    /// Whether the proxy will add variables to it whose values are not known.
+    /// Whether the proxy will add variables to `environment` whose values are not known.
     pub environment_is_partial: bool,
 }
 
 impl Plugin {
-    /// A copy without the configurations, and those two. They may be megabytes, and JSON would
-    /// write each byte as a number.
+    /// Returns a copy without the two configurations, and the configurations themselves. They may
+    /// be megabytes, and JSON would write each byte as a number.
     pub(crate) fn split(&self) -> (Self, [&[u8]; 2]) {
         let rest = Self {
             root_id: self.root_id.clone(),
@@ -46,11 +48,11 @@ impl Plugin {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Kind {
-    /// It filters requests.
+    /// A filter of HTTP requests.
     Http,
-    /// It filters connections.
+    /// A filter of connections.
     Network,
-    /// It sees no traffic, as in Envoy's `bootstrap_extensions`.
+    /// A plugin that sees no traffic, as in Envoy's `bootstrap_extensions`.
     Service,
 }
 

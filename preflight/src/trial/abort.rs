@@ -3,71 +3,72 @@
 use std::io;
 
 use rustix::io::Errno;
-use wasmtime::{FrameInfo, OutOfMemory, ThrownException, Trap, WasmBacktrace};
+use wasmtime::{FrameInfo, ThrownException, Trap, WasmBacktrace};
 
-use super::{out_of_memory, out_of_time};
-use crate::{Kind, Stage, child::Order, report::printable};
+use super::{TrialRequest, out_of_memory, out_of_time};
+use crate::types::{Kind, Stage, printable};
 
-pub(super) struct Halt {
+pub(super) struct Abort {
     pub(super) stage: Stage,
     pub(super) callback: &'static str,
     pub(super) error: wasmtime::Error,
     pub(super) later_vm: Option<LaterVm>,
 }
 
-/// The plugin was set up in its first VM, and then failed to be in another.
+/// The plugin was set up in its first VM, but failed in this later one.
 pub(super) struct LaterVm {
     /// Counted from 1.
     pub(super) number: usize,
-    /// The key of the shared data on which it had lost a compare-and-swap.
+    /// The key of the shared data on which this VM lost a compare-and-swap.
     pub(super) lost_key: Option<String>,
 }
 
+/// Whose fault an [`Abort`] is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Blame {
+pub(super) enum Fault {
     Plugin,
     /// The trial's time, memory or stack ran out.
     Limit,
-    /// The trial lacks something.
+    /// The trial does not support something that the plugin needs.
     Trial,
 }
 
-/// What the plugin did that the proxy does not forgive. It completes a sentence about a callback.
+/// The plugin did something that makes the proxy fail it. The text follows a callback's name.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(super) struct Breach(pub(super) String);
+pub(super) struct AbiViolation(pub(super) String);
 
-/// The plugin paused, and nothing would ever call it again. It completes a sentence, as a breach does.
+/// The plugin paused, and nothing would ever call it again. The text follows a callback's name.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Hang(pub(super) String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("over the trial's memory")]
-pub(super) struct Overdrawn;
+pub(super) struct OutOfMemory;
 
-impl Halt {
+impl Abort {
     pub(super) fn is_hang(&self) -> bool {
         self.error.is::<Hang>()
     }
 
-    pub(super) fn blame(&self) -> Blame {
+    pub(super) fn fault(&self) -> Fault {
         match self.error.downcast_ref::<Trap>() {
-            Some(Trap::Interrupt | Trap::StackOverflow | Trap::AllocationTooLarge) => Blame::Limit,
-            Some(_) => Blame::Plugin,
-            None if self.error.is::<Breach>()
+            Some(Trap::Interrupt | Trap::StackOverflow | Trap::AllocationTooLarge) => Fault::Limit,
+            Some(_) => Fault::Plugin,
+            None if self.error.is::<AbiViolation>()
                 || self.is_hang()
                 || self.error.is::<ThrownException>() =>
             {
-                Blame::Plugin
+                Fault::Plugin
             }
-            None if is_out_of_memory(&self.error) => Blame::Limit,
-            None => Blame::Trial,
+            None if is_out_of_memory(&self.error) => Fault::Limit,
+            None => Fault::Trial,
         }
     }
 
-    pub(super) fn describe(&self, order: &Order) -> String {
-        let event = self.describe_event(order);
+    pub(super) fn describe(&self, request: &TrialRequest) -> String {
+        let event = self.describe_event(request);
         let Some(LaterVm { number, lost_key }) = &self.later_vm else { return event };
         let cause = lost_key.as_ref().map_or_else(String::new, |key| {
             format!(
@@ -78,11 +79,11 @@ impl Halt {
         format!("{event} in VM {number}{cause}, though its first VM passed")
     }
 
-    /// A sentence about what a certain failure leads to in the proxy, where that is not plain.
-    pub(super) fn consequence(&self, order: &Order) -> &'static str {
-        match (&self.later_vm, order.plugin.kind) {
+    /// A sentence on what this failure would lead to in the proxy. Empty where that is obvious.
+    pub(super) fn consequence(&self, request: &TrialRequest) -> &'static str {
+        match (&self.later_vm, request.plugin.kind) {
             (Some(_), Some(Kind::Service)) | (None, _) => "",
-            _ if !order.target.is_envoy() => "",
+            _ if !request.target.is_envoy() => "",
             _ => {
                 ". Envoy would accept the plugin, and on each worker where this happens requests \
                  would bypass it, under every fail strategy"
@@ -90,20 +91,22 @@ impl Halt {
         }
     }
 
-    fn describe_event(&self, order: &Order) -> String {
+    fn describe_event(&self, request: &TrialRequest) -> String {
         let (callback, cause) =
             (self.callback, printable(&self.error.root_cause().to_string(), 400));
-        match (self.error.downcast_ref::<Trap>(), self.blame()) {
+        match (self.error.downcast_ref::<Trap>(), self.fault()) {
             (Some(Trap::Interrupt), _) => {
-                format!("{callback} did not return: {}", out_of_time(order.timeout))
+                format!("{callback} did not return: {}", out_of_time(request.timeout))
             }
             (Some(Trap::StackOverflow), _) => format!("{callback} overflowed the trial's stack"),
-            (_, Blame::Limit) => format!("{callback} was stopped: {}", out_of_memory(order.memory)),
-            (_, Blame::Trial) => {
+            (_, Fault::Limit) => {
+                format!("{callback} was stopped: {}", out_of_memory(request.memory))
+            }
+            (_, Fault::Trial) => {
                 format!("{callback} needs something that the trial lacks: {cause}")
             }
             (Some(_), _) => format!("{callback} trapped ({})", cause.replace("wasm trap: ", "")),
-            _ if self.error.is::<Breach>() || self.is_hang() => format!("{callback} {cause}"),
+            _ if self.error.is::<AbiViolation>() || self.is_hang() => format!("{callback} {cause}"),
             _ => format!("{callback} threw an exception that nothing caught"),
         }
     }
@@ -123,7 +126,9 @@ pub(super) fn is_out_of_memory(error: &wasmtime::Error) -> bool {
                 .downcast_ref::<io::Error>()
                 .is_some_and(|it| it.kind() == io::ErrorKind::OutOfMemory)
     };
-    error.is::<Overdrawn>() || error.is::<OutOfMemory>() || error.chain().any(from_system)
+    error.is::<OutOfMemory>()
+        || error.is::<wasmtime::OutOfMemory>()
+        || error.chain().any(from_system)
 }
 
 fn function_name(frame: &FrameInfo) -> String {

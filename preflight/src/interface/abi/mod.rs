@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::LazyLock};
 
-use crate::{EnvoyVersion, envoy_version::Since};
+use crate::types::{EnvoyVersion, Since, printable};
 
 /// A version of proxy-wasm. It prints as its number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,8 +18,8 @@ pub enum Abi {
 
 impl Abi {
     /// The version that a plugin declares by exporting a function of this name.
-    pub(crate) fn marked_by(export: &str) -> Option<Self> {
-        match export.strip_prefix(MARKER)? {
+    pub(crate) fn from_marker(export: &str) -> Option<Self> {
+        match export.strip_prefix(MARKER_PREFIX)? {
             "0_1_0" => Some(Self::V0_1_0),
             "0_2_0" => Some(Self::V0_2_0),
             "0_2_1" => Some(Self::V0_2_1),
@@ -42,31 +42,33 @@ impl fmt::Display for Abi {
     }
 }
 
-/// A row of `functions.txt`.
+/// A function that the host offers or that a plugin may export: one row of `functions.txt`.
 pub(crate) struct Function {
-    place: &'static str,
+    /// Who provides the function: `env`, `wasi` or `plugin`.
+    provider: &'static str,
     name: &'static str,
     pub(crate) signature: Signature,
+    /// The ABI versions that have the function. Empty means all of them.
     pub(crate) abis: &'static str,
     traits: &'static str,
 }
 
 impl Function {
     pub(crate) fn of_host(module: &str, name: &str) -> Option<&'static Self> {
-        let place = if is_wasi(module) { "wasi" } else { (module == "env").then_some("env")? };
-        TABLE.iter().find(|row| row.place == place && row.name == name)
+        let provider = if is_wasi(module) { "wasi" } else { (module == "env").then_some("env")? };
+        FUNCTIONS.iter().find(|row| row.provider == provider && row.name == name)
     }
 
-    /// A few have one row for each signature that they have had.
+    /// The rows for a plugin's export. A function whose signature has changed has several.
     pub(crate) fn of_plugin(name: &str) -> impl Iterator<Item = &'static Self> {
-        TABLE.iter().filter(move |row| row.place == "plugin" && row.name == name)
+        FUNCTIONS.iter().filter(move |row| row.provider == "plugin" && row.name == name)
     }
 
     pub(crate) fn is_in(&self, abi: Abi) -> bool {
         self.abis.is_empty() || self.abis.contains(abi.as_str())
     }
 
-    pub(crate) fn is_envoys_own(&self) -> bool {
+    pub(crate) fn is_envoy_specific(&self) -> bool {
         self.name.starts_with("envoy_")
     }
 
@@ -74,22 +76,22 @@ impl Function {
         self.traits.contains("memory")
     }
 
-    pub(crate) fn exists(&self) -> Since {
-        match self.has_trait("since") {
+    pub(crate) fn available_since(&self) -> Since {
+        match self.trait_since("since") {
             Since::Never => Since::Always,
             since => since,
         }
     }
 
-    pub(crate) fn suits_an_entry_point(&self) -> Since {
-        self.has_trait("entry")
+    pub(crate) fn allowed_in_entry_point(&self) -> Since {
+        self.trait_since("entry")
     }
 
-    pub(crate) fn suits_the_allocator(&self) -> Since {
-        self.has_trait("allocator")
+    pub(crate) fn allowed_in_allocator(&self) -> Since {
+        self.trait_since("allocator")
     }
 
-    fn has_trait(&self, name: &str) -> Since {
+    fn trait_since(&self, name: &str) -> Since {
         let Some(rest) = self.traits.split(' ').find_map(|word| word.strip_prefix(name)) else {
             return Since::Never;
         };
@@ -115,7 +117,7 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&crate::report::printable(&self.0, 120))
+        f.write_str(&printable(&self.0, 120))
     }
 }
 
@@ -123,22 +125,22 @@ pub(crate) fn is_wasi(module: &str) -> bool {
     matches!(module, "wasi_snapshot_preview1" | "wasi_unstable")
 }
 
-pub(crate) const MARKER: &str = "proxy_abi_version_";
-/// The first that a plugin exports is the one that is used.
+pub(crate) const MARKER_PREFIX: &str = "proxy_abi_version_";
+/// The names of a plugin's allocator. The host uses the first one that the plugin exports.
 pub(crate) const ALLOCATORS: [&str; 2] = ["malloc", "proxy_on_memory_allocate"];
 /// Envoy's limit on one memory.
 pub(crate) const MAX_MEMORY: u64 = 1 << 30;
 /// V8's limit on one table.
 pub(crate) const MAX_TABLE: u64 = 10_000_000;
 
-static TABLE: LazyLock<Vec<Function>> = LazyLock::new(|| {
+static FUNCTIONS: LazyLock<Vec<Function>> = LazyLock::new(|| {
     let rows = include_str!("functions.txt").lines().filter(|line| !line.starts_with('#'));
     rows.map(|row| {
         let mut cells = row.split('|').map(str::trim);
-        let [place, name, params, results, abis, traits] =
+        let [provider, name, params, results, abis, traits] =
             std::array::from_fn(|_| cells.next().unwrap_or_default());
         let signature = Signature::new(params.split_whitespace(), results.split_whitespace());
-        Function { place, name, signature, abis, traits }
+        Function { provider, name, signature, abis, traits }
     })
     .collect()
 });

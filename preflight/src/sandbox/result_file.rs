@@ -1,4 +1,4 @@
-//! Findings on disk, one file each. Any of them may be deleted at any time.
+//! Stores trial results on disk, one file each. Any of the files may be deleted at any time.
 
 use std::{
     fs::{self, DirBuilder},
@@ -12,11 +12,15 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 use tokio::task::yield_now;
 
-use crate::{Limits, Plugin, Target, child::Finding};
+use super::Limits;
+use crate::{
+    trial::TrialResult,
+    types::{Plugin, Target},
+};
 
-/// Hashes all that a verdict depends on, except for the program and the module. The settings may
-/// be megabytes, so it works in pieces and copies none.
-pub(crate) async fn hash_settings(
+/// Hashes everything that a result depends on, except for the program and the module. The
+/// configurations may be megabytes, so they are hashed in pieces and not copied.
+pub(super) async fn hash_settings(
     target: &Target,
     plugin: &Plugin,
     limits: Limits,
@@ -33,15 +37,15 @@ pub(crate) async fn hash_settings(
     Ok(hasher)
 }
 
-/// Where the finding of one trial belongs. All of its methods block.
-pub(crate) struct Slot {
+/// The file for the result of one trial. All methods block.
+pub(super) struct ResultFile {
     dir: PathBuf,
     key: [u8; 32],
 }
 
-impl Slot {
-    /// The program is part of the key, so that another build judges afresh.
-    pub(crate) fn new(
+impl ResultFile {
+    /// The program is part of the key, so that another build runs the trial again.
+    pub(super) fn new(
         dir: PathBuf,
         program: &Path,
         module: [u8; 32],
@@ -54,24 +58,26 @@ impl Slot {
         Ok(Self { dir, key: key.finalize().into() })
     }
 
-    pub(crate) fn read(&self) -> Option<Finding> {
+    pub(super) fn read(&self) -> Option<TrialResult> {
         let path = self.path();
-        let finding: Finding = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+        let result: TrialResult = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
         let age = fs::metadata(&path).and_then(|file| file.modified()).ok()?.elapsed();
-        (!finding.limited || age.is_ok_and(|age| age < LIMITED_LASTS)).then_some(finding)
+        (!result.hit_limit || age.is_ok_and(|age| age < HIT_LIMIT_TTL)).then_some(result)
     }
 
-    /// Only the owner can read it, since a plugin may log its configuration. A missing parent of
-    /// the directory is an error, since only the caller knows which permissions that needs.
-    pub(crate) fn write(&self, finding: &Finding) -> io::Result<()> {
+    /// Only the owner can read the file, since a plugin may log its configuration. A missing parent
+    /// of the directory is an error, since only the caller knows which permissions the parent
+    /// needs.
+    pub(super) fn write(&self, result: &TrialResult) -> io::Result<()> {
         match DirBuilder::new().mode(0o700).create(&self.dir) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             other => other?,
         }
         let mut file = NamedTempFile::with_suffix_in(".json", &self.dir)?;
-        file.write_all(&serde_json::to_vec(finding)?)?;
+        file.write_all(&serde_json::to_vec(result)?)?;
         file.persist(self.path())?;
-        // Keys are evenly spread, so this needs no counter, which short-lived processes would lose.
+        // Prune on a fraction of the keys. A counter of writes would be lost by short-lived
+        // processes.
         if self.key[0].is_multiple_of(WRITES_PER_PRUNING) { self.prune() } else { Ok(()) }
     }
 
@@ -81,7 +87,7 @@ impl Slot {
             .filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path())))
             .collect();
         files.sort();
-        files.iter().rev().skip(KEPT).try_for_each(|(_, path)| fs::remove_file(path))
+        files.iter().rev().skip(MAX_FILES).try_for_each(|(_, path)| fs::remove_file(path))
     }
 
     fn path(&self) -> PathBuf {
@@ -89,10 +95,11 @@ impl Slot {
     }
 }
 
-/// For each of 1,000 plugins: its version, its fallback, and two earlier versions.
-const KEPT: usize = 4096;
+/// Enough for 1,000 plugins, each with its current version, its fallback and two earlier versions.
+const MAX_FILES: usize = 4096;
 const WRITES_PER_PRUNING: u8 = 128;
-const LIMITED_LASTS: Duration = Duration::from_secs(3600);
+/// How long a result stays valid if its trial ran out of time or memory.
+const HIT_LIMIT_TTL: Duration = Duration::from_secs(3600);
 const HASHED_AT_ONCE: usize = 64 << 10;
 
 #[cfg(test)]
@@ -100,43 +107,52 @@ mod tests {
     use std::{fs::File, time::SystemTime};
 
     use super::*;
-    use crate::{Report, Stage, Verdict};
+    use crate::types::{Report, Stage, Verdict};
 
-    fn finding(limited: bool) -> Finding {
-        Finding { report: Report::new(Verdict::Inconclusive, Stage::Start, ""), limited }
+    fn result(hit_limit: bool) -> TrialResult {
+        TrialResult { report: Report::new(Verdict::Inconclusive, Stage::Start, ""), hit_limit }
     }
 
     #[test]
-    fn the_oldest_go_now_and_then_and_a_limit_is_believed_for_an_hour() {
+    fn the_oldest_files_are_pruned_and_a_result_that_hit_a_limit_expires() {
         let dir = tempfile::tempdir().unwrap();
-        let slot = |number: usize| {
+        let result_file = |number: usize| {
             let mut key = [1; 32];
             key[24..].copy_from_slice(&(number as u64).to_le_bytes());
-            Slot { dir: dir.path().into(), key }
+            ResultFile { dir: dir.path().into(), key }
         };
-        (0..KEPT).for_each(|number| slot(number).write(&finding(number < 4)).unwrap());
+        (0..MAX_FILES).for_each(|number| result_file(number).write(&result(number < 4)).unwrap());
         for (number, seconds) in [9000, 8000, 3700, 3500, 3700].into_iter().enumerate() {
-            let file = File::open(slot(number).path()).unwrap();
+            let file = File::open(result_file(number).path()).unwrap();
             file.set_modified(SystemTime::now() - Duration::from_secs(seconds)).unwrap();
         }
-        assert_eq!([2, 3, 4].map(|number| slot(number).read().is_some()), [false, true, true]);
+        assert_eq!(
+            [2, 3, 4].map(|number| result_file(number).read().is_some()),
+            [false, true, true]
+        );
 
-        let oldest = || [0, 1, 2].map(|number| slot(number).path().exists());
-        slot(KEPT).write(&finding(false)).unwrap();
+        let oldest = || [0, 1, 2].map(|number| result_file(number).path().exists());
+        result_file(MAX_FILES).write(&result(false)).unwrap();
         assert_eq!(oldest(), [true; 3]);
-        Slot { key: [0; 32], ..slot(0) }.write(&finding(false)).unwrap();
+        ResultFile { key: [0; 32], ..result_file(0) }.write(&result(false)).unwrap();
         assert_eq!(oldest(), [false, false, true]);
+    }
+
+    #[test]
+    fn the_stored_format_is_stable() {
+        let stored = r#"{"report":{"verdict":"inconclusive","stage":"start","reason":"","logs":[],"backtrace":[]},"limited":true}"#;
+        assert_eq!(serde_json::to_string(&result(true)).unwrap(), stored);
     }
 
     #[test]
     fn a_missing_parent_is_not_created() {
         let dir = tempfile::tempdir().unwrap();
         let parent = dir.path().join("state");
-        let slot = Slot { dir: parent.join("trials"), key: [1; 32] };
-        assert!(slot.write(&finding(false)).is_err() && !parent.exists());
+        let result_file = ResultFile { dir: parent.join("trials"), key: [1; 32] };
+        assert!(result_file.write(&result(false)).is_err() && !parent.exists());
         fs::create_dir(parent).unwrap();
-        slot.write(&finding(false)).unwrap();
-        assert_eq!(fs::metadata(&slot.dir).unwrap().mode() & 0o077, 0);
+        result_file.write(&result(false)).unwrap();
+        assert_eq!(fs::metadata(&result_file.dir).unwrap().mode() & 0o077, 0);
     }
 
     #[tokio::test]

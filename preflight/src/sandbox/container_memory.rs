@@ -1,9 +1,10 @@
-//! How much memory the container has to spare. If it ran out, the kernel might kill all of it.
+//! Reads from the cgroup how much memory the container has left. A trial must stay within that, or
+//! the kernel might kill every process in the container.
 
 use std::{fs, path::Path};
 
-/// `None` if nothing limits it. `root` is `/` outside of tests. This blocks.
-pub(crate) fn spare_memory(root: &Path) -> Option<u64> {
+/// Returns `None` if no cgroup has a memory limit. `root` is `/` outside of tests. This blocks.
+pub(super) fn spare_memory(root: &Path) -> Option<u64> {
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
     let spares = memberships.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
@@ -18,35 +19,35 @@ pub(crate) fn spare_memory(root: &Path) -> Option<u64> {
     spares.min().map(|spare| spare.saturating_sub(RESERVE))
 }
 
-struct Version {
+struct CgroupVersion {
     mount: &'static str,
     limit: &'static str,
     /// The lines of `memory.stat` that the kernel cannot reclaim.
-    held: &'static [&'static str],
+    unreclaimable: &'static [&'static str],
 }
 
-impl Version {
+impl CgroupVersion {
     fn spare(&self, group: &Path) -> Option<u64> {
         let limit: u64 = fs::read_to_string(group.join(self.limit)).ok()?.trim().parse().ok()?;
         let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
-        let held = (stat.lines().filter_map(|line| line.split_once(' ')))
-            .filter(|(name, _)| self.held.contains(name))
+        let unreclaimable = (stat.lines().filter_map(|line| line.split_once(' ')))
+            .filter(|(name, _)| self.unreclaimable.contains(name))
             .filter_map(|(_, bytes)| bytes.parse().ok());
-        Some(held.fold(limit, u64::saturating_sub))
+        Some(unreclaimable.fold(limit, u64::saturating_sub))
     }
 }
 
-const V1: Version = Version {
+const V1: CgroupVersion = CgroupVersion {
     mount: "sys/fs/cgroup/memory",
     limit: "memory.limit_in_bytes",
-    held: &["total_rss", "total_shmem"],
+    unreclaimable: &["total_rss", "total_shmem"],
 };
-const V2: Version = Version {
+const V2: CgroupVersion = CgroupVersion {
     mount: "sys/fs/cgroup",
     limit: "memory.max",
-    held: &["anon", "shmem", "slab_unreclaimable", "sock"],
+    unreclaimable: &["anon", "shmem", "slab_unreclaimable", "sock"],
 };
-/// For the program's code, and for a pull that starts meanwhile.
+/// Memory that is left for the program's code, and for a pull that starts during the trial.
 const RESERVE: u64 = 32 << 20;
 
 #[cfg(test)]
@@ -65,7 +66,7 @@ mod tests {
     }
 
     #[test]
-    fn the_tightest_group_counts_less_what_it_cannot_reclaim() {
+    fn spare_memory_is_the_lowest_limit_minus_unreclaimable_memory() {
         let (limit, stat) = ("134217728\n", "anon 10485760\nfile 99999999\nshmem 6291456\n");
         assert_eq!(spare("0::/\n", &[("memory.max", limit), ("memory.stat", stat)]), Some(80));
         assert_eq!(spare("0::/\n", &[("memory.max", "max\n")]), None);

@@ -1,4 +1,4 @@
-//! The queue on a simulated clock.
+//! Tests the queue on a simulated clock.
 
 use super::*;
 
@@ -13,41 +13,42 @@ struct Job {
     runs: u32,
 }
 
-const GO: Job = Job { arrives: 0, compiles: 5, runs: 2 };
+/// A healthy plugin of the size that the Go SDK produces.
+const HEALTHY: Job = Job { arrives: 0, compiles: 5, runs: 2 };
 const SPINNING: Job = Job { arrives: 0, compiles: 0, runs: 300 };
 
 #[derive(Default)]
 struct Trial {
-    place: Option<oneshot::Receiver<Turn>>,
-    turn: Option<Turn>,
-    usage: Usage,
+    place: Option<oneshot::Receiver<Permit>>,
+    permit: Option<Permit>,
+    usage: CpuUsage,
     ended: Option<u32>,
 }
 
 /// For each job, the ticks from its arrival to its end, and the time that it wasted.
-fn simulate(turns: usize, jobs: &[Job]) -> Vec<(u32, Duration)> {
-    let queue = Queue::new(turns);
+fn simulate(permits: usize, jobs: &[Job]) -> Vec<(u32, Duration)> {
+    let queue = Queue::new(permits);
     let mut trials: Vec<_> = jobs.iter().map(|_| Trial::default()).collect();
     for now in 0..20_000 {
         for (job, trial) in jobs.iter().zip(&mut trials) {
             if now == job.arrives {
                 trial.place = Some(queue.join(Duration::ZERO));
             }
-            if let Some(Ok(turn)) = trial.place.as_mut().map(oneshot::Receiver::try_recv) {
-                (trial.place, trial.turn) = (None, Some(turn));
+            if let Some(Ok(permit)) = trial.place.as_mut().map(oneshot::Receiver::try_recv) {
+                (trial.place, trial.permit) = (None, Some(permit));
             }
         }
-        assert!(trials.iter().filter(|trial| trial.turn.is_some()).count() <= turns);
-        for (job, Trial { place, turn, usage, ended }) in jobs.iter().zip(&mut trials) {
-            let Some(held) = turn else { continue };
+        assert!(trials.iter().filter(|trial| trial.permit.is_some()).count() <= permits);
+        for (job, Trial { place, permit, usage, ended }) in jobs.iter().zip(&mut trials) {
+            let Some(held) = permit else { continue };
             usage.used += TICK;
             usage.compile_time = Some(TICK * job.compiles).filter(|time| *time <= usage.used);
             if usage.used >= TICK * (job.compiles + job.runs) {
-                (*turn, *ended) = (None, Some(now + 1 - job.arrives));
-            } else if usage.may_be_interrupted(TIMEOUT) && held.yield_after(usage.used) {
+                (*permit, *ended) = (None, Some(now + 1 - job.arrives));
+            } else if usage.may_be_preempted(TIMEOUT) && held.should_yield(usage.used) {
                 usage.restart();
-                *turn = None;
-                *place = Some(queue.join(usage.needed));
+                *permit = None;
+                *place = Some(queue.join(usage.longest_run));
             }
         }
         if trials.iter().all(|trial| trial.ended.is_some()) {
@@ -62,20 +63,20 @@ fn simulate(turns: usize, jobs: &[Job]) -> Vec<(u32, Duration)> {
 
 #[test]
 fn healthy_trials_are_never_run_twice_even_on_a_slow_machine() {
-    for job in [GO, Job { compiles: 45, runs: 20, ..GO }] {
+    for job in [HEALTHY, Job { compiles: 45, runs: 20, ..HEALTHY }] {
         assert!(simulate(1, &[job; 80]).iter().all(|(_, wasted)| wasted.is_zero()));
     }
 }
 
 #[test]
 fn spinning_trials_hardly_delay_a_healthy_one_whenever_it_arrives() {
-    for (turns, spinning) in [(1, 1), (1, 6), (4, 9)] {
+    for (permits, spinning) in [(1, 1), (1, 6), (4, 9)] {
         for arrives in (0..1500).step_by(37) {
             let mut jobs = vec![SPINNING; spinning];
-            jobs.push(Job { arrives, ..GO });
-            let ends = simulate(turns, &jobs);
+            jobs.push(Job { arrives, ..HEALTHY });
+            let ends = simulate(permits, &jobs);
             let first_runs = if arrives < 60 { 6 * spinning as u32 } else { 6 };
-            assert!(ends[spinning].0 <= first_runs + 8, "{turns} {arrives}: {ends:?}");
+            assert!(ends[spinning].0 <= first_runs + 8, "{permits} {arrives}: {ends:?}");
             assert!(ends.iter().all(|(_, wasted)| *wasted < TIMEOUT * 3), "{ends:?}");
         }
     }
@@ -83,28 +84,31 @@ fn spinning_trials_hardly_delay_a_healthy_one_whenever_it_arrives() {
 
 #[test]
 fn a_slow_compile_ends_under_a_steady_flow_of_new_trials() {
-    let mut jobs = vec![Job { compiles: 200, ..GO }];
-    jobs.extend((1..60).map(|index| Job { arrives: index * 100, ..GO }));
+    let mut jobs = vec![Job { compiles: 200, ..HEALTHY }];
+    jobs.extend((1..60).map(|index| Job { arrives: index * 100, ..HEALTHY }));
     let (took, wasted) = simulate(1, &jobs)[0];
     assert!(took < 1500 && wasted < TIMEOUT * 4, "{took} {wasted:?}");
 }
 
 #[test]
-fn one_waiter_ends_one_run_and_one_that_left_ends_none() {
+fn each_waiter_preempts_one_run_unless_it_has_left() {
     let queue = Queue::new(2);
     let [mut first, mut second] = [(); 2].map(|()| queue.join(Duration::ZERO).try_recv().unwrap());
     drop(queue.join(Duration::ZERO));
-    assert!(!first.yield_after(TIMEOUT));
+    assert!(!first.should_yield(TIMEOUT));
     let [leaving, mut staying] = [queue.join(Duration::ZERO), queue.join(TIMEOUT)];
-    assert!(first.yield_after(TIMEOUT) && !second.yield_after(TIMEOUT));
+    assert!(first.should_yield(TIMEOUT) && !second.should_yield(TIMEOUT));
     drop(first);
-    // It leaves with a turn that it has not seen.
+    // This waiter leaves without receiving the permit that was sent to it.
     drop(leaving);
     assert!(staying.try_recv().is_ok());
 }
 
 #[test]
-fn turns_follow_from_memory_and_cores() {
-    let turns = |spare: u64, cores| count_turns(spare << 20, 512 << 20, cores);
-    assert_eq!([turns(200, 8), turns(1100, 8), turns(9000, 2), turns(9000, 64)], [1, 2, 2, 4]);
+fn the_number_of_permits_depends_on_memory_and_cores() {
+    let permits = |spare: u64, cores| count_permits(spare << 20, 512 << 20, cores);
+    assert_eq!(
+        [permits(200, 8), permits(1100, 8), permits(9000, 2), permits(9000, 64)],
+        [1, 2, 2, 4]
+    );
 }

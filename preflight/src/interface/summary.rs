@@ -1,4 +1,4 @@
-//! Reads what the check needs from a module, one section or function at a time.
+//! Reads what the interface check needs from a module, one section or function at a time.
 
 use std::{
     fs::File,
@@ -10,42 +10,44 @@ use wasmparser::Parser;
 use super::instructions::Instructions;
 
 #[derive(Default)]
-pub(super) struct Outline {
-    /// The module without its code, contents and custom sections.
+pub(super) struct ModuleSummary {
+    /// The module without its code, data and custom sections.
     pub(super) declarations: Vec<u8>,
     pub(super) instructions: Instructions,
     pub(super) has_corrupt_names: bool,
 }
 
-impl Outline {
-    /// `None` for a component. Code and names are read only if `thorough`, and no function
-    /// below `least_size`.
-    pub(super) fn read(file: File, thorough: bool, least_size: u64) -> io::Result<Option<Self>> {
+impl ModuleSummary {
+    /// Returns `None` for a component. The code and the name section are read only if `for_envoy`
+    /// is set, and functions smaller than `least_size` are skipped.
+    pub(super) fn read(file: File, for_envoy: bool, least_size: u64) -> io::Result<Option<Self>> {
         let mut input = BufReader::with_capacity(64 << 10, file);
-        let mut outline = Self::default();
-        append(&mut input, 8, &mut outline.declarations)?;
-        if Parser::is_component(&outline.declarations) {
+        let mut summary = Self::default();
+        append(&mut input, 8, &mut summary.declarations)?;
+        if Parser::is_component(&summary.declarations) {
             return Ok(None);
         }
-        let mut wants_names = thorough;
+        let mut wants_names = for_envoy;
         while let Some(&id) = input.fill_buf()?.first() {
             input.consume(1);
-            let size = number(&mut input)?;
+            let size = read_leb128(&mut input)?;
             let mut section = input.by_ref().take(size);
             match id {
                 TYPE..=EXPORT | TAG => {
-                    outline.declarations.push(id);
+                    summary.declarations.push(id);
                     // A length may be padded to five bytes.
                     let more = |index| if index < 4 { 0x80 } else { 0 };
                     let length =
                         (0..5).map(|index| (size >> (7 * index)) as u8 & 0x7f | more(index));
-                    outline.declarations.extend(length);
-                    append(&mut section, size, &mut outline.declarations)?;
+                    summary.declarations.extend(length);
+                    append(&mut section, size, &mut summary.declarations)?;
                 }
-                CODE if thorough => read_code(&mut section, least_size, &mut outline.instructions)?,
+                CODE if for_envoy => {
+                    read_code(&mut section, least_size, &mut summary.instructions)?
+                }
                 CUSTOM if wants_names && is_named(&mut section, b"name")? => {
                     wants_names = false;
-                    outline.has_corrupt_names = match read_names(&mut section) {
+                    summary.has_corrupt_names = match read_names(&mut section) {
                         Err(error) if is_malformed(&error) => true,
                         other => other.map(|()| false)?,
                     };
@@ -55,7 +57,7 @@ impl Outline {
             let unread = section.limit().cast_signed();
             Seek::seek_relative(&mut input, unread)?;
         }
-        Ok(Some(outline))
+        Ok(Some(summary))
     }
 }
 
@@ -69,8 +71,8 @@ fn read_code(
     instructions: &mut Instructions,
 ) -> io::Result<()> {
     let mut body = Vec::new();
-    for _ in 0..number(section)? {
-        let size = number(section)?;
+    for _ in 0..read_leb128(section)? {
+        let size = read_leb128(section)?;
         body.clear();
         append(section, size, &mut body)?;
         if size >= least_size {
@@ -81,26 +83,26 @@ fn read_code(
 }
 
 fn is_named(section: &mut impl Read, wanted: &[u8]) -> io::Result<bool> {
-    let (size, mut name) = (number(section)?, Vec::new());
+    let (size, mut name) = (read_leb128(section)?, Vec::new());
     if size == wanted.len() as u64 {
         append(section, size, &mut name)?;
     }
     Ok(name == wanted)
 }
 
-/// Walks the name section as Envoy does, which refuses a module if that fails.
+/// Parses the name section as Envoy does. Envoy refuses a module if this fails.
 fn read_names(section: &mut impl BufRead) -> io::Result<()> {
     const FUNCTION_NAMES: u8 = 1;
     while let Some(&id) = section.fill_buf()?.first() {
         section.consume(1);
-        let size = number(section)?;
+        let size = read_leb128(section)?;
         if id != FUNCTION_NAMES {
             skip(section, size)?;
             continue;
         }
         let mut names = section.take(size);
-        for _ in 0..number(&mut names)? {
-            let (_index, length) = (number(&mut names)?, number(&mut names)?);
+        for _ in 0..read_leb128(&mut names)? {
+            let (_index, length) = (read_leb128(&mut names)?, read_leb128(&mut names)?);
             skip(&mut names, length)?;
         }
         if names.limit() > 0 {
@@ -111,7 +113,7 @@ fn read_names(section: &mut impl BufRead) -> io::Result<()> {
 }
 
 fn append(input: &mut impl Read, size: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
-    if bytes.len() as u64 + size > MAX_HELD {
+    if bytes.len() as u64 + size > MAX_BUFFERED {
         let reason = "its declarations, or one of its functions, are over the limit of 16 MiB";
         return Err(io::Error::new(ErrorKind::InvalidData, reason));
     }
@@ -125,7 +127,7 @@ fn skip(input: &mut impl Read, size: u64) -> io::Result<()> {
     if skipped == size { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
 }
 
-fn number(input: &mut impl Read) -> io::Result<u64> {
+fn read_leb128(input: &mut impl Read) -> io::Result<u64> {
     let mut number = 0;
     for shift in [0, 7, 14, 21, 28] {
         let mut byte = [0];
@@ -144,4 +146,4 @@ const EXPORT: u8 = 7;
 const CODE: u8 = 10;
 const TAG: u8 = 13;
 
-const MAX_HELD: u64 = 16 << 20;
+const MAX_BUFFERED: u64 = 16 << 20;

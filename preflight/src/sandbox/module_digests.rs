@@ -1,4 +1,4 @@
-//! The hashes of module files, so that plugins which share a module share the work of hashing it.
+//! Caches the digests of module files, so that a module which many plugins use is hashed once.
 
 use std::{
     fs::{File, Metadata},
@@ -14,24 +14,25 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-pub(crate) struct ModuleDigests(Mutex<LruCache<FileStat, Arc<KnownDigest>>>);
+pub(super) struct ModuleDigests(Mutex<LruCache<FileStat, Arc<KnownDigest>>>);
 
-/// Locked while the file is hashed, so that others wait for the result.
+/// Locked while the file is hashed, so that other callers wait for the result.
 type KnownDigest = Mutex<Option<[u8; 32]>>;
 
 impl Default for ModuleDigests {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(REMEMBERED)))
+        Self(Mutex::new(LruCache::new(CAPACITY)))
     }
 }
 
 impl ModuleDigests {
-    /// This blocks.
-    pub(crate) fn get(&self, module: &Path) -> io::Result<[u8; 32]> {
+    /// Returns the SHA-256 of a file. This blocks.
+    pub(super) fn get(&self, module: &Path) -> io::Result<[u8; 32]> {
         let file = File::open(module)?;
         let metadata = file.metadata()?;
-        // File times are coarse, so a file that was just written may change without a new one.
-        if metadata.modified()?.elapsed().is_ok_and(|age| age < FILE_TIME_STEP) {
+        // Timestamps are coarse, so a file that was just written may change again and keep its
+        // timestamp.
+        if metadata.modified()?.elapsed().is_ok_and(|age| age < TIMESTAMP_RESOLUTION) {
             return hash(file);
         }
         let entry = self.0.lock().get_or_insert(FileStat::of(&metadata), Arc::default).clone();
@@ -57,14 +58,14 @@ impl FileStat {
 }
 
 fn hash(mut file: File) -> io::Result<[u8; 32]> {
-    let mut hasher = Hashing(Sha256::new());
+    let mut hasher = HashWriter(Sha256::new());
     io::copy(&mut file, &mut hasher)?;
     Ok(hasher.0.finalize().into())
 }
 
-struct Hashing(Sha256);
+struct HashWriter(Sha256);
 
-impl Write for Hashing {
+impl Write for HashWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.update(bytes);
         Ok(bytes.len())
@@ -75,8 +76,8 @@ impl Write for Hashing {
     }
 }
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-const FILE_TIME_STEP: Duration = Duration::from_secs(1);
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const TIMESTAMP_RESOLUTION: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {

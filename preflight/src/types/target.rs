@@ -1,8 +1,10 @@
+//! The proxy whose rules a module is checked against.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EnvoyVersion, envoy_version::Since};
+use super::{EnvoyVersion, Since};
 
 /// The proxy that a module must fit. The default is an unpatched Envoy. It prints as its name,
 /// such as `Envoy 1.36`.
@@ -13,7 +15,7 @@ pub struct Target {
     pub host: Host,
     /// The Envoy whose rules apply under [`Host::Envoy`]. With `None` it is the newest one known.
     pub envoy_version: Option<EnvoyVersion>,
-    /// What a patched proxy offers besides. Any type is accepted for these.
+    /// The further imports that a patched proxy offers. Any type is accepted for these.
     pub extra_imports: Vec<ImportName>,
 }
 
@@ -26,12 +28,13 @@ impl Target {
         self.envoy_version.unwrap_or(EnvoyVersion::NEWEST)
     }
 
-    /// `None` if no measurement tells. Other hosts have what the newest Envoy has.
+    /// Whether the proxy has an ability, or `None` if its version was not measured. Hosts other
+    /// than Envoy are taken to have what the newest Envoy has.
     pub(crate) fn has(&self, since: Since) -> Option<bool> {
         if self.is_envoy() { self.version() } else { EnvoyVersion::NEWEST }.has(since)
     }
 
-    pub(crate) fn has_extra(&self, module: &str, name: &str) -> bool {
+    pub(crate) fn has_extra_import(&self, module: &str, name: &str) -> bool {
         self.extra_imports.iter().any(|ImportName(extra)| {
             extra.strip_prefix(module).and_then(|rest| rest.strip_prefix('.')) == Some(name)
         })
@@ -91,7 +94,7 @@ impl FromStr for ImportName {
     }
 }
 
-/// Says how a value is written.
+/// A value could not be parsed. The message says how to write it.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct ParseError(pub(crate) &'static str);

@@ -1,22 +1,23 @@
-//! A shell script stands in for the child. `tests/larder/check.rs` signals the real one.
+//! Tests the runner with a shell script as the child. `tests/larder/check.rs` tests the real child.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use super::*;
 
-/// Also says whether a verdict was stored.
-async fn trial_in(script: &str) -> (Report, bool) {
+/// Runs a trial with `script` as the child. Also returns whether a result was stored.
+async fn trial_with_script(script: &str) -> (Report, bool) {
     let dir = tempfile::tempdir().unwrap();
     let (program, store) = (dir.path().join("child"), dir.path().join("trials"));
-    fs::write(&program, format!("#!/bin/sh\nulimit -c 0\nread order\n{script}")).unwrap();
+    fs::write(&program, format!("#!/bin/sh\nulimit -c 0\nread request\n{script}")).unwrap();
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
     let runner = Runner::new(&program, Target::default(), Limits::default()).storing_in(&store);
     (runner.trial(&program, &Plugin::default()).await, store.exists())
 }
 
-/// One test, since a script cannot be run while another thread's fork has it open for writing.
+/// These cases share one test, because a script cannot be run while another thread's fork has it
+/// open for writing.
 #[tokio::test]
-async fn only_what_the_child_itself_reports_is_a_verdict() {
+async fn a_result_is_stored_only_if_the_child_itself_reported_it() {
     for (script, could_not_run, words) in [
         (
             r#"echo '{"Used":{"secs":0,"nanos":1}}'; echo '"OutOfTime"'"#,
@@ -29,15 +30,15 @@ async fn only_what_the_child_itself_reports_is_a_verdict() {
         ("kill -KILL $$", true, "SIGKILL"),
         ("exit 1", true, "ended early"),
     ] {
-        let (report, is_stored) = trial_in(script).await;
+        let (report, is_stored) = trial_with_script(script).await;
         assert!(report.reason.contains(words), "{script}: {report}");
         assert_eq!((report.could_not_run, is_stored), (could_not_run, !could_not_run), "{script}");
     }
 
-    a_slow_trial_gives_up_the_only_turn_and_starts_again().await;
+    a_slow_trial_is_preempted_and_starts_again().await;
 
     tokio::time::pause();
-    let (report, is_stored) = trial_in("kill -STOP $$").await;
+    let (report, is_stored) = trial_with_script("kill -STOP $$").await;
     assert!(
         report.could_not_run && !is_stored && report.reason.contains("did not run"),
         "{report}"
@@ -45,10 +46,10 @@ async fn only_what_the_child_itself_reports_is_a_verdict() {
 }
 
 /// The slow child runs for ever at first, and ends once the quick one has run.
-async fn a_slow_trial_gives_up_the_only_turn_and_starts_again() {
+async fn a_slow_trial_is_preempted_and_starts_again() {
     const SCRIPT: &str = r#"#!/bin/sh
-        read order
-        case "$order" in *quick*) : > "$0.done";; esac
+        read request
+        case "$request" in *quick*) : > "$0.done";; esac
         if [ -e "$0.done" ]; then echo '"Panicked"'; exit; fi
         echo '{"Reached":"start"}'
         while echo '{"Used":{"secs":9,"nanos":0}}'; do :; done"#;
@@ -58,7 +59,7 @@ async fn a_slow_trial_gives_up_the_only_turn_and_starts_again() {
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
     let runner = Runner::new(&program, Target::default(), Limits::default());
     let queue = runner.queue.get_or_init(async || Queue::new(1)).await;
-    let turn = queue.join(Duration::ZERO).await.unwrap();
+    let permit = queue.join(Duration::ZERO).await.unwrap();
 
     let flags: [Arc<AtomicBool>; 2] = Default::default();
     let are_queued = || flags.each_ref().map(|flag| flag.load(Ordering::Relaxed));
@@ -68,7 +69,7 @@ async fn a_slow_trial_gives_up_the_only_turn_and_starts_again() {
     };
     let release = async {
         assert_eq!(are_queued(), [true; 2]);
-        drop(turn);
+        drop(permit);
     };
     let (slow, quick, ()) =
         tokio::join!(trial("slow", &flags[0]), trial("quick", &flags[1]), release);

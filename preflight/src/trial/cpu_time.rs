@@ -1,4 +1,5 @@
-//! A trial is measured in the processor time that it gets, so a busy machine changes no verdict.
+//! Reads processor time. Trials are limited by processor time, so a busy machine changes no
+//! verdict.
 
 use std::time::Duration;
 
@@ -8,6 +9,6 @@ pub(crate) fn of_process() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
-pub(crate) fn of_thread() -> Duration {
+pub(super) fn of_thread() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

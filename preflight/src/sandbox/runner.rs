@@ -1,7 +1,4 @@
-//! Runs trials in child processes, which cannot hurt their parent.
-
-mod process;
-mod queue;
+//! The public entry point for trials: returns a stored result, or queues a child process.
 
 use std::{
     io,
@@ -21,16 +18,16 @@ use tokio::{
     task::spawn_blocking,
 };
 
-use self::{
-    process::Run,
-    queue::{Queue, Usage, count_turns},
+use super::{
+    container_memory,
+    module_digests::ModuleDigests,
+    parent::ChildRun,
+    queue::{CpuUsage, Queue, count_permits},
+    result_file::{ResultFile, hash_settings},
 };
 use crate::{
-    Plugin, Report, Stage, Target, Verdict,
-    child::{Finding, Order},
-    container,
-    digests::ModuleDigests,
-    verdicts::{Slot, hash_settings},
+    trial::{TrialRequest, TrialResult},
+    types::{Plugin, Report, Stage, Target, Verdict},
 };
 
 /// Bounds on one trial.
@@ -50,8 +47,9 @@ impl Default for Limits {
     }
 }
 
-/// Runs trials, as many at once as memory and cores allow and at most four. Clones share that bound.
-/// A slow trial gives way to waiting ones, and starts again later.
+/// Runs trials in child processes, as many at once as memory and cores allow and at most four.
+/// Clones share that bound. A slow trial is ended in favour of waiting ones, and starts again
+/// later.
 #[derive(Clone)]
 pub struct Runner {
     program: PathBuf,
@@ -66,7 +64,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// `program` must call [`serve_if_child`](crate::serve_if_child) first.
+    /// `program` must call [`serve_if_child`](super::serve_if_child) first.
     pub fn new(program: impl Into<PathBuf>, target: Target, limits: Limits) -> Self {
         Self {
             program: program.into(),
@@ -97,9 +95,9 @@ impl Runner {
         Self { reads_stored: false, ..self }
     }
 
-    /// A runner whose trial keeps `is_queued` true while it waits for its first turn, so that the
-    /// caller can leave that time out of a deadline. A turn that ends before the module is compiled
-    /// does not count as the first. Use the runner for one trial at a time.
+    /// A runner that keeps `is_queued` true while its trial waits to start, so that the caller can
+    /// leave that time out of a deadline. A trial that is preempted before its module is compiled
+    /// counts as waiting again. Use the runner for one trial at a time.
     pub fn reporting_queue_to(self, is_queued: Arc<AtomicBool>) -> Self {
         Self { is_queued, ..self }
     }
@@ -108,7 +106,7 @@ impl Runner {
     /// If the child cannot start, gets too little of the processor, or is stopped or killed, the
     /// report has [`Report::could_not_run`]. Dropping the future ends the child.
     pub async fn trial(&self, module: &Path, plugin: &Plugin) -> Report {
-        self.recall_or_run(module, plugin).await.unwrap_or_else(|error| {
+        self.load_or_run(module, plugin).await.unwrap_or_else(|error| {
             let reason = format!("the trial could not be run: {error}");
             Report {
                 could_not_run: true,
@@ -117,89 +115,91 @@ impl Runner {
         })
     }
 
-    async fn recall_or_run(&self, module: &Path, plugin: &Plugin) -> io::Result<Report> {
-        let queued = QueuedFlag::raise(&self.is_queued);
-        let (slot, known) = self.look_up(module, plugin).await?;
-        if let Some(Finding { report, .. }) = known {
+    async fn load_or_run(&self, module: &Path, plugin: &Plugin) -> io::Result<Report> {
+        let queued = QueuedFlag::set(&self.is_queued);
+        let (result_file, stored) = self.lookup(module, plugin).await?;
+        if let Some(TrialResult { report, .. }) = stored {
             return Ok(Report { stored: true, ..report });
         }
 
-        let (mut finding, memory) = self.run(module, plugin, queued).await?;
-        if memory < self.limits.memory && finding.limited {
-            // Not stored, so that a larger container tries again.
+        let (mut result, memory) = self.run(module, plugin, queued).await?;
+        if memory < self.limits.memory && result.hit_limit {
+            // The result is not stored, so that the trial runs again in a larger container.
             let spare = ByteSize(memory);
-            finding.report.reason += &format!("; the container has only {spare} to spare");
-            return Ok(finding.report);
+            result.report.reason += &format!("; the container has only {spare} to spare");
+            return Ok(result.report);
         }
         Ok(spawn_blocking(move || {
-            if let Some(Err(error)) = slot.map(|slot| slot.write(&finding)) {
+            if let Some(Err(error)) = result_file.map(|result_file| result_file.write(&result)) {
                 tracing::debug!(%error, "the verdict is not stored");
             }
-            finding.report
+            result.report
         })
         .await?)
     }
 
-    /// Where the verdict belongs, and what is stored there.
-    async fn look_up(
+    /// Returns the file for this trial's result, and the result if one is stored there.
+    async fn lookup(
         &self,
         module: &Path,
         plugin: &Plugin,
-    ) -> io::Result<(Option<Slot>, Option<Finding>)> {
+    ) -> io::Result<(Option<ResultFile>, Option<TrialResult>)> {
         let Some(dir) = self.dir.clone() else { return Ok((None, None)) };
         let settings = hash_settings(&self.target, plugin, self.limits).await?;
         let (runner, module) = (self.clone(), module.to_owned());
         let _permit = self.lookups.acquire().await;
         spawn_blocking(move || {
-            let slot = Slot::new(dir, &runner.program, runner.digests.get(&module)?, settings)?;
-            let known = runner.reads_stored.then(|| slot.read()).flatten();
-            Ok((Some(slot), known))
+            let result_file =
+                ResultFile::new(dir, &runner.program, runner.digests.get(&module)?, settings)?;
+            let stored = runner.reads_stored.then(|| result_file.read()).flatten();
+            Ok((Some(result_file), stored))
         })
         .await?
     }
 
-    /// Also gives the memory that the last run had.
+    /// Runs the trial, again after each preemption. Also returns the memory limit of the last run.
     async fn run(
         &self,
         module: &Path,
         plugin: &Plugin,
         queued: QueuedFlag<'_>,
-    ) -> io::Result<(Finding, u64)> {
+    ) -> io::Result<(TrialResult, u64)> {
         let queue = self.queue.get_or_init(async || {
             let cores = spawn_blocking(available_parallelism).await.ok().and_then(Result::ok);
             let cores = cores.map_or(1, NonZeroUsize::get);
-            Queue::new(count_turns(spare_memory().await, self.limits.memory, cores))
+            Queue::new(count_permits(spare_memory().await, self.limits.memory, cores))
         });
-        let (queue, mut queued, mut usage) = (queue.await, Some(queued), Usage::default());
+        let (queue, mut queued, mut usage) = (queue.await, Some(queued), CpuUsage::default());
         let mut has_compiled = false;
         loop {
-            let turn = queue.join(usage.needed).await.map_err(io::Error::other)?;
+            let permit = queue.join(usage.longest_run).await.map_err(io::Error::other)?;
             drop(queued);
             let (plugin, configurations) = plugin.split();
-            let order = Order {
+            let request = TrialRequest {
                 module: module.to_owned(),
                 target: self.target.clone(),
                 plugin,
                 memory: self.limits.memory.min(spare_memory().await),
                 timeout: self.limits.timeout,
             };
-            let run = Run { order: &order, configurations, turn, usage: &mut usage };
-            if let Some(finding) = run.execute(&self.program).await? {
-                return Ok((finding, order.memory));
+            let run = ChildRun { request: &request, configurations, permit, usage: &mut usage };
+            if let Some(result) = run.execute(&self.program).await? {
+                return Ok((result, request.memory));
             }
-            // A module that is merely large has done nothing to lose its deadline in the queue.
+            // A large module may be preempted while it compiles. That is not the plugin's fault, so
+            // the new wait does not count against the caller's deadline either.
             has_compiled |= usage.compile_time.is_some();
-            queued = (!has_compiled).then(|| QueuedFlag::raise(&self.is_queued));
+            queued = (!has_compiled).then(|| QueuedFlag::set(&self.is_queued));
             usage.restart();
         }
     }
 }
 
-/// Clears the flag when it is dropped, so also when the trial is cancelled.
+/// Sets a flag, and clears it on drop, which includes a cancelled trial.
 struct QueuedFlag<'a>(&'a AtomicBool);
 
 impl<'a> QueuedFlag<'a> {
-    fn raise(flag: &'a AtomicBool) -> Self {
+    fn set(flag: &'a AtomicBool) -> Self {
         flag.store(true, Ordering::Relaxed);
         Self(flag)
     }
@@ -212,11 +212,11 @@ impl Drop for QueuedFlag<'_> {
 }
 
 async fn spare_memory() -> u64 {
-    let spare = spawn_blocking(|| container::spare_memory(Path::new("/"))).await;
+    let spare = spawn_blocking(|| container_memory::spare_memory(Path::new("/"))).await;
     spare.ok().flatten().unwrap_or(u64::MAX)
 }
 
-/// Else 1,000 plugins that start together would each take a thread.
+/// Without this bound, 1,000 plugins that start together would each take a blocking thread.
 const MAX_LOOKUPS: usize = 4;
 
 #[cfg(test)]

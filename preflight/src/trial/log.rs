@@ -1,27 +1,29 @@
-//! What a run leaves to explain it: the plugin's log, and what the trial made up for it.
+//! Records what explains a run: the plugin's log, and the simulated answers that the plugin got.
 
 use std::collections::VecDeque;
 
-use crate::report::printable;
+use crate::types::printable;
 
 #[derive(Default)]
-pub(super) struct Journal {
+pub(super) struct TrialLog {
     lines: VecDeque<String>,
-    /// Go follows its message with more lines than are kept.
+    /// A panic message that has dropped out of `lines`. Go prints more lines after it than are
+    /// kept.
     earlier_panic: Option<String>,
     /// What was written to stdout or stderr since the last line feed.
     unfinished: Vec<u8>,
-    doubts: Vec<String>,
+    /// Answers that a real proxy might give differently. A failure after one is inconclusive.
+    simulated_answers: Vec<String>,
 }
 
-impl Journal {
-    pub(super) fn log(&mut self, level: &str, message: &[u8]) {
+impl TrialLog {
+    pub(super) fn add_message(&mut self, level: &str, message: &[u8]) {
         for line in head(message, MAX_LINES * MAX_LINE).split(|byte| *byte == b'\n') {
             self.push(level, line);
         }
     }
 
-    pub(super) fn print(&mut self, text: &[u8]) {
+    pub(super) fn add_output(&mut self, text: &[u8]) {
         let last = &text[text.len().saturating_sub(MAX_LINES * MAX_LINE)..];
         for piece in last.split_inclusive(|byte| *byte == b'\n') {
             let room = (MAX_LINE + 1).saturating_sub(self.unfinished.len());
@@ -32,9 +34,12 @@ impl Journal {
         }
     }
 
-    /// Another VM begins, and will say it all again.
+    /// Clears the plugin's lines before another VM starts and logs them again.
     pub(super) fn clear_logs(&mut self) {
-        *self = Self { doubts: std::mem::take(&mut self.doubts), ..Self::default() };
+        *self = Self {
+            simulated_answers: std::mem::take(&mut self.simulated_answers),
+            ..Self::default()
+        };
     }
 
     pub(super) fn into_logs(mut self) -> Vec<String> {
@@ -43,32 +48,32 @@ impl Journal {
         self.earlier_panic.into_iter().chain(gap).chain(self.lines).collect()
     }
 
-    /// Notes that the plugin has seen something that a real proxy may answer otherwise.
-    pub(super) fn doubt(&mut self, what: &str, name: &[u8]) {
-        if self.doubts.len() < MAX_DOUBTS {
+    /// Notes that the plugin got an answer which a real proxy might give differently.
+    pub(super) fn note_simulated_answer(&mut self, what: &str, name: &[u8]) {
+        if self.simulated_answers.len() < MAX_SIMULATED_ANSWERS {
             let name = String::from_utf8_lossy(head(name, 200)).replace('\0', ".");
-            let doubt = format!("{what} {}", printable(&name, 60)).trim_end().to_owned();
-            if !self.doubts.contains(&doubt) {
-                self.doubts.push(doubt);
+            let answer = format!("{what} {}", printable(&name, 60)).trim_end().to_owned();
+            if !self.simulated_answers.contains(&answer) {
+                self.simulated_answers.push(answer);
             }
         }
     }
 
-    pub(super) fn retract(&mut self, what: &str) {
-        self.doubts.retain(|doubt| doubt != what);
+    pub(super) fn forget_simulated_answer(&mut self, what: &str) {
+        self.simulated_answers.retain(|answer| answer != what);
     }
 
-    pub(super) fn doubt_count(&self) -> usize {
-        self.doubts.len()
+    pub(super) fn simulated_answer_count(&self) -> usize {
+        self.simulated_answers.len()
     }
 
-    pub(super) fn retract_first(&mut self, count: usize) {
-        self.doubts.drain(..count.min(self.doubts.len()));
+    pub(super) fn forget_first_simulated_answers(&mut self, count: usize) {
+        self.simulated_answers.drain(..count.min(self.simulated_answers.len()));
     }
 
-    /// The end of a sentence about a failure, if there is any doubt.
-    pub(super) fn doubts(&self) -> Option<String> {
-        let list = self.doubts.join(", ");
+    /// The clause that a failure's reason gets if the plugin had any simulated answers.
+    pub(super) fn simulation_caveat(&self) -> Option<String> {
+        let list = self.simulated_answers.join(", ");
         (!list.is_empty()).then(|| {
             format!(", but it had used what the trial makes up or lacks, and may work with the real thing: {list}")
         })
@@ -102,4 +107,4 @@ fn head(bytes: &[u8], size: usize) -> &[u8] {
 
 const MAX_LINES: usize = 20;
 const MAX_LINE: usize = 500;
-const MAX_DOUBTS: usize = 6;
+const MAX_SIMULATED_ANSWERS: usize = 6;

@@ -1,0 +1,101 @@
+//! Host functions for headers and trailers.
+
+use super::call::{CallError, CallResult, HostCall, encode};
+use crate::{interface::abi::Abi, trial::state::Pairs};
+
+pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
+    let name = header_name(call.arg_bytes(1)?);
+    let is_logging = call.state().current_stream().is_some_and(|stream| stream.is_logging);
+    let value = match read(call, &name)? {
+        Some(map) => value_of(&map, &name).map(<[u8]>::to_vec),
+        None if is_logging => None,
+        None => return Err(CallError::BAD_ARGUMENT),
+    };
+    let absent = (call.state().abi == Abi::V0_1_0).then(Vec::new);
+    call.return_bytes(3, &value.or(absent).ok_or(CallError::NOT_FOUND)?)
+}
+
+pub(super) fn get_all(call: &mut HostCall<'_>) -> CallResult {
+    let map = read(call, b"map")?.filter(|map| !map.is_empty());
+    call.return_bytes(1, &map.as_ref().map(encode).unwrap_or_default())
+}
+
+pub(super) fn size(call: &mut HostCall<'_>) -> CallResult {
+    let size: usize = writable(call)?.iter().map(|(name, value)| name.len() + value.len()).sum();
+    call.note_simulated_answer("the size of the headers", b"");
+    call.write_output(1, (size as u32).to_le_bytes())
+}
+
+pub(super) fn set_all(call: &mut HostCall<'_>) -> CallResult {
+    let pairs = call.arg_pairs(1)?.into_iter().map(|(name, value)| (header_name(name), value));
+    *writable(call)? = pairs.collect();
+    Ok(())
+}
+
+pub(super) fn add(call: &mut HostCall<'_>) -> CallResult {
+    let pair = (header_name(call.arg_bytes(1)?), call.arg_bytes(3)?);
+    writable(call)?.push(pair);
+    Ok(())
+}
+
+pub(super) fn replace(call: &mut HostCall<'_>) -> CallResult {
+    remove(call).and_then(|()| add(call))
+}
+
+pub(super) fn remove(call: &mut HostCall<'_>) -> CallResult {
+    let unwanted = header_name(call.arg_bytes(1)?);
+    writable(call)?.retain(|(name, _)| *name != unwanted);
+    Ok(())
+}
+
+pub(super) fn value_of<'a>(map: &'a Pairs, wanted: &[u8]) -> Option<&'a [u8]> {
+    map.iter().find(|(name, _)| name == wanted).map(|(_, value)| &value[..])
+}
+
+pub(super) fn header_name(mut name: Vec<u8>) -> Vec<u8> {
+    name.make_ascii_lowercase();
+    if name == b"host" { b":authority".into() } else { name }
+}
+
+/// `None` if the map cannot be read now.
+fn read(call: &mut HostCall<'_>, name: &[u8]) -> CallResult<Option<Pairs>> {
+    const MAPS: [&str; 4] = [
+        "the request header",
+        "the request trailer",
+        "the response header",
+        "the response trailer",
+    ];
+    let index = call.arg_u32(0) as usize;
+    if index > LAST_MAP {
+        return Err(CallError::BAD_ARGUMENT);
+    }
+    let Some((stream, what)) = call.state().current_stream().zip(MAPS.get(index)) else {
+        return Ok(None);
+    };
+    let map = stream.readable(index).cloned();
+    // Headers that were already forwarded are unreadable in Envoy too, whatever the traffic, so
+    // that answer is not a simulated one.
+    if map.is_some() || stream.is_logging || is_trailers(index) {
+        call.note_simulated_answer(what, name);
+    }
+    Ok(map)
+}
+
+fn writable<'a>(call: &'a mut HostCall<'_>) -> CallResult<&'a mut Pairs> {
+    let index = call.arg_u32(0) as usize;
+    let stream = call.state().current_stream().ok_or(CallError::BAD_ARGUMENT)?;
+    // A plugin may add trailers while it handles the last chunk of a body.
+    if is_trailers(index) && stream.is_at_end && stream.buffers[index / 2].is_some() {
+        stream.maps[index].get_or_insert_default();
+        stream.open[index] = true;
+    }
+    let map = stream.maps.get_mut(index).filter(|_| stream.open[index]);
+    map.and_then(Option::as_mut).ok_or(CallError::BAD_ARGUMENT)
+}
+
+fn is_trailers(index: usize) -> bool {
+    matches!(index, 1 | 3)
+}
+
+/// Maps 4 to 7 hold the responses to outbound calls, which a trial never delivers.
+const LAST_MAP: usize = 7;
