@@ -17,7 +17,7 @@ use larder_testkit::{
 };
 
 fn main() -> anyhow::Result<ExitCode> {
-    // Started again by itself, this program is the real `larder`.
+    // This example starts copies of itself, which act as the real `larder` and its trials.
     if let Some(status) = larder_preflight::serve_if_child() {
         return Ok(status);
     }

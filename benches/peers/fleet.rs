@@ -1,4 +1,5 @@
-//! What a fleet of sidecars asks of a pull-through cache, and of the registry behind it.
+//! Measures the load that a fleet of sidecars puts on a pull-through cache and the registry behind
+//! it.
 
 use std::{
     fs,
@@ -17,18 +18,19 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{larder, megabytes, module, scratch};
+use crate::{larder, megabytes, module, scratch_dir};
 
 const SIDECARS: usize = 100;
-const SHARERS: usize = 30;
-/// In seconds, as are the next two.
+/// How many processes share one cache directory.
+const SHARING_PROCESSES: usize = 30;
+/// This and the next two constants are in seconds.
 const INTERVAL: u64 = 30;
 const OUTAGE: u64 = 90;
-const PATIENCE: u64 = 180;
+const ROLLOUT_TIMEOUT: u64 = 180;
 
 pub(crate) fn run() {
     let origin = Distribution::start(Protection::None);
-    let (mirror, dir) = (Distribution::mirror_of(&origin), scratch());
+    let (mirror, dir) = (Distribution::mirror_of(&origin), scratch_dir());
     let mut fleet = Fleet { sidecars: Vec::new(), origin, mirror, dir };
 
     println!("| Rollout | Until all are ready | Downloads from the mirror | From the registry |");
@@ -36,7 +38,7 @@ pub(crate) fn run() {
     let first = fleet.release("stable", 1);
     fleet.declare("stable", false);
     fleet.roll_out("all start at once", &first, Fleet::start);
-    let calm = fleet.watch(2 * INTERVAL, None);
+    let steady_load = fleet.measure_load(2 * INTERVAL, None);
 
     let second = fleet.release("stable", 2);
     fleet.roll_out("the tag moves", &second, |_| {});
@@ -51,19 +53,22 @@ pub(crate) fn run() {
 
     println!("\n| Requests a second | Mirror: mean | Peak | Registry: mean | Peak | Downloads |");
     println!("|---|---|---|---|---|---|");
-    calm.print("after the start");
+    steady_load.print("after the start");
     for (mirrors_only, label) in [(false, ""), (true, ", with `mirrorsOnly`")] {
         fleet.declare("v4", mirrors_only);
         fleet.start();
-        fleet.watch(INTERVAL, None);
+        fleet.measure_load(INTERVAL, None);
         fleet.mirror.stop();
-        fleet.watch(OUTAGE, Some(&last)).print(&format!("the mirror is away{label}"));
+        fleet.measure_load(OUTAGE, Some(&last)).print(&format!("the mirror is away{label}"));
         fleet.mirror.resume();
-        fleet.watch(INTERVAL + 5, Some(&last)).print(&format!("it is back{label}"));
+        fleet.measure_load(INTERVAL + 5, Some(&last)).print(&format!("it is back{label}"));
         assert!(fleet.sidecars.iter().all(|it| it.get(PLUGIN).json()["warning"].is_null()));
     }
 
-    println!("\nRequests to the mirror after the start, in each five seconds: {:?}", calm.fives());
+    println!(
+        "\nRequests to the mirror after the start, in each five seconds: {:?}",
+        steady_load.mirror_requests_per_five_seconds()
+    );
     fleet.print_idle_cost();
     fleet.sidecars.clear();
     fleet.share_a_directory();
@@ -91,7 +96,7 @@ impl Fleet {
         format!("{}/team/auth:{tag}", self.origin.host)
     }
 
-    /// All read the same file.
+    /// Writes the configuration file that all sidecars read.
     fn declare(&self, tag: &str, mirrors_only: bool) {
         let (url, origin, mirror) = (self.url(tag), &self.origin.host, &self.mirror.host);
         let config = format!(
@@ -129,7 +134,7 @@ impl Fleet {
         begin(self);
         for sidecar in &self.sidecars {
             while sidecar.get(PLUGIN).json()["sha256"] != module {
-                assert!(started.elapsed().as_secs() < PATIENCE, "{}", sidecar.process.log());
+                assert!(started.elapsed().as_secs() < ROLLOUT_TIMEOUT, "{}", sidecar.process.log());
                 thread::sleep(Duration::from_millis(50));
             }
         }
@@ -142,7 +147,7 @@ impl Fleet {
     }
 
     /// Counts requests, and checks each second that every sidecar is ready and hands out `module`.
-    fn watch(&self, seconds: u64, module: Option<&str>) -> Load {
+    fn measure_load(&self, seconds: u64, module: Option<&str>) -> Load {
         let count = || [&self.mirror, &self.origin].map(|registry| registry.requests(""));
         let downloads = || self.origin.requests(&download_of(""));
         let (started, earlier, mut counts) = (Instant::now(), downloads(), vec![count()]);
@@ -204,18 +209,18 @@ impl Fleet {
                 .unwrap()
         };
         let started = Instant::now();
-        for mut process in [(); SHARERS].map(|()| warm()) {
+        for mut process in [(); SHARING_PROCESSES].map(|()| warm()) {
             assert!(process.wait().unwrap().success());
         }
         let (seconds, downloads) =
             (started.elapsed().as_secs_f64(), self.origin.requests(&download_of(&module)));
         println!(
-            "{SHARERS} processes on one directory: {downloads} download(s), in {seconds:.2} s"
+            "{SHARING_PROCESSES} processes on one directory: {downloads} download(s), in {seconds:.2} s"
         );
     }
 }
 
-/// Requests in each second, and the registry's downloads in all.
+/// The requests to each server in every second, and the total of downloads from the registry.
 struct Load {
     mirror: Vec<usize>,
     origin: Vec<usize>,
@@ -231,7 +236,7 @@ impl Load {
         println!("| {label} | {mirror} | {origin} | {} |", self.downloads);
     }
 
-    fn fives(&self) -> Vec<usize> {
+    fn mirror_requests_per_five_seconds(&self) -> Vec<usize> {
         self.mirror.chunks(5).map(|rates| rates.iter().sum()).collect()
     }
 }

@@ -12,18 +12,18 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{by_turns, larder, megabytes, scale, scratch};
+use crate::{interleaved_medians, larder, megabytes, scratch_dir, support::scale};
 
 const MODULES: u64 = 10_000;
 const ROUNDS: usize = 51;
 
 pub(crate) fn run() {
     let registry = Registry::start(Auth::None);
-    let dirs = [scratch(), scratch(), scratch()];
-    let [_, roomy, full] = &dirs;
-    fill(&roomy.path().join("cache"), MODULES);
-    let limit = fill(&full.path().join("cache"), MODULES);
-    std::fs::write(roomy.path().join("cosign.pub"), Key::ecdsa().pem()).unwrap();
+    let dirs = [scratch_dir(), scratch_dir(), scratch_dir()];
+    let [_, below_limit, at_limit] = &dirs;
+    fill(&below_limit.path().join("cache"), MODULES);
+    let limit = fill(&at_limit.path().join("cache"), MODULES);
+    std::fs::write(below_limit.path().join("cosign.pub"), Key::ecdsa().pem()).unwrap();
     let rule = "signatures: [{match: 'registry.test/*', keys: [cosign.pub]}]";
     let command = |dir: &TempDir, more: &str| {
         std::fs::write(dir.path().join("larder.yaml"), format!("cacheDir: cache\n{more}")).unwrap();
@@ -37,7 +37,8 @@ pub(crate) fn run() {
 
     println!("| 32 requests at once | Peak memory | Under a signature rule |\n|---|---|---|");
     for route in ["/v1/modules", "/", "/metrics"] {
-        let peak = |more| peak_memory(&Sidecar::start(command(roomy, more).arg("serve")), route);
+        let peak =
+            |more| peak_memory(&Sidecar::start(command(below_limit, more).arg("serve")), route);
         println!("| `{route}` | {:.1} MB | {:.1} MB |", peak(""), peak(rule));
     }
 
@@ -51,18 +52,18 @@ pub(crate) fn run() {
         pull(&url);
         started.elapsed().as_secs_f64() * 1e3
     };
-    let print = |name: &str, [empty, roomy, full]: [f64; 3]| {
-        let [a, b] = [roomy, full].map(|it| format!("{it:.1} ms ({:.2}×)", it / empty));
+    let print = |name: &str, [empty, below_limit, at_limit]: [f64; 3]| {
+        let [a, b] = [below_limit, at_limit].map(|it| format!("{it:.1} ms ({:.2}×)", it / empty));
         println!("| {name} | {empty:.1} ms | {a} | {b} |");
     };
     println!("\n| A pull | Empty cache | 10,000 modules | The same, evicting |\n|---|---|---|---|");
     let warm = |index| time(&|url| drop(output(command(index).args(["warm", url]))));
-    print("`warm`", by_turns(ROUNDS, [&|| warm(0), &|| warm(1), &|| warm(2)]));
+    print("`warm`", interleaved_medians(ROUNDS, [&|| warm(0), &|| warm(1), &|| warm(2)]));
     let sidecars = [0, 1, 2].map(|index| Sidecar::start(command(index).arg("serve")));
     let lookup = |index: usize| {
         time(&|url| assert_eq!(sidecars[index].lookup(url, &[])["outcome"], "pulled"))
     };
-    print("a lookup", by_turns(ROUNDS, [&|| lookup(0), &|| lookup(1), &|| lookup(2)]));
+    print("a lookup", interleaved_medians(ROUNDS, [&|| lookup(0), &|| lookup(1), &|| lookup(2)]));
     assert!(!sidecars[2].get("/metrics").text().contains("larder_evictions_total 0"));
 }
 

@@ -1,5 +1,5 @@
-//! How long a hit takes while the sidecar is idle, hard at work, or badly used. An nginx
-//! that has no other work is asked by turns, which shows what the machine itself adds.
+//! Measures the latency of a cache hit while the sidecar is idle, busy, or has misbehaving clients.
+//! An idle nginx gets requests in turn, which shows the latency that the machine itself adds.
 
 use std::{
     fs,
@@ -18,13 +18,16 @@ use larder_testkit::{
 };
 
 use crate::{
-    megabytes, module, nginx, percentile,
-    rig::{Packaging, Rig},
-    scale, scratch,
+    megabytes, module, percentile, scratch_dir,
+    support::{
+        nginx,
+        registry::{BenchRegistry, Packaging},
+        scale,
+    },
 };
 
 const ROUNDS: usize = 5;
-const SPELL: Duration = Duration::from_secs(2);
+const PHASE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Row {
@@ -35,16 +38,17 @@ struct Row {
 }
 
 pub(crate) fn run() {
-    let (rig, dir, plugin) = (Rig::new(Protection::None), scratch(), module("EXAMPLE_PLUGIN"));
+    let (registry, dir, plugin) =
+        (BenchRegistry::new(Protection::None), scratch_dir(), module("EXAMPLE_PLUGIN"));
     let medium = scale::to_size(&plugin, 3_600_000);
     let [small, streamed, large] = [&plugin, &medium, &scale::to_size(&plugin, 140_000_000)]
-        .map(|module| rig.push(Packaging::Raw, module));
+        .map(|module| registry.push(Packaging::Raw, module));
     let (file, config) = (dir.path().join("tried.wasm"), dir.path().join("larder.yaml"));
     fs::write(&file, &medium).unwrap();
-    let registries = fs::read_to_string(rig.registry.file("larder.yaml")).unwrap();
+    let registries = fs::read_to_string(registry.server.file("larder.yaml")).unwrap();
     let plugins = format!("plugins: [{{name: tried, url: 'file://{}'}}]", file.display());
     fs::write(&config, format!("{registries}\nenvoy: {{dir: envoy}}\n{plugins}")).unwrap();
-    let sidecar = rig.serve(&dir, &["--config", config.to_str().unwrap()]);
+    let sidecar = registry.serve(&dir, &["--config", config.to_str().unwrap()]);
     let href = [&small, &streamed].map(|url| sidecar.lookup(url, &[]))[1]["href"].clone();
     let mut releases = 0..;
     let mut try_a_release = || {
@@ -68,7 +72,7 @@ pub(crate) fn run() {
             row.files = row.files.max(open_files(process));
             row.memory = row.memory.max(megabytes(process, "VmRSS").unwrap());
         };
-        measure(0, &mut || thread::sleep(SPELL));
+        measure(0, &mut || thread::sleep(PHASE));
         measure(1, &mut || {
             thread::scope(|scope| {
                 let pull = scope.spawn(|| sidecar.lookup(&large, &[]));
@@ -78,11 +82,11 @@ pub(crate) fn run() {
                 assert_eq!(pull.join().unwrap()["outcome"], "pulled");
             });
         });
-        output(rig.larder(&dir).args(["remove", &large]));
-        let loiterers = loiter(&sidecar, href.as_str().unwrap());
-        measure(2, &mut || thread::sleep(SPELL));
-        drop(loiterers);
-        measure(3, &mut || flood(&sidecar, &rig.registry.host));
+        output(registry.larder(&dir).args(["remove", &large]));
+        let stalled = open_stalled_connections(&sidecar, href.as_str().unwrap());
+        measure(2, &mut || thread::sleep(PHASE));
+        drop(stalled);
+        measure(3, &mut || flood(&sidecar, &registry.server.host));
     }
 
     println!(
@@ -107,7 +111,8 @@ pub(crate) fn run() {
     println!("\nPeak memory: {:.1} MB", megabytes(sidecar.process.id(), "VmHWM").unwrap());
 }
 
-/// The microseconds of each hit, with a millisecond's pause between them, on a new connection.
+/// Sends hits to both servers while `load` runs, a millisecond apart on one new connection each.
+/// Returns the microseconds that each hit took.
 fn hits_during(servers: [(&str, &str); 2], load: &mut dyn FnMut()) -> [Vec<f64>; 2] {
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -129,18 +134,19 @@ fn hits_during(servers: [(&str, &str); 2], load: &mut dyn FnMut()) -> [Vec<f64>;
     })
 }
 
-/// By turns they say nothing, stop in the middle of a request, and leave downloads unread.
-fn loiter(sidecar: &Sidecar, href: &str) -> Vec<TcpStream> {
+/// Opens connections that in turn send nothing, stop in the middle of a request, or leave their
+/// downloads unread.
+fn open_stalled_connections(sidecar: &Sidecar, href: &str) -> Vec<TcpStream> {
     let downloads = format!("GET {href} HTTP/1.1\r\nhost: localhost\r\n\r\n").repeat(4);
-    let loiterers = ["", "GET /v1/look", &downloads].into_iter().cycle().take(800).map(|words| {
+    let stalled = ["", "GET /v1/look", &downloads].into_iter().cycle().take(800).map(|request| {
         let mut stream = TcpStream::connect(&sidecar.address).unwrap();
-        let _ = stream.write_all(words.as_bytes());
+        let _ = stream.write_all(request.as_bytes());
         stream
     });
-    let loiterers = loiterers.collect();
-    // Until the system's buffers are full, those that do not read are as busy as any client.
-    thread::sleep(SPELL);
-    loiterers
+    let stalled = stalled.collect();
+    // Until the socket buffers are full, clients that do not read cause as much work as any other.
+    thread::sleep(PHASE);
+    stalled
 }
 
 fn flood(sidecar: &Sidecar, registry: &str) {
@@ -149,7 +155,7 @@ fn flood(sidecar: &Sidecar, registry: &str) {
         for _ in 0..16 {
             scope.spawn(|| {
                 let mut connection = Connection::open(&sidecar.address);
-                while started.elapsed() < SPELL {
+                while started.elapsed() < PHASE {
                     let target = format!("/v1/lookup?url={registry}/no:{}", fastrand::u64(..));
                     assert_eq!(connection.get(&target).status, 404);
                 }

@@ -1,20 +1,17 @@
-//! The benchmarks of `docs/performance.md`. Run them with `scripts/bench`.
+//! The benchmarks behind the manual's performance figures. Run them with `scripts/bench`.
 
-mod delay;
 mod fleet;
 mod large_cache;
 mod latency;
 mod memory;
-mod nginx;
 mod plugins;
 mod pulls;
 mod queues;
 mod relay;
-mod rig;
-mod scale;
 mod secrets;
 mod start;
 mod streams;
+mod support;
 mod throughput;
 mod trial_queue;
 mod trials;
@@ -56,15 +53,17 @@ fn larder() -> Command {
     Command::new(env::var_os("MEASURED_BINARY").unwrap_or(env!("CARGO_BIN_EXE_larder").into()))
 }
 
+/// Reads the module whose path is in this environment variable.
 fn module(variable: &str) -> Vec<u8> {
     fs::read(env::var_os(variable).expect("run scripts/bench")).unwrap()
 }
 
-/// On the project's disk, since the system's temporary folder may make fsync free.
-fn scratch() -> TempDir {
+/// A temporary folder on the project's disk, since the system's own may make fsync free.
+fn scratch_dir() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
+/// A field of the process's status, such as `VmRSS`, in megabytes.
 fn megabytes(process: u32, field: &str) -> Option<f64> {
     larder_testkit::process::memory(process, field).map(|bytes| bytes as f64 / 1e6)
 }
@@ -77,9 +76,13 @@ fn percentile(samples: &mut [f64], percent: usize) -> f64 {
     *samples.select_nth_unstable_by(samples.len() * percent / 100, f64::total_cmp).1
 }
 
-/// The median of each entrant's results. They take turns, so that they share the machine's moods.
-fn by_turns<const N: usize>(rounds: usize, entrants: [&dyn Fn() -> f64; N]) -> [f64; N] {
-    let results: Vec<_> = (0..rounds).map(|_| entrants.map(|entrant| entrant())).collect();
+/// Returns the median result of each candidate. The candidates run in turn, so that changes in the
+/// machine's load affect them alike.
+fn interleaved_medians<const N: usize>(
+    rounds: usize,
+    candidates: [&dyn Fn() -> f64; N],
+) -> [f64; N] {
+    let results: Vec<_> = (0..rounds).map(|_| candidates.map(|candidate| candidate())).collect();
     std::array::from_fn(|index| {
         percentile(&mut results.iter().map(|round| round[index]).collect::<Vec<_>>(), 50)
     })

@@ -5,19 +5,21 @@ use std::{thread, time::Duration};
 use larder_testkit::real::Protection;
 
 use crate::{
-    megabytes, module,
-    rig::{Packaging, Rig},
-    scale, scratch,
+    megabytes, module, scratch_dir,
+    support::{
+        registry::{BenchRegistry, Packaging},
+        scale,
+    },
 };
 
 pub(crate) fn run() {
-    let (large, rig) = (module("LARGE_MODULE"), Rig::new(Protection::TokensOverTls));
+    let (large, registry) = (module("LARGE_MODULE"), BenchRegistry::new(Protection::TokensOverTls));
     println!("| Module | Idle before | Peak while pulling and serving | Idle after |");
     println!("|---|---|---|---|");
     for module in [&large, &scale::times(&large, 10)] {
         for packaging in [Packaging::Raw, Packaging::Image] {
-            let (url, dir) = (rig.push(packaging, module), scratch());
-            let sidecar = rig.serve(&dir, &["--host", "none"]);
+            let (url, dir) = (registry.push(packaging, module), scratch_dir());
+            let sidecar = registry.serve(&dir, &["--host", "none"]);
             let megabytes = |field| megabytes(sidecar.process.id(), field).unwrap();
             sidecar.get("/readyz");
             let before = megabytes("VmRSS");

@@ -9,25 +9,24 @@ use larder_testkit::{items, process::Sidecar, real::Protection, wasm::plugin};
 use tempfile::TempDir;
 
 use crate::{
-    megabytes,
-    rig::{Packaging, Rig},
-    scratch,
+    megabytes, scratch_dir,
+    support::registry::{BenchRegistry, Packaging},
 };
 
 pub(crate) fn run() {
-    let rig = Rig::new(Protection::None);
+    let registry = BenchRegistry::new(Protection::None);
     println!("| Work | Until all are ready | Failed attempts | Peak memory | Written |");
     println!("|---|---|---|---|---|");
     let urls: Vec<_> =
-        (0..1000).map(|it| rig.push(Packaging::Raw, &plugin(&it.to_string()))).collect();
+        (0..1000).map(|it| registry.push(Packaging::Raw, &plugin(&it.to_string()))).collect();
     let many: String = urls
         .iter()
         .enumerate()
         .map(|(it, url)| format!("- {{name: p{it}, url: '{url}'}}\n"))
         .collect();
-    let dir = scratch();
+    let dir = scratch_dir();
     for work in ["1,000 plugins, cold cache", "1,000 plugins, restart"] {
-        let (started, sidecar) = (Instant::now(), serve(&rig, &dir, &many));
+        let (started, sidecar) = (Instant::now(), serve(&registry, &dir, &many));
         await_all(&sidecar, 1000);
         report(work, started, &sidecar);
     }
@@ -38,15 +37,15 @@ pub(crate) fn run() {
             .collect();
         format!("- name: large\n  url: '{}'\n  pluginConfig:\n    rules:\n{rules}", urls[0])
     };
-    let (dir, started) = (scratch(), Instant::now());
-    let sidecar = serve(&rig, &dir, &large(0));
+    let (dir, started) = (scratch_dir(), Instant::now());
+    let sidecar = serve(&registry, &dir, &large(0));
     await_all(&sidecar, 1);
     report("a 4 MB `pluginConfig`", started, &sidecar);
     let started = Instant::now();
     for edit in 1..=5 {
         let published = || sidecar.get("/v1/plugins/large/history").json()[0]["configHash"].clone();
         let before = published();
-        declare(&rig, &dir, &large(edit));
+        declare(&registry, &dir, &large(edit));
         while published() == before {
             thread::sleep(POLL);
         }
@@ -54,23 +53,23 @@ pub(crate) fn run() {
     report("the same, and then five edits of it", started, &sidecar);
 }
 
-fn declare(rig: &Rig, dir: &TempDir, plugins: &str) {
-    let registries = fs::read_to_string(rig.registry.file("larder.yaml")).unwrap();
+fn declare(registry: &BenchRegistry, dir: &TempDir, plugins: &str) {
+    let registries = fs::read_to_string(registry.server.file("larder.yaml")).unwrap();
     let text = format!("{registries}\nenvoy: {{dir: envoy}}\nplugins:\n{plugins}");
     fs::write(dir.path().join("draft"), text).unwrap();
     fs::rename(dir.path().join("draft"), dir.path().join("larder.yaml")).unwrap();
 }
 
-fn serve(rig: &Rig, dir: &TempDir, plugins: &str) -> Sidecar {
-    declare(rig, dir, plugins);
-    rig.serve(dir, &["--config", "larder.yaml"])
+fn serve(registry: &BenchRegistry, dir: &TempDir, plugins: &str) -> Sidecar {
+    declare(registry, dir, plugins);
+    registry.serve(dir, &["--config", "larder.yaml"])
 }
 
 fn await_all(sidecar: &Sidecar, count: usize) {
     while sidecar.get("/readyz").status != 200 {
         thread::sleep(POLL);
     }
-    // After a restart they are ready before their first attempts have ended.
+    // After a restart, plugins are ready before their first attempts have ended.
     while items(&sidecar.get("/v1/plugins").json())
         .iter()
         .filter(|it| it["lastCheck"].is_string())

@@ -14,13 +14,13 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{larder, megabytes, scratch};
+use crate::{larder, megabytes, scratch_dir};
 
 pub(crate) fn run() {
     println!("| Plugins | Until all are ready | Failed pulls | Peak memory | Most open files |");
     println!("|---|---|---|---|---|");
     for count in [200, 1000] {
-        let (registry, dir) = (Registry::start(Auth::None), scratch());
+        let (registry, dir) = (Registry::start(Auth::None), scratch_dir());
         let sidecar = serve(&registry, &dir, count);
         let (seconds, files) = await_ready(&sidecar, count);
         let failed = sidecar.process.log().matches("pull failed").count();
@@ -40,7 +40,7 @@ pub(crate) fn run_outages() {
             ("has no token service", "/token", Delivery::Whole),
         ] {
             scope.spawn(move || {
-                let (registry, dir) = (Registry::start(Auth::AnonymousBearer), scratch());
+                let (registry, dir) = (Registry::start(Auth::AnonymousBearer), scratch_dir());
                 let failure = Response::new(503, "").delivered(delivery);
                 registry.tamper(step, move |_, _, _| failure.clone());
                 let sidecar = serve(&registry, &dir, 50);
@@ -66,7 +66,7 @@ fn serve(registry: &Registry, dir: &TempDir, count: usize) -> Sidecar {
     Sidecar::start(larder().arg("serve").env("LARDER_CONFIG", path).env("LARDER_CACHE_DIR", cache))
 }
 
-/// How many seconds it took, and the most open files that were seen meanwhile.
+/// Waits until all plugins are ready. Returns the seconds it took and the peak of open files.
 fn await_ready(sidecar: &Sidecar, count: usize) -> (f64, usize) {
     let (started, mut files) = (Instant::now(), 0);
     loop {

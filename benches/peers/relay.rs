@@ -41,34 +41,36 @@ pub(crate) fn run() {
     }
 }
 
-/// With a new Envoy, from the push until the control plane has the ACK.
+/// Starts a new Envoy, and measures from the push until the control plane has the ACK.
 fn until_ack(variant: Variant, clusters: &[Proto], is_relayed: bool) -> Duration {
-    let (dir, plane) = (TempDir::new().unwrap(), ControlPlane::start());
-    let _sidecar = is_relayed.then(|| Sidecar::start(larder(&dir, plane.port).arg("serve")));
-    let mut print = larder(&dir, plane.port);
+    let (dir, control_plane) = (TempDir::new().unwrap(), ControlPlane::start());
+    let _sidecar =
+        is_relayed.then(|| Sidecar::start(larder(&dir, control_plane.port).arg("serve")));
+    let mut print = larder(&dir, control_plane.port);
     print.args(["envoy-config", "--json"]).args((variant == Variant::Delta).then_some("--delta"));
-    print.args((!is_relayed).then(|| format!("--xds-listen=127.0.0.1:{}", plane.port)));
+    print.args((!is_relayed).then(|| format!("--xds-listen=127.0.0.1:{}", control_plane.port)));
     let _envoy = Envoy::with_ads(&output(&mut print).parse().unwrap());
-    plane.answer(CLUSTERS);
-    plane.answer(larder_testkit::xds::LISTENERS);
-    plane.set(CLUSTERS, clusters.iter().cloned());
-    let (answer, took) = plane.answer(CLUSTERS);
-    assert_eq!(answer.refusal, "");
+    control_plane.await_reply(CLUSTERS);
+    control_plane.await_reply(larder_testkit::xds::LISTENERS);
+    control_plane.set(CLUSTERS, clusters.iter().cloned());
+    let (answer, took) = control_plane.await_reply(CLUSTERS);
+    assert_eq!(answer.error_detail, "");
     took
 }
 
-/// With no Envoy: the push down and an ACK up, which includes the benchmark's own gRPC.
+/// Measures a push and its ACK through the relay without Envoy, including the benchmark's own gRPC.
+/// Returns the median milliseconds and the relay's peak megabytes.
 fn through_the_relay(variant: Variant, response: &Proto) -> (f64, f64) {
     let (dir, listener) = (TempDir::new().unwrap(), Listener::start());
     let sidecar = Sidecar::start(larder(&dir, listener.port).arg("serve"));
     let address = format!("unix:{}", dir.path().join("xds.sock").display());
-    let (envoy, plane) = (Peer::connect(&address, variant, &[]), listener.accept());
+    let (envoy, control_plane) = (Peer::connect(&address, variant, &[]), listener.accept());
     let time = |_| {
         let started = Instant::now();
-        plane.send(response.clone());
+        control_plane.send(response.clone());
         envoy.next();
         envoy.send(Proto::of(99, "ACK"));
-        plane.next();
+        control_plane.next();
         started.elapsed()
     };
     (median((0..ROUNDS).map(time).collect()), megabytes(sidecar.process.id(), "VmHWM").unwrap())

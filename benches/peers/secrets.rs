@@ -1,4 +1,4 @@
-//! The watch on a crowded namespace, against a real API server.
+//! Measures the watch on Secrets in a namespace that has thousands, against a real API server.
 
 use std::{fs, time::Instant};
 

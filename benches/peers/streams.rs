@@ -11,7 +11,7 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{larder, megabytes, scratch};
+use crate::{larder, megabytes, scratch_dir};
 
 const SIZES: [usize; 2] = [250, 1000];
 
@@ -41,43 +41,44 @@ struct Case<'a> {
 impl Case<'_> {
     /// Each time is from the push until its ACK. The first includes starting the plugins.
     fn relayed(&self) {
-        let (dir, listener, count) = (scratch(), Listener::start(), self.names.len());
+        let (dir, listener, count) = (scratch_dir(), Listener::start(), self.names.len());
         let upstream =
             format!("upstream: {{url: 'http://127.0.0.1:{}', trial: 'off'}}", listener.port);
         let sidecar = self.serve(&dir, &upstream, "");
         let mut envoy = Subscriber::new(self.variant, "node", &self.names);
         let connect = |envoy: &Subscriber| {
-            let (stream, plane) =
+            let (stream, control_plane) =
                 (Peer::connect(&address(&dir), self.variant, &[]), listener.accept());
             envoy.subscribe(&stream);
-            plane.next();
-            (stream, plane)
+            control_plane.next();
+            (stream, control_plane)
         };
-        let push = |envoy: &mut Subscriber, ends: &(Peer, Peer), resources: &[_], changed| {
+        let push = |envoy: &mut Subscriber, peers: &(Peer, Peer), resources: &[_], changed| {
             let response = self.variant.response(EXTENSIONS, "1", resources);
             time(|| {
-                ends.1.send(response);
-                envoy.take_many(&ends.0, changed);
-                assert_eq!(self.variant.read(&ends.1.next()).refusal, "");
+                peers.1.send(response);
+                envoy.ack_resources(&peers.0, changed);
+                assert_eq!(self.variant.read(&peers.1.next()).error_detail, "");
             })
         };
         let wasm = |name: &String| Wasm { timeout_seconds: 600, ..Wasm::new(name, self.url) };
         let mut resources: Vec<_> = self.names.iter().map(|name| wasm(name).resource()).collect();
-        let ends = connect(&envoy);
-        let first = push(&mut envoy, &ends, &resources, count);
+        let peers = connect(&envoy);
+        let first = push(&mut envoy, &peers, &resources, count);
         resources[0] = Wasm { configuration: "new".into(), ..wasm(&self.names[0]) }.resource();
-        let pushed = if self.variant == Variant::World { count } else { 1 };
-        let change = push(&mut envoy, &ends, &resources[..pushed], 1);
-        ends.1.end("14");
-        envoy.take_to_end(&ends.0);
-        let ends = connect(&envoy);
-        let again = push(&mut envoy, &ends, &resources, count);
+        let pushed = if self.variant == Variant::Sotw { count } else { 1 };
+        let change = push(&mut envoy, &peers, &resources[..pushed], 1);
+        peers.1.end("14");
+        envoy.ack_until_end(&peers.0);
+        let peers = connect(&envoy);
+        let again = push(&mut envoy, &peers, &resources, count);
         self.print("relayed", [&first, &change, &again], &sidecar);
     }
 
-    /// Each time is from the first request until the last plugin has come. They are ready before.
+    /// Each time is from the first request until the last plugin has arrived. The plugins are ready
+    /// beforehand.
     fn declared(&self) {
-        let (dir, count) = (scratch(), self.names.len());
+        let (dir, count) = (scratch_dir(), self.names.len());
         let declare = |name| format!("{{name: {name}, url: '{}', trial: 'off'}},", self.url);
         let plugins: String = self.names.iter().map(declare).collect();
         let sidecar = self.serve(&dir, "", &plugins);
@@ -93,7 +94,7 @@ impl Case<'_> {
             time(|| {
                 let streams: Vec<_> = (0..count).map(|_| connection.ecds(self.variant)).collect();
                 envoys.iter().zip(&streams).for_each(|(envoy, stream)| envoy.subscribe(stream));
-                envoys.iter_mut().zip(&streams).for_each(|(envoy, it)| drop(envoy.take(it)));
+                envoys.iter_mut().zip(&streams).for_each(|(envoy, it)| drop(envoy.ack_next(it)));
             })
         });
         self.print("declared, a stream each", [&first, "", &again], &sidecar);
@@ -102,16 +103,16 @@ impl Case<'_> {
         let stream = Peer::connect(&address(&dir), self.variant, &[]);
         let first = time(|| {
             envoy.subscribe(&stream);
-            envoy.take_many(&stream, count);
+            envoy.ack_resources(&stream, count);
         });
-        if self.variant == Variant::World {
-            // The response that has only the labels.
-            envoy.take(&stream);
+        if self.variant == Variant::Sotw {
+            // A last response has no filters, only the complete version string.
+            envoy.ack_next(&stream);
         }
         let stream = Peer::connect(&address(&dir), self.variant, &[]);
         let again = time(|| {
             envoy.subscribe(&stream);
-            envoy.take_many(&stream, count);
+            envoy.ack_resources(&stream, count);
         });
         self.print("declared, on ADS", [&first, "", &again], &sidecar);
     }

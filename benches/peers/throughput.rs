@@ -5,16 +5,19 @@ use std::{fs, process::Command};
 use larder_testkit::{client, process::run as output, real::Protection};
 
 use crate::{
-    by_turns, module, nginx,
-    rig::{Packaging, Rig},
-    scratch, size,
+    interleaved_medians, module, scratch_dir, size,
+    support::{
+        nginx,
+        registry::{BenchRegistry, Packaging},
+    },
 };
 
 const ROUNDS: usize = 5;
 
 pub(crate) fn run() {
-    let (rig, dir, plugin) = (Rig::new(Protection::None), scratch(), module("EXAMPLE_PLUGIN"));
-    let (url, sidecar) = (rig.push(Packaging::Raw, &plugin), rig.serve(&dir, &[]));
+    let (registry, dir, plugin) =
+        (BenchRegistry::new(Protection::None), scratch_dir(), module("EXAMPLE_PLUGIN"));
+    let (url, sidecar) = (registry.push(Packaging::Raw, &plugin), registry.serve(&dir, &[]));
     let href = sidecar.lookup(&url, &[])["href"].as_str().unwrap().to_owned();
     let (nginx, _process) = nginx::start(dir.path());
     println!("| Requests a second | larder | nginx | Ratio |\n|---|---|---|---|");
@@ -28,7 +31,7 @@ pub(crate) fn run() {
         fs::write(dir.path().join("body"), &body).unwrap();
         assert_eq!(client::get(&nginx, "/read").body, body);
         let rate = |address, target| rate(address, target, connections);
-        let [ours, read, sent] = by_turns(
+        let [ours, read, sent] = interleaved_medians(
             ROUNDS,
             [&|| rate(&sidecar.address, &target), &|| rate(&nginx, "/read"), &|| {
                 rate(&nginx, "/sendfile")

@@ -16,9 +16,9 @@ use larder_testkit::{
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{larder, megabytes, scratch};
+use crate::{larder, megabytes, scratch_dir};
 
-/// A Go plugin is the first of `MORE_PLUGINS`, if that is set.
+/// The first file in `MORE_PLUGINS`, if that is set, is used as the Go plugin.
 pub(crate) fn run() {
     println!("| Plugins | Until the healthy ones are ready | Trials stored | Sidecar's peak |");
     println!("|---|---|---|---|");
@@ -41,7 +41,7 @@ pub(crate) fn run() {
 
 /// Each group is a name, a module, and how many plugins run it.
 fn declare(groups: &[(&str, &[u8], usize)]) -> TempDir {
-    let (dir, mut plugins) = (scratch(), Vec::new());
+    let (dir, mut plugins) = (scratch_dir(), Vec::new());
     for &(name, module, count) in groups {
         let path = dir.path().join(name);
         fs::write(&path, module).unwrap();
@@ -62,7 +62,7 @@ fn measure(label: &str, dir: &Path, healthy: usize) {
     let sidecar = Sidecar::start(&mut serve);
     for index in 0..healthy {
         while sidecar.get(&format!("/v1/plugins/{HEALTHY}{index}")).json()["state"] != "ready" {
-            assert!(began.elapsed() < GIVE_UP, "{label}: plugin {index} is not ready");
+            assert!(began.elapsed() < READY_TIMEOUT, "{label}: plugin {index} is not ready");
             thread::sleep(Duration::from_millis(20));
         }
     }
@@ -76,4 +76,4 @@ fn measure(label: &str, dir: &Path, healthy: usize) {
 }
 
 const HEALTHY: &str = "healthy";
-const GIVE_UP: Duration = Duration::from_secs(900);
+const READY_TIMEOUT: Duration = Duration::from_secs(900);

@@ -1,8 +1,10 @@
+//! Builds and compresses tar archives.
+
 use std::io::Write;
 
 use tar::{Builder, EntryType, Header};
 
-/// Short names go in as they are, with any `./` or `..`.
+/// Builds a tar archive. Names of up to 100 bytes are written unchanged, even with `./` or `..`.
 /// `name -> target` is a symlink, `name => target` a hard link, and `name/` a directory.
 pub fn tar(entries: &[(&str, &[u8])]) -> Vec<u8> {
     let mut builder = Builder::new(Vec::new());

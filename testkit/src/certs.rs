@@ -1,3 +1,5 @@
+//! Certificates and keys for TLS in tests.
+
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
@@ -11,7 +13,7 @@ pub struct Identity {
     pub certificate: rcgen::Certificate,
     pub key: KeyPair,
     params: CertificateParams,
-    /// Whom a server with this identity wants client certificates from.
+    /// The CA whose client certificates a server with this identity requires.
     clients: Option<Arc<RootCertStore>>,
 }
 

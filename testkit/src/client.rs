@@ -57,7 +57,7 @@ fn send_with_body(
     }
 }
 
-/// Sends one request from `count` clients at once, and gives the answers as they come.
+/// Sends one request from `count` clients at once, and returns the responses as they arrive.
 pub fn crowd(address: &str, method: &str, target: &str, count: usize) -> mpsc::Receiver<Response> {
     let (sender, answers) = mpsc::channel();
     for _ in 0..count {
@@ -68,7 +68,7 @@ pub fn crowd(address: &str, method: &str, target: &str, count: usize) -> mpsc::R
     answers
 }
 
-/// For one request after another.
+/// A connection that is kept alive for one request after another.
 pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {

@@ -8,14 +8,14 @@ use std::{
 
 use fastrand::Rng;
 
-/// `count` sources of randomness, times `FUZZ_TIMES`, with seeds from `FUZZ_SEED` on.
+/// Returns `count` times `FUZZ_TIMES` random generators, with seeds from `FUZZ_SEED` on.
 pub fn cases(count: u64) -> impl Iterator<Item = Case> {
     let setting = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
     let (first, times) = (setting("FUZZ_SEED").unwrap_or(0), setting("FUZZ_TIMES").unwrap_or(1));
     (first..first + count * times).map(|seed| Case { seed, rng: Rng::with_seed(seed) })
 }
 
-/// Names its seed if the test fails.
+/// A random generator that prints its seed if the test fails.
 pub struct Case {
     seed: u64,
     rng: Rng,

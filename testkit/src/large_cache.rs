@@ -10,8 +10,8 @@ use serde_json::json;
 
 use crate::{digest, sha256, wasm};
 
-/// Writes `count` images of `oci://registry.test/filler`, in the first format. They are tagged
-/// with their numbers, and the lowest was used last, an hour ago. Returns the modules' bytes.
+/// Writes `count` images of `oci://registry.test/filler`, in the cache's v1 format. Each is tagged
+/// with its number, and number 0 was used most recently, an hour ago. Returns their total size.
 pub fn fill(cache: &Path, count: u64) -> u64 {
     let (root, scope) = (cache.join("v1"), "oci://registry.test/filler");
     for dir in ["modules", "records", "aliases", "leases"] {

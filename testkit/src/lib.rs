@@ -83,7 +83,8 @@ pub fn damage(path: impl AsRef<Path>) {
     // Older kernels stamp files with a clock that ticks every few milliseconds.
     thread::sleep(Duration::from_millis(20));
     fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
-    // Through one handle, since a sidecar may drop the file as soon as it has changed.
+    // Write and set the time through one handle, since a sidecar may delete the file once it
+    // changes.
     let mut file = fs::File::options().write(true).open(path).unwrap();
     std::io::Write::write_all(&mut file, &bytes).unwrap();
     file.set_modified(modified).unwrap();
@@ -94,7 +95,7 @@ pub fn age(cache: &Path, sha256: &str, seconds: u64) {
     let path = cache.join(format!("v1/leases/{sha256}.used"));
     // A module that was only pulled for a plugin has no lease yet.
     let lease = fs::File::create(path).unwrap();
-    // Without the reading of the monotonic clock, only the mtime counts.
+    // A lease with no reading of the monotonic clock in it is judged by its mtime alone.
     lease.set_len(1).unwrap();
     lease.set_modified(std::time::SystemTime::now() - Duration::from_secs(seconds)).unwrap();
 }

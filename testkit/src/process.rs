@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 
 use crate::{client, eventually, server::Response};
 
-/// Killed when dropped.
+/// A child process with captured output, which is killed when dropped.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
@@ -79,7 +79,7 @@ pub(crate) fn signal(process: u32, name: &str) {
     run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, &process.to_string()]));
 }
 
-/// The bytes of a field such as `VmRSS`, while the process lives.
+/// A field of `/proc/PID/status` such as `VmRSS`, in bytes. `None` if the process has ended.
 pub fn memory(process: u32, field: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
@@ -124,7 +124,7 @@ impl Sidecar {
         client::get(&self.address, target)
     }
 
-    /// The JSON of the answer or of the problem.
+    /// Calls `/v1/lookup`, and returns the JSON of the result or of the error.
     #[track_caller]
     pub fn lookup(&self, url: &str, parameters: &[(&str, &str)]) -> Value {
         self.get(&format!("/v1/lookup?{}", client::query(&[&[("url", url)], parameters].concat())))

@@ -99,7 +99,7 @@ impl Registry {
         descriptor(media_type, bytes)
     }
 
-    /// The config blob is named but not stored, as some registries have it.
+    /// Pushes an image of these layers. Its config blob is not stored, as in some real registries.
     pub fn push_image(&self, name: &str, layers: &[Value]) -> Value {
         let config = descriptor("application/vnd.oci.empty.v1+json", b"{}");
         self.push_manifest(
@@ -127,12 +127,12 @@ impl Registry {
         descriptor(manifest["mediaType"].as_str().unwrap_or(MANIFEST), &bytes)
     }
 
-    /// Of the manifest that `repository:tag` has now.
+    /// The digest of the manifest that `repository:tag` points at now.
     pub fn digest_of(&self, name: &str) -> String {
         digest(&self.state.lock().manifests[&name.replace(':', "/manifests/")])
     }
 
-    /// What it answers at a path below `/v2/`.
+    /// The JSON document that the registry serves at a path below `/v2/`.
     pub fn document(&self, path: &str) -> Option<Value> {
         serde_json::from_slice(self.state.lock().manifests.get(path)?).ok()
     }
@@ -141,8 +141,8 @@ impl Registry {
         self.state.lock().manifests.insert(path.into(), document.to_string().into());
     }
 
-    /// Passes the answers to requests with `part` in their path through `change`,
-    /// which also learns how many came before. It replaces any earlier tampering.
+    /// Passes the responses to requests with `part` in their path through `change`, which also gets
+    /// the number of earlier such requests. This replaces any earlier tampering.
     pub fn tamper(
         &self,
         part: &'static str,
@@ -166,6 +166,7 @@ impl Registry {
         gate
     }
 
+    /// Ends any tampering.
     pub fn behave(&self) {
         self.state.lock().tamper = None;
     }

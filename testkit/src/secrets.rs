@@ -1,3 +1,5 @@
+//! Builds Kubernetes Secrets, kubeconfigs and scripts that act as credential helpers.
+
 use std::{
     fs,
     os::unix::fs::{PermissionsExt, symlink},
@@ -7,6 +9,7 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Map, Value, json};
 
+/// The keys and values of a Secret.
 pub type Keys = Vec<(&'static str, String)>;
 
 pub fn pull_keys(host: &str, password: &str) -> Keys {
@@ -59,6 +62,7 @@ pub fn script(path: &Path, body: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
+/// The calls that a [`script`] has recorded.
 pub fn calls(script: &Path) -> Vec<String> {
     fs::read_to_string(script.with_extension("calls"))
         .unwrap_or_default()

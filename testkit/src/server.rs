@@ -17,15 +17,15 @@ use parking_lot::Mutex;
 
 use crate::{certs::Identity, eventually};
 
-/// Stops, and closes its connections, when dropped.
+/// A server that stops and closes its connections when dropped.
 pub struct Server {
     address: SocketAddr,
     scheme: &'static str,
-    shared: Arc<Shared>,
+    state: Arc<ServerState>,
     acceptor: Option<JoinHandle<()>>,
 }
 
-struct Shared {
+struct ServerState {
     handler: Box<dyn Fn(&Request) -> Response + Send + Sync>,
     requests: Mutex<Vec<Request>>,
     connections: Mutex<HashMap<usize, TcpStream>>,
@@ -43,14 +43,15 @@ impl Server {
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        let shared = Arc::new(Shared {
+        let state = Arc::new(ServerState {
             handler: Box::new(handler),
             requests: Mutex::default(),
             connections: Mutex::default(),
             stopped: AtomicBool::new(false),
         });
-        let (config, state) = (tls.map(Identity::server_config), shared.clone());
+        let (config, acceptor_state) = (tls.map(Identity::server_config), state.clone());
         let acceptor = thread::spawn(move || {
+            let state = acceptor_state;
             let streams = listener.incoming().flatten().enumerate();
             for (number, stream) in streams.take_while(|_| !state.stopped.load(Ordering::SeqCst)) {
                 stream.set_nodelay(true).unwrap();
@@ -60,8 +61,8 @@ impl Server {
                     let tls = config.map(|config| rustls::ServerConnection::new(config).unwrap());
                     // A handler that panics must not leave its client waiting.
                     let _ = catch_unwind(AssertUnwindSafe(|| match tls {
-                        Some(tls) => state.converse(rustls::StreamOwned::new(tls, &stream)),
-                        None => state.converse(&stream),
+                        Some(tls) => state.serve_connection(rustls::StreamOwned::new(tls, &stream)),
+                        None => state.serve_connection(&stream),
                     }));
                     let _ = stream.shutdown(Shutdown::Both);
                     state.connections.lock().remove(&number);
@@ -71,7 +72,7 @@ impl Server {
         Self {
             address,
             scheme: if tls.is_some() { "https" } else { "http" },
-            shared,
+            state,
             acceptor: Some(acceptor),
         }
     }
@@ -85,17 +86,17 @@ impl Server {
     }
 
     pub fn open_connections(&self) -> usize {
-        self.shared.connections.lock().len()
+        self.state.connections.lock().len()
     }
 
     /// The requests since the last call.
     pub fn take_requests(&self) -> Vec<Request> {
-        std::mem::take(&mut self.shared.requests.lock())
+        std::mem::take(&mut self.state.requests.lock())
     }
 
     /// How many of the requests not yet taken have `part` in their path.
     pub fn count(&self, part: &str) -> usize {
-        self.shared.requests.lock().iter().filter(|request| request.path.contains(part)).count()
+        self.state.requests.lock().iter().filter(|request| request.path.contains(part)).count()
     }
 
     #[track_caller]
@@ -106,17 +107,17 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.shared.stopped.store(true, Ordering::SeqCst);
+        self.state.stopped.store(true, Ordering::SeqCst);
         let _ = TcpStream::connect(self.address);
         self.acceptor.take().map(JoinHandle::join);
-        for connection in self.shared.connections.lock().values() {
+        for connection in self.state.connections.lock().values() {
             let _ = connection.shutdown(Shutdown::Both);
         }
     }
 }
 
-impl Shared {
-    fn converse(&self, stream: impl Read + Write) -> io::Result<()> {
+impl ServerState {
+    fn serve_connection(&self, stream: impl Read + Write) -> io::Result<()> {
         let mut stream = BufReader::new(stream);
         loop {
             if stream.fill_buf()?.first().is_none_or(|first| !first.is_ascii_alphabetic()) {
@@ -134,7 +135,7 @@ impl Shared {
 pub struct Request {
     pub method: String,
     pub path: String,
-    /// From the query and from a form.
+    /// The parameters of the query and of a form body.
     pub parameters: Vec<(String, String)>,
     headers: Headers,
 }
@@ -169,16 +170,18 @@ pub struct Response {
     pub delivery: Delivery,
 }
 
+/// How a response is written to the connection.
 #[derive(Clone)]
 pub enum Delivery {
     Whole,
-    /// Closes the connection without a word.
+    /// Closes the connection without sending anything.
     Nothing,
     /// Promises the whole body, and closes after this much of it.
     CutAfter(usize),
-    /// Like `CutAfter`, but with no `Content-Length` to give the cut away.
+    /// Like `CutAfter`, but with no `Content-Length` that would reveal the cut.
     UnframedCutAfter(usize),
-    /// Sends this much, but never all, and the rest once the gate opens. A HEAD gets nothing before.
+    /// Sends this many bytes, but never the last, and the rest once the gate opens. A HEAD request
+    /// gets nothing until then.
     HeldAfter(usize, Gate),
     /// Pieces of this size, with this pause before each.
     Paced(usize, Duration),
@@ -188,6 +191,7 @@ pub enum Delivery {
     Overlong,
 }
 
+/// Holds responses back until the test opens it.
 #[derive(Clone, Default)]
 pub struct Gate(Arc<AtomicBool>);
 

@@ -14,7 +14,8 @@ pub const SIGNING: &str = "https://sigstore.dev/cosign/sign/v1";
 pub const BUNDLE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
 const EMPTY: &str = "application/vnd.oci.empty.v1+json";
 
-/// Where a signature is put.
+/// How a signature is stored in the registry: cosign's `.sig` tag, or a bundle that is found by the
+/// referrers tag or by the referrers API.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Way {
     Legacy,
@@ -24,7 +25,7 @@ pub enum Way {
 
 pub const WAYS: [Way; 3] = [Way::Legacy, Way::BundleByTag, Way::BundleByApi];
 
-/// The second part is the padding and hash of an RSA key.
+/// A signing key. The second field is the padding and hash of an RSA key.
 pub struct Key(pub(crate) KeyPair, Option<&'static dyn RsaEncoding>);
 
 impl Key {
@@ -68,7 +69,7 @@ impl Key {
         self.0.serialize_pem()
     }
 
-    /// Signs what `name`, a `repository:tag`, has now.
+    /// Signs the image that `name`, a `repository:tag`, points at now.
     pub fn sign(&self, registry: &Registry, name: &str, way: Way) {
         let digest = registry.digest_of(name);
         self.vouch(registry, name, way, &digest);
@@ -86,7 +87,7 @@ impl Key {
         let payload = payload.to_string().into_bytes();
         let mut layer = registry.blob("application/vnd.dev.cosign.simplesigning.v1+json", &payload);
         layer["annotations"] = json!({"dev.cosignproject.cosign/signature": self.base64(&payload)});
-        let tag = format!("{}.sig", registry.tag_beside(name));
+        let tag = format!("{}.sig", registry.referrers_tag(name));
         let older = registry.document(&tag.replace(':', "/manifests/"));
         let older = older.and_then(|it| it["layers"].as_array().cloned()).unwrap_or_default();
         registry.push_image(&tag, &[older, vec![layer]].concat());
@@ -142,7 +143,7 @@ impl Registry {
         let mut entry = self.push_manifest(&format!("{repository}:referrer"), &manifest);
         let path = match way {
             Way::BundleByApi => format!("{repository}/referrers/{subject}"),
-            _ => self.tag_beside(name).replace(':', "/manifests/"),
+            _ => self.referrers_tag(name).replace(':', "/manifests/"),
         };
         entry["artifactType"] = if way == Way::BundleByApi { kind } else { EMPTY }.into();
         let empty = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": []});
@@ -151,7 +152,7 @@ impl Registry {
         self.put(&path, &index);
     }
 
-    fn tag_beside(&self, name: &str) -> String {
+    fn referrers_tag(&self, name: &str) -> String {
         let (repository, digest) = self.subject(name);
         format!("{repository}:{}", digest.replace(':', "-"))
     }

@@ -1,4 +1,4 @@
-//! A Sigstore of a test's own: a certificate authority, its certificate log, and a signature log.
+//! A private Sigstore for tests: a certificate authority, its certificate log, and a signature log.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rcgen::{
@@ -78,7 +78,7 @@ impl Sigstore {
         bundle(material, envelope)
     }
 
-    /// With the certificate log's promise inside, as RFC 6962 has it.
+    /// Issues a certificate with an embedded signed certificate timestamp, as in RFC 6962.
     fn certify(&self, key: &Key, issuer: &str, subject: &str) -> rcgen::Certificate {
         let mut params = CertificateParams::default();
         (params.not_before, params.not_after) =
@@ -100,7 +100,7 @@ impl Sigstore {
         let authority = Issuer::from_params(&self.params, &self.authority.0);
 
         let draft = params.signed_by(&key.0, &authority).unwrap();
-        // Both it and the part that is signed have a length of two bytes.
+        // The certificate and its signed part each have a DER length of two bytes.
         let signed =
             &draft.der()[4..8 + usize::from(u16::from_be_bytes([draft.der()[6], draft.der()[7]]))];
         let sized = |width: usize, bytes: &[u8]| {
@@ -116,12 +116,13 @@ impl Sigstore {
         params.signed_by(&key.0, &authority).unwrap()
     }
 
-    /// The only entry of a log.
+    /// Builds a log entry, with the proof that it is the only one in the log.
     fn log(&self, body: &str, time: u64) -> Value {
         let (log, encoded) = (&self.signature_log, STANDARD.encode(body));
         let root = STANDARD.encode(Sha256::digest([&[0], body.as_bytes()].concat()));
         let note = format!("log.example - 1\n1\n{root}\n");
-        let seal = STANDARD.encode([&id(log)[..4], &log.0.sign(note.as_bytes()).unwrap()].concat());
+        let checkpoint_signature =
+            STANDARD.encode([&id(log)[..4], &log.0.sign(note.as_bytes()).unwrap()].concat());
         let promise = format!(
             r#"{{"body":"{encoded}","integratedTime":{time},"logID":"{}","logIndex":0}}"#,
             hex::encode(id(log))
@@ -133,7 +134,7 @@ impl Sigstore {
             "inclusionPromise": {"signedEntryTimestamp": log.base64(promise.as_bytes())},
             "inclusionProof": {
                 "logIndex": "0", "rootHash": root, "treeSize": "1", "hashes": [],
-                "checkpoint": {"envelope": format!("{note}\n\u{2014} log.example {seal}\n")},
+                "checkpoint": {"envelope": format!("{note}\n\u{2014} log.example {checkpoint_signature}\n")},
             },
         })
     }

@@ -1,4 +1,4 @@
-//! `export`, `import` and `seedDirs`.
+//! Tests `export`, `import` and `seedDirs`.
 
 use larder_testkit::{files, sha256, wasm::plugin};
 
@@ -8,11 +8,11 @@ use crate::{
 };
 
 #[test]
-fn declared_plugins_and_their_fallbacks_travel_and_seed_a_new_pod() {
+fn declared_plugins_and_their_fallbacks_are_exported_and_seed_a_new_pod() {
     let (home, registry) = Home::with_registry(Auth::None);
-    let [url, spare] =
+    let [url, fallback] =
         ["latest", "v0"].map(|tag| registry.push(&format!("auth:{tag}"), &plugin(tag)));
-    declare(&home, &[auth(&url, &format!("fallback: {{url: '{spare}'}}"))], "seedDirs: [seed]");
+    declare(&home, &[auth(&url, &format!("fallback: {{url: '{fallback}'}}"))], "seedDirs: [seed]");
     let exported = home.run("export -c larder.yaml -o plugins.tar --json").exits(0);
     assert_eq!(exported.column("tag"), ["latest", "v0"]);
     drop(registry);
@@ -23,11 +23,11 @@ fn declared_plugins_and_their_fallbacks_travel_and_seed_a_new_pod() {
     assert!(
         home.run("import plugins.tar --cache-dir seed").exits(0).stdout.starts_with("unchanged")
     );
-    let pin = format!("import plugins.tar --name {spare} --sha256 {}", sha256(plugin("latest")));
+    let pin = format!("import plugins.tar --name {fallback} --sha256 {}", sha256(plugin("latest")));
     home.run(&pin).exits(1).complains(&["checksum_mismatch"]);
 
     fs::remove_dir_all(home.cache()).unwrap();
-    home.run(&format!("check -c larder.yaml --offline {spare}")).exits(0);
+    home.run(&format!("check -c larder.yaml --offline {fallback}")).exits(0);
     let status =
         await_state(&home.serve("-c larder.yaml"), "auth", "ready", Some(&plugin("latest")));
     assert!(text(&status, "path").starts_with(home.cache().to_str().unwrap()));
@@ -74,7 +74,7 @@ fn a_degraded_plugin_exports_what_it_runs_and_a_pinned_fallback_does_not_take_it
 }
 
 #[test]
-fn a_declared_version_that_was_turned_down_is_not_exported() {
+fn a_declared_version_that_was_refused_is_not_exported() {
     let (home, registry) = Home::with_registry(Auth::None);
     let good = registry.push("auth:v1", &plugin("good"));
     for url in [&good, &registry.push("auth:v2", &broken())] {

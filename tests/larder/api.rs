@@ -1,3 +1,5 @@
+//! Tests the sidecar's HTTP API and metrics.
+
 use std::{
     io::{ErrorKind, Write},
     net::TcpStream,
@@ -82,7 +84,7 @@ fn module_bytes_support_head_etag_and_range() {
 }
 
 #[test]
-fn each_error_is_a_problem_with_its_status_and_code() {
+fn each_error_is_problem_json_with_its_status_and_code() {
     let (home, registry) = Home::with_registry(Auth::None);
     let sidecar = home.serve("--max-module-size 10Ki --max-cache-size 2Ki");
     let good = registry.push("good:v1", &plugin("v1"));
@@ -123,7 +125,7 @@ fn each_error_is_a_problem_with_its_status_and_code() {
 }
 
 #[test]
-fn web_pages_are_refused_and_the_probe_listener_serves_only_probes() {
+fn requests_from_web_pages_are_refused_and_the_probe_listener_serves_only_probes() {
     let sidecar = Home::new("").serve("--probe-listen 127.0.0.1:0");
     let probes = sidecar.probe_address.as_deref().unwrap();
     for header in [("host", "rebound.example:7870"), ("sec-fetch-site", "cross-site")] {
@@ -144,7 +146,7 @@ fn web_pages_are_refused_and_the_probe_listener_serves_only_probes() {
 }
 
 #[test]
-fn metrics_count_what_happened() {
+fn metrics_count_lookups_pulls_and_evictions() {
     let (home, registry) = Home::with_registry(Auth::None);
     let size = plugin("a").len();
     let sidecar = home.serve(&format!("--max-cache-size {size}"));
@@ -181,7 +183,7 @@ fn metrics_count_what_happened() {
 }
 
 #[test]
-fn a_mirror_that_is_passed_over_is_counted() {
+fn a_mirror_failure_is_counted() {
     let [origin, mirror] = [(); 2].map(|()| Registry::start(Auth::None));
     let home = Home::new(&format!("{},{}", origin.host(), mirror.host()));
     let entry = format!("'{}': {{mirrors: ['{}']}}", origin.host(), mirror.host());
@@ -238,12 +240,12 @@ fn no_secret_shows_anywhere_at_trace_level() {
     }
 }
 
-/// Two such tests at once would pass the usual limit of 1,024 open files.
+/// Taken by tests that open many sockets. Two at once would exceed the usual limit of 1,024 files.
 static MANY_SOCKETS: Mutex<()> = Mutex::new(());
 
 #[test]
-fn callers_who_wait_for_a_stalled_pull_leave_room_for_others() {
-    let _turn = MANY_SOCKETS.lock();
+fn callers_waiting_for_a_stalled_pull_are_bounded_and_block_no_other_lookup() {
+    let _guard = MANY_SOCKETS.lock();
     let (home, registry) = Home::with_registry(Auth::None);
     let sidecar = home.serve("--silence-timeout 1h");
     let cached = registry.push("cached:v1", &plugin("cached"));
@@ -253,7 +255,7 @@ fn callers_who_wait_for_a_stalled_pull_leave_room_for_others() {
     let answers = crowd(&sidecar.address, "GET", &target, 600);
 
     registry.await_request("/stalled/blobs/");
-    // One has started the pull, and 256 have joined it.
+    // One caller has started the pull, and 256 have joined it. The rest are refused.
     for _ in 257..600 {
         let refusal = eventually("a caller is refused", || answers.try_recv().ok());
         assert_eq!((refusal.status, text(&refusal.json(), "code")), (503, "unavailable"));
@@ -266,21 +268,28 @@ fn callers_who_wait_for_a_stalled_pull_leave_room_for_others() {
 }
 
 #[test]
-fn idle_clients_make_way_for_a_hit() {
-    let _turn = MANY_SOCKETS.lock();
+fn idle_connections_are_closed_to_make_room_for_a_hit() {
+    let _guard = MANY_SOCKETS.lock();
     let (home, registry) = Home::with_registry(Auth::None);
     let (url, sidecar) = (registry.push("auth:v1", &plugin("v1")), home.serve(""));
     sidecar.lookup(&url, &[]);
-    let idlers: Vec<_> = (0..600).map(|_| TcpStream::connect(&sidecar.address).unwrap()).collect();
-    idlers.iter().step_by(2).for_each(|mut idler| idler.write_all(b"GET /v1/look").unwrap());
+    let idle_clients: Vec<_> =
+        (0..600).map(|_| TcpStream::connect(&sidecar.address).unwrap()).collect();
+    idle_clients
+        .iter()
+        .step_by(2)
+        .for_each(|mut client| client.write_all(b"GET /v1/look").unwrap());
 
     assert_eq!(sidecar.lookup(&url, &[])["outcome"], "hit");
-    // Had the hit waited for their time to run out, the last of the first 512 would be gone too.
-    let is_open = |idler: &TcpStream| {
-        idler.set_nonblocking(true).unwrap();
-        idler.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    // If the hit had waited for the idle timeout, connection 511 would be closed too.
+    let is_open = |client: &TcpStream| {
+        client.set_nonblocking(true).unwrap();
+        client.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     };
-    assert_eq!([0, 1, 511, 599].map(|index| is_open(&idlers[index])), [false, false, true, true]);
+    assert_eq!(
+        [0, 1, 511, 599].map(|index| is_open(&idle_clients[index])),
+        [false, false, true, true]
+    );
 }
 
 #[test]
@@ -305,7 +314,7 @@ fn a_large_cache_is_listed_whole_and_in_order_to_many_clients() {
     let urls = larder_testkit::items(&listed).iter().map(|it| text(&it["sources"][0], "url"));
     assert!(urls.eq((0..300).map(|number| format!("oci://registry.test/filler:{number}"))));
 
-    // These take no body, and must leave their turns to the others.
+    // HEAD requests read no body, and must not block the listings that follow.
     for _ in 0..4 {
         larder_testkit::client::send(&sidecar.address, "HEAD", "/v1/modules", &[]).unwrap();
     }

@@ -1,11 +1,11 @@
-//! `larder check`, and the interface check on what is handed out.
+//! Tests `larder check`, and the interface check on the modules that the sidecar serves.
 
 mod declared;
 
 use std::os::unix::fs::PermissionsExt;
 
 use larder_testkit::{
-    cases::{call, complete, on, shapes},
+    cases::{call, complete, interface_rules, on},
     eventually, files,
     process::Process,
     sha256, wasm,
@@ -72,7 +72,7 @@ verdict    fail
 }
 
 #[test]
-fn what_is_no_plugin_fails_early_and_what_is_missing_has_no_verdict() {
+fn an_invalid_module_fails_early_and_a_missing_one_has_no_verdict() {
     let home = Home::new("");
     home.write("cut.wasm", &wasm::plugin("a")[..50]);
     home.write("empty", wasm::wat("(module)"));
@@ -96,15 +96,15 @@ fn what_is_no_plugin_fails_early_and_what_is_missing_has_no_verdict() {
 
 #[test]
 fn settings_reach_the_plugin() {
-    let refuses_nothing = |callback| on(callback, "(return (local.get 1))");
+    let refuses_if_empty = |callback| on(callback, "(return (local.get 1))");
     let has_a_variable = format!(
         "(drop {}) (if (i32.eqz (i32.load (i32.const 0))) (then unreachable))",
         call("environ_sizes_get 0 4")
     );
     let home = home_with(
         &[
-            refuses_nothing("vm_start"),
-            refuses_nothing("configure"),
+            refuses_if_empty("vm_start"),
+            refuses_if_empty("configure"),
             on("_start", &has_a_variable),
             on("log", "unreachable"),
         ]
@@ -144,7 +144,7 @@ fn a_large_configuration_reaches_the_plugin_whole() {
 #[test]
 fn a_runaway_plugin_is_stopped_and_inconclusive() {
     let forever = |text: &str| format!("(loop $again (drop {text}) (br $again))");
-    let hoard = format!(
+    let fill_a_queue = format!(
         "(drop {}) {}",
         call("proxy_register_shared_queue 0 1 8"),
         forever(&call("proxy_enqueue_shared_queue 1 0 65536"))
@@ -162,8 +162,8 @@ fn a_runaway_plugin_is_stopped_and_inconclusive() {
             "{memory: 48Mi}",
             "trialLimits.memory",
         ),
-        (&hoard, "{memory: 48Mi}", "trialLimits.memory"),
-        // It is within the limit, but not together with the trial's own memory.
+        (&fill_a_queue, "{memory: 48Mi}", "trialLimits.memory"),
+        // The growth is within the limit, but not together with the trial's own memory.
         (
             "(if (i32.lt_s (memory.grow (i32.const 750)) (i32.const 0)) (then unreachable))",
             "{memory: 48Mi}",
@@ -196,11 +196,11 @@ fn data_in_many_segments_as_go_emits_it_costs_little_memory() {
 }
 
 #[cfg(target_os = "linux")]
-fn of_process(id: &str, file: &str) -> String {
+fn read_proc_file(id: &str, file: &str) -> String {
     fs::read_to_string(format!("/proc/{id}/{file}")).unwrap_or_default()
 }
 
-/// The id of the child, once it may open no file.
+/// Waits until the trial's child has given up opening files, and returns its process id.
 #[cfg(target_os = "linux")]
 fn running_trial(parent: &Process) -> String {
     let is_closed =
@@ -208,8 +208,10 @@ fn running_trial(parent: &Process) -> String {
     eventually("a child that may open no file", || {
         let ids = fs::read_dir("/proc").unwrap().flatten();
         ids.filter_map(|entry| entry.file_name().into_string().ok())
-            .filter(|id| of_process(id, "status").contains(&format!("PPid:\t{}\n", parent.id())))
-            .find(|id| of_process(id, "limits").lines().any(is_closed))
+            .filter(|id| {
+                read_proc_file(id, "status").contains(&format!("PPid:\t{}\n", parent.id()))
+            })
+            .find(|id| read_proc_file(id, "limits").lines().any(is_closed))
     })
 }
 
@@ -218,10 +220,10 @@ fn signal(id: &str, name: &str) {
     larder_testkit::process::run(Command::new("sh").args(["-c", r#"kill -s "$0" "$1""#, name, id]));
 }
 
-/// To be stopped for longer than the limit is the worst that a busy machine can do.
+/// Stopping the child for longer than its limit simulates a very busy machine.
 #[test]
 #[cfg(target_os = "linux")]
-fn time_without_the_processor_does_not_count() {
+fn the_time_limit_counts_only_processor_time() {
     let read_clock = |at| format!("(drop {})", call(&format!("clock_time_get 1 0 {at}")));
     let home = home_with(&on(
         "configure",
@@ -297,9 +299,9 @@ fn the_child_can_open_nothing_and_ends_with_its_parent() {
         home.larder("check plugin.wasm --trial-timeout 1h").env("TMPDIR", home.path("")),
     );
     let child = running_trial(&parent);
-    assert!(!of_process(&child, "environ").contains("HOME"));
+    assert!(!read_proc_file(&child, "environ").contains("HOME"));
     drop(parent);
-    eventually("the child ends", || of_process(&child, "cmdline").is_empty().then_some(()));
+    eventually("the child ends", || read_proc_file(&child, "cmdline").is_empty().then_some(()));
 }
 
 #[test]
@@ -333,7 +335,7 @@ fn verdicts_are_stored_by_module_and_settings_for_their_owner_alone() {
 }
 
 #[test]
-fn checking_a_url_never_changes_what_is_handed_out() {
+fn checking_a_url_never_changes_the_cached_module() {
     let (home, registry) = Home::with_registry(Auth::None);
     let (good, bad) = (wasm::plugin("good"), complete(&on("configure", "unreachable")));
     let url = registry.push("auth:latest", &good);
@@ -349,10 +351,9 @@ fn checking_a_url_never_changes_what_is_handed_out() {
     assert_eq!(home.run("list --json").column("sha256"), [sha256(&good)]);
 }
 
-/// A pull decodes less of a module than `check` does, since it has just validated it.
 #[test]
-fn a_pull_finds_every_misfit_that_a_check_finds() {
-    let (home, cases) = (Home::new(""), shapes());
+fn a_pull_refuses_every_module_that_fails_the_interface_check() {
+    let (home, cases) = (Home::new(""), interface_rules());
     let urls = cases.iter().enumerate().map(|(index, case)| {
         format!(" file://{}", home.write(&format!("{index}.wasm"), &case.module).display())
     });

@@ -1,9 +1,11 @@
+//! Tests the commands that work on the cache, and the command line's help.
+
 use larder_testkit::{age, damage, server::Response, sha256, wasm::plugin};
 
 use crate::*;
 
 #[test]
-fn what_a_person_sees() {
+fn a_session_of_commands_prints_the_expected_text() {
     let (home, registry) = Home::with_registry(Auth::None);
     let (a, b) = (registry.push("a:v1", &plugin("a")), registry.push("b:v1", &plugin("b")));
     let (twin, gone) = (registry.push("a:twin", &plugin("a")), registry.oci("gone:v1"));
@@ -89,9 +91,9 @@ fn warm_prints_one_object_for_each_url_in_order_and_goes_on_past_failures() {
 #[test]
 fn warm_pulls_in_parallel() {
     let home = Home::new("");
-    let everyone = std::sync::Barrier::new(8);
+    let barrier = std::sync::Barrier::new(8);
     let server = larder_testkit::server::Server::start(move |request| {
-        everyone.wait();
+        barrier.wait();
         Response::new(200, plugin(&request.path))
     });
     let urls: Vec<_> = (0..8).map(|index| server.url(&format!("/{index}"))).collect();
@@ -116,7 +118,7 @@ fn warm_says_when_it_keeps_a_stale_copy() {
 }
 
 #[test]
-fn looking_creates_nothing() {
+fn read_only_commands_create_no_cache_and_send_no_request() {
     let (home, registry) = Home::with_registry(Auth::None);
     let plan = home
         .run(&format!("warm --dry-run --pin --json {}", registry.push("a:v1", &plugin("a"))))
@@ -128,7 +130,7 @@ fn looking_creates_nothing() {
 }
 
 #[test]
-fn a_pin_holds_until_it_is_released() {
+fn a_pinned_module_survives_pruning_until_it_is_unpinned() {
     let (home, registry) = Home::with_registry(Auth::None);
     let url = registry.push("a:v1", &plugin("a"));
     home.run(&format!("warm --pin {url}")).exits(0);
@@ -217,7 +219,7 @@ fn remove_takes_every_name_that_larder_shows() {
 }
 
 #[test]
-fn verify_fails_once_on_damage_and_the_next_warm_heals() {
+fn verify_fails_once_on_damage_and_the_next_warm_repairs_it() {
     let (home, registry) = Home::with_registry(Auth::None);
     let warm = format!("warm --json {}", registry.push("a:v1", &plugin("a")));
     damage(text(&home.run(&warm).objects()[0], "path"));
@@ -244,7 +246,7 @@ fn wrong_usage_exits_2() {
 }
 
 #[test]
-fn every_command_has_examples_and_completes() {
+fn every_command_has_examples_and_shell_completion() {
     let home = Home::new("");
     let completions = home.run("completions bash").exits(0).stdout;
     let overview = home.run("--help").exits(0).stdout;

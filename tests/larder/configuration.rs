@@ -1,3 +1,5 @@
+//! Tests how the configuration file, the environment and flags are read.
+
 use larder_testkit::{PASSWORD, docker_config, eventually, server::Response, sha256, wasm::plugin};
 
 use crate::*;
@@ -9,7 +11,7 @@ fn max_cache_size(command: &mut Command) -> String {
 }
 
 #[test]
-fn a_flag_beats_the_environment_which_beats_the_file() {
+fn a_flag_overrides_the_environment_which_overrides_the_file() {
     let home = Home::new("");
     home.write("larder.yaml", "maxCacheSize: 1Mi");
     let list = |flags: &str, variable: &str| {
@@ -24,7 +26,7 @@ fn a_flag_beats_the_environment_which_beats_the_file() {
 }
 
 #[test]
-fn files_as_people_save_them() {
+fn empty_values_a_bom_crlf_and_json_are_accepted() {
     let home = Home::new("");
     for (file, expected) in [
         ("", "1.0 GiB"),
@@ -56,7 +58,7 @@ fn files_as_people_save_them() {
 }
 
 #[test]
-fn a_mistake_names_its_place_and_the_way_out() {
+fn a_configuration_error_says_where_it_is_and_how_to_fix_it() {
     let home = Home::new("");
     for (file, words) in [
         (
@@ -97,7 +99,7 @@ fn a_mistake_names_its_place_and_the_way_out() {
 }
 
 #[test]
-fn a_key_of_another_system_is_translated_and_a_strange_one_gets_no_guess() {
+fn an_unknown_key_gets_a_hint_only_if_a_known_key_is_similar_or_equivalent() {
     let home = Home::new("");
     for (fields, hint) in [
         ("config: {}", "`config`; use `pluginConfig`"),
@@ -197,7 +199,7 @@ fn commands_find_the_sidecar_of_a_broken_file_and_no_other() {
         home.write(&format!("{name}/larder.yaml"), file(name));
         home.serve(&format!("-c {name}/larder.yaml --listen unix:{name}/api.sock"))
     });
-    // It follows the first one's file, but a flag has moved it.
+    // This sidecar reads the first one's file, but with flags that override it.
     let _moved = home.serve("-c one/larder.yaml --cache-dir moved");
     for broken in [
         file("one") + "  - {name: [",
@@ -270,7 +272,7 @@ fn the_systems_roots_are_trusted() {
     warm(String::new()).exits(1).complains(&["issuer is not trusted"]);
     warm(authority.pem()).exits(0);
 
-    // They still count beside a `caFile` that does not cover the server.
+    // The system's roots are still trusted beside a `caFile` that does not cover the server.
     home.write("other.crt", larder_testkit::certs::Identity::authority().pem());
     home.write(
         "larder.yaml",

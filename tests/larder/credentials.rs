@@ -1,3 +1,5 @@
+//! Tests credential helpers, mounted Secrets and how their failures are reported.
+
 use larder_testkit::{
     PASSWORD, basic,
     certs::{Identity, expired},

@@ -1,3 +1,5 @@
+//! Tests start-up, shutdown, signals and failed writes.
+
 use std::{os::unix::net::UnixDatagram, thread};
 
 use larder_testkit::{
@@ -13,7 +15,7 @@ use larder_testkit::{
 use crate::*;
 
 #[test]
-fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
+fn sigterm_fails_readiness_and_finishes_the_running_lookup() {
     let (home, registry) = Home::with_registry(Auth::None);
     let mut sidecar = home.serve("--probe-listen 127.0.0.1:0 --shutdown-timeout 1h");
     let (gate, url) = (registry.hold_downloads(), registry.push("a:v1", &plugin("a")));
@@ -32,7 +34,7 @@ fn sigterm_turns_unready_and_finishes_the_lookup_in_flight() {
 }
 
 #[test]
-fn systemd_hears_of_the_start_once_each_plugin_was_tried_even_in_vain() {
+fn systemd_is_notified_once_each_plugin_was_attempted_even_if_it_failed() {
     let (home, registry) = Home::with_registry(Auth::None);
     let (gate, url) = (registry.hold_downloads(), registry.push("a:v1", b"no module"));
     plugins::declare(&home, &[plugins::auth(&url, "")], "");
@@ -65,8 +67,8 @@ fn systemds_socket_may_be_abstract() {
     );
 }
 
-/// Its download stops for good, once enough has come for a file to be begun.
-fn push_stuck(registry: &Registry) -> String {
+/// Pushes a module whose download stalls for ever, after enough bytes for a file to be created.
+fn push_stalling_module(registry: &Registry) -> String {
     registry.tamper("/blobs/", |_, _, reply| {
         reply.delivered(Delivery::HeldAfter(10_000, Gate::default()))
     });
@@ -74,10 +76,10 @@ fn push_stuck(registry: &Registry) -> String {
 }
 
 #[test]
-fn the_deadline_ends_a_stuck_pull_and_leaves_nothing_behind() {
+fn the_shutdown_timeout_ends_a_stalled_pull_and_leaves_no_file() {
     let (home, registry) = Home::with_registry(Auth::None);
     let sidecar = home.serve("--shutdown-timeout 100ms --silence-timeout 1h");
-    let url = push_stuck(&registry);
+    let url = push_stalling_module(&registry);
     let address = sidecar.address.clone();
     let lookup =
         thread::spawn(move || send(&address, "GET", &format!("/v1/lookup?url={url}"), &[]));
@@ -92,13 +94,13 @@ fn an_interrupted_command_says_so_and_leaves_nothing_behind() {
     for command in ["warm", "check", "export -o plugins.tar"] {
         for (signal, status) in [("INT", 130), ("TERM", 143)] {
             let (home, registry) = Home::with_registry(Auth::None);
-            let url = push_stuck(&registry);
+            let url = push_stalling_module(&registry);
             let mut larder = home.larder(&format!("{command} --silence-timeout 1h {url}"));
             let mut process = Process::spawn(larder.env("TMPDIR", home.dir.path()));
             let left = || files(home.dir.path()).into_iter().filter(|it| !it.ends_with("v1/lock"));
             eventually("a file is being written", || {
-                let is_draft = |path: PathBuf| path.extension().is_none();
-                (registry.count("/blobs/") > 0 && left().any(is_draft)).then_some(())
+                let is_temporary = |path: PathBuf| path.extension().is_none();
+                (registry.count("/blobs/") > 0 && left().any(is_temporary)).then_some(())
             });
             process.signal(signal);
             assert_eq!(process.wait().code(), Some(status), "{command}: {}", process.log());
@@ -108,7 +110,7 @@ fn an_interrupted_command_says_so_and_leaves_nothing_behind() {
 }
 
 #[test]
-fn a_unix_socket_survives_a_kill_and_is_not_stolen() {
+fn a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not() {
     let home = Home::new("");
     let flags = format!("--listen unix:{}", home.path("run/larder.sock").display());
     drop(home.serve(&flags));
@@ -118,9 +120,9 @@ fn a_unix_socket_survives_a_kill_and_is_not_stolen() {
     sidecar.stop();
     assert!(!home.path("run/larder.sock").exists());
 
-    let precious = home.write("run/larder.sock", "not a socket");
+    let regular_file = home.write("run/larder.sock", "not a socket");
     home.run(&format!("serve {flags}")).exits(1);
-    assert!(precious.exists());
+    assert!(regular_file.exists());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The `larder` binary, as users run it.
+//! Tests of the `larder` binary, run as users run it.
 
 mod air_gap;
 mod api;
@@ -9,12 +9,12 @@ mod credentials;
 mod formats;
 mod kubernetes;
 mod lifecycle;
-mod manifests;
 mod openapi;
 mod plugins;
 mod processes;
 mod real;
 mod relay;
+mod warm_from_files;
 
 use std::{
     fs,
@@ -29,13 +29,14 @@ use larder_testkit::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// A user's home directory, with nothing in it and nothing inherited.
+/// An empty home directory in which commands run, with no inherited environment.
 struct Home {
     dir: TempDir,
     plain_http: String,
 }
 
 impl Home {
+    /// `plain_http` lists the registries that are reached without TLS.
     fn new(plain_http: &str) -> Self {
         Self { dir: TempDir::new().unwrap(), plain_http: plain_http.to_owned() }
     }
@@ -85,6 +86,7 @@ impl Home {
     }
 }
 
+/// The exit status and the output of a command.
 #[derive(Debug)]
 struct Ran {
     status: i32,
@@ -104,12 +106,14 @@ impl From<Output> for Ran {
 }
 
 impl Ran {
+    /// Asserts the exit status.
     #[track_caller]
     fn exits(self, status: i32) -> Self {
         assert_eq!(self.status, status, "{self:#?}");
         self
     }
 
+    /// Asserts that stderr contains each of `words`.
     #[track_caller]
     fn complains(self, words: &[&str]) -> Self {
         assert!(
@@ -119,6 +123,7 @@ impl Ran {
         self
     }
 
+    /// Parses each line of stdout as JSON.
     fn objects(&self) -> Vec<Value> {
         self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
@@ -129,6 +134,7 @@ impl Ran {
     }
 }
 
+/// A field of a JSON object, which must be a string.
 #[track_caller]
 fn text<'a>(object: &'a Value, field: &str) -> &'a str {
     object[field].as_str().unwrap_or_else(|| panic!("no {field} in {object}"))
@@ -138,11 +144,12 @@ fn has_metric(sidecar: &Sidecar, line: &str) -> bool {
     sidecar.get("/metrics").text().lines().any(|found| found == line)
 }
 
-/// A file of this project.
+/// The path of a file of this project.
 fn project(path: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), path].iter().collect()
 }
 
+/// Reads a file of this project.
 #[track_caller]
 fn read(path: &str) -> String {
     fs::read_to_string(project(path)).unwrap()

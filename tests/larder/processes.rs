@@ -65,14 +65,14 @@ fn a_waiting_process_takes_over_from_a_killed_one() {
         0 => reply.delivered(Delivery::HeldAfter(50_000, Gate::default())),
         _ => reply,
     });
-    let doomed = Process::spawn(&mut home.larder(&warm));
+    let first = Process::spawn(&mut home.larder(&warm));
     let partial = || files(&home.cache().join("v1/tmp")).pop();
     eventually("bytes reach the disk", || {
         partial().filter(|path| path.metadata().unwrap().len() > 0)
     });
-    let mut heir = Process::spawn(&mut home.larder(&warm));
-    drop(doomed);
-    assert!(heir.wait().success());
+    let mut second = Process::spawn(&mut home.larder(&warm));
+    drop(first);
+    assert!(second.wait().success());
     assert_eq!(partial(), None);
 }
 

@@ -1,4 +1,4 @@
-//! One module that behaves as many plugins. Its configuration names which.
+//! A plugin from the Rust SDK for tests. Its configuration selects one of many behaviours.
 
 use std::time::Duration;
 

@@ -1,12 +1,12 @@
-//! Plugins that fit, and then do something in their trial.
+//! Plugins that pass the interface check, and whose behaviour decides their trial.
 
 use super::{
-    Case, PASS, Setup, byte_is, call, expect, on, pauses::pauses, settings::vm_settings,
-    table::marker,
+    Case, PASS, Setup, abi_table::marker, byte_is, call, expect, on, pauses::pauses,
+    vm_settings::vm_settings,
 };
 
 pub fn behaviours() -> Vec<Case> {
-    [traps(), manners(), doubts(), pauses(), vm_settings()].concat()
+    [traps(), harmless_behaviours(), inconclusive_failures(), pauses(), vm_settings()].concat()
 }
 
 fn traps() -> Vec<Case> {
@@ -152,7 +152,8 @@ fn traps() -> Vec<Case> {
     cases
 }
 
-fn manners() -> Vec<Case> {
+/// Plugins that do something unusual, and still pass.
+fn harmless_behaviours() -> Vec<Case> {
     let pauses = Setup { pauses: true, ..Setup::default() };
     let never = on("request_body", "unreachable");
     let old_abi = r#"(func (export "proxy_on_request_headers") (param i32 i32) (result i32) BODY i32.const 0)"#;
@@ -229,8 +230,8 @@ fn manners() -> Vec<Case> {
     ]
 }
 
-/// The trial cannot tell whether these would trap in a proxy.
-fn doubts() -> Vec<Case> {
+/// Plugins that fail after a simulated answer or at a limit, so they might work in a proxy.
+fn inconclusive_failures() -> Vec<Case> {
     let after = |name: &str, text: &str, words| {
         let body = format!("(drop {}) unreachable", call(text));
         Case::new(

@@ -1,19 +1,19 @@
-//! Modules for every rule of preflight, each with what should become of it.
+//! Modules for every rule of preflight, each with its expected verdict.
 
+mod abi_table;
 mod behaviour;
+mod interface;
 mod pauses;
-mod settings;
-mod shapes;
-mod table;
 mod versions;
+mod vm_settings;
 mod workers;
 
 pub use self::{
+    abi_table::{abi_functions, call, callbacks, restricted_calls},
     behaviour::behaviours,
-    shapes::shapes,
-    table::{call, callbacks, rows, timings},
-    versions::{Minor, NEWEST, OLDER, differences},
-    workers::{MEET, later_vms, races},
+    interface::interface_rules,
+    versions::{EnvoyMinor, NEWEST, OLDER, version_differences},
+    workers::{WAIT_FOR_BOTH_WORKERS, later_vms, races},
 };
 use crate::wasm::wat;
 
@@ -23,11 +23,12 @@ pub struct Case {
     pub module: Vec<u8>,
     /// `pass`, or a verdict and a stage, such as `fail start`.
     pub expected: &'static str,
-    /// Part of the explanation.
+    /// Text that the report's reason must contain.
     pub words: String,
     pub setup: Setup,
 }
 
+/// How Envoy is configured for a case, and what its client should see.
 #[derive(Clone, Default)]
 pub struct Setup {
     pub configuration: &'static str,
@@ -38,12 +39,12 @@ pub struct Setup {
     pub is_network: bool,
     /// How many workers Envoy has besides its first.
     pub more_workers: u8,
-    /// The client never gets the whole answer.
+    /// The plugin pauses the traffic, so the client never gets the whole response.
     pub pauses: bool,
 }
 
 impl Case {
-    /// `parts` go through [`complete`].
+    /// A case whose module is built from `parts` by [`complete`].
     pub fn new(name: &str, parts: &str, expected: &'static str, words: &str) -> Self {
         Self::of(name, complete(parts), expected, words)
     }
@@ -57,21 +58,21 @@ impl Case {
     }
 }
 
-/// Makes a plugin of WAT fields. It adds the imports that they call as `$name`, and a memory, a
-/// marker and an allocator unless they mention one.
+/// Builds a plugin from WAT fields. Adds the imports that the fields call as `$name`, and a memory,
+/// an ABI marker and an allocator unless the fields mention one.
 pub fn complete(parts: &str) -> Vec<u8> {
     let unless =
         |mention: &str, field: &'static str| if parts.contains(mention) { "" } else { field };
     wat(&format!(
         "(module {} {parts} {} {} {})",
-        table::imports_called_in(parts),
+        abi_table::imports_called_in(parts),
         unless("(memory ", r#"(memory (export "memory") 1)"#),
         unless("proxy_abi_version", r#"(func (export "proxy_abi_version_0_2_1"))"#),
         unless("alloc\"", r#"(func (export "malloc") (param i32) (result i32) i32.const 4096)"#),
     ))
 }
 
-/// A callback of ABI 0.2.1 that runs `body` and then lets things go on.
+/// The WAT of a callback of ABI 0.2.1 that runs `body` and then returns success or `Continue`.
 pub fn on(callback: &str, body: &str) -> String {
     let name =
         if callback.starts_with('_') { callback.into() } else { format!("proxy_on_{callback}") };
@@ -84,12 +85,12 @@ pub fn on(callback: &str, body: &str) -> String {
     format!(r#"(func ${callback} (export "{name}") {} {body} {result})"#, row.signature())
 }
 
-/// Traps unless the call has that status.
+/// WAT that makes a host call, and traps unless it returns `status`.
 fn expect(status: u32, text: &str) -> String {
     format!("(if (i32.ne {} (i32.const {status})) (then unreachable))", call(text))
 }
 
-/// Traps unless the memory holds that byte.
+/// WAT that traps unless the memory holds `byte` at `address`.
 fn byte_is(address: u32, byte: u8) -> String {
     format!(
         "(if (i32.ne (i32.load8_u (i32.const {address})) (i32.const {byte})) (then unreachable))"
@@ -97,4 +98,4 @@ fn byte_is(address: u32, byte: u8) -> String {
 }
 
 const PASS: &str = "pass";
-const UNFIT: &str = "fail interface";
+const FAIL_INTERFACE: &str = "fail interface";

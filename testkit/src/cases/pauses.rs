@@ -3,13 +3,13 @@
 use super::{Case, PASS, Setup, call, expect, on};
 
 pub(super) fn pauses() -> Vec<Case> {
-    [hangs(), wakes(), under_the_setting()].concat()
+    [hangs(), pauses_that_can_end(), with_stop_iteration_allowed()].concat()
 }
 
 fn hangs() -> Vec<Case> {
     let hang =
         |name, parts: &str, words| Case::new(name, parts, "fail request", words).with(paused());
-    let suspect = |name, parts: &str, words| Case {
+    let inconclusive = |name, parts: &str, words| Case {
         expected: "inconclusive request",
         ..hang(name, parts, words)
     };
@@ -32,18 +32,29 @@ fn hangs() -> Vec<Case> {
             &(on("request_headers", &reply(0)) + &on("response_headers", PAUSE)),
             "proxy_on_response_headers paused",
         ),
-        suspect("pause after a header", &on("request_headers", &(reads_a_header + PAUSE)), ADVICE),
-        suspect("wait for the body beside a timer", &(timer() + &waits_for("request")), ADVICE),
+        inconclusive(
+            "pause after a header",
+            &on("request_headers", &(reads_a_header + PAUSE)),
+            ADVICE,
+        ),
+        inconclusive(
+            "wait for the body beside a timer",
+            &(timer() + &waits_for("request")),
+            ADVICE,
+        ),
     ]
 }
 
-fn wakes() -> Vec<Case> {
+fn pauses_that_can_end() -> Vec<Case> {
     let waits = |name, parts: &str| Case::new(name, parts, PASS, "paused").with(paused());
     let passes = |name, parts: &str| Case::new(name, parts, PASS, "went through");
     let queue = on("configure", &expect(0, "proxy_register_shared_queue 0 1 8"));
     vec![
-        waits("pause for an outbound call", &asks(PAUSE)),
-        waits("pause for an outbound call, if there is a body", &asks(PAUSE_UNTIL_END)),
+        waits("pause for an outbound call", &outbound_call_then(PAUSE)),
+        waits(
+            "pause for an outbound call, if there is a body",
+            &outbound_call_then(PAUSE_UNTIL_END),
+        ),
         waits("pause for a timer", &(timer() + &on("request_headers", PAUSE))),
         waits("pause for a queue", &(queue + &on("request_headers", PAUSE))),
         passes("the action that Envoy ignores", &on("request_headers", "(return (i32.const 2))")),
@@ -52,7 +63,7 @@ fn wakes() -> Vec<Case> {
     ]
 }
 
-fn under_the_setting() -> Vec<Case> {
+fn with_stop_iteration_allowed() -> Vec<Case> {
     let allowed = Setup { allows_stop_iteration: true, ..Setup::default() };
     let passes =
         |name, parts: &str, words| Case::new(name, parts, PASS, words).with(allowed.clone());
@@ -70,7 +81,11 @@ fn under_the_setting() -> Vec<Case> {
             &(pause.clone() + &on("request_body", &edits_headers)),
             "would hang on a message without a body",
         ),
-        passes("allowed to overtake an outbound call", &asks(PAUSE), "before its outbound call"),
+        passes(
+            "allowed to overtake an outbound call",
+            &outbound_call_then(PAUSE),
+            "before its outbound call",
+        ),
         Case::new(
             "trap in the allowed body",
             &(pause.clone() + &on("request_body", "unreachable")),
@@ -92,12 +107,13 @@ fn under_the_setting() -> Vec<Case> {
 }
 
 /// Holds the headers back until the whole body has come.
-fn waits_for(way: &str) -> String {
-    on(&format!("{way}_headers"), PAUSE_UNTIL_END) + &on(&format!("{way}_body"), PAUSE_UNTIL_END)
+fn waits_for(direction: &str) -> String {
+    on(&format!("{direction}_headers"), PAUSE_UNTIL_END)
+        + &on(&format!("{direction}_body"), PAUSE_UNTIL_END)
 }
 
-/// Calls the cluster `back` from the request's headers, and does nothing with the answer.
-fn asks(then: &str) -> String {
+/// Calls the cluster `back` from `proxy_on_request_headers`, runs `then`, and ignores the answer.
+fn outbound_call_then(then: &str) -> String {
     const HEADERS: &str = r"\03\00\00\00\07\00\00\00\03\00\00\00\05\00\00\00\01\00\00\00\0a\00\00\00\01\00\00\00:method\00GET\00:path\00/\00:authority\00a\00";
     let ask = expect(0, "proxy_http_call 0 4 16 61 0 0 0 0 9000 8");
     format!(r#"(data (i32.const 0) "back") (data (i32.const 16) "{HEADERS}")"#)

@@ -1,34 +1,34 @@
 //! Cases whose result depends on the version of Envoy.
 
-use super::{Case, PASS, UNFIT, expect, on, table};
+use super::{Case, FAIL_INTERFACE, PASS, abi_table, expect, on};
 
-/// The 36 of Envoy 1.36.
-pub type Minor = u32;
+/// Envoy's minor version, such as 36 for Envoy 1.36.
+pub type EnvoyMinor = u32;
 
-/// The program `envoy`.
-pub const NEWEST: Minor = 40;
-/// The programs `envoy-1.36` and so on.
-pub const OLDER: [Minor; 3] = [36, 37, 39];
+/// The version of the program `envoy` on the `PATH`.
+pub const NEWEST: EnvoyMinor = 40;
+/// The versions of the programs `envoy-1.36` and so on.
+pub const OLDER: [EnvoyMinor; 3] = [36, 37, 39];
 
-pub fn differences(envoy: Minor) -> Vec<Case> {
+pub fn version_differences(envoy: EnvoyMinor) -> Vec<Case> {
     let since = |first, name: &str, parts: &str, (new, old), words: &str| {
         let expected = if envoy >= first { new } else { old };
         Case::new(name, parts, expected, if expected == PASS { "" } else { words })
     };
     let version = format!("Envoy 1.{envoy}");
     let mut cases = Vec::new();
-    for row in table::imports() {
+    for row in abi_table::imports() {
         if let Some(first) = row.version_of("since") {
             let words = format!("{}, which {version} lacks: run Envoy 1.{first}", row.name);
             cases.push(since(
                 first,
                 row.name,
                 &on("tick", &row.call_with_zeros()),
-                (PASS, UNFIT),
+                (PASS, FAIL_INTERFACE),
                 &words,
             ));
         }
-        for (place, wrap, refusal) in table::PLACES {
+        for (place, wrap, refusal) in abi_table::PLACES {
             if let Some(first) = row.version_of(place) {
                 let name = format!("{} in the {place}", row.name);
                 let mut case =
@@ -49,7 +49,7 @@ pub fn differences(envoy: Minor) -> Vec<Case> {
             ("fail start", PASS),
             "trapped",
         ),
-        since(39, "mistyped __main_void", &main_void(""), (UNFIT, PASS), "signature"),
+        since(39, "mistyped __main_void", &main_void(""), (FAIL_INTERFACE, PASS), "signature"),
         since(39, "poll", &on("configure", &expect(0, poll)), (PASS, "fail configure"), "trapped"),
         since(
             39,

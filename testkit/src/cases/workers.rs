@@ -2,13 +2,13 @@
 
 use super::{Case, PASS, Setup, on};
 
-/// With any configuration, the plugins of [`races`] make Envoy's two workers swap at the same time.
-/// A trial, whose VMs run one after the other, must get none.
-pub const MEET: &str = "meet";
+/// A configuration under which the plugins of [`races`] wait until both of Envoy's workers can swap
+/// at the same time. A trial runs its VMs one after the other, so it must get no configuration.
+pub const WAIT_FOR_BOTH_WORKERS: &str = "meet";
 
 /// Plugins that Envoy accepts, and that then fail in every worker or in none.
 pub fn later_vms() -> Vec<Case> {
-    let once = |deed: &str| format!("(if (call $read {DATA}) (then {deed})) {WRITE_DATA}");
+    let once = |action: &str| format!("(if (call $read {DATA}) (then {action})) {WRITE_DATA}");
     let property = "(drop (call $proxy_get_property (i32.const 0) (i32.const 1) (i32.const 32) (i32.const 36)))";
     let third = "(if (i32.gt_u (call $count) (i32.const 2)) (then unreachable))";
     vec![
@@ -35,14 +35,14 @@ pub fn later_vms() -> Vec<Case> {
 /// Plugins that lose a compare-and-swap in one of two workers.
 pub fn races() -> Vec<Case> {
     // Envoy has set up two VMs before those of its workers.
-    let read_and_meet = format!(
+    let read_and_wait = format!(
         "(drop (call $read {DATA})) (global.set $seen (global.get $cas))
          (if (i32.and (i32.gt_u (call $count) (i32.const 2)) (i32.ne (local.get 1) (i32.const 0)))
            (then (loop $wait (br_if $wait (i32.lt_u (call $read {COUNTER}) (i32.const 4))))))"
     );
-    let on_loss = |deed: &str| {
+    let on_loss = |action: &str| {
         format!(
-            "{read_and_meet} (if (call $swap {DATA} (i32.const 1) (global.get $seen)) (then {deed}))"
+            "{read_and_wait} (if (call $swap {DATA} (i32.const 1) (global.get $seen)) (then {action}))"
         )
     };
     let must_swap = |key, value| {
@@ -56,16 +56,16 @@ pub fn races() -> Vec<Case> {
            (br_if $again (call $swap {DATA} (i32.const 1) (global.get $cas))))"
     );
     let under_lock = format!(
-        "{read_and_meet}
+        "{read_and_wait}
          (loop $again (br_if $again (call $read {LOCK}))
            (br_if $again (call $swap {LOCK} (i32.const 1) (global.get $cas))))
          {} {}",
         must_swap(DATA, 1),
         must_swap(LOCK, 0)
     );
-    let lost = |name, deed| Case {
+    let lost = |name, action| Case {
         words: "lost a compare-and-swap on the shared data d".into(),
-        ..case(name, "configure", &on_loss(deed), "fail configure")
+        ..case(name, "configure", &on_loss(action), "fail configure")
     };
     vec![
         lost("trap after a lost swap", "unreachable"),

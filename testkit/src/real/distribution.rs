@@ -1,3 +1,5 @@
+//! Runs Distribution, the reference OCI registry.
+
 use std::{env, fs, path::PathBuf, process::Command, sync::Arc};
 
 use serde_json::json;
@@ -20,10 +22,10 @@ const HASHES: [&str; 2] = [
     "$2b$04$SznVaBUQfRwNdipEUQQCpu2IzZ7sSG25WQxYvqP5XfCdPoyOJMTqG",
 ];
 
-/// The reference registry.
+/// A running `docker-registry` with a folder of its own.
 pub struct Distribution {
     pub host: String,
-    /// Has issued the certificates, and signs the tokens.
+    /// The CA that has issued the certificates, and signs the tokens.
     pub authority: Arc<Identity>,
     process: Process,
     dir: TempDir,
@@ -145,15 +147,15 @@ impl Distribution {
         self.process.wait();
     }
 
-    /// With the same address and contents, and an empty log.
+    /// Starts the registry again, with the same address and contents and an empty log.
     pub fn resume(&mut self) {
         self.process = serve(&self.dir, &self.host).0;
     }
 }
 
-/// Also gives the line of its log that has the address.
+/// Starts the registry. Also returns the line of its log that has the address.
 fn serve(dir: &TempDir, address: &str) -> (Process, String) {
-    // It would read any `REGISTRY_*` variable as configuration.
+    // The registry would read any inherited `REGISTRY_*` variable as configuration.
     let mut command = Command::new("docker-registry");
     command.current_dir(dir).env_clear().env("PATH", env::var_os("PATH").unwrap());
     command.env("REGISTRY_HTTP_ADDR", address).args(["serve", "config.yml"]);

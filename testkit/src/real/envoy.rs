@@ -1,3 +1,5 @@
+//! Runs real Envoy, and builds configurations for it.
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -51,7 +53,7 @@ impl Envoy {
         with_listener(pasted, http(list(pasted, "http_filters"), route), Vec::new())
     }
 
-    /// The same, but it passes connections on to that port.
+    /// Like [`around`](Self::around), but Envoy passes TCP connections on to `port`.
     pub fn before_tcp_server(pasted: &Value, port: u16) -> String {
         let address = json!({"socket_address": {"address": "127.0.0.1", "port_value": port}});
         let endpoints = json!([{"lb_endpoints": [{"endpoint": {"address": address}}]}]);
@@ -63,8 +65,8 @@ impl Envoy {
         with_listener(pasted, proxy, vec![cluster])
     }
 
-    /// It has only the output of `larder envoy-config`, and its control plane must make it
-    /// listen on [`socket`](Self::socket).
+    /// Starts an Envoy that has only the output of `larder envoy-config`. Its control plane must
+    /// make it listen on [`socket`](Self::socket).
     pub fn with_ads(pasted: &Value) -> Self {
         let dir = TempDir::new().unwrap();
         let config = json!({

@@ -1,3 +1,5 @@
+//! Runs a real Kubernetes API server.
+
 use std::{fs, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};

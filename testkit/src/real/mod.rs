@@ -4,8 +4,8 @@ mod distribution;
 mod envoy;
 mod kubernetes;
 mod node;
+mod plugin_run;
 mod pod;
-mod proving_ground;
 mod token_service;
 
 pub(crate) use self::envoy::http;
@@ -13,10 +13,10 @@ pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
 pub use envoy::Envoy;
 pub use kubernetes::ApiServer;
 pub use node::Node;
+pub use plugin_run::PluginRun;
 pub use pod::Pod;
-pub use proving_ground::ProvingGround;
 
-/// Below the range that the system hands out, so that no other test takes it during a restart.
+/// A free port below the ephemeral range, so that no other test is given it during a restart.
 pub fn free_port() -> u16 {
     std::iter::repeat_with(|| fastrand::u16(20_000..32_000))
         .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())

@@ -1,4 +1,4 @@
-//! What a kubelet has on disk: images and volumes.
+//! Simulates what a kubelet keeps on disk: images and volumes.
 
 use std::{
     fs,

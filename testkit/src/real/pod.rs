@@ -57,7 +57,7 @@ impl<'a> Pod<'a> {
         for volume in items(&self.spec["volumes"]) {
             let name = text(&volume["name"]);
             let dir = self.dir.join("volumes").join(name);
-            let dir = self.node.volume(volume, &self.spec, dir, |text| self.translate(text));
+            let dir = self.node.volume(volume, &self.spec, dir, |text| self.map_ports(text));
             self.volumes.insert(name.into(), dir);
         }
     }
@@ -143,10 +143,11 @@ impl<'a> Pod<'a> {
     pub fn address(&self, port: &Value) -> String {
         let mut declared = self.containers().flat_map(|container| items(&container["ports"]));
         let declared = declared.find(|it| it["name"] == *port || it["containerPort"] == *port);
-        self.translate(&format!("127.0.0.1:{}", declared.unwrap()["containerPort"]))
+        self.map_ports(&format!("127.0.0.1:{}", declared.unwrap()["containerPort"]))
     }
 
-    fn translate(&self, text: &str) -> String {
+    /// Replaces the pod's ports in `text` with the free ones that it really uses.
+    fn map_ports(&self, text: &str) -> String {
         let is_gap =
             |character: char| !character.is_ascii_alphanumeric() && !"+/".contains(character);
         let pieces = text.split_inclusive(is_gap).map(|piece| {
@@ -156,8 +157,8 @@ impl<'a> Pod<'a> {
         pieces.collect::<String>().replace("0.0.0.0", "127.0.0.1")
     }
 
-    /// bubblewrap notes the program's process id in the file `note`.
-    fn sandbox(&self, name: &str, note: &str, arguments: &[&str]) -> Command {
+    /// The command that runs a container. bubblewrap writes its process id to the file `pid_file`.
+    fn sandbox(&self, name: &str, pid_file: &str, arguments: &[&str]) -> Command {
         let container = self.container(name);
         let security = |key: &str| {
             container["securityContext"].get(key).unwrap_or(&self.spec["securityContext"][key])
@@ -181,7 +182,7 @@ impl<'a> Pod<'a> {
         };
 
         let mut command = Command::new("sh");
-        command.args(["-c", r#"exec bwrap --info-fd 3 "$@" 3>"$0""#]).arg(self.dir.join(note));
+        command.args(["-c", r#"exec bwrap --info-fd 3 "$@" 3>"$0""#]).arg(self.dir.join(pid_file));
         command.args(["--unshare-user", "--unshare-pid", "--as-pid-1", "--die-with-parent"]);
         command.args([
             "--clearenv",
@@ -204,10 +205,10 @@ impl<'a> Pod<'a> {
         command.args(["--setenv", "KUBERNETES_SERVICE_HOST", "127.0.0.1"]);
         command.args(["--setenv", "KUBERNETES_SERVICE_PORT", &self.node.api.port.to_string()]);
         for variable in items(&container["env"]) {
-            let value = self.translate(text(&variable["value"]));
+            let value = self.map_ports(text(&variable["value"]));
             command.args(["--setenv", text(&variable["name"]), &value]);
         }
-        command.arg(program).args(arguments.iter().map(|it| self.translate(it)));
+        command.arg(program).args(arguments.iter().map(|it| self.map_ports(it)));
         command
     }
 }

@@ -1,4 +1,4 @@
-//! gRPC streams with a blocking face.
+//! gRPC streams with a blocking API.
 
 use std::{
     future::poll_fn,
@@ -29,9 +29,9 @@ use crate::certs::Identity;
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
 
-/// One end of a stream. It reads no further than it is asked to.
+/// One end of a stream. It reads only when asked to, so a test can cause backpressure.
 pub struct Peer {
-    /// The client's, on the server's end.
+    /// On the server's end, the headers that the client sent.
     pub headers: HeaderMap,
     pub variant: Variant,
     outgoing: mpsc::UnboundedSender<Result<Proto, &'static str>>,
@@ -44,7 +44,7 @@ pub struct Peer {
 pub struct Connection(SendRequest<Bytes>);
 
 impl Connection {
-    /// To `unix:PATH`.
+    /// Connects to `unix:PATH`.
     pub fn open(address: &str) -> Self {
         RUNTIME.block_on(async {
             let socket = UnixStream::connect(address.strip_prefix("unix:").unwrap()).await.unwrap();
@@ -107,16 +107,16 @@ impl Peer {
         self.next_or_end().unwrap()
     }
 
-    /// The end has the status and its message, if there were any.
+    /// The next message. At the end of the stream, the error has the gRPC status and its message,
+    /// if any.
     #[track_caller]
     pub fn next_or_end(&self) -> Result<Proto, String> {
         self.next_within(Duration::from_secs(60)).expect("no message came")
     }
 
-    pub(super) fn next_within(&self, patience: Duration) -> Option<Result<Proto, String>> {
+    pub(super) fn next_within(&self, timeout: Duration) -> Option<Result<Proto, String>> {
         let mut incoming = self.incoming.lock();
-        let next =
-            RUNTIME.block_on(async { tokio::time::timeout(patience, incoming.recv()).await });
+        let next = RUNTIME.block_on(async { tokio::time::timeout(timeout, incoming.recv()).await });
         Some(next.ok()?.unwrap_or(Err(String::new())))
     }
 
@@ -208,7 +208,7 @@ impl Listener {
         Self { port, peers: Mutex::new(peers), tls, task }
     }
 
-    /// For the connections that come from now on.
+    /// Uses TLS for the connections that come from now on.
     pub fn use_tls(&self, identity: &Identity) {
         *self.tls.lock() = Some(identity.server_config().into());
     }
@@ -218,8 +218,8 @@ impl Listener {
         self.accept_within(Duration::from_secs(60)).expect("no stream came")
     }
 
-    pub(super) fn accept_within(&self, patience: Duration) -> Option<Peer> {
-        self.peers.lock().recv_timeout(patience).ok()
+    pub(super) fn accept_within(&self, timeout: Duration) -> Option<Peer> {
+        self.peers.lock().recv_timeout(timeout).ok()
     }
 }
 
@@ -237,7 +237,7 @@ async fn serve(
     loop {
         let (request, mut respond) = connection.accept().await?.ok()?;
         let variant =
-            if request.uri().path().contains("Delta") { Variant::Delta } else { Variant::World };
+            if request.uri().path().contains("Delta") { Variant::Delta } else { Variant::Sotw };
         let response = Response::builder().header("content-type", "application/grpc");
         let out = move || respond.send_response(response.body(()).unwrap(), false).ok();
         let (head, body) = request.into_parts();

@@ -7,7 +7,7 @@ pub mod resources;
 mod subscriber;
 
 pub use self::{
-    control_plane::{ControlPlane, Heard, Variant},
+    control_plane::{ControlPlane, DiscoveryRequest, Variant},
     grpc::{Connection, Listener, Peer},
     proto::Proto,
     subscriber::Subscriber,

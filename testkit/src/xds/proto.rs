@@ -1,3 +1,5 @@
+//! Builds and reads protobuf messages by field number, without a schema.
+
 use serde_json::Value;
 
 use crate::wasm::leb;
@@ -100,6 +102,7 @@ impl Proto {
         String::from_utf8(self.at(path).0).unwrap()
     }
 
+    /// Whether the encoded message contains these bytes.
     pub fn holds(&self, part: impl AsRef<[u8]>) -> bool {
         self.0.windows(part.as_ref().len()).any(|window| window == part.as_ref())
     }

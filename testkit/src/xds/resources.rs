@@ -1,4 +1,4 @@
-//! What a control plane sends.
+//! The xDS resources that a control plane sends.
 
 use std::path::Path;
 
@@ -10,27 +10,27 @@ pub const SECRET: &str = "ISTIO_META_WASM_IMAGE_PULL_SECRET";
 pub const POLICY: &str = "ISTIO_META_WASM_IMAGE_PULL_POLICY";
 pub const VERSION: &str = "ISTIO_META_WASM_PLUGIN_RESOURCE_VERSION";
 pub const TYPED_STRUCTS: [&str; 2] = ["udpa.type.v1.TypedStruct", "xds.type.v3.TypedStruct"];
-/// A tag that no Envoy knows.
+/// A field number that no Envoy knows.
 pub const FUTURE: usize = 900;
 
 /// A Wasm filter, as istiod describes it.
 #[derive(Clone, Default)]
 pub struct Wasm {
     pub name: String,
-    /// A path makes its code local.
+    /// The URL of the module, or a path for local code.
     pub url: String,
     pub sha256: String,
     pub configuration: String,
     pub variables: Vec<(&'static str, String)>,
     pub timeout_seconds: usize,
-    /// The number of Envoy's `FailurePolicy`. It is `FAIL_CLOSED` at first.
+    /// The number of Envoy's `FailurePolicy`. `Wasm::new` sets `FAIL_CLOSED`.
     pub failure_policy: usize,
     /// The older field `fail_open`.
     pub fails_open: bool,
     pub is_network: bool,
-    /// Which one it is wrapped in.
+    /// The type of `TypedStruct` that wraps the filter, if any.
     pub typed_struct: Option<&'static str>,
-    /// Puts a field from the future into each message.
+    /// Adds an unknown field to each message, as a newer control plane would.
     pub is_newer: bool,
 }
 
@@ -59,16 +59,18 @@ impl Wasm {
             filter_type(if self.is_network { "network.wasm.v3.Wasm" } else { "http.wasm.v3.Wasm" });
         let config = match self.typed_struct {
             Some(wrapper) => {
-                let inside = self
-                    .newer("struct", Proto::of(1, type_url).and(2, Proto::object(&self.json())));
+                let inside = self.with_unknown_field(
+                    "struct",
+                    Proto::of(1, type_url).and(2, Proto::object(&self.json())),
+                );
                 Proto::any(&format!("type.googleapis.com/{wrapper}"), inside)
             }
             None => Proto::any(&type_url, self.binary()),
         };
-        self.newer("extension", Proto::of(1, &self.name).and(2, config))
+        self.with_unknown_field("extension", Proto::of(1, &self.name).and(2, config))
     }
 
-    fn newer(&self, place: &str, message: Proto) -> Proto {
+    fn with_unknown_field(&self, place: &str, message: Proto) -> Proto {
         message.each(FUTURE, self.is_newer.then(|| format!("future {place}")))
     }
 
@@ -83,16 +85,19 @@ impl Wasm {
             ),
         };
         let variables = self.variables.iter().map(|(name, value)| Proto::of(1, name).and(2, value));
-        let environment = self.newer("environment", Proto::default().each(2, variables));
-        let vm = Proto::of(2, V8).and(3, self.newer("code", code)).and(7, environment);
+        let environment =
+            self.with_unknown_field("environment", Proto::default().each(2, variables));
+        let vm = Proto::of(2, V8).and(3, self.with_unknown_field("code", code)).and(7, environment);
         let configuration = Proto::any(STRING, Proto::of(1, &self.configuration));
-        let config = Proto::of(1, &self.name).and(3, self.newer("vm", vm)).and(4, configuration);
+        let config = Proto::of(1, &self.name)
+            .and(3, self.with_unknown_field("vm", vm))
+            .and(4, configuration);
         let config = if self.fails_open { config.number(5, 1) } else { config };
         let config = config.number(7, self.failure_policy);
-        self.newer("filter", Proto::of(1, self.newer("config", config)))
+        self.with_unknown_field("filter", Proto::of(1, self.with_unknown_field("config", config)))
     }
 
-    /// With both spellings of names.
+    /// The filter as JSON, with a mix of camelCase and snake_case names.
     fn json(&self) -> Value {
         let uri = json!({"uri": self.url, "cluster": "_", "timeout": format!("{}s", self.timeout_seconds)});
         let code = match self.url.starts_with('/') {
@@ -121,7 +126,7 @@ pub fn cluster(name: &str, port: u16) -> Proto {
     Proto::of(1, name).and(33, Proto::of(1, name).and(2, endpoints))
 }
 
-/// It sends every request through these filters from ECDS, to the cluster `app`.
+/// A listener that sends every request through these filters from ECDS, to the cluster `app`.
 pub fn listener(socket: &Path, network_filters: &[&str], http_filters: &[&str]) -> Proto {
     let types = |family: &str| {
         ["wasm.v3.Wasm", "rbac.v3.RBAC"].map(|it| filter_type(&format!("{family}.{it}")))

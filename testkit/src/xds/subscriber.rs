@@ -1,10 +1,10 @@
-//! Envoy's side of ECDS, for more filters than a test can answer one by one.
+//! Envoy's side of ECDS, for tests with more filters than they can answer one by one.
 
 use std::collections::BTreeMap;
 
-use super::{EXTENSIONS, Heard, Peer, Proto, Variant};
+use super::{DiscoveryRequest, EXTENSIONS, Peer, Proto, Variant};
 
-/// Like Envoy, it keeps its filters and their versions from one stream to the next.
+/// An ECDS client. Like Envoy, it keeps its filters and their versions from one stream to the next.
 pub struct Subscriber {
     variant: Variant,
     node: String,
@@ -27,41 +27,41 @@ impl Subscriber {
         peer.send(self.request(self.names.clone(), "", "").each(5, known));
     }
 
-    /// ACKs the next response, and gives the names in it.
+    /// ACKs the next response, and returns the names in it.
     #[track_caller]
-    pub fn take(&mut self, peer: &Peer) -> Vec<String> {
-        self.answer(peer, &peer.next(), "")
+    pub fn ack_next(&mut self, peer: &Peer) -> Vec<String> {
+        self.reply(peer, &peer.next(), "")
     }
 
-    /// ACKs responses until they have had that many resources. Gives the number of responses.
+    /// ACKs responses until they have held that many resources. Returns the number of responses.
     #[track_caller]
-    pub fn take_many(&mut self, peer: &Peer, mut resources: usize) -> usize {
+    pub fn ack_resources(&mut self, peer: &Peer, mut resources: usize) -> usize {
         let mut responses = 0;
         while resources > 0 {
-            resources -= self.take(peer).len();
+            resources -= self.ack_next(peer).len();
             responses += 1;
         }
         responses
     }
 
-    /// ACKs responses until the stream ends, and gives the names in them.
+    /// ACKs responses until the stream ends, and returns the names in them.
     #[track_caller]
-    pub fn take_to_end(&mut self, peer: &Peer) -> Vec<String> {
+    pub fn ack_until_end(&mut self, peer: &Peer) -> Vec<String> {
         let responses = std::iter::from_fn(|| peer.next_or_end().ok());
-        responses.flat_map(|response| self.answer(peer, &response, "")).collect()
+        responses.flat_map(|response| self.reply(peer, &response, "")).collect()
     }
 
-    /// With a NACK if there are `words`. Gives the names in the response.
-    pub fn answer(&mut self, peer: &Peer, response: &Proto, words: &str) -> Vec<String> {
+    /// Sends an ACK, or a NACK if `error` is not empty. Returns the names in the response.
+    pub fn reply(&mut self, peer: &Peer, response: &Proto, error: &str) -> Vec<String> {
         let resources = self.variant.resources(response);
         let names: Vec<_> = resources.iter().map(|resource| resource.text(&[1])).collect();
-        if words.is_empty() {
+        if error.is_empty() {
             self.version = response.text(&[1]);
             let versions = response.all(2).into_iter().map(|entry| entry.text(&[1]));
             self.filters.extend(names.iter().cloned().zip(resources.into_iter().zip(versions)));
         }
-        let repeated = if self.variant == Variant::World { self.names.clone() } else { Vec::new() };
-        peer.send(self.request(repeated, &response.text(&[5]), words));
+        let repeated = if self.variant == Variant::Sotw { self.names.clone() } else { Vec::new() };
+        peer.send(self.request(repeated, &response.text(&[5]), error));
         names
     }
 
@@ -69,15 +69,15 @@ impl Subscriber {
         &self.filters[name].0
     }
 
-    fn request(&self, names: Vec<String>, nonce: &str, words: &str) -> Proto {
-        let heard = Heard {
+    fn request(&self, names: Vec<String>, nonce: &str, error: &str) -> Proto {
+        let request = DiscoveryRequest {
             type_url: EXTENSIONS.into(),
             version: self.version.clone(),
             nonce: nonce.into(),
             names,
-            refusal: words.into(),
-            ..Heard::default()
+            error_detail: error.into(),
+            ..DiscoveryRequest::default()
         };
-        self.variant.request(&self.node, &heard)
+        self.variant.request(&self.node, &request)
     }
 }

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::*;
 
-/// It logs its configuration, and accepts one of four bytes.
-fn picky() -> Vec<u8> {
+/// A plugin that logs its configuration, and accepts only one of four bytes.
+fn needs_four_bytes() -> Vec<u8> {
     let read = call("proxy_get_buffer_bytes 7 0 99 0 4");
     complete(&on(
         "configure",
@@ -39,7 +39,7 @@ fn results(home: &Home, flags: &str, status: i32) -> Vec<String> {
 #[test]
 fn each_plugin_and_fallback_gets_its_own_settings() {
     let (home, registry) = Home::with_registry(Auth::None);
-    let [v1, v2] = ["auth:v1", "auth:v2"].map(|name| registry.push(name, &picky()));
+    let [v1, v2] = ["auth:v1", "auth:v2"].map(|name| registry.push(name, &needs_four_bytes()));
     declare(
         &home,
         json!([
@@ -65,11 +65,12 @@ fn each_plugin_and_fallback_gets_its_own_settings() {
 }
 
 #[test]
-fn another_module_gets_a_plugins_settings_only_by_name_and_is_told_so() {
+fn an_undeclared_module_gets_a_plugins_settings_only_with_the_plugin_flag() {
     let (home, registry) = Home::with_registry(Auth::None);
     let old = wasm::plugin("old");
-    let (url, next) = (registry.push("auth:v1", &old), registry.push("auth:v2", &picky()));
-    home.write("plugin.wasm", picky());
+    let (url, next) =
+        (registry.push("auth:v1", &old), registry.push("auth:v2", &needs_four_bytes()));
+    home.write("plugin.wasm", needs_four_bytes());
     declare(
         &home,
         json!([{"name": "auth", "url": url, "sha256": sha256(&old), "pluginConfig": "good"}]),
@@ -91,7 +92,7 @@ fn another_module_gets_a_plugins_settings_only_by_name_and_is_told_so() {
 }
 
 #[test]
-fn the_declared_pin_policy_and_secret_apply_unless_a_flag_beats_them() {
+fn the_declared_checksum_policy_and_secret_apply_unless_a_flag_overrides_them() {
     let (home, registry) = Home::with_registry(Auth::Bearer);
     let module = wasm::plugin("a");
     let url = registry.push("auth:v1", &module);
@@ -112,7 +113,7 @@ fn the_declared_pin_policy_and_secret_apply_unless_a_flag_beats_them() {
 }
 
 #[test]
-fn wrong_usage_is_named() {
+fn wrong_usage_is_explained() {
     let home = Home::new("");
     home.run("check").exits(2).complains(&["name a module"]);
     home.run("check --plugin auth").exits(2).complains(&["--config"]);

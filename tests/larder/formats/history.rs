@@ -12,19 +12,19 @@
 use larder_testkit::{
     client,
     wasm::plugin,
-    xds::{EXTENSIONS, Heard, Listener, Peer, Variant, resources::Wasm},
+    xds::{DiscoveryRequest, EXTENSIONS, Listener, Peer, Variant, resources::Wasm},
 };
 
 use super::*;
 use crate::{plugins::await_state, relay::relaying_to};
 
-fn act(sidecar: &Sidecar, name: &str, action: &str) -> Value {
+fn post_action(sidecar: &Sidecar, name: &str, action: &str) -> Value {
     let target = format!("/v1/plugins/{name}/{action}");
     client::send(&sidecar.address, "POST", &target, &[]).unwrap().json()
 }
 
 #[test]
-fn rollbacks_rejections_and_failures_hold_under_either_default() {
+fn rollbacks_rejections_and_failures_are_restored_under_either_fail_strategy() {
     for strategy in ["FAIL_RELOAD", "FAIL_CLOSE"] {
         let home = home_with("v1-history");
         if strategy == "FAIL_CLOSE" {
@@ -45,7 +45,7 @@ fn rollbacks_rejections_and_failures_hold_under_either_default() {
                 ("cors", "cors 1", Some("incompatible_module"), 2),
                 ("broken", "limit 1", Some("incompatible_module"), 2),
             ] {
-                let status = act(&sidecar, name, "refresh");
+                let status = post_action(&sidecar, name, "refresh");
                 assert_eq!(
                     (status["code"].as_str(), text(&status, "sha256")),
                     (code, &*sha256(plugin(label))),
@@ -62,9 +62,9 @@ fn rollbacks_rejections_and_failures_hold_under_either_default() {
         }
 
         let sidecar = home.serve("-c larder.yaml --offline");
-        assert_eq!(act(&sidecar, "audit", "rollback")["sha256"], sha256(plugin("audit 1")));
+        assert_eq!(post_action(&sidecar, "audit", "rollback")["sha256"], sha256(plugin("audit 1")));
         for name in ["auth", "cors"] {
-            act(&sidecar, name, "refresh?force=true");
+            post_action(&sidecar, name, "refresh?force=true");
             await_state(&sidecar, name, "ready", Some(&plugin(&format!("{name} 2"))));
         }
     }
@@ -90,28 +90,31 @@ fn a_relayed_plugin_keeps_its_version_and_its_rollback() {
     let (home, listener) = (home_with("v1-history"), Listener::start());
     home.write("larder.yaml", relaying_to(listener.port) + "cacheDir: cache");
     let sidecar = home.serve("-c larder.yaml --offline");
-    let (variant, name) = (Variant::World, "team/relayed");
+    let (variant, name) = (Variant::Sotw, "team/relayed");
     let envoy = Peer::connect(&format!("unix:{}", home.path("xds.sock").display()), variant, &[]);
-    let subscription =
-        Heard { type_url: EXTENSIONS.into(), names: vec![name.into()], ..Heard::default() };
+    let subscription = DiscoveryRequest {
+        type_url: EXTENSIONS.into(),
+        names: vec![name.into()],
+        ..DiscoveryRequest::default()
+    };
     envoy.send(variant.request("gateway", &subscription));
-    let plane = listener.accept();
-    plane.next();
+    let control_plane = listener.accept();
+    control_plane.next();
     let wasm = Wasm {
         configuration: "theirs".into(),
         ..Wasm::new(name, "oci://registry.example/relayed:v1")
     };
-    plane.send(variant.response(EXTENSIONS, "1", &[wasm.resource()]));
+    control_plane.send(variant.response(EXTENSIONS, "1", &[wasm.resource()]));
 
     let response = envoy.next();
     assert!(
         response.holds(sha256(plugin("relayed 1")))
             && response.text(&[1]).contains(".5b27cd6ebbac.")
     );
-    assert_eq!(act(&sidecar, "team%2Frelayed", "refresh")["code"], "rolled_back");
+    assert_eq!(post_action(&sidecar, "team%2Frelayed", "refresh")["code"], "rolled_back");
     // The same filter from the control plane is the same version as the saved one.
     let history = sidecar.get("/v1/plugins/team%2Frelayed/history").json();
-    act(&sidecar, "team%2Frelayed", "promote");
+    post_action(&sidecar, "team%2Frelayed", "promote");
     assert_eq!(
         sidecar.get("/v1/plugins/team%2Frelayed/history").json()[0]["configHash"],
         history[0]["configHash"]

@@ -27,7 +27,7 @@ fn home_with(fixture: &str) -> Home {
     home
 }
 
-/// Offline, and under a signature rule.
+/// Asserts that `url` gives `module` offline, under the fixture's signature rule.
 #[track_caller]
 fn assert_hit(home: &Home, url: &str, module: &str) {
     let warm = format!("warm -c larder.yaml --offline --json {url}");

@@ -1,3 +1,5 @@
+//! Tests the commands that work on declared plugins.
+
 use super::*;
 
 #[test]

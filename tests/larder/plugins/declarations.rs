@@ -1,3 +1,5 @@
+//! Tests how a plugin's fields are read from the configuration file.
+
 use serde_json::json;
 
 use super::*;
@@ -29,7 +31,7 @@ fn a_string_is_passed_as_it_is_and_anything_else_as_json() {
 }
 
 #[test]
-fn fields_are_read_as_people_and_templates_write_them() {
+fn empty_fields_and_loose_spellings_are_accepted() {
     let config = config_for(
         "failStrategy: ' fail-open', type: http, trial: off, sha256: '', imagePullPolicy: UNSPECIFIED_POLICY, \
          imagePullSecret: '', refreshInterval: '', keepVersions: '', allowOnHeadersStopIteration: '', fallback: {}, pluginName: main, \
@@ -44,7 +46,7 @@ fn fields_are_read_as_people_and_templates_write_them() {
 }
 
 #[test]
-fn a_mistake_is_named_without_quoting_a_secret() {
+fn a_configuration_error_never_quotes_a_secret() {
     let good = auth("registry.example/auth", "");
     for (plugins, words) in [
         (vec![good.clone(), good.replace("auth,", "Auth,")], "used twice"),

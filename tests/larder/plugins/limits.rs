@@ -58,7 +58,7 @@ fn a_cache_with_room_for_two_versions_upgrades_again_and_again() {
     assert_eq!(post(&sidecar, "rollback")["sha256"], sha256(release(3)));
     assert_eq!(registry.count("/blobs/"), 5);
 
-    // The running version never gives way, and what cannot fit is downloaded once.
+    // The running version is never evicted, and a release that cannot fit is downloaded only once.
     registry.push("auth:v1", &padded("large", 200_000));
     for _ in 0..3 {
         assert_eq!(post(&sidecar, "refresh")["code"], "cache_full");
@@ -67,7 +67,7 @@ fn a_cache_with_room_for_two_versions_upgrades_again_and_again() {
 }
 
 #[test]
-fn a_held_lock_stops_no_rollback_no_denial_and_no_start() {
+fn rollback_denial_and_start_work_while_the_cache_is_locked() {
     let (home, registry) = Home::with_registry(Auth::None);
     let plugins = [auth(&registry.push("auth:v1", &plugin("one")), "")];
     declare(&home, &plugins, "");
@@ -89,7 +89,7 @@ fn a_held_lock_stops_no_rollback_no_denial_and_no_start() {
 }
 
 #[test]
-fn a_forced_refresh_leaves_a_stuck_download_behind() {
+fn a_forced_refresh_abandons_a_stalled_download() {
     let (home, registry) = Home::with_registry(Auth::None);
     registry.tamper("/blobs/", |_, _, reply| {
         reply.delivered(Delivery::Paced(1, Duration::from_secs(2)))
@@ -102,7 +102,7 @@ fn a_forced_refresh_leaves_a_stuck_download_behind() {
 }
 
 #[test]
-fn deleted_directories_come_back_whole_and_with_their_permissions() {
+fn deleted_directories_are_restored_with_their_files_and_permissions() {
     let (home, registry) = Home::with_registry(Auth::None);
     let url = registry.push("auth:v1", &plugin("one"));
     let plugins = [auth(&url, ""), format!("name: removed, url: '{url}'")];

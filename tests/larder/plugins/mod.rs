@@ -1,4 +1,4 @@
-//! Declared plugins, as their files and their status show them.
+//! Tests declared plugins, through their status and the files that are written for Envoy.
 
 mod commands;
 mod declarations;
@@ -16,7 +16,8 @@ use larder_testkit::{
 
 use crate::*;
 
-/// Replaces `larder.yaml` at once. Files go to `envoy/`, and `more` follows the plugins.
+/// Replaces `larder.yaml` atomically with these plugins, followed by `more`. Envoy's files go to
+/// `envoy/` unless `more` has an `envoy` section.
 pub(crate) fn declare(home: &Home, plugins: &[String], more: &str) {
     let plugins: String = plugins.iter().map(|fields| format!("  - {{{fields}}}\n")).collect();
     let envoy = if more.contains("envoy:") { "" } else { "envoy: {dir: envoy}\n" };
@@ -29,7 +30,7 @@ pub(crate) fn auth(url: &str, more: &str) -> String {
     format!("name: auth, url: '{url}', {more}")
 }
 
-/// Waits until a plugin is in that state with that module, or the stand-in for `None`.
+/// Waits until a plugin is in that state with that module. `None` means that it has no module.
 #[track_caller]
 pub(crate) fn await_state(
     sidecar: &Sidecar,
@@ -62,6 +63,7 @@ pub(crate) fn await_status(
     })
 }
 
+/// Posts an action such as `refresh` for the plugin `auth`, and returns the response's JSON.
 #[track_caller]
 pub(crate) fn post(sidecar: &Sidecar, action: &str) -> Value {
     client::send(&sidecar.address, "POST", &format!("/v1/plugins/auth/{action}"), &[])
@@ -69,12 +71,12 @@ pub(crate) fn post(sidecar: &Sidecar, action: &str) -> Value {
         .json()
 }
 
-/// It fits Envoy, and refuses every configuration.
+/// A plugin that passes the interface check, and refuses every configuration.
 pub(crate) fn broken() -> Vec<u8> {
     complete(&on("configure", "(return (i32.const 0))"))
 }
 
-/// It reads a request's `:path`, which a trial makes up, and then traps.
+/// A plugin that reads a request's `:path`, which a trial simulates, and then traps.
 pub(crate) fn inconclusive() -> Vec<u8> {
     let read_and_trap =
         format!("(drop {}) unreachable", call("proxy_get_header_map_value 0 0 5 200 204"));
@@ -90,7 +92,8 @@ fn filter(home: &Home, name: &str) -> Value {
     file["resources"][0]["typed_config"].clone()
 }
 
-/// The module that the file of `auth` leads to, without the section that gives it its own VM.
+/// The module that Envoy's file for `auth` points at, without the custom section that gives each
+/// version its own VM.
 #[track_caller]
 fn published(home: &Home) -> Vec<u8> {
     let source = &filter(home, "auth")["config"]["vm_config"]["code"]["local"];

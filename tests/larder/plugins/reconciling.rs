@@ -1,3 +1,5 @@
+//! Tests how the sidecar keeps each declared plugin at a good version.
+
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use larder_testkit::{
@@ -86,7 +88,7 @@ fn the_last_good_version_and_its_settings_are_published_before_any_request() {
 }
 
 #[test]
-fn each_plugin_goes_its_own_way_and_readiness_waits_for_those_that_fail_closed() {
+fn plugins_start_independently_and_readiness_waits_for_those_that_fail_closed() {
     let (home, registry) = Home::with_registry(Auth::None);
     let slow = Registry::start(Auth::None);
     let (gate, spare) = (slow.hold_downloads(), registry.push("spare:v0", &plugin("spare")));
@@ -174,7 +176,7 @@ fn a_rollback_survives_a_restart_and_ends_with_the_next_release() {
 }
 
 #[test]
-fn modules_in_use_outlast_pruning_and_come_back_when_removed() {
+fn modules_in_use_survive_pruning_and_are_pulled_again_when_removed() {
     let (home, registry) = Home::with_registry(Auth::None);
     declare(&home, &[auth(&registry.push("auth:v1", &plugin("one")), "keepVersions: 2")], "");
     let sidecar = home.serve(CONFIG);
@@ -281,7 +283,7 @@ fn settings_that_a_failing_plugin_logs_are_shown_nowhere() {
     assert!(!(pages.concat() + &sidecar.process.log()).contains("hunter2"));
 }
 
-/// Spelt out, so that every later release must read it.
+/// The state is written out here, so that every later release must be able to read it.
 #[test]
 fn state_in_format_v1_is_restored() {
     let home = Home::new("");

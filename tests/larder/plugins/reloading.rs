@@ -1,3 +1,5 @@
+//! Tests changes to the configuration file while the sidecar runs.
+
 use std::os::unix::fs::symlink;
 
 use larder_testkit::registry::WASM;

@@ -1,3 +1,5 @@
+//! Tests signature rules on declared plugins.
+
 use larder_testkit::signing::{Key, Way};
 
 use super::*;
@@ -5,7 +7,7 @@ use super::*;
 const RULE: &str = "signatures: [{match: '*', keys: [cosign.pub]}]";
 
 #[test]
-fn a_new_rule_spares_a_signed_plugin_and_a_removed_key_takes_it_out_everywhere() {
+fn a_new_rule_keeps_a_signed_plugin_and_removing_its_key_withdraws_it_everywhere() {
     let ((home, registry), old, new) =
         (Home::with_registry(Auth::None), Key::ecdsa(), Key::ecdsa());
     let url = registry.push("auth:v1", &plugin("one"));
@@ -103,7 +105,7 @@ fn a_rule_that_warns_degrades_only_what_it_would_refuse() {
 }
 
 #[test]
-fn a_rule_that_could_not_work_is_a_mistake() {
+fn an_invalid_rule_is_a_configuration_error() {
     let home = Home::new("");
     home.write("cosign.pub", Key::ecdsa().pem());
     for (rule, words) in [

@@ -1,4 +1,4 @@
-//! Held releases, the history and rollbacks, through the command line.
+//! Tests releases that are held back, the history and rollbacks, through the command line.
 
 use larder_testkit::{files, server::Response};
 
@@ -66,12 +66,12 @@ fn the_history_lists_what_ran_and_what_was_refused_and_any_saved_version_can_ret
     };
     release("v1", &plugin("v1"), "");
     let sidecar = serve(&home);
-    let unfit = complete("(; proxy_abi_version ;)");
+    let incompatible = complete("(; proxy_abi_version ;)");
     for (tag, module, more) in [
         ("v1", plugin("v1"), ""),
         ("v2", plugin("v2"), ""),
         ("bad", broken(), ""),
-        ("unfit", unfit.clone(), ""),
+        ("unfit", incompatible.clone(), ""),
         ("v3", plugin("v3"), ""),
         ("v3.1", plugin("v3"), "pluginConfig: hunter2"),
     ] {
@@ -82,7 +82,7 @@ fn the_history_lists_what_ran_and_what_was_refused_and_any_saved_version_can_ret
     let history = larder(&home, "history auth --json").exits(0);
     assert_eq!(history.column("tag"), ["v3.1", "v3", "v2", "unfit", "bad"]);
     assert_eq!(history.column("state"), ["published", "saved", "saved", "refused", "refused"]);
-    let modules = [plugin("v3"), plugin("v3"), plugin("v2"), unfit, broken()];
+    let modules = [plugin("v3"), plugin("v3"), plugin("v2"), incompatible, broken()];
     assert_eq!(history.column("sha256"), modules.map(sha256));
     let table = larder(&home, "history auth").exits(0).stdout;
     for words in ["replaced by other settings", "does not fit", "failed its trial"] {
@@ -101,7 +101,7 @@ fn the_history_lists_what_ran_and_what_was_refused_and_any_saved_version_can_ret
 }
 
 #[test]
-fn a_rollback_outlasts_a_lost_cache() {
+fn a_rollback_survives_a_lost_cache() {
     let (home, registry) = Home::with_registry(Auth::None);
     declare(&home, &[auth(&registry.push("auth:v1", &plugin("one")), "")], "stateDir: state");
     let sidecar = home.serve(CONFIG);

@@ -1,10 +1,12 @@
+//! Pulls images that buildah has built and pushed.
+
 use larder_testkit::wasm::plugin;
 
 use super::*;
 
 #[test]
 #[ignore = "needs Distribution and buildah: run scripts/test"]
-fn images_with_gzip_zstd_and_whiteouts() {
+fn images_with_gzip_zstd_and_whiteouts_are_pulled() {
     let (home, registry) = logged_in(Protection::Password);
     let files = [
         ("old.wasm", &plugin("old")[..]),

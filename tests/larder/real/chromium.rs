@@ -57,7 +57,7 @@ fn the_page_shows_everything_and_hostile_text_stays_text() {
             "--no-proxy-server",
         ]);
         chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
-        // It does not start as root otherwise.
+        // Chromium does not start as root otherwise.
         chromium.args((fs::metadata(home.path("")).unwrap().uid() == 0).then_some("--no-sandbox"));
         run(chromium.arg(format!("http://{}/", sidecar.address)))
     };

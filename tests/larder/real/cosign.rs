@@ -1,4 +1,4 @@
-//! Real cosign signs, and real tools read and write the layouts.
+//! Tests signatures from real cosign, and image layouts that real tools read and write.
 
 use larder_testkit::{
     archive::tar,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::plugins::{auth, await_state, declare};
 
-/// Returns its reference.
+/// Pushes a plugin, and returns its reference.
 fn push(registry: &Distribution, name: &str) -> String {
     let reference = format!("{}/team/{name}:v1", registry.host);
     let oras = format!("oras push --plain-http {reference} plugin.wasm:application/wasm");
@@ -70,7 +70,7 @@ fn a_signed_plugin_crosses_an_air_gap_and_runs_in_envoy_and_an_unsigned_one_does
     await_header(&envoy, "legacy");
     declare(&inside, &[auth(&bundle, "")], settings);
     await_header(&envoy, "bundle");
-    // Even if it is smuggled into the cache.
+    // The unsigned plugin is refused even if it is imported without the signature rule.
     inside.run("import in.tar").exits(0);
     declare(&inside, &[auth(&unsigned, "")], settings);
     assert_eq!(
@@ -82,7 +82,7 @@ fn a_signed_plugin_crosses_an_air_gap_and_runs_in_envoy_and_an_unsigned_one_does
 
 #[test]
 #[ignore = "needs Distribution, cosign, oras and crane: run scripts/test"]
-fn every_kind_of_key_in_both_layouts_through_a_pull_through_cache() {
+fn every_kind_of_key_verifies_in_both_layouts_through_a_pull_through_cache() {
     let (home, registry) = logged_in(Protection::None);
     let mirror = Distribution::mirror_of(&registry);
     let keys = ["p256-sha256", "p384-sha384", "p521-sha512", "rsa-sha256", "ed25519"]
@@ -273,7 +273,7 @@ fn layouts_of_oras_crane_skopeo_and_cosign_are_imported() {
     }
 }
 
-/// So the keyless tests rest on bundles as cosign knows them.
+/// This shows that the bundles which the keyless tests use are like real ones.
 #[test]
 #[ignore = "needs cosign: run scripts/test"]
 fn cosign_accepts_the_bundles_of_the_tests_own_sigstore() {

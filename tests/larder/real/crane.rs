@@ -1,3 +1,5 @@
+//! Pulls images that crane has pushed.
+
 use larder_testkit::{
     archive::{gzip, tar},
     eventually,
@@ -8,7 +10,7 @@ use super::*;
 
 #[test]
 #[ignore = "needs Distribution and crane: run scripts/test"]
-fn docker_and_oci_images_and_an_index() {
+fn docker_and_oci_images_and_an_index_are_pulled() {
     let (home, registry) = logged_in(Protection::Password);
     let layers = [
         ("old.tar", &tar(&[("plugin.wasm", &plugin("old"))])[..]),
@@ -57,7 +59,7 @@ fn a_resource_gets_the_image_that_crane_takes_and_a_tag_is_checked_by_head() {
         |method: &str| registry.requests(&format!("{method} /v2/team/auth/manifests/latest"));
     let (gets, heads) = (count("GET"), count("HEAD"));
     assert_eq!(warm().column("manifestDigest"), [taken]);
-    // The first is answered with the challenge.
+    // The first HEAD gets the authentication challenge.
     eventually("two HEADs in the log", || (count("HEAD") == heads + 2).then_some(()));
     assert_eq!(count("GET"), gets);
 }

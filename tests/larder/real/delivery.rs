@@ -32,8 +32,9 @@ pub(super) fn await_header(envoy: &Envoy, label: &str) {
     });
 }
 
-/// Sends requests until `story` ends, and returns the labels in the order that they were seen.
-pub(super) fn under_traffic(envoy: &Envoy, story: impl FnOnce()) -> Vec<String> {
+/// Sends requests while `scenario` runs, and returns the plugins' labels in the order they were
+/// seen.
+pub(super) fn under_traffic(envoy: &Envoy, scenario: impl FnOnce()) -> Vec<String> {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -57,13 +58,14 @@ pub(super) fn under_traffic(envoy: &Envoy, story: impl FnOnce()) -> Vec<String> 
             labels
         });
         let stop = Stop(&is_over);
-        story();
+        scenario();
         drop(stop);
         traffic.join().unwrap()
     })
 }
 
-fn no_request_fails_or_gets_past(delivery: &str) {
+/// Goes through upgrades, a broken release, a rollback, an outage and a restart under traffic.
+fn no_request_fails_or_bypasses_the_plugin(delivery: &str) {
     let (home, registry) = logged_in(Protection::Password);
     let url = format!("{}/team/auth:latest", registry.host);
     let push = |module: &[u8]| {
@@ -97,7 +99,7 @@ fn no_request_fails_or_gets_past(delivery: &str) {
         assert!(post(&sidecar, "refresh")["warning"].is_string());
         drop(sidecar);
         let sidecar = home.serve("-c larder.yaml");
-        // Envoy must be back in touch to get this.
+        // Envoy gets this only if it has reconnected.
         post(&sidecar, "rollback");
         await_header(&envoy, "19");
         await_header(&Envoy::start(&bootstrap(&home, delivery)), "19");
@@ -108,7 +110,7 @@ fn no_request_fails_or_gets_past(delivery: &str) {
         assert_eq!(accepted.is_null(), delivery == "--files");
     }));
 
-    // The traffic may miss a short-lived version, but must never see one out of turn.
+    // The traffic may miss a short-lived version, but must never see one out of order.
     labels.dedup();
     let mut expected = (0..=20).chain([19, 21, 19]).map(|release| release.to_string());
     assert!(
@@ -119,23 +121,23 @@ fn no_request_fails_or_gets_past(delivery: &str) {
 
 #[test]
 #[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
-fn upgrades_a_broken_release_a_rollback_an_outage_and_a_restart_by_files() {
-    no_request_fails_or_gets_past("--files");
+fn no_request_fails_or_bypasses_the_plugin_with_files() {
+    no_request_fails_or_bypasses_the_plugin("--files");
 }
 
 #[test]
 #[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
-fn upgrades_a_broken_release_a_rollback_an_outage_and_a_restart_by_grpc() {
-    no_request_fails_or_gets_past("");
+fn no_request_fails_or_bypasses_the_plugin_with_grpc() {
+    no_request_fails_or_bypasses_the_plugin("");
 }
 
 #[test]
 #[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
-fn upgrades_a_broken_release_a_rollback_an_outage_and_a_restart_by_delta_grpc() {
-    no_request_fails_or_gets_past("--delta");
+fn no_request_fails_or_bypasses_the_plugin_with_delta_grpc() {
+    no_request_fails_or_bypasses_the_plugin("--delta");
 }
 
-/// Has Envoy ask for all plugins on one stream.
+/// A bootstrap in which Envoy asks for all plugins on one ADS stream.
 fn aggregated(home: &Home, delivery: &str) -> String {
     let mut pasted =
         home.run(&format!("envoy-config -c larder.yaml --json {delivery}")).objects().remove(0);
@@ -192,7 +194,7 @@ fn a_nack_brings_back_the_accepted_version_of_that_plugin_alone() {
     }
 }
 
-/// It sets the status line of what passes through.
+/// A network plugin that overwrites the HTTP status line in the upstream's data.
 fn network_plugin(status: u16) -> Vec<u8> {
     let rewrite = format!(
         "(if (i32.gt_u (local.get 1) (i32.const 12)) (then (drop {})))",
@@ -206,7 +208,7 @@ fn network_plugin(status: u16) -> Vec<u8> {
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn stand_ins_close_or_open_until_http_and_network_plugins_arrive() {
+fn traffic_follows_the_fail_strategy_until_http_and_network_plugins_arrive() {
     for delivery in DELIVERIES {
         let (home, registry) = Home::with_registry(Auth::None);
         let declare_with = |[http, network]: [&str; 2]| {
@@ -260,7 +262,7 @@ fn stand_ins_close_or_open_until_http_and_network_plugins_arrive() {
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn a_change_of_settings_alone_reaches_the_plugin() {
-    // Its header is the configuration's first byte, and then the first variable.
+    // The plugin's header is the first byte of its configuration, followed by its first variable.
     let read = format!(
         "(drop {}) (i32.store8 (i32.const 63) (i32.load8_u (i32.const 4096))) (drop {})",
         call("proxy_get_buffer_bytes 7 0 1 16 20"),

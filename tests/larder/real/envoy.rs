@@ -1,3 +1,5 @@
+//! Runs the example plugin in real Envoy, loaded by its path and by its URL on the sidecar.
+
 use larder_testkit::real::Envoy;
 
 use super::*;

@@ -36,7 +36,7 @@ pub(super) const DELIVERIES: [(&str, &str); 3] =
 ///
 /// Its header `x-plugin` is `release` and the first byte of its configuration. `x-first` is the
 /// same for the first version that ran, which it keeps in shared data.
-pub(super) fn guard(release: char) -> Vec<u8> {
+pub(super) fn auth_plugin(release: char) -> Vec<u8> {
     let has_header = |name| {
         format!("(i32.eqz {})", call(&format!("proxy_get_header_map_value 0 {name} 200 204")))
     };
@@ -77,9 +77,9 @@ pub(super) fn get(envoy: &Envoy, header: &str) -> Response {
     })
 }
 
-/// Returns the header `x-first`.
+/// Waits until Envoy runs the [`auth_plugin`] with this label, and returns its header `x-first`.
 #[track_caller]
-pub(super) fn await_guard(envoy: &Envoy, label: &str) -> String {
+pub(super) fn await_auth_plugin(envoy: &Envoy, label: &str) -> String {
     eventually(&format!("Envoy runs {label}"), || {
         let response = get(envoy, "authorization");
         let runs = response.status == 200 && response.header("x-plugin") == Some(label);
@@ -87,8 +87,9 @@ pub(super) fn await_guard(envoy: &Envoy, label: &str) -> String {
     })
 }
 
-/// Sends requests without a token until `story` ends. Each must get one of the `allowed` statuses.
-pub(super) fn without_token(envoy: &Envoy, allowed: &[u16], story: impl FnOnce()) {
+/// Sends requests without a token while `scenario` runs. Each must get one of the `allowed`
+/// statuses.
+pub(super) fn without_token(envoy: &Envoy, allowed: &[u16], scenario: impl FnOnce()) {
     let (is_over, count) = (AtomicBool::new(false), AtomicUsize::new(0));
     let address = envoy.address();
     thread::scope(|scope| {
@@ -100,15 +101,16 @@ pub(super) fn without_token(envoy: &Envoy, allowed: &[u16], story: impl FnOnce()
                 thread::sleep(std::time::Duration::from_millis(1));
             }
         });
-        let ending = std::panic::catch_unwind(std::panic::AssertUnwindSafe(story));
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(scenario));
         is_over.store(true, Ordering::Relaxed);
-        ending.unwrap();
+        result.unwrap();
     });
     println!("{} requests without a token", count.into_inner());
 }
 
-/// The README's story, with edits, crashes and rollbacks.
-fn story((delivery, flags): (&str, &str)) {
+/// Goes through edits, releases, rollbacks, crashes and an outage, and checks that no request
+/// without a token gets through.
+fn stays_closed_through_changes((delivery, flags): (&str, &str)) {
     let (home, mut registry) = logged_in(Protection::Password);
     let url = format!("{}/team/auth:latest", registry.host);
     let push = |registry: &Distribution, module: &[u8]| {
@@ -117,7 +119,7 @@ fn story((delivery, flags): (&str, &str)) {
     };
     let more = fs::read_to_string(home.path("larder.yaml")).unwrap() + delivery;
     let edit = |fields: &str| declare(&home, &[auth(&url, fields)], &more);
-    push(&registry, &guard('1'));
+    push(&registry, &auth_plugin('1'));
     edit("pluginConfig: a");
     let sidecar = home.serve("-c larder.yaml");
     let envoy = Envoy::start(&bootstrap(&home, flags));
@@ -126,8 +128,8 @@ fn story((delivery, flags): (&str, &str)) {
     };
     // What Envoy answers, and what the status says of it, agree.
     let expect = |sidecar: &Sidecar, state: &str, label: &str| {
-        assert_eq!(await_guard(&envoy, label), "1a", "shared data was lost");
-        let module = guard(label.chars().next().unwrap());
+        assert_eq!(await_auth_plugin(&envoy, label), "1a", "shared data was lost");
+        let module = auth_plugin(label.chars().next().unwrap());
         await_state(sidecar, "auth", state, Some(&module));
         let runs = |it: &Value| it["runs"] == "published" && it["sha256"] == sha256(&module);
         await_status(sidecar, "auth", |it| delivery == FILES || runs(&it["proxies"][0]))
@@ -151,15 +153,16 @@ fn story((delivery, flags): (&str, &str)) {
         expect(&sidecar, "ready", "1d");
 
         for release in ['2', '3'] {
-            push(&registry, &guard(release));
+            push(&registry, &auth_plugin(release));
             larder(&sidecar, "refresh auth").exits(0);
             expect(&sidecar, "ready", &format!("{release}d"));
         }
         push(&registry, &inconclusive());
         larder(&sidecar, "refresh auth").exits(1);
         assert_eq!(expect(&sidecar, "degraded", "3d")["held"], sha256(inconclusive()));
-        push(&registry, &guard('3'));
-        larder(&sidecar, &format!("rollback auth --to {}", &sha256(guard('1'))[..12])).exits(0);
+        push(&registry, &auth_plugin('3'));
+        larder(&sidecar, &format!("rollback auth --to {}", &sha256(auth_plugin('1'))[..12]))
+            .exits(0);
         edit("pluginConfig: e, refreshInterval: 50ms");
         await_status(&sidecar, "auth", |it| it["code"] == "rolled_back" && it["held"].is_string());
         expect(&sidecar, "degraded", "1d");
@@ -176,34 +179,34 @@ fn story((delivery, flags): (&str, &str)) {
         let sidecar = home.serve("-c larder.yaml");
         expect(&sidecar, "degraded", "1d");
         registry.resume();
-        push(&registry, &guard('4'));
+        push(&registry, &auth_plugin('4'));
         expect(&sidecar, "ready", "4e");
     });
 }
 
 #[test]
 #[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
-fn the_story_by_grpc() {
-    story(DELIVERIES[0]);
+fn a_plugin_stays_closed_through_edits_crashes_and_rollbacks_with_grpc() {
+    stays_closed_through_changes(DELIVERIES[0]);
 }
 
 #[test]
 #[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
-fn the_story_by_delta_grpc() {
-    story(DELIVERIES[1]);
+fn a_plugin_stays_closed_through_edits_crashes_and_rollbacks_with_delta_grpc() {
+    stays_closed_through_changes(DELIVERIES[1]);
 }
 
 #[test]
 #[ignore = "needs Distribution, oras and Envoy: run scripts/test"]
-fn the_story_by_files() {
-    story(DELIVERIES[2]);
+fn a_plugin_stays_closed_through_edits_crashes_and_rollbacks_with_files() {
+    stays_closed_through_changes(DELIVERIES[2]);
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn a_fallback_and_a_plugin_with_the_same_vm_id_get_vms_of_their_own() {
     let (home, registry) = Home::with_registry(Auth::None);
-    let (url, absent) = (registry.push("auth:v1", &guard('1')), registry.oci("absent:v1"));
+    let (url, absent) = (registry.push("auth:v1", &auth_plugin('1')), registry.oci("absent:v1"));
     let declare_fallback = |config: &str| {
         let shared = "vmConfig: {id: shared}";
         let first = format!("name: first, url: '{url}', pluginConfig: a, {shared}");
@@ -213,46 +216,47 @@ fn a_fallback_and_a_plugin_with_the_same_vm_id_get_vms_of_their_own() {
     declare_fallback("a");
     let sidecar = home.serve("-c larder.yaml");
     let envoy = Envoy::start(&bootstrap(&home, ""));
-    assert_eq!(await_guard(&envoy, "1a"), "1a");
+    assert_eq!(await_auth_plugin(&envoy, "1a"), "1a");
     without_token(&envoy, &[401], || {
         // The last filter sets its response headers first.
         declare_fallback("b");
-        assert_eq!(await_guard(&envoy, "1b"), "1a");
+        assert_eq!(await_auth_plugin(&envoy, "1b"), "1a");
         assert_eq!(post(&sidecar, "rollback")["vm_id"], "shared");
-        await_guard(&envoy, "1a");
+        await_auth_plugin(&envoy, "1a");
     });
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn relayed_plugins_get_new_vms_are_reloaded_and_outlast_a_lost_cache() {
+fn relayed_plugins_get_new_vms_are_reloaded_and_survive_a_lost_cache() {
     for (flags, typed_struct) in [("", None), ("--delta", Some(TYPED_STRUCTS[1]))] {
-        let ((home, registry), plane) = (Home::with_registry(Auth::None), ControlPlane::start());
+        let ((home, registry), control_plane) =
+            (Home::with_registry(Auth::None), ControlPlane::start());
         let app = Server::start(|_| Response::new(200, "ok"));
-        declare(&home, &[], &relaying_to(plane.port));
+        declare(&home, &[], &relaying_to(control_plane.port));
         let sidecar = home.serve("-c larder.yaml");
         let envoy = super::relay::envoy(&home, flags);
         let (url, other) =
-            (registry.push("auth:v1", &guard('1')), registry.push("b:v1", &complete("")));
+            (registry.push("auth:v1", &auth_plugin('1')), registry.push("b:v1", &complete("")));
         let configure = |configuration: &str| {
             let configuration = configuration.into();
             let wasm =
                 Wasm { typed_struct, configuration, failure_policy: 0, ..Wasm::new("auth", &url) };
-            plane.set(EXTENSIONS, [wasm.resource(), Wasm::new("other", &other).resource()]);
+            control_plane.set(EXTENSIONS, [wasm.resource(), Wasm::new("other", &other).resource()]);
         };
         let port = app.host().rsplit(':').next().unwrap().parse().unwrap();
-        plane.set(CLUSTERS, [cluster("app", port)]);
+        control_plane.set(CLUSTERS, [cluster("app", port)]);
         configure("a");
-        plane.set(LISTENERS, [listener(&envoy.socket(), &[], &["auth", "other"])]);
-        await_guard(&envoy, "1a");
+        control_plane.set(LISTENERS, [listener(&envoy.socket(), &[], &["auth", "other"])]);
+        await_auth_plugin(&envoy, "1a");
         assert_eq!(get(&envoy, "x-crash").status, 503);
-        await_guard(&envoy, "1a");
+        await_auth_plugin(&envoy, "1a");
 
         without_token(&envoy, &[401], || {
             configure("b");
-            assert_eq!(await_guard(&envoy, "1b"), "1a");
+            assert_eq!(await_auth_plugin(&envoy, "1b"), "1a");
             post(&sidecar, "rollback");
-            await_guard(&envoy, "1a");
+            await_auth_plugin(&envoy, "1a");
 
             drop((sidecar, registry));
             fs::remove_dir_all(home.cache()).unwrap();
@@ -262,21 +266,21 @@ fn relayed_plugins_get_new_vms_are_reloaded_and_outlast_a_lost_cache() {
                     it["state"] == "degraded" && it["proxies"][0]["runs"] == "kept"
                 });
             }
-            assert_eq!(plane.answer(EXTENSIONS).0.refusal, "");
-            await_guard(&envoy, "1a");
+            assert_eq!(control_plane.await_reply(EXTENSIONS).0.error_detail, "");
+            await_auth_plugin(&envoy, "1a");
         });
     }
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn closing_a_plugin_takes_effect_though_its_release_is_refused() {
+fn a_change_to_fail_closed_takes_effect_though_the_release_is_held_back() {
     let (home, registry) = Home::with_registry(Auth::None);
-    let url = registry.push("auth:v1", &guard('1'));
+    let url = registry.push("auth:v1", &auth_plugin('1'));
     declare(&home, &[auth(&url, "pluginConfig: a, failStrategy: FAIL_OPEN")], GRPC);
     let sidecar = home.serve("-c larder.yaml");
     let envoy = Envoy::start(&bootstrap(&home, ""));
-    await_guard(&envoy, "1a");
+    await_auth_plugin(&envoy, "1a");
     declare(&home, &[auth(&registry.push("auth:v2", &inconclusive()), "pluginConfig: a")], GRPC);
     await_status(&sidecar, "auth", |it| {
         it["code"] == "held_back"
@@ -284,23 +288,23 @@ fn closing_a_plugin_takes_effect_though_its_release_is_refused() {
             && it["proxies"][0]["runs"] == "published"
     });
     eventually("a crash fails closed", || (get(&envoy, "x-crash").status == 503).then_some(()));
-    await_guard(&envoy, "1a");
+    await_auth_plugin(&envoy, "1a");
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn the_fail_strategy_decides_what_a_crash_costs() {
+fn the_fail_strategy_decides_the_responses_after_a_crash() {
     for (fields, crash, afterwards) in [
         ("", 503, 401),
         ("failStrategy: FAIL_CLOSE", 503, 503),
         ("failStrategy: FAIL_OPEN", 200, 200),
     ] {
         let (home, registry) = Home::with_registry(Auth::None);
-        let url = registry.push("auth:v1", &guard('1'));
+        let url = registry.push("auth:v1", &auth_plugin('1'));
         declare(&home, &[auth(&url, &format!("pluginConfig: a, {fields}"))], GRPC);
         let _sidecar = home.serve("-c larder.yaml");
         let envoy = Envoy::start(&bootstrap(&home, ""));
-        await_guard(&envoy, "1a");
+        await_auth_plugin(&envoy, "1a");
         assert_eq!(get(&envoy, "x-crash").status, crash, "{fields}");
         eventually(fields, || (get(&envoy, "x-nothing").status == afterwards).then_some(()));
     }
@@ -309,7 +313,7 @@ fn the_fail_strategy_decides_what_a_crash_costs() {
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn the_network_stand_in_passes_no_byte_and_a_network_plugin_is_reloaded() {
-    // Like a mail server, it speaks first.
+    // Like a mail server, this one sends its greeting first.
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let (port, connections) =
         (server.local_addr().unwrap().port(), std::sync::Arc::new(AtomicUsize::new(0)));
@@ -326,12 +330,12 @@ fn the_network_stand_in_passes_no_byte_and_a_network_plugin_is_reloaded() {
     let config = Envoy::before_tcp_server(&pasted, port);
     let talk = |envoy: &Envoy, words: &str| {
         let mut stream = eventually("Envoy listens", || UnixStream::connect(envoy.socket()).ok());
-        let (_, mut heard) = (stream.write_all(words.as_bytes()), String::new());
-        let _ = stream.read_to_string(&mut heard);
-        heard
+        let (_, mut received) = (stream.write_all(words.as_bytes()), String::new());
+        let _ = stream.read_to_string(&mut received);
+        received
     };
 
-    // Without a sidecar it has the stand-in of its own configuration.
+    // Without a sidecar, Envoy uses the stand-in filter from its own configuration.
     let alone = Envoy::start(&config.replace(r#""60s""#, r#""0.1s""#));
     assert_eq!([talk(&alone, ""), talk(&alone, "EHLO")], ["", ""]);
     drop(alone);
@@ -355,7 +359,7 @@ fn the_network_stand_in_passes_no_byte_and_a_network_plugin_is_reloaded() {
 #[ignore = "needs Envoy and unshare: run scripts/test"]
 fn a_read_only_cache_still_gives_each_version_its_own_vm() {
     let (home, registry) = Home::with_registry(Auth::None);
-    let url = registry.push("auth:v1", &guard('1'));
+    let url = registry.push("auth:v1", &auth_plugin('1'));
     home.run(&format!("warm --cache-dir disk {url}")).exits(0);
     let edit = |config| {
         let more = "envoy: {dir: envoy, xdsListen: 'unix:xds.sock'}\nstateDir: state";
@@ -364,9 +368,9 @@ fn a_read_only_cache_still_gives_each_version_its_own_vm() {
     edit("a");
     let mount = "export LARDER_CONFIG=larder.yaml && mount --bind disk disk && mount -o remount,bind,ro disk";
     let sidecar = super::mounts::serve_after(&home, mount);
-    await_state(&sidecar, "auth", "ready", Some(&guard('1')));
+    await_state(&sidecar, "auth", "ready", Some(&auth_plugin('1')));
     let envoys = ["", "--files"].map(|flags| Envoy::start(&bootstrap(&home, flags)));
-    envoys.iter().for_each(|envoy| _ = await_guard(envoy, "1a"));
+    envoys.iter().for_each(|envoy| _ = await_auth_plugin(envoy, "1a"));
     edit("b");
-    envoys.iter().for_each(|envoy| _ = await_guard(envoy, "1b"));
+    envoys.iter().for_each(|envoy| _ = await_auth_plugin(envoy, "1b"));
 }

@@ -1,4 +1,5 @@
-//! The Containerfile's final stage. The binary under test stands in for the first stage's.
+//! Builds the Containerfile's final stage, with the binary under test in place of the first
+//! stage's.
 
 use larder_testkit::{certs::Identity, files, process::run, sha256, wasm::plugin};
 use serde_json::json;

@@ -1,11 +1,12 @@
-//! A sidecar that has lost its cache takes nothing from the Envoy beside it.
+//! Tests that a sidecar which has lost its cache leaves a running Envoy with the plugins that it
+//! has.
 
 use larder_testkit::{eventually, real::Envoy, server::Response, sha256};
 use serde_json::json;
 
 use super::{
     delivery::bootstrap,
-    fail_closed::{DELIVERIES, FILES, GRPC, await_guard, get, guard, without_token},
+    fail_closed::{DELIVERIES, FILES, GRPC, auth_plugin, await_auth_plugin, get, without_token},
     *,
 };
 use crate::plugins::{auth, await_status, declare, inconclusive, post};
@@ -16,16 +17,18 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
     let cases = DELIVERIES.into_iter().flat_map(|it| [(it, ""), (it, "stateDir: state\n")]);
     for ((delivery, flags), state) in cases {
         let (home, registry) = Home::with_registry(Auth::None);
-        let spare = format!("file://{}", home.write("spare.wasm", guard('0')).display());
+        let spare = format!("file://{}", home.write("spare.wasm", auth_plugin('0')).display());
         let fallback =
             if state.is_empty() { String::new() } else { format!("fallback: {{url: '{spare}'}}") };
-        let plugins =
-            [auth(&registry.push("auth:v1", &guard('1')), &format!("pluginConfig: a, {fallback}"))];
+        let plugins = [auth(
+            &registry.push("auth:v1", &auth_plugin('1')),
+            &format!("pluginConfig: a, {fallback}"),
+        )];
         declare(&home, &plugins, &format!("{delivery}{state}"));
         let sidecar = home.serve("-c larder.yaml");
         let config = bootstrap(&home, flags);
         let envoy = Envoy::start(&config);
-        await_guard(&envoy, "1a");
+        await_auth_plugin(&envoy, "1a");
         let manifest = text(&sidecar.get("/v1/plugins/auth").json(), "manifestDigest").to_owned();
 
         drop(sidecar);
@@ -40,18 +43,18 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
         });
         assert_eq!(
             status["proxies"][0]["sha256"],
-            json!((delivery == GRPC).then(|| sha256(guard('1'))))
+            json!((delivery == GRPC).then(|| sha256(auth_plugin('1'))))
         );
-        let newcomer = Envoy::start(&config);
-        assert_eq!(get(&newcomer, "x-nothing").status, if has_fallback { 401 } else { 403 });
-        // Both Envoys read one file, where a fallback that loads is better than a module that does not.
-        await_guard(&envoy, if has_fallback && delivery == FILES { "0a" } else { "1a" });
+        let new_envoy = Envoy::start(&config);
+        assert_eq!(get(&new_envoy, "x-nothing").status, if has_fallback { 401 } else { 403 });
+        // With files both Envoys read the same one, so the running Envoy gets the fallback too.
+        await_auth_plugin(&envoy, if has_fallback && delivery == FILES { "0a" } else { "1a" });
 
         without_token(&envoy, &[401], || {
             registry.behave();
             post(&sidecar, "refresh");
-            await_guard(&newcomer, "1a");
-            await_guard(&envoy, "1a");
+            await_auth_plugin(&new_envoy, "1a");
+            await_auth_plugin(&envoy, "1a");
         });
 
         drop(sidecar);
@@ -73,17 +76,21 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn a_lost_state_brings_back_neither_a_held_release_nor_one_that_was_rolled_back() {
-    for release in [inconclusive(), guard('2')] {
+    for release in [inconclusive(), auth_plugin('2')] {
         let (home, registry) = Home::with_registry(Auth::None);
-        declare(&home, &[auth(&registry.push("auth:v1", &guard('1')), "pluginConfig: a")], GRPC);
+        declare(
+            &home,
+            &[auth(&registry.push("auth:v1", &auth_plugin('1')), "pluginConfig: a")],
+            GRPC,
+        );
         let sidecar = home.serve("-c larder.yaml");
         let envoy = Envoy::start(&bootstrap(&home, ""));
-        await_guard(&envoy, "1a");
+        await_auth_plugin(&envoy, "1a");
         registry.push("auth:v1", &release);
         if post(&sidecar, "refresh")["state"] == "ready" {
             post(&sidecar, "rollback");
         }
-        await_status(&sidecar, "auth", |it| it["proxies"][0]["sha256"] == sha256(guard('1')));
+        await_status(&sidecar, "auth", |it| it["proxies"][0]["sha256"] == sha256(auth_plugin('1')));
 
         drop(sidecar);
         fs::remove_dir_all(home.cache()).unwrap();
@@ -92,7 +99,7 @@ fn a_lost_state_brings_back_neither_a_held_release_nor_one_that_was_rolled_back(
             it["state"] == "degraded"
                 && it["notice"].as_str().is_some_and(|it| it.contains("larder promote"))
         });
-        await_guard(&envoy, "1a");
+        await_auth_plugin(&envoy, "1a");
         post(&sidecar, "promote");
         await_status(&sidecar, "auth", |it| {
             it["state"] == "ready" && it["proxies"][0]["sha256"] == sha256(&release)

@@ -74,7 +74,7 @@ fn a_read_only_cache_serves_what_it_holds() {
 fn a_trial_stays_below_what_its_container_can_spare() {
     let home = Home::new("");
     home.write("plugin.wasm", complete(&on("configure", "(drop (memory.grow (i32.const 1024)))")));
-    // The limit is only a file in this namespace, in the place of both versions of cgroups.
+    // The limit is faked by files in this namespace, at the paths of both cgroup versions.
     let script = r#"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory &&
         echo "$1" | tee memory.max >memory/memory.limit_in_bytes && exec "$0" check --json ~/plugin.wasm"#;
     for (limit, words) in [(80, "the container has only 48.0 MiB to spare"), (160, "went through")]

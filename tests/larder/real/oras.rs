@@ -1,10 +1,12 @@
+//! Pulls artifacts that oras has pushed to a real registry.
+
 use larder_testkit::{docker_config, eventually, wasm::plugin};
 
 use super::*;
 
 #[test]
 #[ignore = "needs Distribution and oras: run scripts/test"]
-fn every_way_to_push_an_artifact() {
+fn artifacts_are_pulled_however_oras_pushed_them() {
     let ((home, registry), module) = (logged_in(Protection::Password), plugin("v1"));
     fs::create_dir(registry.file("dist")).unwrap();
     let files = [

@@ -1,14 +1,14 @@
-//! The same modules through `larder check` and through real Envoy.
+//! Runs the same modules through `larder check` and through real Envoy, and compares the results.
 
 use larder_testkit::{
-    cases::{self, Case, Minor, NEWEST, OLDER, Setup, call, callbacks, complete, on},
+    cases::{self, Case, EnvoyMinor, NEWEST, OLDER, Setup, call, callbacks, complete, on},
     eventually,
-    real::ProvingGround,
+    real::PluginRun,
 };
 
 use super::*;
 
-fn check(envoy: Minor, module: &[u8], setup: &Setup) -> Value {
+fn check(envoy: EnvoyMinor, module: &[u8], setup: &Setup) -> Value {
     let home = Home::new("");
     home.write("plugin.wasm", module);
     let mut command = home.larder("check --json --fresh plugin.wasm --plugin-config");
@@ -26,7 +26,7 @@ fn check(envoy: Minor, module: &[u8], setup: &Setup) -> Value {
 }
 
 #[track_caller]
-fn assert_agreement(version: Minor, cases: Vec<Case>) {
+fn assert_agreement(version: EnvoyMinor, cases: Vec<Case>) {
     for Case { name, module, expected, words, setup } in cases {
         let (name, answer) = (format!("{name}, in 1.{version}"), check(version, &module, &setup));
         let (verdict, stage) = (text(&answer, "verdict"), text(&answer, "stage"));
@@ -35,7 +35,7 @@ fn assert_agreement(version: Minor, cases: Vec<Case>) {
         if verdict == "inconclusive" && !setup.pauses && setup.vm_id.is_empty() {
             continue;
         }
-        let mut envoy = ProvingGround::run(version, &module, &setup);
+        let mut envoy = PluginRun::run(version, &module, &setup);
         if verdict == "pass" || setup.pauses {
             assert!(!envoy.has_failed(), "{name}: {}", envoy.log());
             let went_through = text(&answer, "detail").contains("its response went through");
@@ -59,22 +59,23 @@ fn assert_agreement(version: Minor, cases: Vec<Case>) {
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn every_import_and_callback() {
-    assert_agreement(NEWEST, cases::rows(NEWEST));
+fn envoy_agrees_on_every_import_and_callback() {
+    assert_agreement(NEWEST, cases::abi_functions(NEWEST));
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn what_entry_points_and_allocators_may_call() {
-    assert_agreement(NEWEST, cases::timings(NEWEST));
+fn envoy_agrees_on_what_entry_points_and_allocators_may_call() {
+    assert_agreement(NEWEST, cases::restricted_calls(NEWEST));
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn every_rule_and_behaviour() {
+fn envoy_agrees_on_every_interface_rule_and_behaviour() {
     assert_agreement(
         NEWEST,
-        [cases::shapes(), cases::behaviours(), cases::differences(NEWEST)].concat(),
+        [cases::interface_rules(), cases::behaviours(), cases::version_differences(NEWEST)]
+            .concat(),
     );
 }
 
@@ -84,7 +85,7 @@ fn a_plugin_that_fails_only_in_a_workers_vm_is_bypassed() {
     for Case { name, module, expected, setup, .. } in cases::later_vms() {
         let answer = check(NEWEST, &module, &setup);
         assert!(expected.starts_with(text(&answer, "verdict")), "{name}: {answer}");
-        let envoy = ProvingGround::run(NEWEST, &module, &setup);
+        let envoy = PluginRun::run(NEWEST, &module, &setup);
         let status = if expected == "pass" { "HTTP/1.1 403" } else { "HTTP/1.1 200" };
         assert!(envoy.response.starts_with(status), "{name}: {}\n{}", envoy.response, envoy.log());
     }
@@ -96,8 +97,11 @@ fn one_of_two_workers_loses_a_compare_and_swap() {
     for Case { name, module, expected, setup, .. } in cases::races() {
         let answer = check(NEWEST, &module, &setup);
         assert!(expected.starts_with(text(&answer, "verdict")), "{name}: {answer}");
-        let mut envoy =
-            ProvingGround::run(NEWEST, &module, &Setup { configuration: cases::MEET, ..setup });
+        let mut envoy = PluginRun::run(
+            NEWEST,
+            &module,
+            &Setup { configuration: cases::WAIT_FOR_BOTH_WORKERS, ..setup },
+        );
         assert!(envoy.log().contains("starting workers"), "{name}: {}", envoy.log());
         if expected == "pass" {
             assert!(envoy.response.starts_with("HTTP/1.1 403"), "{name}: {}", envoy.response);
@@ -110,25 +114,30 @@ fn one_of_two_workers_loses_a_compare_and_swap() {
     }
 }
 
-/// Each gets all that is known to differ, the modules that hold every row, and its own tenth of
-/// the other cases. To measure a version in full, set `EVERY_CASE`.
+/// Each version gets the cases that are known to differ, the modules with every ABI function, and
+/// its own tenth of the other cases. To measure a version in full, set `EVERY_CASE`.
 #[test]
 #[ignore = "needs the older Envoys: run scripts/test"]
 fn older_envoys_have_their_own_rules() {
     let is_full = std::env::var_os("EVERY_CASE").is_some();
-    for (turn, envoy) in OLDER.into_iter().enumerate() {
-        let all = [cases::rows(envoy), cases::timings(envoy), cases::shapes(), cases::behaviours()];
+    for (offset, envoy) in OLDER.into_iter().enumerate() {
+        let all = [
+            cases::abi_functions(envoy),
+            cases::restricted_calls(envoy),
+            cases::interface_rules(),
+            cases::behaviours(),
+        ];
         let sample = all.into_iter().flatten().enumerate().filter_map(|(index, case)| {
-            (is_full || index % 10 == turn || case.name.starts_with("all ")).then_some(case)
+            (is_full || index % 10 == offset || case.name.starts_with("all ")).then_some(case)
         });
-        assert_agreement(envoy, sample.chain(cases::differences(envoy)).collect());
+        assert_agreement(envoy, sample.chain(cases::version_differences(envoy)).collect());
         assert_same_callbacks_and_answers(envoy);
     }
 }
 
 #[test]
 #[ignore = "needs Envoy and the test plugin: run scripts/test"]
-fn plugins_from_the_rust_sdk() {
+fn envoy_agrees_on_plugins_from_the_rust_sdk() {
     let module =
         fs::read(std::env::var_os("TEST_PLUGIN").expect("the path of the built plugin")).unwrap();
     let cases = [
@@ -171,9 +180,14 @@ fn plugins_from_the_rust_sdk() {
     );
 }
 
-/// In every callback it logs its name, its context, and the status of each of `calls`. In one,
-/// it also does a `deed`. Its last trap makes `check` show the log.
-fn witness(calls: &[String], (actor, deed): (&str, &str), is_network: bool) -> Vec<u8> {
+/// A plugin whose every callback logs its name, its context, and the status of each of `calls`. The
+/// callback `acting_callback` also runs `action`. The last callback traps, so that `check` shows
+/// the log.
+fn call_logging_plugin(
+    calls: &[String],
+    (acting_callback, action): (&str, &str),
+    is_network: bool,
+) -> Vec<u8> {
     let mut parts = r#"(data (i32.const 0) "x-a") (global $end (mut i32) (i32.const 0))
         (func $note (param i32)
           (i32.store8 (global.get $end) (i32.add (local.get 0) (i32.const 48)))
@@ -182,7 +196,7 @@ fn witness(calls: &[String], (actor, deed): (&str, &str), is_network: bool) -> V
     let mut names: Vec<_> =
         callbacks().filter_map(|row| row.name.strip_prefix("proxy_on_")).collect();
     names.dedup();
-    // `check` goes by the callbacks that there are.
+    // `check` decides the kind of filter by the callbacks that the module exports.
     let other_kind = if is_network { ["request", "response"] } else { ["connection", "stream"] };
     names.retain(|name| {
         *name != "memory_allocate" && !other_kind.iter().any(|word| name.contains(word))
@@ -191,15 +205,15 @@ fn witness(calls: &[String], (actor, deed): (&str, &str), is_network: bool) -> V
         let start = 8192 + 512 * index;
         let notes: String =
             calls.iter().map(|text| format!("(call $note {})", call(text))).collect();
-        let last_words = match name {
+        let ending = match name {
             "delete" => "unreachable",
-            _ if name == actor => deed,
+            _ if name == acting_callback => action,
             _ => "",
         };
         let body = format!(
             "(global.set $end (i32.const {})) (call $note (local.get 0)) {notes}
              (drop (call $proxy_log (i32.const 2) (i32.const {start}) (i32.sub (global.get $end) (i32.const {start}))))
-             {last_words}",
+             {ending}",
             start + name.len() + 1
         );
         parts += &format!(r#"(data (i32.const {start}) "{name} ") {}"#, on(name, &body));
@@ -213,7 +227,7 @@ fn callbacks_come_in_envoys_order_and_get_envoys_answers() {
     assert_same_callbacks_and_answers(NEWEST);
 }
 
-fn assert_same_callbacks_and_answers(version: Minor) {
+fn assert_same_callbacks_and_answers(version: EnvoyMinor) {
     let numbered = |function: &str, rest: &str| -> Vec<_> {
         (0..10).map(|number| format!("{function} {number} {rest}")).collect()
     };
@@ -251,7 +265,7 @@ fn assert_same_callbacks_and_answers(version: Minor) {
     .concat();
     let reply = call("proxy_send_local_response 403 0 0 0 3 0 0 -1") + " drop";
     let buffer = "(return (i32.eqz (local.get 2)))";
-    for (deed, is_network) in [
+    for (action, is_network) in [
         (("", ""), false),
         (("request_headers", reply.as_str()), false),
         (("response_headers", &reply), false),
@@ -261,14 +275,14 @@ fn assert_same_callbacks_and_answers(version: Minor) {
         (("", ""), true),
     ] {
         let setup = Setup { is_network, allows_stop_iteration: true, ..Setup::default() };
-        let module = witness(&calls, deed, is_network);
+        let module = call_logging_plugin(&calls, action, is_network);
         let answer = check(version, &module, &setup);
         let ours = answer["logs"].as_array().unwrap().iter();
         let ours: Vec<_> = ours
             .map(|line| line.as_str().unwrap()["info: ".len()..].replace(r"\\", r"\"))
             .collect();
 
-        let mut envoy = ProvingGround::run(version, &module, &setup);
+        let mut envoy = PluginRun::run(version, &module, &setup);
         eventually("the last trap", || envoy.has_failed().then_some(()));
         let log = envoy.log();
         let theirs: Vec<_> =
@@ -280,6 +294,6 @@ fn assert_same_callbacks_and_answers(version: Minor) {
             ours.dedup_by_key(|line| line.split(' ').next().map(str::to_owned));
             theirs.dedup_by_key(|line| line.split(' ').next());
         }
-        assert!(ours == theirs, "1.{version}: {deed:?}\n{ours:#?}\n{theirs:#?}");
+        assert!(ours == theirs, "1.{version}: {action:?}\n{ours:#?}\n{theirs:#?}");
     }
 }

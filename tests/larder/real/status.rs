@@ -1,4 +1,4 @@
-//! The status and `/readyz` say what real Envoy does.
+//! Tests that the status and `/readyz` match what real Envoy does.
 
 use larder_testkit::{
     cases::{call, complete, on},
@@ -18,7 +18,7 @@ use crate::plugins::{auth, await_state, await_status, broken, declare, post};
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn it_shows_each_envoy_and_says_when_there_is_none() {
+fn the_status_shows_each_envoy_and_says_when_there_is_none() {
     let (home, registry) = Home::with_registry(Auth::None);
     let url = registry.push("auth:v1", &plugin("one"));
     declare(&home, &[auth(&url, "")], GRPC);
@@ -72,7 +72,7 @@ fn readiness_lasts_only_for_plugins_that_envoy_has_accepted() {
     await_status(&sidecar, "good", |it| it["proxies"][0]["runs"] == "published");
     assert_eq!((envoy.get("/").status, sidecar.get("/readyz").status), (403, 503));
 
-    // The answer to a command waits for Envoy's.
+    // A command returns only after Envoy's ACK or NACK.
     home.run(&format!("promote auth --listen {}", sidecar.address)).exits(1);
     registry.push("auth:v1", &plugin("one"));
     assert_eq!(post(&sidecar, "refresh")["proxies"][0]["sha256"], sha256(plugin("one")));
@@ -118,7 +118,8 @@ fn a_removed_plugin_shows_while_envoy_uses_it_and_is_then_forgotten() {
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
 fn envoy_gets_the_settings_of_the_vm_and_lets_a_paused_plugin_have_the_body() {
-    // It pauses on the headers of a request with a body, and shows the VM's configuration and id.
+    // The plugin pauses on the headers of a request with a body, and shows the VM's configuration
+    // and id.
     let start = format!(
         "(drop {}) (i32.store8 (i32.const 32) (i32.load8_u (i32.const 4096)))
          (drop {}) (i32.store8 (i32.const 33) (i32.load8_u (i32.const 4096)))",
@@ -149,7 +150,8 @@ fn envoy_gets_the_settings_of_the_vm_and_lets_a_paused_plugin_have_the_body() {
 #[ignore = "needs Envoy 1.36 and 1.40: run scripts/test"]
 fn modules_must_fit_the_connected_envoy_and_an_upgraded_one_gets_what_the_old_one_could_not() {
     let needs_newer = complete(&format!("(func (drop {}))", call("path_filestat_get 0 0 0 0 0")));
-    // With the older rules the sidecar knows better than to send it. With the newer it finds out.
+    // Under Envoy 1.36's rules the sidecar does not send the module. Under 1.40's it does, and gets
+    // a NACK.
     for (setting, words) in
         [("", "does not fit Envoy 1.36"), ("envoyVersion: 1.40", "Envoy rejected")]
     {

@@ -1,4 +1,5 @@
-//! The unit and its configuration, with their paths moved into a home. No systemd runs them.
+//! Runs the systemd unit's command and configuration without systemd, with their paths moved into a
+//! temporary home.
 
 use std::os::unix::net::UnixDatagram;
 
@@ -25,7 +26,7 @@ fn the_unit_is_valid_and_its_command_serves_envoy() {
     let unit = moved("deploy/systemd/larder.service");
     let mut verify = home.command("systemd-analyze");
     verify.arg("verify").arg(home.write("larder.service", &unit));
-    // It only warns of an unknown key.
+    // `systemd-analyze` only warns of an unknown key, so its output is checked too.
     let verified = Ran::from(verify.output().unwrap()).exits(0);
     assert!(!verified.stderr.contains("larder.service"), "{}", verified.stderr);
 

@@ -1,11 +1,11 @@
-//! The relay, message by message, with the test as both Envoy and the control plane.
+//! Tests the relay message by message, with the test as both Envoy and the control plane.
 
-mod answers;
-mod flapping;
-mod many;
+mod acks;
+mod many_plugins;
 mod plugins;
+mod reconnects;
+mod stalled_peers;
 mod streams;
-mod stuck;
 
 use larder_testkit::{
     PASSWORD,
@@ -15,7 +15,7 @@ use larder_testkit::{
     sha256,
     wasm::plugin,
     xds::{
-        CLUSTERS, EXTENSIONS, Heard, Listener, Peer, Proto, Subscriber, Variant,
+        CLUSTERS, DiscoveryRequest, EXTENSIONS, Listener, Peer, Proto, Subscriber, Variant,
         resources::{FUTURE, POLICY, SECRET, VERSION, Wasm, cluster, rbac},
     },
 };
@@ -33,7 +33,7 @@ pub(crate) fn relaying_without_trials(port: u16) -> String {
     relaying_to(port).replacen("'}", "', trial: 'off'}", 1)
 }
 
-/// They sort by their numbers.
+/// Names for `count` plugins, which sort by their numbers.
 pub(crate) fn names(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("plugin-{number:04}")).collect()
 }
@@ -46,22 +46,23 @@ fn runs(envoy: &Subscriber, name: &str, label: &str) -> bool {
     envoy.filter(name).holds(sha256(plugin(label)))
 }
 
-struct Rig {
+/// A sidecar that relays to the test's own gRPC listener, and a registry.
+struct RelayFixture {
     home: Home,
     registry: Registry,
     listener: Listener,
     sidecar: Sidecar,
 }
 
-/// Both ends of one stream.
-struct Ends {
+/// The test's two ends of one relayed stream: Envoy's and the control plane's.
+struct StreamPeers {
     variant: Variant,
     envoy: Peer,
-    plane: Peer,
+    control_plane: Peer,
     names: Vec<String>,
 }
 
-impl Rig {
+impl RelayFixture {
     fn new(auth: Auth) -> Self {
         let ((home, registry), listener) = (Home::with_registry(auth), Listener::start());
         declare(&home, &[], &relaying_to(listener.port));
@@ -76,36 +77,36 @@ impl Rig {
         Self { home, registry, listener, sidecar }
     }
 
-    /// For a rig without trials.
+    /// Rewrites the configuration of a fixture that was made by `without_trials`.
     fn redeclare(&self, plugins: &[String], more: &str) {
         declare(&self.home, plugins, &(relaying_without_trials(self.listener.port) + more));
     }
 
-    /// A new stream of that Envoy, whose names have reached the control plane.
-    fn resumed(&self, variant: Variant, envoy: &Subscriber) -> Ends {
-        let ends = self.connect(variant);
-        envoy.subscribe(&ends.envoy);
-        ends.heard();
-        ends
+    /// Opens a stream for `envoy`, and waits until its subscription has reached the control plane.
+    fn connect_subscriber(&self, variant: Variant, envoy: &Subscriber) -> StreamPeers {
+        let peers = self.connect(variant);
+        envoy.subscribe(&peers.envoy);
+        peers.next_request();
+        peers
     }
 
-    /// They share one module, which is cached.
+    /// Resources with these names, which share one module that is already cached.
     fn warm_resources(&self, names: &[String], label: &str) -> Vec<Proto> {
         let wasm = Wasm { timeout_seconds: 600, ..self.wasm("", label) };
         self.home.run(&format!("warm {}", wasm.url)).exits(0);
         names.iter().map(|name| Wasm { name: name.clone(), ..wasm.clone() }.resource()).collect()
     }
 
-    fn connect(&self, variant: Variant) -> Ends {
+    fn connect(&self, variant: Variant) -> StreamPeers {
         let envoy = Peer::connect(&address(&self.home), variant, &[]);
-        Ends { variant, envoy, plane: self.listener.accept(), names: Vec::new() }
+        StreamPeers { variant, envoy, control_plane: self.listener.accept(), names: Vec::new() }
     }
 
-    fn subscribed(&self, variant: Variant, node: &str, names: &[&str]) -> Ends {
-        let mut ends = self.connect(variant);
-        ends.subscribe(node, names);
-        assert_eq!(ends.heard().names, names);
-        ends
+    fn connect_and_subscribe(&self, variant: Variant, node: &str, names: &[&str]) -> StreamPeers {
+        let mut peers = self.connect(variant);
+        peers.subscribe(node, names);
+        assert_eq!(peers.next_request().names, names);
+        peers
     }
 
     fn wasm(&self, name: &str, label: &str) -> Wasm {
@@ -113,76 +114,88 @@ impl Rig {
     }
 }
 
-impl Ends {
+impl StreamPeers {
     fn subscribe(&mut self, node: &str, names: &[&str]) {
         let before =
             std::mem::replace(&mut self.names, names.iter().map(|it| it.to_string()).collect());
         let is_delta = self.variant == Variant::Delta;
         let names =
             self.names.iter().filter(|name| !is_delta || !before.contains(name)).cloned().collect();
-        let dropped = before.into_iter().filter(|name| !self.names.contains(name)).collect();
-        let heard = Heard { type_url: EXTENSIONS.into(), names, dropped, ..Heard::default() };
-        self.envoy.send(self.variant.request(node, &heard));
+        let unsubscribed = before.into_iter().filter(|name| !self.names.contains(name)).collect();
+        let request = DiscoveryRequest {
+            type_url: EXTENSIONS.into(),
+            names,
+            unsubscribed,
+            ..DiscoveryRequest::default()
+        };
+        self.envoy.send(self.variant.request(node, &request));
     }
 
     fn push(&self, version: &str, resources: &[Proto]) {
-        self.plane.send(self.variant.response(EXTENSIONS, version, resources));
+        self.control_plane.send(self.variant.response(EXTENSIONS, version, resources));
     }
 
-    /// Answers Envoy's next response, with a NACK if there are `words`.
+    /// As Envoy, ACKs the next response, or NACKs it if `error` is not empty. Returns the response.
     #[track_caller]
-    fn answer(&self, words: &str) -> Proto {
+    fn reply(&self, error: &str) -> Proto {
         let response = self.envoy.next();
-        let names = if self.variant == Variant::World { self.names.clone() } else { Vec::new() };
+        let names = if self.variant == Variant::Sotw { self.names.clone() } else { Vec::new() };
         let (version, nonce) = (response.text(&[1]), response.text(&[5]));
-        let heard = Heard {
+        let request = DiscoveryRequest {
             type_url: EXTENSIONS.into(),
             version,
             nonce,
             names,
-            refusal: words.into(),
-            ..Heard::default()
+            error_detail: error.into(),
+            ..DiscoveryRequest::default()
         };
-        self.envoy.send(self.variant.request("", &heard));
+        self.envoy.send(self.variant.request("", &request));
         response
     }
 
-    /// The one resource of the next response, which is ACKed.
+    /// As Envoy, ACKs the next response and returns its only resource.
     #[track_caller]
-    fn take(&self) -> Proto {
-        let [resource] = self.variant.resources(&self.answer("")).try_into().unwrap();
+    fn ack_next(&self) -> Proto {
+        let [resource] = self.variant.resources(&self.reply("")).try_into().unwrap();
         resource
     }
 
+    /// As Envoy, ACKs the next response, which must have the plugin with this label.
     #[track_caller]
-    fn takes(&self, label: &str) {
-        let resource = self.take();
+    fn ack_plugin(&self, label: &str) {
+        let resource = self.ack_next();
         assert!(resource.holds(sha256(plugin(label))), "{label}: {resource:?}");
     }
 
+    /// The next request that reaches the control plane.
     #[track_caller]
-    fn heard(&self) -> Heard {
-        self.variant.read(&self.plane.next())
+    fn next_request(&self) -> DiscoveryRequest {
+        self.variant.read(&self.control_plane.next())
     }
 
-    /// Returns the words of a NACK.
+    /// Asserts that the control plane's next request replies to the push `pushed`, and names
+    /// `accepted` as its version. Returns the message of a NACK, or an empty one for an ACK.
     #[track_caller]
-    fn answered(&self, pushed: &str, accepted: &str) -> String {
-        let heard = self.heard();
-        let accepted = if self.variant == Variant::World { accepted } else { "" };
-        assert_eq!((heard.nonce, heard.version.as_str()), (format!("nonce-{pushed}"), accepted));
-        heard.refusal
-    }
-
-    /// Shows that nothing else is on its way, in either direction.
-    #[track_caller]
-    fn is_quiet(&self) {
-        let response = self.variant.response(CLUSTERS, "c", &[]);
-        self.plane.send(response.clone());
-        assert_eq!(self.envoy.next(), response);
-        self.envoy.send(
-            self.variant.request("", &Heard { type_url: CLUSTERS.into(), ..Heard::default() }),
+    fn expect_upstream_reply(&self, pushed: &str, accepted: &str) -> String {
+        let request = self.next_request();
+        let accepted = if self.variant == Variant::Sotw { accepted } else { "" };
+        assert_eq!(
+            (request.nonce, request.version.as_str()),
+            (format!("nonce-{pushed}"), accepted)
         );
-        assert_eq!(self.heard().type_url, CLUSTERS);
+        request.error_detail
+    }
+
+    /// Asserts that no other message is on its way, in either direction.
+    #[track_caller]
+    fn assert_quiet(&self) {
+        let response = self.variant.response(CLUSTERS, "c", &[]);
+        self.control_plane.send(response.clone());
+        assert_eq!(self.envoy.next(), response);
+        self.envoy.send(self.variant.request(
+            "",
+            &DiscoveryRequest { type_url: CLUSTERS.into(), ..DiscoveryRequest::default() },
+        ));
+        assert_eq!(self.next_request().type_url, CLUSTERS);
     }
 }

@@ -1,73 +1,77 @@
+//! Tests the relay's streams: forwarding, closing, backpressure and TLS.
+
 use super::*;
 
 #[test]
 fn what_needs_no_rewrite_passes_byte_for_byte_at_any_size() {
-    let rig = Rig::new(Auth::None);
+    let relay = RelayFixture::new(Auth::None);
     for variant in Variant::BOTH {
-        let mut ends = rig.connect(variant);
-        let request =
-            variant.request("node", &Heard { type_url: CLUSTERS.into(), ..Heard::default() });
+        let mut peers = relay.connect(variant);
+        let request = variant.request(
+            "node",
+            &DiscoveryRequest { type_url: CLUSTERS.into(), ..DiscoveryRequest::default() },
+        );
         let request = Proto([Proto::of(FUTURE, vec![7; 20 << 20]).0, request.0].concat());
-        ends.envoy.send(request.clone());
-        assert!(ends.plane.next() == request);
+        peers.envoy.send(request.clone());
+        assert!(peers.control_plane.next() == request);
         let response = variant
             .response(CLUSTERS, "1", &[cluster("big", 1).and(FUTURE, vec![7; 40 << 20])])
             .number(FUTURE, 1);
-        ends.plane.send(response.clone());
-        assert!(ends.envoy.next() == response);
+        peers.control_plane.send(response.clone());
+        assert!(peers.envoy.next() == response);
 
-        ends.subscribe("", &["local", "other"]);
-        ends.heard();
+        peers.subscribe("", &["local", "other"]);
+        peers.next_request();
         let local =
             Wasm { variables: Vec::new(), is_newer: true, ..Wasm::new("local", "/opt/a.wasm") };
         let response =
             variant.response(EXTENSIONS, "2", &[local.resource(), rbac("other")]).and(FUTURE, "x");
-        ends.plane.send(response.clone());
-        assert_eq!(ends.answer("no good"), response);
-        assert_eq!(ends.answered("2", ""), "no good");
+        peers.control_plane.send(response.clone());
+        assert_eq!(peers.reply("no good"), response);
+        assert_eq!(peers.expect_upstream_reply("2", ""), "no good");
 
-        ends.push("3", &[rbac("other"), local.clone().with(SECRET, "hunter2").resource()]);
-        assert_eq!(variant.resources(&ends.answer("")), [rbac("other"), local.resource()]);
-        assert_eq!(ends.answered("3", "3"), "");
+        peers.push("3", &[rbac("other"), local.clone().with(SECRET, "hunter2").resource()]);
+        assert_eq!(variant.resources(&peers.reply("")), [rbac("other"), local.resource()]);
+        assert_eq!(peers.expect_upstream_reply("3", "3"), "");
     }
 }
 
 #[test]
 fn when_either_side_closes_so_does_the_other_and_a_slow_reader_slows_only_its_direction() {
-    let Rig { home, listener, sidecar, .. } = &Rig::new(Auth::None);
+    let RelayFixture { home, listener, sidecar, .. } = &RelayFixture::new(Auth::None);
     let connect = || {
         let address = format!("unix:{}", home.path("xds.sock").display());
-        (Peer::connect(&address, Variant::World, &[]), listener.accept())
+        (Peer::connect(&address, Variant::Sotw, &[]), listener.accept())
     };
-    let (envoy, plane) = connect();
+    let (envoy, control_plane) = connect();
     assert!(has_metric(sidecar, "larder_relay_upstream_up 1"));
-    plane.end("7");
+    control_plane.end("7");
     assert_eq!(envoy.next_or_end().unwrap_err().trim(), "7");
     assert!(
         text(&sidecar.get("/v1/status").json()["upstream"], "error")
             .starts_with("PermissionDenied")
     );
     assert!(has_metric(sidecar, "larder_relay_upstream_up 0"));
-    let (envoy, plane) = connect();
-    drop(plane);
+    let (envoy, control_plane) = connect();
+    drop(control_plane);
     envoy.next_or_end().unwrap_err();
 
-    let (envoy, plane) = connect();
+    let (envoy, control_plane) = connect();
     let large =
-        Variant::World.response(CLUSTERS, "1", &[cluster("a", 1).and(FUTURE, vec![0; 1 << 20])]);
-    (0..60).for_each(|_| plane.send(large.clone()));
+        Variant::Sotw.response(CLUSTERS, "1", &[cluster("a", 1).and(FUTURE, vec![0; 1 << 20])]);
+    (0..60).for_each(|_| control_plane.send(large.clone()));
     for _ in 0..500 {
         envoy.send(Proto::of(4, CLUSTERS));
-        plane.next();
+        control_plane.next();
     }
-    assert!(plane.written() < 20, "{}", plane.written());
+    assert!(control_plane.written() < 20, "{}", control_plane.written());
     (0..60).for_each(|_| assert!(envoy.next() == large));
     drop(envoy);
-    plane.next_or_end().unwrap_err();
+    control_plane.next_or_end().unwrap_err();
 }
 
 #[test]
-fn each_stream_gets_the_authority_certificate_and_token_of_its_time() {
+fn each_new_stream_uses_the_current_ca_certificate_and_token() {
     let (home, listener) = (Home::new(""), Listener::start());
     let rotate = |token: &str| {
         let (servers, clients) = (Identity::authority(), Identity::authority());
@@ -101,9 +105,11 @@ fn each_stream_gets_the_authority_certificate_and_token_of_its_time() {
     };
     for token in ["first-secret", "second-secret"] {
         rotate(token);
-        let (_envoy, plane) = (connect(), listener.accept());
-        let sent: Vec<_> = plane.headers.get_all("authorization").iter().collect();
-        assert!(sent == [&format!("Bearer {token}")] && plane.headers["clusterid"] == "west");
+        let (_envoy, control_plane) = (connect(), listener.accept());
+        let sent: Vec<_> = control_plane.headers.get_all("authorization").iter().collect();
+        assert!(
+            sent == [&format!("Bearer {token}")] && control_plane.headers["clusterid"] == "west"
+        );
     }
     home.write("ca", Identity::authority().pem());
     let end = connect().next_or_end().unwrap_err();
@@ -115,7 +121,7 @@ fn each_stream_gets_the_authority_certificate_and_token_of_its_time() {
 }
 
 #[test]
-fn an_upstream_that_could_not_work_is_a_mistake() {
+fn an_invalid_upstream_is_a_configuration_error() {
     let home = Home::new("");
     home.write("two-lines", "a\nb");
     for (upstream, words) in [

@@ -13,7 +13,7 @@ use crate::plugins::{auth, await_state, declare, post};
 
 #[test]
 #[ignore = "needs strace: run scripts/test"]
-fn a_stopped_process_with_the_lock_holds_up_only_new_modules() {
+fn a_stopped_process_with_the_lock_blocks_only_new_modules() {
     let (home, registry) = Home::with_registry(Auth::None);
     let url = registry.push("auth:latest", &plugin("v1"));
     declare(&home, &[auth(&url, "")], "");

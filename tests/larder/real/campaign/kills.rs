@@ -6,7 +6,8 @@ use larder_testkit::{client, process::Process};
 
 use super::*;
 
-/// The nth call of a kind in one thread, perhaps only on one path below the cache's `v1`.
+/// Where to kill: at the nth system call of a kind in one thread, optionally counting only calls on
+/// one path below the cache's `v1`.
 type Step = (&'static str, u32, Option<&'static str>);
 
 /// In the order of a commit.
@@ -29,7 +30,7 @@ const STEPS: [Step; 15] = [
     ("/^rename", 3, None),
 ];
 
-/// What must have been interrupted in every kind of victim, as [`describe`] puts it.
+/// The calls at which each kind of process must have been killed, as [`describe`] names them.
 const ESSENTIAL: [&str; 6] = [
     "fsync tmp",
     "rename modules",
@@ -52,32 +53,32 @@ impl Kills {
         Self { victims, left: Vec::new(), done: BTreeMap::new(), passes: 0 }
     }
 
-    pub(super) fn strike(&mut self, world: &mut World) {
+    pub(super) fn kill_at_next_step(&mut self, system: &mut TestSystem) {
         if self.left.is_empty() {
-            assert!(self.passes < 5 || self.has_been_everywhere(), "only {:#?}", self.done);
+            assert!(self.passes < 5 || self.has_covered_essential_steps(), "only {:#?}", self.done);
             self.left = self.victims.iter().flat_map(|it| STEPS.map(|step| (*it, step))).collect();
-            world.rng.shuffle(&mut self.left);
+            system.rng.shuffle(&mut self.left);
             self.passes += 1;
         }
         let (victim, step) = self.left.pop().unwrap();
-        world.tell(format!("kill {victim} at {step:?}"));
+        system.record_event(format!("kill {victim} at {step:?}"));
         let trace =
-            if victim == "warm" { kill_warm(world, step) } else { kill_sidecar(world, step) };
+            if victim == "warm" { kill_warm(system, step) } else { kill_sidecar(system, step) };
         if let Some(call) = describe(&trace) {
             *self.done.entry((victim, call)).or_default() += 1;
         }
     }
 
-    /// While faults are at work.
-    pub(super) fn strike_anywhere(&mut self, world: &mut World) {
-        if self.victims.contains(&"serve") && world.rng.bool() {
-            world.tell("kill serve");
-            world.restart();
+    /// Sometimes kills the sidecar at a random moment, while faults are active.
+    pub(super) fn kill_at_random_moment(&mut self, system: &mut TestSystem) {
+        if self.victims.contains(&"serve") && system.rng.bool() {
+            system.record_event("kill serve");
+            system.restart();
             *self.done.entry(("serve", "a random moment, amid faults".into())).or_default() += 1;
         }
     }
 
-    pub(super) fn has_been_everywhere(&self) -> bool {
+    pub(super) fn has_covered_essential_steps(&self) -> bool {
         let has_died =
             |victim| ESSENTIAL.map(|call| self.done.contains_key(&(victim, call.into())));
         self.victims.iter().copied().flat_map(has_died).all(|has| has)
@@ -95,36 +96,36 @@ impl Kills {
     }
 }
 
-fn kill_warm(world: &mut World, step: Step) -> String {
-    let warm = format!("warm {}", world.push_spare());
-    world.larder(&strace(world, step), &warm).output().unwrap();
-    world.check_files();
-    // The next one finds nothing in its way.
-    let answer = Ran::from(world.larder(&[], &format!("{warm} --json")).output().unwrap());
+fn kill_warm(system: &mut TestSystem, step: Step) -> String {
+    let warm = format!("warm {}", system.push_spare());
+    system.larder(&strace(system, step), &warm).output().unwrap();
+    system.check_files();
+    // The killed process must leave nothing that blocks the next `warm`.
+    let answer = Ran::from(system.larder(&[], &format!("{warm} --json")).output().unwrap());
     assert!(fs::exists(text(&answer.exits(0).objects()[0], "path")).unwrap());
-    fs::read_to_string(world.home.path("trace")).unwrap()
+    fs::read_to_string(system.home.path("trace")).unwrap()
 }
 
-fn kill_sidecar(world: &mut World, step: Step) -> String {
-    let [program, arguments @ ..] = &strace(world, step)[..] else { unreachable!() };
-    let id = world.sidecar().process.id().to_string();
+fn kill_sidecar(system: &mut TestSystem, step: Step) -> String {
+    let [program, arguments @ ..] = &strace(system, step)[..] else { unreachable!() };
+    let id = system.sidecar().process.id().to_string();
     let mut tracer = Process::spawn(Command::new(program).args(arguments).args(["-p", &id]));
     tracer.await_line("attached");
-    world.release();
-    // It ends with the sidecar, or once the release is out if that step never came.
-    let _ = client::send(&world.sidecar().address, "POST", "/v1/plugins/auth/refresh", &[]);
+    system.release();
+    // The request ends when the sidecar is killed, or with the release if that step never came.
+    let _ = client::send(&system.sidecar().address, "POST", "/v1/plugins/auth/refresh", &[]);
     thread::sleep(Duration::from_millis(10));
-    world.restart();
+    system.restart();
     tracer.wait();
-    fs::read_to_string(world.home.path("trace")).unwrap()
+    fs::read_to_string(system.home.path("trace")).unwrap()
 }
 
-fn strace(world: &World, (call, nth, path): Step) -> Vec<String> {
-    let trace = world.home.path("trace");
+fn strace(system: &TestSystem, (call, nth, path): Step) -> Vec<String> {
+    let trace = system.home.path("trace");
     let mut words = format!("strace -f -y -o {} -e trace={call}", trace.display());
     words += &format!(" -e inject={call}:signal=KILL:when={nth}");
     if let Some(path) = path {
-        words += &format!(" -P {}/v1/{path}", world.disk.cache().display());
+        words += &format!(" -P {}/v1/{path}", system.disk.cache().display());
     }
     words.split(' ').map(Into::into).collect()
 }

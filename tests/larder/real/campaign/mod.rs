@@ -1,5 +1,5 @@
-//! Mixes faults under real Envoy's traffic. `docs/reliability.md` says what it does and checks,
-//! and `scripts/campaign` runs it for longer.
+//! The fault campaign: mixes faults and kills under real Envoy's traffic. The manual's page on
+//! reliability describes it, and `scripts/campaign` runs it for longer.
 
 mod cache_limits;
 mod disk;
@@ -9,8 +9,8 @@ mod pulls;
 mod relay;
 mod slow_trials;
 mod soak;
-mod witness;
-mod world;
+mod system;
+mod traffic;
 
 use std::{
     env,
@@ -19,12 +19,12 @@ use std::{
 
 use larder_testkit::eventually;
 
-use self::{kills::Kills, soak::Gauges, world::World};
+use self::{kills::Kills, soak::Gauges, system::TestSystem};
 use crate::*;
 
 #[test]
 #[ignore = "needs Envoy, strace and unshare: run scripts/test"]
-fn every_promise_holds_under_mixed_faults() {
+fn only_good_modules_are_served_under_mixed_faults_and_kills() {
     if !disk::is_in_own_namespace() {
         return disk::rerun_in_own_namespace();
     }
@@ -35,28 +35,29 @@ fn every_promise_holds_under_mixed_faults() {
     let mut kills = Kills::new(soak.is_none());
     let least_kills = setting("CAMPAIGN_KILLS").unwrap_or(0);
 
-    let (mut world, mut gauges, started) = (World::new(seed), Gauges::default(), Instant::now());
-    let mut faults = faults::Deck::default();
-    while !(kills.has_been_everywhere() && faults.has_been_through())
+    let (mut system, mut gauges, started) =
+        (TestSystem::new(seed), Gauges::default(), Instant::now());
+    let mut faults = faults::FaultSchedule::default();
+    while !(kills.has_covered_essential_steps() && faults.has_injected_all())
         || kills.count() < least_kills
         || soak.is_some_and(|soak| started.elapsed() < soak)
     {
-        world.begin_round();
-        // First while commits can succeed, so that the kills reach every step.
-        (0..3).for_each(|_| kills.strike(&mut world));
+        system.begin_round();
+        // Kill before the faults, while commits can succeed, so that the kills reach every step.
+        (0..3).for_each(|_| kills.kill_at_next_step(&mut system));
         for _ in 0..3 {
-            faults.deal(&mut world);
-            world.go_about_business();
+            faults.inject_next(&mut system);
+            system.do_normal_work();
         }
-        kills.strike_anywhere(&mut world);
-        world.go_about_business();
-        world.recover();
-        gauges.read(&world);
+        kills.kill_at_random_moment(&mut system);
+        system.do_normal_work();
+        system.recover();
+        gauges.read(&system);
     }
     println!("seed {seed}, {} s", started.elapsed().as_secs());
     faults.report();
     kills.report();
-    world.report();
+    system.report();
     if soak.is_some() {
         gauges.assert_flat();
     }

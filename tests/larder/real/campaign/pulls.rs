@@ -42,7 +42,7 @@ fn warm_takes_a_thousand_urls_with_few_file_descriptors() {
 }
 
 #[test]
-fn a_plugin_gets_past_a_source_that_trickles() {
+fn a_very_slow_download_is_abandoned_and_retried() {
     let (home, registry) = Home::with_registry(Auth::None);
     let module = padded("v1", 10_000);
     let trickle = Delivery::Paced(1, Duration::from_millis(100));
@@ -55,7 +55,7 @@ fn a_plugin_gets_past_a_source_that_trickles() {
 }
 
 #[test]
-fn fifty_plugins_spare_a_registry_that_is_down_and_recover_with_it() {
+fn fifty_plugins_send_few_requests_to_a_registry_that_is_down_and_recover_with_it() {
     let (home, registry) = Home::with_registry(Auth::Bearer);
     let names = declare_many(&home, &registry, 50);
     home.write(
@@ -75,7 +75,7 @@ fn fifty_plugins_spare_a_registry_that_is_down_and_recover_with_it() {
 }
 
 #[test]
-fn a_stopped_process_does_not_keep_its_pull_from_others() {
+fn another_process_takes_over_the_pull_of_a_stopped_one() {
     let (home, registry) = Home::with_registry(Auth::None);
     let (url, _gate) = (registry.push("auth:v1", &plugin("v1")), registry.hold_downloads());
     let holder = Process::spawn(&mut home.larder(&format!("warm {url}")));

@@ -23,18 +23,20 @@ use crate::{
 
 fn no_request_gets_past_any_of_many_plugins(flags: &str) {
     let count = env::var("CAMPAIGN_RELAYED").map_or(70, |count| count.parse().unwrap());
-    let ((home, registry), plane) = (Home::with_registry(Auth::None), ControlPlane::start());
+    let ((home, registry), control_plane) =
+        (Home::with_registry(Auth::None), ControlPlane::start());
     let (app, names) = (Server::start(|_| Response::new(200, "ok")), names(count));
     let release = |label: &str| registry.push(&format!("plugin:{label}"), &plugin(label));
-    let settings = relaying_without_trials(plane.port);
+    let settings = relaying_without_trials(control_plane.port);
     declare(&home, &[], &settings);
     let url = release("1");
     home.run(&format!("warm {url}")).exits(0);
     let (sidecar, envoy) = (home.serve("-c larder.yaml"), envoy(&home, flags));
-    plane.set(CLUSTERS, [cluster("app", app.host().rsplit(':').next().unwrap().parse().unwrap())]);
-    plane.set(EXTENSIONS, names.iter().map(|name| Wasm::new(name, &url).resource()));
+    control_plane
+        .set(CLUSTERS, [cluster("app", app.host().rsplit(':').next().unwrap().parse().unwrap())]);
+    control_plane.set(EXTENSIONS, names.iter().map(|name| Wasm::new(name, &url).resource()));
     let filters: Vec<_> = names.iter().map(String::as_str).collect();
-    plane.set(LISTENERS, [listener(&envoy.socket(), &[], &filters)]);
+    control_plane.set(LISTENERS, [listener(&envoy.socket(), &[], &filters)]);
     for name in &names {
         await_status(&sidecar, name, |status| status["accepted"].is_string());
     }
@@ -43,7 +45,8 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
     // A response passes the last filter first, so its label is the one that a client sees.
     let last = &names[count - 1];
     let await_label = |label: &str| await_header(&envoy, label);
-    let push = |label: &str| plane.set(EXTENSIONS, [Wasm::new(last, &release(label)).resource()]);
+    let push =
+        |label: &str| control_plane.set(EXTENSIONS, [Wasm::new(last, &release(label)).resource()]);
     let written = || -> Vec<_> {
         let all = files(&home.cache().join("state")).into_iter();
         all.map(|path| path.metadata().unwrap().modified().unwrap()).collect()
@@ -52,11 +55,13 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
         let before = written();
         registry.take_requests();
         for round in 0..6 {
-            let pushes = plane.pushes(EXTENSIONS);
-            plane.restart();
-            eventually("Envoy is back", || (plane.pushes(EXTENSIONS) > pushes).then_some(()));
+            let pushes = control_plane.pushes(EXTENSIONS);
+            control_plane.restart();
+            eventually("Envoy is back", || {
+                (control_plane.pushes(EXTENSIONS) > pushes).then_some(())
+            });
             if round % 3 == 2 {
-                assert_eq!(plane.answer(EXTENSIONS).0.refusal, "");
+                assert_eq!(control_plane.await_reply(EXTENSIONS).0.error_detail, "");
             }
         }
         assert_eq!((registry.take_requests().len(), written()), (0, before));
@@ -68,9 +73,9 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
         }
         envoy.process.signal("CONT");
         await_label("4");
-        assert_eq!(plane.answer(EXTENSIONS).0.refusal, "");
+        assert_eq!(control_plane.await_reply(EXTENSIONS).0.error_detail, "");
 
-        plane.refuse_streams();
+        control_plane.refuse_streams();
         declare(&home, &[], &format!("{settings}denyDigests: ['{}']", sha256(plugin("4"))));
         await_label("3");
         let rollback = format!("/v1/plugins/{last}/rollback");
@@ -85,12 +90,12 @@ fn no_request_gets_past_any_of_many_plugins(flags: &str) {
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn state_of_the_world() {
+fn no_request_bypasses_a_plugin_in_state_of_the_world() {
     no_request_gets_past_any_of_many_plugins("");
 }
 
 #[test]
 #[ignore = "needs Envoy: run scripts/test"]
-fn delta() {
+fn no_request_bypasses_a_plugin_in_delta() {
     no_request_gets_past_any_of_many_plugins("--delta");
 }

@@ -1,4 +1,4 @@
-//! Trials that spin, beside healthy ones.
+//! Trials that loop for ever, beside healthy ones.
 
 use larder_testkit::{
     cases::{complete, on},
@@ -10,7 +10,8 @@ use crate::{
     *,
 };
 
-/// There are more of them than turns on any machine, and none ends while the test runs.
+/// There are more looping trials than can run at once on any machine, and none ends during the
+/// test.
 #[test]
 fn spinning_trials_delay_only_themselves() {
     let home = Home::new("");

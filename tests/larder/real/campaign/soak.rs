@@ -1,4 +1,4 @@
-//! Whether what the sidecar holds grows with time.
+//! Checks that the sidecar's memory, open files and disk usage do not grow with time.
 
 use larder_testkit::process::{memory, open_files};
 
@@ -10,12 +10,12 @@ const NAMES: [&str; 4] = ["resident bytes", "open files", "files on disk", "byte
 pub(super) struct Gauges(Vec<[u64; 4]>);
 
 impl Gauges {
-    pub(super) fn read(&mut self, world: &World) {
-        let (sidecar, [files, bytes]) = (world.sidecar().process.id(), world.disk.usage());
+    pub(super) fn read(&mut self, system: &TestSystem) {
+        let (sidecar, [files, bytes]) = (system.sidecar().process.id(), system.disk.usage());
         self.0.push([memory(sidecar, "VmRSS").unwrap(), open_files(sidecar) as u64, files, bytes]);
     }
 
-    /// The first quarter is for caches to fill.
+    /// Compares the last quarter of the readings with the second. Caches fill during the first.
     pub(super) fn assert_flat(&self) {
         let quarters: Vec<_> = self.0.chunks(self.0.len().div_ceil(4)).collect();
         let mut growing = Vec::<&&str>::new();

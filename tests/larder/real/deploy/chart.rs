@@ -1,3 +1,5 @@
+//! Installs the Helm chart, and runs its pods.
+
 use larder_testkit::client::keeps_alive;
 
 use super::*;
@@ -38,7 +40,7 @@ fn the_defaults_give_a_restricted_pod_with_no_access_to_the_cluster() {
 
 #[test]
 #[ignore = "needs Helm, kube-apiserver, bubblewrap, Distribution and Envoy: run scripts/test"]
-fn a_pod_waits_for_its_plugin_follows_upgrades_and_outlasts_an_outage() {
+fn a_pod_waits_for_its_plugin_follows_upgrades_and_survives_an_outage() {
     let (cluster, registry) = (Cluster::start(), Distribution::start(Protection::TokensOverTls));
     cluster.trust(&registry.authority);
     let [v1, v2] = ["v1", "v2"].map(|tag| {
@@ -63,7 +65,7 @@ fn a_pod_waits_for_its_plugin_follows_upgrades_and_outlasts_an_outage() {
     assert_eq!(probes, [Some(503), Some(200)]);
     cluster.node.api.apply("pull", &pull_keys(&registry.host, PASSWORD));
     pod.start();
-    assert_eq!(serving(&pod), "v1");
+    assert_eq!(running_label(&pod), "v1");
     let status = yaml(&run(&mut pod.exec("larder", &["status", "--json"])));
     assert_eq!((text(&status, "state"), text(&status, "verdict")), ("ready", "pass"));
 
@@ -72,28 +74,28 @@ fn a_pod_waits_for_its_plugin_follows_upgrades_and_outlasts_an_outage() {
     cluster.install(&v2, "");
     assert_eq!(template(), before);
     pod.sync_volumes();
-    eventually("the upgrade", || (serving(&pod) == "v2").then_some(()));
+    eventually("the upgrade", || (running_label(&pod) == "v2").then_some(()));
     cluster.install(&v2, "--set config.logLevel=debug");
     assert_ne!(template(), before);
 
     drop(registry);
     pod.stop("larder", "KILL");
-    assert_eq!(serving(&pod), "v2");
+    assert_eq!(running_label(&pod), "v2");
     pod.stop("envoy", "KILL");
     pod.start();
-    assert_eq!(serving(&pod), "v2");
+    assert_eq!(running_label(&pod), "v2");
 
     let address = pod.address(&json!("http"));
     assert!(keeps_alive(&address));
     pod.pre_stop("larder");
     eventually("Envoy drains", || (!keeps_alive(&address)).then_some(()));
-    assert!((0..20).all(|_| !keeps_alive(&address)) && serving(&pod) == "v2");
+    assert!((0..20).all(|_| !keeps_alive(&address)) && running_label(&pod) == "v2");
     assert!(["envoy", "larder"].iter().all(|name| pod.stop(name, "TERM").success()));
 }
 
 #[test]
 #[ignore = "needs Helm and kube-apiserver: run scripts/test"]
-fn additions_to_the_pod_and_the_service_arrive_in_their_places() {
+fn extra_values_appear_in_the_pod_and_the_service() {
     let cluster = Cluster::start();
     let values = json!({
         "initContainers": [{"name": "before", "image": "a"}], "extraContainers": [{"name": "beside", "image": "b"}],
@@ -121,7 +123,7 @@ fn xds_can_use_a_socket_that_no_other_container_mounts() {
     let registry = cluster.registry(Auth::None);
     let values = declaring(&registry.oci("team/auth:v1"), "");
     cluster.install(&values, "--set config.envoy.xdsListen=unix:/var/cache/larder/xds.sock");
-    assert_eq!(serving(&cluster.start_pod(DEPLOYMENT)), "v1");
+    assert_eq!(running_label(&cluster.start_pod(DEPLOYMENT)), "v1");
 }
 
 #[test]
@@ -140,7 +142,7 @@ fn an_init_container_holds_the_pod_back_until_it_has_written_the_files() {
     pod.sync_volumes();
     pod.launch("larder");
     pod.start();
-    assert_eq!(serving(&pod), "v1");
+    assert_eq!(running_label(&pod), "v1");
 
     let before = cluster.get(DEPLOYMENT)["spec"]["template"].clone();
     cluster.install(&values.replace(":v1", ":v2"), "--set mode=init");
@@ -164,17 +166,17 @@ fn a_daemon_set_lets_new_pods_start_in_an_outage_even_after_a_bad_release() {
     cluster.enforce("privileged");
     let daemon = cluster.start_pod("daemonset/larder-node");
 
-    break_down(&registry);
+    start_outage(&registry);
     let pod = cluster.start_pod(DEPLOYMENT);
-    assert_eq!(serving(&pod), "new");
+    assert_eq!(running_label(&pod), "new");
     let mut tamper = pod.exec("larder", &["remove", "--cache-dir", "/var/cache/larder-node", &url]);
     Ran::from(tamper.output().unwrap()).exits(1).complains(&["Read-only"]);
 
     registry.behave();
     registry.push("team/auth:latest", &broken());
     run(&mut daemon.exec("larder-node", &["refresh", "auth"]));
-    break_down(&registry);
-    assert_eq!(serving(&cluster.start_pod(DEPLOYMENT)), "v1");
+    start_outage(&registry);
+    assert_eq!(running_label(&cluster.start_pod(DEPLOYMENT)), "v1");
 }
 
 #[test]

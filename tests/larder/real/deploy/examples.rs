@@ -1,4 +1,4 @@
-//! Each example runs as it is, but for the names of its hosts.
+//! Runs each example under `deploy/`, with only its host names changed.
 
 use larder_testkit::{
     USER, files,
@@ -30,7 +30,7 @@ fn copy(home: &Home, folder: &str, registry: &Registry) {
 
 #[test]
 #[ignore = "needs Helm, kube-apiserver, bubblewrap and Envoy: run scripts/test"]
-fn a_signed_plugin_from_a_private_registry_stands_before_an_upstream() {
+fn a_signed_plugin_from_a_private_registry_filters_requests_to_an_upstream() {
     let (cluster, key) = (Cluster::start(), Key::ecdsa());
     let (registry, app) =
         (cluster.registry(Auth::Bearer), Server::start(|_| Response::new(200, "app")));
@@ -43,7 +43,7 @@ fn a_signed_plugin_from_a_private_registry_stands_before_an_upstream() {
     cluster.install(&values, r"--set-file files.cosign\.pub=cosign.pub");
 
     let pod = cluster.start_pod(DEPLOYMENT);
-    assert_eq!((serving(&pod).as_str(), pod.get("http", "/").text().as_str()), ("v1", "app"));
+    assert_eq!((running_label(&pod).as_str(), pod.get("http", "/").text().as_str()), ("v1", "app"));
 }
 
 #[test]
@@ -55,18 +55,18 @@ fn a_seed_in_the_image_starts_a_pod_during_an_outage() {
     warm.env("SSL_CERT_FILE", cluster.node.in_image("/etc/ssl/certs/ca-certificates.crt"));
     run(warm.arg("--cache-dir").arg(cluster.node.in_image("/opt/larder/seed")));
     registry.push("team/auth:v2", &plugin("v2"));
-    break_down(&registry);
+    start_outage(&registry);
     cluster.install(&example("seed", &registry), "");
 
     let pod = cluster.start_pod(DEPLOYMENT);
-    assert_eq!(serving(&pod), "v1");
+    assert_eq!(running_label(&pod), "v1");
     registry.behave();
-    eventually("the wanted release", || (serving(&pod) == "v2").then_some(()));
+    eventually("the wanted release", || (running_label(&pod) == "v2").then_some(()));
 }
 
 #[test]
 #[ignore = "needs Helm, kube-apiserver, bubblewrap and Envoy: run scripts/test"]
-fn a_mirror_with_its_own_authority_spares_the_registry() {
+fn a_mirror_with_its_own_ca_is_used_instead_of_the_registry() {
     let (cluster, authority) = (Cluster::start(), Identity::authority());
     let registry = cluster.registry(Auth::None);
     let mirror = Registry::start_with(Auth::None, Some(&authority.for_loopback()));
@@ -74,7 +74,7 @@ fn a_mirror_with_its_own_authority_spares_the_registry() {
     cluster.node.api.apply("mirror-ca", &vec![("ca.crt", authority.pem())]);
     cluster.install(&example("mirror", &registry).replace("mirror.example", &mirror.host()), "");
 
-    assert_eq!(serving(&cluster.start_pod(DEPLOYMENT)), "mirrored");
+    assert_eq!(running_label(&cluster.start_pod(DEPLOYMENT)), "mirrored");
     assert_eq!(registry.count(""), 0);
 }
 
@@ -93,13 +93,13 @@ fn a_provider_plugin_in_the_image_gives_the_login() {
     run(Command::new("install").args(["-D", "/bin/sh"]).arg(cluster.node.in_image("/bin/sh")));
     cluster.install(&example("ecr", &registry), "");
 
-    assert_eq!(serving(&cluster.start_pod(DEPLOYMENT)), "v1");
+    assert_eq!(running_label(&cluster.start_pod(DEPLOYMENT)), "v1");
     assert!(cluster.get("serviceaccount/larder")["metadata"]["annotations"]["eks.amazonaws.com/role-arn"].is_string());
 }
 
 #[test]
 #[ignore = "needs Helm, kube-apiserver, bubblewrap and Envoy: run scripts/test"]
-fn a_chart_of_ones_own_takes_the_sidecar_or_the_init_container() {
+fn a_users_own_chart_can_include_the_sidecar_or_the_init_container() {
     let cluster = Cluster::start();
     let registry = cluster.registry(Auth::Basic);
     cluster.node.api.apply("pull", &pull_keys(&registry.host(), PASSWORD));
@@ -109,7 +109,7 @@ fn a_chart_of_ones_own_takes_the_sidecar_or_the_init_container() {
         cluster
             .run(&format!("helm install {mode} helm/own-chart --set larder.mode={mode}"))
             .exits(0);
-        assert_eq!(serving(&cluster.start_pod(&format!("deployment/{mode}"))), "v1");
+        assert_eq!(running_label(&cluster.start_pod(&format!("deployment/{mode}"))), "v1");
     }
     assert_eq!(items(&cluster.get("deployments")["items"]).len(), 2);
 }
@@ -124,7 +124,7 @@ fn the_kustomize_component_adds_the_charts_sidecar_to_a_deployment() {
     copy(&cluster.home, "kustomize", &registry);
     cluster.run("kubectl apply -k kustomize/example").exits(0);
     let mut pod = cluster.start_pod("deployment/gateway");
-    assert_eq!(serving(&pod), "v1");
+    assert_eq!(running_label(&pod), "v1");
 
     let config = "kustomize/example/larder.yaml";
     cluster.home.write(
@@ -134,7 +134,7 @@ fn the_kustomize_component_adds_the_charts_sidecar_to_a_deployment() {
     cluster.run("kubectl apply -k kustomize/example").exits(0);
     assert_eq!(cluster.get("deployment/gateway")["metadata"]["generation"], 1);
     pod.sync_volumes();
-    eventually("the upgrade", || (serving(&pod) == "v2").then_some(()));
+    eventually("the upgrade", || (running_label(&pod) == "v2").then_some(()));
 
     cluster.install("fullnameOverride: chart", "");
     let of_chart = cluster.create_pod("deployment/chart");

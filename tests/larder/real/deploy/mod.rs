@@ -1,4 +1,4 @@
-//! What is under `deploy/`, applied to the real API server and run from what that has stored.
+//! Applies the files under `deploy/` to a real API server, and runs the pods that it has stored.
 
 mod chart;
 mod examples;
@@ -20,7 +20,7 @@ use super::*;
 
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/larder");
 
-/// An operator, whose namespace enforces the restricted Pod Security level.
+/// A cluster and its operator's home. The namespace enforces the restricted Pod Security level.
 struct Cluster {
     node: Node,
     home: Home,
@@ -31,7 +31,7 @@ impl Cluster {
         let cluster = Self { node: Node::start(env!("CARGO_BIN_EXE_larder")), home: Home::new("") };
         cluster.home.write(".kube/config", fs::read(cluster.node.api.admin_kubeconfig()).unwrap());
         cluster.enforce("restricted");
-        // The chart must make its own.
+        // The chart must create its own service account.
         cluster.run("kubectl delete serviceaccount larder").exits(0);
         cluster
     }
@@ -47,7 +47,7 @@ impl Cluster {
         fs::write(&roots, fs::read_to_string(&roots).unwrap() + &authority.pem()).unwrap();
     }
 
-    /// One that the image trusts, with `team/auth:v1`.
+    /// Starts a registry that the image trusts, with the plugin `team/auth:v1`.
     fn registry(&self, auth: Auth) -> Registry {
         let authority = Identity::authority();
         self.trust(&authority);
@@ -92,12 +92,12 @@ impl Cluster {
 
 /// The label of the plugin that a request passes.
 #[track_caller]
-fn serving(pod: &Pod) -> String {
+fn running_label(pod: &Pod) -> String {
     let reply = pod.get("http", "/");
     assert_eq!(reply.status, 200, "{}", reply.text());
     reply.header("x-plugin").unwrap_or("none").to_owned()
 }
 
-fn break_down(registry: &Registry) {
+fn start_outage(registry: &Registry) {
     registry.tamper("", |_, _, _| Response::new(503, ""));
 }

@@ -1,4 +1,4 @@
-//! What the chart renders, held against the program.
+//! Compares what the chart renders with what the program prints and accepts.
 
 use super::*;
 
@@ -19,7 +19,7 @@ fn render(home: &Home, values: &str) -> Value {
 
 #[test]
 #[ignore = "needs Helm: run scripts/test"]
-fn envoys_side_is_what_envoy_config_prints() {
+fn the_charts_envoy_configuration_is_what_envoy_config_prints() {
     let home = Home::new("");
     let plugins = "plugins: [{name: a, url: a}, {name: '2', url: b, failStrategy: FAIL_OPEN, trial: off}, \
         {name: c, url: c, type: NETWORK, failStrategy: FAIL_RELOAD}, {name: d, url: d, type: NETWORK, failStrategy: FAIL_OPEN}]";

@@ -1,4 +1,4 @@
-//! A real registry, and clients that are set up alike to use it.
+//! A real registry, and commands for larder, oras and crane that are configured alike to use it.
 
 use std::{
     fs,
@@ -27,19 +27,19 @@ impl Packaging {
     }
 }
 
-pub(crate) struct Rig {
-    pub(crate) registry: Distribution,
+pub(crate) struct BenchRegistry {
+    pub(crate) server: Distribution,
     pub(crate) plain_http: bool,
 }
 
-impl Rig {
+impl BenchRegistry {
     pub(crate) fn new(protection: Protection) -> Self {
         let (registry, plain_http) =
             (Distribution::start(protection), protection == Protection::None);
         let entry = if plain_http { "plainHttp: true" } else { "caFile: ca.crt" };
         let config = format!("registries: {{'{}': {{{entry}}}}}", registry.host);
         fs::write(registry.file("larder.yaml"), config).unwrap();
-        Self { registry, plain_http }
+        Self { server: registry, plain_http }
     }
 
     pub(crate) fn push(&self, packaging: Packaging, module: &[u8]) -> String {
@@ -50,18 +50,18 @@ impl Rig {
                 gzip(&tar(&[("plugin.wasm", module)])),
             ),
         };
-        let url = format!("{}/bench:{}", self.registry.host, &sha256(&contents)[..8]);
+        let url = format!("{}/bench:{}", self.server.host, &sha256(&contents)[..8]);
         let command = match packaging {
             Packaging::Image if self.plain_http => format!("crane append -f input -t {url}"),
             _ => format!("oras push --plain-http={} {url} input:{media_type}", self.plain_http),
         };
-        self.registry.client(&command, &[("input", &contents)]);
+        self.server.client(&command, &[("input", &contents)]);
         url
     }
 
     pub(crate) fn larder(&self, dir: &TempDir) -> Command {
         let mut command = self.logged_in(larder(), dir);
-        command.env("LARDER_CONFIG", self.registry.file("larder.yaml"));
+        command.env("LARDER_CONFIG", self.server.file("larder.yaml"));
         command.env("LARDER_CACHE_DIR", "cache");
         command
     }
@@ -70,15 +70,16 @@ impl Rig {
         Sidecar::start(self.larder(dir).arg("serve").args(flags))
     }
 
-    /// Like larder, it trusts the system's roots beside the registry's authority.
-    pub(crate) fn peer(&self, program: &str, dir: &TempDir) -> Command {
+    /// A command for oras or crane. Like larder, it trusts the system's roots and the registry's
+    /// CA.
+    pub(crate) fn other_tool(&self, program: &str, dir: &TempDir) -> Command {
         let mut command = self.logged_in(Command::new(program), dir);
-        command.env("SSL_CERT_FILE", self.registry.file("ca.crt"));
+        command.env("SSL_CERT_FILE", self.server.file("ca.crt"));
         command
     }
 
     fn logged_in(&self, mut command: Command, dir: &TempDir) -> Command {
-        command.current_dir(dir).env("DOCKER_CONFIG", self.registry.file("")).stdout(Stdio::null());
+        command.current_dir(dir).env("DOCKER_CONFIG", self.server.file("")).stdout(Stdio::null());
         command
     }
 }

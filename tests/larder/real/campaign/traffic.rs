@@ -1,4 +1,4 @@
-//! Traffic that runs throughout, and judges every answer.
+//! Sends traffic throughout the campaign, and checks every response.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -13,45 +13,46 @@ use larder_testkit::{client, sha256};
 
 use super::*;
 
+/// What the traffic may see at the moment, and the counts of what it has seen.
 #[derive(Default)]
-pub(super) struct Facts {
+pub(super) struct Expectations {
     /// The labels of the releases that may run.
     pub(super) good: HashSet<String>,
-    /// The running module's file may be gone, and then a closed plugin rightly refuses.
+    /// The running module's file may be gone, so a plugin that fails closed may refuse requests.
     pub(super) may_refuse: bool,
     pub(super) counts: BTreeMap<&'static str, u64>,
 }
 
-pub(super) struct Witness {
-    facts: Arc<Mutex<Facts>>,
+pub(super) struct TrafficChecker {
+    expectations: Arc<Mutex<Expectations>>,
     is_over: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
 }
 
-impl Witness {
+impl TrafficChecker {
     pub(super) fn new() -> Self {
-        Self { facts: Arc::default(), is_over: Arc::default(), threads: Vec::new() }
+        Self { expectations: Arc::default(), is_over: Arc::default(), threads: Vec::new() }
     }
 
-    pub(super) fn facts(&self) -> MutexGuard<'_, Facts> {
-        self.facts.lock().expect("the traffic saw a promise broken")
+    pub(super) fn expectations(&self) -> MutexGuard<'_, Expectations> {
+        self.expectations.lock().expect("the traffic saw a promise broken")
     }
 
-    pub(super) fn has_no_objection(&self) -> bool {
+    pub(super) fn has_seen_no_failure(&self) -> bool {
         !self.threads.iter().any(JoinHandle::is_finished)
     }
 
     pub(super) fn watch_envoy(&mut self, address: String) {
-        self.repeat(move |facts| {
-            let could_refuse = facts.lock().unwrap().may_refuse;
+        self.repeat(move |expectations| {
+            let could_refuse = expectations.lock().unwrap().may_refuse;
             let response = client::get(&address, "/");
-            let facts = facts.lock().unwrap();
+            let expectations = expectations.lock().unwrap();
             if response.status == 200 {
                 let label = response.header("x-plugin").expect("a request got past the plugin");
-                assert!(facts.good.contains(label), "Envoy runs {label}");
+                assert!(expectations.good.contains(label), "Envoy runs {label}");
                 return "requests served by Envoy";
             }
-            assert!(could_refuse || facts.may_refuse, "Envoy answered {}", response.status);
+            assert!(could_refuse || expectations.may_refuse, "Envoy answered {}", response.status);
             "requests refused by Envoy, after the plugin's file was destroyed"
         });
     }
@@ -75,22 +76,25 @@ impl Witness {
         });
     }
 
-    fn repeat(&mut self, mut ask: impl FnMut(&Mutex<Facts>) -> &'static str + Send + 'static) {
-        let (facts, is_over) = (self.facts.clone(), self.is_over.clone());
+    fn repeat(
+        &mut self,
+        mut send: impl FnMut(&Mutex<Expectations>) -> &'static str + Send + 'static,
+    ) {
+        let (expectations, is_over) = (self.expectations.clone(), self.is_over.clone());
         self.threads.push(thread::spawn(move || {
             while !is_over.load(Ordering::Relaxed) {
-                let outcome = ask(&facts);
-                *facts.lock().unwrap().counts.entry(outcome).or_default() += 1;
+                let outcome = send(&expectations);
+                *expectations.lock().unwrap().counts.entry(outcome).or_default() += 1;
                 thread::sleep(Duration::from_millis(5));
             }
         }));
     }
 }
 
-impl Drop for Witness {
+impl Drop for TrafficChecker {
     fn drop(&mut self) {
         self.is_over.store(true, Ordering::Relaxed);
-        let objections = self.threads.drain(..).filter_map(|it| it.join().err()).count();
-        assert!(objections == 0 || thread::panicking(), "the traffic saw a promise broken");
+        let failures = self.threads.drain(..).filter_map(|it| it.join().err()).count();
+        assert!(failures == 0 || thread::panicking(), "the traffic saw a promise broken");
     }
 }

@@ -1,10 +1,11 @@
-//! One nginx worker, as a yardstick.
+//! One nginx worker, as a baseline to compare with.
 
 use std::{fs, path::Path, process::Command};
 
 use larder_testkit::{client, eventually, process::Process, real::free_port};
 
-/// It serves the file `body` in both of its ways, at `/read` and `/sendfile`.
+/// Starts nginx, which serves the file `body` at `/read` with plain reads and at `/sendfile` with
+/// sendfile. Returns its address and its process.
 pub(crate) fn start(dir: &Path) -> (String, Process) {
     let (address, body) = (format!("127.0.0.1:{}", free_port()), dir.join("body"));
     let temporary =

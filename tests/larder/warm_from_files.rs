@@ -1,4 +1,4 @@
-//! `warm -f`.
+//! Tests `warm -f`, which reads URLs from lists and from Kubernetes manifests.
 
 use std::{io::Write, process::Stdio};
 
@@ -38,7 +38,7 @@ fn redis_plugin(parameters: usize) -> Vec<u8> {
 }
 
 #[test]
-fn a_module_is_held_to_the_interface_of_its_own_resources_proxy() {
+fn a_module_is_checked_against_the_proxy_that_its_resource_is_for() {
     let (home, registry) = Home::with_registry(Auth::None);
     let url = registry.push_for_istio("limit:v1", &redis_plugin(5));
     home.write("higress.json", higress_plugin(json!({"url": url})).to_string());
@@ -59,13 +59,13 @@ fn a_module_is_held_to_the_interface_of_its_own_resources_proxy() {
 }
 
 #[test]
-fn an_image_that_only_larder_takes_is_refused_for_each_resource_though_it_is_cached() {
+fn an_image_that_the_resources_proxy_cannot_read_is_refused_even_if_cached() {
     let (home, registry) = Home::with_registry(Auth::None);
     let [url, other] = ["auth:v1", "other:v1"].map(|name| registry.push(name, &plugin("raw")));
     home.run(&format!("warm {url} {other}")).exits(0);
     let policy = json!({"kind": "EnvoyExtensionPolicy", "spec": {"wasm": [{"code": {"image": {"url": other}}}]}});
     let resources = [wasm_plugin(json!({"url": url})), higress_plugin(json!({"url": url})), policy];
-    // A plain URL beside them does not take their place.
+    // Listing the same URL by itself does not skip the resources' checks.
     home.write("all.json", json!([url, resources]).to_string());
     for command in ["warm", "warm --offline", "warm --dry-run", "export -o out.tar"] {
         home.run(&format!("{command} -f all.json")).exits(1).complains(&[
@@ -95,7 +95,7 @@ fn an_export_carries_the_image_that_istio_takes_from_an_index() {
 }
 
 #[test]
-fn each_kind_gives_its_modules_with_their_terms_and_each_is_pulled_once() {
+fn each_resource_kind_gives_its_urls_policies_and_secrets_and_each_module_is_pulled_once() {
     let (home, registry) = Home::with_registry(Auth::Basic);
     let web = Server::start(|_| Response::new(200, plugin("web")));
     mount(
@@ -190,7 +190,7 @@ spec:
 }
 
 #[test]
-fn lists_json_and_directories_and_a_flag_beats_the_file() {
+fn lists_json_and_directories_are_read_and_a_flag_overrides_the_file() {
     let (home, registry) = Home::with_registry(Auth::None);
     let [a, b, c] =
         ["a", "b", "c"].map(|name| registry.push_for_istio(&format!("{name}:v1"), &plugin(name)));
@@ -221,7 +221,7 @@ fn lists_json_and_directories_and_a_flag_beats_the_file() {
 }
 
 #[test]
-fn what_cannot_be_read_is_named_and_the_rest_goes_on() {
+fn an_unreadable_file_is_reported_and_the_others_are_still_pulled() {
     let (home, registry) = Home::with_registry(Auth::None);
     let url = registry.push("auth:v1", &plugin("one"));
     home.write("good.txt", &url);

@@ -21,15 +21,15 @@ pub(crate) fn times(module: &[u8], factor: usize) -> Vec<u8> {
     let (header, mut rest) = module.split_at(8);
     let mut scaled = header.to_vec();
     while let Some((&id, tail)) = rest.split_first() {
-        let (length, tail) = number(tail);
+        let (length, tail) = read_leb128(tail);
         let contents;
         (contents, rest) = tail.split_at(length);
-        let (count, items) = number(contents);
+        let (count, items) = read_leb128(contents);
         scaled.extend(section(
             id,
             &match id {
                 FUNCTION | CODE => [leb(count * factor), items.repeat(factor)].concat(),
-                // One more segment, a passive one, since their number has a limit.
+                // Add the data as one passive segment, since the number of segments is limited.
                 DATA => {
                     let more = items.repeat(factor - 1);
                     [leb(count + 1), items.to_vec(), vec![1], leb(more.len()), more].concat()
@@ -41,7 +41,7 @@ pub(crate) fn times(module: &[u8], factor: usize) -> Vec<u8> {
     scaled
 }
 
-fn number(bytes: &[u8]) -> (usize, &[u8]) {
+fn read_leb128(bytes: &[u8]) -> (usize, &[u8]) {
     let (digits, rest) = bytes.split_at(1 + bytes.iter().take_while(|byte| **byte >= 0x80).count());
     (digits.iter().rev().fold(0, |number, digit| number << 7 | usize::from(digit & 0x7f)), rest)
 }

@@ -1,6 +1,6 @@
-//! Cases for each row of the table of functions.
+//! Cases for each row of preflight's table of ABI functions.
 
-use super::{Case, Minor, PASS, UNFIT, on};
+use super::{Case, EnvoyMinor, FAIL_INTERFACE, PASS, on};
 
 pub struct Row {
     place: &'static str,
@@ -37,22 +37,23 @@ impl Row {
     }
 
     fn export(&self, signature: &str) -> String {
-        let goes_on = ["proxy_on_vm_start", "proxy_on_configure"].contains(&self.name);
-        let result = format!("(i32.const {})", u8::from(goes_on)).repeat(self.results.len().min(1));
+        let returns_true = ["proxy_on_vm_start", "proxy_on_configure"].contains(&self.name);
+        let result =
+            format!("(i32.const {})", u8::from(returns_true)).repeat(self.results.len().min(1));
         format!(r#"(func (export "{}") {signature} {result})"#, self.name)
     }
 
-    /// The 39 of `since:1.39`.
-    pub(super) fn version_of(&self, name: &str) -> Option<Minor> {
+    /// The version of Envoy that a trait names, such as 39 for `since:1.39`.
+    pub(super) fn version_of(&self, name: &str) -> Option<EnvoyMinor> {
         let prefix = format!("{name}:1.");
         self.traits.split(' ').find_map(|word| word.strip_prefix(&prefix)?.parse().ok())
     }
 
-    fn exists_in(&self, envoy: Minor) -> bool {
+    fn exists_in(&self, envoy: EnvoyMinor) -> bool {
         self.version_of("since").is_none_or(|first| envoy >= first)
     }
 
-    fn suits(&self, place: &str, envoy: Minor) -> bool {
+    fn is_allowed_in(&self, place: &str, envoy: EnvoyMinor) -> bool {
         self.traits.contains(place) && self.version_of(place).is_none_or(|first| envoy >= first)
     }
 
@@ -63,8 +64,8 @@ impl Row {
     }
 }
 
-/// One module that has every row right for each ABI, and one that has it wrong for each row.
-pub fn rows(envoy: Minor) -> Vec<Case> {
+/// For each ABI, a module with all of its functions. For each function, modules that get it wrong.
+pub fn abi_functions(envoy: EnvoyMinor) -> Vec<Case> {
     let imports = || imports().filter(|row| row.exists_in(envoy));
     let callbacks = || callbacks().filter(|row| row.exists_in(envoy));
     let mut cases = Vec::new();
@@ -84,13 +85,18 @@ pub fn rows(envoy: Minor) -> Vec<Case> {
             cases.push(Case::new(
                 &format!("mistyped {module}.{}", row.name),
                 &parts,
-                UNFIT,
+                FAIL_INTERFACE,
                 &words,
             ));
         }
         for abi in ABIS.into_iter().filter(|abi| !row.is_in(abi)) {
             let parts = row.import("env", &row.signature()) + &marker(abi);
-            cases.push(Case::new(&format!("{} in {abi}", row.name), &parts, UNFIT, "belongs to"));
+            cases.push(Case::new(
+                &format!("{} in {abi}", row.name),
+                &parts,
+                FAIL_INTERFACE,
+                "belongs to",
+            ));
         }
     }
     for row in callbacks() {
@@ -98,11 +104,14 @@ pub fn rows(envoy: Minor) -> Vec<Case> {
         let parts = row.export(&row.wrong_signature()) + &reactor + &marker(row.latest_abi());
         let parts = parts + if row.name.ends_with("allocate") { r#"(; no malloc" ;)"# } else { "" };
         let words = format!("{} has the signature", row.name);
-        cases.push(Case::new(&format!("mistyped {}", row.name), &parts, UNFIT, &words));
+        cases.push(Case::new(&format!("mistyped {}", row.name), &parts, FAIL_INTERFACE, &words));
         for abi in ABIS.into_iter().filter(|abi| !row.is_in(abi)) {
             let replaced = callbacks().any(|other| other.name == row.name && other.is_in(abi));
-            let (signature, expected) =
-                if replaced { (row.signature(), UNFIT) } else { (row.wrong_signature(), PASS) };
+            let (signature, expected) = if replaced {
+                (row.signature(), FAIL_INTERFACE)
+            } else {
+                (row.wrong_signature(), PASS)
+            };
             let parts = row.export(&signature) + &marker(abi);
             cases.push(Case::new(&format!("{} in {abi}", row.name), &parts, expected, ""));
         }
@@ -111,11 +120,12 @@ pub fn rows(envoy: Minor) -> Vec<Case> {
 }
 
 /// Each import, called from an entry point and from the allocator.
-pub fn timings(envoy: Minor) -> Vec<Case> {
+pub fn restricted_calls(envoy: EnvoyMinor) -> Vec<Case> {
     let mut cases = Vec::new();
     for (place, wrap, expected) in PLACES {
-        let (allowed, forbidden): (Vec<_>, _) =
-            imports().filter(|row| row.exists_in(envoy)).partition(|row| row.suits(place, envoy));
+        let (allowed, forbidden): (Vec<_>, _) = imports()
+            .filter(|row| row.exists_in(envoy))
+            .partition(|row| row.is_allowed_in(place, envoy));
         let body: String = allowed.iter().map(Row::call_with_zeros).collect();
         cases.push(Case::new(&format!("all that the {place} may call"), &wrap(&body), PASS, ""));
         for row in forbidden {
@@ -132,7 +142,8 @@ pub fn timings(envoy: Minor) -> Vec<Case> {
     cases
 }
 
-/// A trait, what puts code in that place, and what becomes of a call that is forbidden there.
+/// A trait of the table, a function that puts code where the trait applies, and the expected result
+/// of a call that is forbidden there.
 type Place = (&'static str, fn(&str) -> String, &'static str);
 
 pub(super) const PLACES: [Place; 2] =
@@ -175,7 +186,7 @@ pub(super) fn imports() -> impl Iterator<Item = Row> {
     table().filter(|row| row.place != "plugin")
 }
 
-/// The product's own table. Real Envoy says whether it is right.
+/// Reads preflight's own table, which the tests with real Envoy verify.
 fn table() -> impl Iterator<Item = Row> {
     let lines = include_str!("../../../preflight/src/interface/abi/functions.txt").lines();
     lines.filter(|line| !line.starts_with('#')).map(|line| {

@@ -1,4 +1,4 @@
-//! A registry, a sidecar, two Envoys and their traffic, and what must hold among them.
+//! The system under test: a registry, a sidecar, two Envoys and their traffic.
 
 use std::{collections::HashSet, thread};
 
@@ -12,15 +12,15 @@ use larder_testkit::{
     wasm::padded,
 };
 
-use super::{disk::Disk, witness::Witness, *};
+use super::{disk::Disk, traffic::TrafficChecker, *};
 use crate::{
     plugins::{auth, await_state, declare},
     real::delivery::{await_header, bootstrap},
 };
 
-/// The fields end in this order.
-pub(super) struct World {
-    witness: Witness,
+/// The fields are dropped in this order, so the traffic stops before the servers do.
+pub(super) struct TestSystem {
+    traffic: TrafficChecker,
     envoys: Vec<Envoy>,
     pub(super) sidecar: Option<Sidecar>,
     pub(super) disk: Disk,
@@ -35,21 +35,21 @@ pub(super) struct World {
     /// The modules that the traffic keeps downloading.
     downloaded: Vec<String>,
     /// Modules whose files this round has destroyed.
-    harmed: HashSet<String>,
+    destroyed: HashSet<String>,
     /// Modules that were warmed and never used again.
     spares: Vec<String>,
     address: String,
-    story: Vec<String>,
+    events: Vec<String>,
     serial: u64,
     evicted: usize,
     slowest_recovery: Duration,
 }
 
-impl World {
+impl TestSystem {
     pub(super) fn new(seed: u64) -> Self {
         let (home, registry) = Home::with_registry(Auth::Basic);
-        let mut world = Self {
-            witness: Witness::new(),
+        let mut system = Self {
+            traffic: TrafficChecker::new(),
             envoys: Vec::new(),
             sidecar: None,
             disk: Disk::mount(home.path("disk")),
@@ -60,33 +60,33 @@ impl World {
             password: PASSWORD.into(),
             latest: Default::default(),
             downloaded: Vec::new(),
-            harmed: HashSet::new(),
+            destroyed: HashSet::new(),
             spares: Vec::new(),
             address: format!("127.0.0.1:{}", free_port()),
-            story: Vec::new(),
+            events: Vec::new(),
             serial: 0,
             evicted: 0,
             slowest_recovery: Duration::ZERO,
         };
-        world.mount_password();
-        world.configure("");
-        world.release();
-        world.restart();
+        system.mount_password();
+        system.configure("");
+        system.release();
+        system.restart();
         for delivery in ["", "--files"] {
-            let envoy = Envoy::start(&bootstrap(&world.home, delivery));
-            await_header(&envoy, &world.latest.0);
-            world.witness.watch_envoy(envoy.address());
-            world.envoys.push(envoy);
+            let envoy = Envoy::start(&bootstrap(&system.home, delivery));
+            await_header(&envoy, &system.latest.0);
+            system.traffic.watch_envoy(envoy.address());
+            system.envoys.push(envoy);
         }
-        // One is served from memory, and one in chunks.
+        // The small module is sent in one piece, and the large one in chunks.
         for (name, size) in [("small", 20_000), ("large", 400_000)] {
             let module = padded(name, size);
-            let url = world.registry.push(&format!("{name}:v1"), &module);
-            assert_eq!(world.sidecar().lookup(&url, &[])["outcome"], "pulled");
-            world.downloaded.push(sha256(&module));
-            world.witness.watch_module(world.address.clone(), &url, module);
+            let url = system.registry.push(&format!("{name}:v1"), &module);
+            assert_eq!(system.sidecar().lookup(&url, &[])["outcome"], "pulled");
+            system.downloaded.push(sha256(&module));
+            system.traffic.watch_module(system.address.clone(), &url, module);
         }
-        world
+        system
     }
 
     pub(super) fn sidecar(&self) -> &Sidecar {
@@ -124,7 +124,7 @@ impl World {
     pub(super) fn release(&mut self) {
         self.serial += 1;
         let label = format!("release-{}", self.serial);
-        self.witness.facts().good.insert(label.clone());
+        self.traffic.expectations().good.insert(label.clone());
         self.registry.push("auth:latest", &release(&label));
         self.latest = (label, true);
     }
@@ -142,7 +142,9 @@ impl World {
         self.registry.push("spare:latest", &module)
     }
 
-    pub(super) fn go_about_business(&mut self) {
+    /// Does the usual work for a moment: perhaps a release, and a `warm` that is killed if it is
+    /// slow.
+    pub(super) fn do_normal_work(&mut self) {
         if self.rng.bool() {
             self.release();
         }
@@ -157,17 +159,18 @@ impl World {
         running.into_iter().chain(self.downloaded.clone()).collect()
     }
 
-    /// Call it before the harm is done. Returns whether it is the round's first to this module.
+    /// Call this before destroying a module's file. Returns whether that is its first loss in this
+    /// round.
     pub(super) fn expect_loss(&mut self, sha256: &str) -> bool {
-        self.witness.facts().may_refuse |= !self.downloaded.iter().any(|it| it == sha256);
-        self.harmed.insert(sha256.to_owned())
+        self.traffic.expectations().may_refuse |= !self.downloaded.iter().any(|it| it == sha256);
+        self.destroyed.insert(sha256.to_owned())
     }
 
     /// Another process evicts all that it may.
     pub(super) fn evict(&mut self) {
         let mut in_use = self.in_use();
-        in_use.retain(|it| !self.harmed.contains(it));
-        if !self.disk.is_frozen() {
+        in_use.retain(|it| !self.destroyed.contains(it));
+        if !self.disk.is_read_only() {
             for spare in self.spares.drain(..).filter(|it| self.disk.module(it).exists()) {
                 age(&self.disk.cache(), &spare, 3600);
             }
@@ -184,21 +187,21 @@ impl World {
     }
 
     pub(super) fn begin_round(&mut self) {
-        self.story.clear();
+        self.events.clear();
         self.registry.take_requests();
     }
 
-    pub(super) fn tell(&mut self, event: impl Into<String>) {
-        assert!(self.witness.has_no_objection(), "the traffic saw a promise broken");
-        self.story.push(event.into());
+    pub(super) fn record_event(&mut self, event: impl Into<String>) {
+        assert!(self.traffic.has_seen_no_failure(), "the traffic saw a promise broken");
+        self.events.push(event.into());
     }
 
-    /// Stops all faults. Nobody prods the sidecar, and everything must come right.
+    /// Stops all faults, and checks that the sidecar recovers without help.
     pub(super) fn recover(&mut self) {
-        self.tell("the faults stop");
+        self.record_event("the faults stop");
         self.registry.behave();
         std::mem::take(&mut self.gate).open();
-        self.disk.mend();
+        self.disk.restore();
         self.mount_password();
         if !self.latest.1 {
             self.release();
@@ -213,19 +216,20 @@ impl World {
         self.slowest_recovery = self.slowest_recovery.max(started.elapsed());
 
         self.check_files();
-        if !self.harmed.is_empty() {
-            // It drops what was damaged and is in nobody's use.
+        if !self.destroyed.is_empty() {
+            // `verify` removes the damaged modules that nothing uses.
             self.larder(&[], "verify").output().unwrap();
-            self.harmed.clear();
+            self.destroyed.clear();
         }
-        self.witness.facts().may_refuse = false;
+        self.traffic.expectations().may_refuse = false;
     }
 
-    /// Whenever a process dies, a module under its final name is whole.
+    /// Checks that every module under its final name is complete, as it must be whenever a process
+    /// dies.
     pub(super) fn check_files(&self) {
-        for path in self.disk.shelf("modules") {
+        for path in self.disk.cache_files("modules") {
             let name = path.file_stem().unwrap().to_str().unwrap();
-            let is_fine = self.harmed.contains(name) || self.is_whole(name) || !path.exists();
+            let is_fine = self.destroyed.contains(name) || self.is_whole(name) || !path.exists();
             assert!(is_fine, "{path:?} holds other bytes");
         }
     }
@@ -235,7 +239,7 @@ impl World {
     }
 
     pub(super) fn report(&self) {
-        let counts = self.witness.facts().counts.clone();
+        let counts = self.traffic.expectations().counts.clone();
         counts.iter().for_each(|(what, count)| println!("{count:8} {what}"));
         println!("{:8} modules evicted by another process", self.evicted);
         println!("{:8.1} s for the slowest recovery", self.slowest_recovery.as_secs_f64());
@@ -244,7 +248,7 @@ impl World {
     }
 }
 
-impl Drop for World {
+impl Drop for TestSystem {
     fn drop(&mut self) {
         if thread::panicking() {
             let logs = self.envoys.iter().map(|envoy| &envoy.process);
@@ -252,7 +256,7 @@ impl Drop for World {
                 let lines: Vec<_> = log.lines().collect();
                 println!("...\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
             }
-            println!("the last round: {:#?}", self.story);
+            println!("the last round: {:#?}", self.events);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Real Envoy with one plugin, between a client and an upstream.
+//! Runs one plugin in real Envoy, between a client and an upstream, and records what happens.
 
 use std::{
     fs,
@@ -13,21 +13,21 @@ use tempfile::TempDir;
 
 use super::envoy::{filter, http};
 use crate::{
-    cases::{Minor, NEWEST, Setup},
+    cases::{EnvoyMinor, NEWEST, Setup},
     client, eventually,
     process::Process,
 };
 
-pub struct ProvingGround {
+pub struct PluginRun {
     process: Process,
     dir: TempDir,
     /// What the client got.
     pub response: String,
 }
 
-impl ProvingGround {
-    /// Sends one request with a body, if Envoy starts.
-    pub fn run(envoy: Minor, module: &[u8], setup: &Setup) -> Self {
+impl PluginRun {
+    /// Starts Envoy with the plugin and, if that works, sends one request with a body.
+    pub fn run(envoy: EnvoyMinor, module: &[u8], setup: &Setup) -> Self {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("plugin.wasm"), module).unwrap();
         let path = dir.path().join("envoy.json");
@@ -36,18 +36,18 @@ impl ProvingGround {
         let workers = (1 + setup.more_workers).to_string();
         let flags = ["--disable-hot-restart", "--concurrency", &workers, "-c"];
         let process = Process::spawn(Command::new(program).args(flags).arg(path));
-        let mut ground = Self { process, dir, response: String::new() };
+        let mut run = Self { process, dir, response: String::new() };
         let started = eventually("Envoy starts or ends", || {
-            let ended = ground.process.has_ended();
-            (ended || ground.process.log().contains("starting workers")).then_some(!ended)
+            let ended = run.process.has_ended();
+            (ended || run.process.log().contains("starting workers")).then_some(!ended)
         });
         if started {
-            ground.send(setup);
+            run.send(setup);
         }
-        ground
+        run
     }
 
-    /// Whether Envoy refused the plugin, or it or the plugin has crashed.
+    /// Whether Envoy refused the plugin, or Envoy or the plugin has crashed.
     pub fn has_failed(&mut self) -> bool {
         let log = self.log();
         self.process.has_ended() || log.contains("Function: ") || log.contains("Caught ")
@@ -74,7 +74,7 @@ impl ProvingGround {
         let Some(mut client) = client else { return };
         let _ = client.write_all(REQUEST.as_bytes());
         if setup.pauses {
-            // A request that is not paused is answered in fewer rounds than these.
+            // A request that is not paused is answered before these round trips are over.
             (0..4).for_each(|_| self.let_the_worker_catch_up());
             client.set_nonblocking(true).unwrap();
         }
@@ -86,7 +86,8 @@ impl ProvingGround {
         self.let_the_worker_catch_up();
     }
 
-    /// The one worker serves the upstream too.
+    /// Makes round trips to the upstream. Envoy's worker serves that too, so it has then done its
+    /// earlier work.
     fn let_the_worker_catch_up(&self) {
         for _ in 0..3 {
             let _ =

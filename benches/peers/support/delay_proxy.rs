@@ -1,4 +1,4 @@
-//! A proxy that makes a registry on loopback seem far away.
+//! A TCP proxy that delays each request, so that a registry on loopback seems far away.
 
 use std::{
     io::{self, Read, Write},
@@ -9,20 +9,20 @@ use std::{
 
 const DELAY: Duration = Duration::from_millis(50);
 
-/// Returns its address. It lasts as long as the process.
+/// Starts a proxy that runs until the process ends, and returns its address.
 pub(crate) fn start(upstream: &str) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, upstream) = (listener.local_addr().unwrap().to_string(), upstream.to_owned());
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
             let server = TcpStream::connect(&upstream).unwrap();
-            thread::spawn(move || converse(&client, &server));
+            thread::spawn(move || forward(&client, &server));
         }
     });
     address
 }
 
-fn converse(mut client: &TcpStream, mut server: &TcpStream) -> io::Result<()> {
+fn forward(mut client: &TcpStream, mut server: &TcpStream) -> io::Result<()> {
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     thread::scope(|scope| {
         scope.spawn(move || io::copy(&mut server, &mut client));
