@@ -15,7 +15,7 @@ use crate::types::Since;
 pub(super) const IN_ENVOY: WasmFeatures =
     WasmFeatures::WASM3.union(WasmFeatures::LEGACY_EXCEPTIONS);
 
-pub(super) const MAX_BRANCHES: u32 = 65_520;
+const MAX_BRANCHES: u32 = 65_520;
 
 const NOT_IN_ENVOY: [(WasmFeatures, &str); 8] = [
     (WasmFeatures::WIDE_ARITHMETIC, "wide-arithmetic"),

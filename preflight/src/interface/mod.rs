@@ -46,19 +46,8 @@ impl Target {
     /// Checks a module that is valid WebAssembly, in memory that does not grow with its code or
     /// data. This blocks.
     pub fn check(&self, module: &Path) -> io::Result<Interface> {
-        self.check_functions_from(0, module)
-    }
-
-    /// A quicker [`check`](Self::check), for a module that is known to use no instruction newer
-    /// than WebAssembly 2.0.
-    pub fn check_plain(&self, module: &Path) -> io::Result<Interface> {
-        // Plain code can only branch too widely, and each target takes a byte.
-        self.check_functions_from(features::MAX_BRANCHES.into(), module)
-    }
-
-    fn check_functions_from(&self, least_size: u64, module: &Path) -> io::Result<Interface> {
         let refusal = Interface::refusal;
-        match ModuleSummary::read(File::open(module)?, self.is_envoy(), least_size) {
+        match ModuleSummary::read(File::open(module)?, self.is_envoy()) {
             Ok(None) => Ok(refusal(COMPONENT.into())),
             Ok(Some(summary)) => Ok(self.check_summary(&summary).unwrap_or_else(|error| {
                 refusal(format!("it cannot be parsed: {}", printable(error.message(), 200)))

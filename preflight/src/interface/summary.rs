@@ -19,8 +19,8 @@ pub(super) struct ModuleSummary {
 
 impl ModuleSummary {
     /// Returns `None` for a component. The code and the name section are read only if `for_envoy`
-    /// is set, and functions smaller than `least_size` are skipped.
-    pub(super) fn read(file: File, for_envoy: bool, least_size: u64) -> io::Result<Option<Self>> {
+    /// is set.
+    pub(super) fn read(file: File, for_envoy: bool) -> io::Result<Option<Self>> {
         let mut input = BufReader::with_capacity(64 << 10, file);
         let mut summary = Self::default();
         append(&mut input, 8, &mut summary.declarations)?;
@@ -42,9 +42,7 @@ impl ModuleSummary {
                     summary.declarations.extend(length);
                     append(&mut section, size, &mut summary.declarations)?;
                 }
-                CODE if for_envoy => {
-                    read_code(&mut section, least_size, &mut summary.instructions)?
-                }
+                CODE if for_envoy => read_code(&mut section, &mut summary.instructions)?,
                 CUSTOM if wants_names && is_named(&mut section, b"name")? => {
                     wants_names = false;
                     summary.has_corrupt_names = match read_names(&mut section) {
@@ -65,19 +63,13 @@ pub(super) fn is_malformed(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof)
 }
 
-fn read_code(
-    section: &mut impl Read,
-    least_size: u64,
-    instructions: &mut Instructions,
-) -> io::Result<()> {
+fn read_code(section: &mut impl Read, instructions: &mut Instructions) -> io::Result<()> {
     let mut body = Vec::new();
     for _ in 0..read_leb128(section)? {
         let size = read_leb128(section)?;
         body.clear();
         append(section, size, &mut body)?;
-        if size >= least_size {
-            instructions.scan(&body);
-        }
+        instructions.scan(&body);
     }
     Ok(())
 }
