@@ -1,3 +1,5 @@
+//! The error type of this crate.
+
 use std::{io, path::PathBuf};
 
 /// Why credentials could not be loaded.
@@ -10,23 +12,23 @@ pub enum Error {
     Read {
         /// The file.
         path: PathBuf,
-        /// The system's answer.
+        /// The error from the operating system.
         cause: io::Error,
     },
-    /// The text is not what it should be.
+    /// A file or a text cannot be parsed.
     #[error("{what} {problem}")]
     #[non_exhaustive]
     Malformed {
         /// The file, or the kind of text.
         what: String,
-        /// What is wrong with it.
+        /// What is wrong with the text.
         problem: String,
     },
-    /// A credential helper or a provider plugin gave no answer.
+    /// A credential helper or a provider plugin failed.
     #[error("{what} {problem}")]
     #[non_exhaustive]
     Program {
-        /// Which one.
+        /// The helper or the plugin.
         what: String,
         /// What went wrong.
         problem: String,
@@ -35,16 +37,16 @@ pub enum Error {
     #[error("the Secret {name:?} is missing from {sources}")]
     #[non_exhaustive]
     Missing {
-        /// Its name.
+        /// The name of the Secret.
         name: String,
-        /// Where it was looked for.
+        /// The sources that were searched.
         sources: String,
     },
-    /// Whether there is such a Secret is not known yet.
+    /// The API server has not listed its Secrets yet, so the Secret may or may not exist.
     #[error("the Secrets have not been synced yet: {cause}")]
     #[non_exhaustive]
     NotSynced {
-        /// What holds the watch up.
+        /// Why the list has not arrived.
         cause: String,
     },
 }

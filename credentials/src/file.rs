@@ -1,3 +1,5 @@
+//! Reads small files of credentials, with a limit on their size.
+
 use std::{
     fs::File,
     io::{self, Read},
@@ -6,7 +8,7 @@ use std::{
 
 use crate::Error;
 
-/// Kubernetes allows a Secret a quarter of this.
+/// Four times the size that Kubernetes allows a Secret.
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
 pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {

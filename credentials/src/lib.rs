@@ -1,37 +1,18 @@
 #![doc = include_str!("../README.md")]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-mod authorities;
-mod docker_config;
+// `secrets` and `provider` import from `docker` and `tls`, which import from no other folder.
+mod docker;
 mod error;
 mod file;
-mod helper;
-mod identity;
-mod key;
-mod keyring;
-mod kubernetes;
-mod login;
-mod mounted;
-mod pem;
 mod program;
 mod provider;
-mod provider_config;
-mod secret;
 mod secrets;
 mod task;
-mod tls_files;
-mod view;
+mod tls;
 
-pub use authorities::Authorities;
-pub use docker_config::DockerConfig;
+pub use docker::{Credential, DockerConfig, Helper, Keyring, Login};
 pub use error::Error;
-pub use helper::Helper;
-pub use identity::Identity;
-pub use keyring::Keyring;
-pub use kubernetes::Kubernetes;
-pub use login::{Credential, Login};
 pub use provider::Provider;
-pub use secret::Secret;
-pub use secrets::{Secrets, Sources};
-pub use tls_files::TlsFiles;
-pub use view::Subscription;
+pub use secrets::{Kubernetes, Secret, Secrets, Sources, Subscription, TlsFiles};
+pub use tls::{Authorities, Identity};

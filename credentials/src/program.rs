@@ -14,7 +14,7 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    /// What it printed, on either stream, may hold a secret and is never shown.
+    /// Parses the program's output. The error never quotes the output, which may hold a secret.
     pub(crate) fn json<T: serde::de::DeserializeOwned>(&self) -> Result<T, String> {
         if !self.status.success() {
             return Err(format!("failed with {}; run it by hand to see why", self.status));
@@ -24,18 +24,19 @@ impl Output {
     }
 }
 
-/// Kills the program at the deadline. The error completes a sentence about it.
+/// Runs the program, and kills it after `timeout`. The error reads on from the program's name.
 pub(crate) async fn run(
     command: &mut Command,
     input: &str,
-    deadline: Duration,
+    timeout: Duration,
 ) -> Result<Output, String> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
-    let mut group = Group(command.spawn().map_err(|error| format!("cannot be started: {error}"))?);
+    let mut group =
+        ProcessGroup(command.spawn().map_err(|error| format!("cannot be started: {error}"))?);
     let child = &mut group.0;
-    let converse = async {
+    let communicate = async {
         if let Some(mut stdin) = child.stdin.take() {
-            // It may answer without reading.
+            // A program may exit without reading its input, which is no failure.
             let _ = stdin.write_all(input.as_bytes()).await;
         }
         let mut stdout = Vec::new();
@@ -47,18 +48,19 @@ pub(crate) async fn run(
         }
         Ok(Output { status: child.wait().await?, stdout })
     };
-    match tokio::time::timeout(deadline, converse).await {
+    match tokio::time::timeout(timeout, communicate).await {
         Ok(output) => output.map_err(|error| format!("failed: {error}")),
-        Err(_) => Err(format!("timed out after {deadline:?}")),
+        Err(_) => Err(format!("timed out after {timeout:?}")),
     }
 }
 
-/// Plugins are often scripts, so what they started must end with them.
-struct Group(Child);
+/// Kills the child's process group when dropped. Plugins are often scripts, and the processes that
+/// they start must end with them.
+struct ProcessGroup(Child);
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        // There is no id once the child has been waited for, and so might be another's.
+        // `id` is `None` once the child has been reaped, when another process may reuse the id.
         if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
             let _ = kill_process_group(leader, Signal::KILL);
         }

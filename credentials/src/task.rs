@@ -4,7 +4,8 @@ use std::{future::pending, panic::resume_unwind};
 
 use tokio::task::JoinError;
 
-/// A task is cancelled only when the runtime shuts down, which also drops the caller.
+/// Returns the output of a task, or resumes its panic. A task is cancelled only when the runtime
+/// shuts down, which also drops the caller, so this then waits forever.
 pub(crate) async fn output_or_panic<T>(joined: Result<T, JoinError>) -> T {
     match joined.map_err(JoinError::try_into_panic) {
         Ok(output) => output,
@@ -13,7 +14,7 @@ pub(crate) async fn output_or_panic<T>(joined: Result<T, JoinError>) -> T {
     }
 }
 
-/// Runs `work` on the blocking pool. If it panics, so does the caller.
+/// Runs `work` on the blocking pool. If `work` panics, so does the caller.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     output_or_panic(tokio::task::spawn_blocking(work).await).await
 }

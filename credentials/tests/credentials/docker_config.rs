@@ -1,11 +1,11 @@
-//! Docker configs, as people really save them.
+//! Docker configs in the forms that people and tools write.
 
 use larder_credentials::{Credential, DockerConfig, Keyring};
 
 use secrecy::ExposeSecret;
 use serde_json::json;
 
-/// `ci:hunter:2`
+/// The base64 of `ci:hunter:2`.
 const AUTH: &str = "Y2k6aHVudGVyOjI=";
 
 fn matching_keys(keys: &[&str], registry: &str, repository: &str) -> Vec<String> {
@@ -64,7 +64,7 @@ fn the_most_specific_key_comes_first() {
 }
 
 #[test]
-fn spellings_of_one_login() {
+fn every_spelling_of_a_login_gives_the_same_password() {
     for config in [
         format!(
             r#"{{"auths": {{"r.example": {{"auth": "{AUTH}", "username": "old", "password": "old"}}}}}}"#
@@ -118,24 +118,26 @@ fn fuzz_no_config_prints_its_password() {
         r#"{"https://*.example/v1/":{"auth":"Y2k6aHVudGVyMg=="},"r.example/a":{"registrytoken":"hunter2"}}"#,
         r#"{"auths":{"r.example":{"auth":"hunter2"}},"credsStore":"a","credHelpers":{"r.example":"b"}}"#,
     ];
-    let words =
+    let tokens =
         ["\"", "{", "}", "[", ":", ",", "*", "/", "é", "=", "null", "\\u0000", "\r\n", "\u{feff}"];
     let mut outcomes = [0, 0];
     for mut case in larder_testkit::fuzz::cases(10_000) {
         let config = case.pick(&configs);
-        let mutant = case.mutate_text(config, &words);
-        let parsed = Keyring::parse(&mutant).map_err(|error| error.to_string());
+        let mutated = case.mutate_text(config, &tokens);
+        let parsed = Keyring::parse(&mutated).map_err(|error| error.to_string());
         outcomes[usize::from(parsed.is_ok())] += 1;
-        // A mutation can move the password into a name, which is no secret.
-        let is_name =
-            |after: &str| after.split_once('"').is_some_and(|it| it.1.trim().starts_with(':'));
-        let is_helper = mutant.split_once("credsStore").is_some_and(|it| it.1.contains("hunter2"));
-        if parsed.is_ok() && (is_helper || mutant.split("hunter2").skip(1).any(is_name)) {
+        // A mutation can move the password into a key or the name of a helper. Those may be shown.
+        let is_name = |after: &str| {
+            after.split_once('"').is_some_and(|(_, rest)| rest.trim().starts_with(':'))
+        };
+        let is_helper =
+            mutated.split_once("credsStore").is_some_and(|(_, rest)| rest.contains("hunter2"));
+        if parsed.is_ok() && (is_helper || mutated.split("hunter2").skip(1).any(is_name)) {
             continue;
         }
         let logins = parsed.iter().flat_map(|keyring| keyring.logins("r.example", "a"));
         let shown = format!("{parsed:?} {:?}", logins.collect::<Vec<_>>());
-        assert!(!shown.contains("hunter2"), "{mutant}: {shown}");
+        assert!(!shown.contains("hunter2"), "{mutated}: {shown}");
     }
     assert!(outcomes.iter().all(|count| *count > 1000), "{outcomes:?}");
 }

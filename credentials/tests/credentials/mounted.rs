@@ -1,3 +1,5 @@
+//! Secrets that are mounted as directories.
+
 use std::{fs, time::Duration};
 
 use larder_credentials::{Error, Secrets, Sources};
@@ -28,7 +30,7 @@ async fn every_spelling_of_the_keys_is_read_and_a_malformed_secret_affects_no_ot
     ];
     let (_dir, secrets) = mounted(&[
         ("broken", vec![(".dockerconfigjson", "hunter2".into()), ("tls.crt", client.pem())]),
-        ("helped", vec![(".dockerconfigjson", r#"{"credsStore": "any"}"#.into())]),
+        ("with-helper", vec![(".dockerconfigjson", r#"{"credsStore": "any"}"#.into())]),
         ("current", pull_keys("r.example", "hunter2")),
         (
             "legacy",
@@ -53,7 +55,7 @@ async fn every_spelling_of_the_keys_is_read_and_a_malformed_secret_affects_no_ot
     for name in ["current", "legacy"] {
         assert_eq!(get(name).await.keyring().unwrap().unwrap().logins("r.example", "a").len(), 1);
     }
-    assert_eq!(get("helped").await.keyring().unwrap().unwrap().helper("r.example", "a"), None);
+    assert_eq!(get("with-helper").await.keyring().unwrap().unwrap().helper("r.example", "a"), None);
     let (tls, generic) = (get("tls").await, get("generic").await);
     assert!(tls.identity().is_some() && tls.authorities().is_some());
     assert_eq!((tls.identity(), tls.authorities()), (generic.identity(), generic.authorities()));
@@ -73,9 +75,9 @@ async fn every_spelling_of_the_keys_is_read_and_a_malformed_secret_affects_no_ot
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_subscriber_hears_of_its_own_secret_and_only_of_real_changes() {
+async fn a_subscription_wakes_only_when_a_used_key_of_its_secret_changes() {
     let (dir, secrets) = mounted(&[]);
-    let (mut ours, mut foreign) =
+    let (mut pull, mut other_namespace) =
         (secrets.subscribe("", "pull"), secrets.subscribe("elsewhere", "pull"));
     let keys = |subscription: &larder_credentials::Subscription| {
         subscription
@@ -84,8 +86,8 @@ async fn a_subscriber_hears_of_its_own_secret_and_only_of_real_changes() {
     };
     for host in ["a.example", "b.example"] {
         mount(&dir.path().join("pull"), &pull_keys(host, "x"));
-        ours.changed().await;
-        assert_eq!(keys(&ours).as_deref(), Some(host));
+        pull.changed().await;
+        assert_eq!(keys(&pull).as_deref(), Some(host));
     }
 
     mount(
@@ -94,13 +96,13 @@ async fn a_subscriber_hears_of_its_own_secret_and_only_of_real_changes() {
     );
     mount(&dir.path().join("other"), &pull_keys("c.example", "x"));
     tokio::select! {
-        _ = ours.changed() => panic!("nothing that matters has changed"),
-        _ = foreign.changed() => panic!("that namespace has no Secrets"),
+        _ = pull.changed() => panic!("no used key has changed"),
+        _ = other_namespace.changed() => panic!("that namespace has no Secrets"),
         () = tokio::time::sleep(Duration::from_secs(2)) => assert_eq!(secrets.defaults().len(), 2),
     }
 
     fs::rename(dir.path().join("pull"), dir.path().join(".gone")).unwrap();
-    assert!(ours.changed().await.is_none());
+    assert!(pull.changed().await.is_none());
 }
 
 #[tokio::test(start_paused = true)]
@@ -128,7 +130,7 @@ async fn an_update_that_breaks_the_pair_keeps_the_last_good_one() {
 
 #[tokio::test]
 async fn a_panic_while_reading_secrets_reaches_the_caller_of_run() {
-    /// The log is the only code of the caller's that runs inside the controller's tasks.
+    /// A log writer is the only way for a test to cause a panic inside the tasks of `run`.
     struct PanickingLog;
     impl std::io::Write for PanickingLog {
         fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
@@ -144,8 +146,8 @@ async fn a_panic_while_reading_secrets_reaches_the_caller_of_run() {
 
     let (dir, mut sources) = (TempDir::new().unwrap(), Sources::default());
     sources.dir = Some(dir.path().to_owned());
-    let controller = tokio::spawn(Secrets::new(sources).run());
+    let running = tokio::spawn(Secrets::new(sources).run());
     mount(&dir.path().join("tripwire"), &[(".dockerconfigjson", "malformed".into())]);
-    let ended = tokio::time::timeout(Duration::from_secs(60), controller).await.unwrap();
+    let ended = tokio::time::timeout(Duration::from_secs(60), running).await.unwrap();
     assert_eq!(ended.unwrap_err().into_panic().downcast_ref(), Some(&"the log panics"));
 }

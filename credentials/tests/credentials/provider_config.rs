@@ -6,21 +6,21 @@ use larder_credentials::Provider;
 use larder_testkit::secrets::{calls, mount, script};
 use tempfile::TempDir;
 
-const HEAD: &str = "apiVersion: kubelet.config.k8s.io/v1\nkind: CredentialProviderConfig\n";
+const HEADER: &str = "apiVersion: kubelet.config.k8s.io/v1\nkind: CredentialProviderConfig\n";
 
 fn config(name: &str) -> String {
     format!(
-        "{HEAD}providers:\n  - name: {name}\n    apiVersion: credentialprovider.kubelet.k8s.io/v1\n    \
+        "{HEADER}providers:\n  - name: {name}\n    apiVersion: credentialprovider.kubelet.k8s.io/v1\n    \
          matchImages: [r.example]\n    defaultCacheDuration: 12h\n"
     )
 }
 
-/// The providers' names, whose programs are `a` to `d`.
+/// Loads the providers and returns their names, joined. The programs `a` to `d` exist.
 fn load(config: &Path) -> Result<String, String> {
     let bin = TempDir::new().unwrap();
     ["a", "b", "c", "d"].iter().for_each(|name| fs::write(bin.path().join(name), "").unwrap());
     let providers = Provider::load_all(config, bin.path()).map_err(|error| error.to_string())?;
-    Ok(providers.iter().map(|it| it.to_string().replace("the provider ", "")).collect())
+    Ok(providers.iter().map(|provider| provider.to_string().replace("the provider ", "")).collect())
 }
 
 fn directory(files: &[(&str, String)]) -> TempDir {
@@ -41,7 +41,7 @@ fn a_directory_is_read_as_kubelet_reads_it() {
         ("9.yml", format!("\u{feff}{}", config("a").replace('\n', "\r\n"))),
         ("10.json", json.into()),
         ("Z.yaml", config("c")),
-        ("none.yaml", HEAD.into()),
+        ("none.yaml", HEADER.into()),
         ("off.yaml.bak", config("d")),
         ("off.YAML", config("d")),
         ("folder.yaml/d.yaml", config("d")),
@@ -65,10 +65,10 @@ fn a_mistake_in_a_directory_names_its_file() {
         ("providers: [".into(), "2.yaml is not a CredentialProviderConfig"),
     ] {
         let message = load(directory(&[("1.yaml", config("a")), ("2.yaml", second)]).path());
-        assert!(message.as_ref().is_err_and(|it| it.contains(words)), "{message:?}");
+        assert!(message.as_ref().is_err_and(|text| text.contains(words)), "{message:?}");
     }
     for (file, words) in [("a.txt", "no file that ends in"), ("a.yaml", "lists no `providers`")] {
-        assert!(load(directory(&[(file, HEAD.into())]).path()).unwrap_err().contains(words));
+        assert!(load(directory(&[(file, HEADER.into())]).path()).unwrap_err().contains(words));
     }
 }
 
@@ -89,13 +89,15 @@ fn fuzz_no_mistake_prints_the_value_of_a_variable() {
     let words = ["\"", "{", "[", ":", "- ", "*", "&", "é", "null", "\t", "\r\n", "\u{feff}"];
     let (dir, mut outcomes) = (directory(&[("a", String::new())]), [0, 0]);
     for mut case in larder_testkit::fuzz::cases(2000) {
-        // The secret stays a value. A mutation could make it a name, which may be shown.
-        let mutant = case.mutate_text(&text, &words);
-        fs::write(dir.path().join("config"), &mutant).unwrap();
+        // A mutation can turn the secret into a name, which may be shown. So the assertion below
+        // applies only while the secret is still a value.
+        let mutated = case.mutate_text(&text, &words);
+        fs::write(dir.path().join("config"), &mutated).unwrap();
         let error = Provider::load_all(&dir.path().join("config"), dir.path()).err();
         outcomes[usize::from(error.is_none())] += 1;
-        if mutant.matches("hunter2").count() == 1 && mutant.ends_with("        value: hunter2\n") {
-            assert!(!format!("{error:?}").contains("hunter2"), "{mutant}: {error:?}");
+        if mutated.matches("hunter2").count() == 1 && mutated.ends_with("        value: hunter2\n")
+        {
+            assert!(!format!("{error:?}").contains("hunter2"), "{mutated}: {error:?}");
         }
     }
     assert!(outcomes.iter().all(|count| *count > 20), "{outcomes:?}");

@@ -1,3 +1,5 @@
+//! Certificates and keys in PEM files.
+
 use std::{fs, time::UNIX_EPOCH};
 
 use larder_credentials::TlsFiles;
@@ -69,7 +71,7 @@ fn a_pair_that_is_replaced_file_by_file_is_never_seen_half_done() {
 }
 
 #[test]
-fn no_mutant_of_a_key_is_quoted() {
+fn a_damaged_key_is_never_quoted() {
     let (dir, client) = (tempfile::tempdir().unwrap(), Identity::authority());
     let (path, key) = (dir.path().join("both.pem"), client.key.serialize_pem());
     let mut rng = fastrand::Rng::with_seed(7);

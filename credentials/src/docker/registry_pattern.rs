@@ -1,24 +1,25 @@
-//! Which repositories a docker config's key covers. The rules are kubelet's,
-//! except that a path must end at a `/`.
+//! Matches repositories against a docker config's keys and a provider's `matchImages`.
+//!
+//! The rules are kubelet's, except that a pattern's path must match whole path segments.
 
 use std::cmp::Reverse;
 
 use wildmatch::WildMatch;
 
 #[derive(Debug, Clone)]
-pub(crate) struct Key {
+pub(crate) struct RegistryPattern {
     host: String,
     port: Option<String>,
     path: String,
 }
 
-impl Key {
+impl RegistryPattern {
     pub(crate) fn parse(text: &str) -> Self {
         let text = text.trim().to_ascii_lowercase();
         let rest = text.split_once("://").map_or(text.as_str(), |(_, rest)| rest);
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let path = match path.split_once('/') {
-            Some(("v1" | "v2", below)) => below,
+            Some(("v1" | "v2", rest_of_path)) => rest_of_path,
             _ if matches!(path, "v1" | "v2") => "",
             _ => path,
         };
@@ -34,10 +35,10 @@ impl Key {
         let registry = registry.to_ascii_lowercase();
         let (host, port) = split_authority(&registry);
         let repository = repository.to_ascii_lowercase();
-        let below = repository.strip_prefix(&self.path);
+        let rest_of_path = repository.strip_prefix(&self.path);
         port == self.port.as_deref()
             && (self.path.is_empty()
-                || below.is_some_and(|rest| rest.is_empty() || rest.starts_with('/')))
+                || rest_of_path.is_some_and(|rest| rest.is_empty() || rest.starts_with('/')))
             && host.split('.').count() == self.host.split('.').count()
             && self
                 .host
@@ -46,8 +47,8 @@ impl Key {
                 .all(|(pattern, label)| WildMatch::new(pattern).matches(label))
     }
 
-    /// Sorts the most specific key first.
-    pub(crate) fn rank(&self) -> impl Ord + use<> {
+    /// A sort key that puts the most specific pattern first.
+    pub(crate) fn specificity_order(&self) -> impl Ord + use<> {
         (Reverse(self.path.len()), self.host.matches('*').count(), Reverse(self.host.len()))
     }
 }

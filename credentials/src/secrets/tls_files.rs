@@ -1,52 +1,62 @@
+//! Presents separate PEM files as one Secret, so that they rotate by the same rules.
+
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{
-    Error, Secret, Subscription, file,
-    secret::{AUTHORITIES, CERTIFICATE, Data, KEY},
-    view::View,
+use super::{
+    Secret, Subscription,
+    known::KnownSecrets,
+    secret::{CA_KEYS, CERTIFICATE_KEYS, PRIVATE_KEY_KEYS, SecretData},
 };
+use crate::{Error, file};
 
 /// PEM files that are followed as if they were one Secret.
 pub struct TlsFiles {
+    /// Each file, with the key of a Secret that it stands for.
     paths: Vec<(&'static str, PathBuf)>,
-    /// Locked while reading, so that older contents never replace newer ones.
-    view: Mutex<watch::Sender<View>>,
+    /// Holds one Secret, named `""`. It is locked while the files are read, so that older contents
+    /// never replace newer ones.
+    known: Mutex<watch::Sender<KnownSecrets>>,
 }
 
 impl TlsFiles {
-    /// Authorities to trust, and a client certificate with its key. Reads nothing yet.
+    /// Takes the paths of the authorities to trust, and of a client certificate and its key.
+    /// Nothing is read yet.
     pub fn new(
         authorities: Option<PathBuf>,
         certificate: Option<PathBuf>,
         key: Option<PathBuf>,
     ) -> Self {
-        let paths = [(AUTHORITIES[0], authorities), (CERTIFICATE[0], certificate), (KEY[0], key)];
+        let paths = [
+            (CA_KEYS[0], authorities),
+            (CERTIFICATE_KEYS[0], certificate),
+            (PRIVATE_KEY_KEYS[0], key),
+        ];
         let paths = paths.into_iter().filter_map(|(key, path)| Some((key, path?))).collect();
-        Self { paths, view: Mutex::default() }
+        Self { paths, known: Mutex::default() }
     }
 
     /// Reads the files as they are now. This blocks.
     ///
-    /// One that is broken or half written leaves its last good value in use,
-    /// and is an error only if there is none.
+    /// If a file is broken or half written, its last valid contents stay in use. The file causes an
+    /// error only if it has never been valid.
     pub fn reload(&self) -> Result<Subscription, Error> {
-        let view = self.view.lock();
+        let known = self.known.lock();
         let read = |path| match file::read(path) {
             Ok(bytes) if bytes.is_empty() => Err("is empty".to_owned()),
             read => read.map_err(|error| format!("cannot be read: {error}")),
         };
-        let data = Data(self.paths.iter().map(|(key, path)| (*key, read(path))).collect());
-        let before = view.borrow().get("").cloned();
+        let data = SecretData(self.paths.iter().map(|(key, path)| (*key, read(path))).collect());
+        let before = known.borrow().get("").cloned();
         if let Some(secret) = Secret::updated(before.as_ref(), &data) {
             for error in self.errors(&secret).filter(|_| before.is_some()) {
                 tracing::warn!(%error, "a TLS file is malformed");
             }
-            view.send_modify(|view| drop(view.mounted.insert(String::new(), secret)));
+            known.send_modify(|known| drop(known.mounted.insert(String::new(), secret)));
         }
-        let subscription = Subscription::new(view.subscribe(), None, "");
+        let subscription = Subscription::new(known.subscribe(), None, "");
         let fatal = subscription
             .value()
             .filter(|secret| secret.tls_problem().is_some())
@@ -56,7 +66,7 @@ impl TlsFiles {
 
     fn errors(&self, secret: &Secret) -> impl Iterator<Item = Error> {
         secret.problems.iter().filter_map(|(key, problem)| {
-            let (_, path) = self.paths.iter().find(|(own, _)| own == key)?;
+            let (_, path) = self.paths.iter().find(|(file_key, _)| file_key == key)?;
             Some(Error::Malformed { what: path.display().to_string(), problem: problem.clone() })
         })
     }

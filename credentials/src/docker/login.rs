@@ -1,3 +1,5 @@
+//! One entry of a docker config, and the credential in it.
+
 use base64::{
     Engine, alphabet,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
@@ -8,8 +10,8 @@ use serde_json::{Map, Value};
 /// One entry of a docker config.
 #[derive(Debug, Clone)]
 pub struct Login {
-    pub(crate) key: String,
-    pub(crate) credential: Result<Credential, &'static str>,
+    pub(super) key: String,
+    pub(super) credential: Result<Credential, &'static str>,
 }
 
 impl Login {
@@ -18,7 +20,7 @@ impl Login {
         &self.key
     }
 
-    /// What the entry holds, or why it cannot be used.
+    /// The entry's credential, or why the entry cannot be used.
     pub fn credential(&self) -> Result<&Credential, &str> {
         self.credential.as_ref().map_err(|problem| *problem)
     }
@@ -30,7 +32,7 @@ impl Login {
 pub enum Credential {
     /// Sent as Basic authentication, to the registry or to its token service.
     Password {
-        /// Secret too, since some registries take a token in its place.
+        /// The user name. It is secret too, since some registries take a token in this field.
         username: SecretString,
         /// The password.
         password: SecretString,
@@ -42,7 +44,7 @@ pub enum Credential {
 }
 
 impl Credential {
-    pub(crate) fn from_entry(entry: &Value) -> Result<Self, &'static str> {
+    pub(super) fn from_entry(entry: &Value) -> Result<Self, &'static str> {
         let entry = entry.as_object().ok_or("the entry is not a JSON object")?;
         let text = |name| match field(entry, name) {
             None | Some(Value::Null) => Ok(None),
@@ -70,7 +72,7 @@ impl Credential {
     }
 
     fn from_auth(auth: &str) -> Result<Self, &'static str> {
-        // `base64` wraps its output, and `echo` ends its input with a newline.
+        // People make this value with `echo | base64`, which adds a newline and wraps lines.
         let encoded: String = auth.split_whitespace().collect();
         let decoded = BASE64.decode(encoded).map_err(|_| "its `auth` is not base64")?;
         let (username, password) = str::from_utf8(&decoded)
@@ -81,8 +83,8 @@ impl Credential {
     }
 }
 
-/// Docker reads field names in any case.
-pub(crate) fn field<'a>(object: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
+/// Looks up a field without regard to letter case, as docker does.
+pub(super) fn field<'a>(object: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
     object.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }
 

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use self::api::{Api, Event, Failure, Object};
-use crate::view::{Health, View, ingest};
+use super::known::{KnownSecrets, WatchHealth, parse_update};
 
 /// What to watch on the API server.
 #[derive(Debug, Clone, Default)]
@@ -22,27 +22,31 @@ pub struct Kubernetes {
     pub secrets: Option<Vec<String>>,
 }
 
-pub(crate) struct Watcher {
+pub(super) struct Watcher {
     config: Kubernetes,
-    view: watch::Sender<View>,
-    /// Its place in [`View::watches`].
+    known: watch::Sender<KnownSecrets>,
+    /// Its place in [`KnownSecrets::watches`].
     index: usize,
 }
 
 impl Watcher {
-    pub(crate) fn new(config: Kubernetes, view: watch::Sender<View>, index: usize) -> Self {
-        Self { config, view, index }
+    pub(super) fn new(
+        config: Kubernetes,
+        known: watch::Sender<KnownSecrets>,
+        index: usize,
+    ) -> Self {
+        Self { config, known, index }
     }
 
-    pub(crate) async fn run(self) -> Infallible {
+    pub(super) async fn run(self) -> Infallible {
         let mut pause = FIRST_PAUSE;
         loop {
             let mut watching_since = None;
             let Err(failure) = self.follow(&mut watching_since).await;
             match failure {
                 Failure::Expired => tracing::debug!("the watch on Secrets has expired"),
-                Failure::Forbidden => self.set_health(Health::Forbidden(self.role_needed())),
-                Failure::Other(cause) => self.set_health(Health::Failing(cause)),
+                Failure::Forbidden => self.set_health(WatchHealth::Forbidden(self.role_needed())),
+                Failure::Other(cause) => self.set_health(WatchHealth::Failing(cause)),
             }
             // A list that works proves little: the watch may be what fails, every time.
             if watching_since.is_some_and(|since: Instant| since.elapsed() > MAX_PAUSE) {
@@ -56,13 +60,13 @@ impl Watcher {
     async fn follow(&self, watching_since: &mut Option<Instant>) -> Result<Infallible, Failure> {
         // Anew each time, in case the credentials for the API server were what failed.
         let api = Api::connect(self.config.namespace.clone()).await?;
-        self.view.send_modify(|view| view.namespace.clone_from(&api.namespace));
+        self.known.send_modify(|known| known.namespace.clone_from(&api.namespace));
         let mut version = self.sync(&api).await?;
         loop {
             let started = Instant::now();
             let mut events = api.watch(self.name(), &version).await?;
             watching_since.get_or_insert(started);
-            self.set_health(Health::Up);
+            self.set_health(WatchHealth::Up);
             while let Some(event) = events.next().await? {
                 match &event {
                     Event::Applied(object) => self.apply(object),
@@ -91,7 +95,7 @@ impl Watcher {
                 self.remove(|name| {
                     self.name().is_none_or(|own| own == name) && !present.contains(name)
                 });
-                self.view.send_modify(|view| view.watches[self.index].synced = true);
+                self.known.send_modify(|known| known.watches[self.index].synced = true);
                 return Ok(page.metadata.resource_version);
             }
         }
@@ -99,36 +103,37 @@ impl Watcher {
 
     fn apply(&self, object: &Object) {
         let name = &object.metadata.name;
-        let before = self.view.borrow().watched.get(name).cloned();
-        if let Some(secret) = ingest(name, before, &object.data) {
-            self.view.send_modify(|view| drop(view.watched.insert(name.clone(), secret)));
+        let before = self.known.borrow().watched.get(name).cloned();
+        if let Some(secret) = parse_update(name, before, &object.data) {
+            self.known.send_modify(|known| drop(known.watched.insert(name.clone(), secret)));
         }
     }
 
     fn remove(&self, gone: impl Fn(&str) -> bool) {
-        self.view
-            .send_if_modified(|view| view.watched.extract_if(.., |name, _| gone(name)).count() > 0);
+        self.known.send_if_modified(|known| {
+            known.watched.extract_if(.., |name, _| gone(name)).count() > 0
+        });
     }
 
     /// Logs each kind of trouble once, however many watches meet it, and however often.
-    fn set_health(&self, health: Health) {
-        self.view.send_modify(|view| {
-            let is_news = view.watches.iter().all(|watch| {
+    fn set_health(&self, health: WatchHealth) {
+        self.known.send_modify(|known| {
+            let is_news = known.watches.iter().all(|watch| {
                 std::mem::discriminant(&watch.health) != std::mem::discriminant(&health)
             });
-            let before = std::mem::replace(&mut view.watches[self.index].health, health.clone());
+            let before = std::mem::replace(&mut known.watches[self.index].health, health.clone());
             match health {
-                Health::Forbidden(cause) if is_news => {
+                WatchHealth::Forbidden(cause) if is_news => {
                     tracing::error!(cause, "cannot watch Secrets")
                 }
-                Health::Failing(cause) if is_news => {
+                WatchHealth::Failing(cause) if is_news => {
                     tracing::warn!(cause, "cannot watch Secrets; the last known ones stay in use")
                 }
-                Health::Up
-                    if before != Health::Up
-                        && view.watches.iter().all(|watch| watch.health == Health::Up) =>
+                WatchHealth::Up
+                    if before != WatchHealth::Up
+                        && known.watches.iter().all(|watch| watch.health == WatchHealth::Up) =>
                 {
-                    tracing::info!(namespace = view.namespace, "watching Secrets");
+                    tracing::info!(namespace = known.namespace, "watching Secrets");
                 }
                 _ => {}
             }
@@ -144,7 +149,7 @@ impl Watcher {
         format!(
             "the API server forbids it (403); bind this service account to a Role in the namespace {} with the rule \
              {{apiGroups: [''], resources: [secrets], verbs: [list, watch]{}}}",
-            self.view.borrow().namespace,
+            self.known.borrow().namespace,
             names.unwrap_or_default(),
         )
     }

@@ -1,3 +1,5 @@
+//! Finds and reads the files in which docker and podman keep logins.
+
 use std::{
     env,
     io::ErrorKind,
@@ -6,9 +8,10 @@ use std::{
 
 use rustix::process::getuid;
 
-use crate::{Error, Keyring, file};
+use super::Keyring;
+use crate::{Error, file};
 
-/// Where logins are kept. The default is nowhere.
+/// The paths of docker config files. The default has none.
 #[derive(Debug, Clone, Default)]
 pub struct DockerConfig {
     paths: Vec<PathBuf>,
@@ -21,7 +24,7 @@ impl DockerConfig {
         Self { paths: vec![path.into()], required: true }
     }
 
-    /// Wherever docker and podman keep theirs. None of those files need exist.
+    /// The usual files of docker and podman. Any of them may be missing.
     pub fn discover() -> Self {
         let dir = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let in_home = |name| dir("HOME").map(|home| home.join(name));
@@ -39,7 +42,8 @@ impl DockerConfig {
 
     /// Reads the files as they are now. This blocks.
     ///
-    /// A file that cannot be used hides no other, so its error comes beside the keyring.
+    /// A file that cannot be used does not stop the others from loading, so errors are returned
+    /// beside the keyring.
     pub fn load(&self) -> (Keyring, Vec<Error>) {
         let mut keyring = Keyring::default();
         let mut errors = Vec::new();
@@ -56,7 +60,8 @@ impl DockerConfig {
 }
 
 fn is_absent(path: &Path, cause: ErrorKind) -> bool {
-    // Root's podman closes its directory to other users, who then have no file in it.
+    // Podman run as root makes this directory unreadable to other users. Their file then counts as
+    // missing.
     matches!(cause, ErrorKind::NotFound | ErrorKind::NotADirectory)
         || path.starts_with(PODMAN_RUN_DIR) && !path.exists()
 }

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use tokio::{runtime::Handle, time::timeout};
 
 use crate::{
-    secret::{Data, keys_that_matter},
+    secrets::secret::{SecretData, used_keys},
     task,
 };
 
@@ -172,7 +172,7 @@ pub(super) struct Object {
     #[serde(default)]
     pub(super) metadata: Metadata,
     #[serde(default, deserialize_with = "data_that_matters")]
-    pub(super) data: Data,
+    pub(super) data: SecretData,
     code: Option<u16>,
 }
 
@@ -184,7 +184,9 @@ pub(super) struct Metadata {
     pub(super) r#continue: String,
 }
 
-fn data_that_matters<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Data, D::Error> {
+fn data_that_matters<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<SecretData, D::Error> {
     let all =
         Option::<HashMap<String, Option<String>>>::deserialize(deserializer)?.unwrap_or_default();
     let decode = |value: &Option<String>| {
@@ -192,7 +194,7 @@ fn data_that_matters<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Resul
             .decode(value.as_deref().unwrap_or_default())
             .map_err(|_| "is not base64".to_owned())
     };
-    Ok(Data(keys_that_matter().filter_map(|key| Some((key, decode(all.get(key)?)))).collect()))
+    Ok(SecretData(used_keys().filter_map(|key| Some((key, decode(all.get(key)?)))).collect()))
 }
 
 /// serde's own message could quote a value.

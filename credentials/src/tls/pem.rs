@@ -1,3 +1,5 @@
+//! Reads X.509 certificates from PEM text.
+
 use std::time::SystemTime;
 
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -7,18 +9,18 @@ use x509_cert::{
 };
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Certificate {
-    pub(crate) der: Vec<u8>,
-    pub(crate) public_key: Vec<u8>,
-    pub(crate) expiry: SystemTime,
+pub(super) struct Certificate {
+    pub(super) der: Vec<u8>,
+    pub(super) public_key: Vec<u8>,
+    pub(super) expiry: SystemTime,
 }
 
-/// At least one certificate. The error completes a sentence about the file.
-pub(crate) fn certificates(text: &[u8]) -> Result<Vec<Certificate>, &'static str> {
+/// Returns at least one certificate. The error reads on from the file's name.
+pub(super) fn certificates(text: &[u8]) -> Result<Vec<Certificate>, &'static str> {
     let mut found = Vec::new();
-    for der in CertificateDer::pem_slice_iter(tidied(text).as_bytes()) {
+    for der in CertificateDer::pem_slice_iter(trim_lines(text).as_bytes()) {
         let der = der.map_err(|_| "holds a PEM block that is cut short or is not base64")?;
-        found.push(describe(&der).ok_or("holds a certificate that is not X.509")?);
+        found.push(parse_der(&der).ok_or("holds a certificate that is not X.509")?);
     }
     if found.is_empty() {
         return Err("holds no PEM certificate (-----BEGIN CERTIFICATE-----)");
@@ -26,8 +28,8 @@ pub(crate) fn certificates(text: &[u8]) -> Result<Vec<Certificate>, &'static str
     Ok(found)
 }
 
-/// Pasting from YAML leaves lines indented.
-pub(crate) fn tidied(text: &[u8]) -> String {
+/// Removes byte order marks, and the indentation that pasting from YAML leaves.
+pub(super) fn trim_lines(text: &[u8]) -> String {
     let text = String::from_utf8_lossy(text);
     text.lines()
         .map(|line| line.trim_start_matches('\u{feff}').trim())
@@ -35,7 +37,7 @@ pub(crate) fn tidied(text: &[u8]) -> String {
         .join("\n")
 }
 
-fn describe(der: &[u8]) -> Option<Certificate> {
+fn parse_der(der: &[u8]) -> Option<Certificate> {
     let parsed = CertificateInner::<Raw>::from_der(der).ok()?;
     let body = parsed.tbs_certificate();
     Some(Certificate {

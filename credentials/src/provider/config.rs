@@ -1,4 +1,4 @@
-//! Kubelet's `CredentialProviderConfig`.
+//! Reads kubelet's `CredentialProviderConfig`.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,39 +12,39 @@ use serde::{Deserialize, de::IgnoredAny};
 use crate::{Error, file};
 
 /// The providers of a file, or of a directory's files in the order of their names.
-pub(crate) fn load(path: &Path) -> Result<Vec<Entry>, Error> {
-    let entries = if path.is_dir() { load_directory(path)? } else { file::load(path, parse)? };
-    if entries.is_empty() {
+pub(super) fn load(path: &Path) -> Result<Vec<ProviderConfig>, Error> {
+    let configs = if path.is_dir() { load_directory(path)? } else { file::load(path, parse)? };
+    if configs.is_empty() {
         return Err(malformed(path, NO_PROVIDERS.into()));
     }
-    Ok(entries)
+    Ok(configs)
 }
 
-fn load_directory(dir: &Path) -> Result<Vec<Entry>, Error> {
+fn load_directory(dir: &Path) -> Result<Vec<ProviderConfig>, Error> {
     let files = config_files(dir).map_err(|cause| Error::Read { path: dir.to_owned(), cause })?;
     if files.is_empty() {
         return Err(malformed(dir, "has no file that ends in .json, .yaml or .yml".into()));
     }
-    let (mut entries, mut files_by_name) = (Vec::new(), HashMap::new());
+    let (mut configs, mut files_by_name) = (Vec::new(), HashMap::new());
     for path in &files {
-        for entry in file::load(path, parse)? {
-            if let Some(first) = files_by_name.insert(entry.name.clone(), path) {
-                let (name, first) = (&entry.name, first.display());
+        for config in file::load(path, parse)? {
+            if let Some(first) = files_by_name.insert(config.name.clone(), path) {
+                let (name, first) = (&config.name, first.display());
                 return Err(malformed(path, format!("repeats the provider {name:?} of {first}")));
             }
-            entries.push(entry);
+            configs.push(config);
         }
     }
-    Ok(entries)
+    Ok(configs)
 }
 
-/// The files that kubelet reads. It looks into no subdirectory, and minds the letter case.
+/// The files that kubelet reads: none in subdirectories, and only those with a lower-case suffix.
 fn config_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
-        let has_ending = |ending| entry.file_name().to_string_lossy().ends_with(ending);
-        if [".json", ".yaml", ".yml"].into_iter().any(has_ending) && !entry.file_type()?.is_dir() {
+        let has_suffix = |suffix| entry.file_name().to_string_lossy().ends_with(suffix);
+        if [".json", ".yaml", ".yml"].into_iter().any(has_suffix) && !entry.file_type()?.is_dir() {
             files.push(entry.path());
         }
     }
@@ -52,50 +52,51 @@ fn config_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn parse(text: &str) -> Result<Vec<Entry>, String> {
-    // Without the snippet, which would show the lines around the fault.
-    let config: Option<Config> = serde_saphyr::from_str(text).map_err(|error| {
+fn parse(text: &str) -> Result<Vec<ProviderConfig>, String> {
+    // The snippet would quote the lines around the mistake, which may hold a secret.
+    let config: Option<ConfigFile> = serde_saphyr::from_str(text).map_err(|error| {
         let cause =
             error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
         format!("is not a CredentialProviderConfig: {cause}")
     })?;
-    let Config { kind, providers, other_keys } = config.ok_or(NO_PROVIDERS)?;
-    // Kubelet lets one file of a directory list none, but not because a key is misspelt.
+    let ConfigFile { kind, providers, other_keys } = config.ok_or(NO_PROVIDERS)?;
+    // Kubelet allows one file of a directory to list no providers. An unknown key in such a file is
+    // probably a misspelt `providers`, so that stays an error.
     let may_be_empty = kind.is_some_and(|kind| kind.trim() == "CredentialProviderConfig")
         && other_keys.keys().all(|key| key == "apiVersion");
-    let entries = providers.or(may_be_empty.then(Vec::new)).ok_or(NO_PROVIDERS)?;
-    entries.into_iter().map(Entry::checked).collect()
+    let configs = providers.or(may_be_empty.then(Vec::new)).ok_or(NO_PROVIDERS)?;
+    configs.into_iter().map(ProviderConfig::validated).collect()
 }
 
 fn malformed(path: &Path, problem: String) -> Error {
     Error::Malformed { what: path.display().to_string(), problem }
 }
 
-/// Keys that mean nothing here are let through, since the file is often the node's own.
+/// Unknown keys are accepted, since the file is often the one that the node's kubelet uses.
 #[derive(Deserialize)]
-struct Config {
+struct ConfigFile {
     kind: Option<String>,
-    providers: Option<Vec<Entry>>,
+    providers: Option<Vec<ProviderConfig>>,
     #[serde(flatten)]
     other_keys: BTreeMap<String, IgnoredAny>,
 }
 
-/// It cannot be printed, as arguments and variables may be secret.
+/// One item of `providers`. It has no `Debug`, because `args` and `env` may hold secrets.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Entry {
-    pub(crate) name: String,
-    pub(crate) api_version: String,
-    pub(crate) match_images: Vec<String>,
-    pub(crate) default_cache_duration: GoDuration,
-    pub(crate) args: Option<Vec<String>>,
-    pub(crate) env: Option<Vec<Variable>>,
+pub(super) struct ProviderConfig {
+    pub(super) name: String,
+    pub(super) api_version: String,
+    pub(super) match_images: Vec<String>,
+    pub(super) default_cache_duration: GoDuration,
+    pub(super) args: Option<Vec<String>>,
+    pub(super) env: Option<Vec<EnvVar>>,
     #[serde(flatten)]
     other_keys: BTreeMap<String, IgnoredAny>,
 }
 
-impl Entry {
-    fn checked(mut self) -> Result<Self, String> {
+impl ProviderConfig {
+    fn validated(mut self) -> Result<Self, String> {
         self.name = self.name.trim().to_owned();
         self.api_version = self.api_version.trim().to_owned();
         let name = &self.name;
@@ -104,7 +105,7 @@ impl Entry {
             _ if name.is_empty() => "an empty name",
             _ if name.contains(char::is_control) => "a name with a control character",
             _ if name.contains('/') || name.starts_with('.') => "a name that is a path",
-            _ if self.match_images.iter().all(|it| it.trim().is_empty()) => "no matchImages",
+            _ if self.match_images.iter().all(|image| image.trim().is_empty()) => "no matchImages",
             Some("v1" | "v1beta1" | "v1alpha1") => {
                 for key in self.other_keys.keys() {
                     tracing::warn!(provider = name, key, "this key of a provider is ignored");
@@ -118,14 +119,15 @@ impl Entry {
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Variable {
-    pub(crate) name: String,
-    pub(crate) value: Option<String>,
+pub(super) struct EnvVar {
+    pub(super) name: String,
+    pub(super) value: Option<String>,
 }
 
+/// A duration in Go's syntax, such as `5m30s`. Anything longer than a year counts as a year.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct GoDuration(pub(crate) Duration);
+pub(super) struct GoDuration(pub(super) Duration);
 
 impl TryFrom<String> for GoDuration {
     type Error = &'static str;

@@ -1,3 +1,5 @@
+//! Client certificates and their private keys.
+
 use std::{
     fmt,
     hash::{Hash, Hasher},
@@ -11,7 +13,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 
-use crate::pem;
+use super::pem;
 
 /// A client certificate, with the private key that belongs to it.
 #[derive(Clone)]
@@ -20,34 +22,37 @@ pub struct Identity {
     expiry: SystemTime,
 }
 
-/// Which half of a pair is at fault, and how.
-pub(crate) enum Flaw {
+/// Says whether the certificate or the private key is wrong, and how.
+pub(crate) enum KeyPairError {
     Certificate(&'static str),
     Key(&'static str),
 }
 
 impl Identity {
-    /// For rustls. It can sign, and does not give its key away.
+    /// The chain and the key as rustls takes them. The key can sign, but cannot be read out.
     pub fn certified_key(&self) -> Arc<CertifiedKey> {
         self.certified.clone()
     }
 
-    /// When the first certificate of its chain expires.
+    /// The earliest expiry of any certificate in the chain.
     pub fn expiry(&self) -> SystemTime {
         self.expiry
     }
 
-    pub(crate) fn parse(certificates: &[u8], key: &[u8]) -> Result<Self, Flaw> {
-        let chain = pem::certificates(certificates).map_err(Flaw::Certificate)?;
-        let key = PrivateKeyDer::from_pem_slice(pem::tidied(key).as_bytes())
-            .map_err(|_| Flaw::Key("holds no PEM private key, or an encrypted one"))?;
+    pub(crate) fn parse(certificates: &[u8], key: &[u8]) -> Result<Self, KeyPairError> {
+        let chain = pem::certificates(certificates).map_err(KeyPairError::Certificate)?;
+        let key = PrivateKeyDer::from_pem_slice(pem::trim_lines(key).as_bytes())
+            .map_err(|_| KeyPairError::Key("holds no PEM private key, or an encrypted one"))?;
         let key = any_supported_type(&key).map_err(|_| {
-            Flaw::Key("is not an RSA key of 2,048 bits or more, an ECDSA key or an Ed25519 key")
+            KeyPairError::Key(
+                "is not an RSA key of 2,048 bits or more, an ECDSA key or an Ed25519 key",
+            )
         })?;
-        // rustls would compare them too, but it refuses the X.509 v1 that `openssl x509 -req` writes.
+        // rustls's own check that the key matches refuses X.509 v1 certificates, which `openssl
+        // x509 -req` writes.
         let public_key = key.public_key().map(|spki| spki.to_vec());
         if chain.first().is_none_or(|leaf| Some(&leaf.public_key) != public_key.as_ref()) {
-            return Err(Flaw::Key(
+            return Err(KeyPairError::Key(
                 "does not belong to the certificate, which must come first in its chain",
             ));
         }
@@ -61,7 +66,7 @@ impl Identity {
     }
 }
 
-/// A certificate has one key, so the chain tells identities apart.
+/// A certificate has only one private key, so comparing the chains is enough.
 impl PartialEq for Identity {
     fn eq(&self, other: &Self) -> bool {
         self.certified.cert == other.certified.cert

@@ -1,6 +1,8 @@
+//! The certificate authorities to trust for a server.
+
 use std::{sync::Arc, time::SystemTime};
 
-use crate::pem::{self, Certificate};
+use super::pem::{self, Certificate};
 
 /// Certificates to trust for one server, besides the system's roots. There is at least one.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -12,7 +14,7 @@ impl Authorities {
         self.0.iter().map(|certificate| certificate.der.as_slice())
     }
 
-    /// When the last of them expires. A bundle often keeps an old one beside its successor.
+    /// When the last certificate expires. A bundle often keeps an old one beside its successor.
     pub fn expiry(&self) -> SystemTime {
         self.0.iter().map(|certificate| certificate.expiry).max().unwrap_or(SystemTime::UNIX_EPOCH)
     }

@@ -1,38 +1,41 @@
+//! Gets a login from one of docker's credential helpers.
+
 use std::{fmt, time::Duration};
 
 use serde::Deserialize;
 use tokio::process::Command;
 
-use crate::{Credential, Error, program};
+use super::Credential;
+use crate::{Error, program};
 
 /// A `docker-credential-*` program that a local docker config names for a registry.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Helper {
-    pub(crate) name: String,
-    /// The registry, spelt as it was when logging in.
-    pub(crate) server: String,
+    pub(super) name: String,
+    /// The registry, in the spelling under which `docker login` stores it.
+    pub(super) server: String,
 }
 
 impl Helper {
-    /// Runs it. `None` if it has no login for the registry.
-    pub async fn get(&self, deadline: Duration) -> Result<Option<Credential>, Error> {
+    /// Runs the helper. Returns `None` if the helper has no login for the registry.
+    pub async fn get(&self, timeout: Duration) -> Result<Option<Credential>, Error> {
         #[derive(Deserialize)]
-        struct Reply {
+        struct Response {
             #[serde(rename = "Username", alias = "username", default)]
             username: String,
             #[serde(rename = "Secret", alias = "secret")]
             secret: String,
         }
-        let ask = async {
+        let run = async {
             if self.name.contains('/') {
                 return Err("is not run, as its name holds a path".to_owned());
             }
             let mut command = Command::new(format!("docker-credential-{}", self.name));
-            let output = program::run(command.arg("get"), &self.server, deadline).await?;
+            let output = program::run(command.arg("get"), &self.server, timeout).await?;
             if output.stdout.trim_ascii().starts_with(b"credentials not found") {
                 return Ok(None);
             }
-            let Reply { username, secret } = output.json()?;
+            let Response { username, secret } = output.json()?;
             Ok(match username.as_str() {
                 _ if secret.is_empty() => None,
                 "<token>" => Some(Credential::IdentityToken(secret.into())),
@@ -42,7 +45,7 @@ impl Helper {
                 }),
             })
         };
-        ask.await.map_err(|problem| Error::Program { what: self.to_string(), problem })
+        run.await.map_err(|problem| Error::Program { what: self.to_string(), problem })
     }
 }
 

@@ -1,0 +1,13 @@
+//! Registry logins from docker configs and their credential helpers.
+
+mod config;
+mod helper;
+mod keyring;
+mod login;
+mod registry_pattern;
+
+pub use config::DockerConfig;
+pub use helper::Helper;
+pub use keyring::Keyring;
+pub use login::{Credential, Login};
+pub(crate) use registry_pattern::RegistryPattern;

@@ -1,0 +1,9 @@
+//! Parses TLS certificates and private keys.
+
+mod authorities;
+mod identity;
+mod pem;
+
+pub use authorities::Authorities;
+pub use identity::Identity;
+pub(crate) use identity::KeyPairError;
