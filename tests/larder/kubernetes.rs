@@ -1,4 +1,6 @@
-//! The watch against an API server that misbehaves on cue.
+//! The watch on Secrets, against a mock API server that fails as each test tells it to.
+
+use std::time::{Duration, Instant};
 
 use larder_testkit::{
     PASSWORD, eventually,
@@ -20,6 +22,7 @@ fn is_watch(request: &Request) -> bool {
     request.parameter("watch").is_some()
 }
 
+/// One page of a list. `next` is the token for the following page, or empty on the last page.
 fn list(version: &str, next: &str, items: &[Value]) -> Response {
     Response::new(
         200,
@@ -28,12 +31,14 @@ fn list(version: &str, next: &str, items: &[Value]) -> Response {
     )
 }
 
+/// A watch that sends one event once `gate` opens, and then ends.
 fn event(kind: &str, object: Value, gate: &Gate) -> Response {
     Response::new(200, format!("{}\n", json!({"type": kind, "object": object})))
         .delivered(Delivery::HeldAfter(0, gate.clone()))
 }
 
-fn quiet_watch() -> Response {
+/// A watch that stays open and sends nothing.
+fn idle_watch() -> Response {
     event("BOOKMARK", json!({}), &Gate::default())
 }
 
@@ -47,15 +52,15 @@ fn only_a_lookup_that_needs_a_secret_waits_for_the_first_sync() {
     home.run(&format!("warm --docker-config logins.json {cached}")).exits(0);
 
     let (gate, secret) = (Gate::default(), object("pull", &pull_keys(&private.host(), PASSWORD)));
-    let held = gate.clone();
+    let list_gate = gate.clone();
     let api = Server::start(move |request| match is_watch(request) {
-        true => quiet_watch(),
+        true => idle_watch(),
         false => list("1", "", std::slice::from_ref(&secret))
-            .delivered(Delivery::HeldAfter(0, held.clone())),
+            .delivered(Delivery::HeldAfter(0, list_gate.clone())),
     });
     let sidecar = serve(&home, &api, "secrets: [pull]");
     assert_eq!(sidecar.get("/readyz").status, 200);
-    let open = public.push("a:v1", &plugin("a"));
+    let public_url = public.push("a:v1", &plugin("a"));
     assert_eq!(
         sidecar.lookup(&cached, &[("policy", "Never"), ("secret", "pull")])["outcome"],
         "hit"
@@ -67,12 +72,12 @@ fn only_a_lookup_that_needs_a_secret_waits_for_the_first_sync() {
             scope.spawn(|| sidecar.lookup(&named, &[("secret", "team/pull")])),
             scope.spawn(|| sidecar.lookup(&unnamed, &[])),
         ];
-        let needlessly = scope.spawn(|| sidecar.lookup(&open, &[("secret", "pull")]));
+        let needs_no_secret = scope.spawn(|| sidecar.lookup(&public_url, &[("secret", "pull")]));
         assert_eq!(sidecar.lookup(&cached, &[("secret", "pull")])["outcome"], "stale");
-        assert_eq!(sidecar.lookup(&open, &[])["outcome"], "pulled");
+        assert_eq!(sidecar.lookup(&public_url, &[])["outcome"], "pulled");
         gate.open();
         assert_eq!(waiting.map(|lookup| lookup.join().unwrap()["outcome"].clone()), ["pulled"; 2]);
-        assert_eq!(needlessly.join().unwrap()["outcome"], "hit");
+        assert_eq!(needs_no_secret.join().unwrap()["outcome"], "hit");
     });
 }
 
@@ -103,14 +108,12 @@ fn an_expired_watch_lists_again_and_notices_what_was_deleted() {
     let gate = expire.clone();
     let api = Server::start(move |request| {
         match (request.parameter("resourceVersion"), request.parameter("continue")) {
-            (Some("1"), _) => Response::new(
-                200,
-                json!({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "2"}}})
-                    .to_string()
-                    + "\n",
-            ),
+            (Some("1"), _) => {
+                let bookmark = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"resourceVersion": "2"}});
+                Response::new(200, format!("{}\n", json!({"type": "BOOKMARK", "object": bookmark})))
+            }
             (Some("2"), _) => event("ERROR", json!({"kind": "Status", "code": 410}), &gate),
-            (Some(_), _) => quiet_watch(),
+            (Some(_), _) => idle_watch(),
             (None, Some(_)) => list("1", "", std::slice::from_ref(&deleted)),
             _ if lists.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 0 => {
                 list("1", "page 2", std::slice::from_ref(&kept))
@@ -120,7 +123,7 @@ fn an_expired_watch_lists_again_and_notices_what_was_deleted() {
     });
     let sidecar = serve(&home, &api, "namespace: other");
     assert_eq!(sidecar.lookup(&url, &[("secret", "deleted")])["outcome"], "pulled");
-    // A watch on a whole namespace offers no Secret to a lookup that names none.
+    // With a watch on a whole namespace, a lookup that names no Secret uses none.
     assert_eq!(sidecar.lookup(&url, &[])["code"], "access_denied");
 
     expire.open();
@@ -135,14 +138,15 @@ fn an_expired_watch_lists_again_and_notices_what_was_deleted() {
     assert!(
         first.path == "/api/v1/namespaces/other/secrets"
             && first.parameter("fieldSelector").unwrap().contains("type!=helm.sh")
+            && first.parameter("limit") == Some("25")
     );
 }
 
 #[test]
-fn a_token_with_a_line_break_is_reported_and_may_be_mended() {
+fn a_token_with_a_line_break_is_reported_and_read_again_once_corrected() {
     let home = Home::new("");
     let api = Server::start(|request| match is_watch(request) {
-        true => quiet_watch(),
+        true => idle_watch(),
         false => list("1", "", &[]),
     });
     home.write(".kube/config", kubeconfig(&api.url(""), None, "hunter2\nhunter2"));
@@ -151,5 +155,77 @@ fn a_token_with_a_line_break_is_reported_and_may_be_mended() {
     assert!(sidecar.process.await_line("cannot watch Secrets").contains("the kubeconfig's token"));
     home.write(".kube/config", kubeconfig(&api.url(""), None, "hunter2"));
     sidecar.process.await_line("watching Secrets");
+    assert!(!sidecar.process.log().contains("hunter2"));
+}
+
+/// Starts an API server that lists no Secrets, and answers every watch with `watch`.
+fn api_with_watch(watch: Response) -> Server {
+    Server::start(move |request| if is_watch(request) { watch.clone() } else { list("1", "", &[]) })
+}
+
+#[test]
+fn a_failed_watch_is_reported_without_its_body_and_followed_by_a_new_list() {
+    let line = |event: Value| Response::new(200, format!("{event}\n"));
+    let status = json!({"kind": "Status", "code": 500, "message": "hunter2"});
+    for (watch, expected) in [
+        (Response::new(403, r#"{"auth": "hunter2"}"#), "bind this service account"),
+        (Response::new(410, "hunter2"), "the watch on Secrets has expired"),
+        (Response::new(503, "hunter2"), "answered 503"),
+        (line(json!({"type": "ERROR", "object": status})), "answered 500"),
+        (line(json!({"type": "ADDED", "object": {"data": "hunter2"}})), "is not a Secret"),
+        (Response::new(200, "hunter2".repeat(1 << 20)), "an oversized event"),
+        (Response::new(200, "hunter2").delivered(Delivery::CutAfter(3)), "cannot reach"),
+    ] {
+        let (home, api) = (Home::new(""), api_with_watch(watch));
+        let sidecar = serve(&home, &api, "");
+        let mut requests = Vec::new();
+        eventually("a request follows the failed watch", || {
+            requests.extend(api.take_requests().iter().map(is_watch));
+            (requests.len() >= 3).then_some(())
+        });
+        assert_eq!(requests[..3], [false, true, false], "{expected}");
+        eventually(expected, || sidecar.process.log().contains(expected).then_some(()));
+        assert!(!sidecar.process.log().contains("hunter2"), "{expected}");
+    }
+}
+
+#[test]
+fn the_watch_is_not_up_while_only_lists_are_allowed() {
+    let (home, api) = (Home::new(""), api_with_watch(Response::new(403, "")));
+    let sidecar = serve(&home, &api, "");
+    eventually("the third list", || (api.count("") >= 5).then_some(()));
+    assert!(sidecar.get("/metrics").text().contains("larder_secret_watch_up 0"));
+    let log = sidecar.process.log();
+    assert!(
+        log.matches("cannot watch Secrets").count() == 1 && !log.contains("watching Secrets"),
+        "{log}"
+    );
+}
+
+#[test]
+fn a_server_that_ends_every_watch_at_once_causes_no_hot_loop() {
+    let (home, api, started) =
+        (Home::new(""), api_with_watch(Response::new(200, "")), Instant::now());
+    let _sidecar = serve(&home, &api, "");
+    eventually("a list and five watches", || (api.count("") >= 6).then_some(()));
+    assert!(started.elapsed() >= Duration::from_secs(2));
+    assert!(api.take_requests()[1..].iter().all(is_watch));
+}
+
+#[test]
+fn a_malformed_secret_does_not_stop_the_others_in_its_list() {
+    let (home, registry) = Home::with_registry(Auth::Basic);
+    let url = registry.push("a:latest", &plugin("a"));
+    let secrets = [
+        json!({"metadata": {"name": "broken"}, "data": {".dockerconfigjson": "hunter2!", "ca.crt": null}}),
+        object("pull", &pull_keys(&registry.host(), PASSWORD)),
+    ];
+    let api = Server::start(
+        move |request| if is_watch(request) { idle_watch() } else { list("1", "", &secrets) },
+    );
+    let sidecar = serve(&home, &api, "");
+    let problem = sidecar.lookup(&url, &[("secret", "broken")]);
+    assert!(text(&problem, "detail").contains("is not base64"), "{problem}");
+    assert_eq!(sidecar.lookup(&url, &[("secret", "pull")])["outcome"], "pulled");
     assert!(!sidecar.process.log().contains("hunter2"));
 }

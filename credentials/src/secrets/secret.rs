@@ -24,7 +24,7 @@ pub(super) fn used_keys() -> impl Iterator<Item = &'static str> {
 
 /// The value of each used key, or why the value could not be read. It has no `Debug`, because the
 /// values are secret.
-#[derive(Default, Hash)]
+#[derive(Clone, Default, Hash)]
 pub(super) struct SecretData(pub(super) BTreeMap<&'static str, Result<Vec<u8>, String>>);
 
 /// The logins and TLS material of a Secret. The Secret's type is ignored, and its other keys are

@@ -1,3 +1,5 @@
+//! The watch on Secrets, against a real kube-apiserver.
+
 use larder_testkit::{
     PASSWORD,
     certs::Identity,
@@ -49,21 +51,23 @@ impl Cluster {
         }
     }
 
-    /// Asks the registry until the answer holds `words`.
+    /// Repeats a lookup with the policy `Always` until the response contains `expected`. Then
+    /// checks that the cached module is still served.
     #[track_caller]
-    fn until(&self, words: &str) {
-        eventually(words, || {
+    fn await_lookup(&self, expected: &str) {
+        eventually(expected, || {
             self.sidecar
                 .lookup(&self.url, &[("policy", "Always")])
                 .to_string()
-                .contains(words)
+                .contains(expected)
                 .then_some(())
         });
         assert_eq!(self.sidecar.lookup(&self.url, &[])["outcome"], "hit");
     }
 
+    /// Waits until the metric `larder_secret_watch_up` has this value.
     #[track_caller]
-    fn until_watch_up(&self, value: u8) {
+    fn await_watch_up(&self, value: u8) {
         let line = format!("larder_secret_watch_up {value}");
         eventually(&line, || self.sidecar.get("/metrics").text().contains(&line).then_some(()));
     }
@@ -80,19 +84,19 @@ fn named_secrets_rotate_under_a_role_limited_to_them() {
 
     let Cluster { api, registry, .. } = &cluster;
     api.grant(&["pull", "tls"]);
-    cluster.until_watch_up(1);
-    cluster.until("pulled");
+    cluster.await_watch_up(1);
+    cluster.await_lookup("pulled");
     assert_eq!(cluster.sidecar.process.log().matches("cannot watch Secrets").count(), 1);
 
     registry.rotate_password();
-    cluster.until("access_denied");
+    cluster.await_lookup("access_denied");
     api.apply("pull", &pull_keys(&registry.host, NEXT_PASSWORD));
-    cluster.until("revalidated");
+    cluster.await_lookup("revalidated");
 
     api.apply("tls", &tls_keys(&Identity::authority().for_loopback(), &registry.authority));
-    cluster.until("refuses our client certificate");
+    cluster.await_lookup("refuses our client certificate");
     api.apply("tls", &tls_keys(&registry.authority.for_loopback(), &registry.authority));
-    cluster.until("revalidated");
+    cluster.await_lookup("revalidated");
 
     api.apply(
         "tls",
@@ -108,7 +112,7 @@ fn named_secrets_rotate_under_a_role_limited_to_them() {
         "revalidated"
     );
     cluster.api.delete("pull");
-    cluster.until("is missing");
+    cluster.await_lookup("is missing");
 
     let (log, config) = (
         cluster.sidecar.process.log(),
@@ -133,23 +137,23 @@ fn a_namespace_is_followed_through_a_restart_of_the_api_server() {
         });
         api.grant(&[]);
     });
-    cluster.until_watch_up(1);
+    cluster.await_watch_up(1);
     let warm = format!("warm --config larder.yaml --cache-dir other {}", cluster.url);
     cluster.home.run(&warm).exits(0);
 
     cluster.api.stop();
-    cluster.until_watch_up(0);
+    cluster.await_watch_up(0);
     assert_eq!(cluster.sidecar.lookup(&cluster.url, &[])["outcome"], "pulled");
     let next = pull_keys(&cluster.registry.host, NEXT_PASSWORD);
     cluster.api.meanwhile(|api| {
         api.delete("pull");
         api.apply("next", &next);
     });
-    cluster.until("revalidated");
+    cluster.await_lookup("revalidated");
 
     cluster.api.resume();
-    cluster.until_watch_up(1);
-    cluster.until("is missing");
+    cluster.await_watch_up(1);
+    cluster.await_lookup("is missing");
     cluster.registry.rotate_password();
     assert_eq!(
         cluster.sidecar.lookup(&cluster.url, &[("policy", "Always"), ("secret", "next")])["outcome"],

@@ -1,31 +1,47 @@
-//! Keeps the view in step with the API server: list, watch, and after any failure list again.
+//! Watches Secrets on the API server with kube's `watcher`.
 
-mod api;
+mod client;
+mod error;
+mod slim_secret;
 
-use std::{collections::HashSet, convert::Infallible, time::Duration};
-
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    pin::pin,
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
-use self::api::{Api, Event, Failure, Object};
+use futures_util::TryStreamExt;
+use kube::{
+    Api, ResourceExt,
+    runtime::watcher::{self, Event, watcher},
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use self::{error::WatchError, slim_secret::SlimSecret};
 use super::known::{KnownSecrets, WatchHealth, parse_update};
 
 /// What to watch on the API server.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Kubernetes {
-    /// `None` is the pod's own, or that of the kubeconfig's context.
+    /// The namespace. `None` means the pod's own, or that of the kubeconfig's context.
     pub namespace: Option<String>,
-    /// Watch just these, which a Role limited by `resourceNames` allows. `None` is the whole namespace.
+    /// The names of the Secrets to watch, which a Role with `resourceNames` can allow. `None` means
+    /// the whole namespace.
     pub secrets: Option<Vec<String>>,
 }
 
+/// Keeps one Secret, or all Secrets of a namespace, up to date in [`KnownSecrets`].
+#[derive(Clone)]
 pub(super) struct Watcher {
     config: Kubernetes,
     known: watch::Sender<KnownSecrets>,
-    /// Its place in [`KnownSecrets::watches`].
+    /// The position of this watch in [`KnownSecrets::watches`] and in [`Kubernetes::secrets`].
     index: usize,
 }
 
@@ -38,95 +54,110 @@ impl Watcher {
         Self { config, known, index }
     }
 
+    /// After any error, backs off and starts again with a new client and a new list.
+    ///
+    /// kube's own recovery is not enough. It keeps the client, whose credentials may be what
+    /// failed, and it retries a resource version that the API server refused with HTTP 410.
     pub(super) async fn run(self) -> Infallible {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = MIN_BACKOFF;
         loop {
-            let mut watching_since = None;
-            let Err(failure) = self.follow(&mut watching_since).await;
-            match failure {
-                Failure::Expired => tracing::debug!("the watch on Secrets has expired"),
-                Failure::Forbidden => self.set_health(WatchHealth::Forbidden(self.role_needed())),
-                Failure::Other(cause) => self.set_health(WatchHealth::Failing(cause)),
-            }
-            // A list that works proves little: the watch may be what fails, every time.
-            if watching_since.is_some_and(|since: Instant| since.elapsed() > MAX_PAUSE) {
-                pause = FIRST_PAUSE;
-            }
-            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            pause = (pause * 2).min(MAX_PAUSE);
-        }
-    }
-
-    async fn follow(&self, watching_since: &mut Option<Instant>) -> Result<Infallible, Failure> {
-        // Anew each time, in case the credentials for the API server were what failed.
-        let api = Api::connect(self.config.namespace.clone()).await?;
-        self.known.send_modify(|known| known.namespace.clone_from(&api.namespace));
-        let mut version = self.sync(&api).await?;
-        loop {
-            let started = Instant::now();
-            let mut events = api.watch(self.name(), &version).await?;
-            watching_since.get_or_insert(started);
-            self.set_health(WatchHealth::Up);
-            while let Some(event) = events.next().await? {
-                match &event {
-                    Event::Applied(object) => self.apply(object),
-                    Event::Deleted(object) => self.remove(|name| name == object.metadata.name),
-                    Event::Bookmark(_) => {}
+            let watching_since = Arc::new(OnceLock::new());
+            match self.list_and_watch(watching_since.clone()).await {
+                Ok(()) | Err(WatchError::Expired) => {
+                    tracing::debug!("the watch on Secrets has expired")
                 }
-                let (Event::Applied(object) | Event::Deleted(object) | Event::Bookmark(object)) =
-                    event;
-                version = object.metadata.resource_version;
+                Err(WatchError::Forbidden) => {
+                    self.set_health(WatchHealth::Forbidden(self.forbidden_message()))
+                }
+                Err(WatchError::Other(cause)) => self.set_health(WatchHealth::Failing(cause)),
             }
-            sleep_until(started + SHORTEST_WATCH).await;
+            // Only a lasting watch resets the back-off, since lists may work while watches fail.
+            if watching_since.get().is_some_and(|since| since.elapsed() > MAX_BACKOFF) {
+                backoff = MIN_BACKOFF;
+            }
+            sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            backoff = (backoff * 2).min(MAX_BACKOFF);
         }
     }
 
-    /// Applies each page as it comes. Returns the version to watch from.
-    async fn sync(&self, api: &Api) -> Result<String, Failure> {
-        let (mut present, mut after) = (HashSet::new(), String::new());
-        loop {
-            let page = api.list(self.name(), &after).await?;
-            for object in page.items.into_iter().flatten() {
-                self.apply(&object);
-                present.insert(object.metadata.name);
-            }
-            after = page.metadata.r#continue;
-            if after.is_empty() {
-                self.remove(|name| {
-                    self.name().is_none_or(|own| own == name) && !present.contains(name)
-                });
-                self.known.send_modify(|known| known.watches[self.index].synced = true);
-                return Ok(page.metadata.resource_version);
+    /// Runs until the first error. Sets `watching_since` when the API server first accepts a watch.
+    async fn list_and_watch(
+        &self,
+        watching_since: Arc<OnceLock<Instant>>,
+    ) -> Result<(), WatchError> {
+        let this = self.clone();
+        let on_watch_accepted = move || {
+            watching_since.get_or_init(Instant::now);
+            this.set_health(WatchHealth::Up);
+        };
+        let client = client::connect(self.config.namespace.clone(), on_watch_accepted).await?;
+        self.known.send_modify(|known| known.namespace = client.default_namespace().to_owned());
+
+        let mut events =
+            pin!(watcher(Api::<SlimSecret>::default_namespaced(client), self.watcher_config()));
+        let mut listed = HashSet::new();
+        while let Some(event) = events.try_next().await? {
+            match event {
+                Event::Init => listed.clear(),
+                Event::InitApply(object) => {
+                    self.apply(&object);
+                    listed.insert(object.name_any());
+                }
+                Event::InitDone => self.finish_list(std::mem::take(&mut listed)),
+                Event::Apply(object) => self.apply(&object),
+                Event::Delete(object) => {
+                    let deleted = object.name_any();
+                    self.remove(|name| name == deleted);
+                }
             }
         }
+        Ok(())
     }
 
-    fn apply(&self, object: &Object) {
-        let name = &object.metadata.name;
+    fn watcher_config(&self) -> watcher::Config {
+        // A Role with `resourceNames` allows a list or a watch only with exactly this selector.
+        let by_name = self.name().map(|name| format!("metadata.name={name}"));
+        watcher::Config::default()
+            .fields(by_name.as_deref().unwrap_or(WITHOUT_BULKY_TYPES))
+            .page_size(PAGE_SIZE)
+            // A short watch bounds how long a dead connection or a revoked Role goes unnoticed.
+            .timeout(fastrand::u32(45..60))
+    }
+
+    /// Removes the Secrets that were deleted while the watch was down.
+    fn finish_list(&self, listed: HashSet<String>) {
+        self.remove(|name| {
+            self.name().is_none_or(|watched| watched == name) && !listed.contains(name)
+        });
+        self.known.send_modify(|known| known.watches[self.index].synced = true);
+    }
+
+    fn apply(&self, object: &SlimSecret) {
+        let name = &object.name_any();
         let before = self.known.borrow().watched.get(name).cloned();
         if let Some(secret) = parse_update(name, before, &object.data) {
             self.known.send_modify(|known| drop(known.watched.insert(name.clone(), secret)));
         }
     }
 
-    fn remove(&self, gone: impl Fn(&str) -> bool) {
+    fn remove(&self, is_deleted: impl Fn(&str) -> bool) {
         self.known.send_if_modified(|known| {
-            known.watched.extract_if(.., |name, _| gone(name)).count() > 0
+            known.watched.extract_if(.., |name, _| is_deleted(name)).count() > 0
         });
     }
 
-    /// Logs each kind of trouble once, however many watches meet it, and however often.
+    /// Logs a failure only if no watch is in that state already, so that an outage is logged once.
     fn set_health(&self, health: WatchHealth) {
         self.known.send_modify(|known| {
-            let is_news = known.watches.iter().all(|watch| {
+            let is_new = known.watches.iter().all(|watch| {
                 std::mem::discriminant(&watch.health) != std::mem::discriminant(&health)
             });
             let before = std::mem::replace(&mut known.watches[self.index].health, health.clone());
             match health {
-                WatchHealth::Forbidden(cause) if is_news => {
+                WatchHealth::Forbidden(cause) if is_new => {
                     tracing::error!(cause, "cannot watch Secrets")
                 }
-                WatchHealth::Failing(cause) if is_news => {
+                WatchHealth::Failing(cause) if is_new => {
                     tracing::warn!(cause, "cannot watch Secrets; the last known ones stay in use")
                 }
                 WatchHealth::Up
@@ -140,7 +171,7 @@ impl Watcher {
         });
     }
 
-    fn role_needed(&self) -> String {
+    fn forbidden_message(&self) -> String {
         let names = self
             .config
             .secrets
@@ -154,12 +185,16 @@ impl Watcher {
         )
     }
 
+    /// The watched Secret, or `None` for the whole namespace.
     fn name(&self) -> Option<&str> {
         Some(self.config.secrets.as_ref()?.get(self.index)?)
     }
 }
 
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const MAX_PAUSE: Duration = Duration::from_secs(10);
-/// A server that ends every watch at once must not cause a hot loop.
-const SHORTEST_WATCH: Duration = Duration::from_millis(500);
+const MIN_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+/// Helm releases and service account tokens are large or many, and never hold a registry's login.
+const WITHOUT_BULKY_TYPES: &str =
+    "type!=helm.sh/release.v1,type!=kubernetes.io/service-account-token";
+/// A page is held in memory whole, and each Secret in it may have a mebibyte.
+const PAGE_SIZE: u32 = 25;
