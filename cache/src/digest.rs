@@ -1,3 +1,5 @@
+//! SHA-256 digests.
+
 use std::{fmt, io, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -27,7 +29,7 @@ impl Digest {
     }
 }
 
-/// Hex that needs no allocation.
+/// The hex digits of a digest, stored without an allocation.
 pub(crate) struct Digits([u8; 64]);
 
 impl Digits {

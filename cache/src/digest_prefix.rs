@@ -1,3 +1,5 @@
+//! Shortened digests, as users type them.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -11,7 +13,7 @@ use crate::Digest;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct DigestPrefix {
     /// Lower-case hex, padded with zero bytes.
-    digits: [u8; WHOLE],
+    digits: [u8; MAX_DIGITS],
     len: usize,
 }
 
@@ -37,7 +39,7 @@ impl DigestPrefix {
 
     /// The caller has checked that `hex` is 12 to 64 hex digits.
     fn from_hex(hex: &[u8]) -> Self {
-        let mut digits = [0; WHOLE];
+        let mut digits = [0; MAX_DIGITS];
         digits[..hex.len()].copy_from_slice(hex);
         digits.make_ascii_lowercase();
         Self { digits, len: hex.len() }
@@ -58,7 +60,7 @@ impl FromStr for DigestPrefix {
             Some((algorithm, hex)) if algorithm.eq_ignore_ascii_case("sha256") => hex,
             _ => text.trim(),
         };
-        let is_valid = (Self::MIN_DIGITS..=WHOLE).contains(&hex.len())
+        let is_valid = (Self::MIN_DIGITS..=MAX_DIGITS).contains(&hex.len())
             && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
         is_valid.then(|| Self::from_hex(hex.as_bytes())).ok_or(ParseDigestPrefixError(()))
     }
@@ -93,4 +95,4 @@ impl<'de> Deserialize<'de> for DigestPrefix {
 #[error("give the first 12 to 64 hex digits of a SHA-256 digest, with or without `sha256:`")]
 pub struct ParseDigestPrefixError(());
 
-const WHOLE: usize = 64;
+const MAX_DIGITS: usize = 64;

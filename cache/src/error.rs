@@ -1,3 +1,5 @@
+//! The error type of this crate.
+
 use std::{
     io,
     path::{Path, PathBuf},
@@ -14,7 +16,7 @@ pub enum Error {
     Invalid {
         /// What is wrong.
         reason: String,
-        /// About where.
+        /// The approximate position in the module, in bytes.
         offset: u64,
     },
     /// The module is over [`Limits::max_module_size`](crate::Limits).
@@ -24,7 +26,7 @@ pub enum Error {
         /// The limit, in bytes.
         limit: u64,
     },
-    /// A part that can only be validated whole is over its limit.
+    /// A section or a function, which has to be in memory to be validated, is over the limit.
     #[error("{part} of the module is larger than the limit of {limit} bytes")]
     #[non_exhaustive]
     PartTooLarge {
@@ -59,9 +61,9 @@ pub enum Error {
     Locked {
         /// The lock file.
         path: PathBuf,
-        /// The process and its host, if it has named itself.
+        /// The process that has the lock and its host, if the lock file names them.
         holder: Option<String>,
-        /// How long it showed no progress.
+        /// How long the holder showed no progress.
         timeout: Duration,
     },
     /// The caller's reader failed.
@@ -71,11 +73,11 @@ pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]
     #[non_exhaustive]
     Disk {
-        /// What was being done.
+        /// The operation, such as "read".
         action: &'static str,
-        /// To which file.
+        /// The file or directory.
         path: PathBuf,
-        /// The system's answer.
+        /// The error from the operating system.
         cause: io::Error,
     },
 }
@@ -104,11 +106,11 @@ impl Error {
 
 /// Names the step and the file in an I/O error.
 pub(crate) trait DiskResult<T>: Sized {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T, Error>;
+    fn context(self, action: &'static str, path: &Path) -> Result<T, Error>;
 
-    /// For files that another process may have removed.
+    /// Like `context`, but a missing file gives `None`, since another process may have removed it.
     fn if_present(self, action: &'static str, path: &Path) -> Result<Option<T>, Error> {
-        match self.doing(action, path) {
+        match self.context(action, path) {
             Err(Error::Disk { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
             other => other.map(Some),
         }
@@ -116,7 +118,7 @@ pub(crate) trait DiskResult<T>: Sized {
 }
 
 impl<T> DiskResult<T> for io::Result<T> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T, Error> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T, Error> {
         self.map_err(|cause| Error::Disk { action, path: path.to_owned(), cause })
     }
 }

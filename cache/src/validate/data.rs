@@ -1,9 +1,12 @@
+//! Strips the contents from a data section, so that the section is small enough to validate.
+
 use wasmparser::{BinaryReader, ConstExpr};
 
-use super::{DATA, Frame, Input, MAX_PART, malformed, peek_number};
+use super::{DATA, Frame, Input, MAX_PART, from_parser_error, peek_number};
 use crate::Error;
 
-/// Offsets are one or two instructions in practice.
+/// A segment's header is mostly its offset expression, which is one or two instructions in
+/// practice.
 const MAX_SEGMENT_HEADER: usize = 16 << 10;
 
 /// Reads a data section, and returns the same section with every segment emptied.
@@ -15,7 +18,7 @@ pub(super) fn without_contents(input: &mut Input<'_>, section: &Frame) -> Result
     for _ in 0..count {
         let start = input.position();
         let reader = BinaryReader::new(input.peek(MAX_SEGMENT_HEADER, section.end)?, start);
-        let header = segment_header(reader).map_err(malformed)?;
+        let header = segment_header(reader).map_err(from_parser_error)?;
         body.extend_from_slice(input.take(header)?);
         body.push(0);
         if body.len() as u64 > MAX_PART {
@@ -31,7 +34,7 @@ pub(super) fn without_contents(input: &mut Input<'_>, section: &Frame) -> Result
     Ok([&[DATA][..], &length, &[0], &body].concat())
 }
 
-/// How many bytes stand before the length of the segment's contents.
+/// The size of a segment's header, up to the length of the segment's contents.
 fn segment_header(mut reader: BinaryReader<'_>) -> wasmparser::Result<usize> {
     const ACTIVE: u32 = 0;
     const ACTIVE_IN_MEMORY: u32 = 2;

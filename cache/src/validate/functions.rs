@@ -16,7 +16,7 @@ use wasmparser::{
     WasmFeatures,
 };
 
-use super::malformed;
+use super::from_parser_error;
 use crate::Error;
 
 type Function = FuncToValidate<ValidatorResources>;
@@ -26,51 +26,55 @@ type Function = FuncToValidate<ValidatorResources>;
 pub(super) fn validate(
     read: impl FnOnce(&mut Functions<'_, '_>) -> Result<(), Error>,
 ) -> Result<bool, Error> {
-    let (sender, queue) = sync_channel(QUEUED);
-    let shared =
-        Shared { queue: Mutex::new(queue), fault: Mutex::default(), is_plain: true.into() };
-    let rest = thread::scope(|scope| {
+    let (sender, receiver) = sync_channel(MAX_QUEUED_BATCHES);
+    let queue = WorkQueue {
+        receiver: Mutex::new(receiver),
+        first_error: Mutex::default(),
+        is_plain: true.into(),
+    };
+    let read_result = thread::scope(|scope| {
         let mut functions =
-            Functions { scope, shared: &shared, sender, batch: Batch::default(), has_help: false };
-        let rest = read(&mut functions);
+            Functions { scope, queue: &queue, sender, batch: Batch::default(), has_workers: false };
+        let read_result = read(&mut functions);
         let Functions { sender, batch, .. } = functions;
         drop(sender);
-        shared.check(batch);
-        shared.work();
-        rest
+        queue.check(batch);
+        queue.work();
+        read_result
     });
-    match (shared.fault.into_inner(), rest) {
-        (Some(fault), Ok(()) | Err(Error::Invalid { .. } | Error::PartTooLarge { .. })) => {
-            Err(malformed(fault))
+    match (queue.first_error.into_inner(), read_result) {
+        (Some(error), Ok(()) | Err(Error::Invalid { .. } | Error::PartTooLarge { .. })) => {
+            Err(from_parser_error(error))
         }
-        (_, rest) => rest.map(|()| shared.is_plain.into_inner()),
+        (_, read_result) => read_result.map(|()| queue.is_plain.into_inner()),
     }
 }
 
 pub(super) struct Functions<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
-    shared: &'scope Shared,
+    queue: &'scope WorkQueue,
     sender: SyncSender<Batch>,
     batch: Batch,
-    has_help: bool,
+    has_workers: bool,
 }
 
 impl Functions<'_, '_> {
     pub(super) fn expect_any_feature(&self) {
-        self.shared.is_plain.store(false, Ordering::Relaxed);
+        self.queue.is_plain.store(false, Ordering::Relaxed);
     }
 
-    /// `body` stands at `position` in the stream. An error may be an earlier function's.
+    /// Queues a function whose `body` starts at `position` in the stream. An error may be about an
+    /// earlier function.
     pub(super) fn add(
         &mut self,
         function: Function,
         body: &[u8],
         position: u64,
     ) -> Result<(), Error> {
-        if body.len() > MAX_COPIED {
+        if body.len() > MAX_BATCHED_FUNCTION {
             let mut allocations = FuncValidatorAllocations::default();
-            let checked = self.shared.check_one(function, body, position, &mut allocations);
-            return checked.map_err(malformed);
+            let checked = self.queue.check_one(function, body, position, &mut allocations);
+            return checked.map_err(from_parser_error);
         }
         let start = self.batch.code.len();
         self.batch.code.extend_from_slice(body);
@@ -78,19 +82,19 @@ impl Functions<'_, '_> {
         if self.batch.code.len() < BATCH_BYTES && self.batch.functions.len() < BATCH_FUNCTIONS {
             return Ok(());
         }
-        self.call_for_help();
+        self.start_workers();
         if let Err(TrySendError::Full(batch)) = self.sender.try_send(mem::take(&mut self.batch)) {
-            self.shared.check(batch);
+            self.queue.check(batch);
         }
-        self.shared.fault.lock().clone().map_or(Ok(()), |fault| Err(malformed(fault)))
+        self.queue.first_error.lock().clone().map_or(Ok(()), |error| Err(from_parser_error(error)))
     }
 
-    fn call_for_help(&mut self) {
-        if !mem::replace(&mut self.has_help, true) {
-            let shared = self.shared;
+    fn start_workers(&mut self) {
+        if !mem::replace(&mut self.has_workers, true) {
+            let queue = self.queue;
             for _ in 1..thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS) {
-                // If none starts, the reader does all of the work.
-                let _ = thread::Builder::new().spawn_scoped(self.scope, || shared.work());
+                // If no thread can be started, the reading thread does all the work.
+                let _ = thread::Builder::new().spawn_scoped(self.scope, || queue.work());
             }
         }
     }
@@ -99,29 +103,29 @@ impl Functions<'_, '_> {
 #[derive(Default)]
 struct Batch {
     code: Vec<u8>,
-    /// With their places in `code` and in the stream.
+    /// Each function, with its range in `code` and its position in the stream.
     functions: Vec<(Function, Range<usize>, u64)>,
 }
 
-struct Shared {
-    queue: Mutex<Receiver<Batch>>,
-    fault: Mutex<Option<wasmparser::Error>>,
+struct WorkQueue {
+    receiver: Mutex<Receiver<Batch>>,
+    first_error: Mutex<Option<wasmparser::Error>>,
     is_plain: AtomicBool,
 }
 
-impl Shared {
+impl WorkQueue {
     fn work(&self) {
-        std::iter::from_fn(|| self.queue.lock().recv().ok()).for_each(|batch| self.check(batch));
+        std::iter::from_fn(|| self.receiver.lock().recv().ok()).for_each(|batch| self.check(batch));
     }
 
     fn check(&self, Batch { code, functions }: Batch) {
         let mut allocations = FuncValidatorAllocations::default();
-        let checked = functions.into_iter().try_for_each(|(function, place, position)| {
-            self.check_one(function, &code[place], position, &mut allocations)
+        let checked = functions.into_iter().try_for_each(|(function, range, position)| {
+            self.check_one(function, &code[range], position, &mut allocations)
         });
-        if let Err(fault) = checked {
-            let mut first = self.fault.lock();
-            *first = first.take().into_iter().chain([fault]).min_by_key(wasmparser::Error::offset);
+        if let Err(error) = checked {
+            let mut first = self.first_error.lock();
+            *first = first.take().into_iter().chain([error]).min_by_key(wasmparser::Error::offset);
         }
     }
 
@@ -153,7 +157,7 @@ pub(super) const PLAIN: WasmFeatures = WasmFeatures::WASM2;
 /// A small plugin is one batch, and starts no thread.
 const BATCH_BYTES: usize = 96 << 10;
 const BATCH_FUNCTIONS: usize = 2048;
-const QUEUED: usize = 8;
-/// Larger functions are validated where they lie, so that the queue stays small.
-const MAX_COPIED: usize = 512 << 10;
+const MAX_QUEUED_BATCHES: usize = 8;
+/// A larger function is validated at once without being copied, so that the queue stays small.
+const MAX_BATCHED_FUNCTION: usize = 512 << 10;
 const MAX_THREADS: usize = 4;

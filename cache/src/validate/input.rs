@@ -1,3 +1,5 @@
+//! Buffers the stream that is being validated.
+
 use crate::Error;
 
 /// Fills a buffer as `Read::read` does.
@@ -21,7 +23,8 @@ impl<'a> Input<'a> {
         self.position
     }
 
-    /// The next `count` bytes, or fewer where the stream or the part ends.
+    /// Returns the next `count` bytes without consuming them, or fewer if the stream ends or
+    /// `part_end` comes first.
     pub(super) fn peek(&mut self, count: usize, part_end: u64) -> Result<&[u8], Error> {
         let count = (count as u64).min(part_end.saturating_sub(self.position)) as usize;
         if self.start + count > self.buffer.len() {
@@ -38,7 +41,8 @@ impl<'a> Input<'a> {
         Ok(&self.buffer[self.start..self.end.min(self.start + count)])
     }
 
-    /// Exactly the next `count` bytes, which the caller has bounded.
+    /// Consumes exactly `count` bytes. The caller must limit `count`, since the buffer grows to
+    /// hold it.
     pub(super) fn take(&mut self, count: usize) -> Result<&[u8], Error> {
         let found = self.peek(count, u64::MAX)?.len();
         if found < count {

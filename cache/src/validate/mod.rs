@@ -1,9 +1,9 @@
-//! Full validation of a module or component, in memory that does not grow with it.
+//! Validates a module or component as it streams in, in memory that does not grow with its size.
 //!
-//! wasmparser wants each section whole, and data and debug sections can be
-//! most of a module. So the framing is done here. Code is fed to it one
-//! function at a time, data segments without their contents, and custom
-//! sections, which have no bearing on validity, not at all.
+//! wasmparser wants each section whole, and data and debug sections can be most of a module. So
+//! this code splits the stream into sections itself. It gives wasmparser the code one function at a
+//! time, and data segments without their contents. It skips custom sections, which do not affect
+//! validity.
 
 mod data;
 mod functions;
@@ -24,14 +24,19 @@ pub(crate) fn validate<'a>(fill: &'a mut Fill<'a>) -> Result<bool, Error> {
     functions::validate(|functions| {
         let validator = Validator::new_with_features(WasmFeatures::all());
         let plain = Some(Validator::new_with_features(PLAIN));
-        binary(&mut input, &mut Checker { validator, plain, functions }, TO_THE_END, 0)
+        module_or_component(
+            &mut input,
+            &mut ItemValidator { validator, plain, functions },
+            END_OF_STREAM,
+            0,
+        )
     })
 }
 
-/// One module or component, which ends at `end`.
-fn binary(
+/// Validates one module or component, which ends at the offset `end`.
+fn module_or_component(
     input: &mut Input<'_>,
-    checker: &mut Checker<'_, '_, '_>,
+    validator: &mut ItemValidator<'_, '_, '_>,
     end: u64,
     depth: usize,
 ) -> Result<(), Error> {
@@ -45,32 +50,32 @@ fn binary(
     if !header.starts_with(b"\0asm") {
         return Err(invalid("it does not start with the Wasm magic number", start));
     }
-    checker.feed(&mut parser, header, start)?;
+    validator.feed(&mut parser, header, start)?;
     input.take(8)?;
 
     while let Some(&id) = input.peek(1, end)?.first() {
         let section = Frame::peek(input, 1, end)?;
         match id {
             CUSTOM => custom_section(input, &section)?,
-            CODE if !is_component => code_section(input, checker, &mut parser, &section)?,
+            CODE if !is_component => code_section(input, validator, &mut parser, &section)?,
             DATA if !is_component => {
-                checker.feed(
+                validator.feed(
                     &mut parser,
                     &data::without_contents(input, &section)?,
                     section.start,
                 )?;
             }
             NESTED_MODULE | NESTED_COMPONENT if is_component => {
-                checker.feed(&mut parser, input.take(section.header)?, section.start)?;
-                binary(input, checker, section.end, depth + 1)?;
+                validator.feed(&mut parser, input.take(section.header)?, section.start)?;
+                module_or_component(input, validator, section.end, depth + 1)?;
             }
-            _ => checker.feed(&mut parser, section.take(input, "a section")?, section.start)?,
+            _ => validator.feed(&mut parser, section.take(input, "a section")?, section.start)?,
         }
     }
-    if end != TO_THE_END {
+    if end != END_OF_STREAM {
         input.skip_to(end)?;
     }
-    checker.feed(&mut parser, &[], input.position())
+    validator.feed(&mut parser, &[], input.position())
 }
 
 fn custom_section(input: &mut Input<'_>, section: &Frame) -> Result<(), Error> {
@@ -78,21 +83,21 @@ fn custom_section(input: &mut Input<'_>, section: &Frame) -> Result<(), Error> {
     let name = Frame::peek(input, 0, section.end)?;
     BinaryReader::new(name.take(input, "a section's name")?, name.start)
         .read_string()
-        .map_err(malformed)?;
+        .map_err(from_parser_error)?;
     input.skip_to(section.end)
 }
 
 fn code_section(
     input: &mut Input<'_>,
-    checker: &mut Checker<'_, '_, '_>,
+    validator: &mut ItemValidator<'_, '_, '_>,
     parser: &mut Parser,
     section: &Frame,
 ) -> Result<(), Error> {
     let (count, header) = peek_number(input, section.header, section.end)?;
-    checker.feed(parser, input.take(header)?, section.start)?;
+    validator.feed(parser, input.take(header)?, section.start)?;
     for _ in 0..count {
         let function = Frame::peek(input, 0, section.end)?;
-        checker.feed(parser, function.take(input, "a function")?, function.start)?;
+        validator.feed(parser, function.take(input, "a function")?, function.start)?;
     }
     section.expect_end(input)
 }
@@ -100,16 +105,16 @@ fn code_section(
 /// Something that declares its own length: a section, a function, a name, a segment's contents.
 struct Frame {
     start: u64,
-    /// The bytes up to and including the length.
+    /// The size of the header, which ends with the length.
     header: usize,
     end: u64,
 }
 
 impl Frame {
-    /// The length stands `lead` bytes ahead.
-    fn peek(input: &mut Input<'_>, lead: usize, outer_end: u64) -> Result<Self, Error> {
+    /// Reads the header without consuming it. The length comes after `skip` bytes.
+    fn peek(input: &mut Input<'_>, skip: usize, outer_end: u64) -> Result<Self, Error> {
         let start = input.position();
-        let (length, header) = peek_number(input, lead, outer_end)?;
+        let (length, header) = peek_number(input, skip, outer_end)?;
         let end = start + header as u64 + u64::from(length);
         if end > outer_end {
             return Err(invalid("a part runs past the end of its section", start));
@@ -121,7 +126,8 @@ impl Frame {
         match self.end - self.start {
             size @ ..=MAX_PART => input.take(size as usize),
             _ => {
-                // Garbage often claims such a length, and then the stream ends first.
+                // Bytes that are not Wasm often declare a huge length. Reading on reports them as
+                // truncated.
                 input.skip_to(self.start + MAX_PART)?;
                 Err(Error::PartTooLarge { part, limit: MAX_PART })
             }
@@ -136,15 +142,16 @@ impl Frame {
     }
 }
 
-/// The LEB128 number that stands `lead` bytes ahead, and how far ahead it ends.
-fn peek_number(input: &mut Input<'_>, lead: usize, end: u64) -> Result<(u32, usize), Error> {
+/// Reads the LEB128 number after `skip` bytes, without consuming anything. Also returns how many
+/// bytes ahead the number ends.
+fn peek_number(input: &mut Input<'_>, skip: usize, end: u64) -> Result<(u32, usize), Error> {
     let start = input.position();
-    let mut reader = BinaryReader::new(input.peek(lead + 5, end)?, start);
-    reader.read_bytes(lead).map_err(malformed)?;
-    Ok((reader.read_var_u32().map_err(malformed)?, reader.current_position()))
+    let mut reader = BinaryReader::new(input.peek(skip + 5, end)?, start);
+    reader.read_bytes(skip).map_err(from_parser_error)?;
+    Ok((reader.read_var_u32().map_err(from_parser_error)?, reader.current_position()))
 }
 
-struct Checker<'a, 'scope, 'env> {
+struct ItemValidator<'a, 'scope, 'env> {
     validator: Validator,
     /// Follows the declarations while they are plain. Only then is what is valid as plain code
     /// sure to be valid with every feature.
@@ -152,15 +159,18 @@ struct Checker<'a, 'scope, 'env> {
     functions: &'a mut Functions<'scope, 'env>,
 }
 
-impl Checker<'_, '_, '_> {
-    /// Validates one whole item, which stands at `position` in the stream. No bytes mean the end.
+impl ItemValidator<'_, '_, '_> {
+    /// Validates one whole item, which starts at `position` in the stream. An empty item means the
+    /// end of the module.
     fn feed(&mut self, parser: &mut Parser, item: &[u8], position: u64) -> Result<(), Error> {
-        // The parser's offsets lag by what it was not shown.
-        let lag = position.wrapping_sub(parser.offset());
-        let placed =
-            |error: wasmparser::Error| invalid(error.message(), error.offset().wrapping_add(lag));
-        // Told that no more bytes come, the parser fails rather than ask for them.
-        let Chunk::Parsed { payload, .. } = parser.parse(item, true).map_err(placed)? else {
+        // The parser's offsets do not count the bytes that were skipped.
+        let skipped = position.wrapping_sub(parser.offset());
+        let at_stream_offset = |error: wasmparser::Error| {
+            invalid(error.message(), error.offset().wrapping_add(skipped))
+        };
+        // With `eof` set, the parser fails on an incomplete item and never asks for more bytes.
+        let Chunk::Parsed { payload, .. } = parser.parse(item, true).map_err(at_stream_offset)?
+        else {
             return Ok(());
         };
         if matches!(payload, Payload::CodeSectionStart { .. }) {
@@ -170,9 +180,13 @@ impl Checker<'_, '_, '_> {
             self.functions.expect_any_feature();
         }
         if let ValidPayload::Func(function, body) =
-            self.validator.payload(&payload).map_err(placed)?
+            self.validator.payload(&payload).map_err(at_stream_offset)?
         {
-            self.functions.add(function, body.as_bytes(), body.range().start.wrapping_add(lag))?;
+            self.functions.add(
+                function,
+                body.as_bytes(),
+                body.range().start.wrapping_add(skipped),
+            )?;
         }
         Ok(())
     }
@@ -182,7 +196,7 @@ fn invalid(reason: impl Into<String>, offset: u64) -> Error {
     Error::Invalid { reason: reason.into(), offset }
 }
 
-fn malformed(error: wasmparser::Error) -> Error {
+fn from_parser_error(error: wasmparser::Error) -> Error {
     invalid(error.message(), error.offset())
 }
 
@@ -192,7 +206,7 @@ const NESTED_COMPONENT: u8 = 4;
 const CODE: u8 = 10;
 const DATA: u8 = 11;
 
-const TO_THE_END: u64 = u64::MAX;
+const END_OF_STREAM: u64 = u64::MAX;
 const MAX_NESTING: usize = 100;
 /// Twice the largest function that any engine accepts.
 const MAX_PART: u64 = 16 << 20;

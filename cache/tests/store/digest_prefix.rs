@@ -1,3 +1,5 @@
+//! Parsing and matching shortened digests.
+
 use larder_cache::{Digest, DigestPrefix};
 
 #[test]

@@ -1,3 +1,5 @@
+//! Which modules are evicted, and what protects a module.
+
 use std::{
     fs::{self, File},
     time::{Duration, SystemTime},
@@ -21,13 +23,14 @@ fn full(ages: [u64; 3]) -> (Fixture, [Module; 3]) {
 }
 
 #[test]
-fn the_least_recently_used_goes_with_all_its_files() {
+fn the_least_recently_used_module_is_evicted_with_all_its_files() {
     let (fixture, _) = full([200, 300, 100]);
     fixture.put("d", &module("d")).unwrap();
     assert_eq!(fixture.labels(), ["a", "c", "d"]);
     assert_eq!(fixture.store.evictions(), 1);
     assert_eq!(
-        ["modules", "records", "aliases", "leases"].map(|shelf| fixture.files_in(shelf).len()),
+        ["modules", "records", "aliases", "leases"]
+            .map(|dir_name| fixture.files_in(dir_name).len()),
         [3; 4]
     );
 }
@@ -68,7 +71,7 @@ fn a_second_name_takes_no_room_and_keeps_the_module_when_the_first_goes() {
 }
 
 #[test]
-fn expiry_and_pruning_spare_what_is_pinned_or_in_use() {
+fn expiry_and_pruning_keep_what_is_pinned_or_in_use() {
     let fixture = Fixture::new(|limits| limits.expiry = Some(Duration::from_secs(1000)));
     for (name, age) in [("expired", 2000), ("idle", 500), ("leased", 30), ("pinned", 2000)] {
         let module = fixture.put(name, &module(name)).unwrap();
@@ -84,11 +87,11 @@ fn expiry_and_pruning_spare_what_is_pinned_or_in_use() {
 #[test]
 fn a_jump_of_the_clock_ends_no_lease_and_begins_none() {
     let (now, day) = (SystemTime::now(), Duration::from_secs(86_400));
-    for stamp in [now + day, now - day] {
+    for mtime in [now + day, now - day] {
         let (fixture, [a, ..]) = full([0, 0, 0]);
         get(&fixture.reopen(), "a").unwrap();
         for lease in fixture.files_in("leases") {
-            File::open(lease).unwrap().set_modified(stamp).unwrap();
+            File::open(lease).unwrap().set_modified(mtime).unwrap();
         }
         fixture.store.prune(Some(Duration::ZERO)).unwrap();
         assert_eq!(fixture.labels(), ["a"]);
@@ -104,7 +107,7 @@ fn a_flood_of_names_for_one_module_leaves_the_oldest_and_the_newest() {
     let record = |name: &str| fixture.dir.path().join(format!("v1/records/{}.json", sha256(name)));
     let first = fs::read_to_string(record("0")).unwrap();
     for number in 1..1500 {
-        // Written here, since so many commits would wait for the disk too long.
+        // The test writes the records itself, since this many commits would take too long to sync.
         let name = number.to_string();
         fs::write(record(&name), first.replace(&sha256("0"), &sha256(&name))).unwrap();
         let written = SystemTime::now() + Duration::from_secs(number);
@@ -132,22 +135,22 @@ fn racing_commits_never_exceed_the_limit() {
 }
 
 #[test]
-fn a_path_handed_out_during_a_prune_stays() {
+fn a_module_that_a_lookup_returns_during_a_prune_stays() {
     let fixture = Fixture::new(|_| {});
     for _ in 0..100 {
         let module = fixture.put("a", &module("a")).unwrap();
         fixture.age(&module, 100);
-        let handed_out = std::thread::scope(|scope| {
+        let found = std::thread::scope(|scope| {
             scope.spawn(|| fixture.reopen().prune(Some(Duration::ZERO)).unwrap());
             std::thread::sleep(Duration::from_micros(fastrand::u64(..300)));
             fixture.reopen().module(&module.digest).unwrap()
         });
-        assert!(handed_out.is_none() || module.path.exists());
+        assert!(found.is_none() || module.path.exists());
     }
 }
 
 #[test]
-fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
+fn each_owners_hold_protects_until_it_is_replaced_or_expires() {
     let (fixture, [a, b, c]) = full([300, 200, 100]);
     let [one, two] = ["one", "two"].map(larder_cache::Digest::of);
     fixture.reopen().hold(&one, &[a.digest, c.digest], &[]).unwrap();
@@ -171,7 +174,7 @@ fn each_owners_hold_protects_until_it_is_replaced_or_lapses() {
 }
 
 /// A full cache with enough modules for an eviction queue. The lower numbers are older.
-fn large() -> (Fixture, Vec<Module>) {
+fn full_with_queue() -> (Fixture, Vec<Module>) {
     let fixture = Fixture::new(|limits| limits.max_cache_size = 30 * module("10").len() as u64);
     let put = |number: u64| {
         let module = fixture.put(&number.to_string(), &module(&number.to_string())).unwrap();
@@ -183,19 +186,22 @@ fn large() -> (Fixture, Vec<Module>) {
 }
 
 #[test]
-fn the_eviction_queue_passes_over_what_was_used_pinned_or_held_since() {
-    let (fixture, modules) = large();
+fn the_eviction_queue_skips_what_was_used_pinned_or_held_since() {
+    let (fixture, modules) = full_with_queue();
     fixture.store.sweep().unwrap();
     get(&fixture.reopen(), "10").unwrap();
     fixture.store.pin(&modules[1]).unwrap();
     fixture.store.hold(&modules[0].digest, &[], &[modules[2].digest]).unwrap();
-    // A scan would take this one first.
+    // A new scan would evict this module first, so its survival shows that the queue was used.
     fixture.age(&modules[29], 5000);
     for name in ["40", "41"] {
         put(&fixture.reopen(), name, &module(name)).unwrap();
     }
     assert_eq!(fixture.labels()[..4], ["10", "11", "12", "15"]);
-    assert_eq!(["records", "aliases", "leases"].map(|it| fixture.files_in(it).len()), [30; 3]);
+    assert_eq!(
+        ["records", "aliases", "leases"].map(|dir_name| fixture.files_in(dir_name).len()),
+        [30; 3]
+    );
 
     fs::write(fixture.dir.path().join("v1/eviction-queue"), "{\"modu").unwrap();
     fixture.put("42", &module("42")).unwrap();
@@ -205,7 +211,7 @@ fn the_eviction_queue_passes_over_what_was_used_pinned_or_held_since() {
 #[test]
 fn room_that_was_made_by_hand_is_used_before_anything_is_evicted() {
     let (fixture, [.., c]) = full([300, 200, 100]);
-    // Older kernels stamp directories with a clock that ticks every few milliseconds.
+    // Older kernels take a directory's mtime from a clock that ticks only every few milliseconds.
     std::thread::sleep(Duration::from_millis(20));
     fs::remove_file(c.path).unwrap();
     fixture.put("d", &module("d")).unwrap();

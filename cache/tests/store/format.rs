@@ -1,4 +1,5 @@
-//! Format v1, spelt out. Every later release must pass this unchanged.
+//! The files of format v1, written out literally. Every later release must pass these tests
+//! unchanged.
 
 use std::fs;
 

@@ -1,3 +1,5 @@
+//! Holds, spare versions and marked copies.
+
 use std::{
     fs::{self, File},
     os::unix::fs::MetadataExt,
@@ -46,18 +48,19 @@ fn a_cache_with_room_for_two_versions_upgrades_again_and_again() {
 }
 
 #[test]
-fn spare_versions_outlast_pruning_and_give_way_last_and_oldest_first() {
+fn spare_versions_survive_pruning_and_are_evicted_last_and_oldest_first() {
     let fixture = with_room_for(5);
-    let [a, b, c, d, e] = [("a", 500), ("b", 400), ("c", 300), ("d", 200), ("e", 100)].map(|it| {
-        let module = fixture.put(it.0, &module(it.0)).unwrap();
-        fixture.age(&module, it.1);
-        module.digest
-    });
+    let [a, b, c, d, e] =
+        [("a", 500), ("b", 400), ("c", 300), ("d", 200), ("e", 100)].map(|(name, age)| {
+            let module = fixture.put(name, &module(name)).unwrap();
+            fixture.age(&module, age);
+            module.digest
+        });
     fixture.store.hold(&Digest::of("one"), &[], &[b, c, d, a]).unwrap();
-    // Holds that have only required modules keep the first format.
+    // A hold as earlier releases wrote it, with required modules only.
     fs::write(hold_file(&fixture, &Digest::of("two")), format!("{a}\n")).unwrap();
-    let unheld = fixture.store.list().unwrap().into_iter().filter(|it| !it.held);
-    assert!(unheld.map(|it| it.module.digest).eq([e]));
+    let unheld = fixture.store.list().unwrap().into_iter().filter(|listing| !listing.held);
+    assert!(unheld.map(|listing| listing.module.digest).eq([e]));
 
     for (new, left) in [("v", "abcdv"), ("w", "abcvw"), ("x", "abvwx"), ("y", "avwxy")] {
         fixture.put(new, &module(new)).unwrap();
@@ -83,7 +86,7 @@ fn an_unchanged_hold_is_renewed_without_being_rewritten() {
 }
 
 #[test]
-fn a_commit_without_a_lease_is_safe_until_its_hold_and_its_loss_is_no_eviction() {
+fn a_module_without_a_lease_is_safe_until_held_and_keeps_its_entries_when_lost() {
     let (fixture, owner) = (with_room_for(1), Digest::of("plugin"));
     let store = fixture.store.without_leases();
     let a = put(&store, "a", &module("a")).unwrap();

@@ -1,3 +1,5 @@
+//! Damaged, deleted and unreadable files, and changes by other processes.
+
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use larder_cache::{Digest, Name, Provenance};
@@ -33,7 +35,7 @@ fn committing_again_repairs_damage_that_nobody_has_noticed() {
 }
 
 #[test]
-fn verify_reports_and_drops_what_is_damaged() {
+fn verify_reports_and_removes_what_is_damaged() {
     let fixture = Fixture::new(|_| {});
     let [good, bad, _] =
         ["good", "bad", "nameless"].map(|name| fixture.put(name, &plugin(name)).unwrap());
@@ -73,42 +75,42 @@ fn a_deleted_directory_comes_back() {
 }
 
 #[test]
-fn leftovers_go_and_live_work_and_foreign_files_stay() {
+fn pruning_removes_leftovers_but_not_files_in_use_or_unknown_files() {
     let fixture = Fixture::new(|_| {});
-    let (live, claim) = (
+    let (staged, download_lock) = (
         fixture.store.stage(&plugin("a")[..]).unwrap(),
         fixture.store.try_claim(&Digest::of("live")).unwrap(),
     );
     let root = fixture.dir.path().join("v1");
-    let dead = [root.join("tmp/killed"), root.join(format!("claims/{}.lock", sha256("dead")))];
-    let foreign = root.join("modules/README");
-    dead.iter().chain([&foreign]).for_each(|path| fs::write(path, "x").unwrap());
+    let leftovers = [root.join("tmp/killed"), root.join(format!("claims/{}.lock", sha256("dead")))];
+    let unknown = root.join("modules/README");
+    leftovers.iter().chain([&unknown]).for_each(|path| fs::write(path, "x").unwrap());
 
     fixture.reopen().prune(None).unwrap();
-    assert!(dead.iter().all(|path| !path.exists()) && foreign.exists());
+    assert!(leftovers.iter().all(|path| !path.exists()) && unknown.exists());
     assert!(fixture.reopen().try_claim(&Digest::of("live")).unwrap().is_none());
-    fixture.store.commit(live, &Name::new("a"), Provenance::default()).unwrap();
-    drop(claim);
+    fixture.store.commit(staged, &Name::new("a"), Provenance::default()).unwrap();
+    drop(download_lock);
     assert!(fixture.files_in("claims").is_empty());
 }
 
 #[test]
-fn a_claim_has_one_holder_at_a_time() {
-    let (fixture, key, inside) =
+fn a_download_lock_has_one_holder_at_a_time() {
+    let (fixture, key, times_locked) =
         (Fixture::new(|_| {}), Digest::of("key"), std::sync::Mutex::new(0));
     std::thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
                 let store = fixture.reopen();
-                for _claim in (0..1000).filter_map(|_| store.try_claim(&key).unwrap()) {
-                    let mut alone = inside.try_lock().unwrap();
+                for _download_lock in (0..1000).filter_map(|_| store.try_claim(&key).unwrap()) {
+                    let mut count = times_locked.try_lock().unwrap();
                     std::thread::yield_now();
-                    *alone += 1;
+                    *count += 1;
                 }
             });
         }
     });
-    assert!(inside.into_inner().unwrap() > 0);
+    assert!(times_locked.into_inner().unwrap() > 0);
 }
 
 #[test]
@@ -168,7 +170,7 @@ fn a_range_is_read_only_while_the_whole_is_intact() {
 }
 
 #[test]
-fn a_file_that_cannot_be_read_is_reported_and_never_dropped() {
+fn a_file_that_cannot_be_read_is_reported_and_never_removed() {
     let fixture = Fixture::new(|_| {});
     let (store, root) = (&fixture.store, fixture.dir.path().join("v1"));
     let [a, b] = ["a", "b"].map(|name| fixture.put(name, &plugin(name)).unwrap());
@@ -176,7 +178,8 @@ fn a_file_that_cannot_be_read_is_reported_and_never_dropped() {
     let record = root.join(format!("records/{}.json", sha256("a")));
     let evidence = root.join(format!("evidence/{}.json", sha256("evidence")));
     fs::write(root.join(format!("records/{}.json", sha256("damaged"))), "{").unwrap();
-    // Reading a directory fails even for root, and a link to one could be removed.
+    // A link to a directory makes an unreadable file even for root. The store could still remove
+    // the link, so the test would notice a removal.
     let directory = root.join("directory");
     fs::create_dir(&directory).unwrap();
     fs::File::open(&directory).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();

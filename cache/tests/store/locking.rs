@@ -1,4 +1,4 @@
-//! A file that the test locks and leaves alone stands for a stopped process.
+//! The cache's lock. A test imitates a stopped process by locking a file and then doing nothing.
 
 use std::{
     fs::{self, File},
@@ -64,7 +64,7 @@ fn other_waits_end_with_an_error_that_names_the_lock_and_its_holder() {
         assert!(matches!(error, Error::Locked { .. }));
     }
 
-    // The wait that was given up must not keep the lock.
+    // The thread that was left waiting in `flock` must release the lock once it gets it.
     drop(stopped);
     eventually("another process commits", || put(&fixture.reopen(), "c", &plugin("c")).ok());
     eventually("this one commits", || fixture.put("b", &plugin("b")).ok());

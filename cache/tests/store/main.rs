@@ -1,4 +1,4 @@
-//! The store, through its public API.
+//! Tests of the public API of `larder-cache`.
 
 mod digest_prefix;
 mod eviction;
@@ -24,7 +24,8 @@ impl Fixture {
         Self { store: Store::open(dir.path(), limits).unwrap(), dir }
     }
 
-    /// Shares nothing but the directory, as another process would.
+    /// Opens a second store on the directory. It shares no memory with the first, like another
+    /// process.
     fn reopen(&self) -> Store {
         Store::open(self.dir.path(), self.store.limits()).unwrap()
     }
@@ -33,10 +34,12 @@ impl Fixture {
         put(&self.store, name, bytes)
     }
 
+    /// Makes the module look as if it was last used this many seconds ago.
     fn age(&self, module: &Module, seconds: u64) {
         larder_testkit::age(self.dir.path(), &module.digest.hex(), seconds);
     }
 
+    /// The names of all cached modules, sorted.
     fn labels(&self) -> Vec<String> {
         let entries = self.store.list().unwrap().into_iter().flat_map(|listing| listing.entries);
         let mut labels: Vec<_> = entries.map(|entry| entry.label).collect();
@@ -44,8 +47,8 @@ impl Fixture {
         labels
     }
 
-    fn files_in(&self, shelf: &str) -> Vec<std::path::PathBuf> {
-        larder_testkit::files(&self.dir.path().join("v1").join(shelf))
+    fn files_in(&self, dir_name: &str) -> Vec<std::path::PathBuf> {
+        larder_testkit::files(&self.dir.path().join("v1").join(dir_name))
     }
 }
 

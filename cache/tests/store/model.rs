@@ -7,32 +7,32 @@ use larder_testkit::{age, wasm::padded};
 
 use crate::{Fixture, get, put};
 
-const ROOM: usize = 3;
+const CAPACITY: usize = 3;
 
 #[derive(Default)]
 struct Model {
     names: BTreeMap<String, usize>,
-    /// Least recently used first.
-    held: Vec<usize>,
+    /// The indexes of the cached modules, least recently used first.
+    cached: Vec<usize>,
     pinned: BTreeSet<usize>,
 }
 
 impl Model {
     fn touch(&mut self, module: usize) {
-        self.held.retain(|held| *held != module);
-        self.held.push(module);
+        self.cached.retain(|cached| *cached != module);
+        self.cached.push(module);
     }
 
     fn remove(&mut self, module: usize) {
-        self.held.retain(|held| *held != module);
+        self.cached.retain(|cached| *cached != module);
         self.names.retain(|_, named| *named != module);
         self.pinned.remove(&module);
     }
 
     fn put(&mut self, name: &str, module: usize) -> bool {
-        if !self.held.contains(&module) && self.held.len() == ROOM {
-            match self.held.iter().find(|held| !self.pinned.contains(held)) {
-                Some(&victim) => self.remove(victim),
+        if !self.cached.contains(&module) && self.cached.len() == CAPACITY {
+            match self.cached.iter().find(|cached| !self.pinned.contains(cached)) {
+                Some(&evicted) => self.remove(evicted),
                 None => return false,
             }
         }
@@ -48,7 +48,7 @@ fn the_store_follows_the_model() {
     for seed in 0..8 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let fixture =
-            Fixture::new(|limits| limits.max_cache_size = (ROOM * modules[0].len()) as u64);
+            Fixture::new(|limits| limits.max_cache_size = (CAPACITY * modules[0].len()) as u64);
         let mut model = Model::default();
         for step in 0..80 {
             let (store, name, index) =
@@ -89,7 +89,7 @@ fn the_store_follows_the_model() {
                 .rev()
                 .map(|listing| listing.module.digest);
             assert!(
-                listed.eq(model.held.iter().map(|held| Digest::of(&modules[*held]))),
+                listed.eq(model.cached.iter().map(|cached| Digest::of(&modules[*cached]))),
                 "seed {seed}, step {step}"
             );
             assert!(fixture.labels().iter().eq(model.names.keys()), "seed {seed}, step {step}");

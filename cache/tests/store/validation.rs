@@ -1,3 +1,5 @@
+//! Streaming validation, mostly compared with wasmparser's validation of the whole module.
+
 use std::io::{self, Read};
 
 use larder_cache::Error;
@@ -43,10 +45,10 @@ fn samples() -> [Vec<u8>; 5] {
     ]
 }
 
-/// Hands out a few bytes at a time.
-struct Dribble<'a>(&'a [u8], fastrand::Rng);
+/// A reader that returns only a few bytes at a time.
+struct ShortReads<'a>(&'a [u8], fastrand::Rng);
 
-impl Read for Dribble<'_> {
+impl Read for ShortReads<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.1.usize(1..100).min(buffer.len());
         self.0.read(&mut buffer[..count])
@@ -56,7 +58,7 @@ impl Read for Dribble<'_> {
 #[track_caller]
 fn assert_agrees(fixture: &Fixture, bytes: &[u8], seed: u64) -> bool {
     let whole = Validator::new_with_features(WasmFeatures::all()).validate_all(bytes).map(drop);
-    let streamed = fixture.store.stage(Dribble(bytes, fastrand::Rng::with_seed(seed)));
+    let streamed = fixture.store.stage(ShortReads(bytes, fastrand::Rng::with_seed(seed)));
     assert_eq!(streamed.is_ok(), whole.is_ok(), "{streamed:?}, {whole:?}, {bytes:02x?}");
     assert!(matches!(streamed, Ok(_) | Err(Error::Invalid { .. })), "{streamed:?}");
     if let Ok(staged) = streamed {
@@ -99,23 +101,23 @@ fn streaming_agrees_with_whole_validation_on_every_prefix() {
 #[test]
 fn fuzz_streaming_agrees_with_whole_validation() {
     let (fixture, samples) = (Fixture::new(|_| {}), samples());
-    let mut verdicts = [0, 0];
+    let mut outcomes = [0, 0];
     for mut case in fuzz::cases(6000) {
         let sample = case.pick(&samples);
         let bytes = case.mutate(&sample, &["\x01", "\x04", "\x0a", "\x0b", "\x0c"]);
-        verdicts[usize::from(assert_agrees(&fixture, &bytes, case.u64(..)))] += 1;
+        outcomes[usize::from(assert_agrees(&fixture, &bytes, case.u64(..)))] += 1;
     }
-    assert!(verdicts.iter().all(|count| *count > 100), "{verdicts:?}");
+    assert!(outcomes.iter().all(|count| *count > 100), "{outcomes:?}");
 }
 
 #[test]
-fn the_first_faulty_function_is_reported_whichever_thread_finds_it() {
+fn the_first_invalid_function_is_reported_whichever_thread_finds_it() {
     const NOP: u8 = 0x01;
     const ADD: u8 = 0x6a;
-    // Many batches, and one function that is too large for any.
-    let module = |faulty: &[usize]| {
+    // The functions fill many batches, and the one at index 60 is too large for a batch.
+    let module = |invalid: &[usize]| {
         let bodies = (0..120).flat_map(|index| {
-            let last = if faulty.contains(&index) { ADD } else { NOP };
+            let last = if invalid.contains(&index) { ADD } else { NOP };
             let nops = vec![NOP; if index == 60 { 600_000 } else { 10_000 }];
             let body = [&[0][..], &nops, &[last, 0x0b]].concat();
             [leb(body.len()), body].concat()
@@ -126,17 +128,17 @@ fn the_first_faulty_function_is_reported_whichever_thread_finds_it() {
     };
     let fixture = Fixture::new(|_| {});
     assert!(fixture.store.stage(&module(&[])[..]).is_ok());
-    for faulty in [&[0][..], &[119], &[60], &[9, 10, 100], &[59, 60], &[60, 61]] {
-        let bytes = module(faulty);
+    for invalid in [&[0][..], &[119], &[60], &[9, 10, 100], &[59, 60], &[60, 61]] {
+        let bytes = module(invalid);
         let expected = Validator::new().validate_all(&bytes).map(drop).unwrap_err().offset();
-        // Nor does a later fault in the framing come first.
+        // The extra byte is a broken section. That later error must not be reported instead.
         let error = fixture.store.stage(&[&bytes[..], &[99]].concat()[..]).unwrap_err();
         assert!(matches!(error, Error::Invalid { offset, .. } if offset == expected), "{error}");
     }
 }
 
 #[test]
-fn a_fault_is_located_behind_skipped_sections() {
+fn the_offset_of_an_error_counts_skipped_sections() {
     let broken = wat("(module (func i32.add))");
     let bytes = [HEADER, &section(0, &[0; 300_000]), &broken[8..]].concat();
     let expected = Validator::new().validate_all(&bytes).map(drop).unwrap_err();

@@ -1,0 +1,56 @@
+//! Reads holds. A hold lists the modules that one owner, such as a plugin, needs.
+//!
+//! Like a pin, a hold keeps modules from eviction. Unlike a pin, it expires unless it is renewed.
+
+use std::{fs, time::Duration};
+
+use super::Store;
+use crate::{Digest, Error, disk::lease, error::DiskResult};
+
+/// How a hold lists a module. A module with a greater value is evicted first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum HoldKind {
+    Required,
+    /// An older version, kept for rollbacks. The number counts the newer spare versions in the
+    /// hold.
+    Spare(usize),
+}
+
+impl Store {
+    /// Whether the hold of `owner` needs renewing: it is missing, or its mtime is an hour or more
+    /// from now.
+    pub fn is_hold_due(&self, owner: &Digest) -> bool {
+        let file = self.paths.holds.metadata(owner).ok().flatten();
+        file.and_then(|file| file.modified().ok())
+            .is_none_or(|at| lease::distance_from_now(at) >= RENEW_AFTER)
+    }
+
+    /// What the hold of `owner` lists, required or spare.
+    pub fn held_by(&self, owner: &Digest) -> Result<Vec<Digest>, Error> {
+        Ok(self.read_hold(owner)?.into_iter().map(|(digest, _)| digest).collect())
+    }
+
+    pub(crate) fn read_hold(&self, owner: &Digest) -> Result<Vec<(Digest, HoldKind)>, Error> {
+        let path = self.paths.holds.path(owner);
+        let lines = fs::read(&path).if_present("read", &path)?.unwrap_or_default();
+        let mut spares = (0..).map(HoldKind::Spare);
+        let parse = |line: &str| match line.strip_prefix(SPARE_PREFIX) {
+            Some(digest) => digest.parse().ok().zip(spares.next()),
+            None => Some((line.parse().ok()?, HoldKind::Required)),
+        };
+        Ok(String::from_utf8_lossy(&lines).lines().filter_map(parse).collect())
+    }
+
+    pub(crate) fn is_hold_expired(&self, owner: &Digest) -> Result<bool, Error> {
+        Ok(self.paths.holds.metadata(owner)?.as_ref().is_some_and(is_expired))
+    }
+}
+
+/// Holds expire because the owner may be a pod that was deleted long ago.
+pub(super) fn is_expired(hold: &fs::Metadata) -> bool {
+    hold.modified().is_ok_and(|renewed| renewed.elapsed().is_ok_and(|age| age > EXPIRE_AFTER))
+}
+
+pub(crate) const SPARE_PREFIX: &str = "spare ";
+const RENEW_AFTER: Duration = Duration::from_secs(3600);
+const EXPIRE_AFTER: Duration = Duration::from_secs(7 * 86_400);
