@@ -7,6 +7,10 @@ use std::{
 };
 
 /// Why the store refused a module, or could not do its work.
+///
+/// The message is complete, so it includes the text of any [`source`](std::error::Error::source).
+/// The source is an error from the operating system or from the caller's reader, and never a
+/// parser's, which could quote a file.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -68,7 +72,7 @@ pub enum Error {
     },
     /// The caller's reader failed.
     #[error("cannot read the module: {0}")]
-    Read(io::Error),
+    Read(#[source] io::Error),
     /// The file system failed.
     #[error("cannot {action} {}: {cause}", path.display())]
     #[non_exhaustive]
@@ -78,6 +82,7 @@ pub enum Error {
         /// The file or directory.
         path: PathBuf,
         /// The error from the operating system.
+        #[source]
         cause: io::Error,
     },
 }

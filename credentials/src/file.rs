@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use crate::Error;
+use crate::{Error, error::Problem};
 
 /// Four times the size that Kubernetes allows a Secret.
 const MAX_FILE_SIZE: u64 = 4 << 20;
@@ -23,9 +23,9 @@ pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
 /// Reads a file and parses its text, naming the file in any error.
 pub(crate) fn load<T>(
     path: &Path,
-    parse: impl FnOnce(&str) -> Result<T, String>,
+    parse: impl FnOnce(&str) -> Result<T, Problem>,
 ) -> Result<T, Error> {
     let bytes = read(path).map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
-    let parsed = str::from_utf8(&bytes).map_err(|_| "is not UTF-8".to_owned()).and_then(parse);
-    parsed.map_err(|problem| Error::Malformed { what: path.display().to_string(), problem })
+    let parsed = str::from_utf8(&bytes).map_err(|_| "is not UTF-8".into()).and_then(parse);
+    parsed.map_err(|problem| Error::malformed(path.display(), problem))
 }

@@ -8,6 +8,8 @@ use tokio::{
     process::{Child, Command},
 };
 
+use crate::error::Problem;
+
 pub(crate) struct Output {
     pub(crate) status: std::process::ExitStatus,
     pub(crate) stdout: Vec<u8>,
@@ -15,24 +17,25 @@ pub(crate) struct Output {
 
 impl Output {
     /// Parses the program's output. The error never quotes the output, which may hold a secret.
-    pub(crate) fn json<T: serde::de::DeserializeOwned>(&self) -> Result<T, String> {
+    pub(crate) fn json<T: serde::de::DeserializeOwned>(&self) -> Result<T, Problem> {
         if !self.status.success() {
-            return Err(format!("failed with {}; run it by hand to see why", self.status));
+            return Err(format!("failed with {}; run it by hand to see why", self.status).into());
         }
         serde_json::from_slice(&self.stdout)
-            .map_err(|_| "did not print the JSON that its protocol asks for".to_owned())
+            .map_err(|_| "did not print the JSON that its protocol asks for".into())
     }
 }
 
-/// Runs the program, and kills it after `timeout`. The error reads on from the program's name.
+/// Runs the program, and kills it after `timeout`.
 pub(crate) async fn run(
     command: &mut Command,
     input: &str,
     timeout: Duration,
-) -> Result<Output, String> {
+) -> Result<Output, Problem> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
-    let mut group =
-        ProcessGroup(command.spawn().map_err(|error| format!("cannot be started: {error}"))?);
+    let mut group = ProcessGroup(
+        command.spawn().map_err(|error| Problem::with_cause("cannot be started", error))?,
+    );
     let child = &mut group.0;
     let communicate = async {
         if let Some(mut stdin) = child.stdin.take() {
@@ -49,8 +52,8 @@ pub(crate) async fn run(
         Ok(Output { status: child.wait().await?, stdout })
     };
     match tokio::time::timeout(timeout, communicate).await {
-        Ok(output) => output.map_err(|error| format!("failed: {error}")),
-        Err(_) => Err(format!("timed out after {timeout:?}")),
+        Ok(output) => output.map_err(|error| Problem::with_cause("failed", error)),
+        Err(_) => Err(format!("timed out after {timeout:?}").into()),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tests of the public API of `larder-cache`.
 
 mod digest_prefix;
+mod errors;
 mod eviction;
 mod format;
 mod holds;

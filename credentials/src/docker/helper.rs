@@ -28,7 +28,7 @@ impl Helper {
         }
         let run = async {
             if self.name.contains('/') {
-                return Err("is not run, as its name holds a path".to_owned());
+                return Err("is not run, as its name holds a path".into());
             }
             let mut command = Command::new(format!("docker-credential-{}", self.name));
             let output = program::run(command.arg("get"), &self.server, timeout).await?;
@@ -45,7 +45,7 @@ impl Helper {
                 }),
             })
         };
-        run.await.map_err(|problem| Error::Program { what: self.to_string(), problem })
+        run.await.map_err(|problem| Error::program(self, problem))
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{Credential, Helper, Login, RegistryPattern, login::field};
-use crate::Error;
+use crate::{Error, error::Problem};
 
 /// The logins of a docker config.
 #[derive(Debug, Clone, Default)]
@@ -21,7 +21,7 @@ impl Keyring {
     /// Credential helpers are left out, because untrusted text must not choose a program to run.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let keyring = Self::from_text(text).map(Self::without_helpers);
-        keyring.map_err(|problem| Error::Malformed { what: "the docker config".into(), problem })
+        keyring.map_err(|problem| Error::malformed("the docker config", problem))
     }
 
     /// The logins for `repository` at `registry` (`host[:port]`), most specific first.
@@ -62,14 +62,14 @@ impl Keyring {
         Self { entries: self.entries, ..Self::default() }
     }
 
-    pub(crate) fn from_text(text: &str) -> Result<Self, String> {
+    pub(crate) fn from_text(text: &str) -> Result<Self, Problem> {
         let text = text.trim_start_matches('\u{feff}');
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
         // An error from parsing into `Value` gives a line and column, and quotes no text.
-        let root: Value =
-            serde_json::from_str(text).map_err(|error| format!("is not JSON: {error}"))?;
+        let root: Value = serde_json::from_str(text)
+            .map_err(|error| Problem::with_cause("is not JSON", error))?;
         let root = root.as_object().ok_or("is not a JSON object")?;
         let mut keyring = match field(root, "auths") {
             Some(Value::Object(auths)) => Self::from_auths(auths),

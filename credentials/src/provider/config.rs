@@ -9,13 +9,13 @@ use std::{
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{Error, file};
+use crate::{Error, error::Problem, file};
 
 /// The providers of a file, or of a directory's files in the order of their names.
 pub(super) fn load(path: &Path) -> Result<Vec<ProviderConfig>, Error> {
     let configs = if path.is_dir() { load_directory(path)? } else { file::load(path, parse)? };
     if configs.is_empty() {
-        return Err(malformed(path, NO_PROVIDERS.into()));
+        return Err(Error::malformed(path.display(), NO_PROVIDERS));
     }
     Ok(configs)
 }
@@ -23,14 +23,20 @@ pub(super) fn load(path: &Path) -> Result<Vec<ProviderConfig>, Error> {
 fn load_directory(dir: &Path) -> Result<Vec<ProviderConfig>, Error> {
     let files = config_files(dir).map_err(|cause| Error::Read { path: dir.to_owned(), cause })?;
     if files.is_empty() {
-        return Err(malformed(dir, "has no file that ends in .json, .yaml or .yml".into()));
+        return Err(Error::malformed(
+            dir.display(),
+            "has no file that ends in .json, .yaml or .yml",
+        ));
     }
     let (mut configs, mut files_by_name) = (Vec::new(), HashMap::new());
     for path in &files {
         for config in file::load(path, parse)? {
             if let Some(first) = files_by_name.insert(config.name.clone(), path) {
                 let (name, first) = (&config.name, first.display());
-                return Err(malformed(path, format!("repeats the provider {name:?} of {first}")));
+                return Err(Error::malformed(
+                    path.display(),
+                    format!("repeats the provider {name:?} of {first}"),
+                ));
             }
             configs.push(config);
         }
@@ -52,12 +58,12 @@ fn config_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn parse(text: &str) -> Result<Vec<ProviderConfig>, String> {
+fn parse(text: &str) -> Result<Vec<ProviderConfig>, Problem> {
     // The snippet would quote the lines around the mistake, which may hold a secret.
     let config: Option<ConfigFile> = serde_saphyr::from_str(text).map_err(|error| {
         let cause =
             error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        format!("is not a CredentialProviderConfig: {cause}")
+        Problem::with_cause("is not a CredentialProviderConfig", cause)
     })?;
     let ConfigFile { kind, providers, other_keys } = config.ok_or(NO_PROVIDERS)?;
     // Kubelet allows one file of a directory to list no providers. An unknown key in such a file is
@@ -66,10 +72,6 @@ fn parse(text: &str) -> Result<Vec<ProviderConfig>, String> {
         && other_keys.keys().all(|key| key == "apiVersion");
     let configs = providers.or(may_be_empty.then(Vec::new)).ok_or(NO_PROVIDERS)?;
     configs.into_iter().map(ProviderConfig::validated).collect()
-}
-
-fn malformed(path: &Path, problem: String) -> Error {
-    Error::Malformed { what: path.display().to_string(), problem }
 }
 
 /// Unknown keys are accepted, since the file is often the one that the node's kubelet uses.
@@ -96,7 +98,7 @@ pub(super) struct ProviderConfig {
 }
 
 impl ProviderConfig {
-    fn validated(mut self) -> Result<Self, String> {
+    fn validated(mut self) -> Result<Self, Problem> {
         self.name = self.name.trim().to_owned();
         self.api_version = self.api_version.trim().to_owned();
         let name = &self.name;
@@ -114,7 +116,7 @@ impl ProviderConfig {
             }
             _ => "an apiVersion other than credentialprovider.kubelet.k8s.io/v1",
         };
-        Err(format!("gives the provider {name:?} {problem}"))
+        Err(format!("gives the provider {name:?} {problem}").into())
     }
 }
 

@@ -19,6 +19,7 @@ use self::config::{GoDuration, ProviderConfig};
 use crate::{
     Error,
     docker::{Keyring, Login, RegistryPattern},
+    error::Problem,
     program,
 };
 
@@ -37,7 +38,7 @@ struct Plugin {
 
 #[derive(Clone)]
 struct CachedResponse {
-    keyring: Result<Keyring, String>,
+    keyring: Result<Keyring, Problem>,
     expires: Instant,
 }
 
@@ -79,8 +80,7 @@ impl Provider {
     ) -> Result<(Vec<Login>, Instant), Error> {
         let cached =
             self.0.cached_or_run(registry, &format!("{registry}/{repository}"), timeout).await;
-        let keyring =
-            cached.keyring.map_err(|problem| Error::Program { what: self.to_string(), problem })?;
+        let keyring = cached.keyring.map_err(|problem| Error::program(self, problem))?;
         Ok((keyring.logins(registry, repository), cached.expires))
     }
 
@@ -141,7 +141,7 @@ impl Plugin {
         &self,
         image: &str,
         timeout: Duration,
-    ) -> Result<(CacheKeyType, CachedResponse), String> {
+    ) -> Result<(CacheKeyType, CachedResponse), Problem> {
         let ProviderConfig { api_version, args, env, default_cache_duration, .. } = &self.config;
         let request =
             json!({"apiVersion": api_version, "kind": "CredentialProviderRequest", "image": image});
@@ -157,7 +157,8 @@ impl Plugin {
         if response.kind != "CredentialProviderResponse" || response.api_version != *api_version {
             return Err(format!(
                 "did not answer with a CredentialProviderResponse of {api_version}"
-            ));
+            )
+            .into());
         }
         let expires = Instant::now() + response.cache_duration.unwrap_or(*default_cache_duration).0;
         let keyring = Keyring::from_auths(&response.auth.unwrap_or_default());

@@ -53,7 +53,7 @@ pub(super) fn parse_update(
 ) -> Option<Arc<Secret>> {
     let secret = Secret::updated(before.as_ref(), data)?;
     for (key, problem) in &secret.problems {
-        tracing::warn!(secret = name, key, problem, "a Secret is malformed");
+        tracing::warn!(secret = name, key, problem = problem.text, "a Secret is malformed");
     }
     if before.is_some() {
         tracing::info!(secret = name, "a Secret changed");

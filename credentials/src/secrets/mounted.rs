@@ -16,7 +16,7 @@ use super::{
     known::{KnownSecrets, parse_update},
     secret::{SecretData, used_keys},
 };
-use crate::{file, task};
+use crate::{error::Problem, file, task};
 
 #[derive(Clone)]
 pub(super) struct MountedDir {
@@ -80,7 +80,7 @@ fn read(dir: &Path) -> Option<SecretData> {
     let root = generation()?;
     let values = used_keys().filter_map(|key| match file::read(&root.join(key)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        read => Some((key, read.map_err(|error| format!("cannot be read: {error}")))),
+        read => Some((key, read.map_err(|error| Problem::with_cause("cannot be read", error)))),
     });
     let data = SecretData(values.collect());
     (generation()? == root).then_some(data)

@@ -8,6 +8,7 @@ use std::{
 
 use crate::{
     docker::Keyring,
+    error::Problem,
     tls::{Authorities, Identity, KeyPairError},
 };
 
@@ -25,7 +26,7 @@ pub(super) fn used_keys() -> impl Iterator<Item = &'static str> {
 /// The value of each used key, or why the value could not be read. It has no `Debug`, because the
 /// values are secret.
 #[derive(Clone, Default, Hash)]
-pub(super) struct SecretData(pub(super) BTreeMap<&'static str, Result<Vec<u8>, String>>);
+pub(super) struct SecretData(pub(super) BTreeMap<&'static str, Result<Vec<u8>, Problem>>);
 
 /// The logins and TLS material of a Secret. The Secret's type is ignored, and its other keys are
 /// not kept.
@@ -40,7 +41,7 @@ pub struct Secret {
 }
 
 /// A key of a Secret, and what is wrong with its value.
-pub(super) type KeyProblem = (&'static str, String);
+pub(super) type KeyProblem = (&'static str, Problem);
 
 /// Secrets are equal if they were parsed from the same data.
 impl PartialEq for Secret {
@@ -96,7 +97,7 @@ impl Secret {
 
     fn problem_with(&self, keys: &[&str]) -> Option<String> {
         let (key, problem) = self.problems.iter().find(|(key, _)| keys.contains(key))?;
-        Some(format!("its {key} {problem}"))
+        Some(format!("its {key} {}", problem.text))
     }
 
     /// Parses `data`, and falls back on the TLS material of `before` where the new one is
@@ -129,9 +130,11 @@ fn or_last_good<T>(
     last_good: Option<T>,
     problems: &mut Vec<KeyProblem>,
 ) -> Option<T> {
-    parsed.unwrap_or_else(|(key, problem)| {
-        let note = if last_good.is_some() { ", so the last good value stays in use" } else { "" };
-        problems.push((key, problem + note));
+    parsed.unwrap_or_else(|(key, mut problem)| {
+        if last_good.is_some() {
+            problem.text += ", so the last good value stays in use";
+        }
+        problems.push((key, problem));
         last_good
     })
 }
@@ -151,7 +154,7 @@ impl SecretData {
 
     fn keyring(&self) -> Result<Option<Keyring>, KeyProblem> {
         let Some((key, value)) = self.get(DOCKER_CONFIG_KEYS)? else { return Ok(None) };
-        let text = str::from_utf8(value).map_err(|_| (key, "is not UTF-8".to_owned()))?;
+        let text = str::from_utf8(value).map_err(|_| (key, "is not UTF-8".into()))?;
         Ok(Some(Keyring::from_text(text).map_err(|problem| (key, problem))?.without_helpers()))
     }
 

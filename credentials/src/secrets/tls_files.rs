@@ -10,7 +10,7 @@ use super::{
     known::KnownSecrets,
     secret::{CA_KEYS, CERTIFICATE_KEYS, PRIVATE_KEY_KEYS, SecretData},
 };
-use crate::{Error, file};
+use crate::{Error, error::Problem, file};
 
 /// PEM files that are followed as if they were one Secret.
 pub struct TlsFiles {
@@ -45,8 +45,8 @@ impl TlsFiles {
     pub fn reload(&self) -> Result<Subscription, Error> {
         let known = self.known.lock();
         let read = |path| match file::read(path) {
-            Ok(bytes) if bytes.is_empty() => Err("is empty".to_owned()),
-            read => read.map_err(|error| format!("cannot be read: {error}")),
+            Ok(bytes) if bytes.is_empty() => Err("is empty".into()),
+            read => read.map_err(|error| Problem::with_cause("cannot be read", error)),
         };
         let data = SecretData(self.paths.iter().map(|(key, path)| (*key, read(path))).collect());
         let before = known.borrow().get("").cloned();
@@ -67,7 +67,7 @@ impl TlsFiles {
     fn errors(&self, secret: &Secret) -> impl Iterator<Item = Error> {
         secret.problems.iter().filter_map(|(key, problem)| {
             let (_, path) = self.paths.iter().find(|(file_key, _)| file_key == key)?;
-            Some(Error::Malformed { what: path.display().to_string(), problem: problem.clone() })
+            Some(Error::malformed(path.display(), problem.clone()))
         })
     }
 }
