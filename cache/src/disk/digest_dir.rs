@@ -11,15 +11,15 @@ use crate::{Digest, Error, error::DiskResult};
 
 /// The name of each file is its key in hex, followed by `suffix`.
 pub(crate) struct DigestDir {
-    pub(super) dir: PathBuf,
+    pub(super) root: PathBuf,
     pub(super) suffix: &'static str,
 }
 
 impl DigestDir {
     pub(crate) fn path(&self, key: &Digest) -> PathBuf {
         // This runs on every cache hit, so it allocates only once.
-        let mut path = PathBuf::with_capacity(self.dir.as_os_str().len() + 80);
-        path.extend([&*self.dir, Path::new(key.digits().as_str())]);
+        let mut path = PathBuf::with_capacity(self.root.as_os_str().len() + 80);
+        path.extend([&*self.root, Path::new(key.digits().as_str())]);
         path.as_mut_os_string().push(self.suffix);
         path
     }
@@ -31,7 +31,7 @@ impl DigestDir {
 
     /// When a file was last added, replaced or removed.
     pub(crate) fn modified(&self) -> Option<SystemTime> {
-        fs::metadata(&self.dir).and_then(|dir| dir.modified()).ok()
+        fs::metadata(&self.root).and_then(|dir| dir.modified()).ok()
     }
 
     /// The key of every file. Files with other names were put there by someone else, and are
@@ -42,8 +42,9 @@ impl DigestDir {
             stem.parse().ok().filter(|key: &Digest| key.digits().as_str() == stem)
         };
         let mut keys = Vec::new();
-        for entry in fs::read_dir(&self.dir).if_present("list", &self.dir)?.into_iter().flatten() {
-            keys.extend(key_of(&entry.context("list", &self.dir)?.file_name()));
+        for entry in fs::read_dir(&self.root).if_present("list", &self.root)?.into_iter().flatten()
+        {
+            keys.extend(key_of(&entry.context("list", &self.root)?.file_name()));
         }
         Ok(keys)
     }
@@ -55,7 +56,7 @@ impl DigestDir {
     }
 
     pub(crate) fn sync(&self) -> Result<(), Error> {
-        sync_dir(&self.dir)
+        sync_dir(&self.root)
     }
 }
 

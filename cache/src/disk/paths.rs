@@ -29,6 +29,7 @@ pub(crate) struct Paths {
     pub(crate) pins: DigestDir,
     /// For each owner, such as a plugin, the modules that it needs.
     pub(crate) holds: DigestDir,
+    /// A lock file for each download in progress.
     pub(crate) download_locks: DigestDir,
     pub(crate) copies: PathBuf,
     pub(crate) temp: PathBuf,
@@ -39,7 +40,7 @@ pub(crate) struct Paths {
 impl Paths {
     pub(crate) fn new(cache_dir: &Path) -> Self {
         let root = cache_dir.join(FORMAT);
-        let dir = |name: &str, suffix| DigestDir { dir: root.join(name), suffix };
+        let dir = |name: &str, suffix| DigestDir { root: root.join(name), suffix };
         Self {
             modules: dir("modules", ".wasm"),
             records: dir("records", ".json"),
@@ -72,7 +73,7 @@ impl Paths {
             &self.holds,
             &self.download_locks,
         ];
-        dirs.map(|dir| &dir.dir)
+        dirs.map(|dir| &dir.root)
             .into_iter()
             .chain([&self.copies, &self.temp])
             .try_for_each(|dir| self.create_dir(dir))
@@ -82,7 +83,7 @@ impl Paths {
     /// directory if they are missing.
     pub(crate) fn open_marker_in(&self, dir: &DigestDir, key: &Digest) -> Result<File, Error> {
         let path = dir.path(key);
-        open_marker(&path).or_else(|_| self.create_dir(&dir.dir).and_then(|()| open_marker(&path)))
+        open_marker(&path).or_else(|_| self.create_dir(&dir.root).and_then(|()| open_marker(&path)))
     }
 
     fn create_dir(&self, dir: &Path) -> Result<(), Error> {

@@ -22,7 +22,7 @@ pub(crate) struct EvictionGoal {
 impl Store {
     /// How many modules this process has evicted, for room or for age.
     pub fn evictions(&self) -> u64 {
-        self.cached.evictions.load(Ordering::Relaxed)
+        self.evictions.load(Ordering::Relaxed)
     }
 
     /// Evicts modules other than `keep`, and returns the bytes freed. If `goal.needed` is out of
@@ -108,7 +108,7 @@ impl Store {
         lock.set_size(size.and_then(|size| size.checked_sub(module.size)));
         self.paths.leases.remove(digest)?;
         lease::clear_pending(&self.paths, digest);
-        self.cached.evictions.fetch_add(1, Ordering::Relaxed);
+        self.evictions.fetch_add(1, Ordering::Relaxed);
         let spare = module.held.is_some();
         tracing::info!(module = %digest, size = module.size, expired, spare, "evicted");
         Ok(true)

@@ -97,7 +97,7 @@ impl Store {
     pub(super) fn trim_records(&self, modules: usize) -> Result<(), Error> {
         for dir in self.record_dirs() {
             let keys = dir.keys()?;
-            if keys.len() <= MAX_RECORDS_PER_MODULE + USUAL_RECORDS_PER_MODULE * modules {
+            if keys.len() <= MAX_PER_MODULE + USUAL_PER_MODULE * modules {
                 continue;
             }
             let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
@@ -108,18 +108,12 @@ impl Store {
                     by_module.entry(module).or_default().push((modified(&dir.path(&key)), key));
                 }
             }
-            for records in
-                by_module.values_mut().filter(|records| records.len() > MAX_RECORDS_PER_MODULE)
-            {
+            for records in by_module.values_mut().filter(|records| records.len() > MAX_PER_MODULE) {
                 records.sort_unstable();
-                let middle = &records
-                    [MAX_RECORDS_PER_MODULE / 2..records.len() - MAX_RECORDS_PER_MODULE / 2];
-                self.in_batches(middle, |_, (listed_mtime, key)| {
-                    self.remove_record_if(
-                        &dir.path(key),
-                        |path| Ok(modified(path) == *listed_mtime),
-                    )
-                    .map(drop)
+                let middle = &records[MAX_PER_MODULE / 2..records.len() - MAX_PER_MODULE / 2];
+                self.in_batches(middle, |_, (mtime, key)| {
+                    self.remove_record_if(&dir.path(key), |path| Ok(modified(path) == *mtime))
+                        .map(drop)
                 })?;
             }
         }
@@ -137,6 +131,6 @@ impl Store {
     }
 }
 
-const MAX_RECORDS_PER_MODULE: usize = 1000;
+const MAX_PER_MODULE: usize = 1000;
 /// While modules have no more records than this on average, a sweep does not read the records.
-const USUAL_RECORDS_PER_MODULE: usize = 4;
+const USUAL_PER_MODULE: usize = 4;

@@ -27,7 +27,7 @@ impl Store {
     /// Includes every hold that was written before the call, and possibly some that have since
     /// expired.
     pub(crate) fn holds(&self) -> Result<Holds, Error> {
-        let mut index = self.cached.holds.lock();
+        let mut index = self.metadata_cache.holds.lock();
         if index.directory_modified.is_none_or(|known| self.paths.holds.modified() != Some(known)) {
             self.refresh_holds(&mut index)?;
         }
@@ -36,7 +36,7 @@ impl Store {
 
     /// Like `holds`, but checks every file, and so leaves out expired holds.
     pub(crate) fn unexpired_holds(&self) -> Result<Holds, Error> {
-        let mut index = self.cached.holds.lock();
+        let mut index = self.metadata_cache.holds.lock();
         self.refresh_holds(&mut index)?;
         Ok(index.merged.clone())
     }

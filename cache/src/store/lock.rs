@@ -42,7 +42,7 @@ impl Store {
     /// Fails once one holder has shown no progress for `timeout`. All threads of the process share
     /// that timer, so later callers fail at once and tie up no thread.
     pub(crate) fn lock_within(&self, timeout: Duration) -> Result<StoreLock<'_>, Error> {
-        let (queue, path) = (&self.cached.lock_queue, &self.paths.lock);
+        let (queue, path) = (&self.lock_queue, &self.paths.lock);
         match self.paths.create() {
             // A full volume must not prevent eviction.
             Err(error) if !error.is_full() => return Err(error),
@@ -77,7 +77,7 @@ impl Store {
 
     /// Returns `None` if another thread or process has the lock.
     pub(crate) fn try_lock(&self) -> Result<Option<StoreLock<'_>>, Error> {
-        let queue = &self.cached.lock_queue;
+        let queue = &self.lock_queue;
         let ticket = queue.join();
         if queue.state.lock().tickets.front() != Some(&ticket.number) {
             return Ok(None);

@@ -54,7 +54,7 @@ impl Store {
             return Ok(None);
         };
         // The state stays locked throughout, so that concurrent callers hash a module only once.
-        let shared_state = self.cached.module_state(digest);
+        let shared_state = self.metadata_cache.module_state(digest);
         let mut state = shared_state.write();
         if self.takes_leases && state.leased.is_none_or(lease::needs_renewal) {
             state.leased = Some(SystemTime::now());
@@ -89,7 +89,7 @@ impl Store {
         // If the file changes during the first read, another process may have put a good one there.
         for _ in 0..2 {
             let Some(Module { path, size, .. }) = self.module(digest)? else { break };
-            let intact = self.cached.module_state(digest).read().intact;
+            let intact = self.metadata_cache.module_state(digest).read().intact;
             let Some(file) = File::open(&path).if_present("open", &path)? else { continue };
             let mut bytes = vec![0; range.end.min(size).saturating_sub(range.start) as usize];
             let read = file.read_exact_at(&mut bytes, range.start);
@@ -108,7 +108,7 @@ impl Store {
         let intact = self.is_still_intact(
             digest,
             FileStat::from(&metadata),
-            &mut self.cached.module_state(digest).write(),
+            &mut self.metadata_cache.module_state(digest).write(),
         )?;
         Ok(intact.then(|| self.module_at(digest, metadata.len())))
     }
@@ -177,11 +177,11 @@ impl Store {
 
     fn read_entry(&self, dir: &DigestDir, key: Digest) -> Option<Arc<Entry>> {
         let stat = FileStat::from(&dir.metadata(&key).ok()??);
-        if let Some(entry) = self.cached.entry(&key, stat) {
+        if let Some(entry) = self.metadata_cache.entry(&key, stat) {
             return Some(entry);
         }
         let entry = Arc::new(Entry::read(&dir.path(&key))?);
-        self.cached.put_entry(key, stat, entry.clone());
+        self.metadata_cache.put_entry(key, stat, entry.clone());
         Some(entry)
     }
 }

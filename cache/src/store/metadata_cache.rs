@@ -3,16 +3,12 @@
 //! Other processes may change the files at any time. So whatever was read from a file is kept with
 //! the file's [`FileStat`], and is used only while that is unchanged.
 
-use std::{
-    num::NonZeroUsize,
-    sync::{Arc, atomic::AtomicU64},
-    time::SystemTime,
-};
+use std::{num::NonZeroUsize, sync::Arc, time::SystemTime};
 
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Module, Store, hold_index::HoldIndex, lock::LockQueue};
+use super::{Module, Store, hold_index::HoldIndex};
 use crate::{
     Digest,
     disk::{
@@ -26,13 +22,13 @@ impl Store {
     /// [`entry`](Self::entry) that never blocks. `None` means only that it would have to.
     pub fn entry_at_hand(&self, name: &Name) -> Option<Arc<Entry>> {
         let stat = FileStat::at_hand(&self.paths.records.path(&name.key))?;
-        self.cached.entry(&name.key, stat).filter(|entry| entry.is_of(name))
+        self.metadata_cache.entry(&name.key, stat).filter(|entry| entry.is_of(name))
     }
 
     /// [`module`](Self::module) that never blocks. `None` means only that it would have to.
     pub fn module_at_hand(&self, digest: &Digest) -> Option<Module> {
         let ModuleState { intact, leased, .. } =
-            *self.cached.modules.lock().get(digest)?.try_read()?;
+            *self.metadata_cache.modules.lock().get(digest)?.try_read()?;
         let path = self.paths.modules.path(digest);
         let stat = FileStat::at_hand(&path).filter(|stat| intact == Some(*stat))?;
         (!self.takes_leases || !lease::needs_renewal(leased?)).then_some(Module {
@@ -46,9 +42,7 @@ impl Store {
 pub(crate) struct MetadataCache {
     entries: Mutex<LruCache<Digest, (FileStat, Arc<Entry>)>>,
     modules: Mutex<LruCache<Digest, Arc<RwLock<ModuleState>>>>,
-    pub(crate) evictions: AtomicU64,
     pub(crate) holds: Mutex<HoldIndex>,
-    pub(crate) lock_queue: Arc<LockQueue>,
 }
 
 /// What this process knows about one module's file.
@@ -67,9 +61,7 @@ impl MetadataCache {
         Self {
             entries: Mutex::new(LruCache::sparse(CAPACITY)),
             modules: Mutex::new(LruCache::sparse(CAPACITY)),
-            evictions: AtomicU64::new(0),
             holds: Mutex::default(),
-            lock_queue: Arc::default(),
         }
     }
 

@@ -14,16 +14,16 @@ pub(crate) mod scan;
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
-use self::metadata_cache::MetadataCache;
 pub use self::{
     copy::MarkedCopy,
     download_lock::Claim,
     inventory::{Listing, Listings, Usage},
 };
+use self::{lock::LockQueue, metadata_cache::MetadataCache};
 use crate::{Digest, Error, disk::paths::Paths, error::DiskResult};
 
 /// A cache directory. Clones share the metadata that this process has cached in memory.
@@ -31,7 +31,9 @@ use crate::{Digest, Error, disk::paths::Paths, error::DiskResult};
 pub struct Store {
     pub(crate) paths: Arc<Paths>,
     pub(crate) limits: Limits,
-    pub(crate) cached: Arc<MetadataCache>,
+    pub(crate) metadata_cache: Arc<MetadataCache>,
+    pub(crate) evictions: Arc<AtomicU64>,
+    lock_queue: Arc<LockQueue>,
     pub(crate) takes_leases: bool,
 }
 
@@ -80,7 +82,9 @@ impl Store {
         Ok(Self {
             paths: Arc::new(Paths::new(&dir)),
             limits,
-            cached: Arc::new(MetadataCache::new()),
+            metadata_cache: Arc::new(MetadataCache::new()),
+            evictions: Arc::default(),
+            lock_queue: Arc::default(),
             takes_leases: true,
         })
     }

@@ -75,7 +75,8 @@ impl Store {
         self.commit_record(writer, record, name)?;
         drop(lock);
 
-        *self.cached.module_state(&digest).write() = ModuleState { intact, damaged: None, leased };
+        *self.metadata_cache.module_state(&digest).write() =
+            ModuleState { intact, damaged: None, leased };
         self.paths.records.sync()?;
         Ok(module)
     }
