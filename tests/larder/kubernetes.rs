@@ -229,3 +229,40 @@ fn a_malformed_secret_does_not_stop_the_others_in_its_list() {
     assert_eq!(sidecar.lookup(&url, &[("secret", "pull")])["outcome"], "pulled");
     assert!(!sidecar.process.log().contains("hunter2"));
 }
+
+#[test]
+fn a_list_that_never_arrives_times_out() {
+    let home = Home::new("");
+    let api =
+        Server::start(|_| list("1", "", &[]).delivered(Delivery::HeldAfter(0, Gate::default())));
+    let mut sidecar = serve(&home, &api, "");
+    assert!(sidecar.process.await_line("cannot watch Secrets").contains("does not answer"));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn thousands_of_unrelated_secrets_take_little_memory() {
+    let peak_memory = |pages: usize| {
+        let payload = "eHh4".repeat(5000);
+        let api = Server::start(move |request| {
+            if is_watch(request) {
+                return idle_watch();
+            }
+            let page: usize = request.parameter("continue").map_or(0, |page| page.parse().unwrap());
+            let secret = |index| {
+                let metadata =
+                    json!({"name": format!("{page}-{index}"), "annotations": {"copy": payload}});
+                json!({"metadata": metadata, "data": {"payload": payload}})
+            };
+            let next = if page + 1 < pages { (page + 1).to_string() } else { String::new() };
+            list("1", &next, &(0..25).map(secret).collect::<Vec<_>>())
+        });
+        let home = Home::new("");
+        let mut sidecar = serve(&home, &api, "");
+        sidecar.process.await_line("watching Secrets");
+        larder_testkit::process::memory(sidecar.process.id(), "VmHWM").unwrap()
+    };
+    // The 2,000 Secrets are 80 MB of JSON.
+    let (few, thousands) = (peak_memory(1), peak_memory(80));
+    assert!(thousands < few + (16 << 20), "{few} bytes, then {thousands}");
+}
