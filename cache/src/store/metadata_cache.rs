@@ -8,36 +8,11 @@ use std::{num::NonZeroUsize, sync::Arc, time::SystemTime};
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Module, Store, hold_index::HoldIndex};
+use super::hold_index::HoldIndex;
 use crate::{
     Digest,
-    disk::{
-        file_stat::FileStat,
-        lease,
-        record::{Entry, Name},
-    },
+    disk::{file_stat::FileStat, record::Entry},
 };
-
-impl Store {
-    /// [`entry`](Self::entry) that never blocks. `None` means only that it would have to.
-    pub fn entry_at_hand(&self, name: &Name) -> Option<Arc<Entry>> {
-        let stat = FileStat::at_hand(&self.paths.records.path(&name.key))?;
-        self.metadata_cache.entry(&name.key, stat).filter(|entry| entry.is_of(name))
-    }
-
-    /// [`module`](Self::module) that never blocks. `None` means only that it would have to.
-    pub fn module_at_hand(&self, digest: &Digest) -> Option<Module> {
-        let ModuleState { intact, leased, .. } =
-            *self.metadata_cache.modules.lock().get(digest)?.try_read()?;
-        let path = self.paths.modules.path(digest);
-        let stat = FileStat::at_hand(&path).filter(|stat| intact == Some(*stat))?;
-        (!self.takes_leases || !lease::needs_renewal(leased?)).then_some(Module {
-            digest: *digest,
-            size: stat.size,
-            path,
-        })
-    }
-}
 
 pub(crate) struct MetadataCache {
     entries: Mutex<LruCache<Digest, (FileStat, Arc<Entry>)>>,
@@ -46,7 +21,7 @@ pub(crate) struct MetadataCache {
 }
 
 /// What this process knows about one module's file.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(crate) struct ModuleState {
     /// The file as it was when it last matched its digest.
     pub(crate) intact: Option<FileStat>,

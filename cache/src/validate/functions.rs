@@ -3,17 +3,13 @@
 use std::{
     mem,
     ops::Range,
-    sync::{
-        atomic::{AtomicBool, Ordering},
-        mpsc::{Receiver, SyncSender, TrySendError, sync_channel},
-    },
+    sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel},
     thread::{self, Scope},
 };
 
 use parking_lot::Mutex;
 use wasmparser::{
     BinaryReader, FuncToValidate, FuncValidatorAllocations, FunctionBody, ValidatorResources,
-    WasmFeatures,
 };
 
 use super::from_parser_error;
@@ -21,17 +17,13 @@ use crate::Error;
 
 type Function = FuncToValidate<ValidatorResources>;
 
-/// Runs `read`, and validates the functions that it adds. The first fault in the module is the
-/// one reported, however the threads ran. Returns whether the module is plain.
+/// Runs `read`, and validates the functions that it adds. The error that comes first in the module
+/// is the one reported, whichever thread finds it.
 pub(super) fn validate(
     read: impl FnOnce(&mut Functions<'_, '_>) -> Result<(), Error>,
-) -> Result<bool, Error> {
+) -> Result<(), Error> {
     let (sender, receiver) = sync_channel(MAX_QUEUED_BATCHES);
-    let queue = WorkQueue {
-        receiver: Mutex::new(receiver),
-        first_error: Mutex::default(),
-        is_plain: true.into(),
-    };
+    let queue = WorkQueue { receiver: Mutex::new(receiver), first_error: Mutex::default() };
     let read_result = thread::scope(|scope| {
         let mut functions =
             Functions { scope, queue: &queue, sender, batch: Batch::default(), has_workers: false };
@@ -46,7 +38,7 @@ pub(super) fn validate(
         (Some(error), Ok(()) | Err(Error::Invalid { .. } | Error::PartTooLarge { .. })) => {
             Err(from_parser_error(error))
         }
-        (_, read_result) => read_result.map(|()| queue.is_plain.into_inner()),
+        (_, read_result) => read_result,
     }
 }
 
@@ -59,10 +51,6 @@ pub(super) struct Functions<'scope, 'env> {
 }
 
 impl Functions<'_, '_> {
-    pub(super) fn expect_any_feature(&self) {
-        self.queue.is_plain.store(false, Ordering::Relaxed);
-    }
-
     /// Queues a function whose `body` starts at `position` in the stream. An error may be about an
     /// earlier function.
     pub(super) fn add(
@@ -73,7 +61,7 @@ impl Functions<'_, '_> {
     ) -> Result<(), Error> {
         if body.len() > MAX_BATCHED_FUNCTION {
             let mut allocations = FuncValidatorAllocations::default();
-            let checked = self.queue.check_one(function, body, position, &mut allocations);
+            let checked = validate_function(function, body, position, &mut allocations);
             return checked.map_err(from_parser_error);
         }
         let start = self.batch.code.len();
@@ -110,7 +98,6 @@ struct Batch {
 struct WorkQueue {
     receiver: Mutex<Receiver<Batch>>,
     first_error: Mutex<Option<wasmparser::Error>>,
-    is_plain: AtomicBool,
 }
 
 impl WorkQueue {
@@ -121,38 +108,26 @@ impl WorkQueue {
     fn check(&self, Batch { code, functions }: Batch) {
         let mut allocations = FuncValidatorAllocations::default();
         let checked = functions.into_iter().try_for_each(|(function, range, position)| {
-            self.check_one(function, &code[range], position, &mut allocations)
+            validate_function(function, &code[range], position, &mut allocations)
         });
         if let Err(error) = checked {
             let mut first = self.first_error.lock();
             *first = first.take().into_iter().chain([error]).min_by_key(wasmparser::Error::offset);
         }
     }
-
-    fn check_one(
-        &self,
-        function: Function,
-        body: &[u8],
-        position: u64,
-        allocations: &mut FuncValidatorAllocations,
-    ) -> wasmparser::Result<()> {
-        let FuncToValidate { resources, index, ty, features } = function;
-        let mut check = |features| {
-            let function = FuncToValidate { resources: &resources, index, ty, features };
-            let mut validator = function.into_validator(mem::take(allocations));
-            validator.validate(&FunctionBody::new(BinaryReader::new(body, position)))?;
-            *allocations = validator.into_allocations();
-            Ok(())
-        };
-        if self.is_plain.load(Ordering::Relaxed) && check(PLAIN).is_ok() {
-            return Ok(());
-        }
-        self.is_plain.store(false, Ordering::Relaxed);
-        check(features)
-    }
 }
 
-pub(super) const PLAIN: WasmFeatures = WasmFeatures::WASM2;
+fn validate_function(
+    function: Function,
+    body: &[u8],
+    position: u64,
+    allocations: &mut FuncValidatorAllocations,
+) -> wasmparser::Result<()> {
+    let mut validator = function.into_validator(mem::take(allocations));
+    validator.validate(&FunctionBody::new(BinaryReader::new(body, position)))?;
+    *allocations = validator.into_allocations();
+    Ok(())
+}
 
 /// A small plugin is one batch, and starts no thread.
 const BATCH_BYTES: usize = 96 << 10;

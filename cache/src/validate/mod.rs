@@ -9,24 +9,22 @@ mod data;
 mod functions;
 mod input;
 
-use wasmparser::{BinaryReader, Chunk, Parser, Payload, ValidPayload, Validator, WasmFeatures};
+use wasmparser::{BinaryReader, Chunk, Parser, ValidPayload, Validator, WasmFeatures};
 
 use self::{
-    functions::{Functions, PLAIN},
+    functions::Functions,
     input::{Fill, Input},
 };
 use crate::Error;
 
-/// Accepts every feature, since which ones a proxy supports is the proxy's matter. Returns whether
-/// the code is plain, which comes free here and would otherwise take a second pass.
-pub(crate) fn validate<'a>(fill: &'a mut Fill<'a>) -> Result<bool, Error> {
+/// Accepts every Wasm feature, since proxies differ in which ones they support.
+pub(crate) fn validate<'a>(fill: &'a mut Fill<'a>) -> Result<(), Error> {
     let mut input = Input::new(fill);
     functions::validate(|functions| {
         let validator = Validator::new_with_features(WasmFeatures::all());
-        let plain = Some(Validator::new_with_features(PLAIN));
         module_or_component(
             &mut input,
-            &mut ItemValidator { validator, plain, functions },
+            &mut ItemValidator { validator, functions },
             END_OF_STREAM,
             0,
         )
@@ -153,9 +151,6 @@ fn peek_number(input: &mut Input<'_>, skip: usize, end: u64) -> Result<(u32, usi
 
 struct ItemValidator<'a, 'scope, 'env> {
     validator: Validator,
-    /// Follows the declarations while they are plain. Only then is what is valid as plain code
-    /// sure to be valid with every feature.
-    plain: Option<Validator>,
     functions: &'a mut Functions<'scope, 'env>,
 }
 
@@ -173,12 +168,6 @@ impl ItemValidator<'_, '_, '_> {
         else {
             return Ok(());
         };
-        if matches!(payload, Payload::CodeSectionStart { .. }) {
-            self.plain = None;
-        }
-        if self.plain.take_if(|plain| plain.payload(&payload).is_err()).is_some() {
-            self.functions.expect_any_feature();
-        }
         if let ValidPayload::Func(function, body) =
             self.validator.payload(&payload).map_err(at_stream_offset)?
         {

@@ -16,18 +16,12 @@ pub struct Staged {
     pub(super) file: NamedTempFile,
     pub(super) size: u64,
     digest: Digest,
-    has_plain_code: bool,
 }
 
 impl Staged {
     /// The digest of the module.
     pub fn digest(&self) -> Digest {
         self.digest
-    }
-
-    /// Whether its functions are known to use no instruction newer than WebAssembly 2.0.
-    pub fn has_plain_code(&self) -> bool {
-        self.has_plain_code
     }
 
     /// The temporary file, which exists until the module is committed or this value is dropped.
@@ -62,9 +56,9 @@ impl Store {
             let mut discarded = vec![0; 64 << 10];
             while source.read(&mut discarded)? > 0 {}
         }
-        let has_plain_code = validated?;
+        validated?;
         start_writeback(file.as_file(), written);
-        Ok(Staged { file, size: source.size, digest: hasher.finish(), has_plain_code })
+        Ok(Staged { file, size: source.size, digest: hasher.finish() })
     }
 }
 

@@ -139,24 +139,6 @@ fn digests_parse_in_every_spelling() {
     }
 }
 
-#[cfg(target_os = "linux")]
-#[test]
-fn what_is_at_hand_is_never_out_of_date() {
-    let (fixture, name) = (Fixture::new(|_| {}), Name::new("a"));
-    let (store, module) = (&fixture.store, put(&fixture.reopen(), "a", &plugin("v1")).unwrap());
-    let at_hand = || (store.entry_at_hand(&name).is_some(), store.module_at_hand(&module.digest));
-    assert_eq!(at_hand(), (false, None), "this process has checked nothing yet");
-    larder_testkit::eventually("both are at hand", || {
-        get(store, "a").filter(|_| at_hand() == (true, Some(module.clone())))
-    });
-    larder_testkit::eventually("the lease is due", || (at_hand() == (true, None)).then_some(()));
-
-    get(store, "a").unwrap();
-    damage(&module.path);
-    put(&fixture.reopen(), "a", &plugin("v2")).unwrap();
-    assert_eq!(at_hand(), (false, None));
-}
-
 #[test]
 fn a_range_is_read_only_while_the_whole_is_intact() {
     let (fixture, bytes) = (Fixture::new(|_| {}), plugin("v1"));

@@ -7,7 +7,7 @@ use larder_testkit::{
     fuzz,
     wasm::{leb, padded, plugin, section, wat},
 };
-use wasmparser::{Parser, Payload, Validator, WasmFeatures};
+use wasmparser::{Validator, WasmFeatures};
 
 use crate::Fixture;
 
@@ -61,29 +61,7 @@ fn assert_agrees(fixture: &Fixture, bytes: &[u8], seed: u64) -> bool {
     let streamed = fixture.store.stage(ShortReads(bytes, fastrand::Rng::with_seed(seed)));
     assert_eq!(streamed.is_ok(), whole.is_ok(), "{streamed:?}, {whole:?}, {bytes:02x?}");
     assert!(matches!(streamed, Ok(_) | Err(Error::Invalid { .. })), "{streamed:?}");
-    if let Ok(staged) = streamed {
-        match Validator::new_with_features(WasmFeatures::WASM2).validate_all(bytes) {
-            // Data is no code, and an error there hides those of the functions.
-            Err(error) if is_in_data(bytes, error.offset()) => {}
-            plain => assert_eq!(staged.has_plain_code(), plain.is_ok(), "{bytes:02x?}"),
-        }
-    }
     whole.is_ok()
-}
-
-fn is_in_data(module: &[u8], offset: u64) -> bool {
-    Parser::new(0).parse_all(module).any(
-        |payload| matches!(payload, Ok(Payload::DataSection(data)) if data.range().contains(&offset)),
-    )
-}
-
-#[test]
-fn newer_data_does_not_decide_whether_the_code_is_plain() {
-    let fixture = Fixture::new(|_| {});
-    for (body, is_plain) in [("nop", true), ("return_call 0", false)] {
-        let module = wat(&format!("(module (memory 1) (func {body}) {SUMMED_OFFSET})"));
-        assert_eq!(fixture.store.stage(&module[..]).unwrap().has_plain_code(), is_plain, "{body}");
-    }
 }
 
 #[test]
