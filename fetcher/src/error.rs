@@ -9,7 +9,7 @@ use larder_cache::Digest;
 pub struct Error {
     code: Code,
     detail: String,
-    pub(crate) recourse: Recourse,
+    pub(crate) retry_hint: RetryHint,
     /// A signature rule is not satisfied, which another server's signatures may change.
     pub(crate) is_unapproved: bool,
     /// The HTTP status that caused it.
@@ -58,12 +58,12 @@ pub enum Code {
 
 /// What can still be done about an error.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Recourse {
-    None,
+pub(crate) enum RetryHint {
+    GiveUp,
     /// Serve the cached copy.
-    Stale,
+    ServeStale,
     /// Try again, no sooner than this, and then serve the cached copy.
-    Retry(Duration),
+    RetryAfter(Duration),
 }
 
 impl Error {
@@ -78,16 +78,17 @@ impl Error {
     }
 
     /// Names what was refused, unless the error already does.
-    pub(crate) fn about(self, subject: Digest) -> Self {
+    pub(crate) fn with_subject(self, subject: Digest) -> Self {
         Self { subject: self.subject.or(Some(subject)), ..self }
     }
 
     pub(crate) fn new(code: Code, detail: impl Into<String>) -> Self {
-        let recourse = if code == Code::Unavailable { Recourse::Stale } else { Recourse::None };
+        let retry_hint =
+            if code == Code::Unavailable { RetryHint::ServeStale } else { RetryHint::GiveUp };
         Self {
             code,
             detail: detail.into(),
-            recourse,
+            retry_hint,
             is_unapproved: false,
             status: None,
             is_too_slow: false,
@@ -97,7 +98,7 @@ impl Error {
     }
 
     /// Records the module's size, if the error is that it does not fit.
-    pub(crate) fn needing_room(self, size: Option<u64>) -> Self {
+    pub(crate) fn with_room_needed(self, size: Option<u64>) -> Self {
         Self { room_needed: size.filter(|_| self.code == Code::CacheFull), ..self }
     }
 
@@ -106,7 +107,10 @@ impl Error {
     }
 
     pub(crate) fn temporary(detail: impl Into<String>) -> Self {
-        Self { recourse: Recourse::Retry(Duration::ZERO), ..Self::new(Code::Unavailable, detail) }
+        Self {
+            retry_hint: RetryHint::RetryAfter(Duration::ZERO),
+            ..Self::new(Code::Unavailable, detail)
+        }
     }
 
     /// An error of ours that passed through a reader, or else a decoder's complaint.
@@ -118,7 +122,7 @@ impl Error {
                     Code::InvalidModule,
                     format!("unpacking: the archive is damaged or truncated ({cause})"),
                 )
-                .noting("publish it again")
+                .with_note("publish it again")
             },
         )
     }
@@ -138,11 +142,11 @@ impl Error {
     }
 
     /// Adds what a server said.
-    pub(crate) fn quoting(self, words: &str) -> Self {
+    pub(crate) fn with_quote(self, words: &str) -> Self {
         Self { detail: format!("{} ({})", self.detail, printable(words, 200)), ..self }
     }
 
-    pub(crate) fn noting(self, note: impl fmt::Display) -> Self {
+    pub(crate) fn with_note(self, note: impl fmt::Display) -> Self {
         Self { detail: format!("{}; {note}", self.detail), ..self }
     }
 }
@@ -174,9 +178,9 @@ impl From<larder_cache::Error> for Error {
         };
         // The validator quotes names from the module.
         let mut converted =
-            Self::new(code, printable(&error.to_string(), 600)).during(step).noting(advice);
+            Self::new(code, printable(&error.to_string(), 600)).during(step).with_note(advice);
         if error.is_read_only() || matches!(error, larder_cache::Error::Locked { .. }) {
-            converted.recourse = Recourse::Stale;
+            converted.retry_hint = RetryHint::ServeStale;
         }
         converted
     }

@@ -1,54 +1,37 @@
 #![doc = include_str!("../README.md")]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-mod admission;
-mod approval;
-mod cached;
-mod claims;
+// Each row imports only from the rows below it.
+//
+//   image_layout, control_plane   import and export; the rules of Istio and its relatives
+//   fetcher                       the entry point
+//   sources                       registries, HTTP servers and files
+//   pull                          the pull policy, and the steps that all sources share
+//   verify                        signatures, denied digests and the admission check
+//   net, unpack                   HTTP; compression and archives
+//   request                       what callers pass in and get back
+//   blocking
+//   error
+
+mod blocking;
 mod control_plane;
-mod denial;
-mod download;
 mod error;
 mod fetcher;
-mod file;
-mod flight;
-mod layout;
+mod image_layout;
 mod net;
-mod oci;
-mod options;
-mod oversized;
-mod patience;
-mod pattern;
-mod policy;
 mod pull;
-mod queue;
-mod rejects;
 mod request;
-mod seed;
-mod setback;
-mod signatures;
-mod source;
+mod sources;
 mod unpack;
-mod web;
+mod verify;
 
-pub use admission::{Admission, Applicant};
 pub use control_plane::ControlPlane;
-pub use denial::DenyList;
 pub use error::{Code, Error};
 pub use fetcher::Fetcher;
-pub use layout::{Export, Exported, Image, Layout};
+pub use image_layout::{Export, Exported, Image, Layout};
 pub use net::Expiry;
-pub use oci::Mirror;
-pub use options::{Event, Observer, Options, RegistryOptions};
-pub use pattern::Pattern;
-pub use policy::Policy;
-pub use request::{Answer, Outcome, Plan, Request};
-pub use signatures::{Approval, KeylessSigner, SignatureRepository, SignatureRule};
-pub use source::Source;
-
-/// Runs disk or CPU work off the async runtime.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await?
-}
+pub use request::{
+    Admission, Answer, Applicant, Approval, Event, Mirror, Observer, Options, Outcome, Pattern,
+    Plan, Policy, RegistryOptions, Request, Source,
+};
+pub use verify::{DenyList, KeylessSigner, SignatureRepository, SignatureRule};

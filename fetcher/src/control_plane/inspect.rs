@@ -4,29 +4,30 @@ use larder_cache::{Packaging, Provenance, Store};
 
 use super::rules::Selection;
 use crate::{
-    Answer, Code, Error, Outcome, Policy, Request,
-    error::Recourse,
-    oci::{Reference, Session, ask_in_turn},
+    error::{Code, Error, RetryHint},
     pull::Pull,
-    source::Location,
-    unpack::{Role, Search},
-    web,
+    request::{Answer, Location, Outcome, Policy, Reference, Request},
+    sources::{
+        SourcePull, http,
+        oci::{RegistrySession, try_endpoints},
+    },
+    unpack::{LayerRole, ModuleSearch},
 };
 
 /// The answer's record. A cached pin is a hit whatever its tag names, while a control plane goes by
 /// the tag. So the registry is asked, unless the tag's own record and the policy make that needless.
 pub(super) async fn with_current_manifest<'a>(
-    pull: &'a Pull<'a>,
+    pull: &'a SourcePull<'a>,
     answer: &Answer,
 ) -> Result<Provenance, Error> {
     let (request, mut provenance) = (pull.request, pull.provenance(answer).await?);
     let is_hit_by_pin = answer.outcome == Outcome::Hit && request.pin.is_some();
     let reference = request.source.reference().filter(|it| is_hit_by_pin && it.digest.is_none());
-    let Some(reference) = reference.filter(|_| pull.shared.may_ask(request)) else {
+    let Some(reference) = reference.filter(|_| pull.context.may_ask(request)) else {
         return Ok(provenance);
     };
     let name = request.source.name().clone();
-    let own = pull.on_store(move |store| Ok(store.entry(&name))).await?;
+    let own = pull.with_store(move |store| Ok(store.entry(&name))).await?;
     if request.effective_policy() != Policy::Always
         && own.is_some_and(|own| own.manifest == answer.manifest)
     {
@@ -43,14 +44,14 @@ pub(super) async fn with_current_manifest<'a>(
 }
 
 /// From the registry, or from the cache if that may not be asked.
-pub(super) async fn manifests_after_failure<'a>(pull: &'a Pull<'a>) -> Option<Provenance> {
+pub(super) async fn manifests_after_failure<'a>(pull: &'a SourcePull<'a>) -> Option<Provenance> {
     let reference = pull.request.source.reference()?;
-    if !pull.shared.may_ask(pull.request) {
+    if !pull.context.may_ask(pull.request) {
         let name = pull.request.source.name().clone();
         let read = move |store: &Store| {
             Ok(store.entry(&name).and_then(|entry| store.provenance(&name, &entry)))
         };
-        return pull.on_store(read).await.ok().flatten();
+        return pull.with_store(read).await.ok().flatten();
     }
     let mut provenance = Provenance::default();
     provenance.manifests.push(outermost_manifest(pull, reference).await.ok()?);
@@ -58,49 +59,54 @@ pub(super) async fn manifests_after_failure<'a>(pull: &'a Pull<'a>) -> Option<Pr
 }
 
 async fn outermost_manifest<'a>(
-    pull: &'a Pull<'a>,
+    pull: &'a SourcePull<'a>,
     reference: &Reference,
 ) -> Result<String, Error> {
-    let get = |mut session: Session<'a>| async move { session.outermost_manifest().await };
-    ask_in_turn(pull, reference, get).await.map_err(|error| error.during("fetching the manifest"))
+    let get = |mut session: RegistrySession<'a>| async move { session.outermost_manifest().await };
+    try_endpoints(pull, reference, get).await.map_err(|error| error.during("fetching the manifest"))
 }
 
 /// Downloads the layer or the file again, for a record that does not say how it was packed.
 pub(super) async fn read_packaging<'a>(
-    pull: &'a Pull<'a>,
+    pull: &'a SourcePull<'a>,
     answer: &Answer,
     selection: Option<&Selection>,
 ) -> Result<Option<Packaging>, Error> {
     let may_ask = || match &answer.failure {
         Some(outage) => Err(outage.clone()),
-        None if pull.shared.may_ask(pull.request) => Ok(()),
+        None if pull.context.may_ask(pull.request) => Ok(()),
         None => Err(Error::new(
             Code::NotCached,
             "offline or the policy Never forbids asking the source",
         )),
     };
-    let turn = pull.request.source.name().key();
+    let lock_key = pull.request.source.name().key();
     match (&pull.request.source.location, selection) {
         (Location::Registry(reference), Some(&Selection::ArchiveLayer { digest, size })) => {
             may_ask()?;
-            let reader = &Search::new(&pull.shared.store).reader(Role::Layer(String::new()));
-            let get = |mut session: Session<'a>| async move {
+            let reader =
+                &ModuleSearch::new(&pull.context.store).reader(LayerRole::Layer(String::new()));
+            let get = |mut session: RegistrySession<'a>| async move {
                 session.blob(digest, size, reader.clone()).await
             };
-            let layer = pull.in_slot(ask_in_turn(pull, reference, get)).await?;
+            let layer = pull.with_download_permit(try_endpoints(pull, reference, get)).await?;
             // Dropping the files that were staged from it blocks.
-            let packaging = pull.on_store(move |_| Ok({ layer }.packaging)).await?;
+            let packaging = pull.with_store(move |_| Ok({ layer }.packaging)).await?;
             let recorded = Some(packaging.clone());
-            pull.exclusively(turn, pull.amend_record(answer, |record| record.packaging = recorded))
-                .await;
+            pull.with_lock(
+                lock_key,
+                pull.amend_record(answer, |record| record.packaging = recorded),
+            )
+            .await;
             Ok(Some(packaging))
         }
-        (Location::Web(url), _) => {
+        (Location::Http(url), _) => {
             may_ask()?;
             // The pin keeps this download from replacing the module that is being checked.
             let request = Request { pin: Some(answer.module.digest), ..pull.request.clone() };
-            let pinned = Pull::apart(pull.shared, &request);
-            pinned.exclusively(turn, web::pull(&pinned, url, None)).await?;
+            let pinned =
+                SourcePull { pull: Pull::unshared(pull.context, &request), state: pull.state };
+            pinned.with_lock(lock_key, http::pull(&pinned, url, None)).await?;
             Ok(pull.provenance(answer).await?.packaging)
         }
         _ => Ok(None),
@@ -108,10 +114,10 @@ pub(super) async fn read_packaging<'a>(
 }
 
 /// A cached module is still given during an outage, offline, or once a web server has replaced it.
-pub(super) fn may_go_unchecked(pull: &Pull<'_>, error: &Error) -> bool {
+pub(super) fn may_go_unchecked(pull: &SourcePull<'_>, error: &Error) -> bool {
     let is_unpinned_download =
         pull.request.source.reference().is_none() && pull.request.pin.is_none();
     error.code() == Code::NotCached
         || error.code() == Code::ChecksumMismatch && is_unpinned_download
-        || error.recourse != Recourse::None && pull.shared.options.stale_if_error
+        || error.retry_hint != RetryHint::GiveUp && pull.context.options.stale_if_error
 }

@@ -11,7 +11,11 @@ use self::{
     inspect::{manifests_after_failure, may_go_unchecked, read_packaging, with_current_manifest},
     rules::Selection,
 };
-use crate::{Answer, Code, Error, Fetcher, Plan, Request, pull::Pull};
+use crate::{
+    error::{Code, Error},
+    fetcher::Fetcher,
+    request::{Answer, Plan, Request},
+};
 
 /// A system that downloads modules itself, and takes fewer packagings than the fetcher does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -48,18 +52,22 @@ impl Fetcher {
     ) -> Result<(Request, Answer), Error> {
         let mut request = wanted.clone();
         for _ in 0..MAX_STEPS {
-            let pull = Pull::apart(&self.0, &request);
+            let pull = self.unshared_pull(&request);
             let fetched = self.fetch(&request).await;
             let provenance = match &fetched {
-                Ok(answer) => pull.in_turn(|| with_current_manifest(&pull, answer)).await?,
+                Ok(answer) => {
+                    pull.with_pull_permit(|| with_current_manifest(&pull, answer)).await?
+                }
                 // The fault may lie in an entry of an index that the control plane does not take.
                 Err(error) if is_about_the_image(error) => pull
-                    .in_turn(|| manifests_after_failure(&pull))
+                    .with_pull_permit(|| manifests_after_failure(&pull))
                     .await
                     .ok_or_else(|| error.clone())?,
                 Err(error) => return Err(error.clone()),
             };
-            self.0.denials.check(provenance.manifests.iter().map(|text| Some(Digest::of(text))))?;
+            self.context
+                .denied
+                .check(provenance.manifests.iter().map(|text| Some(Digest::of(text))))?;
             let selection = select(plane, wanted, &provenance)?;
             if let Some(entry) = entry_request(wanted, selection.as_ref()) {
                 request = entry;
@@ -68,7 +76,10 @@ impl Fetcher {
             let mut answer = fetched?;
             let mut packaging = provenance.packaging;
             if packaging.is_none() {
-                match pull.in_turn(|| read_packaging(&pull, &answer, selection.as_ref())).await {
+                match pull
+                    .with_pull_permit(|| read_packaging(&pull, &answer, selection.as_ref()))
+                    .await
+                {
                     Ok(found) => packaging = found,
                     Err(error) if may_go_unchecked(&pull, &error) => {
                         let step = format!("checking that {plane} can unpack it");
@@ -91,7 +102,7 @@ impl Fetcher {
                 Plan::Hit(answer) => answer,
                 other => return Ok(other),
             };
-            let provenance = Pull::apart(&self.0, &request).provenance(&answer).await?;
+            let provenance = self.unshared_pull(&request).provenance(&answer).await?;
             let selection = select(plane, wanted, &provenance)?;
             if let Some(entry) = entry_request(wanted, selection.as_ref()) {
                 request = entry;

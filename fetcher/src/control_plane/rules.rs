@@ -5,9 +5,9 @@ use larder_cache::{Digest, Packaging};
 
 use super::ControlPlane;
 use crate::{
-    Code, Error, Request,
-    error::printable,
-    oci::{Descriptor, Document},
+    error::{Code, Error, printable},
+    request::Request,
+    sources::oci::{Descriptor, RawManifest},
 };
 
 /// Where a control plane's way through some manifests ends.
@@ -33,7 +33,7 @@ impl ControlPlane {
                 "its record changed while it was read; try again",
             ));
         };
-        let document = Document::parse(text)?;
+        let document = RawManifest::parse(text)?;
         let layers = document.layers.as_deref().unwrap_or_default();
         let Some(entries) = document.manifests.as_deref().filter(|_| layers.is_empty()) else {
             let selection = self.select_layer(document.media_type.as_deref(), layers)?;

@@ -6,10 +6,13 @@ use parking_lot::Mutex;
 use reqwest::{Client, redirect};
 
 use super::{
-    guard::GuardedResolver,
-    trust::{Material, Trust},
+    address_guard::AddressGuard,
+    registry_tls::{TlsMaterial, TlsSettings},
 };
-use crate::{Code, Error, Options};
+use crate::{
+    error::{Code, Error},
+    request::Options,
+};
 
 /// Pools are kept apart, so that a hop cannot reuse a connection that it could not have opened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -20,7 +23,7 @@ pub(super) enum Route {
 
 pub(super) struct Clients {
     options: Arc<Options>,
-    built: Arc<Mutex<HashMap<(Material, Route), Client>>>,
+    built: Arc<Mutex<HashMap<(TlsMaterial, Route), Client>>>,
 }
 
 impl Clients {
@@ -29,15 +32,15 @@ impl Clients {
     }
 
     /// A pool lasts until a Secret or file that it was made from changes.
-    pub(super) fn get(&self, trust: &Trust, route: Route) -> Result<Client, Error> {
-        let key = (trust.material.clone(), route);
+    pub(super) fn get(&self, tls_settings: &TlsSettings, route: Route) -> Result<Client, Error> {
+        let key = (tls_settings.material.clone(), route);
         let mut built = self.built.lock();
         if let Some(client) = built.get(&key) {
             return Ok(client.clone());
         }
-        let client = build(self.options.clone(), &trust.material, route)?;
+        let client = build(self.options.clone(), &tls_settings.material, route)?;
         built.insert(key.clone(), client.clone());
-        if let Some(outdated) = trust.outdated() {
+        if let Some(outdated) = tls_settings.outdated() {
             let built = Arc::downgrade(&self.built);
             tokio::spawn(async move {
                 outdated.await;
@@ -48,7 +51,7 @@ impl Clients {
     }
 }
 
-fn build(options: Arc<Options>, material: &Material, route: Route) -> Result<Client, Error> {
+fn build(options: Arc<Options>, material: &TlsMaterial, route: Route) -> Result<Client, Error> {
     let builder = Client::builder()
         .user_agent(concat!("larder/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
@@ -60,7 +63,7 @@ fn build(options: Arc<Options>, material: &Material, route: Route) -> Result<Cli
         .tls_backend_preconfigured(super::tls::client_config(material)?);
     let builder = match route {
         Route::Direct { loopback } => {
-            builder.no_proxy().dns_resolver(GuardedResolver { options, loopback })
+            builder.no_proxy().dns_resolver(AddressGuard { options, loopback })
         }
         Route::Proxied => builder,
     };

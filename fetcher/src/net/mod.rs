@@ -1,31 +1,31 @@
 //! HTTP requests that go only where they may, and carry credentials only where they belong.
 
+mod address_guard;
 mod clients;
-mod failure;
-mod guard;
+mod connection_error;
+mod min_rate;
 mod outages;
 mod proxies;
-mod rate_floor;
 mod rate_limits;
+mod registry_tls;
 mod reply;
 mod retry;
 mod tls;
 mod transport;
-mod trust;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use secrecy::SecretString;
 
-pub use self::trust::Expiry;
+pub use self::registry_tls::Expiry;
 pub(crate) use self::{
-    reply::Reply,
-    retry::Attempts,
-    transport::{Call, Referrer, Transport},
+    reply::HttpReply,
+    retry::RetryBudget,
+    transport::{HttpCall, PreviousHop, Transport},
 };
 
 /// The value of an `Authorization` header.
-pub(crate) fn basic(username: &str, password: &str) -> SecretString {
+pub(crate) fn basic_auth(username: &str, password: &str) -> SecretString {
     format!("Basic {}", STANDARD.encode(format!("{username}:{password}"))).into()
 }
 

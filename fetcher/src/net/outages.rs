@@ -12,8 +12,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::Call;
-use crate::{Code, Error};
+use super::HttpCall;
+use crate::error::{Code, Error};
 
 pub(crate) struct Outages {
     /// By `host[:port]`.
@@ -26,7 +26,7 @@ struct Host {
     /// The paths whose last request failed.
     failing: HashSet<String>,
     /// The first few paths that have failed since the host last answered.
-    streak: Vec<String>,
+    failed_in_a_row: Vec<String>,
     outage: Option<Outage>,
     has_prober: bool,
 }
@@ -34,12 +34,12 @@ struct Host {
 struct Outage {
     /// The latest failure, and the request that repeats it.
     error: Error,
-    call: Call,
+    call: HttpCall,
     /// Set while all failures are in one repository. The others are then asked as usual.
     only_repository: Option<String>,
     /// Until then, requests wait for a probe's result, so that a short failure fails no pull.
     wait_until: Instant,
-    last_wanted: Instant,
+    last_requested: Instant,
     /// The path that may be asked until it fails, since a probe may need a token first.
     probed_path: Option<String>,
     next_probe: Instant,
@@ -55,15 +55,20 @@ impl Default for Outages {
 
 impl Outages {
     /// Fails if the host is down and this request is not to probe it.
-    pub(super) async fn admit(&self, host: &str, path: &str, is_head: bool) -> Result<(), Error> {
-        while !self.try_admit(host, path, is_head)? {
+    pub(super) async fn wait_if_down(
+        &self,
+        host: &str,
+        path: &str,
+        is_head: bool,
+    ) -> Result<(), Error> {
+        while !self.may_send(host, path, is_head)? {
             sleep(Duration::from_millis(20)).await;
         }
         Ok(())
     }
 
     /// Returns whether the caller must start the host's prober.
-    pub(super) fn on_failure(&self, host: &str, call: Call, error: Error) -> bool {
+    pub(super) fn on_failure(&self, host: &str, call: HttpCall, error: Error) -> bool {
         let (mut hosts, now) = (self.hosts.lock(), Instant::now());
         let (state, path) = (hosts.get_or_insert_mut(host.into(), Host::default), call.url.path());
         if state.failing.len() >= MAX_PATHS {
@@ -75,19 +80,20 @@ impl Outages {
             outage.probed_path.take_if(|probed| probed == path);
             (outage.error, outage.call) = (error, call);
         } else {
-            if !state.streak.iter().any(|known| known == path) {
-                state.streak.push(path.into());
+            if !state.failed_in_a_row.iter().any(|known| known == path) {
+                state.failed_in_a_row.push(path.into());
             }
-            if state.streak.len() < PATHS_FOR_OUTAGE {
+            if state.failed_in_a_row.len() < PATHS_FOR_OUTAGE {
                 return false;
             }
-            let is_only = |it: &&str| state.streak.iter().all(|path| repository(path) == Some(it));
+            let is_only =
+                |it: &&str| state.failed_in_a_row.iter().all(|path| repository(path) == Some(it));
             state.outage = Some(Outage {
                 only_repository: repository(path).filter(is_only).map(Into::into),
                 error,
                 call,
                 wait_until: now + SHORT_FAILURE,
-                last_wanted: now,
+                last_requested: now,
                 probed_path: None,
                 next_probe: now + FIRST_PROBE_PAUSE,
                 probe_pause: FIRST_PROBE_PAUSE,
@@ -101,7 +107,7 @@ impl Outages {
         let mut hosts = self.hosts.lock();
         let Some(state) = hosts.get_mut(host) else { return };
         state.failing.remove(path);
-        state.streak.clear();
+        state.failed_in_a_row.clear();
         state.outage.take_if(|outage| outage.covers(path));
     }
 
@@ -113,10 +119,10 @@ impl Outages {
     }
 
     /// What the prober is to send. With `None` it ends: the host is back, or nobody wants it.
-    pub(super) fn prober_call(&self, host: &str) -> Option<Call> {
+    pub(super) fn prober_call(&self, host: &str) -> Option<HttpCall> {
         let mut hosts = self.hosts.lock();
         let state = hosts.get_mut(host)?;
-        state.outage.take_if(|outage| outage.last_wanted.elapsed() > UNWANTED_AFTER);
+        state.outage.take_if(|outage| outage.last_requested.elapsed() > IDLE_TIMEOUT);
         state.has_prober = state.outage.is_some();
         state.outage.as_ref().map(|outage| outage.call.clone())
     }
@@ -130,7 +136,7 @@ impl Outages {
     }
 
     /// `false` means that the request should wait.
-    fn try_admit(&self, host: &str, path: &str, is_head: bool) -> Result<bool, Error> {
+    fn may_send(&self, host: &str, path: &str, is_head: bool) -> Result<bool, Error> {
         let (mut hosts, now) = (self.hosts.lock(), Instant::now());
         let Some(Host { failing, outage: Some(outage), .. }) = hosts.get_mut(host) else {
             return Ok(true);
@@ -138,7 +144,7 @@ impl Outages {
         if !outage.covers(path) {
             return Ok(true);
         }
-        outage.last_wanted = now;
+        outage.last_requested = now;
         // A failed HEAD proves nothing, so the GET that follows it is the probe.
         if !is_head {
             if outage.probed_path.as_deref() == Some(path) {
@@ -164,7 +170,7 @@ impl Outages {
             }
         }
         Err(Error::new(Code::Unavailable, outage.error.to_string())
-            .noting("it is down, and is probed every few seconds"))
+            .with_note("it is down, and is probed every few seconds"))
     }
 }
 
@@ -188,6 +194,6 @@ const PROBE_WAIT: Duration = Duration::from_secs(1);
 const PROBE_PAUSE: Duration = Duration::from_secs(15);
 const NEW_PATH_PAUSE: Duration = Duration::from_secs(8);
 pub(super) const PROBER_PAUSE: Duration = Duration::from_millis(7500);
-const UNWANTED_AFTER: Duration = Duration::from_secs(900);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(900);
 const MAX_PATHS: usize = 2048;
 const MAX_HOSTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();

@@ -6,7 +6,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, error::Recourse};
+use crate::error::{Error, RetryHint};
 
 /// By `host[:port]`.
 pub(super) struct RateLimits(Mutex<LruCache<String, Backoff>>);
@@ -32,14 +32,14 @@ impl RateLimits {
             Some(left) => {
                 let mut error =
                     Error::temporary(format!("{host} answered 429 Too Many Requests earlier"));
-                error.recourse = Recourse::Retry(left);
+                error.retry_hint = RetryHint::RetryAfter(left);
                 Err(error)
             }
         }
     }
 
     /// Records a 429, and returns how long the host is now left alone.
-    pub(super) fn on_refusal(&self, host: &str, retry_after: Option<Duration>) -> Duration {
+    pub(super) fn on_429(&self, host: &str, retry_after: Option<Duration>) -> Duration {
         let (mut hosts, now) = (self.0.lock(), Instant::now());
         let (repeats, left) = match hosts.get(host) {
             // Requests that were in flight together count once.
@@ -81,23 +81,23 @@ mod tests {
         for seconds in [1, 2, 60, 120, 240, 480, 900, 900] {
             let pause = Duration::from_secs(seconds);
             for _in_flight_together in 0..3 {
-                assert_eq!(limits.on_refusal("a", None), pause);
+                assert_eq!(limits.on_429("a", None), pause);
             }
             limits.on_success("a");
-            assert_eq!(limits.check("a").unwrap_err().recourse, Recourse::Retry(pause));
+            assert_eq!(limits.check("a").unwrap_err().retry_hint, RetryHint::RetryAfter(pause));
             assert_eq!(limits.check("b"), Ok(()));
             advance(pause).await;
             assert_eq!(limits.check("a"), Ok(()));
         }
         limits.on_success("a");
-        assert_eq!(limits.on_refusal("a", None).as_secs(), 1);
+        assert_eq!(limits.on_429("a", None).as_secs(), 1);
     }
 
     #[tokio::test(start_paused = true)]
     async fn retry_after_sets_the_pause_up_to_an_hour() {
         for (asked, pause) in [(0, 1), (7, 7), (1800, 1800), (u64::MAX, 3600)] {
             let asked = Some(Duration::from_secs(asked));
-            assert_eq!(RateLimits::default().on_refusal("a", asked).as_secs(), pause);
+            assert_eq!(RateLimits::default().on_429("a", asked).as_secs(), pause);
         }
     }
 }

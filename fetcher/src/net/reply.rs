@@ -9,26 +9,26 @@ use tokio::time::Instant;
 use url::Position;
 
 use super::{
-    Referrer,
-    failure::explain,
-    rate_floor::{BYTES_PER_PERIOD, RateFloor},
+    PreviousHop,
+    connection_error::connection_error,
+    min_rate::{BYTES_PER_PERIOD, MinRate},
 };
-use crate::{Code, Error, error::Recourse};
+use crate::error::{Code, Error, RetryHint};
 
 /// The answer at the end of a chain of redirects.
-pub(crate) struct Reply {
+pub(crate) struct HttpReply {
     pub(super) response: Response,
     /// Who answered.
-    pub(crate) sender: Referrer,
+    pub(crate) sender: PreviousHop,
     /// Whether the chain left the origin, and with it any credentials.
-    pub(crate) elsewhere: bool,
+    pub(crate) left_origin: bool,
     /// After a 429, how long the host is left alone.
     pub(super) pause: Option<Duration>,
     pub(super) document_timeout: Duration,
-    pub(super) floor: RateFloor,
+    pub(super) min_rate: MinRate,
 }
 
-impl Reply {
+impl HttpReply {
     pub(crate) fn status(&self) -> StatusCode {
         self.response.status()
     }
@@ -52,8 +52,9 @@ impl Reply {
 
     pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
         let asked = Instant::now();
-        let chunk = self.response.chunk().await.map_err(|error| explain(error, self.host()))?;
-        if chunk.as_ref().is_some_and(|chunk| !self.floor.admits(chunk.len(), asked.elapsed())) {
+        let chunk =
+            self.response.chunk().await.map_err(|error| connection_error(error, self.host()))?;
+        if chunk.as_ref().is_some_and(|chunk| !self.min_rate.record(chunk.len(), asked.elapsed())) {
             let mut error = Error::temporary(format!(
                 "{} sends its answer too slowly: under {BYTES_PER_PERIOD} bytes within silenceTimeout",
                 self.host()
@@ -96,7 +97,7 @@ impl Reply {
         body.ok().and_then(Result::ok).unwrap_or_default()
     }
 
-    pub(crate) fn unless_failed(self) -> Result<Self, Error> {
+    pub(crate) fn error_for_status(self) -> Result<Self, Error> {
         self.failure().map_or(Ok(self), Err)
     }
 
@@ -113,8 +114,8 @@ impl Reply {
             404 | 410 => Error::new(Code::NotFound, detail()),
             408 | 429 | 499 | 500.. => {
                 let mut error = Error::temporary(detail());
-                error.recourse =
-                    Recourse::Retry(self.pause.or(self.retry_after()).unwrap_or_default());
+                error.retry_hint =
+                    RetryHint::RetryAfter(self.pause.or(self.retry_after()).unwrap_or_default());
                 error
             }
             _ => Error::new(Code::Unavailable, detail()),

@@ -2,29 +2,29 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-use crate::{Error, error::Recourse};
+use crate::error::{Error, RetryHint};
 
 /// The attempts that are left for one step of a pull.
-pub(crate) struct Attempts {
+pub(crate) struct RetryBudget {
     pauses: ExponentialBackoff,
     total: usize,
     longest_wait: Duration,
     was_too_slow: bool,
 }
 
-impl Default for Attempts {
+impl Default for RetryBudget {
     fn default() -> Self {
         Self::new(5, Duration::from_secs(30))
     }
 }
 
-impl Attempts {
+impl RetryBudget {
     /// For a server that has another behind it.
-    pub(crate) fn few() -> Self {
+    pub(crate) fn short() -> Self {
         Self::new(2, Duration::from_secs(1))
     }
 
-    pub(crate) fn renew(&mut self) {
+    pub(crate) fn reset(&mut self) {
         *self = Self::new(self.total, self.longest_wait);
     }
 
@@ -36,20 +36,20 @@ impl Attempts {
 
     /// Waits until the next attempt is due, or gives the error back if there is to be none.
     pub(crate) async fn pause(&mut self, error: Error) -> Result<(), Error> {
-        let Recourse::Retry(asked) = error.recourse else {
+        let RetryHint::RetryAfter(asked) = error.retry_hint else {
             return Err(error);
         };
         // One new connection may help. More would only keep other downloads waiting.
         if error.is_too_slow && std::mem::replace(&mut self.was_too_slow, true) {
-            return Err(error.noting("raise silenceTimeout if the link really is that slow"));
+            return Err(error.with_note("raise silenceTimeout if the link really is that slow"));
         }
         if asked > self.longest_wait {
             return Err(
-                error.noting(format_args!("it is left alone for {:.0} s", asked.as_secs_f64()))
+                error.with_note(format_args!("it is left alone for {:.0} s", asked.as_secs_f64()))
             );
         }
         let Some(pause) = self.pauses.next() else {
-            return Err(error.noting(format_args!("gave up after {} attempts", self.total)));
+            return Err(error.with_note(format_args!("gave up after {} attempts", self.total)));
         };
         tracing::debug!(%error, "trying again");
         // Added, so that all who were told the same time do not return together.
@@ -68,27 +68,32 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn pauses_grow_and_end_after_five_attempts() {
-        let mut attempts = Attempts::default();
+        let mut retries = RetryBudget::default();
         for least in [100, 200, 400, 800] {
             let start = Instant::now();
-            attempts.pause(Error::temporary("reset")).await.unwrap();
+            retries.pause(Error::temporary("reset")).await.unwrap();
             assert!((least..=2 * least + 1).contains(&start.elapsed().as_millis()));
         }
-        assert!(attempts.pause(Error::temporary("reset")).await.is_err());
+        assert!(retries.pause(Error::temporary("reset")).await.is_err());
     }
 
     #[tokio::test(start_paused = true)]
     async fn retry_after_is_awaited_up_to_a_bound() {
         let asking = |seconds| {
             let mut error = Error::temporary("429");
-            error.recourse = Recourse::Retry(Duration::from_secs(seconds));
+            error.retry_hint = RetryHint::RetryAfter(Duration::from_secs(seconds));
             error
         };
         let start = Instant::now();
-        Attempts::default().pause(asking(30)).await.unwrap();
+        RetryBudget::default().pause(asking(30)).await.unwrap();
         assert_eq!(start.elapsed().as_secs(), 30);
         assert!(
-            Attempts::default().pause(asking(31)).await.unwrap_err().to_string().contains("31 s")
+            RetryBudget::default()
+                .pause(asking(31))
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("31 s")
         );
     }
 }

@@ -17,11 +17,11 @@ use rustls::{
     sign::SingleCertAndKey,
 };
 
-use super::trust::Material;
-use crate::{Code, Error};
+use super::registry_tls::TlsMaterial;
+use crate::error::{Code, Error};
 
 /// It trusts the system's roots too, once [`load_system_roots`] has run.
-pub(super) fn client_config(material: &Material) -> Result<ClientConfig, Error> {
+pub(super) fn client_config(material: &TlsMaterial) -> Result<ClientConfig, Error> {
     let unusable =
         |error: rustls::Error| Error::new(Code::Unavailable, format!("cannot set up TLS: {error}"));
     let provider = Arc::new(aws_lc_rs::default_provider());
@@ -116,11 +116,11 @@ impl ServerCertVerifier for Verifier {
                 self.algorithms.all,
             )
         };
-        let verdict = match (signed_by(&self.own_roots), SYSTEM_ROOTS.get()) {
+        let result = match (signed_by(&self.own_roots), SYSTEM_ROOTS.get()) {
             (Err(error), Some(system)) if is_unknown_issuer(&error) => signed_by(system),
-            (verdict, _) => verdict,
+            (result, _) => result,
         };
-        match verdict {
+        match result {
             // webpki has checked the dates by the time that it raises this.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(other)))
                 if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>
@@ -134,7 +134,7 @@ impl ServerCertVerifier for Verifier {
                     return Err(CertificateError::UnknownIssuer.into());
                 }
             }
-            verdict => verdict?,
+            result => result?,
         }
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
     }

@@ -14,32 +14,34 @@ use tokio::time::{Instant, sleep_until, timeout};
 use url::{Host, Origin, Position, Url};
 
 use super::{
-    Reply,
+    HttpReply, address_guard,
     clients::{Clients, Route},
-    failure::{explain_with_certificate, tls_error},
-    guard,
+    connection_error::{request_error, tls_error},
+    min_rate::MinRate,
     outages::{Outages, PROBER_PAUSE},
     proxies::Proxies,
-    rate_floor::RateFloor,
     rate_limits::RateLimits,
+    registry_tls::{RegistryTls, TlsSettings},
     tls,
-    trust::{Trust, Trusts},
 };
-use crate::{Code, Error, Options, error::Recourse};
+use crate::{
+    error::{Code, Error, RetryHint},
+    request::Options,
+};
 
 pub(crate) struct Transport {
     options: Arc<Options>,
     clients: Clients,
     proxies: Proxies,
     rate_limits: RateLimits,
-    pub(crate) trusts: Trusts,
+    pub(crate) registry_tls: RegistryTls,
     pub(crate) outages: Outages,
     /// For probers, which must not keep a dropped fetcher alive.
     this: Weak<Self>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Call {
+pub(crate) struct HttpCall {
     pub(crate) url: Url,
     pub(crate) headers: HeaderMap,
     /// Sent to the origin of `url`, and never once a redirect has left it.
@@ -49,10 +51,10 @@ pub(crate) struct Call {
     /// Makes it a HEAD.
     pub(crate) is_head: bool,
     /// The server that named `url`, unless the user did.
-    pub(crate) referrer: Option<Referrer>,
+    pub(crate) previous_hop: Option<PreviousHop>,
 }
 
-impl Call {
+impl HttpCall {
     pub(crate) fn get(url: Url) -> Self {
         Self {
             url,
@@ -60,19 +62,19 @@ impl Call {
             authorization: None,
             form: None,
             is_head: false,
-            referrer: None,
+            previous_hop: None,
         }
     }
 }
 
 /// A server that answered, and so may point to another.
 #[derive(Clone)]
-pub(crate) struct Referrer {
+pub(crate) struct PreviousHop {
     pub(crate) url: Url,
     /// Whether the way here allowed loopback.
     loopback_allowed: bool,
     on_loopback: bool,
-    trust: Trust,
+    tls_settings: TlsSettings,
 }
 
 impl Transport {
@@ -81,7 +83,7 @@ impl Transport {
             this: this.clone(),
             outages: Outages::default(),
             clients: Clients::new(options.clone()),
-            trusts: Trusts::new(options.clone()),
+            registry_tls: RegistryTls::new(options.clone()),
             options,
             proxies: Proxies::from_env(),
             rate_limits: RateLimits::default(),
@@ -90,15 +92,15 @@ impl Transport {
 
     /// Sends nothing while the host is left alone after a 429, and little while it is down. A
     /// failure of a token service or of the target of a redirect counts for the host that led there.
-    pub(crate) async fn send(&self, call: Call) -> Result<Reply, Error> {
-        let first = call.referrer.as_ref().map_or(&call.url, |referrer| &referrer.url);
+    pub(crate) async fn send(&self, call: HttpCall) -> Result<HttpReply, Error> {
+        let first = call.previous_hop.as_ref().map_or(&call.url, |previous_hop| &previous_hop.url);
         let host = first[Position::BeforeHost..Position::AfterPort].to_owned();
         // A registry whose quota is used up still gives tokens and answers HEAD.
-        let is_counted = call.referrer.is_none() && !call.is_head;
+        let is_counted = call.previous_hop.is_none() && !call.is_head;
         self.rate_limits.check(&host)?;
-        self.outages.admit(&host, first.path(), call.is_head).await?;
-        let probe = Call { headers: call.headers.clone(), ..Call::get(first.clone()) };
-        let (is_head, is_for_token) = (call.is_head, call.referrer.is_some());
+        self.outages.wait_if_down(&host, first.path(), call.is_head).await?;
+        let probe = HttpCall { headers: call.headers.clone(), ..HttpCall::get(first.clone()) };
+        let (is_head, is_for_token) = (call.is_head, call.previous_hop.is_some());
         let is_anonymous = call.authorization.is_none();
         let result = self.follow_redirects(call).await;
         match (outage_error(&result), result.as_ref().map(|reply| reply.status().as_u16())) {
@@ -117,19 +119,20 @@ impl Transport {
         }
         let mut reply = result?;
         if reply.status() == 429 {
-            reply.pause = Some(self.rate_limits.on_refusal(&host, reply.retry_after()));
+            reply.pause = Some(self.rate_limits.on_429(&host, reply.retry_after()));
         } else if is_counted && matches!(reply.status().as_u16(), 200..=299 | 304) {
             self.rate_limits.on_success(&host);
         }
         Ok(reply)
     }
 
-    async fn follow_redirects(&self, mut call: Call) -> Result<Reply, Error> {
+    async fn follow_redirects(&self, mut call: HttpCall) -> Result<HttpReply, Error> {
         let origin = call.url.origin();
-        let mut elsewhere = false;
+        let mut left_origin = false;
         for _ in 0..=MAX_REDIRECTS {
-            let mut reply =
-                self.hop(&call, self.trust(&call, &origin, elsewhere).await?, elsewhere).await?;
+            let mut reply = self
+                .hop(&call, self.tls_settings(&call, &origin, left_origin).await?, left_origin)
+                .await?;
             let status = reply.status().as_u16();
             if !matches!(status, 301..=303 | 307 | 308) {
                 return Ok(reply);
@@ -145,11 +148,11 @@ impl Transport {
                         format!("{} redirects without a valid Location", reply.host()),
                     )
                 })?;
-            elsewhere |= call.url.origin() != origin;
-            call.authorization.take_if(|_| elsewhere);
-            call.form.take_if(|_| elsewhere || status < 307);
+            left_origin |= call.url.origin() != origin;
+            call.authorization.take_if(|_| left_origin);
+            call.form.take_if(|_| left_origin || status < 307);
             reply.drain().await;
-            call.referrer = Some(reply.sender);
+            call.previous_hop = Some(reply.sender);
         }
         Err(Error::new(
             Code::Unavailable,
@@ -157,20 +160,25 @@ impl Transport {
         ))
     }
 
-    async fn hop(&self, call: &Call, trust: Trust, elsewhere: bool) -> Result<Reply, Error> {
+    async fn hop(
+        &self,
+        call: &HttpCall,
+        tls_settings: TlsSettings,
+        left_origin: bool,
+    ) -> Result<HttpReply, Error> {
         let url = &call.url;
-        let loopback_allowed = check_hop(url, call.referrer.as_ref(), &self.options)?;
-        let proxied =
-            !literal_address(url).is_some_and(guard::is_loopback) && self.proxies.apply_to(url);
+        let loopback_allowed = check_hop(url, call.previous_hop.as_ref(), &self.options)?;
+        let proxied = !literal_address(url).is_some_and(address_guard::is_loopback)
+            && self.proxies.apply_to(url);
         let route =
             if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
 
-        if (proxied || url.scheme() == "https") && trust.needs_system_roots() {
+        if (proxied || url.scheme() == "https") && tls_settings.needs_system_roots() {
             tls::load_system_roots().await?;
         }
 
         let host = &url[Position::BeforeHost..Position::AfterPort];
-        let client = self.clients.get(&trust, route)?;
+        let client = self.clients.get(&tls_settings, route)?;
         let had_system_roots = tls::has_system_roots();
         let response = match client.execute(request(call)?).await {
             Err(error)
@@ -182,7 +190,7 @@ impl Transport {
             other => other,
         };
         let response = response.map_err(|error| {
-            let error = explain_with_certificate(error, host, trust.material.identity.as_ref());
+            let error = request_error(error, host, tls_settings.material.identity.as_ref());
             if proxied {
                 error.during("through the proxy in HTTPS_PROXY or HTTP_PROXY")
             } else {
@@ -190,28 +198,35 @@ impl Transport {
             }
         })?;
         tracing::trace!(host, status = response.status().as_u16(), "answered");
-        let on_loopback =
-            !proxied && response.remote_addr().is_some_and(|peer| guard::is_loopback(peer.ip()));
-        let sender = Referrer { url: url.clone(), loopback_allowed, on_loopback, trust };
-        Ok(Reply {
+        let on_loopback = !proxied
+            && response.remote_addr().is_some_and(|peer| address_guard::is_loopback(peer.ip()));
+        let sender = PreviousHop { url: url.clone(), loopback_allowed, on_loopback, tls_settings };
+        Ok(HttpReply {
             response,
             sender,
-            elsewhere,
+            left_origin,
             pause: None,
-            floor: RateFloor::new(self.options.silence_timeout),
+            min_rate: MinRate::new(self.options.silence_timeout),
             document_timeout: self.options.silence_timeout.saturating_mul(4),
         })
     }
 
     /// How a hop proves itself and judges its server. `origin` is where the call began.
-    async fn trust(&self, call: &Call, origin: &Origin, elsewhere: bool) -> Result<Trust, Error> {
-        let from = match &call.referrer {
-            Some(from) if from.url.origin() == call.url.origin() => return Ok(from.trust.clone()),
-            Some(from) => &from.trust,
-            None => return self.trusts.of(&call.url).await,
+    async fn tls_settings(
+        &self,
+        call: &HttpCall,
+        origin: &Origin,
+        left_origin: bool,
+    ) -> Result<TlsSettings, Error> {
+        let from = match &call.previous_hop {
+            Some(from) if from.url.origin() == call.url.origin() => {
+                return Ok(from.tls_settings.clone());
+            }
+            Some(from) => &from.tls_settings,
+            None => return self.registry_tls.of(&call.url).await,
         };
-        let own = self.trusts.of(&call.url).await?;
-        Ok(match elsewhere {
+        let own = self.registry_tls.of(&call.url).await?;
+        Ok(match left_origin {
             // Only a token service is named without a redirect. It counts as part of its registry.
             false => own.or(from.clone()),
             true if call.url.origin() == *origin => own.authorities_only(),
@@ -247,19 +262,23 @@ async fn probe_while_down(transport: Weak<Transport>, host: String) {
 }
 
 /// The error, if it is one that a host which is down would give.
-fn outage_error(result: &Result<Reply, Error>) -> Option<Error> {
+fn outage_error(result: &Result<HttpReply, Error>) -> Option<Error> {
     match result {
         Ok(reply) => reply.failure().filter(|_| reply.status().is_server_error()),
-        Err(error) => matches!(error.recourse, Recourse::Retry(_)).then(|| error.clone()),
+        Err(error) => matches!(error.retry_hint, RetryHint::RetryAfter(_)).then(|| error.clone()),
     }
 }
 
 /// All that can be judged before a name is resolved. Says whether the hop may reach loopback.
-fn check_hop(url: &Url, referrer: Option<&Referrer>, options: &Options) -> Result<bool, Error> {
+fn check_hop(
+    url: &Url,
+    previous_hop: Option<&PreviousHop>,
+    options: &Options,
+) -> Result<bool, Error> {
     let refuse = |reason: &str| {
         Err(Error::new(Code::ForbiddenSource, format!("refusing to follow {reason}")))
     };
-    let loopback_allowed = match referrer {
+    let loopback_allowed = match previous_hop {
         _ if !matches!(url.scheme(), "http" | "https") => return refuse("a link that is not HTTP"),
         Some(from) if from.url.scheme() == "https" && url.scheme() == "http" => {
             return refuse("a link from https to http; correct the server's external URL");
@@ -269,7 +288,7 @@ fn check_hop(url: &Url, referrer: Option<&Referrer>, options: &Options) -> Resul
         None => true,
     };
     if let Some(address) = literal_address(url) {
-        guard::check(address, loopback_allowed, &options.deny_networks)?;
+        address_guard::check(address, loopback_allowed, &options.deny_networks)?;
     }
     Ok(loopback_allowed)
 }
@@ -283,7 +302,7 @@ fn literal_address(url: &Url) -> Option<IpAddr> {
     }
 }
 
-fn request(call: &Call) -> Result<Request, Error> {
+fn request(call: &HttpCall) -> Result<Request, Error> {
     let mut url = call.url.clone();
     // These fail only for URLs without a host, which `check_hop` has refused.
     let _ = (url.set_username(""), url.set_password(None));
@@ -314,16 +333,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hops_are_judged_by_where_they_come_from() {
-        let from = |url: &str, on_loopback| Referrer {
+    fn a_hop_is_allowed_depending_on_the_previous_one() {
+        let from = |url: &str, on_loopback| PreviousHop {
             url: url.parse().unwrap(),
             loopback_allowed: true,
             on_loopback,
-            trust: Trust::default(),
+            tls_settings: TlsSettings::default(),
         };
         let (remote, local) =
             (from("https://registry.example", false), from("http://127.0.0.1:5000", true));
-        for (referrer, url, verdict) in [
+        for (previous_hop, url, result) in [
             (None, "http://127.0.0.1/", Some(true)),
             (None, "http://169.254.169.254/", None),
             (None, "http://0xa9fea9fe/", None),
@@ -337,8 +356,8 @@ mod tests {
             (Some(&local), "file:///etc/hostname", None),
         ] {
             assert_eq!(
-                check_hop(&url.parse().unwrap(), referrer, &Options::default()).ok(),
-                verdict,
+                check_hop(&url.parse().unwrap(), previous_hop, &Options::default()).ok(),
+                result,
                 "{url}"
             );
         }

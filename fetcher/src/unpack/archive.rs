@@ -9,11 +9,11 @@ use larder_cache::{ArchiveEntry, Digest, Packaging, Staged};
 use tar::{Archive, EntryType};
 
 use super::{
-    Layer, LayerReader,
-    layer::{Metered, broken},
+    BodyConsumer, Layer, LayerReader,
+    layer::{LimitedReader, stream_error},
     search::Candidate,
 };
-use crate::{Code, Error, download::Consumer, error::printable};
+use crate::error::{Code, Error, printable};
 
 pub(super) fn read(
     reader: &LayerReader,
@@ -22,27 +22,29 @@ pub(super) fn read(
 ) -> Result<(), Error> {
     // `tar` holds long names and extended headers in memory, whatever their size.
     let left = Cell::new(MAX_HEADERS);
-    let excess = too_large(format!("an entry has more than {MAX_HEADERS} bytes of headers"));
-    let mut archive = Archive::new(Metered { bytes, left: &left, excess });
-    for entry in archive.entries().map_err(broken)? {
-        let mut entry = entry.map_err(broken)?;
+    let limit_error = too_large(format!("an entry has more than {MAX_HEADERS} bytes of headers"));
+    let mut archive = Archive::new(LimitedReader { bytes, left: &left, limit_error });
+    for entry in archive.entries().map_err(stream_error)? {
+        let mut entry = entry.map_err(stream_error)?;
         left.set(u64::MAX);
-        let remaining = layer.allowance.entries.checked_sub(1);
-        layer.allowance.entries =
+        let remaining = layer.budget.entries.checked_sub(1);
+        layer.budget.entries =
             remaining.ok_or_else(|| too_large("there are more than 250,000 entries".into()))?;
         if entry.path_bytes().len() > MAX_PATH {
             return Err(too_large(format!("an entry's name is longer than {MAX_PATH} bytes")));
         }
-        reader.admit(entry.size())?;
-        let path = normalised(&String::from_utf8_lossy(&entry.path_bytes()));
+        reader.check_size(entry.size())?;
+        let path = normalised_path(&String::from_utf8_lossy(&entry.path_bytes()));
         let module = visit(reader, &path, &mut entry, layer)?;
-        note_if_first(&mut layer.packaging, &path, module);
+        record_if_first(&mut layer.packaging, &path, module);
         // The holes of a sparse file would pass no meter, so `tar` is left to skip it.
         if entry.header().entry_type() != EntryType::GNUSparse {
-            io::copy(&mut entry, &mut io::sink()).map_err(broken)?;
+            io::copy(&mut entry, &mut io::sink()).map_err(stream_error)?;
             left.set(MAX_HEADERS);
         } else {
-            left.set(MAX_HEADERS.saturating_add(entry.header().entry_size().map_err(broken)?));
+            left.set(
+                MAX_HEADERS.saturating_add(entry.header().entry_size().map_err(stream_error)?),
+            );
         }
     }
     Ok(())
@@ -61,14 +63,14 @@ fn visit(
     // macOS adds a `._` twin to files with extended attributes.
     let is_module = name.ends_with(".wasm") && !name.starts_with("._");
 
-    layer.shadow.cast_directory(if kind.is_dir() { path } else { dir });
+    layer.whiteouts.add_directory(if kind.is_dir() { path } else { dir });
     if name == ".wh..wh..opq" {
-        layer.shadow.cast(dir);
+        layer.whiteouts.hide(dir);
     } else if let Some(deleted) = name.strip_prefix(".wh.") {
-        layer.shadow.cast(&normalised(&format!("{dir}/{deleted}")));
+        layer.whiteouts.hide(&normalised_path(&format!("{dir}/{deleted}")));
     } else if !(kind.is_dir() || kind.is_pax_global_extensions() || path.is_empty()) {
-        layer.shadow.cast(path);
-        if reader.above.covers(path) {
+        layer.whiteouts.hide(path);
+        if reader.above.hides(path) {
             return Ok(None);
         }
         let link =
@@ -76,28 +78,28 @@ fn visit(
         let candidate = match (kind, link) {
             _ if !is_module => None,
             (EntryType::Symlink, Some(target)) if !target.starts_with('/') => {
-                Some(Candidate::Link(normalised(&format!("{dir}/{target}"))))
+                Some(Candidate::Link(normalised_path(&format!("{dir}/{target}"))))
             }
             (EntryType::Symlink | EntryType::Link, Some(target)) => {
-                Some(Candidate::Link(normalised(&target)))
+                Some(Candidate::Link(normalised_path(&target)))
             }
-            (EntryType::Regular | EntryType::Continuous, _) if layer.findings.wants(path) => {
+            (EntryType::Regular | EntryType::Continuous, _) if layer.found.wants(path) => {
                 let staged = reader.stage(entry)?;
                 module = staged.as_ref().ok().map(Staged::digest);
                 Some(Candidate::File(staged))
             }
-            (EntryType::Regular | EntryType::Continuous, _) => Some(Candidate::Rival),
+            (EntryType::Regular | EntryType::Continuous, _) => Some(Candidate::Unread),
             _ => None,
         };
         match candidate {
-            Some(candidate) => layer.findings.offer(path, candidate),
-            None => layer.findings.list(path),
+            Some(candidate) => layer.found.add_candidate(path, candidate),
+            None => layer.found.add_other(path),
         }
     }
     Ok(module)
 }
 
-fn note_if_first(packaging: &mut Packaging, path: &str, module: Option<Digest>) {
+fn record_if_first(packaging: &mut Packaging, path: &str, module: Option<Digest>) {
     let describe = || {
         let mut entry = ArchiveEntry::default();
         (entry.path, entry.module) = (printable(&format!("/{path}"), 120), module);
@@ -110,7 +112,7 @@ fn note_if_first(packaging: &mut Packaging, path: &str, module: Option<Digest>) 
 }
 
 /// Without `.`, `..` or a leading slash.
-pub(crate) fn normalised(path: &str) -> String {
+pub(crate) fn normalised_path(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {
         match part {

@@ -9,15 +9,15 @@ use std::{
 use larder_cache::{Digest, Packaging, Staged, Store};
 
 use super::{
-    archive,
+    BodyConsumer, archive,
     format::{self, Content, Format},
-    search::{Candidate, Findings},
-    shadow::Shadow,
+    search::{Candidate, FoundFiles},
+    whiteouts::Whiteouts,
 };
-use crate::{Code, Error, download::Consumer};
+use crate::error::{Code, Error};
 
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum LayerRole {
     /// It is said to be the module, or an archive that holds it.
     Module,
     /// One layer of an image, with a name to show.
@@ -28,28 +28,28 @@ pub(crate) enum Role {
 #[derive(Clone)]
 pub(crate) struct LayerReader {
     pub(super) store: Store,
-    pub(super) role: Role,
-    pub(super) above: Arc<Shadow>,
-    pub(super) allowance: Allowance,
+    pub(super) role: LayerRole,
+    pub(super) above: Arc<Whiteouts>,
+    pub(super) budget: ReadBudget,
 }
 
 pub(crate) struct Layer {
-    pub(super) findings: Findings,
-    pub(super) shadow: Shadow,
+    pub(super) found: FoundFiles,
+    pub(super) whiteouts: Whiteouts,
     /// What is left for the layers below.
-    pub(super) allowance: Allowance,
+    pub(super) budget: ReadBudget,
     pub(crate) packaging: Packaging,
     bare_module: Option<Digest>,
 }
 
 /// How much more one pull may read.
 #[derive(Clone, Copy)]
-pub(super) struct Allowance {
+pub(super) struct ReadBudget {
     pub(super) bytes: u64,
     pub(super) entries: u32,
 }
 
-impl Allowance {
+impl ReadBudget {
     /// Images hold more than their module, but not many times more.
     pub(super) fn new(store: &Store) -> Self {
         Self {
@@ -59,27 +59,28 @@ impl Allowance {
     }
 }
 
-impl Consumer for LayerReader {
+impl BodyConsumer for LayerReader {
     type Output = Layer;
 
     fn proves(layer: &Layer, digest: Digest) -> bool {
         layer.bare_module == Some(digest)
     }
 
-    fn admit(&self, size: u64) -> Result<(), Error> {
-        if size > self.allowance.bytes { Err(self.too_much()) } else { Ok(()) }
+    fn check_size(&self, size: u64) -> Result<(), Error> {
+        if size > self.budget.bytes { Err(self.over_budget()) } else { Ok(()) }
     }
 
     fn read(&self, source: &mut dyn Read) -> Result<Layer, Error> {
-        let (packed, unpacked) = (Cell::new(self.allowance.bytes), Cell::new(self.allowance.bytes));
-        let source = Metered { bytes: source, left: &packed, excess: self.too_much() };
+        let (packed, unpacked) = (Cell::new(self.budget.bytes), Cell::new(self.budget.bytes));
+        let source =
+            LimitedReader { bytes: source, left: &packed, limit_error: self.over_budget() };
         let Content { format, compression, bytes } =
-            format::open(Box::new(source)).map_err(broken)?;
-        let mut bytes = Metered { bytes, left: &unpacked, excess: self.too_much() };
+            format::open(Box::new(source)).map_err(stream_error)?;
+        let mut bytes = LimitedReader { bytes, left: &unpacked, limit_error: self.over_budget() };
         let mut layer = Layer {
-            findings: Findings::default(),
-            shadow: self.above.sibling(),
-            allowance: self.allowance,
+            found: FoundFiles::default(),
+            whiteouts: self.above.empty_copy(),
+            budget: self.budget,
             packaging: Packaging::default(),
             bare_module: None,
         };
@@ -87,24 +88,24 @@ impl Consumer for LayerReader {
         layer.packaging.compression = compression;
         match (format, &self.role) {
             (Format::Tar, _) => archive::read(self, &mut bytes, &mut layer)?,
-            (Format::Wasm, Role::Module) => {
+            (Format::Wasm, LayerRole::Module) => {
                 let staged = self.store.stage(&mut bytes)?;
                 layer.bare_module = Some(staged.digest());
-                layer.findings.offer("plugin.wasm", Candidate::File(Ok(staged)));
+                layer.found.add_candidate("plugin.wasm", Candidate::File(Ok(staged)));
             }
-            (Format::Wasm, Role::Layer(name)) => {
-                layer.findings.offer(name, Candidate::File(self.stage(&mut bytes)?))
+            (Format::Wasm, LayerRole::Layer(name)) => {
+                layer.found.add_candidate(name, Candidate::File(self.stage(&mut bytes)?))
             }
-            (Format::Other(kind), Role::Module) => {
+            (Format::Other(kind), LayerRole::Module) => {
                 return Err(self.not_a_module(kind, compressed, &mut bytes));
             }
-            (Format::Other(kind), Role::Layer(name)) => {
-                layer.findings.list(&format!("{name} ({kind})"))
+            (Format::Other(kind), LayerRole::Layer(name)) => {
+                layer.found.add_other(&format!("{name} ({kind})"))
             }
         }
         // Decompressors check their checksums only at the end.
-        io::copy(&mut bytes, &mut io::sink()).map_err(broken)?;
-        layer.allowance.bytes = packed.get().min(unpacked.get());
+        io::copy(&mut bytes, &mut io::sink()).map_err(stream_error)?;
+        layer.budget.bytes = packed.get().min(unpacked.get());
         Ok(layer)
     }
 }
@@ -112,14 +113,14 @@ impl Consumer for LayerReader {
 impl LayerReader {
     /// The largest layer that it reads.
     pub(crate) fn limit(&self) -> u64 {
-        self.allowance.bytes
+        self.budget.bytes
     }
 
     /// The inner error is this file's own fault, and matters only if the file is chosen.
     pub(super) fn stage(&self, bytes: &mut dyn Read) -> Result<Result<Staged, Error>, Error> {
         use larder_cache::Error::{Invalid, PartTooLarge, TooLarge};
         let mut head = Vec::new();
-        bytes.take(512).read_to_end(&mut head).map_err(broken)?;
+        bytes.take(512).read_to_end(&mut head).map_err(stream_error)?;
         match self.store.stage(head.chain(bytes)) {
             Ok(staged) => Ok(Ok(staged)),
             Err(Invalid { .. }) if format::is_html(&head) => {
@@ -143,7 +144,7 @@ impl LayerReader {
                     "unpacking: it grows past maxModuleSize ({limit} bytes), and is not WebAssembly"
                 ),
             ),
-            Some(Err(error)) => broken(error),
+            Some(Err(error)) => stream_error(error),
             _ => Error::new(
                 Code::InvalidModule,
                 format!(
@@ -153,32 +154,32 @@ impl LayerReader {
         }
     }
 
-    fn too_much(&self) -> Error {
-        let limit = Allowance::new(&self.store).bytes;
+    fn over_budget(&self) -> Error {
+        let limit = ReadBudget::new(&self.store).bytes;
         Error::new(
             Code::TooLarge,
             format!("unpacking: the content is larger than the limit of {limit} bytes"),
         )
-        .noting("raise maxModuleSize, which that limit follows, or publish the module alone")
+        .with_note("raise maxModuleSize, which that limit follows, or publish the module alone")
     }
 }
 
 /// Fails with `excess` once more than `left` has been read.
-pub(super) struct Metered<'a, R> {
+pub(super) struct LimitedReader<'a, R> {
     pub(super) bytes: R,
     pub(super) left: &'a Cell<u64>,
-    pub(super) excess: Error,
+    pub(super) limit_error: Error,
 }
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.bytes.read(buffer)?;
         let left = self.left.get().checked_sub(count as u64);
-        self.left.set(left.ok_or_else(|| io::Error::other(self.excess.clone()))?);
+        self.left.set(left.ok_or_else(|| io::Error::other(self.limit_error.clone()))?);
         Ok(count)
     }
 }
 
-pub(super) fn broken(error: io::Error) -> Error {
+pub(super) fn stream_error(error: io::Error) -> Error {
     Error::from_stream(&error)
 }

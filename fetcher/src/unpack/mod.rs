@@ -3,14 +3,16 @@
 //! Archives are read and never unpacked: an entry's name is never a path on disk.
 
 mod archive;
+mod consumer;
 mod format;
 mod layer;
 mod search;
-mod shadow;
+mod whiteouts;
 
 pub(crate) use self::{
-    archive::normalised,
+    archive::normalised_path,
+    consumer::BodyConsumer,
     format::is_html,
-    layer::{Layer, LayerReader, Role},
-    search::Search,
+    layer::{Layer, LayerReader, LayerRole},
+    search::ModuleSearch,
 };

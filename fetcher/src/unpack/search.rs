@@ -7,55 +7,55 @@ use std::sync::Arc;
 
 use larder_cache::{Staged, Store};
 
-use super::{Layer, LayerReader, Role, layer::Allowance, shadow::Shadow};
-use crate::{Code, Error, error::printable};
+use super::{Layer, LayerReader, LayerRole, layer::ReadBudget, whiteouts::Whiteouts};
+use crate::error::{Code, Error, printable};
 
-pub(crate) struct Search {
+pub(crate) struct ModuleSearch {
     store: Store,
-    shadow: Arc<Shadow>,
-    allowance: Allowance,
-    findings: Findings,
+    whiteouts: Arc<Whiteouts>,
+    budget: ReadBudget,
+    found: FoundFiles,
     /// Dropping a staged file blocks, so these wait for `finish`.
     outranked: Vec<(String, Candidate)>,
 }
 
-impl Search {
+impl ModuleSearch {
     pub(crate) fn new(store: &Store) -> Self {
         Self {
             store: store.clone(),
-            shadow: Arc::default(),
-            allowance: Allowance::new(store),
-            findings: Findings::default(),
+            whiteouts: Arc::default(),
+            budget: ReadBudget::new(store),
+            found: FoundFiles::default(),
             outranked: Vec::new(),
         }
     }
 
     /// A reader for the next layer down.
-    pub(crate) fn reader(&self, role: Role) -> LayerReader {
+    pub(crate) fn reader(&self, role: LayerRole) -> LayerReader {
         LayerReader {
             store: self.store.clone(),
             role,
-            above: self.shadow.clone(),
-            allowance: self.allowance,
+            above: self.whiteouts.clone(),
+            budget: self.budget,
         }
     }
 
     pub(crate) fn add(&mut self, layer: Layer) {
-        Arc::make_mut(&mut self.shadow).extend(layer.shadow);
-        self.allowance = layer.allowance;
-        for (ours, theirs) in self.findings.ranks.iter_mut().zip(layer.findings.ranks) {
+        Arc::make_mut(&mut self.whiteouts).extend(layer.whiteouts);
+        self.budget = layer.budget;
+        for (ours, theirs) in self.found.ranks.iter_mut().zip(layer.found.ranks) {
             ours.names.append(theirs.names);
             match ours.first {
                 None => ours.first = theirs.first,
                 Some(_) => self.outranked.extend(theirs.first),
             }
         }
-        self.findings.others.append(layer.findings.others);
+        self.found.others.append(layer.found.others);
     }
 
     /// Whether no lower layer can change the choice.
     pub(crate) fn is_decided(&self) -> bool {
-        matches!(self.findings.ranks[0].first, Some((_, Candidate::File(_))))
+        matches!(self.found.ranks[0].first, Some((_, Candidate::File(_))))
     }
 
     /// This blocks.
@@ -63,7 +63,7 @@ impl Search {
         let refuse = |problem: String| {
             Err(Error::new(Code::NoModule, format!("finding the module: {problem}")))
         };
-        let Findings { ranks, others } = self.findings;
+        let FoundFiles { ranks, others } = self.found;
         let mut ranks = ranks.into_iter().filter(|rank| rank.names.count > 0);
         let Some(best) = ranks.next() else {
             return refuse(format!(
@@ -92,36 +92,36 @@ impl Search {
 
 /// The visible files of one or more layers.
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct FoundFiles {
     ranks: [Rank; 3],
-    others: Names,
+    others: NameList,
 }
 
 /// Only the first of a rank is staged: a second one makes the choice ambiguous anyway.
 #[derive(Default)]
 struct Rank {
     first: Option<(String, Candidate)>,
-    names: Names,
+    names: NameList,
 }
 
 pub(super) enum Candidate {
     File(Result<Staged, Error>),
     Link(String),
     /// Counted, but not read.
-    Rival,
+    Unread,
 }
 
-impl Findings {
+impl FoundFiles {
     pub(super) fn wants(&self, path: &str) -> bool {
         self.ranks[rank(path)].first.as_ref().is_none_or(|(first, _)| first == path)
     }
 
     /// Within one archive, a later entry replaces an earlier one of the same name.
-    pub(super) fn offer(&mut self, path: &str, candidate: Candidate) {
+    pub(super) fn add_candidate(&mut self, path: &str, candidate: Candidate) {
         let (wanted, rank) = (self.wants(path), rank(path));
         // `latest.wasm -> v2.wasm` is another name, not another module.
         if rank == ANY_NAME && matches!(candidate, Candidate::Link(_)) {
-            return self.list(path);
+            return self.add_other(path);
         }
         let rank = &mut self.ranks[rank];
         if !wanted || rank.first.replace((path.to_owned(), candidate)).is_none() {
@@ -129,7 +129,7 @@ impl Findings {
         }
     }
 
-    pub(super) fn list(&mut self, path: &str) {
+    pub(super) fn add_other(&mut self, path: &str) {
         self.others.push(path);
     }
 }
@@ -144,12 +144,12 @@ fn rank(path: &str) -> usize {
 
 /// The first few of many names, for a message.
 #[derive(Default)]
-struct Names {
+struct NameList {
     shown: Vec<String>,
     count: usize,
 }
 
-impl Names {
+impl NameList {
     fn push(&mut self, name: &str) {
         self.count += 1;
         if self.shown.len() < MAX_SHOWN {

@@ -1,0 +1,117 @@
+//! Applies a request's pull policy: decides whether to serve the cached module, ask the source or
+//! refuse.
+
+use super::{CachedModule, Freshness, PullContext, cached::describe_digests, seed::Checks};
+use crate::{
+    blocking::blocking,
+    error::{Code, Error},
+    request::{Policy, Request},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Action {
+    Serve,
+    /// Serve once the source has shown signatures that satisfy the rules.
+    FetchSignatures,
+    Revalidate,
+    Pull,
+    Refuse,
+}
+
+fn decide(policy: Policy, offline: bool, freshness: Freshness) -> Action {
+    match (if offline { Policy::Never } else { policy }, freshness) {
+        (Policy::Never, Freshness::Unusable) => Action::Refuse,
+        (_, Freshness::Unusable) => Action::Pull,
+        (Policy::Always, Freshness::Unconfirmed) => Action::Revalidate,
+        _ => Action::Serve,
+    }
+}
+
+impl PullContext {
+    /// Whether the pull policy and `offline` allow a request to the source.
+    pub(crate) fn may_ask(&self, request: &Request) -> bool {
+        !self.options.offline && request.policy != Some(Policy::Never)
+    }
+
+    /// Consults the cache, the seeds and the policy. A refusal is an error. The module is
+    /// leased if the action is one on which the caller `hands_out` the cached copy.
+    /// With no such action, nothing is written.
+    pub(crate) async fn apply_policy(
+        &self,
+        request: &Request,
+        hands_out: &'static [Action],
+    ) -> Result<(Action, Option<CachedModule>), Error> {
+        self.check_request(request)?;
+        let policy = request.effective_policy();
+        let (offline, may_ask) = (self.options.offline, self.may_ask(request));
+        let action = move |freshness| decide(policy, offline, freshness);
+        let (store, seeds, owned) =
+            (request.store(&self.store), self.seeds.clone(), request.clone());
+        let checks = Checks {
+            admission: self.admission.clone(),
+            denied: self.denied.clone(),
+            signature_policy: self.signature_policy.clone(),
+        };
+        let cached = blocking(move || {
+            if owned.source.reference().is_none() {
+                // No download could satisfy a rule.
+                checks.signature_policy.verify_cached(&owned.source, &[])?;
+            }
+            let is_handed_out = |freshness| hands_out.contains(&action(freshness));
+            let cached =
+                CachedModule::find(&store, &checks.signature_policy, &owned, is_handed_out)?;
+            if cached.as_ref().is_some_and(|cached| cached.freshness != Freshness::Unusable) {
+                return Ok(cached);
+            }
+            match seeds.find(&store, &checks, &owned, !hands_out.is_empty()) {
+                Err(error) if !may_ask => Err(error),
+                seeded => Ok(seeded.ok().flatten().or(cached)),
+            }
+        })
+        .await?;
+        let refusal = cached.as_ref().and_then(|cached| cached.approval.clone().err());
+        match (action(cached.as_ref().map_or(Freshness::Unusable, |it| it.freshness)), refusal) {
+            (Action::Refuse, _) => Err(not_cached(cached.as_ref(), offline)),
+            (action, None) => Ok((action, cached)),
+            (_, Some(refusal)) if !may_ask => Err(refusal),
+            (Action::Serve, Some(_)) => Ok((Action::FetchSignatures, cached)),
+            (_, Some(_)) => Ok((Action::Pull, cached)),
+        }
+    }
+}
+
+fn not_cached(cached: Option<&CachedModule>, offline: bool) -> Error {
+    let found = match cached {
+        Some(cached) => {
+            format!("the cached copy ({}) does not match the pin", describe_digests(&cached.entry))
+        }
+        None => "the module is not there".to_owned(),
+    };
+    let reason = if offline {
+        "offline is set; bring it in with `larder import`, or `larder warm --offline=false URL`"
+    } else {
+        "the policy is Never; pull it first with `larder warm URL`"
+    };
+    Error::new(Code::NotCached, format!("looking in the cache: {found}, and {reason}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Action::*, Freshness::*, Policy::*, decide};
+
+    #[test]
+    fn the_action_follows_from_the_policy_and_the_freshness() {
+        for (policy, offline, expected) in [
+            (Always, false, [Pull, Revalidate, Serve]),
+            (IfNotPresent, false, [Pull, Serve, Serve]),
+            (Never, false, [Refuse, Serve, Serve]),
+            (Always, true, [Refuse, Serve, Serve]),
+            (IfNotPresent, true, [Refuse, Serve, Serve]),
+            (Never, true, [Refuse, Serve, Serve]),
+        ] {
+            let actions = [Unusable, Unconfirmed, Current]
+                .map(|freshness| decide(policy, offline, freshness));
+            assert_eq!(actions, expected, "{policy:?}, offline: {offline}");
+        }
+    }
+}

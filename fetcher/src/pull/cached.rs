@@ -1,0 +1,133 @@
+//! What the cache has to offer a request.
+
+use std::sync::Arc;
+
+use larder_cache::{Digest, Entry, Module, Store};
+
+use crate::{
+    error::{Code, Error},
+    request::{Answer, Approval, Outcome, Request, Source},
+    verify::{SignaturePolicy, index_digest, subjects},
+};
+
+/// An entry whose module is intact.
+pub(crate) struct CachedModule {
+    pub(crate) entry: Arc<Entry>,
+    pub(crate) module: Module,
+    pub(crate) freshness: Freshness,
+    pub(crate) approval: Result<Approval, Error>,
+}
+
+/// How the cached copy relates to a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Freshness {
+    /// Nothing is cached, or it does not match the pin.
+    Unusable,
+    /// The source may have moved on.
+    Unconfirmed,
+    /// A digest, a pin or the version says that it is the right one.
+    Current,
+}
+
+impl CachedModule {
+    /// The URL's own entry, unless another of its repository has the wanted digest. This blocks.
+    ///
+    /// Only a module that is handed out is leased, so that its successor can evict it.
+    pub(crate) fn find(
+        store: &Store,
+        signature_policy: &SignaturePolicy,
+        request: &Request,
+        hands_out: impl Fn(Freshness) -> bool,
+    ) -> Result<Option<Self>, Error> {
+        let name = request.source.name();
+        let wanted = request.source.digest().or(request.pin);
+        let load = |entry: Option<Arc<Entry>>| -> Result<Option<Self>, Error> {
+            let Some(entry) = entry else { return Ok(None) };
+            let freshness = freshness(&entry, request);
+            let approval =
+                signature_policy.verify_cached(&request.source, &subjects(&request.source, &entry));
+            let is_used = hands_out(freshness) && approval.is_ok();
+            let check = if is_used { Store::module } else { Store::inspect };
+            Ok(check(store, &entry.module)?.map(|module| Self {
+                entry,
+                module,
+                freshness,
+                approval,
+            }))
+        };
+        let usable = |entry: &Arc<Entry>| freshness(entry, request) != Freshness::Unusable;
+
+        let own = store.entry(name).filter(|entry| request.source.may_print_as(&entry.label));
+        if own.as_ref().is_some_and(usable) {
+            return load(own);
+        }
+        match load(wanted.and_then(|digest| store.entry_by_digest(name, &digest)).filter(usable))? {
+            None => load(own),
+            found => Ok(found),
+        }
+    }
+
+    pub(crate) fn answer(&self, request: &Request, outcome: Outcome) -> Result<Answer, Error> {
+        Ok(answer(
+            &request.source,
+            &self.entry,
+            self.module.clone(),
+            outcome,
+            self.approval.clone()?,
+        ))
+    }
+
+    pub(crate) fn is_fully_approved(&self) -> bool {
+        self.approval.as_ref().is_ok_and(|approval| approval.warning.is_none())
+    }
+}
+
+pub(super) fn answer(
+    source: &Source,
+    entry: &Entry,
+    module: Module,
+    outcome: Outcome,
+    approval: Approval,
+) -> Answer {
+    let (manifest, index) = (entry.manifest, index_digest(source, entry));
+    Answer { outcome, module, manifest, index, failure: None, approval }
+}
+
+pub(crate) fn check_pin(entry: &Entry, request: &Request) -> Result<(), Error> {
+    match request.pin {
+        Some(pin) if !entry.has_digest(&pin) => Err(Error::new(
+            Code::ChecksumMismatch,
+            format!(
+                "checking the pin: {pin} is none of the source's digests ({}); \
+                 correct the pin, or find out who changed the source",
+                describe_digests(entry)
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn freshness(entry: &Entry, request: &Request) -> Freshness {
+    let digest = request.source.digest();
+    let named = digest.is_none() || digest == entry.manifest || digest == entry.index;
+    if !named || request.pin.is_some_and(|pin| !entry.has_digest(&pin)) {
+        Freshness::Unusable
+    } else if digest.or(request.pin).is_some()
+        || (request.version.is_some() && request.version == entry.version)
+    {
+        Freshness::Current
+    } else {
+        Freshness::Unconfirmed
+    }
+}
+
+pub(super) fn describe_digests(entry: &Entry) -> String {
+    let show =
+        |digest: Option<Digest>| digest.map_or("none".to_owned(), |digest| digest.to_string());
+    format!(
+        "index {}, manifest {}, module {}",
+        show(entry.index),
+        show(entry.manifest),
+        entry.module
+    )
+}

@@ -1,0 +1,161 @@
+//! Bounds how many pulls and downloads run at once. The rest wait, first come first served.
+//!
+//! While the work ahead of it moves, a waiting pull counts as moving too, so that queuing is not
+//! mistaken for an outage.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, watch},
+    time::sleep,
+};
+
+use super::{Pull, StallDeadline};
+
+pub(crate) struct ConcurrencyLimits {
+    pulls: HostLimit,
+    downloads: HostLimit,
+    /// Lookups pass these lower limits first, so that they never take every permit above.
+    lookup_pulls: HostLimit,
+    lookup_downloads: HostLimit,
+}
+
+impl Default for ConcurrencyLimits {
+    fn default() -> Self {
+        Self {
+            // Each pull holds a few file descriptors, of which a process often has 1,024.
+            pulls: HostLimit::new(20, 128),
+            downloads: HostLimit::new(6, 16),
+            lookup_pulls: HostLimit::new(16, 96),
+            lookup_downloads: HostLimit::new(5, 12),
+        }
+    }
+}
+
+impl ConcurrencyLimits {
+    pub(crate) async fn downloads_ended(&self) {
+        drop(self.downloads.all.permits.acquire_many(self.downloads.total.into()).await);
+    }
+}
+
+impl Pull<'_> {
+    /// Runs a whole pull in its turn. `start` is called only then, so a waiting pull stays small.
+    pub(crate) async fn with_pull_permit<Work: Future>(
+        &self,
+        start: impl FnOnce() -> Work,
+    ) -> Work::Output {
+        let limits = &self.context.limits;
+        self.run_limited(&limits.lookup_pulls, &limits.pulls, async { Box::pin(start()).await })
+            .await
+    }
+
+    /// Runs a download and its commit in a slot, which is what shutdown waits for.
+    pub(crate) fn with_download_permit<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        let limits = &self.context.limits;
+        // An async function holds its arguments twice, and these calls nest.
+        self.run_limited(&limits.lookup_downloads, &limits.downloads, Box::pin(work))
+    }
+
+    async fn run_limited<T>(
+        &self,
+        lookups: &HostLimit,
+        limit: &HostLimit,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let (host, stall_deadline) = (self.request.source.host(), &self.stall_deadline);
+        let work = Box::pin(limit.run(host, stall_deadline, work));
+        if self.is_lookup { lookups.run(host, stall_deadline, work).await } else { work.await }
+    }
+}
+
+/// Work first queues for its host, so a busy host has only a few entries in the common queue.
+struct HostLimit {
+    per_host: u16,
+    total: u16,
+    hosts: Mutex<HashMap<String, Weak<Queue>>>,
+    all: Queue,
+}
+
+impl HostLimit {
+    fn new(per_host: u16, total: u16) -> Self {
+        Self { per_host, total, hosts: Mutex::default(), all: Queue::new(total) }
+    }
+
+    async fn run<T>(
+        &self,
+        host: &str,
+        stall_deadline: &StallDeadline,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let queue = self.queue_of(host);
+        queue.run(stall_deadline, Box::pin(self.all.run(stall_deadline, work))).await
+    }
+
+    fn queue_of(&self, host: &str) -> Arc<Queue> {
+        let mut hosts = self.hosts.lock();
+        hosts.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
+            hosts.retain(|_, queue| queue.strong_count() > 0);
+            let queue = Arc::new(Queue::new(self.per_host));
+            hosts.insert(host.to_owned(), Arc::downgrade(&queue));
+            queue
+        })
+    }
+}
+
+struct Queue {
+    /// Tokio hands these out in the order of asking.
+    permits: Semaphore,
+    /// Tells those who wait that a holder of a permit has moved.
+    progress: watch::Sender<()>,
+}
+
+impl Queue {
+    fn new(permits: u16) -> Self {
+        Self { permits: Semaphore::new(permits.into()), progress: watch::Sender::new(()) }
+    }
+
+    async fn run<T>(&self, stall_deadline: &StallDeadline, work: impl Future<Output = T>) -> T {
+        let waiting = stall_deadline.waiting();
+        let follow = on_progress(self.progress.subscribe(), || stall_deadline.extend());
+        let _permit = run_alongside(self.permits.acquire(), follow).await;
+        drop(waiting);
+        let report = || self.progress.send_replace(());
+        let output = run_alongside(work, on_progress(stall_deadline.progress(), report)).await;
+        // Quick work ends before it has reported anything.
+        if stall_deadline.is_moving() {
+            report();
+        }
+        output
+    }
+}
+
+pub(super) async fn run_alongside<T>(
+    work: impl Future<Output = T>,
+    background_task: impl Future<Output = Infallible>,
+) -> T {
+    tokio::select! {
+        output = work => output,
+        never = background_task => match never {},
+    }
+}
+
+/// Passes signs of progress on, ten a second at most, and none for a quick pull.
+pub(super) async fn on_progress(
+    mut progress: watch::Receiver<()>,
+    callback: impl Fn(),
+) -> Infallible {
+    while progress.changed().await.is_ok() {
+        sleep(Duration::from_millis(100)).await;
+        callback();
+    }
+    std::future::pending().await
+}

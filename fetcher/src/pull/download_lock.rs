@@ -1,0 +1,97 @@
+//! Keeps tasks and processes that share a cache from doing the same work at once.
+//!
+//! The holder of a claim gives two signs. It beats the claim when its work moves. It also beats a
+//! second claim, the heartbeat, every second, which tells a slow holder from a stopped process.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use larder_cache::{Claim, Digest};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
+
+use super::{
+    Pull,
+    concurrency::{on_progress, run_alongside},
+};
+use crate::error::Error;
+
+impl Pull<'_> {
+    /// Runs `work` while no other task or process works on `key`.
+    ///
+    /// The claim only saves effort. So `work` also runs if the directory is
+    /// read-only, or if the holder's process has stopped.
+    pub(crate) fn with_lock<T>(
+        &self,
+        key: Digest,
+        work: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        let work = Box::pin(work);
+        async move {
+            let Ok(Some(lock)) = self.acquire_lock(key).await else {
+                return work.await;
+            };
+            let (lock, mut heartbeat) = (Arc::new(lock), None);
+            let work =
+                run_alongside(work, on_progress(self.stall_deadline.progress(), || beat(&lock)));
+            let output = run_alongside(work, self.keep_beating(key, &mut heartbeat)).await;
+            let _ =
+                spawn_blocking(move || heartbeat.iter().chain([&lock]).for_each(|it| it.release()))
+                    .await;
+            output
+        }
+    }
+
+    async fn keep_beating(&self, key: Digest, heartbeat: &mut Option<Arc<Claim>>) -> Infallible {
+        loop {
+            // First, so that a quick pull needs no second file.
+            sleep(HEARTBEAT_INTERVAL).await;
+            if heartbeat.is_none() {
+                let lock = self.with_store(move |store| Ok(store.try_claim(&heartbeat_key(key))?));
+                *heartbeat = lock.await.ok().flatten().map(Arc::new);
+            }
+            heartbeat.iter().for_each(beat);
+        }
+    }
+
+    async fn acquire_lock(&self, key: Digest) -> Result<Option<Claim>, Error> {
+        let _waiting = self.stall_deadline.waiting();
+        let (mut last_change, mut last_beats) = (Instant::now(), None);
+        let mut pause = Duration::from_millis(2);
+        loop {
+            // Taken before the look, so that a wait for a thread does not count against the holder.
+            let is_overdue = last_change.elapsed() > STOPPED_AFTER;
+            let (lock, beats) = self
+                .with_store(move |store| {
+                    let lock = store.try_claim(&key)?;
+                    Ok((lock, [key, heartbeat_key(key)].map(|key| store.last_beat(&key))))
+                })
+                .await?;
+            let before = last_beats.replace(beats).unwrap_or(beats);
+            if lock.is_some() || (is_overdue && beats == before) {
+                return Ok(lock);
+            }
+            if beats != before {
+                last_change = Instant::now();
+            }
+            if beats[0] != before[0] {
+                self.stall_deadline.extend();
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+    }
+}
+
+fn beat(lock: &Arc<Claim>) {
+    let lock = lock.clone();
+    spawn_blocking(move || lock.beat());
+}
+
+fn heartbeat_key(key: Digest) -> Digest {
+    Digest::of(format!("heartbeat of {key}"))
+}
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const STOPPED_AFTER: Duration = Duration::from_secs(5);

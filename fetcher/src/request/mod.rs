@@ -1,0 +1,70 @@
+//! What callers pass in and get back: requests, source URLs, options and answers.
+
+mod answer;
+mod mirror;
+mod options;
+mod pattern;
+mod policy;
+mod reference;
+mod source;
+
+use std::sync::Arc;
+
+use larder_cache::{Digest, Store};
+use larder_credentials::Secret;
+
+pub use self::{
+    answer::{Answer, Approval, Outcome, Plan},
+    mirror::Mirror,
+    options::{Admission, Applicant, Event, Observer, Options, RegistryOptions},
+    pattern::Pattern,
+    policy::Policy,
+    source::Source,
+};
+pub(crate) use self::{reference::Reference, source::Location};
+
+/// Which module is wanted, and on what terms.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Request {
+    /// Where it comes from.
+    pub source: Source,
+    /// When to ask the source. `None` is [`Source::default_policy`].
+    pub policy: Option<Policy>,
+    /// The digest that the index, the manifest or the module must have.
+    pub pin: Option<Digest>,
+    /// The name of the only Secret whose credentials may be used.
+    pub secret: Option<String>,
+    /// Stands in for the Secret that `secret` names, which then need not exist.
+    pub secret_contents: Option<Arc<Secret>>,
+    /// `Always` is a hit while this equals the version last confirmed with the source.
+    pub version: Option<String>,
+    /// Whether the module is kept from eviction for a minute, which is the default. A caller that
+    /// holds the module itself turns it off.
+    pub takes_lease: bool,
+}
+
+impl Request {
+    /// A request with the default policy and no pin.
+    pub fn new(source: Source) -> Self {
+        Self {
+            source,
+            policy: None,
+            pin: None,
+            secret: None,
+            secret_contents: None,
+            version: None,
+            takes_lease: true,
+        }
+    }
+
+    /// The policy that applies: the one given, else the source's default.
+    pub fn effective_policy(&self) -> Policy {
+        self.policy.unwrap_or_else(|| self.source.default_policy())
+    }
+
+    /// The cache as this request uses it.
+    pub(crate) fn store(&self, store: &Store) -> Store {
+        if self.takes_lease { store.clone() } else { store.without_leases() }
+    }
+}

@@ -1,0 +1,146 @@
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use larder_credentials::{DockerConfig, Provider, Secrets};
+use url::Url;
+
+use super::{Mirror, Outcome, Pattern, Source};
+use crate::error::Code;
+
+/// How a [`Fetcher`](crate::Fetcher) behaves.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Every policy acts as `Never`.
+    pub offline: bool,
+    /// `Always` gives the cached copy while its source is failing. On by default.
+    pub stale_if_error: bool,
+    /// Where logins are kept. It is read for each pull, so changes need no restart.
+    pub docker_config: DockerConfig,
+    /// Secrets with logins and TLS material. The caller keeps [`Secrets::run`] going.
+    pub secrets: Secrets,
+    /// Plugins to ask for a login, after the Secrets and the docker config.
+    pub providers: Vec<Provider>,
+    /// The only sources that may be named. Empty allows all.
+    pub allow_sources: Vec<Pattern>,
+    /// Settings by lower-case `host[:port]`. They also apply to `https://` URLs.
+    pub registries: BTreeMap<String, RegistryOptions>,
+    /// Networks that are never connected to.
+    pub deny_networks: Vec<IpNet>,
+    /// How long a connection may take to open. The default is 5 s.
+    pub connect_timeout: Duration,
+    /// How long a server may stay silent, and a helper or plugin may run. The default is 15 s.
+    pub silence_timeout: Duration,
+    /// Hears of every pull.
+    pub observer: Option<Observer>,
+    /// Judges every module that is handed out, and a new one before it replaces the cached one.
+    pub admission: Option<Admission>,
+    /// Read-only caches, from which a module is copied if the store lacks it.
+    pub seed_dirs: Vec<PathBuf>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            offline: false,
+            stale_if_error: true,
+            docker_config: DockerConfig::default(),
+            secrets: Secrets::default(),
+            providers: Vec::new(),
+            allow_sources: Vec::new(),
+            registries: BTreeMap::new(),
+            deny_networks: Vec::new(),
+            connect_timeout: Duration::from_secs(5),
+            silence_timeout: Duration::from_secs(15),
+            observer: None,
+            admission: None,
+            seed_dirs: Vec::new(),
+        }
+    }
+}
+
+impl Options {
+    /// The entry for the host of `url` and its key, which may or may not spell out a default port.
+    pub(crate) fn registry(&self, url: &Url) -> Option<(&String, &RegistryOptions)> {
+        let (host, port) = (url.host_str()?, url.port_or_known_default()?);
+        let entry = |key: &str| self.registries.get_key_value(key);
+        let bare = || {
+            entry(host).or_else(|| entry("docker.io").filter(|_| host == "registry-1.docker.io"))
+        };
+        entry(&format!("{host}:{port}")).or_else(|| bare().filter(|_| url.port().is_none()))
+    }
+}
+
+/// How to reach one registry.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct RegistryOptions {
+    /// Use HTTP instead of HTTPS.
+    pub plain_http: bool,
+    /// PEM certificates to trust besides the system's roots.
+    pub ca_file: Option<PathBuf>,
+    /// A PEM client certificate, with any intermediates.
+    pub cert_file: Option<PathBuf>,
+    /// The PEM private key of `cert_file`.
+    pub key_file: Option<PathBuf>,
+    /// A Secret that stands in for the three files.
+    pub tls_secret: Option<String>,
+    /// Accept any certificate from the registry and its token service.
+    pub insecure_skip_verify: bool,
+    /// The only Secret whose logins are used, unless a request names another.
+    pub pull_secret: Option<String>,
+    /// Registries to ask first, in this order. Each has its own options.
+    pub mirrors: Vec<Mirror>,
+    /// Never ask the registry itself.
+    pub mirrors_only: bool,
+}
+
+/// Says why a valid module does not fit its user, or gives `None` if it does.
+/// It may block, and its answer is remembered.
+pub type Admission = Arc<dyn Fn(Applicant<'_>) -> io::Result<Option<String>> + Send + Sync>;
+
+/// What an [`Admission`] check is asked about.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Applicant<'a> {
+    /// Where its bytes are.
+    pub path: &'a Path,
+}
+
+/// Runs on the async runtime, so it must not block.
+pub type Observer = Arc<dyn Fn(&Source, Event) + Send + Sync>;
+
+/// A step of a pull. Callers that share a pull cause one series of events, and a hit causes none.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Event {
+    /// A download began, or began again from its start.
+    #[non_exhaustive]
+    Downloading {
+        /// Its size, if the source gave one.
+        size: Option<u64>,
+    },
+    /// More of the download arrived.
+    #[non_exhaustive]
+    Received {
+        /// How much more.
+        bytes: u64,
+    },
+    /// A mirror was passed over.
+    #[non_exhaustive]
+    MirrorFailed,
+    /// The source was asked, and the pull is over.
+    #[non_exhaustive]
+    Finished {
+        /// How it ended.
+        result: Result<Outcome, Code>,
+        /// How long it took.
+        elapsed: Duration,
+    },
+}

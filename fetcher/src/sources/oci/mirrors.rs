@@ -1,0 +1,158 @@
+//! Asks a registry's mirrors in turn, and then the registry itself.
+
+use std::{collections::HashMap, fmt, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use url::Url;
+
+use super::RegistrySession;
+use crate::{
+    error::{Code, Error},
+    net::RetryBudget,
+    request::{Event, Mirror, Options, Reference},
+    sources::SourcePull,
+};
+
+/// A server to ask, and what the image is called there.
+#[derive(Clone)]
+pub(super) struct Endpoint {
+    pub(super) reference: Reference,
+    /// For a mirror, the registry that it stands in for.
+    pub(super) origin: Option<String>,
+    /// The registry, or under `mirrorsOnly` the mirror that is asked last. It gets every attempt.
+    is_last_resort: bool,
+}
+
+impl Endpoint {
+    pub(super) fn retries(&self) -> RetryBudget {
+        if self.is_last_resort { RetryBudget::default() } else { RetryBudget::short() }
+    }
+
+    /// Ends in `/v2/<repository>/`.
+    pub(super) fn base(&self, options: &Options) -> Result<Url, url::ParseError> {
+        let Reference { repository, .. } = &self.reference;
+        let at = |scheme| {
+            Url::parse(&format!("{scheme}://{}/v2/{repository}/", self.reference.endpoint()))
+        };
+        let plain = at("http")
+            .ok()
+            .filter(|url| options.registry(url).is_some_and(|(_, entry)| entry.plain_http));
+        plain.map_or_else(|| at("https"), Ok)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "the {} {}",
+            if self.origin.is_some() { "mirror" } else { "registry" },
+            self.reference.registry
+        )
+    }
+}
+
+/// Mirrors that have just failed, and until when they are asked last.
+#[derive(Default)]
+pub(super) struct MirrorCooldown(Mutex<HashMap<String, Instant>>);
+
+impl MirrorCooldown {
+    /// In proportion to the time that it wasted: a refused connection costs little, a timeout a lot.
+    fn record(&self, mirror: &Endpoint, time_lost: Duration) {
+        let until = Instant::now() + time_lost.saturating_mul(3).min(Duration::from_secs(60));
+        self.0.lock().insert(mirror.reference.registry.clone(), until);
+    }
+
+    fn contains(&self, endpoint: &Endpoint) -> bool {
+        endpoint.origin.is_some()
+            && self
+                .0
+                .lock()
+                .get(&endpoint.reference.registry)
+                .is_some_and(|until| Instant::now() < *until)
+    }
+}
+
+pub(crate) async fn try_endpoints<'a, T, Work: Future<Output = Result<T, Error>>>(
+    pull: &'a SourcePull<'a>,
+    reference: &Reference,
+    work: impl Fn(RegistrySession<'a>) -> Work,
+) -> Result<T, Error> {
+    let mut endpoints = endpoints(&pull.context.options, reference);
+    endpoints.sort_by_cached_key(|endpoint| pull.state.oci.mirror_cooldown.contains(endpoint));
+    if let Some(last) = endpoints.iter_mut().max_by_key(|endpoint| endpoint.origin.is_none()) {
+        last.is_last_resort = true;
+    }
+
+    let mut failures = Vec::new();
+    for endpoint in &endpoints {
+        let started = Instant::now();
+        let error = match async { work(RegistrySession::open(pull, endpoint.clone()).await?).await }
+            .await
+        {
+            // No other server would change these.
+            Err(error)
+                if error.is_unapproved
+                    || !matches!(
+                        error.code(),
+                        Code::InvalidModule
+                            | Code::IncompatibleModule
+                            | Code::UntrustedModule
+                            | Code::NoModule
+                            | Code::CacheFull
+                            | Code::DiskError
+                    ) =>
+            {
+                error
+            }
+            result => return result,
+        };
+        if endpoint.origin.is_some() && !error.is_unapproved {
+            tracing::warn!(url = %pull.request.source, mirror = endpoint.reference.registry, %error, "a mirror failed");
+            pull.notify(Event::MirrorFailed);
+            if error.code() == Code::Unavailable {
+                pull.state.oci.mirror_cooldown.record(endpoint, started.elapsed());
+            }
+        }
+        failures.push((endpoint, error));
+    }
+    Err(combine_failures(failures))
+}
+
+fn endpoints(options: &Options, reference: &Reference) -> Vec<Endpoint> {
+    let origin = Endpoint { reference: reference.clone(), origin: None, is_last_resort: false };
+    let Some((_, entry)) = origin.base(options).ok().and_then(|base| options.registry(&base))
+    else {
+        return vec![origin];
+    };
+    let mirrors = entry.mirrors.iter().map(|Mirror { registry, prefix }| Endpoint {
+        reference: Reference {
+            registry: registry.clone(),
+            repository: format!("{prefix}{}", reference.repository),
+            ..reference.clone()
+        },
+        origin: Some(reference.registry.clone()),
+        is_last_resort: false,
+    });
+    mirrors.chain((!entry.mirrors_only).then_some(origin)).collect()
+}
+
+/// The registry's own answer counts most. Among mirrors an outage does, so that the cached copy is served.
+fn combine_failures(mut failures: Vec<(&Endpoint, Error)>) -> Error {
+    failures.sort_by_key(|(endpoint, error)| {
+        (endpoint.origin.is_some(), error.code() != Code::Unavailable)
+    });
+    let mut failures = failures.into_iter();
+    match failures.next() {
+        None => Error::new(
+            Code::ForbiddenSource,
+            "choosing a server: mirrorsOnly is set, and no mirror is listed",
+        ),
+        Some((endpoint, error)) if endpoint.origin.is_none() && failures.len() == 0 => error,
+        Some((endpoint, error)) => failures
+            .fold(error.during(endpoint), |combined, (endpoint, error)| {
+                combined.with_note(error.during(endpoint))
+            }),
+    }
+}

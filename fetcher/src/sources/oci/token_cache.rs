@@ -1,0 +1,86 @@
+//! What last got us into each repository.
+
+use std::{
+    hash::{BuildHasher, Hash, RandomState},
+    num::NonZeroUsize,
+};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use secrecy::SecretString;
+use tokio::time::Instant;
+use url::Url;
+
+use super::{challenge::Challenge, logins::NamedLogin};
+use crate::net::PreviousHop;
+
+pub(super) struct TokenCache {
+    known: Mutex<LruCache<Scope, (u64, Auth)>>,
+    hasher: RandomState,
+}
+
+/// A repository, and the Secret that the request named.
+type Scope = (Url, Option<String>);
+
+pub(super) struct AuthKey {
+    scope: Scope,
+    /// Of the logins and the TLS material, so that a change to either drops the grant.
+    fingerprint: u64,
+}
+
+#[derive(Clone)]
+pub(super) struct Auth {
+    pub(super) authorization: SecretString,
+    pub(super) expires: Option<Instant>,
+    pub(super) method: AuthMethod,
+}
+
+/// How a grant was had, which lets it be renewed without another challenge.
+#[derive(Clone)]
+pub(super) struct AuthMethod {
+    pub(super) challenger: PreviousHop,
+    pub(super) challenge: Challenge,
+    pub(super) login: NamedLogin,
+}
+
+impl Default for TokenCache {
+    fn default() -> Self {
+        Self { known: Mutex::new(LruCache::sparse(CAPACITY)), hasher: RandomState::new() }
+    }
+}
+
+impl TokenCache {
+    pub(super) fn key(
+        &self,
+        repository: &Url,
+        secret: Option<&str>,
+        credentials: impl Hash,
+    ) -> AuthKey {
+        AuthKey {
+            scope: (repository.clone(), secret.map(Into::into)),
+            fingerprint: self.hasher.hash_one(credentials),
+        }
+    }
+
+    pub(super) fn get(&self, key: &AuthKey) -> Option<Auth> {
+        let mut known = self.known.lock();
+        let (fingerprint, auth) = known.get(&key.scope)?;
+        if *fingerprint == key.fingerprint
+            && auth.method.login.valid_until.is_none_or(|until| Instant::now() < until)
+        {
+            return Some(auth.clone());
+        }
+        known.pop(&key.scope);
+        None
+    }
+
+    pub(super) fn set(&self, key: &AuthKey, auth: Option<Auth>) {
+        let mut known = self.known.lock();
+        match auth {
+            Some(auth) => known.put(key.scope.clone(), (key.fingerprint, auth)),
+            None => known.pop(&key.scope),
+        };
+    }
+}
+
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(512).unwrap();
