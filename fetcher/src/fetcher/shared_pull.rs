@@ -46,14 +46,14 @@ impl Fetcher {
     pub(super) fn join_pull(&self, request: &Request) -> Result<SharedPull, Error> {
         let (mut tables, is_lookup) = (self.shared_pulls.0.lock(), self.is_for_lookups());
         let pulls = tables.of(is_lookup);
-        if let Some(shared_pull) = pulls.get(request) {
+        if let Some(running) = pulls.get(request) {
             let Ok(permit) =
                 self.waiter_permits.clone().map(Semaphore::try_acquire_owned).transpose()
             else {
                 let detail = "joining the pull: too many callers are waiting; try again later";
                 return Err(Error::new(Code::Unavailable, detail));
             };
-            return Ok(shared_pull.share(permit));
+            return Ok(running.share(permit));
         }
         let same_host = |other: &&Request| other.source.host() == request.source.host();
         if is_lookup
@@ -67,13 +67,13 @@ impl Fetcher {
         let stall_deadline = StallDeadline::new(self.context.backoff.is_recent(request));
         let (sender, result) = watch::channel(None);
         let cancel = Arc::new(Cancel::default());
-        let shared_pull = SharedPull {
+        let running = SharedPull {
             result,
             stall_deadline: stall_deadline.clone(),
             cancel: cancel.clone(),
             _permit: None,
         };
-        pulls.insert(request.clone(), shared_pull.share(None));
+        pulls.insert(request.clone(), running.share(None));
         drop(tables);
 
         let guard =
@@ -93,7 +93,7 @@ impl Fetcher {
             drop(guard);
             sender.send_replace(Some(result));
         });
-        Ok(shared_pull)
+        Ok(running)
     }
 }
 
@@ -103,7 +103,7 @@ impl SharedPulls {
             .lock()
             .of(is_lookup)
             .get(request)
-            .is_some_and(|shared_pull| shared_pull.stall_deadline.is_queued())
+            .is_some_and(|running| running.stall_deadline.is_queued())
     }
 
     /// Ends every pull of the source. Their callers join a new one.
@@ -111,9 +111,9 @@ impl SharedPulls {
         let mut tables = self.0.lock();
         for is_lookup in [false, true] {
             let of_source = tables.of(is_lookup).extract_if(|request, _| request.source == *source);
-            for (_, shared_pull) in of_source {
-                shared_pull.cancel.is_set.store(true, Ordering::SeqCst);
-                shared_pull.cancel.signal.notify_one();
+            for (_, running) in of_source {
+                running.cancel.is_set.store(true, Ordering::SeqCst);
+                running.cancel.signal.notify_one();
             }
         }
     }

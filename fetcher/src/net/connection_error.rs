@@ -67,7 +67,7 @@ pub(super) fn connection_error(error: reqwest::Error, host: &str) -> Error {
     })
 }
 
-pub(super) fn tls_error(error: &reqwest::Error) -> Option<&rustls::Error> {
+fn tls_error(error: &reqwest::Error) -> Option<&rustls::Error> {
     causes(error).find_map(|cause| cause.downcast_ref())
 }
 

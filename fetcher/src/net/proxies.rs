@@ -1,4 +1,4 @@
-use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use url::Url;
 
 /// Which URLs the environment sends through a proxy.
@@ -19,14 +19,15 @@ impl Proxies {
         Self { matcher: Matcher::from_env(), exempt: exempt.collect() }
     }
 
-    pub(super) fn apply_to(&self, url: &Url) -> bool {
+    /// The proxy through which `url` is requested, if any.
+    pub(super) fn proxy_for(&self, url: &Url) -> Option<Intercept> {
         let dotted = format!(
             ".{}:{}",
             url.host_str().unwrap_or_default(),
             url.port_or_known_default().unwrap_or_default()
         );
-        !self.exempt.iter().any(|entry| dotted.ends_with(entry))
-            && url.as_str().parse().is_ok_and(|uri| self.matcher.intercept(&uri).is_some())
+        let is_exempt = self.exempt.iter().any(|entry| dotted.ends_with(entry));
+        self.matcher.intercept(&url.as_str().parse().ok()?).filter(|_| !is_exempt)
     }
 }
 
@@ -45,7 +46,7 @@ mod tests {
             ("https://r.example:5000", true),
             ("https://other.example", true),
         ] {
-            assert_eq!(proxies.apply_to(&url.parse().unwrap()), proxied, "{url}");
+            assert_eq!(proxies.proxy_for(&url.parse().unwrap()).is_some(), proxied, "{url}");
         }
     }
 }

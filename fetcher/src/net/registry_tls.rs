@@ -39,10 +39,6 @@ pub(crate) struct TlsSettings {
 }
 
 impl TlsSettings {
-    pub(super) fn needs_system_roots(&self) -> bool {
-        self.material.authorities.is_none() && !self.material.insecure
-    }
-
     /// Fills the gaps from `other`.
     pub(super) fn or(mut self, other: Self) -> Self {
         self.material.insecure |= other.material.insecure && self.material.authorities.is_none();

@@ -48,10 +48,6 @@ pub(super) fn client_config(material: &TlsMaterial) -> Result<ClientConfig, Erro
 /// Reading them takes as long as a small pull, so it waits until they are needed.
 static SYSTEM_ROOTS: OnceLock<RootCertStore> = OnceLock::new();
 
-pub(super) fn has_system_roots() -> bool {
-    SYSTEM_ROOTS.get().is_some()
-}
-
 pub(super) async fn load_system_roots() -> Result<(), Error> {
     let load = || {
         // A machine without roots can still reach a registry that has a `caFile`.
@@ -59,7 +55,7 @@ pub(super) async fn load_system_roots() -> Result<(), Error> {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         roots
     };
-    if !has_system_roots() {
+    if SYSTEM_ROOTS.get().is_none() {
         tokio::task::spawn_blocking(move || SYSTEM_ROOTS.get_or_init(load)).await?;
     }
     Ok(())

@@ -16,7 +16,7 @@ use url::{Host, Origin, Position, Url};
 use super::{
     HttpReply, address_guard,
     clients::{Clients, Route},
-    connection_error::{request_error, tls_error},
+    connection_error::request_error,
     min_rate::MinRate,
     outages::{Outages, PROBER_PAUSE},
     proxies::Proxies,
@@ -168,28 +168,21 @@ impl Transport {
     ) -> Result<HttpReply, Error> {
         let url = &call.url;
         let loopback_allowed = check_hop(url, call.previous_hop.as_ref(), &self.options)?;
-        let proxied = !literal_address(url).is_some_and(address_guard::is_loopback)
-            && self.proxies.apply_to(url);
+        let is_local = literal_address(url).is_some_and(address_guard::is_loopback);
+        let proxy = self.proxies.proxy_for(url).filter(|_| !is_local);
+        let proxied = proxy.is_some();
         let route =
             if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
 
-        if (proxied || url.scheme() == "https") && tls_settings.needs_system_roots() {
+        let uses_tls = url.scheme() == "https"
+            || proxy.is_some_and(|proxy| proxy.uri().scheme_str() == Some("https"));
+        if uses_tls && !tls_settings.material.insecure {
             tls::load_system_roots().await?;
         }
 
         let host = &url[Position::BeforeHost..Position::AfterPort];
         let client = self.clients.get(&tls_settings, route)?;
-        let had_system_roots = tls::has_system_roots();
-        let response = match client.execute(request(call)?).await {
-            Err(error)
-                if !had_system_roots && tls_error(&error).is_some_and(tls::is_unknown_issuer) =>
-            {
-                tls::load_system_roots().await?;
-                client.execute(request(call)?).await
-            }
-            other => other,
-        };
-        let response = response.map_err(|error| {
+        let response = client.execute(request(call)?).await.map_err(|error| {
             let error = request_error(error, host, tls_settings.material.identity.as_ref());
             if proxied {
                 error.during("through the proxy in HTTPS_PROXY or HTTP_PROXY")
