@@ -1,13 +1,14 @@
 //! Which addresses a pull may connect to.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
 };
 
 use ipnet::IpNet;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
+use super::dns;
 use crate::{
     error::{Code, Error},
     request::Options,
@@ -77,8 +78,7 @@ impl Resolve for AddressGuard {
     fn resolve(&self, name: Name) -> Resolving {
         let (options, loopback) = (self.options.clone(), self.loopback);
         Box::pin(async move {
-            let mut addresses: Vec<SocketAddr> =
-                tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
+            let mut addresses = dns::resolve(name).await?;
             let mut refusal = None;
             addresses.retain(|address| {
                 check(address.ip(), loopback, &options.deny_networks)

@@ -7,6 +7,7 @@ use reqwest::{Client, redirect};
 
 use super::{
     address_guard::AddressGuard,
+    dns::ProxyResolver,
     registry_tls::{TlsMaterial, TlsSettings},
 };
 use crate::{
@@ -65,7 +66,7 @@ fn build(options: Arc<Options>, material: &TlsMaterial, route: Route) -> Result<
         Route::Direct { loopback } => {
             builder.no_proxy().dns_resolver(AddressGuard { options, loopback })
         }
-        Route::Proxied => builder,
+        Route::Proxied => builder.dns_resolver(ProxyResolver),
     };
     builder
         .build()

@@ -3,6 +3,7 @@
 mod address_guard;
 mod clients;
 mod connection_error;
+mod dns;
 mod min_rate;
 mod outages;
 mod proxies;

@@ -112,3 +112,36 @@ async fn a_claim_whose_holder_only_waits_is_respected() {
     assert_eq!(other_process.await.unwrap().unwrap().outcome, Outcome::Hit);
     assert_eq!(lab.requests(), 2);
 }
+
+#[test]
+fn stalled_downloads_leave_blocking_threads_for_a_hit() {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    // One more than the downloads that may run at once.
+    builder.enable_all().max_blocking_threads(17).build().unwrap().block_on(async {
+        let lab = patient_lab();
+        let url = lab.registry.push("auth:v1", &plugin("v1"));
+        let digest = lab.pulls(&url, &plugin("v1")).await.module.digest;
+
+        let hosts = [(); 4].map(|()| Registry::start(Auth::None));
+        let mut options = lab.options.clone();
+        for host in &hosts {
+            options.registries.entry(host.host()).or_default().plain_http = true;
+        }
+        let fetcher = fetcher(&lab.dir, &options);
+        let _gates = hosts.each_ref().map(Registry::hold_downloads);
+        for host in &hosts {
+            for n in 0..30 {
+                let module = plugin(&format!("{} {n}", host.host()));
+                start(&fetcher, &host.push(&format!("many:v{n}"), &module));
+            }
+        }
+        let count = |part| hosts.iter().map(|host| host.count(part)).sum::<usize>();
+        until("the limits are reached", || count("/blobs/") == 16 && count("/manifests/") == 80)
+            .await;
+
+        let hits = async { (fetcher.fetch(&request(&url)).await, fetcher.module(digest).await) };
+        let (by_url, by_digest) =
+            tokio::time::timeout(Duration::from_secs(60), hits).await.unwrap();
+        assert_eq!((by_url.unwrap().outcome, by_digest.unwrap().digest), (Outcome::Hit, digest));
+    });
+}
