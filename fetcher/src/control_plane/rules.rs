@@ -2,6 +2,9 @@
 //! the rules are the same for all three.
 
 use larder_cache::{Digest, Packaging};
+use oci_client::manifest::{
+    IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE,
+};
 
 use super::ControlPlane;
 use crate::{
@@ -118,8 +121,12 @@ impl ControlPlane {
         manifest_type: Option<&str>,
         layers: &[Descriptor],
     ) -> Result<Selection, Error> {
-        let is_docker = manifest_type == Some(DOCKER_MANIFEST);
-        let archive_type = if is_docker { DOCKER_LAYER } else { OCI_LAYER };
+        let is_docker = manifest_type == Some(IMAGE_MANIFEST_MEDIA_TYPE);
+        let archive_type = if is_docker {
+            IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE
+        } else {
+            IMAGE_LAYER_GZIP_MEDIA_TYPE
+        };
         let has_type = |layer: &Descriptor, wanted| layer.media_type.as_deref() == Some(wanted);
         if let Some(last) = layers.last().filter(|last| has_type(last, archive_type)) {
             return Ok(Selection::ArchiveLayer { digest: last.digest()?, size: last.size() });
@@ -166,7 +173,4 @@ fn list(names: impl Iterator<Item = String>) -> String {
 
 const REPACK: &str = "publish an image whose last layer is a tar.gz of plugin.wasm alone, as \
     `tar -czf layer.tgz plugin.wasm && crane append -f layer.tgz -t IMAGE` does";
-const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
-const DOCKER_LAYER: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip";
-const OCI_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 const RAW_LAYER: &str = "application/vnd.module.wasm.content.layer.v1+wasm";

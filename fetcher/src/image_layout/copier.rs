@@ -8,12 +8,16 @@ use std::{
     path::PathBuf,
 };
 
-use larder_cache::Digest;
-use serde_json::json;
+use larder_cache::{Digest, Module};
+use oci_client::{
+    annotations::ORG_OPENCONTAINERS_IMAGE_TITLE,
+    manifest::{OCI_IMAGE_MEDIA_TYPE, OciDescriptor, OciImageManifest},
+};
 
 use super::{
     export::{Export, write_error},
-    manifest::{LayoutManifest, MANIFEST},
+    manifest::LayoutManifest,
+    writer::sorted_json,
 };
 use crate::{
     blocking::blocking,
@@ -106,17 +110,7 @@ impl<'a> Copier<'a> {
     /// Outermost first. A module from elsewhere than a registry gets one to travel in.
     async fn manifests(&self) -> Result<Vec<String>, Error> {
         if self.answer.manifest.is_none() {
-            let empty = "application/vnd.oci.empty.v1+json";
-            let module = &self.answer.module;
-            let manifest = json!({
-                "schemaVersion": 2, "mediaType": MANIFEST, "artifactType": "application/wasm",
-                "config": {"mediaType": empty, "digest": Digest::of("{}"), "size": 2},
-                "layers": [{
-                    "mediaType": "application/wasm", "digest": module.digest, "size": module.size,
-                    "annotations": {"org.opencontainers.image.title": "plugin.wasm"},
-                }],
-            });
-            return Ok(vec![manifest.to_string()]);
+            return Ok(vec![wrapper_manifest(&self.answer.module)]);
         }
         let manifests = self.pull.provenance(self.answer).await?.manifests;
         Some(manifests).filter(|all| !all.is_empty()).ok_or_else(|| {
@@ -212,6 +206,26 @@ impl<'a> Copier<'a> {
         self.gaps.push(error);
         Ok(())
     }
+}
+
+/// A manifest whose only layer is `module`, for a module that came from an HTTP server or a file.
+fn wrapper_manifest(module: &Module) -> String {
+    let descriptor = |media_type: &str, digest: Digest, size: u64| OciDescriptor {
+        media_type: media_type.into(),
+        digest: digest.to_string(),
+        size: size as i64,
+        ..OciDescriptor::default()
+    };
+    let mut layer = descriptor("application/wasm", module.digest, module.size);
+    layer.annotations =
+        Some([(ORG_OPENCONTAINERS_IMAGE_TITLE.into(), "plugin.wasm".into())].into());
+    sorted_json(OciImageManifest {
+        media_type: Some(OCI_IMAGE_MEDIA_TYPE.into()),
+        artifact_type: Some("application/wasm".into()),
+        config: descriptor("application/vnd.oci.empty.v1+json", Digest::of("{}"), 2),
+        layers: vec![layer],
+        ..OciImageManifest::default()
+    })
 }
 
 async fn ask<'a, T, Work: Future<Output = Result<T, Error>>>(

@@ -79,3 +79,56 @@ impl Export {
 pub(super) fn write_error(error: io::Error) -> Error {
     Error::from_disk("writing the export", &error)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use larder_cache::{Digest, Limits, Store};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{image_layout::Layout, request::Options};
+
+    /// The layout has an image with both kinds of signature, and a module from an HTTP server.
+    #[tokio::test]
+    async fn an_export_has_the_same_bytes_in_every_release() {
+        let dir = tempfile::tempdir().unwrap();
+        let blobs = dir.path().join("blobs/sha256");
+        fs::create_dir_all(&blobs).unwrap();
+        let blob = |media_type: &str, bytes: &[u8]| {
+            fs::write(blobs.join(Digest::of(bytes).hex()), bytes).unwrap();
+            json!({"digest": Digest::of(bytes), "mediaType": media_type, "size": bytes.len()})
+        };
+        let manifest = |value: Value| blob("manifest", value.to_string().as_bytes());
+        let image = manifest(json!({"layers": [blob("application/wasm", b"\0asm\x01\0\0\0")]}));
+        let bundle = blob("application/vnd.dev.sigstore.bundle.v0.3+json", b"bundle");
+        let payload = blob("application/vnd.dev.cosign.simplesigning.v1+json", b"payload");
+        let annotated = |mut entry: Value, key: &str, value: &str| {
+            entry["annotations"] = json!({key: value});
+            entry
+        };
+        let tag = image["digest"].as_str().unwrap().replace(':', "-") + ".sig";
+        let urls = ["oci://registry.example/auth:v1", "https://files.example/auth.wasm"];
+        let index = json!({"manifests": [
+            annotated(image.clone(), "wasm-larder.url", urls[0]),
+            annotated(image.clone(), "wasm-larder.url", urls[1]),
+            annotated(manifest(json!({"layers": [payload]})), "org.opencontainers.image.ref.name", &tag),
+            manifest(json!({"annotations": {"a": "b"}, "artifactType": "c", "layers": [bundle], "subject": image})),
+        ]});
+        fs::write(dir.path().join("index.json"), index.to_string()).unwrap();
+
+        let store = Store::open(dir.path().join("cache"), Limits::default()).unwrap();
+        let fetcher = Fetcher::new(store, Options { offline: true, ..Options::default() });
+        let path = dir.path().join("export.tar");
+        let file = File::create(&path).unwrap();
+        let mut export = Export::new(fetcher.clone(), file, dir.path().into()).unwrap();
+        for image in Layout::open(dir.path()).unwrap().images(None).unwrap() {
+            let image = image.unwrap();
+            fetcher.import(&image, None).await.unwrap();
+            export.add(&Request::new(image.source().clone())).await.unwrap();
+        }
+        export.finish().await.unwrap();
+        assert_eq!(Digest::of(fs::read(path).unwrap()).hex(), "GOLDEN");
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use larder_cache::Digest;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -17,17 +17,17 @@ pub(super) struct LayoutManifest {
     pub(super) annotations: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct LayoutDescriptor {
-    pub(super) media_type: Option<String>,
+    #[expect(dead_code, reason = "a value that is not a string is refused")]
+    media_type: Option<String>,
     /// It may use another algorithm.
     pub(super) digest: String,
     pub(super) size: Option<serde_json::Number>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) artifact_type: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) annotations: Option<BTreeMap<String, String>>,
+    #[expect(dead_code, reason = "a value that is not a string is refused")]
+    artifact_type: Option<String>,
+    annotations: Option<BTreeMap<String, String>>,
 }
 
 impl LayoutManifest {
@@ -45,18 +45,6 @@ impl LayoutManifest {
 }
 
 impl LayoutDescriptor {
-    pub(super) fn of_manifest(text: &str) -> Self {
-        let parts = LayoutManifest::parse(text.as_bytes()).unwrap_or_default();
-        let by_shape = if parts.manifests.is_some() { INDEX } else { MANIFEST };
-        Self {
-            media_type: parts.media_type.or(Some(by_shape.into())),
-            digest: Digest::of(text).to_string(),
-            size: Some(text.len().into()),
-            artifact_type: parts.artifact_type,
-            annotations: None,
-        }
-    }
-
     pub(super) fn digest(&self) -> Option<Digest> {
         self.digest.parse().ok()
     }
@@ -64,14 +52,4 @@ impl LayoutDescriptor {
     pub(super) fn annotation(&self, key: &str) -> Option<&str> {
         self.annotations.as_ref()?.get(key).map(|value| value.trim()).filter(|it| !it.is_empty())
     }
-
-    pub(super) fn annotated(mut self, key: &str, value: Option<String>) -> Self {
-        if let Some(value) = value {
-            self.annotations.get_or_insert_default().insert(key.into(), value);
-        }
-        self
-    }
 }
-
-pub(super) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-pub(super) const INDEX: &str = "application/vnd.oci.image.index.v1+json";

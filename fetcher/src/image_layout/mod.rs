@@ -16,7 +16,7 @@ pub use self::{
 };
 
 /// The annotations of an entry in `index.json`. Later releases must read them.
-const REF_NAME: &str = "org.opencontainers.image.ref.name";
+const REF_NAME: &str = oci_client::annotations::ORG_OPENCONTAINERS_IMAGE_REF_NAME;
 const CONTAINERD_NAME: &str = "io.containerd.image.name";
 /// The URL as it prints.
 const URL: &str = "wasm-larder.url";

@@ -1,18 +1,19 @@
 //! Writes a layout as a tar. The same contents give the same bytes. All of this blocks.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     fs::File,
     io::{self, BufWriter, Read},
 };
 
 use larder_cache::Digest;
+use oci_client::manifest::{
+    ImageIndexEntry, OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE, OciImageIndex,
+};
+use serde::Serialize;
 use serde_json::json;
 
-use super::{
-    CONTAINERD_NAME, KEY, REF_NAME, URL,
-    manifest::{INDEX, LayoutDescriptor, LayoutManifest},
-};
+use super::{CONTAINERD_NAME, KEY, REF_NAME, URL, manifest::LayoutManifest};
 use crate::{
     request::{Request, Source},
     sources::oci::referrers_tag,
@@ -21,7 +22,7 @@ use crate::{
 pub(super) struct LayoutWriter {
     archive: tar::Builder<BufWriter<File>>,
     blobs: HashSet<Digest>,
-    images: Vec<(Request, LayoutDescriptor)>,
+    images: Vec<(Request, ImageIndexEntry)>,
     /// Each with its subject, newest first.
     signatures: Vec<(Digest, String)>,
 }
@@ -57,7 +58,7 @@ impl LayoutWriter {
     }
 
     pub(super) fn list(&mut self, request: Request, outermost: &str) {
-        self.images.push((request, LayoutDescriptor::of_manifest(outermost)));
+        self.images.push((request, index_entry(outermost)));
     }
 
     pub(super) fn attach(&mut self, subject: Digest, manifest: String) {
@@ -70,37 +71,36 @@ impl LayoutWriter {
     pub(super) fn finish(mut self) -> io::Result<Vec<String>> {
         let sources = self.sources();
         let (tags, mut entries) = (tags(&sources), Vec::new());
-        for (((_, descriptor), source), tag) in self.images.iter().zip(&sources).zip(&tags) {
+        for (((_, image), source), tag) in self.images.iter().zip(&sources).zip(&tags) {
             let url = source.to_string();
-            let key = source.is_redacted().then(|| source.name().key().to_string());
-            let descriptor = (descriptor.clone().annotated(REF_NAME, Some(tag.clone())))
-                .annotated(CONTAINERD_NAME, url.strip_prefix("oci://").map(Into::into));
-            entries.push(descriptor.annotated(URL, Some(url)).annotated(KEY, key));
+            let annotations = [
+                (REF_NAME, Some(tag.clone())),
+                (CONTAINERD_NAME, url.strip_prefix("oci://").map(Into::into)),
+                (URL, Some(url)),
+                (KEY, source.is_redacted().then(|| source.name().key().to_string())),
+            ];
+            entries.push(annotated(image.clone(), annotations));
         }
-        // Under the tags that cosign looks at, so that any tool can push them on.
-        let (mut tagged, mut referrers) = (HashSet::new(), std::collections::BTreeMap::new());
+        // Signatures get the tags that cosign looks at, so that any tool can push them on.
+        let (mut tagged, mut referrers) = (HashSet::new(), BTreeMap::new());
         for (subject, manifest) in &self.signatures {
-            let descriptor = LayoutDescriptor::of_manifest(manifest);
+            let entry = index_entry(manifest);
             let parsed = LayoutManifest::parse(manifest.as_bytes()).unwrap_or_default();
             if parsed.subject.is_some() {
-                let referrer =
-                    LayoutDescriptor { annotations: parsed.annotations, ..descriptor.clone() };
+                let referrer = ImageIndexEntry { annotations: parsed.annotations, ..entry.clone() };
                 referrers.entry(*subject).or_insert_with(Vec::new).push(referrer);
-                entries.push(descriptor);
+                entries.push(entry);
             } else {
                 let tag = tagged.insert(*subject).then(|| referrers_tag(*subject) + ".sig");
-                entries.push(descriptor.annotated(REF_NAME, tag));
+                entries.push(annotated(entry, [(REF_NAME, tag)]));
             }
         }
         for (subject, referrers) in referrers {
-            let text = index(&referrers);
+            let text = index(referrers);
             self.document(&text)?;
-            entries.push(
-                LayoutDescriptor::of_manifest(&text)
-                    .annotated(REF_NAME, Some(referrers_tag(subject))),
-            );
+            entries.push(annotated(index_entry(&text), [(REF_NAME, Some(referrers_tag(subject)))]));
         }
-        self.text("index.json", &index(&entries))?;
+        self.text("index.json", &index(entries))?;
         self.archive.into_inner()?.into_inner()?.sync_all()?;
         Ok(tags)
     }
@@ -113,8 +113,9 @@ impl LayoutWriter {
         for (request, image) in unpinned.chain(&self.images) {
             owners.entry(request.source.name().key()).or_insert(&image.digest);
         }
-        let source = |(Request { source, .. }, image): &(Request, LayoutDescriptor)| {
-            let other = image.digest().filter(|_| *owners[&source.name().key()] != image.digest);
+        let source = |(Request { source, .. }, image): &(Request, ImageIndexEntry)| {
+            let other =
+                image.digest.parse().ok().filter(|_| *owners[&source.name().key()] != image.digest);
             other.and_then(|digest| source.at(digest)).unwrap_or_else(|| source.clone())
         };
         self.images.iter().map(source).collect()
@@ -125,8 +126,49 @@ impl LayoutWriter {
     }
 }
 
-fn index(entries: &[LayoutDescriptor]) -> String {
-    json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries}).to_string()
+/// Serialises with sorted keys, as every release has, so that the digests in an export stay the same.
+pub(super) fn sorted_json(document: impl Serialize) -> String {
+    let mut value = json!(document);
+    value.sort_all_objects();
+    value.to_string()
+}
+
+fn index(manifests: Vec<ImageIndexEntry>) -> String {
+    sorted_json(OciImageIndex {
+        schema_version: 2,
+        media_type: Some(OCI_IMAGE_INDEX_MEDIA_TYPE.into()),
+        manifests,
+        artifact_type: None,
+        annotations: None,
+    })
+}
+
+/// The descriptor of the index or manifest `text`.
+fn index_entry(text: &str) -> ImageIndexEntry {
+    let parsed = LayoutManifest::parse(text.as_bytes()).unwrap_or_default();
+    let by_shape =
+        if parsed.manifests.is_some() { OCI_IMAGE_INDEX_MEDIA_TYPE } else { OCI_IMAGE_MEDIA_TYPE };
+    ImageIndexEntry {
+        media_type: parsed.media_type.unwrap_or(by_shape.into()),
+        digest: Digest::of(text).to_string(),
+        size: text.len() as i64,
+        platform: None,
+        annotations: None,
+        artifact_type: parsed.artifact_type,
+    }
+}
+
+/// Adds the annotations that have a value.
+fn annotated<const N: usize>(
+    mut entry: ImageIndexEntry,
+    annotations: [(&str, Option<String>); N],
+) -> ImageIndexEntry {
+    for (key, value) in annotations {
+        if let Some(value) = value {
+            entry.annotations.get_or_insert_default().insert(key.into(), value);
+        }
+    }
+    entry
 }
 
 fn header(size: u64, mode: u32) -> tar::Header {

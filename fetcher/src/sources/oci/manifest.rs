@@ -245,7 +245,7 @@ impl Descriptor {
 const MODULE_TYPES: [&str; 3] = [
     "application/wasm",
     "application/vnd.module.wasm.content.layer.v1+wasm",
-    "application/vnd.wasm.content.layer.v1+wasm",
+    oci_client::manifest::WASM_LAYER_MEDIA_TYPE,
 ];
 /// Docker stops at 127.
 const MAX_LAYERS: usize = 256;
