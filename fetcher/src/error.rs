@@ -1,11 +1,12 @@
-use std::{fmt, time::Duration};
+//! The crate's error type, and its stable codes.
+
+use std::{error::Error as StdError, fmt, io, iter, sync::Arc, time::Duration};
 
 use larder_cache::Digest;
 
 /// Why a module could not be had. It prints the step, the cause and what to
 /// try, and never a secret.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{detail}")]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     code: Code,
     detail: String,
@@ -19,6 +20,7 @@ pub struct Error {
     /// The size of the module for which the cache had no room.
     pub(crate) room_needed: Option<u64>,
     subject: Option<Digest>,
+    cause: Option<Arc<Cause>>,
 }
 
 /// The kind of an [`Error`]. It prints as the stable name that the HTTP API uses.
@@ -66,6 +68,25 @@ pub(crate) enum RetryHint {
     RetryAfter(Duration),
 }
 
+/// The redacted text of one error in a chain. The original is not kept, since it may hold a URL.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Cause {
+    message: String,
+    next: Option<Arc<Cause>>,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl StdError for Cause {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.next.as_deref().map(|next| next as _)
+    }
+}
+
 impl Error {
     /// The kind of failure.
     pub fn code(&self) -> Code {
@@ -94,6 +115,7 @@ impl Error {
             is_too_slow: false,
             room_needed: None,
             subject: None,
+            cause: None,
         }
     }
 
@@ -114,7 +136,7 @@ impl Error {
     }
 
     /// An error of ours that passed through a reader, or else a decoder's complaint.
-    pub(crate) fn from_stream(error: &std::io::Error) -> Self {
+    pub(crate) fn from_stream(error: &io::Error) -> Self {
         error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()).cloned().unwrap_or_else(
             || {
                 let cause = printable(&error.to_string(), 200);
@@ -128,12 +150,27 @@ impl Error {
     }
 
     /// A failure of a local file outside the cache.
-    pub(crate) fn from_disk(step: &str, cause: &std::io::Error) -> Self {
+    pub(crate) fn from_disk(step: &str, cause: &io::Error) -> Self {
         let is_full = larder_cache::Error::means_no_room(cause);
         Self::new(
             if is_full { Code::CacheFull } else { Code::DiskError },
             format!("{step}: {cause}"),
         )
+        .with_cause(cause)
+    }
+
+    /// Sets what [`source`](StdError::source) returns: the text of `cause` and of its own causes,
+    /// without URLs. Do not pass a parser's error, since parsers quote their input.
+    pub(crate) fn with_cause(self, cause: &(dyn StdError + 'static)) -> Self {
+        let chain = iter::successors(Some(cause), |cause| (*cause).source());
+        let messages: Vec<_> = chain.map(|cause| without_urls(&cause.to_string())).collect();
+        let link = |next, message| Some(Arc::new(Cause { message, next }));
+        Self { cause: messages.into_iter().rev().fold(None, link), ..self }
+    }
+
+    /// A new error with the same text and cause, but another code and no retry.
+    pub(crate) fn with_code(&self, code: Code) -> Self {
+        Self { cause: self.cause.clone(), ..Self::new(code, &self.detail) }
     }
 
     /// Names the step that failed.
@@ -151,9 +188,21 @@ impl Error {
     }
 }
 
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.detail)
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.cause.as_deref().map(|cause| cause as _)
+    }
+}
+
 impl From<larder_cache::Error> for Error {
     fn from(error: larder_cache::Error) -> Self {
-        use larder_cache::Error::{Full, Invalid, PartTooLarge, Read, TooLarge};
+        use larder_cache::Error::{Disk, Full, Invalid, PartTooLarge, Read, TooLarge};
         let (code, step, advice) = match &error {
             Read(cause) => return Self::from_stream(cause),
             Invalid { .. } => {
@@ -182,7 +231,10 @@ impl From<larder_cache::Error> for Error {
         if error.is_read_only() || matches!(error, larder_cache::Error::Locked { .. }) {
             converted.retry_hint = RetryHint::ServeStale;
         }
-        converted
+        match &error {
+            Disk { cause, .. } => converted.with_cause(cause),
+            _ => converted,
+        }
     }
 }
 
@@ -192,7 +244,12 @@ impl From<larder_credentials::Error> for Error {
             larder_credentials::Error::Missing { .. } => Code::AccessDenied,
             _ => Code::Unavailable,
         };
-        Self::new(code, printable(&error.to_string(), 1000)).during("finding credentials")
+        let converted =
+            Self::new(code, printable(&error.to_string(), 1000)).during("finding credentials");
+        match &error {
+            larder_credentials::Error::Read { cause, .. } => converted.with_cause(cause),
+            _ => converted,
+        }
     }
 }
 
@@ -241,4 +298,30 @@ pub(crate) fn printable(text: &str, max_chars: usize) -> String {
         }
     }
     shown
+}
+
+/// Replaces each word that holds a URL, since its userinfo, path or query may be a secret.
+fn without_urls(text: &str) -> String {
+    let words = text.split(' ').map(|word| if word.contains("://") { "REDACTED" } else { word });
+    printable(&words.collect::<Vec<_>>().join(" "), 400)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_removed_from_every_link_of_the_chain() {
+        let leaky = io::Error::other("no answer from (https://ci:hunter2@r.example/a?sig=hunter2)");
+        let inner = Error::temporary("see https://r.example/?hunter2");
+        let inner = Error {
+            cause: Some(Arc::new(Cause { message: leaky.to_string(), next: None })),
+            ..inner
+        };
+        let error = Error::temporary("it failed").with_cause(&inner);
+        let chain = iter::successors(Some(&error as &dyn StdError), |error| (*error).source());
+        let messages: Vec<_> = chain.map(ToString::to_string).collect();
+        assert_eq!(messages, ["it failed", "see REDACTED", "no answer from REDACTED"]);
+        assert!(!format!("{error:?}").contains("hunter2"));
+    }
 }

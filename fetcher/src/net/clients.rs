@@ -68,7 +68,7 @@ fn build(options: Arc<Options>, material: &TlsMaterial, route: Route) -> Result<
         }
         Route::Proxied => builder.dns_resolver(ProxyResolver),
     };
-    builder
-        .build()
-        .map_err(|error| Error::new(Code::Unavailable, format!("cannot set up a client: {error}")))
+    builder.build().map_err(|error| {
+        Error::new(Code::Unavailable, format!("cannot set up a client: {error}")).with_cause(&error)
+    })
 }

@@ -43,6 +43,7 @@ pub(super) fn request_error(error: reqwest::Error, host: &str, sent: Option<&Ide
         _ => return connection_error(error, host),
     };
     Error::new(Code::Unavailable, format!("TLS with {host} failed: {cause}"))
+        .with_cause(&error.without_url())
 }
 
 pub(super) fn connection_error(error: reqwest::Error, host: &str) -> Error {
@@ -56,7 +57,8 @@ pub(super) fn connection_error(error: reqwest::Error, host: &str) -> Error {
         return Error::new(
             Code::Unavailable,
             format!("TLS with {host} failed: {}", tls_cause(tls, host)),
-        );
+        )
+        .with_cause(&error);
     }
     let cause = printable(&causes(&error).last().map(ToString::to_string).unwrap_or_default(), 200);
     Error::temporary(match (error.is_connect(), error.is_timeout()) {
@@ -65,6 +67,7 @@ pub(super) fn connection_error(error: reqwest::Error, host: &str) -> Error {
         (false, true) => format!("{host} stayed silent for too long"),
         (false, false) => format!("the connection to {host} broke: {cause}"),
     })
+    .with_cause(&error)
 }
 
 fn tls_error(error: &reqwest::Error) -> Option<&rustls::Error> {

@@ -169,7 +169,9 @@ impl Outages {
                 return Ok(false);
             }
         }
-        Err(Error::new(Code::Unavailable, outage.error.to_string())
+        Err(outage
+            .error
+            .with_code(Code::Unavailable)
             .with_note("it is down, and is probed every few seconds"))
     }
 }

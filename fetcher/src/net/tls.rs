@@ -22,8 +22,9 @@ use crate::error::{Code, Error};
 
 /// It trusts the system's roots too, once [`load_system_roots`] has run.
 pub(super) fn client_config(material: &TlsMaterial) -> Result<ClientConfig, Error> {
-    let unusable =
-        |error: rustls::Error| Error::new(Code::Unavailable, format!("cannot set up TLS: {error}"));
+    let unusable = |error: rustls::Error| {
+        Error::new(Code::Unavailable, format!("cannot set up TLS: {error}")).with_cause(&error)
+    };
     let provider = Arc::new(aws_lc_rs::default_provider());
     let mut verifier = Verifier {
         own_roots: RootCertStore::empty(),

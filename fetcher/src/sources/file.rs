@@ -60,6 +60,7 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
         _ => Code::Unavailable,
     };
     Error::new(code, format!("reading {}: {error}", printable(&path.to_string_lossy(), 300)))
+        .with_cause(error)
 }
 
 /// Keeps a failing disk from being reported as a damaged archive.

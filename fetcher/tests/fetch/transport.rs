@@ -1,6 +1,6 @@
 use larder_testkit::{
     certs::{Identity, expired},
-    server::{Response, Server},
+    server::{Delivery, Response, Server},
     wasm::plugin,
 };
 
@@ -138,4 +138,22 @@ async fn a_denied_network_is_never_connected_to() {
         lab.refuses(&url, plain, Code::ForbiddenSource, &["denyNetworks"]).await;
     }
     assert_eq!(lab.requests(), 0);
+}
+
+#[tokio::test]
+async fn the_causes_of_an_error_hold_no_secret_of_the_url() {
+    let untrusted = Server::start_with(Some(&Identity::authority().for_loopback()), |_| {
+        Response::new(200, plugin("v1"))
+    });
+    let target = untrusted.url("/a.wasm?signature=hunter2");
+    let redirecting = Server::start(move |_| Response::redirect(&target));
+    let cut = Server::start(|_| Response::new(200, plugin("v1")).delivered(Delivery::CutAfter(4)));
+    for server in [&untrusted, &redirecting, &cut] {
+        let url = server.url("/a.wasm?token=hunter2").replace("://", "://hunter2:hunter2@");
+        let error = Lab::new().fetch(&url, plain).await.unwrap_err();
+        let first: &dyn std::error::Error = &error;
+        let chain = std::iter::successors(Some(first), |error| (*error).source());
+        let shown: Vec<_> = chain.map(|error| format!("{error} {error:?}")).collect();
+        assert!(shown.len() > 2 && !shown.concat().contains("hunter2"), "{shown:#?}");
+    }
 }

@@ -208,11 +208,9 @@ impl<'a> RegistrySession<'a> {
                     }
                     Err(denial) => denial,
                 };
-                let code = denial.code();
-                error = Error::new(
-                    code,
-                    error.with_note(format_args!("with {}: {denial}", login.name)).to_string(),
-                );
+                error = error
+                    .with_note(format_args!("with {}: {denial}", login.name))
+                    .with_code(denial.code());
             }
         }
         self.out_of_logins = true;

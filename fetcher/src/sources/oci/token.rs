@@ -46,11 +46,7 @@ pub(super) async fn request(
         if let Some(failure) = reply.failure() {
             // OAuth2 refuses with 400, and some services hide a refusal as 404.
             let refused = matches!(reply.status().as_u16(), 400 | 404);
-            return Err(if refused {
-                Error::new(Code::AccessDenied, failure.to_string())
-            } else {
-                failure
-            });
+            return Err(if refused { failure.with_code(Code::AccessDenied) } else { failure });
         }
         parse(&reply.document(MAX_REPLY).await?).ok_or_else(|| {
             Error::new(Code::Unavailable, format!("{} answered without a token", reply.host()))
