@@ -4,8 +4,12 @@ use std::{error::Error as StdError, fmt, io, iter, sync::Arc, time::Duration};
 
 use larder_cache::Digest;
 
-/// Why a module could not be had. It prints the step, the cause and what to
-/// try, and never a secret.
+/// Why a module could not be fetched. The message names the step, the cause and what to try, and
+/// never holds a secret.
+///
+/// For a failure of the network or the disk, [`source`](StdError::source) gives the underlying
+/// errors as text, without URLs. The message already states the cause, so print either the message
+/// or the chain.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     code: Code,
@@ -13,9 +17,9 @@ pub struct Error {
     pub(crate) retry_hint: RetryHint,
     /// A signature rule is not satisfied, which another server's signatures may change.
     pub(crate) is_unapproved: bool,
-    /// The HTTP status that caused it.
+    /// The HTTP status that caused the error.
     pub(crate) status: Option<u16>,
-    /// The body came more slowly than the floor on the rate.
+    /// The body arrived more slowly than the minimum rate.
     pub(crate) is_too_slow: bool,
     /// The size of the module for which the cache had no room.
     pub(crate) room_needed: Option<u64>,
@@ -35,7 +39,7 @@ pub enum Code {
     AccessDenied,
     /// The source has no such thing.
     NotFound,
-    /// It is not in the cache, and the policy forbids a pull.
+    /// The module is not in the cache, and the policy forbids a pull.
     NotCached,
     /// The bytes differ from the pin or from their descriptor.
     ChecksumMismatch,
@@ -58,13 +62,13 @@ pub enum Code {
     DiskError,
 }
 
-/// What can still be done about an error.
+/// What a caller can still do after an error.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum RetryHint {
     GiveUp,
     /// Serve the cached copy.
     ServeStale,
-    /// Try again, no sooner than this, and then serve the cached copy.
+    /// Try again after at least this long. If that fails too, serve the cached copy.
     RetryAfter(Duration),
 }
 
@@ -93,12 +97,12 @@ impl Error {
         self.code
     }
 
-    /// The digest of the module that was refused, or of its image if no module came of that.
+    /// The digest of the module that was refused, or of its image if no module was found in that.
     pub fn subject(&self) -> Option<Digest> {
         self.subject
     }
 
-    /// Names what was refused, unless the error already does.
+    /// Sets the digest of what was refused, unless the error already has one.
     pub(crate) fn with_subject(self, subject: Digest) -> Self {
         Self { subject: self.subject.or(Some(subject)), ..self }
     }
@@ -124,10 +128,12 @@ impl Error {
         Self { room_needed: size.filter(|_| self.code == Code::CacheFull), ..self }
     }
 
+    /// A signature rule is not satisfied.
     pub(crate) fn unapproved(detail: impl Into<String>) -> Self {
         Self { is_unapproved: true, ..Self::new(Code::UntrustedModule, detail) }
     }
 
+    /// A failure that is worth retrying.
     pub(crate) fn temporary(detail: impl Into<String>) -> Self {
         Self {
             retry_hint: RetryHint::RetryAfter(Duration::ZERO),
@@ -135,7 +141,8 @@ impl Error {
         }
     }
 
-    /// An error of ours that passed through a reader, or else a decoder's complaint.
+    /// Recovers an [`Error`] that a reader wrapped. Any other I/O error comes from a decoder, and
+    /// means that the archive is damaged.
     pub(crate) fn from_stream(error: &io::Error) -> Self {
         error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()).cloned().unwrap_or_else(
             || {
@@ -178,11 +185,12 @@ impl Error {
         Self { detail: format!("{step}: {}", self.detail), ..self }
     }
 
-    /// Adds what a server said.
+    /// Appends a server's own message.
     pub(crate) fn with_quote(self, words: &str) -> Self {
         Self { detail: format!("{} ({})", self.detail, printable(words, 200)), ..self }
     }
 
+    /// Appends advice or a further detail.
     pub(crate) fn with_note(self, note: impl fmt::Display) -> Self {
         Self { detail: format!("{}; {note}", self.detail), ..self }
     }
@@ -287,7 +295,7 @@ impl fmt::Display for Code {
     }
 }
 
-/// Makes others' text short, and safe for a log line or a terminal.
+/// Shortens and escapes untrusted text, so that it is safe in a log line or a terminal.
 pub(crate) fn printable(text: &str, max_chars: usize) -> String {
     let mut shown = String::new();
     for (index, c) in text.chars().enumerate() {

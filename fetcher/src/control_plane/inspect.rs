@@ -1,4 +1,4 @@
-//! Gathers what the rules need to know of a module: from the cache, or else from its source.
+//! Gathers the manifests and the packaging of a module, from the cache or else from its source.
 
 use larder_cache::{Packaging, Provenance, Store};
 
@@ -14,8 +14,9 @@ use crate::{
     unpack::{LayerRole, ModuleSearch},
 };
 
-/// The answer's record. A cached pin is a hit whatever its tag names, while a control plane goes by
-/// the tag. So the registry is asked, unless the tag's own record and the policy make that needless.
+/// The answer's provenance, with the manifest that its tag names now. A cached pin is a hit
+/// wherever the tag points, but a control plane follows the tag. So the registry is asked, unless
+/// the tag's own record matches and the policy is not `Always`.
 pub(super) async fn with_current_manifest<'a>(
     pull: &'a SourcePull<'a>,
     answer: &Answer,
@@ -43,7 +44,8 @@ pub(super) async fn with_current_manifest<'a>(
     Ok(provenance)
 }
 
-/// From the registry, or from the cache if that may not be asked.
+/// The manifests of an image whose pull failed: from the registry, or from the cache if the policy
+/// forbids a request.
 pub(super) async fn manifests_after_failure<'a>(pull: &'a SourcePull<'a>) -> Option<Provenance> {
     let reference = pull.request.source.reference()?;
     if !pull.context.may_ask(pull.request) {
@@ -113,7 +115,8 @@ pub(super) async fn read_packaging<'a>(
     }
 }
 
-/// A cached module is still given during an outage, offline, or once a web server has replaced it.
+/// Whether the cached module is still returned although its packaging could not be checked. It is
+/// during an outage, offline, or once an HTTP server has replaced the file.
 pub(super) fn may_go_unchecked(pull: &SourcePull<'_>, error: &Error) -> bool {
     let is_unpinned_download =
         pull.request.source.reference().is_none() && pull.request.pin.is_none();

@@ -17,7 +17,7 @@ use crate::{
     request::{Answer, Plan, Request},
 };
 
-/// A system that downloads modules itself, and takes fewer packagings than the fetcher does.
+/// A system that downloads modules itself, and accepts fewer kinds of packaging than the fetcher.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ControlPlane {
@@ -40,11 +40,12 @@ impl fmt::Display for ControlPlane {
 }
 
 impl Fetcher {
-    /// Gives the module that `plane` would load, cached or not, or says why it would load none.
+    /// Returns the module that `plane` would load, cached or not, or says why it would load none.
     ///
-    /// It also returns the request that leads to that module. This names an image by its digest if
-    /// `plane` takes another entry of an index than [`fetch`](Self::fetch) does. If the cache does not
-    /// say how the module was packed, and the source cannot be asked, [`Answer::failure`] says so.
+    /// It also returns the request that leads to that module. That request names an image by its
+    /// digest if `plane` takes another entry of an index than [`fetch`](Self::fetch) does. If the
+    /// cache does not say how the module was packed, and the source cannot be asked,
+    /// [`Answer::failure`] says so.
     pub async fn fetch_for(
         &self,
         plane: ControlPlane,
@@ -115,7 +116,7 @@ impl Fetcher {
     }
 }
 
-/// `None` for a module that does not come from a registry.
+/// What `plane` would select from the manifests. `None` if the module is not from a registry.
 fn select(
     plane: ControlPlane,
     wanted: &Request,
@@ -124,7 +125,8 @@ fn select(
     wanted.source.reference().map(|_| plane.select(wanted, &provenance.manifests)).transpose()
 }
 
-/// The pin is left out, since [`select`] checks it once the image's manifest is known.
+/// The request for the selected entry of an index. It has no pin, since [`select`] checks the pin
+/// once the image's manifest is known.
 fn entry_request(wanted: &Request, selection: Option<&Selection>) -> Option<Request> {
     let Selection::Entry(digest) = selection? else { return None };
     Some(Request { source: wanted.source.at(*digest)?, pin: None, ..wanted.clone() })
@@ -145,7 +147,8 @@ fn check_contents(
     }
 }
 
-/// After a failed pull. A denied digest or a missing signature is never looked past.
+/// Whether another entry of the index might avoid this error. A denied digest or a missing
+/// signature is always final.
 fn is_about_the_image(error: &Error) -> bool {
     use Code::{
         ChecksumMismatch, IncompatibleModule, InvalidModule, NoModule, NotCached, TooLarge,

@@ -1,5 +1,5 @@
-//! What Istio, Envoy Gateway and Higress take. The last two use copies of Istio's downloader, so
-//! the rules are the same for all three.
+//! Which images and downloads Istio, Envoy Gateway and Higress accept. The last two use copies of
+//! Istio's downloader, so the rules are the same for all three.
 
 use larder_cache::{Digest, Packaging};
 use oci_client::manifest::{
@@ -13,13 +13,13 @@ use crate::{
     sources::oci::{Descriptor, RawManifest},
 };
 
-/// Where a control plane's way through some manifests ends.
+/// What a control plane selects after following some manifests.
 pub(super) enum Selection {
-    /// At an entry of an index, which is not among them.
+    /// An entry of an index, whose manifest has not been read yet.
     Entry(Digest),
-    /// At a layer that must be the module itself.
+    /// A layer that must be the module itself.
     RawLayer(Digest),
-    /// At a layer that must be a gzipped tar archive.
+    /// A layer that must be a gzipped tar archive.
     ArchiveLayer { digest: Digest, size: Option<u64> },
 }
 
@@ -82,7 +82,7 @@ impl ControlPlane {
         Err(self.refusal(&problem, REPACK))
     }
 
-    /// For a module from a web server.
+    /// Checks the packaging of a module from an HTTP server.
     pub(super) fn check_download(self, download: &Packaging, module: Digest) -> Result<(), Error> {
         let problem = match &download.first_entry {
             _ if download.compression.iter().any(|name| name != "gzip") => {
@@ -143,7 +143,7 @@ impl ControlPlane {
         Err(self.refusal(&problem, REPACK))
     }
 
-    /// Without a `sha256`, a digest in the URL is compared in its place.
+    /// Checks the resource's `sha256`, or else the URL's digest, against the image's manifest.
     fn check_digest(self, request: &Request, image: Digest) -> Result<(), Error> {
         let (problem, remedy) = match (request.pin, request.source.digest()) {
             (Some(pin), _) if pin != image => (

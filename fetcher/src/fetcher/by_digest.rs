@@ -11,8 +11,8 @@ use crate::{
 };
 
 impl Fetcher {
-    /// Gives a cached module by its digest. One that was damaged or deleted on
-    /// disk is pulled again, unless its URL held a secret or was a file.
+    /// Returns a cached module by its digest. If its file was damaged or deleted, the module is
+    /// pulled again, unless its URL held a secret or named a file.
     pub async fn module(&self, digest: Digest) -> Result<Module, Error> {
         self.context.denied.check([Some(digest)])?;
         let context = self.context.clone();

@@ -1,4 +1,4 @@
-//! The signature rules, as callers see them.
+//! The methods that set and query the checks: denied digests, admission and signature rules.
 
 use larder_cache::{Digest, Module};
 
@@ -12,8 +12,7 @@ use crate::{
 };
 
 impl Fetcher {
-    /// From now on, refuses the indexes, manifests and modules with these digests or prefixes, and
-    /// no others.
+    /// Replaces the list of denied digests. An index, manifest or module on the list is refused.
     pub fn deny(&self, digests: &(impl DenyList + ?Sized)) {
         self.context.denied.replace(digests.prefixes());
         self.sources.bad_downloads.clear();
@@ -34,8 +33,8 @@ impl Fetcher {
         }
     }
 
-    /// From now on, hands out only what satisfies every rule that matches its source, whenever it
-    /// was cached. If a rule's file is of no use, nothing changes. This blocks.
+    /// From now on, returns only modules that satisfy every rule that matches their source, even if
+    /// they are already cached. If a rule's file is unusable, nothing changes. This blocks.
     pub fn require(&self, rules: &[SignatureRule]) -> Result<(), Error> {
         self.context.signature_policy.replace(rules)
     }
@@ -45,14 +44,15 @@ impl Fetcher {
         self.context.signature_policy.generation()
     }
 
-    /// Judges an image by the signatures in the cache. `digests` are those of its index and its
-    /// manifest, as far as it has them. This blocks.
+    /// Verifies an image against the signatures in the cache. `digests` are those of its index, if
+    /// it has one, and of its manifest. This blocks.
     pub fn approval(&self, source: &Source, digests: &[Digest]) -> Result<Approval, Error> {
         self.context.signature_policy.verify_cached(source, digests)
     }
 
-    /// The same, after asking the registry and its mirrors for more, unless the policy forbids.
-    /// If they fail, and the signatures in the cache will not do, the error is theirs.
+    /// Like [`approval`](Self::approval), but first asks the registry and its mirrors for more
+    /// signatures, if the pull policy allows. If that fails and the cached signatures do not
+    /// suffice, the registry's error is returned.
     pub async fn seek_approval(
         &self,
         request: &Request,

@@ -49,22 +49,23 @@ impl Fetcher {
         }
     }
 
-    /// A clone for lookups by other programs, which may come in any number. At most so many wait
-    /// for pulls that others have started, and their pulls are limited too. Further ones are
-    /// treated as if the source were unavailable. Other callers queue, and are never refused.
+    /// Returns a clone for lookups, which are requests from other programs and may come in any
+    /// number. At most `callers` lookups wait for pulls that others started, and the number of
+    /// their own pulls is limited too. Further lookups fail as if the source were unavailable.
+    /// Callers of other clones queue, and are never refused.
     #[must_use]
     pub fn with_max_waiting(&self, callers: u16) -> Self {
         Self { waiter_permits: Some(Arc::new(Semaphore::new(callers.into()))), ..self.clone() }
     }
 
-    /// The cache that it fills.
+    /// The cache that this fetcher fills.
     pub fn store(&self) -> &Store {
         &self.context.store
     }
 
-    /// Gives the module, from the cache or its source as the policy says.
+    /// Returns the module, from the cache or from its source as the pull policy says.
     ///
-    /// Callers of one module share a pull, and dropping this future does not cancel it.
+    /// Callers with the same request share a pull, and dropping this future does not cancel it.
     pub async fn fetch(&self, request: &Request) -> Result<Answer, Error> {
         let answer = match self.context.apply_policy(request, &[Action::Serve]).await? {
             (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit)?,
@@ -76,14 +77,14 @@ impl Fetcher {
         self.context.recheck(answer).await
     }
 
-    /// Whether the pull for this request is waiting for its turn behind work that is moving.
-    /// A few seconds after that work stalls, this is false.
+    /// Whether the pull for this request is waiting for a permit or a lock behind other pulls that
+    /// are making progress. A few seconds after those stall, this is false.
     pub fn is_queued(&self, request: &Request) -> bool {
         self.shared_pulls.is_queued(request, self.is_for_lookups())
     }
 
-    /// Ends the pulls of the request's source and forgets its failures, so that the next fetch
-    /// starts anew. Callers who were waiting share the new pull. A pause after a 429 stays.
+    /// Cancels the pulls of the request's source and forgets its failures, so that the next fetch
+    /// starts afresh. Callers who were waiting share the new pull. A pause after a 429 remains.
     pub fn restart(&self, request: &Request) {
         let source = &request.source;
         self.context.backoff.forget(request);
@@ -94,7 +95,7 @@ impl Fetcher {
         self.shared_pulls.cancel(source);
     }
 
-    /// Ends when a host that was down answers again, counting from this call.
+    /// Completes the next time that a host which was down answers again.
     pub fn next_recovery(&self) -> impl Future<Output = ()> + Send + 'static + use<> {
         let mut recoveries = self.context.transport.outages.recoveries();
         async move {
@@ -115,7 +116,7 @@ impl Fetcher {
         })
     }
 
-    /// Reads every registry's TLS files, and fails on the first that is of no use. This blocks.
+    /// Reads every registry's TLS files, and fails on the first that is unusable. This blocks.
     pub fn check_tls_files(&self) -> Result<(), Error> {
         self.context.transport.registry_tls.check_files()
     }
@@ -154,7 +155,8 @@ impl Fetcher {
         }
     }
 
-    /// Asks the source, but keeps the caller waiting only while that looks promising.
+    /// Asks the source whether the cached copy is current. Serves the copy as stale if the source
+    /// fails or stalls.
     async fn revalidate(&self, request: &Request) -> Result<Answer, Error> {
         let result = match self.context.backoff.active_error(request) {
             Some(error) => Err(error),

@@ -13,7 +13,8 @@ use crate::{
 
 pub(super) async fn run_pull(pull: &SourcePull<'_>) -> Result<Answer, Error> {
     let arrived = Instant::now();
-    // Before taking the turn, so that callers who need no Secret do not wait for this one.
+    // Wait for the Secret before taking the lock, so that requests which need no Secret are not
+    // held up.
     if let Some(secret) = &pull.request.secret
         && let Err(error) = Box::pin(named_secret(pull, secret)).await
     {
@@ -24,7 +25,7 @@ pub(super) async fn run_pull(pull: &SourcePull<'_>) -> Result<Answer, Error> {
 
 async fn pull_under_lock(pull: &SourcePull<'_>, arrived: Instant) -> Result<Answer, Error> {
     pull.with_lock(pull.request.source.name().key(), async {
-        // Whoever had the turn before may have done the work.
+        // The previous holder of the lock may have pulled the module.
         let (action, cached) =
             match pull.context.apply_policy(pull.request, &[Action::Serve]).await? {
                 (Action::Serve, Some(cached)) => return cached.answer(pull.request, Outcome::Hit),
@@ -32,7 +33,8 @@ async fn pull_under_lock(pull: &SourcePull<'_>, arrived: Instant) -> Result<Answ
             };
         pull.context.backoff.wait(pull.request, arrived).await?;
         let started = Instant::now();
-        // While the source answers. If it fails, so will the commit, with its reason.
+        // Create the cache's directories while the source answers. If that fails, the commit will
+        // fail too and give the reason.
         let prepare = async {
             cached.is_none() && pull.with_store(|store| Ok(store.prepare()?)).await.is_ok()
         };

@@ -1,4 +1,4 @@
-//! One pull for all the callers in this process that want the same thing.
+//! Lets all callers in this process who make the same request share one pull.
 
 use std::{
     collections::HashMap,
@@ -25,7 +25,8 @@ use crate::{
 #[derive(Default)]
 pub(super) struct SharedPulls(Mutex<Tables>);
 
-/// Kept apart, so that no other caller waits in the lookups' queue.
+/// The running pulls. Those of lookups are kept apart, so that other callers never wait behind the
+/// lookups' lower limits.
 #[derive(Default)]
 struct Tables {
     lookups: HashMap<Request, SharedPull>,
@@ -39,10 +40,10 @@ impl Tables {
 }
 
 impl Fetcher {
-    /// Starts the pull, unless it is under way. It runs as a task of its own.
+    /// Joins the running pull for `request`, or starts one as a task of its own.
     ///
-    /// A caller with `places` is a lookup, which is refused past a limit. Only a later caller
-    /// needs one of them, so that a crowd keeps no other pull from starting.
+    /// A lookup needs a waiter's permit only to join. So a crowd that waits for one pull does not
+    /// keep other pulls from starting.
     pub(super) fn join_pull(&self, request: &Request) -> Result<SharedPull, Error> {
         let (mut tables, is_lookup) = (self.shared_pulls.0.lock(), self.is_for_lookups());
         let pulls = tables.of(is_lookup);
@@ -89,7 +90,8 @@ impl Fetcher {
                     result = run_pull(&pull) => result,
                 }
             };
-            // First, so that a caller who has the result never finds this flight again.
+            // Leave the table first, so that a caller who has the result cannot join this pull
+            // again.
             drop(guard);
             sender.send_replace(Some(result));
         });
@@ -106,7 +108,7 @@ impl SharedPulls {
             .is_some_and(|running| running.stall_deadline.is_queued())
     }
 
-    /// Ends every pull of the source. Their callers join a new one.
+    /// Cancels every pull of the source. Their callers join a new one.
     pub(super) fn cancel(&self, source: &Source) {
         let mut tables = self.0.lock();
         for is_lookup in [false, true] {
@@ -148,7 +150,7 @@ impl SharedPull {
         result.unwrap_or_else(|| Err(Error::new(Code::Unavailable, "the pull was cut short")))
     }
 
-    /// Gives up once the pull has stalled. The pull itself goes on.
+    /// Waits for the result, but gives up once the pull has stalled. The pull itself goes on.
     pub(super) async fn result_while_moving(&mut self) -> Result<Answer, Error> {
         loop {
             match timeout_at(self.stall_deadline.instant(), self.result()).await {
@@ -162,7 +164,7 @@ impl SharedPull {
     }
 }
 
-/// Takes the flight off the list, also after a panic.
+/// Removes the pull from its table when dropped, even after a panic.
 struct SharedPullGuard {
     fetcher: Fetcher,
     request: Request,
@@ -173,7 +175,7 @@ struct SharedPullGuard {
 impl Drop for SharedPullGuard {
     fn drop(&mut self) {
         let mut tables = self.fetcher.shared_pulls.0.lock();
-        // The entry of a cancelled pull is gone, and a new pull may have its key.
+        // A cancelled pull is already removed, and a new pull may have taken its place.
         if !self.cancel.is_set.load(Ordering::SeqCst) {
             tables.of(self.is_lookup).remove(&self.request);
         }

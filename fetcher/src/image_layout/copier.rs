@@ -55,15 +55,16 @@ struct Copier<'a> {
     answer: &'a Answer,
     /// Once the registry has failed, it is not asked again.
     outage: Option<Error>,
-    /// The manifests and small blobs that are at hand.
+    /// The manifests and small blobs that need no request.
     documents: HashMap<Digest, String>,
     gaps: Vec<Error>,
-    /// Asked before the image's own. Empty until it is the turn of the signatures.
+    /// The signature repositories, which are asked before the image's own. The list is empty until
+    /// the signatures are copied.
     repositories: Vec<SignatureRepository>,
 }
 
 impl<'a> Copier<'a> {
-    /// Returns how many signatures it has.
+    /// Returns how many signatures the image has.
     async fn copy_image(&mut self) -> Result<usize, Error> {
         let manifests = self.manifests().await?;
         let (Some(outermost), Some(innermost)) = (manifests.first(), manifests.last()) else {
@@ -107,7 +108,7 @@ impl<'a> Copier<'a> {
         Ok(count)
     }
 
-    /// Outermost first. A module from elsewhere than a registry gets one to travel in.
+    /// The image's manifests, outermost first. A module that is not from a registry gets a new one.
     async fn manifests(&self) -> Result<Vec<String>, Error> {
         if self.answer.manifest.is_none() {
             return Ok(vec![wrapper_manifest(&self.answer.module)]);
@@ -118,7 +119,7 @@ impl<'a> Copier<'a> {
         })
     }
 
-    /// The other side may have rules that this one lacks, so it looks in any case.
+    /// Fetches signatures even if no rule covers the image, since the importer may have rules.
     async fn signatures(&mut self) -> Result<SignatureSet, Error> {
         let subjects: Vec<_> = self.answer.index.into_iter().chain(self.answer.manifest).collect();
         let (signatures, failure) = match reference_to_ask(self.pull, self.outage.as_ref()) {
@@ -195,7 +196,8 @@ impl<'a> Copier<'a> {
         self.export.write(move |writer| writer.blob(digest, file.metadata()?.len(), file)).await
     }
 
-    /// An outage is borne as it is by a lookup, and only under `staleIfError`.
+    /// Records that the export lacks `what`, or fails. As in a fetch, an outage is tolerated only
+    /// under `staleIfError`.
     fn record_gap(&mut self, what: &str, error: Error) -> Result<(), Error> {
         let is_tolerated = matches!(error.code(), Code::NotFound | Code::NotCached)
             || error.retry_hint != RetryHint::GiveUp && self.pull.context.options.stale_if_error;
@@ -251,7 +253,7 @@ fn reference_to_ask<'a>(
     outage.cloned().map_or(Ok(reference), Err)
 }
 
-/// Holds a blob until its digest has proved it.
+/// Downloads a blob into a temporary file, where it waits until its digest is verified.
 #[derive(Clone)]
 struct TempBlob {
     dir: PathBuf,

@@ -1,4 +1,4 @@
-//! Puts images into a layout.
+//! Exports modules to an image layout.
 
 use std::{fs::File, io, path::PathBuf, sync::Arc};
 
@@ -12,10 +12,10 @@ use crate::{
     request::{Answer, Request},
 };
 
-/// An OCI image layout that is being written as a tar. After an error, it is of no use.
+/// An OCI image layout that is being written as a tar. After an error, it is unusable.
 pub struct Export {
     fetcher: Fetcher,
-    /// `None` once it is finished.
+    /// `None` once the export is finished.
     writer: Arc<Mutex<Option<LayoutWriter>>>,
     pub(super) scratch: PathBuf,
 }
@@ -26,14 +26,14 @@ pub struct Export {
 pub struct Exported {
     /// The version that was exported.
     pub answer: Answer,
-    /// How many signatures travel with it, verified or not.
+    /// How many signatures were exported with the module, verified or not.
     pub signatures: usize,
     /// What the layout lacks, though the module can be imported without it.
     pub gaps: Vec<Error>,
 }
 
 impl Export {
-    /// Starts to write to `file`. Layers wait in nameless files in `scratch`. This blocks.
+    /// Starts to write to `file`. Layers are downloaded to unnamed files in `scratch`. This blocks.
     pub fn new(fetcher: Fetcher, file: File, scratch: PathBuf) -> Result<Self, Error> {
         let writer = LayoutWriter::new(file).map_err(write_error)?;
         Ok(Self { fetcher, writer: Arc::new(Mutex::new(Some(writer))), scratch })
@@ -44,7 +44,8 @@ impl Export {
         self.add_through(&self.fetcher.clone(), request).await
     }
 
-    /// The same through another fetcher, such as one with another admission check.
+    /// Like [`add`](Self::add), but through another fetcher, which may have another admission
+    /// check.
     pub async fn add_through(
         &mut self,
         fetcher: &Fetcher,

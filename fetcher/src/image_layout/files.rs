@@ -1,5 +1,5 @@
-//! The files of a layout, in a directory or a tar. A tar is read in place and never unpacked, and
-//! only digests become paths. All of this blocks.
+//! Reads the files of a layout from a directory or a tar. A tar is read in place and never
+//! extracted, and only digests become paths. Every function here blocks.
 
 use std::{
     cell::Cell,
@@ -25,7 +25,7 @@ pub(super) struct LayoutFiles {
 /// Where in a tar each file starts, and its size.
 #[derive(Default)]
 struct TarIndex {
-    /// With the depth of its folder.
+    /// The `index.json` nearest to the root, with the depth of its folder.
     index: Option<(usize, Span)>,
     blobs: HashMap<Digest, Span>,
 }
@@ -59,7 +59,8 @@ impl LayoutFiles {
             .map_err(|_| Error::new(Code::NoModule, format!("the manifest {digest} is not UTF-8")))
     }
 
-    /// A wrong digest explains whatever else is wrong, so it is reported first.
+    /// Passes a blob to `consume` and checks its digest. A wrong digest explains any other failure,
+    /// so it is reported first.
     pub(super) fn read<T>(
         &self,
         digest: Digest,
@@ -90,7 +91,8 @@ impl LayoutFiles {
         }
     }
 
-    /// The outer `None` of `span` is for a directory.
+    /// Opens one file. `span` is `None` for a directory, and `Some(None)` if the tar lacks the
+    /// file.
     fn reader(&self, name: &str, span: Option<Option<Span>>) -> Result<Option<FileRange>, Error> {
         let path = if span.is_some() { self.path.clone() } else { self.path.join(name) };
         let mut file = match open(&path) {
@@ -153,7 +155,7 @@ fn scan(path: &Path) -> Result<TarIndex, Error> {
             return Err(damaged(&"it ends in the middle of a file; copy it again"));
         }
         let path = normalised_path(&String::from_utf8_lossy(&entry.path_bytes()));
-        // `tar` may have been given the layout's folder.
+        // The layout may be in a folder inside the archive.
         match path.rsplit('/').collect::<Vec<_>>()[..] {
             ["index.json", ref folders @ ..]
                 if contents.index.is_none_or(|(depth, _)| folders.len() <= depth) =>
@@ -169,7 +171,8 @@ fn scan(path: &Path) -> Result<TarIndex, Error> {
     Ok(contents)
 }
 
-/// `tar` holds long names and extended headers in memory, whatever their size.
+/// Limits an entry's headers, since `tar` holds long names and extended headers in memory, whatever
+/// their size.
 struct HeaderLimiter<'a> {
     file: SourceFile,
     left: &'a Cell<usize>,

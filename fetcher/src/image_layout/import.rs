@@ -1,4 +1,4 @@
-//! An import is a pull whose repository is a layout.
+//! Imports an image from a layout, with the same code as a pull from a registry.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -25,7 +25,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// The URL that it is imported under.
+    /// The URL that the image is imported under.
     pub fn source(&self) -> &Source {
         &self.source
     }
@@ -70,7 +70,7 @@ impl Repository for Image {
         let index = self.index.clone();
         let text = blocking(move || index.files.manifest(digest, MAX_MANIFEST)).await?;
         self.index.count_metadata(text.len())?;
-        // From a registry the same would be an outage.
+        // `pull_image` would report a malformed manifest as an outage, which a layout cannot have.
         match super::manifest::LayoutManifest::parse(text.as_bytes()) {
             Ok(manifest) if manifest.manifests.is_some() || manifest.layers.is_some() => Ok(text),
             _ => Err(Error::new(Code::NoModule, format!("{digest} is no index and no manifest"))),

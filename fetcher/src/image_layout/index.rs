@@ -1,4 +1,4 @@
-//! Sorts what a layout's index lists into images and their signatures.
+//! Opens a layout, and sorts the entries of its `index.json` into images and their signatures.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -37,7 +37,8 @@ pub(super) struct LayoutIndex {
 }
 
 impl LayoutIndex {
-    /// The cache keeps manifests and signatures for each name, and its size limit does not count them.
+    /// Counts manifests and signatures against a limit for the whole import. The cache stores them
+    /// for each name, and its own size limit does not cover them.
     pub(super) fn count_metadata(&self, bytes: usize) -> Result<(), Error> {
         let detail =
             "its images have more than 64 MiB of manifests and signatures; import fewer at once";
@@ -47,15 +48,16 @@ impl LayoutIndex {
 }
 
 impl Layout {
-    /// Reads its index. This blocks.
+    /// Opens the layout and reads its index. This blocks.
     pub fn open(path: &Path) -> Result<Self, Error> {
         Self::read(LayoutFiles::open(path)?)
     }
 
-    /// Its images, each under the URL that the layout gives it.
+    /// The layout's images, each under the URL that the layout gives it.
     ///
-    /// `name` is for layouts that give none, or only tags. A repository takes all such images, each
-    /// with its tag. A whole URL takes the only image, or else the one with that name, tag or digest.
+    /// `name` is for layouts that give no URLs, or only tags. If it is a repository, all such
+    /// images go there, each with its tag. If it is a whole URL, it picks the only image, or else
+    /// the one with that name, tag or digest.
     pub fn images(&self, name: Option<&str>) -> Result<Vec<Result<Image, Error>>, Error> {
         let named = naming::assign(&self.images, name)?.into_iter().map(|named| {
             let (source, digest) = named?;
@@ -92,7 +94,8 @@ impl Layout {
                 None => images.push(entry),
             }
         }
-        // oras also lists what an index holds, and a tagged manifest may appear without its tag.
+        // oras also lists the entries of an index, and a tagged manifest may appear again without
+        // its tag.
         let mut known = summarizer.inner;
         known.extend(images.iter().filter(|it| has_name(it)).filter_map(LayoutDescriptor::digest));
         images.retain(|it| has_name(it) || it.digest().is_none_or(|digest| known.insert(digest)));
@@ -114,19 +117,20 @@ impl Layout {
 struct Summarizer<'a> {
     files: &'a LayoutFiles,
     seen: HashMap<Digest, ManifestSummary>,
+    /// The digests that some index lists as its entries.
     inner: HashSet<Digest>,
 }
 
 #[derive(Clone, Default)]
 struct ManifestSummary {
     subject: Option<Digest>,
-    /// Of an index, as far as they can matter as its referrers.
+    /// The entries of an index, which may be referrers.
     children: Vec<Digest>,
     is_attachment: bool,
 }
 
 impl Summarizer<'_> {
-    /// One that cannot be read looks like an image, whose import then says what is wrong.
+    /// An unreadable manifest is treated as an image, whose import then says what is wrong.
     fn summary(&mut self, digest: Digest) -> ManifestSummary {
         let summary = self.seen.entry(digest).or_insert_with(|| {
             let text = self.files.manifest(digest, MAX_MANIFEST).unwrap_or_default();
@@ -153,7 +157,7 @@ impl Summarizer<'_> {
     }
 }
 
-/// From cosign's tags, such as `sha256-<hex>.sig`.
+/// The signed digest in one of cosign's tags, such as `sha256-<hex>.sig`.
 fn tagged_subject(entry: &LayoutDescriptor) -> Option<Digest> {
     let tag = entry.annotation(REF_NAME)?.rsplit(':').next()?;
     let hex = tag.strip_prefix("sha256-")?.split('.').next()?;

@@ -1,4 +1,7 @@
-//! What an index or a manifest points to.
+//! The parts of an index or a manifest that import and export read.
+//!
+//! `oci-client`'s types would refuse a document without a schema version, a config, media types or
+//! sizes, and one type must take both an index and a manifest.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +25,7 @@ pub(super) struct LayoutManifest {
 pub(super) struct LayoutDescriptor {
     #[expect(dead_code, reason = "a value that is not a string is refused")]
     media_type: Option<String>,
-    /// It may use another algorithm.
+    /// Kept as text, since it may use another algorithm than SHA-256.
     pub(super) digest: String,
     pub(super) size: Option<serde_json::Number>,
     #[expect(dead_code, reason = "a value that is not a string is refused")]

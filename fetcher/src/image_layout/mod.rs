@@ -1,4 +1,4 @@
-//! OCI image layouts, in which modules and their signatures cross an air gap.
+//! Imports and exports OCI image layouts, which carry modules and signatures across an air gap.
 
 mod copier;
 mod export;
@@ -15,10 +15,10 @@ pub use self::{
     index::Layout,
 };
 
-/// The annotations of an entry in `index.json`. Later releases must read them.
+/// The annotations of an entry in `index.json`. Later releases must still read them.
 const REF_NAME: &str = oci_client::annotations::ORG_OPENCONTAINERS_IMAGE_REF_NAME;
 const CONTAINERD_NAME: &str = "io.containerd.image.name";
-/// The URL as it prints.
+/// The source's URL, with any login or query redacted.
 const URL: &str = "wasm-larder.url";
-/// The cache's key for a URL that does not print in full.
+/// The cache's key for the full URL, if that had to be redacted.
 const KEY: &str = "wasm-larder.key";

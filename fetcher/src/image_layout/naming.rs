@@ -1,4 +1,4 @@
-//! Which URL each image of a layout is imported under.
+//! Decides which URL each image of a layout is imported under.
 
 use larder_cache::Digest;
 

@@ -1,4 +1,4 @@
-//! Writes a layout as a tar. The same contents give the same bytes. All of this blocks.
+//! Writes a layout as a tar. The same contents give the same bytes. Every method here blocks.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -23,7 +23,7 @@ pub(super) struct LayoutWriter {
     archive: tar::Builder<BufWriter<File>>,
     blobs: HashSet<Digest>,
     images: Vec<(Request, ImageIndexEntry)>,
-    /// Each with its subject, newest first.
+    /// The signatures' manifests, each with the digest that it signs, newest first.
     signatures: Vec<(Digest, String)>,
 }
 
@@ -105,8 +105,8 @@ impl LayoutWriter {
         Ok(tags)
     }
 
-    /// Pins can choose several images under one URL. The URL goes to the one without a pin, or else
-    /// to the first, and the others go by their digests.
+    /// The URL of each image. Pins can select several images under one URL. The image without a
+    /// pin, or else the first, keeps that URL, and the others are named by their digests.
     fn sources(&self) -> Vec<Source> {
         let mut owners = HashMap::new();
         let unpinned = self.images.iter().filter(|(request, _)| request.pin.is_none());
@@ -181,7 +181,7 @@ fn header(size: u64, mode: u32) -> tar::Header {
     header
 }
 
-/// Other tools pick an image by its tag, so each needs its own.
+/// Gives each image a distinct tag, since other tools pick an image by its tag.
 fn tags(sources: &[Source]) -> Vec<String> {
     let own = |source: &Source| source.reference()?.tag.clone();
     let mut uses = HashMap::new();

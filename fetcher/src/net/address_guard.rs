@@ -1,4 +1,4 @@
-//! Which addresses a pull may connect to.
+//! Decides which IP addresses a pull may connect to.
 
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -14,7 +14,7 @@ use crate::{
     request::Options,
 };
 
-/// `loopback` is false for a hop that a server elsewhere asked for.
+/// `loopback` is false if a remote server named the address, as in a redirect.
 pub(super) fn check(address: IpAddr, loopback: bool, denied: &[IpNet]) -> Result<(), Error> {
     let plain = embedded_ipv4(address);
     let reason = if denied.iter().any(|net| net.contains(&address) || net.contains(&plain)) {
@@ -39,7 +39,7 @@ pub(super) fn is_loopback(address: IpAddr) -> bool {
 
 fn is_link_local_or_metadata(address: IpAddr) -> bool {
     match address {
-        // Alibaba's, Azure's and Oracle's are the ones outside the link-local range.
+        // The metadata services of Alibaba, Azure and Oracle are outside the link-local range.
         IpAddr::V4(v4) => {
             v4.is_link_local()
                 || matches!(
@@ -47,7 +47,7 @@ fn is_link_local_or_metadata(address: IpAddr) -> bool {
                     [100, 100, 100, 200] | [168, 63, 129, 16] | [192, 0, 0, 192]
                 )
         }
-        // Amazon's and Google's.
+        // The IPv6 metadata services of Amazon and Google.
         IpAddr::V6(v6) => {
             v6.is_unicast_link_local()
                 || matches!(
@@ -58,7 +58,7 @@ fn is_link_local_or_metadata(address: IpAddr) -> bool {
     }
 }
 
-/// The IPv4 address inside a mapped or NAT64 one.
+/// The IPv4 address inside an IPv4-mapped or NAT64 address, or else the address itself.
 fn embedded_ipv4(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(v6) if matches!(v6.segments(), [0x64, 0xff9b, 0, 0, 0, 0, ..]) => {
@@ -68,7 +68,8 @@ fn embedded_ipv4(address: IpAddr) -> IpAddr {
     }
 }
 
-/// Checks the very addresses that are then connected to, so a name cannot change in between.
+/// A resolver that drops forbidden addresses. The client connects to exactly the addresses that
+/// were checked, so a name cannot be rebound in between.
 pub(super) struct AddressGuard {
     pub(super) options: Arc<Options>,
     pub(super) loopback: bool,

@@ -1,4 +1,4 @@
-//! One connection pool for each way of connecting, built when first needed.
+//! One connection pool for each combination of TLS material and route, built when first needed.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -15,7 +15,8 @@ use crate::{
     request::Options,
 };
 
-/// Pools are kept apart, so that a hop cannot reuse a connection that it could not have opened.
+/// Each route has its own pool, so that a request cannot reuse a connection that it would not have
+/// been allowed to open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Route {
     Direct { loopback: bool },

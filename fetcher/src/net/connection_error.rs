@@ -1,4 +1,4 @@
-//! Says in plain words why a connection failed, and whether to try again.
+//! Turns a failed connection into an error that explains it and says whether to try again.
 
 use std::{error::Error as StdError, io, iter};
 
@@ -8,7 +8,7 @@ use rustls::{AlertDescription, CertificateError};
 use super::tls::is_unknown_issuer;
 use crate::error::{Code, Error, printable};
 
-/// Like [`connection_error`], for a new request, whose client certificate the server may have turned down.
+/// Like [`connection_error`], but also explains a server's refusal of the client certificate.
 pub(super) fn request_error(error: reqwest::Error, host: &str, sent: Option<&Identity>) -> Error {
     use AlertDescription::*;
     let Some(rustls::Error::AlertReceived(alert)) = tls_error(&error) else {
@@ -47,7 +47,7 @@ pub(super) fn request_error(error: reqwest::Error, host: &str, sent: Option<&Ide
 }
 
 pub(super) fn connection_error(error: reqwest::Error, host: &str) -> Error {
-    // The URL may be a signed one.
+    // The URL's query may hold a signature.
     let error = error.without_url();
 
     if let Some(refusal) = causes(&error).find_map(|cause| cause.downcast_ref::<Error>()) {

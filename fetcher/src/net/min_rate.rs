@@ -1,8 +1,8 @@
-//! Ends a body that arrives too slowly ever to finish.
+//! Ends a download that is too slow ever to finish.
 
 use std::time::Duration;
 
-/// Only time spent waiting for the server counts, and none in a queue or on the disk.
+/// Only time spent waiting for the server counts, not time in a queue or on the disk.
 pub(super) struct MinRate {
     period: Duration,
     waited: Duration,
@@ -25,7 +25,7 @@ impl MinRate {
     }
 }
 
-/// By default that is 68 bytes a second. A link of 9,600 bit/s carries 16 such downloads.
+/// By default that is 68 bytes a second, so a link of 9,600 bit/s still carries 16 downloads.
 pub(super) const BYTES_PER_PERIOD: usize = 1024;
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! HTTP requests that go only where they may, and carry credentials only where they belong.
+//! HTTP requests, with checks on every address and redirect, and with retries and backoff.
 
 mod address_guard;
 mod clients;
@@ -30,7 +30,7 @@ pub(crate) fn basic_auth(username: &str, password: &str) -> SecretString {
     format!("Basic {}", STANDARD.encode(format!("{username}:{password}"))).into()
 }
 
-/// A value that cannot be a header is left out.
+/// Adds a header, unless the value is not valid in one.
 pub(crate) fn with_header(mut headers: HeaderMap, name: HeaderName, value: &str) -> HeaderMap {
     headers.extend(HeaderValue::from_str(value).map(|value| (name, value)));
     headers

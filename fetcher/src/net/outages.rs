@@ -1,7 +1,8 @@
 //! Keeps requests away from a host that is down, apart from a few that probe it.
 //!
-//! A host is down once several of its paths have failed with no answer in between. Those paths may
-//! only be broken ones, so a path that has not failed has probes of its own.
+//! A host counts as down once several of its paths have failed with no answer in between. It may be
+//! that only those paths are broken, so a path that has not failed yet gets probes of its own. A
+//! background task, the prober, also repeats the last failed request.
 
 use std::{collections::HashSet, num::NonZeroUsize, time::Duration};
 
@@ -35,12 +36,13 @@ struct Outage {
     /// The latest failure, and the request that repeats it.
     error: Error,
     call: HttpCall,
-    /// Set while all failures are in one repository. The others are then asked as usual.
+    /// Set while all failures are in one repository. Other repositories are then asked as usual.
     only_repository: Option<String>,
-    /// Until then, requests wait for a probe's result, so that a short failure fails no pull.
+    /// Until then, requests wait for a probe's result, so that a short outage fails no pull.
     wait_until: Instant,
     last_requested: Instant,
-    /// The path that may be asked until it fails, since a probe may need a token first.
+    /// The path being probed. It may be requested until it fails, since a probe that needs a token
+    /// takes two requests.
     probed_path: Option<String>,
     next_probe: Instant,
     probe_pause: Duration,
@@ -54,7 +56,8 @@ impl Default for Outages {
 }
 
 impl Outages {
-    /// Fails if the host is down and this request is not to probe it.
+    /// Fails if the host is down, unless this request may probe it. Early in an outage, it waits
+    /// for the result of another request's probe.
     pub(super) async fn wait_if_down(
         &self,
         host: &str,
@@ -118,7 +121,8 @@ impl Outages {
         }
     }
 
-    /// What the prober is to send. With `None` it ends: the host is back, or nobody wants it.
+    /// The request for the prober to send. `None` ends the prober: the host is back, or nothing has
+    /// been requested from it for a long time.
     pub(super) fn prober_call(&self, host: &str) -> Option<HttpCall> {
         let mut hosts = self.hosts.lock();
         let state = hosts.get_mut(host)?;
@@ -192,7 +196,7 @@ const PATHS_FOR_OUTAGE: usize = 3;
 const SHORT_FAILURE: Duration = Duration::from_secs(3);
 const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(150);
 const PROBE_WAIT: Duration = Duration::from_secs(1);
-// With the prober's, these come to 20 probes a minute. One that needs a token is two requests.
+// These three pauses come to 20 probes a minute. A probe that needs a token is two requests.
 const PROBE_PAUSE: Duration = Duration::from_secs(15);
 const NEW_PATH_PAUSE: Duration = Duration::from_secs(8);
 pub(super) const PROBER_PAUSE: Duration = Duration::from_millis(7500);

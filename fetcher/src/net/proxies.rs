@@ -1,3 +1,5 @@
+//! Reads `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`.
+
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use url::Url;
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::error::{Error, RetryHint};
 
-/// By `host[:port]`.
+/// The current pause of each `host[:port]`.
 pub(super) struct RateLimits(Mutex<LruCache<String, Backoff>>);
 
 struct Backoff {
@@ -63,7 +63,7 @@ impl RateLimits {
     }
 }
 
-/// In seconds. The first two get a pull past a limit on bursts, and the rest suit a used-up quota.
+/// In seconds. The first two get a pull past a limit on bursts. The rest suit a used-up quota.
 const PAUSES: [u64; 7] = [1, 2, 60, 120, 240, 480, 900];
 /// A wrong `Retry-After` must not keep a host away for days.
 const MAX_PAUSE: Duration = Duration::from_secs(3600);

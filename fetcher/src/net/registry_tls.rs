@@ -1,4 +1,4 @@
-//! Each registry's TLS material, from its files or its Secret, as it is now.
+//! Reads each registry's current TLS material from its files or its Secret.
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
@@ -20,7 +20,7 @@ pub struct Expiry {
     pub registry: String,
     /// `client` or `ca`.
     pub kind: &'static str,
-    /// The end of its validity.
+    /// When the certificate expires.
     pub at: SystemTime,
 }
 
@@ -31,15 +31,16 @@ pub(crate) struct TlsMaterial {
     pub(super) insecure: bool,
 }
 
+/// The TLS material for one request.
 #[derive(Clone, Default)]
 pub(crate) struct TlsSettings {
     pub(crate) material: TlsMaterial,
-    /// Where the material came from.
+    /// The files and Secrets that the material came from.
     sources: Vec<Subscription>,
 }
 
 impl TlsSettings {
-    /// Fills the gaps from `other`.
+    /// Takes from `other` whatever these settings lack.
     pub(super) fn or(mut self, other: Self) -> Self {
         self.material.insecure |= other.material.insecure && self.material.authorities.is_none();
         self.material.authorities = self.material.authorities.or(other.material.authorities);
@@ -48,7 +49,7 @@ impl TlsSettings {
         self
     }
 
-    /// What a redirect takes along. Blob stores tend to share their registry's private CA.
+    /// The settings that follow a redirect. Blob stores tend to share their registry's private CA.
     pub(super) fn authorities_only(self) -> Self {
         Self {
             material: TlsMaterial {
@@ -59,7 +60,7 @@ impl TlsSettings {
         }
     }
 
-    /// Ends when a source changes. `None` if there is none.
+    /// Completes when a file or Secret behind these settings changes. `None` if there is none.
     pub(super) fn outdated(&self) -> Option<impl Future<Output = ()> + use<>> {
         let sources = self.sources.clone();
         (!sources.is_empty()).then_some(async {

@@ -1,3 +1,5 @@
+//! Reads an HTTP response within limits, and turns a failing status into an error.
+
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -15,12 +17,12 @@ use super::{
 };
 use crate::error::{Code, Error, RetryHint};
 
-/// The answer at the end of a chain of redirects.
+/// The response at the end of a chain of redirects.
 pub(crate) struct HttpReply {
     pub(super) response: Response,
-    /// Who answered.
+    /// The server that sent this response.
     pub(crate) sender: PreviousHop,
-    /// Whether the chain left the origin, and with it any credentials.
+    /// Whether a redirect led to another origin, in which case no credentials were sent.
     pub(crate) left_origin: bool,
     /// After a 429, how long the host is left alone.
     pub(super) pause: Option<Duration>,
@@ -45,7 +47,7 @@ impl HttpReply {
         self.response.content_length()
     }
 
-    /// The only part of the URL that is always safe to show.
+    /// The server's `host[:port]`, which is the only part of the URL that is always safe to show.
     pub(crate) fn host(&self) -> &str {
         &self.sender.url[Position::BeforeHost..Position::AfterPort]
     }
@@ -65,7 +67,7 @@ impl HttpReply {
         Ok(chunk)
     }
 
-    /// The whole of a small body, within bounds on size and time.
+    /// Reads a small body whole, within limits on size and time.
     pub(crate) async fn document(&mut self, limit: usize) -> Result<Vec<u8>, Error> {
         let too_large = || {
             Error::new(
@@ -91,7 +93,7 @@ impl HttpReply {
         Ok(body)
     }
 
-    /// Reads a short body, which lets the connection be used again. Gives what it read.
+    /// Reads and returns a short body, so that the connection can be reused. Errors are ignored.
     pub(crate) async fn drain(&mut self) -> Vec<u8> {
         let body = tokio::time::timeout(Duration::from_secs(1), self.document(16 << 10)).await;
         body.ok().and_then(Result::ok).unwrap_or_default()
@@ -101,13 +103,14 @@ impl HttpReply {
         self.failure().map_or(Ok(self), Err)
     }
 
-    /// What the status means. 304 and 416 are left to whoever sent the condition or the range.
+    /// The error for a failing status. 304 and 416 are left to the code that sent the condition or
+    /// the range.
     pub(crate) fn failure(&self) -> Option<Error> {
         let detail = || format!("{} answered {}", self.host(), self.status());
         let mut failure = match self.status().as_u16() {
             200..=299 | 304 | 416 => return None,
             401 | 403 => Error::new(Code::AccessDenied, detail()),
-            // Harbor answers 412 for an image that it holds to be vulnerable or unsigned.
+            // Harbor answers 412 for an image that it considers vulnerable or unsigned.
             412 | 451 => {
                 Error::new(Code::AccessDenied, detail() + ", so its own policy forbids the pull")
             }

@@ -1,10 +1,12 @@
+//! Retries with exponential backoff.
+
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 use crate::error::{Error, RetryHint};
 
-/// The attempts that are left for one step of a pull.
+/// The retries that are left for one step of a pull.
 pub(crate) struct RetryBudget {
     pauses: ExponentialBackoff,
     total: usize,
@@ -19,7 +21,7 @@ impl Default for RetryBudget {
 }
 
 impl RetryBudget {
-    /// For a server that has another behind it.
+    /// A small budget, for a mirror that has another server to fall back on.
     pub(crate) fn short() -> Self {
         Self::new(2, Duration::from_secs(1))
     }
@@ -34,12 +36,14 @@ impl RetryBudget {
         Self { pauses: pauses.with_jitter().build(), total, longest_wait, was_too_slow: false }
     }
 
-    /// Waits until the next attempt is due, or gives the error back if there is to be none.
+    /// Waits until the next attempt is due, or returns the error if there will be no further
+    /// attempt.
     pub(crate) async fn pause(&mut self, error: Error) -> Result<(), Error> {
         let RetryHint::RetryAfter(asked) = error.retry_hint else {
             return Err(error);
         };
-        // One new connection may help. More would only keep other downloads waiting.
+        // One new connection may help a slow download. More would only keep other downloads
+        // waiting.
         if error.is_too_slow && std::mem::replace(&mut self.was_too_slow, true) {
             return Err(error.with_note("raise silenceTimeout if the link really is that slow"));
         }
@@ -52,7 +56,7 @@ impl RetryBudget {
             return Err(error.with_note(format_args!("gave up after {} attempts", self.total)));
         };
         tracing::debug!(%error, "trying again");
-        // Added, so that all who were told the same time do not return together.
+        // Add the jittered pause, so that pulls with the same `Retry-After` do not return together.
         tokio::time::sleep(asked + pause).await;
         Ok(())
     }

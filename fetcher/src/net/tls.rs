@@ -1,4 +1,4 @@
-//! Whom to trust: the system's roots, and a registry's own authorities.
+//! Configures rustls to trust the system's roots and a registry's own authorities.
 
 use std::sync::{Arc, OnceLock};
 
@@ -20,7 +20,7 @@ use rustls::{
 use super::registry_tls::TlsMaterial;
 use crate::error::{Code, Error};
 
-/// It trusts the system's roots too, once [`load_system_roots`] has run.
+/// The configuration also trusts the system's roots, once [`load_system_roots`] has run.
 pub(super) fn client_config(material: &TlsMaterial) -> Result<ClientConfig, Error> {
     let unusable = |error: rustls::Error| {
         Error::new(Code::Unavailable, format!("cannot set up TLS: {error}")).with_cause(&error)
@@ -46,7 +46,7 @@ pub(super) fn client_config(material: &TlsMaterial) -> Result<ClientConfig, Erro
     })
 }
 
-/// Reading them takes as long as a small pull, so it waits until they are needed.
+/// Loading these takes as long as a small pull, so it waits until the first TLS request.
 static SYSTEM_ROOTS: OnceLock<RootCertStore> = OnceLock::new();
 
 pub(super) async fn load_system_roots() -> Result<(), Error> {
@@ -71,8 +71,8 @@ pub(super) fn is_unknown_issuer(error: &rustls::Error) -> bool {
     )
 }
 
-/// The standard checks, except that a certificate which is itself in `caFile`
-/// may be marked as a CA. `openssl req -x509` marks it so, and docker accepts that.
+/// Makes the standard checks, except that a server certificate which is itself in `caFile` may be
+/// marked as a CA. `openssl req -x509` marks it so, and Docker accepts that.
 #[derive(Debug)]
 struct Verifier {
     own_roots: RootCertStore,
@@ -82,7 +82,8 @@ struct Verifier {
 }
 
 impl Verifier {
-    /// A signature by an unchecked key proves nothing, and checking it would refuse X.509 v1.
+    /// Skips the check of the handshake's signature under `insecureSkipVerify`. A signature by an
+    /// unverified key proves nothing, and checking it would refuse X.509 v1 certificates.
     fn unless_insecure(
         &self,
         verify: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,

@@ -29,6 +29,7 @@ use crate::{
     request::Options,
 };
 
+/// The HTTP client of one fetcher.
 pub(crate) struct Transport {
     options: Arc<Options>,
     clients: Clients,
@@ -36,21 +37,23 @@ pub(crate) struct Transport {
     rate_limits: RateLimits,
     pub(crate) registry_tls: RegistryTls,
     pub(crate) outages: Outages,
-    /// For probers, which must not keep a dropped fetcher alive.
+    /// Given to the tasks that probe a host, which must not keep a dropped fetcher alive.
     this: Weak<Self>,
 }
 
+/// A request before its redirects are followed.
 #[derive(Clone)]
 pub(crate) struct HttpCall {
     pub(crate) url: Url,
     pub(crate) headers: HeaderMap,
     /// Sent to the origin of `url`, and never once a redirect has left it.
     pub(crate) authorization: Option<SecretString>,
-    /// Makes it a POST. It is kept like `authorization`.
+    /// A form body, which makes the request a POST. Like `authorization`, it never leaves the
+    /// origin.
     pub(crate) form: Option<SecretString>,
-    /// Makes it a HEAD.
+    /// Makes the request a HEAD.
     pub(crate) is_head: bool,
-    /// The server that named `url`, unless the user did.
+    /// The server that named `url` in a redirect or a challenge. `None` if the user named it.
     pub(crate) previous_hop: Option<PreviousHop>,
 }
 
@@ -67,11 +70,11 @@ impl HttpCall {
     }
 }
 
-/// A server that answered, and so may point to another.
+/// A server that has answered. Where it may send the next request depends on these facts.
 #[derive(Clone)]
 pub(crate) struct PreviousHop {
     pub(crate) url: Url,
-    /// Whether the way here allowed loopback.
+    /// Whether the request to this server was allowed to reach a loopback address.
     loopback_allowed: bool,
     on_loopback: bool,
     tls_settings: TlsSettings,
@@ -90,8 +93,8 @@ impl Transport {
         })
     }
 
-    /// Sends nothing while the host is left alone after a 429, and little while it is down. A
-    /// failure of a token service or of the target of a redirect counts for the host that led there.
+    /// Sends a request, unless its host is paused after a 429 or is down. A failure of a token
+    /// service or of a redirect's target counts against the host that led there.
     pub(crate) async fn send(&self, call: HttpCall) -> Result<HttpReply, Error> {
         let first = call.previous_hop.as_ref().map_or(&call.url, |previous_hop| &previous_hop.url);
         let host = first[Position::BeforeHost..Position::AfterPort].to_owned();
@@ -204,7 +207,8 @@ impl Transport {
         })
     }
 
-    /// How a hop proves itself and judges its server. `origin` is where the call began.
+    /// Chooses the client certificate and the trusted authorities for one hop. `origin` is that of
+    /// the first request in the chain.
     async fn tls_settings(
         &self,
         call: &HttpCall,
@@ -254,7 +258,7 @@ async fn probe_while_down(transport: Weak<Transport>, host: String) {
     }
 }
 
-/// The error, if it is one that a host which is down would give.
+/// The error in `result`, if it is one that a host which is down would cause.
 fn outage_error(result: &Result<HttpReply, Error>) -> Option<Error> {
     match result {
         Ok(reply) => reply.failure().filter(|_| reply.status().is_server_error()),
@@ -262,7 +266,7 @@ fn outage_error(result: &Result<HttpReply, Error>) -> Option<Error> {
     }
 }
 
-/// All that can be judged before a name is resolved. Says whether the hop may reach loopback.
+/// Makes the checks that need no name resolution. Returns whether the hop may reach loopback.
 fn check_hop(
     url: &Url,
     previous_hop: Option<&PreviousHop>,

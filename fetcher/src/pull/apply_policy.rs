@@ -8,16 +8,19 @@ use crate::{
     request::{Policy, Request},
 };
 
+/// What to do about a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Action {
     Serve,
-    /// Serve once the source has shown signatures that satisfy the rules.
+    /// Serve the cached module once the source has given signatures that satisfy the rules.
     FetchSignatures,
+    /// Ask the source whether the cached module is current.
     Revalidate,
     Pull,
     Refuse,
 }
 
+/// The table of the pull policies.
 fn decide(policy: Policy, offline: bool, freshness: Freshness) -> Action {
     match (if offline { Policy::Never } else { policy }, freshness) {
         (Policy::Never, Freshness::Unusable) => Action::Refuse,
@@ -33,13 +36,15 @@ impl PullContext {
         !self.options.offline && request.policy != Some(Policy::Never)
     }
 
-    /// Consults the cache, the seeds and the policy. A refusal is an error. The module is
-    /// leased if the action is one on which the caller `hands_out` the cached copy.
-    /// With no such action, nothing is written.
+    /// Looks the request up in the cache and the seed directories, and decides what to do.
+    /// [`Action::Refuse`] is returned as an error.
+    ///
+    /// `serve_on` lists the actions on which the caller will serve the cached module, which is then
+    /// leased. If the list is empty, nothing is written.
     pub(crate) async fn apply_policy(
         &self,
         request: &Request,
-        hands_out: &'static [Action],
+        serve_on: &'static [Action],
     ) -> Result<(Action, Option<CachedModule>), Error> {
         self.check_request(request)?;
         let policy = request.effective_policy();
@@ -54,16 +59,16 @@ impl PullContext {
         };
         let cached = blocking(move || {
             if owned.source.reference().is_none() {
-                // No download could satisfy a rule.
+                // Only a registry has signatures, so fail now if a signature rule covers this
+                // source.
                 checks.signature_policy.verify_cached(&owned.source, &[])?;
             }
-            let is_handed_out = |freshness| hands_out.contains(&action(freshness));
-            let cached =
-                CachedModule::find(&store, &checks.signature_policy, &owned, is_handed_out)?;
+            let will_serve = |freshness| serve_on.contains(&action(freshness));
+            let cached = CachedModule::find(&store, &checks.signature_policy, &owned, will_serve)?;
             if cached.as_ref().is_some_and(|cached| cached.freshness != Freshness::Unusable) {
                 return Ok(cached);
             }
-            match seeds.find(&store, &checks, &owned, !hands_out.is_empty()) {
+            match seeds.find(&store, &checks, &owned, !serve_on.is_empty()) {
                 Err(error) if !may_ask => Err(error),
                 seeded => Ok(seeded.ok().flatten().or(cached)),
             }

@@ -1,4 +1,4 @@
-//! Remembers failing sources, so that lookups do not multiply the load on them.
+//! Backs off from failing sources, so that repeated requests do not multiply their load.
 
 use std::{num::NonZeroUsize, time::Duration};
 
@@ -35,7 +35,7 @@ impl SourceBackoff {
         };
         let backoff = match error.retry_hint {
             RetryHint::RetryAfter(asked) => asked.clamp(BACKOFF, MAX_BACKOFF),
-            // Such as a refused certificate, which a rotation may mend at any moment.
+            // For example a refused certificate, which a rotation may fix at any moment.
             _ => BACKOFF / 4,
         };
         let since = Instant::now();
@@ -48,17 +48,18 @@ impl SourceBackoff {
         self.0.lock().pop(&key(request));
     }
 
-    /// The last error, while the source is being left alone.
+    /// The source's last error, while its backoff lasts.
     pub(crate) fn active_error(&self, request: &Request) -> Option<Error> {
         self.get(request).filter(|last| Instant::now() < last.until).map(|last| last.error)
     }
 
+    /// Whether the source's backoff is still running or has only just ended.
     pub(crate) fn is_recent(&self, request: &Request) -> bool {
         self.get(request).is_some_and(|last| Instant::now() < last.until + RECENT)
     }
 
-    /// Sits out a short rest. A long one, or a failure that came after the
-    /// caller `arrived`, is the caller's answer too.
+    /// Waits for a short backoff to end. Returns the last error instead if the backoff is long, or
+    /// if that failure came after the caller `arrived`.
     pub(crate) async fn wait(&self, request: &Request, arrived: Instant) -> Result<(), Error> {
         match self.get(request) {
             Some(last) if last.since > arrived || last.until > Instant::now() + BACKOFF => {
@@ -77,7 +78,8 @@ impl SourceBackoff {
     }
 }
 
-/// A Secret that is not synced is no failure for those who do not name it.
+/// The URL and the request's Secret. A Secret that is not synced must not fail requests that do not
+/// name it.
 type Key = (Digest, Option<String>);
 
 fn key(request: &Request) -> Key {

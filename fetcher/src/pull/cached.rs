@@ -1,4 +1,4 @@
-//! What the cache has to offer a request.
+//! Finds the cached module for a request, and works out whether it is still current.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::{
     verify::{SignaturePolicy, index_digest, subjects},
 };
 
-/// An entry whose module is intact.
+/// A cache entry whose module is intact, with the result of the signature rules for it.
 pub(crate) struct CachedModule {
     pub(crate) entry: Arc<Entry>,
     pub(crate) module: Module,
@@ -25,19 +25,20 @@ pub(crate) enum Freshness {
     Unusable,
     /// The source may have moved on.
     Unconfirmed,
-    /// A digest, a pin or the version says that it is the right one.
+    /// A digest, a pin or the version shows that the cached copy is the right one.
     Current,
 }
 
 impl CachedModule {
-    /// The URL's own entry, unless another of its repository has the wanted digest. This blocks.
+    /// Finds the URL's own entry, or else another entry of its repository that has the requested
+    /// digest. This blocks.
     ///
-    /// Only a module that is handed out is leased, so that its successor can evict it.
+    /// The module is leased only if `will_serve` is true, so that a newer release can evict it.
     pub(crate) fn find(
         store: &Store,
         signature_policy: &SignaturePolicy,
         request: &Request,
-        hands_out: impl Fn(Freshness) -> bool,
+        will_serve: impl Fn(Freshness) -> bool,
     ) -> Result<Option<Self>, Error> {
         let name = request.source.name();
         let wanted = request.source.digest().or(request.pin);
@@ -46,7 +47,7 @@ impl CachedModule {
             let freshness = freshness(&entry, request);
             let approval =
                 signature_policy.verify_cached(&request.source, &subjects(&request.source, &entry));
-            let is_used = hands_out(freshness) && approval.is_ok();
+            let is_used = will_serve(freshness) && approval.is_ok();
             let check = if is_used { Store::module } else { Store::inspect };
             Ok(check(store, &entry.module)?.map(|module| Self {
                 entry,

@@ -1,4 +1,4 @@
-//! What every pull does, whatever its source: take turns, check the pin, commit.
+//! The last step of a pull: runs the checks on the module, and commits it to the cache.
 
 use larder_cache::{Digest, Entry, Module, Provenance, Staged};
 
@@ -9,7 +9,7 @@ use crate::{
     verify::{SignatureSet, subjects},
 };
 
-/// What a source has to offer.
+/// The module that a source's URL leads to.
 pub(crate) enum Fetched {
     /// A module that the cache holds, perhaps under another name.
     Cached(Module),
@@ -17,7 +17,7 @@ pub(crate) enum Fetched {
 }
 
 impl Pull<'_> {
-    /// Ends a pull whose source still has what is cached.
+    /// Ends a pull whose source still has the cached module.
     pub(crate) async fn keep_cached(
         &self,
         cached: &CachedModule,
@@ -39,7 +39,7 @@ impl Pull<'_> {
                 )
             };
             let module = store.module(&entry.module)?.ok_or_else(evicted)?;
-            // Forgetting the version only costs a request, so a full disk is no failure here.
+            // An unrecorded version only costs a later request, so a full disk is no failure here.
             if let Some(Err(error)) =
                 version.map(|version| store.confirm(&module, source.name(), &version))
             {
@@ -55,8 +55,8 @@ impl Pull<'_> {
         .await
     }
 
-    /// Ends a pull by pointing the URL at what the source offers, if the pin, the denied
-    /// digests, the admission check and the signature rules allow.
+    /// Ends a pull by pointing the URL at the fetched module, if that passes the pin, the denied
+    /// digests, the admission check and the signature rules.
     pub(crate) async fn check_and_commit(
         &self,
         fetched: Fetched,

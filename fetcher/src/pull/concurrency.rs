@@ -1,6 +1,6 @@
-//! Bounds how many pulls and downloads run at once. The rest wait, first come first served.
+//! Limits how many pulls and downloads run at once. The rest wait in the order of arrival.
 //!
-//! While the work ahead of it moves, a waiting pull counts as moving too, so that queuing is not
+//! A waiting pull counts as making progress while the pulls ahead of it do, so that queuing is not
 //! mistaken for an outage.
 
 use std::{
@@ -21,7 +21,8 @@ use super::{Pull, StallDeadline};
 pub(crate) struct ConcurrencyLimits {
     pulls: HostLimit,
     downloads: HostLimit,
-    /// Lookups pass these lower limits first, so that they never take every permit above.
+    /// Lookups pass these lower limits first, so that they never take all the permits of the two
+    /// limits above.
     lookup_pulls: HostLimit,
     lookup_downloads: HostLimit,
 }
@@ -45,7 +46,8 @@ impl ConcurrencyLimits {
 }
 
 impl Pull<'_> {
-    /// Runs a whole pull in its turn. `start` is called only then, so a waiting pull stays small.
+    /// Runs a whole pull once it has a permit. `start` is called only then, so that a waiting pull
+    /// takes little memory.
     pub(crate) async fn with_pull_permit<Work: Future>(
         &self,
         start: impl FnOnce() -> Work,
@@ -55,13 +57,16 @@ impl Pull<'_> {
             .await
     }
 
-    /// Runs a download and its commit in a slot, which is what shutdown waits for.
+    /// Runs a download and its commit once it has a permit. Shutdown waits for these permits.
+    ///
+    /// A download keeps a blocking thread, so the runtime needs more of those than there are
+    /// permits, or stalled downloads would hold up cache hits.
     pub(crate) fn with_download_permit<T>(
         &self,
         work: impl Future<Output = T>,
     ) -> impl Future<Output = T> {
         let limits = &self.context.limits;
-        // An async function holds its arguments twice, and these calls nest.
+        // Box the future, since each nested async function would otherwise hold two copies of it.
         self.run_limited(&limits.lookup_downloads, &limits.downloads, Box::pin(work))
     }
 
@@ -77,7 +82,8 @@ impl Pull<'_> {
     }
 }
 
-/// Work first queues for its host, so a busy host has only a few entries in the common queue.
+/// A limit for each host and one for all hosts. Work queues for its host first, so that a busy host
+/// has only a few entries in the common queue.
 struct HostLimit {
     per_host: u16,
     total: u16,
@@ -114,7 +120,7 @@ impl HostLimit {
 struct Queue {
     /// Tokio hands these out in the order of asking.
     permits: Semaphore,
-    /// Tells those who wait that a holder of a permit has moved.
+    /// Tells waiting pulls that a holder of a permit has made progress.
     progress: watch::Sender<()>,
 }
 
@@ -138,6 +144,7 @@ impl Queue {
     }
 }
 
+/// Polls `background_task` until `work` is done.
 pub(super) async fn run_alongside<T>(
     work: impl Future<Output = T>,
     background_task: impl Future<Output = Infallible>,
@@ -148,7 +155,7 @@ pub(super) async fn run_alongside<T>(
     }
 }
 
-/// Passes signs of progress on, ten a second at most, and none for a quick pull.
+/// Calls `callback` after progress, at most ten times a second, and never for a quick pull.
 pub(super) async fn on_progress(
     mut progress: watch::Receiver<()>,
     callback: impl Fn(),

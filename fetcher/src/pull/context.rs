@@ -46,13 +46,14 @@ impl PullContext {
         }
     }
 
-    /// The rules may have changed since the module was cached.
+    /// Applies the denied digests and the admission check to an answer, since both may have changed
+    /// after the module was cached.
     pub(crate) async fn recheck(&self, answer: Answer) -> Result<Answer, Error> {
         self.denied.check_answer(&answer)?;
         self.admission.admit_cached(&answer.module).await.map(|()| answer)
     }
 
-    /// Whether the source may be named at all.
+    /// Checks the length of the request's parameters, and its source against `allowSources`.
     pub(crate) fn check_request(&self, request: &Request) -> Result<(), Error> {
         if [&request.version, &request.secret]
             .into_iter()

@@ -1,4 +1,4 @@
-//! Streams a body into a [`BodyConsumer`], across cuts and retries.
+//! Streams a response body into a [`BodyConsumer`], and resumes or restarts it after a failure.
 
 use std::io::{self, Read};
 
@@ -18,12 +18,13 @@ use crate::{
     unpack::{BodyConsumer, is_html},
 };
 
+/// A blob or a file that can be requested again, whole or from an offset.
 pub(crate) trait Downloadable {
-    /// Requests the body. `range` is empty or asks for the rest, and may be ignored.
+    /// Requests the body. `range` is empty or holds a `Range` header, which the server may ignore.
     fn open(&mut self, range: HeaderMap) -> impl Future<Output = Result<HttpReply, Error>> + Send;
 }
 
-/// What a descriptor says of a body.
+/// The digest and size that a descriptor gives for a body.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ExpectedBody {
     pub(crate) digest: Option<Digest>,
@@ -44,7 +45,7 @@ pub(crate) async fn download<C: BodyConsumer>(
         let Err(error) = download.attempt(resource).await else {
             return download.finish().await;
         };
-        // Failures count only while nothing is gained, so a flaky link still finishes.
+        // Real progress resets the retries, so that a download over a flaky link still finishes.
         if download.furthest >= furthest_at_reset + PROGRESS_TO_RESET_RETRIES {
             furthest_at_reset = download.furthest;
             retries.reset();
@@ -61,6 +62,7 @@ struct Download<'a, C: BodyConsumer> {
     expected: ExpectedBody,
     consumer: C,
     transfer: Option<Transfer<C>>,
+    /// The most bytes that any attempt has reached.
     furthest: u64,
 }
 
@@ -90,7 +92,7 @@ impl<C: BodyConsumer> Download<'_, C> {
             Transfer::start(self.consumer.clone())
         });
         while let Some(chunk) = reply.chunk().await? {
-            // Bytes that come a second time bring the end no nearer.
+            // After a restart, bytes that were already received once do not count as progress.
             let reached = transfer.received + chunk.len() as u64;
             if reached / PROGRESS_STEP > self.furthest / PROGRESS_STEP {
                 self.pull.stall_deadline.extend();
@@ -115,7 +117,7 @@ impl<C: BodyConsumer> Download<'_, C> {
             self.transfer.unwrap_or_else(|| Transfer::start(self.consumer));
         let output = task.finish().await;
         let actual = hasher.finish();
-        // A layer that is the module itself proves itself, even if it was compressed on the way.
+        // A layer that is the bare module may have been compressed on the way.
         let proven = |digest| {
             actual == digest || output.as_ref().is_ok_and(|output| C::proves(output, digest))
         };
@@ -168,7 +170,7 @@ impl BodyRange {
     }
 }
 
-/// The bytes so far.
+/// The state of a body that is partly received.
 struct Transfer<C: BodyConsumer> {
     task: ConsumerTask<C>,
     hasher: Hasher,
@@ -211,7 +213,8 @@ impl<C: BodyConsumer> Transfer<C> {
                 task.await.unwrap_or_else(|failed| Err(failed.into())),
             ));
         }
-        // A verdict on the content stands only once the rest has proved that it is the content.
+        // `InvalidModule` waits for the end of the body, since a wrong digest would be the real
+        // cause.
         match &self.task {
             ConsumerTask::Done(result) => match &**result {
                 Err(error) if expected.digest.is_none() || error.code() != Code::InvalidModule => {
@@ -265,6 +268,6 @@ fn mismatch(detail: String) -> Error {
         .with_note("push the image again, or check any proxy in between")
 }
 
-/// A few bytes now and then must not keep callers from a stale copy or a fallback.
+/// This many new bytes count as progress. A trickle must not keep callers from a stale copy.
 const PROGRESS_STEP: u64 = 128;
 const PROGRESS_TO_RESET_RETRIES: u64 = 1 << 20;

@@ -1,7 +1,8 @@
-//! Keeps tasks and processes that share a cache from doing the same work at once.
+//! File locks that keep tasks and processes which share a cache from doing the same work at once.
 //!
-//! The holder of a claim gives two signs. It beats the claim when its work moves. It also beats a
-//! second claim, the heartbeat, every second, which tells a slow holder from a stopped process.
+//! The holder gives two signs of life. It touches ("beats") the lock whenever its download makes
+//! progress, and a second lock, the heartbeat, every second. So a waiting process can tell a slow
+//! holder from one that is stopped.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -20,8 +21,8 @@ use crate::error::Error;
 impl Pull<'_> {
     /// Runs `work` while no other task or process works on `key`.
     ///
-    /// The claim only saves effort. So `work` also runs if the directory is
-    /// read-only, or if the holder's process has stopped.
+    /// The lock only avoids duplicate work. So `work` also runs without the lock if the directory
+    /// is read-only, or if the holder's process is stopped.
     pub(crate) fn with_lock<T>(
         &self,
         key: Digest,
@@ -45,7 +46,7 @@ impl Pull<'_> {
 
     async fn keep_beating(&self, key: Digest, heartbeat: &mut Option<Arc<Claim>>) -> Infallible {
         loop {
-            // First, so that a quick pull needs no second file.
+            // Sleep first, so that a quick pull never creates the heartbeat's file.
             sleep(HEARTBEAT_INTERVAL).await;
             if heartbeat.is_none() {
                 let lock = self.with_store(move |store| Ok(store.try_claim(&heartbeat_key(key))?));
@@ -60,7 +61,8 @@ impl Pull<'_> {
         let (mut last_change, mut last_beats) = (Instant::now(), None);
         let mut pause = Duration::from_millis(2);
         loop {
-            // Taken before the look, so that a wait for a thread does not count against the holder.
+            // Measure before reading the lock, so that waiting for a thread does not count against
+            // the holder.
             let is_overdue = last_change.elapsed() > STOPPED_AFTER;
             let (lock, beats) = self
                 .with_store(move |store| {

@@ -38,12 +38,13 @@ pub(crate) struct Pull<'a> {
     pub(crate) context: &'a PullContext,
     pub(crate) request: &'a Request,
     pub(crate) stall_deadline: StallDeadline,
-    /// It came through [`Fetcher::with_max_waiting`](crate::Fetcher::with_max_waiting).
+    /// Whether the request came through
+    /// [`Fetcher::with_max_waiting`](crate::Fetcher::with_max_waiting), and so has lower limits.
     pub(crate) is_lookup: bool,
 }
 
 impl<'a> Pull<'a> {
-    /// For work that no other caller waits for.
+    /// A pull that no other caller waits for.
     pub(crate) fn unshared(context: &'a PullContext, request: &'a Request) -> Self {
         Self { context, request, stall_deadline: StallDeadline::new(false), is_lookup: false }
     }
@@ -57,6 +58,7 @@ impl<'a> Pull<'a> {
         blocking(move || Ok(signature_policy.stored(&source, &subjects))).await
     }
 
+    /// Runs `work` with the cache on a blocking thread.
     pub(crate) async fn with_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store) -> Result<T, Error> + Send + 'static,

@@ -1,4 +1,5 @@
-//! Releases that did not fit in the cache, so that they are downloaded again only once they would.
+//! Remembers releases that did not fit in the cache, so that they are downloaded again only once
+//! there is room.
 
 use std::num::NonZeroUsize;
 
@@ -9,7 +10,7 @@ use parking_lot::Mutex;
 use super::Pull;
 use crate::{error::Error, request::Answer};
 
-/// From a digest that identifies a release to the size of its module.
+/// Maps a digest that identifies a release to the size of its module.
 pub(super) struct OversizedModules(Mutex<LruCache<Digest, u64>>);
 
 impl Default for OversizedModules {
@@ -19,7 +20,8 @@ impl Default for OversizedModules {
 }
 
 impl Pull<'_> {
-    /// Runs a download in a slot, unless the last one showed that the cache has no room for it.
+    /// Runs `download` with a permit, unless an earlier download of `release` gave a size for which
+    /// the cache still has no room.
     pub(crate) fn download_if_room(
         &self,
         release: Digest,

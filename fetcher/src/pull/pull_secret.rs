@@ -10,7 +10,7 @@ use crate::{
     request::Request,
 };
 
-/// A Secret that was asked for by name, which must hold a login.
+/// Returns the Secret with this name, and fails unless it holds a login.
 pub(crate) async fn named_secret(pull: &Pull<'_>, name: &str) -> Result<Arc<Secret>, Error> {
     let secret = match pull.request {
         Request { secret: Some(own), secret_contents: Some(contents), .. } if own == name => {
@@ -29,7 +29,7 @@ pub(crate) async fn named_secret(pull: &Pull<'_>, name: &str) -> Result<Arc<Secr
     ))
 }
 
-/// Names the keys that were present but did not match `wanted`.
+/// Describes the keys of `keyring` that did not match `wanted`, for an error message.
 pub(crate) fn describe_unmatched(
     owner: &str,
     keyring: &Keyring,

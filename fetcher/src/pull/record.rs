@@ -6,8 +6,8 @@ use super::{LOG_TARGET, Pull};
 use crate::{error::Error, request::Answer};
 
 impl Pull<'_> {
-    /// What the cache has on record for an answer. Its manifests begin with the one that the URL
-    /// names, and are missing if the record has just changed.
+    /// Reads the provenance of an answer from the cache. Its manifests begin with the one that the
+    /// URL names, and are empty if the record has just been replaced.
     pub(crate) async fn provenance(&self, answer: &Answer) -> Result<Provenance, Error> {
         let name = self.request.source.name().clone();
         let outermost = answer.index.or(answer.manifest).unwrap_or(answer.module.digest);
@@ -29,8 +29,8 @@ impl Pull<'_> {
         .await
     }
 
-    /// Adds to the URL's own record, if that still describes `answer`. The caller has the URL's
-    /// turn. A failure only costs a later request, so a full or read-only disk is no error.
+    /// Changes the URL's record, if it still describes `answer`. The caller must hold the URL's
+    /// lock. A failure only costs a later request, so a full or read-only disk is no error.
     pub(crate) async fn amend_record(
         &self,
         answer: &Answer,

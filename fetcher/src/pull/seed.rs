@@ -1,4 +1,5 @@
-//! Read-only caches that fill the real one. A module is copied, since the proxy may not see them.
+//! Seed directories: read-only caches that fill the real one. A module is copied from them, since
+//! the proxy may not be able to read them.
 
 use std::{fs::File, path::PathBuf, sync::Arc};
 
@@ -14,11 +15,11 @@ use crate::{
 
 pub(super) struct Seeds {
     stores: Vec<(PathBuf, Store)>,
-    /// Held during a copy, so that many callers of one module make one.
+    /// Held during a copy, so that concurrent callers share one copy.
     copy_lock: Mutex<()>,
 }
 
-/// What a seeded module has to pass, as any other does.
+/// The checks that a seeded module must pass, like any other module.
 pub(super) struct Checks {
     pub(super) admission: Arc<AdmissionCache>,
     pub(super) denied: Arc<DeniedDigests>,
@@ -35,8 +36,8 @@ impl Seeds {
         self.stores.iter().map(|(_, store)| store.clone()).collect()
     }
 
-    /// The first seeded copy that may be handed out. With `copies`, it is then in `store`.
-    /// An error says why one that exists will not do. This blocks.
+    /// Finds the first seeded module that passes the checks, and copies it into `store` if `copies`
+    /// is set. An error says why a module that was found is unusable. This blocks.
     pub(super) fn find(
         &self,
         store: &Store,
@@ -97,7 +98,7 @@ impl Seeds {
             .signature_policy
             .stored(&request.source, &subjects(&request.source, &found.entry))
             .save(store, name)?;
-        // A copy that a pin has chosen says nothing about where the tag points.
+        // A module that was found by its pin says nothing about where the tag points.
         let is_own = found.entry.is_of(name)
             && store.entry(name).is_none_or(|it| it.module == found.entry.module);
         let by_digest = found.entry.index.or(found.entry.manifest).filter(|_| !is_own);
@@ -123,7 +124,8 @@ fn find_in_seed(
     else {
         return Ok(None);
     };
-    // The cache has lost the file of another release, and the seed's must not take its place.
+    // The cache records another release and has lost its file. The seed must not replace that
+    // release.
     let newer = store.entry(request.source.name()).filter(|it| it.module != found.entry.module);
     if newer.is_some() && request.pin.is_none() {
         return Ok(None);

@@ -1,4 +1,5 @@
-//! Whether a pull is moving, which decides how long callers who could take a stale copy wait.
+//! Tracks whether a pull is making progress. Once it stalls, callers who have a stale copy stop
+//! waiting for it.
 
 use std::{
     sync::{
@@ -11,6 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
+/// The time at which a pull counts as stalled, unless it makes progress before then.
 #[derive(Clone)]
 pub(crate) struct StallDeadline {
     deadline: Arc<Mutex<Instant>>,
@@ -18,7 +20,7 @@ pub(crate) struct StallDeadline {
     waits: Arc<AtomicUsize>,
 }
 
-/// Marks a pull as waiting for its turn, until it is dropped.
+/// Marks a pull as waiting for a permit or a lock, until this guard is dropped.
 pub(crate) struct WaitGuard<'a>(&'a AtomicUsize);
 
 impl StallDeadline {
@@ -35,13 +37,13 @@ impl StallDeadline {
         *self.deadline.lock()
     }
 
-    /// The pull is nearer to its end, so it is worth waiting for.
+    /// Records progress, which moves the deadline back.
     pub(crate) fn extend(&self) {
         *self.deadline.lock() = Instant::now() + STALL_TIMEOUT;
         self.progress.send_replace(());
     }
 
-    /// Hears of each [`extend`](Self::extend).
+    /// Returns a receiver that is notified of each [`extend`](Self::extend).
     pub(crate) fn progress(&self) -> watch::Receiver<()> {
         self.progress.subscribe()
     }
@@ -51,11 +53,12 @@ impl StallDeadline {
         WaitGuard(&self.waits)
     }
 
+    /// Whether the pull has made progress recently.
     pub(crate) fn is_moving(&self) -> bool {
         Instant::now() < self.instant()
     }
 
-    /// Whether the pull waits for its turn behind work that is moving.
+    /// Whether the pull is waiting for a permit or a lock behind pulls that are making progress.
     pub(crate) fn is_queued(&self) -> bool {
         self.waits.load(Ordering::Relaxed) > 0 && self.is_moving()
     }

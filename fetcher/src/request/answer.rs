@@ -10,7 +10,7 @@ use crate::error::Error;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer {
-    /// What it took.
+    /// Whether the module came from the cache or from its source.
     pub outcome: Outcome,
     /// The module. Its path stays valid for at least a minute, if the request takes a lease.
     pub module: Module,
@@ -20,15 +20,15 @@ pub struct Answer {
     pub index: Option<Digest>,
     /// Why the outcome is [`Outcome::Stale`].
     pub failure: Option<Error>,
-    /// Who signed it, if a rule asks.
+    /// Who signed the module, if a signature rule covers its source.
     pub approval: Approval,
 }
 
-/// What the signature rules make of a module that they let pass.
+/// The result of the signature rules for a module that passed them.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Approval {
-    /// The keys and identities that satisfied a rule, in words.
+    /// Descriptions of the keys and identities that satisfied a rule.
     pub signers: Vec<String>,
     /// Why a rule that only warns is not satisfied.
     pub warning: Option<Error>,
@@ -38,7 +38,7 @@ pub struct Approval {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It was cached, and the source was not asked.
+    /// The module was cached, and the source was not asked.
     Hit,
     /// The source gave something new.
     Pulled,
@@ -71,7 +71,7 @@ impl fmt::Display for Outcome {
 #[non_exhaustive]
 #[allow(clippy::large_enum_variant, reason = "callers match on it, and it is never stored")]
 pub enum Plan {
-    /// Give this, without a request.
+    /// Return this answer, without a request.
     Hit(Answer),
     /// Ask the source whether the cached copy is current.
     Revalidate,

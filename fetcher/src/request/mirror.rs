@@ -5,7 +5,8 @@ use std::str::FromStr;
 use super::reference::{is_path_component, normalised_registry};
 use crate::error::{Code, Error};
 
-/// `host[:port][/prefix]`. The prefix is put before the repository's name.
+/// A registry mirror, written as `host[:port][/prefix]`. The prefix is put before the repository's
+/// name.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Mirror {
     pub(crate) registry: String,

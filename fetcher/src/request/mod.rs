@@ -23,11 +23,11 @@ pub use self::{
 };
 pub(crate) use self::{reference::Reference, source::Location};
 
-/// Which module is wanted, and on what terms.
+/// Which module to fetch, and how.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Request {
-    /// Where it comes from.
+    /// Where the module comes from.
     pub source: Source,
     /// When to ask the source. `None` is [`Source::default_policy`].
     pub policy: Option<Policy>,
@@ -35,7 +35,7 @@ pub struct Request {
     pub pin: Option<Digest>,
     /// The name of the only Secret whose credentials may be used.
     pub secret: Option<String>,
-    /// Stands in for the Secret that `secret` names, which then need not exist.
+    /// The contents of the Secret that `secret` names, which then need not exist.
     pub secret_contents: Option<Arc<Secret>>,
     /// `Always` is a hit while this equals the version last confirmed with the source.
     pub version: Option<String>,
@@ -63,7 +63,7 @@ impl Request {
         self.policy.unwrap_or_else(|| self.source.default_policy())
     }
 
-    /// The cache as this request uses it.
+    /// The store to use for this request, with or without leases.
     pub(crate) fn store(&self, store: &Store) -> Store {
         if self.takes_lease { store.clone() } else { store.without_leases() }
     }

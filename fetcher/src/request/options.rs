@@ -1,3 +1,5 @@
+//! The settings of a fetcher, and the events that it reports.
+
 use std::{
     collections::BTreeMap,
     io,
@@ -37,9 +39,9 @@ pub struct Options {
     pub connect_timeout: Duration,
     /// How long a server may stay silent, and a helper or plugin may run. The default is 15 s.
     pub silence_timeout: Duration,
-    /// Hears of every pull.
+    /// Is told of the steps of every pull.
     pub observer: Option<Observer>,
-    /// Judges every module that is handed out, and a new one before it replaces the cached one.
+    /// Checks every module before it is returned, and a new one before it replaces the cached one.
     pub admission: Option<Admission>,
     /// Read-only caches, from which a module is copied if the store lacks it.
     pub seed_dirs: Vec<PathBuf>,
@@ -66,7 +68,7 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The entry for the host of `url` and its key, which may or may not spell out a default port.
+    /// Finds the entry for the host of `url`, with its key. The key may leave out a default port.
     pub(crate) fn registry(&self, url: &Url) -> Option<(&String, &RegistryOptions)> {
         let (host, port) = (url.host_str()?, url.port_or_known_default()?);
         let entry = |key: &str| self.registries.get_key_value(key);
@@ -89,7 +91,7 @@ pub struct RegistryOptions {
     pub cert_file: Option<PathBuf>,
     /// The PEM private key of `cert_file`.
     pub key_file: Option<PathBuf>,
-    /// A Secret that stands in for the three files.
+    /// The name of a Secret to use in place of the three files.
     pub tls_secret: Option<String>,
     /// Accept any certificate from the registry and its token service.
     pub insecure_skip_verify: bool,
@@ -101,8 +103,8 @@ pub struct RegistryOptions {
     pub mirrors_only: bool,
 }
 
-/// Says why a valid module does not fit its user, or gives `None` if it does.
-/// It may block, and its answer is remembered.
+/// Returns why a valid module does not fit the program that will load it, or `None` if it fits. The
+/// check may block, and its result is remembered by the module's digest.
 pub type Admission = Arc<dyn Fn(Applicant<'_>) -> io::Result<Option<String>> + Send + Sync>;
 
 /// What an [`Admission`] check is asked about.
@@ -113,7 +115,7 @@ pub struct Applicant<'a> {
     pub path: &'a Path,
 }
 
-/// Runs on the async runtime, so it must not block.
+/// A callback for the events of pulls. It runs on the async runtime, so it must not block.
 pub type Observer = Arc<dyn Fn(&Source, Event) + Send + Sync>;
 
 /// A step of a pull. Callers that share a pull cause one series of events, and a hit causes none.
@@ -123,24 +125,24 @@ pub enum Event {
     /// A download began, or began again from its start.
     #[non_exhaustive]
     Downloading {
-        /// Its size, if the source gave one.
+        /// The size in bytes, if the source gave one.
         size: Option<u64>,
     },
     /// More of the download arrived.
     #[non_exhaustive]
     Received {
-        /// How much more.
+        /// The number of new bytes.
         bytes: u64,
     },
-    /// A mirror was passed over.
+    /// A mirror failed, and the next server is asked.
     #[non_exhaustive]
     MirrorFailed,
     /// The source was asked, and the pull is over.
     #[non_exhaustive]
     Finished {
-        /// How it ended.
+        /// The pull's outcome, or the code of its error.
         result: Result<Outcome, Code>,
-        /// How long it took.
+        /// How long the pull took.
         elapsed: Duration,
     },
 }

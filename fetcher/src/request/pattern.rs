@@ -1,3 +1,5 @@
+//! Patterns over sources, for `allowSources` and signature rules.
+
 use std::{fmt, str::FromStr};
 
 use percent_encoding::percent_decode_str;
@@ -16,12 +18,12 @@ pub struct Pattern {
     /// The host part alone, so that a `*` in it cannot reach into another host's path.
     host: WildMatch,
     path: WildMatch,
-    /// For [`covers`](Self::covers).
+    /// The pattern without the differences that servers ignore, for [`covers`](Self::covers).
     loose: WildMatch,
 }
 
 impl Pattern {
-    /// Whether it matches the source as that was named, never by a mirror's name.
+    /// Whether the pattern matches the source's own name. The name of a mirror never counts.
     pub fn matches(&self, source: &Source) -> bool {
         self.glob.pattern_chars() == ['*']
             || host_and_path(source).is_some_and(|host_and_path| {
@@ -30,8 +32,8 @@ impl Pattern {
             })
     }
 
-    /// Whether it matches any way in which a server could read the source. A rule must err
-    /// this way, as a permission must err the other.
+    /// Whether the pattern matches any name that a server could take the source for. Signature
+    /// rules use this, since they must match when in doubt, while `allowSources` must not.
     pub(crate) fn covers(&self, source: &Source) -> bool {
         let Some(host_and_path) = host_and_path(source) else { return true };
         let host_and_path = loosened(&host_and_path);
@@ -91,7 +93,7 @@ fn split_host(text: &str) -> (&str, &str) {
     text.split_at(text.find('/').unwrap_or(text.len()))
 }
 
-/// Without the differences that some server or other ignores.
+/// Removes the differences that some servers ignore, such as letter case and empty segments.
 fn loosened(text: &str) -> String {
     let text = text.to_lowercase();
     let mut parts = text.split(['/', '\\']).map(|part| part.split(';').next().unwrap_or(part));
@@ -101,7 +103,7 @@ fn loosened(text: &str) -> String {
     parts.filter(|part| !["", "."].contains(part)).fold(host, |path, part| path + "/" + part)
 }
 
-/// `None` for a path that a server could read as leaving the folder that it seems to be in.
+/// The text that patterns are matched against. `None` if the path has a `..` segment.
 fn host_and_path(source: &Source) -> Option<String> {
     let path = match &source.location {
         Location::Registry(reference) => format!("/{}", reference.repository),
@@ -113,7 +115,7 @@ fn host_and_path(source: &Source) -> Option<String> {
     (!has_parent_segment).then(|| plain_host(source.host()) + &path)
 }
 
-/// Without the spellings that reach the same server.
+/// Removes the default port and a trailing dot, which name the same server.
 fn plain_host(host: &str) -> String {
     host.trim_end_matches(":443").trim_end_matches('.').replace(".:", ":")
 }

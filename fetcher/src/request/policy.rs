@@ -1,4 +1,4 @@
-//! When the source is asked.
+//! The names of the pull policies. `pull/apply_policy.rs` applies them.
 
 use std::str::FromStr;
 

@@ -1,3 +1,5 @@
+//! Parses OCI image references, such as `registry.example/team/auth:v1`.
+
 use larder_cache::Digest;
 use url::Url;
 
@@ -6,7 +8,7 @@ use url::Url;
 pub(crate) struct Reference {
     pub(crate) registry: String,
     pub(crate) repository: String,
-    /// Absent only beside a digest.
+    /// `None` only if there is a digest.
     pub(crate) tag: Option<String>,
     pub(crate) digest: Option<Digest>,
 }
@@ -57,7 +59,7 @@ impl Reference {
         if self.registry == DOCKER_HUB { "registry-1.docker.io" } else { &self.registry }
     }
 
-    /// What names the manifest in the API.
+    /// The digest or else the tag, as the manifest's URL has it.
     pub(crate) fn selector(&self) -> String {
         self.digest
             .map(|digest| digest.to_string())
@@ -77,7 +79,7 @@ pub(super) fn normalised_registry(text: &str) -> Option<String> {
     {
         return None;
     }
-    // Port 443 is kept: keys of a docker config must match it.
+    // Keep an explicit port 443, since the keys of a docker config must match it.
     let url = Url::parse(&format!("https://{text}")).ok()?;
     let port = url.port_or_known_default().filter(|_| text.contains(':') && !text.ends_with(']'));
     Some(match (url.host_str()?, port) {

@@ -1,3 +1,5 @@
+//! Parses, normalises and redacts the URL of a module.
+
 use std::{fmt, path::PathBuf, str::FromStr};
 
 use larder_cache::{Digest, Name};
@@ -8,7 +10,7 @@ use crate::error::{Code, Error, printable};
 
 /// Where a module comes from: `oci://`, `https://`, `http://` or `file://`.
 ///
-/// No scheme means `oci://`. It prints normalised, without password or query.
+/// No scheme means `oci://`. A source prints normalised, without its login or query.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Source {
     pub(crate) location: Location,
@@ -16,6 +18,7 @@ pub struct Source {
     name: Name,
 }
 
+/// The kinds of source. Each has a module in `sources/`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Location {
     Registry(Reference),
@@ -33,23 +36,24 @@ impl Source {
         }
     }
 
-    /// Whether it names a local file, which remote callers must not be able to do.
+    /// Whether the source is a local file, which remote callers must not be able to name.
     pub fn is_file(&self) -> bool {
         matches!(self.location, Location::File(_))
     }
 
-    /// The image with that digest in the same repository. `None` unless it is a registry's.
+    /// The image with that digest in the same repository. `None` unless the source is in a
+    /// registry.
     pub fn at(&self, digest: Digest) -> Option<Self> {
         let Reference { registry, repository, .. } = self.reference()?;
         Self::registry(&format!("{registry}/{repository}@{digest}")).ok()
     }
 
-    /// What the cache files it under.
+    /// The name under which the cache stores this source.
     pub fn name(&self) -> &Name {
         &self.name
     }
 
-    /// Makes text that did not parse safe to show.
+    /// Masks the login and the query of a URL that did not parse, so that it is safe to show.
     pub fn redact(text: &str) -> String {
         // A password or a query may hold `://` too.
         let scheme_end = text.find("://").filter(|at| !text[..*at].contains([':', '@', '?']));
@@ -59,7 +63,8 @@ impl Source {
         let login_end =
             rest.rmatch_indices('@').map(|(at, _)| at).find(|at| !is_digest(&rest[at + 1..]));
         let display = match (login_end, rest.find('?')) {
-            // Either may be the secret's own character.
+            // The `@` may be part of the query, or the `?` part of the password, so hide
+            // everything.
             (Some(at), Some(query)) if query < at => MASK.to_owned(),
             (login_end, query) => format!(
                 "{}{}{}",
@@ -71,7 +76,7 @@ impl Source {
         printable(&format!("{scheme}{display}"), 300)
     }
 
-    /// Empty for a file.
+    /// The `host[:port]`, which is empty for a file.
     pub(crate) fn host(&self) -> &str {
         match &self.location {
             Location::Registry(reference) => &reference.registry,
@@ -91,17 +96,18 @@ impl Source {
         self.reference()?.digest
     }
 
-    /// Whether it prints without its login or its query.
+    /// Whether the URL has a login or a query, which is masked when it prints.
     pub fn is_redacted(&self) -> bool {
         matches!(&self.location, Location::Http(url) if url.query().is_some() || url.authority().contains('@'))
     }
 
-    /// Takes a redacted URL for the one that has this key.
+    /// Gives a redacted URL the cache key of the full URL that it stands for.
     pub(crate) fn with_key(self, key: Digest) -> Self {
         if self.is_redacted() { Self { name: self.name.with_key(key), ..self } } else { self }
     }
 
-    /// Whether `label` can be how it prints. An imported key is only someone's word for a URL.
+    /// Whether a cache entry's `label` can belong to this source. An imported layout may state any
+    /// key for a redacted URL, so a matching key is not enough.
     pub(crate) fn may_print_as(&self, label: &str) -> bool {
         let without_login = |text: &str| text.replacen(&format!("//{MASK}@"), "//", 1);
         !(label.contains(MASK) || self.is_redacted())
@@ -138,7 +144,8 @@ impl Source {
         }
         let mut url = Url::parse(text).map_err(|error| error.to_string())?;
         url.set_fragment(None);
-        // A new password is the same module, and no hash of one should lie on disk.
+        // The password is left out: a new one names the same module, and its hash must not be
+        // stored.
         let user = url.password().map(|_| format!("{}@", url.username())).unwrap_or_default();
         let identity = format!("{}://{user}{}", url.scheme(), &url[Position::BeforeHost..]);
         let scope =
@@ -195,13 +202,13 @@ impl fmt::Debug for Source {
     }
 }
 
-/// `target/plugin.wasm` would otherwise be asked of Docker Hub.
+/// Catches `target/plugin.wasm`, which would otherwise be read as an image on Docker Hub.
 fn looks_like_a_path(text: &str) -> bool {
     let has_host = text.split_once('/').is_some_and(|(first, _)| is_host(first));
     text.starts_with(['/', '.', '~']) || (text.ends_with(".wasm") && !has_host)
 }
 
-/// The user name is often a token, so it goes too.
+/// Masks the query and the whole login, since the user name is often a token.
 fn redacted(url: &Url) -> String {
     let login = if url.authority().contains('@') { format!("{MASK}@") } else { String::new() };
     let query = url.query().map(|_| format!("?{MASK}")).unwrap_or_default();
@@ -209,5 +216,5 @@ fn redacted(url: &Url) -> String {
 }
 
 const MASK: &str = "REDACTED";
-/// Signed URLs reach about 2,000.
+/// Signed URLs reach about 2,000 bytes.
 const MAX_LENGTH: usize = 8192;

@@ -1,4 +1,5 @@
-//! What a web server gave that was of no use, so that it is not downloaded again until it changes.
+//! Remembers HTTP downloads that were refused, so that they are not repeated until the file on the
+//! server changes.
 
 use std::num::NonZeroUsize;
 
@@ -13,7 +14,7 @@ use crate::{
 
 pub(crate) struct BadDownloads(Mutex<LruCache<Key, (Provenance, Error)>>);
 
-/// A URL and a pin.
+/// The cache's key for the URL, and the request's pin.
 type Key = (Digest, Option<Digest>);
 
 impl Default for BadDownloads {
@@ -35,7 +36,8 @@ impl BadDownloads {
     ) {
         use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge, UntrustedModule};
         let is_permanent = |error: &&Error| match error.code() {
-            // A date cannot tell changes within a second, and a pin says that one is expected.
+            // `Last-Modified` misses changes within a second, and a pin means that a change is
+            // expected.
             Code::ChecksumMismatch => validators.etag.is_some(),
             Code::CacheFull if error.room_needed.is_none() => false,
             Code::CacheFull

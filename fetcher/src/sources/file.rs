@@ -1,4 +1,4 @@
-//! `file://` sources. A file has no validator, so revalidating reads it again.
+//! `file://` sources. A file has no ETag, so revalidating reads it again.
 
 use std::{
     fs::{self, File},
@@ -63,7 +63,8 @@ fn unreadable(path: &Path, error: &io::Error) -> Error {
         .with_cause(error)
 }
 
-/// Keeps a failing disk from being reported as a damaged archive.
+/// A file whose read errors name its path, so that a failing disk is not reported as a damaged
+/// archive.
 pub(crate) struct SourceFile {
     file: File,
     path: PathBuf,

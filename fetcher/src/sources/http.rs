@@ -28,9 +28,10 @@ pub(crate) async fn pull(
     url: &Url,
     cached: Option<&CachedModule>,
 ) -> Result<Answer, Error> {
-    // A copy that misses the pin is not revalidated: a date cannot tell changes within a second.
+    // A copy that does not match the pin is downloaded again, since `Last-Modified` misses changes
+    // within a second.
     let current = cached.filter(|cached| cached.freshness != Freshness::Unusable);
-    // The server last had something worse than the cached copy, so ask about that.
+    // If the last download was refused, ask whether that file has changed, not the cached one.
     let mut bad_download = pull.state.bad_downloads.get(pull.request);
     if let Some(size) = bad_download.as_ref().and_then(|(_, error)| error.room_needed)
         && pull.check_room(size).await.is_ok()
@@ -65,7 +66,7 @@ pub(crate) async fn pull(
         }
     };
     pull.stall_deadline.extend();
-    // For a server that ignores conditions, the headers must tell whether the release is the same.
+    // Identify the release by its headers, since some servers ignore conditional requests.
     let headers = (first.header(ETAG), first.header(LAST_MODIFIED), first.content_length());
     let release = Digest::of(format!("{} {headers:?}", pull.request.source.name().key()));
     match (
@@ -104,13 +105,14 @@ pub(crate) async fn pull(
     result
 }
 
-/// What a web server is sent, and what to say if it refuses.
+/// The `Authorization` header for an HTTP server, and advice for the error if it refuses.
 struct Login {
     authorization: Option<SecretString>,
     advice: String,
 }
 
-/// The URL's own, or else the best match in a Secret that was named for it. A web server gets no other.
+/// Uses the login in the URL, or else the best match in the Secret that the request or the host's
+/// `pullSecret` names. An HTTP server gets no other credentials.
 async fn login(pull: &SourcePull<'_>, url: &Url) -> Result<Login, Error> {
     let (options, host) = (&pull.context.options, pull.request.source.host());
     let entry = options.registry(url).map(|(_, entry)| entry);
@@ -150,7 +152,8 @@ async fn login(pull: &SourcePull<'_>, url: &Url) -> Result<Login, Error> {
     })
 }
 
-/// "Not modified since" is also true of an older file, after a rollback or at another target of a redirect.
+/// Whether a 304 shows that the file is the same. "Not modified since" is also true of an older
+/// file, after a rollback or when a redirect leads elsewhere.
 fn confirms(
     reply: &HttpReply,
     url: &Url,
@@ -170,7 +173,7 @@ struct HttpResource<'a> {
     /// The answer to the conditional request, which the download starts with.
     first: Option<HttpReply>,
     provenance: Provenance,
-    /// It changed within this second, so a second change may have the same date.
+    /// The file changed within this second, so a further change may have the same `Last-Modified`.
     changed_this_second: bool,
 }
 
@@ -204,7 +207,7 @@ impl Downloadable for HttpResource<'_> {
         if let Some(reply) = self.first.take() {
             return Ok(reply);
         }
-        // No digest proves these bytes, so only a strong validator lets two downloads be joined.
+        // No digest checks these bytes, so a download is resumed only with a strong validator.
         let validator = match &self.provenance.etag {
             Some(etag) => Some((ETAG, etag.clone())).filter(|_| !etag.starts_with("W/")),
             None => self.provenance.last_modified.clone().map(|date| (LAST_MODIFIED, date)),

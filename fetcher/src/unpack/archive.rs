@@ -1,4 +1,4 @@
-//! Walks a tar stream as a layer of a file system.
+//! Reads a tar stream as an image layer, looking for modules and whiteouts.
 
 use std::{
     cell::Cell,
@@ -37,7 +37,7 @@ pub(super) fn read(
         let path = normalised_path(&String::from_utf8_lossy(&entry.path_bytes()));
         let module = visit(reader, &path, &mut entry, layer)?;
         record_if_first(&mut layer.packaging, &path, module);
-        // The holes of a sparse file would pass no meter, so `tar` is left to skip it.
+        // Let `tar` skip a sparse file, since reading its holes would escape the size limits.
         if entry.header().entry_type() != EntryType::GNUSparse {
             io::copy(&mut entry, &mut io::sink()).map_err(stream_error)?;
             left.set(MAX_HEADERS);
@@ -111,7 +111,7 @@ fn record_if_first(packaging: &mut Packaging, path: &str, module: Option<Digest>
     }
 }
 
-/// Without `.`, `..` or a leading slash.
+/// The path without `.`, `..` or a leading slash.
 pub(crate) fn normalised_path(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {

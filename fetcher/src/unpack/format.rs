@@ -1,17 +1,17 @@
-//! Tells formats by their first bytes, and takes compression off.
+//! Detects a format by its first bytes, and undoes compression.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 pub(super) enum Format {
     Wasm,
     Tar,
-    /// Anything else, in words that follow "is".
+    /// Anything else, described so that it can follow "it is" in a message.
     Other(&'static str),
 }
 
 pub(super) struct Content<'a> {
     pub(super) format: Format,
-    /// Outermost first.
+    /// The compressions that were undone, outermost first.
     pub(super) compression: Vec<String>,
     pub(super) bytes: Box<dyn Read + 'a>,
 }
@@ -28,7 +28,7 @@ pub(super) fn open<'a>(mut bytes: Box<dyn Read + 'a>) -> io::Result<Content<'a>>
                 compression.push("gzip".into());
                 Box::new(Gunzip::new(BufReader::with_capacity(64 << 10, whole)))
             }
-            // The second is a skippable frame, which may come first.
+            // The second pattern is a zstd skippable frame, which may come first.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]
                 if depth < MAX_COMPRESSIONS =>
             {

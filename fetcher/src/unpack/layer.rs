@@ -18,25 +18,27 @@ use crate::error::{Code, Error};
 
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum LayerRole {
-    /// It is said to be the module, or an archive that holds it.
+    /// The bytes should be the module itself, or an archive that holds it.
     Module,
     /// One layer of an image, with a name to show.
     Layer(String),
 }
 
-/// Changes nothing but its result, so a download that starts over can simply read again.
+/// Reads one layer. It has no effect but its result, so a restarted download can read again.
 #[derive(Clone)]
 pub(crate) struct LayerReader {
     pub(super) store: Store,
     pub(super) role: LayerRole,
+    /// The paths that the layers above hide.
     pub(super) above: Arc<Whiteouts>,
     pub(super) budget: ReadBudget,
 }
 
+/// What was found in one layer.
 pub(crate) struct Layer {
     pub(super) found: FoundFiles,
     pub(super) whiteouts: Whiteouts,
-    /// What is left for the layers below.
+    /// The budget that is left for the layers below.
     pub(super) budget: ReadBudget,
     pub(crate) packaging: Packaging,
     bare_module: Option<Digest>,
@@ -50,7 +52,7 @@ pub(super) struct ReadBudget {
 }
 
 impl ReadBudget {
-    /// Images hold more than their module, but not many times more.
+    /// An image may hold more than its module, but not many times more.
     pub(super) fn new(store: &Store) -> Self {
         Self {
             bytes: store.limits().max_module_size.saturating_mul(4).saturating_add(16 << 20),
@@ -111,12 +113,13 @@ impl BodyConsumer for LayerReader {
 }
 
 impl LayerReader {
-    /// The largest layer that it reads.
+    /// The size of the largest layer that this reader accepts.
     pub(crate) fn limit(&self) -> u64 {
         self.budget.bytes
     }
 
-    /// The inner error is this file's own fault, and matters only if the file is chosen.
+    /// Stages one file. The inner error means that the file is invalid or too large, which matters
+    /// only if it is chosen as the module.
     pub(super) fn stage(&self, bytes: &mut dyn Read) -> Result<Result<Staged, Error>, Error> {
         use larder_cache::Error::{Invalid, PartTooLarge, TooLarge};
         let mut head = Vec::new();
@@ -164,7 +167,7 @@ impl LayerReader {
     }
 }
 
-/// Fails with `excess` once more than `left` has been read.
+/// A reader that fails with `limit_error` once more than `left` bytes have been read.
 pub(super) struct LimitedReader<'a, R> {
     pub(super) bytes: R,
     pub(super) left: &'a Cell<u64>,

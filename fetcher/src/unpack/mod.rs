@@ -1,6 +1,7 @@
-//! Finds the module in what was downloaded, going by the bytes and not by their label.
+//! Finds the module in a download, going by its bytes and not by its media type or name.
 //!
-//! Archives are read and never unpacked: an entry's name is never a path on disk.
+//! Archives are read as streams and never extracted, so an entry's name never becomes a path on
+//! disk.
 
 mod archive;
 mod consumer;

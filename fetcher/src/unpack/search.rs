@@ -15,7 +15,8 @@ pub(crate) struct ModuleSearch {
     whiteouts: Arc<Whiteouts>,
     budget: ReadBudget,
     found: FoundFiles,
-    /// Dropping a staged file blocks, so these wait for `finish`.
+    /// Candidates that lost to a higher layer. Dropping a staged file blocks, so they are kept
+    /// until `finish`.
     outranked: Vec<(String, Candidate)>,
 }
 
@@ -58,7 +59,7 @@ impl ModuleSearch {
         matches!(self.found.ranks[0].first, Some((_, Candidate::File(_))))
     }
 
-    /// This blocks.
+    /// Returns the chosen module, or says why there is none. This blocks.
     pub(crate) fn finish(self) -> Result<Staged, Error> {
         let refuse = |problem: String| {
             Err(Error::new(Code::NoModule, format!("finding the module: {problem}")))
@@ -97,7 +98,8 @@ pub(super) struct FoundFiles {
     others: NameList,
 }
 
-/// Only the first of a rank is staged: a second one makes the choice ambiguous anyway.
+/// The candidates of one level of preference. Only the first is staged, since a second makes the
+/// choice ambiguous anyway.
 #[derive(Default)]
 struct Rank {
     first: Option<(String, Candidate)>,
@@ -107,7 +109,7 @@ struct Rank {
 pub(super) enum Candidate {
     File(Result<Staged, Error>),
     Link(String),
-    /// Counted, but not read.
+    /// A further file of the same rank, which is only counted.
     Unread,
 }
 

@@ -1,32 +1,35 @@
+//! Tracks which files of lower layers are hidden by the layers above.
+
 use std::{
     collections::HashSet,
     hash::{BuildHasher, Hash, Hasher, RandomState},
 };
 
-/// What a layer replaces or deletes in the layers below.
+/// The paths that a layer replaces or deletes in the layers below.
 ///
-/// It keeps keyed hashes, so that long names cost no memory.
+/// Paths are stored as keyed hashes, so that long names cost no memory.
 #[derive(Clone, Default)]
 pub(super) struct Whiteouts {
     hasher: RandomState,
-    /// Gone, with all that is under them.
+    /// Paths that are hidden, with everything under them.
     paths: HashSet<u64>,
-    /// Named like modules. They replace a file, and merge with a directory.
+    /// Directories whose names end in `.wasm`. Each hides a lower file of the same path, but merges
+    /// with a lower directory.
     directories: HashSet<u64>,
 }
 
 impl Whiteouts {
-    /// An empty one that [`extend`](Self::extend) can take back.
+    /// An empty set with the same hash key, so that [`extend`](Self::extend) can merge it back.
     pub(super) fn empty_copy(&self) -> Self {
         Self { hasher: self.hasher.clone(), ..Self::default() }
     }
 
-    /// The empty path is the root.
+    /// Hides `path` and everything under it. The empty path is the root.
     pub(super) fn hide(&mut self, path: &str) {
         self.paths.extend(prefix_hashes(&self.hasher, path).last().map(|(_, hash)| hash));
     }
 
-    /// `path` and all above it are directories, whether or not the archive lists them.
+    /// Records that `path` and its parents are directories, whether or not the archive lists them.
     pub(super) fn add_directory(&mut self, path: &str) {
         let named = prefix_hashes(&self.hasher, path).filter(|(name, _)| name.ends_with(".wasm"));
         self.directories.extend(named.take(MAX_NESTED).map(|(_, hash)| hash));
@@ -56,5 +59,5 @@ fn prefix_hashes<'a>(
     })
 }
 
-/// Bounds what one entry can cost. No image has such directories inside each other.
+/// Limits the memory that one entry can take. Real images do not nest `*.wasm` directories.
 const MAX_NESTED: usize = 4;

@@ -1,4 +1,4 @@
-//! The caller's own check on a module, made once for each digest.
+//! Runs the caller's admission check once for each module, and remembers the result.
 
 use std::{num::NonZeroUsize, path::Path, sync::Arc};
 
@@ -12,7 +12,7 @@ use crate::{
     request::{Admission, Applicant},
 };
 
-/// The check is replaced together with its answers, so a late answer of an old check is lost.
+/// The check is replaced together with its results, so a late result of an old check is dropped.
 pub(crate) struct AdmissionCache(Mutex<Arc<AdmissionResults>>);
 
 impl AdmissionCache {
@@ -25,17 +25,18 @@ impl AdmissionCache {
         *self.0.lock() = Arc::new(AdmissionResults::new(Some(check)));
     }
 
-    /// Fails if the module is known not to fit, which spares a download.
+    /// Fails if the check has already refused the module, which spares a download.
     pub(crate) fn check_known(&self, module: &Digest) -> Result<(), Error> {
         self.current().check_known(module)
     }
 
-    /// This blocks.
+    /// Checks the module at `path`, unless its result is known. This blocks.
     pub(crate) fn admit(&self, module: Digest, path: &Path) -> Result<(), Error> {
         self.current().admit(module, path)
     }
 
-    /// It may have been cached under other rules. Only the first call leaves the runtime.
+    /// Checks a cached module, which may have been cached under another check. Only the first call
+    /// for a module uses a blocking thread.
     pub(crate) async fn admit_cached(&self, module: &Module) -> Result<(), Error> {
         self.current().admit_cached(module).await
     }
@@ -47,7 +48,7 @@ impl AdmissionCache {
 
 struct AdmissionResults {
     check: Option<Admission>,
-    /// Each lock is held during the check, so that many callers of one module make one.
+    /// Each entry is locked during its check, so that concurrent callers share one check.
     admitted: Mutex<LruCache<Digest, Arc<Mutex<bool>>>>,
     refused: Mutex<LruCache<Digest, Error>>,
 }

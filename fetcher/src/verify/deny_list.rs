@@ -1,4 +1,4 @@
-//! Digests that are never handed out.
+//! The `denyDigests` list: indexes, manifests and modules that are never served.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -50,8 +50,8 @@ pub(crate) struct DeniedDigests(RwLock<List>);
 struct List {
     /// Keyed by their first digits, so that a check is one lookup however long the list is.
     denied: HashMap<DigestPrefix, Vec<DigestPrefix>>,
-    /// Cached modules with a good origin, which takes all records to find out, and the edition of
-    /// the signature rules that they were judged by.
+    /// Cached modules that have passed `check_origins`, each with the generation of the signature
+    /// rules at that time. That check reads every record, so it is worth remembering.
     cleared: HashMap<Digest, u64>,
 }
 
@@ -75,8 +75,8 @@ impl DeniedDigests {
         self.check([answer.index, answer.manifest, Some(answer.module.digest)])
     }
 
-    /// A module that is asked for by its digest needs one origin that is not denied, and that
-    /// satisfies the signature rules. This blocks.
+    /// Checks a module that is requested by its digest. At least one URL that it came from must not
+    /// be denied, and must satisfy the signature rules. This blocks.
     pub(crate) fn check_origins(
         &self,
         store: &Store,
@@ -119,7 +119,7 @@ fn unknown_origin() -> Error {
 }
 
 impl List {
-    /// It starts over when full, since keeping an order would make every hit take the write lock.
+    /// The map is emptied when full, since an LRU order would make every hit take the write lock.
     fn record_cleared(&mut self, module: Digest, generation: u64) {
         if self.cleared.len() >= MAX_CLEARED {
             self.cleared = HashMap::new();

@@ -1,5 +1,4 @@
-//! `WWW-Authenticate`, read as leniently as docker's tools read it: what
-//! parses counts, and junk beside it is skipped.
+//! Parses `WWW-Authenticate` as leniently as Docker's tools do: whatever does not parse is skipped.
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Challenge {
@@ -31,7 +30,7 @@ impl TokenService {
     }
 }
 
-/// At most one challenge of each kind, Bearer first.
+/// Returns at most one challenge of each kind, Bearer first.
 pub(super) fn parse<'a>(headers: impl Iterator<Item = &'a str>) -> Vec<Challenge> {
     let (mut bearer, mut basic) = (TokenService::default(), false);
     for mut rest in headers {

@@ -1,4 +1,4 @@
-//! The credentials that a pull may try, in order, and how to explain their failure.
+//! Lists the logins that a pull may try, in order, and explains why none worked.
 
 use std::{
     collections::VecDeque,
@@ -21,30 +21,30 @@ use crate::{
 #[derive(Clone, Default)]
 pub(super) struct Logins {
     queue: VecDeque<Candidate>,
-    /// Why there are not more.
+    /// Why there are no further logins. These are added to the error if all logins fail.
     pub(super) notes: Vec<String>,
     /// Whether a Secret that is not synced yet might add more.
     pub(super) incomplete: bool,
-    /// Whether a helper or a plugin has failed to answer, or a docker config could not be read.
+    /// Whether a credential helper or provider has failed, or a docker config could not be read.
     pub(super) lookup_failed: bool,
-    /// When the candidates that were passed over get another try. A login that works in their
-    /// place, the anonymous one included, is remembered no longer.
+    /// When the candidates that were skipped or refused get another try. A later login that works,
+    /// even the anonymous one, is cached only until then.
     retry_at: Option<Instant>,
 }
 
-/// Programs run only when their turn comes.
+/// A helper or a provider is run only once the logins before it have failed.
 #[derive(Clone)]
 enum Candidate {
     Ready(NamedLogin),
     Helper(Helper),
     Provider(Provider),
-    /// Follows the logins that a plugin gave, so it is reached only if none of them worked.
+    /// Follows the logins that a provider gave, so it is reached only if none of them worked.
     EndOfProvider(Provider),
 }
 
 #[derive(Clone)]
 pub(super) struct NamedLogin {
-    /// Safe to show.
+    /// A description for messages, which holds no secret.
     pub(super) name: String,
     pub(super) credential: Option<Credential>,
     /// After this, the search for a login starts again from the first candidate.
@@ -58,7 +58,7 @@ impl NamedLogin {
 }
 
 impl Logins {
-    /// `configured` is the endpoint's `pullSecret`.
+    /// Collects the logins for `endpoint`. `configured` is the endpoint's `pullSecret`.
     pub(super) async fn find(
         pull: &Pull<'_>,
         endpoint: &Endpoint,
@@ -66,8 +66,8 @@ impl Logins {
     ) -> Result<Self, Error> {
         let (options, requested) = (&pull.context.options, pull.request.secret.as_deref());
         let (mut logins, reference) = (Self::default(), &endpoint.reference);
-        // A request's Secret is meant for the image's own repository. A mirror or a repository of
-        // signatures that it does not cover has its own logins.
+        // A request's Secret is meant for the image's own repository. A mirror or a signature
+        // repository that the Secret does not cover uses its own logins.
         let is_other_repository =
             endpoint.origin.is_some() || pull.request.source.reference() != Some(reference);
         if let Some(name) =
@@ -154,7 +154,7 @@ impl Logins {
                     let was_slow = started.elapsed() > SLOW_FAILURE;
                     self.retry_within(if was_slow { RETRY_INTERVAL } else { Duration::ZERO });
                 }
-                // Some programs report an outage of their cloud this way too.
+                // Some programs also answer with no login during an outage of their cloud.
                 Ok(found) if found.is_empty() => {
                     self.notes.push(format!("{owner} has no login for {registry}"));
                     self.retry_within(RETRY_INTERVAL);
@@ -199,7 +199,7 @@ impl Logins {
     }
 }
 
-/// Changes with the credentials on offer.
+/// The hash changes whenever the stored credentials do.
 impl Hash for Logins {
     fn hash<H: Hasher>(&self, state: &mut H) {
         for candidate in &self.queue {
@@ -225,7 +225,7 @@ async fn ask_helper(
     Ok(helper.get(deadline).await?.map(login).into_iter().collect())
 }
 
-/// The logins that can be used, and what is wrong with the others.
+/// Returns the logins that can be used, and what is wrong with the others.
 fn usable(
     owner: &str,
     logins: &[Login],
@@ -244,7 +244,7 @@ fn usable(
     (usable, problems)
 }
 
-/// The password or token comes first.
+/// The secret parts of a credential, with the password or token first.
 pub(super) fn secrets(credential: &Credential) -> Vec<&str> {
     match credential {
         Credential::Password { username, password } => {
@@ -257,8 +257,8 @@ pub(super) fn secrets(credential: &Credential) -> Vec<&str> {
     }
 }
 
-/// A helper does not say how long its answer holds.
+/// A credential helper does not say how long its answer is valid.
 const HELPER_VALIDITY: Duration = Duration::from_secs(300);
-/// How long a login that was refused, or a program that had none, is passed over.
+/// How long a refused login, or a program that had no login, is skipped.
 const RETRY_INTERVAL: Duration = Duration::from_secs(300);
 const SLOW_FAILURE: Duration = Duration::from_secs(2);

@@ -1,5 +1,5 @@
-//! Reads manifests and indexes by their shape, whatever media type they claim,
-//! and chooses what to download.
+//! Reads manifests and indexes by their fields, whatever media type they state, and chooses what to
+//! download.
 
 use std::collections::HashSet;
 
@@ -19,11 +19,12 @@ pub(crate) enum Manifest {
     Image(Vec<Blob>),
 }
 
+/// A layer that may hold the module.
 pub(crate) struct Blob {
     pub(crate) digest: Digest,
     pub(crate) size: Option<u64>,
     pub(super) role: LayerRole,
-    /// Whether it is the image's last layer.
+    /// Whether this is the image's last layer.
     pub(super) is_last: bool,
 }
 
@@ -60,7 +61,8 @@ pub(super) fn media_types(text: &str) -> String {
     }
 }
 
-/// Something stands in for the registry, which is an outage like any other.
+/// The error for a body that is no manifest. It usually comes from a proxy or a login page in front
+/// of the registry, so it counts as an outage.
 pub(super) fn not_a_manifest(body: &[u8], problem: &str) -> Error {
     let detail = if is_html(body) {
         "the answer is an HTML page, perhaps a login page; check the host, and any proxy in between"
@@ -130,6 +132,8 @@ fn no_module(detail: impl Into<String>) -> Error {
     Error::new(Code::NoModule, detail)
 }
 
+/// An index or a manifest. Every field is optional, since some tools leave out a config, a media
+/// type or a size, or write `null`. `oci-client`'s types would refuse those.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct RawManifest {
@@ -247,5 +251,5 @@ const MODULE_TYPES: [&str; 3] = [
     "application/vnd.module.wasm.content.layer.v1+wasm",
     oci_client::manifest::WASM_LAYER_MEDIA_TYPE,
 ];
-/// Docker stops at 127.
+/// Docker allows 127 layers.
 const MAX_LAYERS: usize = 256;

@@ -1,7 +1,7 @@
 //! Asks by HEAD whether a manifest is still what the last GET gave, since Docker Hub counts every
 //! GET of a manifest as a pull.
 //!
-//! HEAD can only confirm that last answer. Anything else that it says leads to a GET.
+//! HEAD can only confirm the last answer. Any other result leads to a GET.
 
 use std::time::{Duration, SystemTime};
 
@@ -25,7 +25,7 @@ struct Entries {
     bytes: usize,
 }
 
-/// A repository at one server, and a tag or a digest.
+/// The URL of a repository at one server, and a tag or a digest.
 type ManifestKey = (Url, String);
 
 #[derive(Clone)]
@@ -36,7 +36,7 @@ pub(super) struct LastGet {
 }
 
 impl RegistrySession<'_> {
-    /// The manifest with that tag or digest. `expected` is the digest, in the second case.
+    /// The manifest with that tag or digest. For a digest, `expected` is that digest.
     pub(super) async fn manifest_at(
         &mut self,
         selector: &str,
@@ -65,7 +65,7 @@ impl RegistrySession<'_> {
         last
     }
 
-    /// Takes over a GET that the cache has on record, unless this process has made a later one.
+    /// Remembers a GET from the cache's record, unless this process has made a later one.
     pub(super) fn restore_last_get(&self, selector: &str, recorded: LastGet) {
         let (cache, key) =
             (&self.pull.state.oci.manifests, (self.base.clone(), selector.to_owned()));
@@ -96,8 +96,8 @@ impl RegistrySession<'_> {
     }
 }
 
-/// Whether HEAD may still stand in for a GET made at that time. A registry that goes on naming an
-/// old digest cannot be told from one whose tag has not moved, except by a GET.
+/// Whether HEAD may still confirm a GET that was made at that time. Some registries go on answering
+/// HEAD with an old digest, which only a GET reveals.
 pub(super) fn is_recent(get: SystemTime) -> bool {
     get.elapsed().is_ok_and(|age| age < GET_INTERVAL)
 }
@@ -107,7 +107,7 @@ fn describes(reply: &HttpReply, manifest: &str) -> bool {
     let length = reply.header(CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok());
     reply.status() == 200
         && digest.and_then(|digest| digest.parse().ok()) == Some(Digest::of(manifest))
-        // Some give the length of their empty answer.
+        // Some registries give the length of the empty response to HEAD.
         && length.is_none_or(|length| length == 0 || length == manifest.len())
 }
 
@@ -137,9 +137,9 @@ impl ManifestCache {
 }
 
 const GET_INTERVAL: Duration = Duration::from_secs(3600);
-/// The largest manifest fits.
+/// Large enough for the largest manifest.
 const MAX_BYTES: usize = 5 << 20;
-/// About what a key and an error take.
+/// Roughly the size of a key and an error.
 const ENTRY_OVERHEAD: usize = 1024;
 
 #[cfg(test)]

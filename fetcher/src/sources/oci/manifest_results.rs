@@ -1,5 +1,5 @@
-//! What each image turned out to hold, so that a bad release or a wrong pin
-//! costs one download however often it is asked for.
+//! Remembers which module each image holds, or why it holds none. So a bad release or a wrong pin
+//! costs one download, however often it is requested.
 
 use std::num::NonZeroUsize;
 
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Code, Error};
 
-/// From a manifest's digest to its module's.
+/// Maps a manifest's digest to its module's digest.
 pub(super) struct ManifestResults(Mutex<LruCache<Digest, Result<Digest, Error>>>);
 
 impl Default for ManifestResults {
@@ -24,7 +24,7 @@ impl ManifestResults {
     }
 
     pub(super) fn record(&self, image: Digest, result: Result<Digest, &Error>) {
-        // Only these follow from bytes that matched their digests, and so can never change.
+        // Only these errors follow from bytes that matched their digests, and so can never change.
         if result
             .err()
             .is_none_or(|error| matches!(error.code(), Code::InvalidModule | Code::NoModule))

@@ -20,7 +20,8 @@ pub(super) struct Endpoint {
     pub(super) reference: Reference,
     /// For a mirror, the registry that it stands in for.
     pub(super) origin: Option<String>,
-    /// The registry, or under `mirrorsOnly` the mirror that is asked last. It gets every attempt.
+    /// Whether this endpoint gets the full retry budget. That is the registry, or under
+    /// `mirrorsOnly` the last mirror.
     is_last_resort: bool,
 }
 
@@ -29,7 +30,7 @@ impl Endpoint {
         if self.is_last_resort { RetryBudget::default() } else { RetryBudget::short() }
     }
 
-    /// Ends in `/v2/<repository>/`.
+    /// The repository's URL, which ends in `/v2/<repository>/`.
     pub(super) fn base(&self, options: &Options) -> Result<Url, url::ParseError> {
         let Reference { repository, .. } = &self.reference;
         let at = |scheme| {
@@ -53,12 +54,13 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// Mirrors that have just failed, and until when they are asked last.
+/// Mirrors that have just failed, each with the time until which it is asked last.
 #[derive(Default)]
 pub(super) struct MirrorCooldown(Mutex<HashMap<String, Instant>>);
 
 impl MirrorCooldown {
-    /// In proportion to the time that it wasted: a refused connection costs little, a timeout a lot.
+    /// The cooldown grows with the time lost: it is short for a refused connection, and long for a
+    /// timeout.
     fn record(&self, mirror: &Endpoint, time_lost: Duration) {
         let until = Instant::now() + time_lost.saturating_mul(3).min(Duration::from_secs(60));
         self.0.lock().insert(mirror.reference.registry.clone(), until);
@@ -74,6 +76,8 @@ impl MirrorCooldown {
     }
 }
 
+/// Runs `work` against each mirror and then the registry, until it succeeds or fails in a way that
+/// no other server would change.
 pub(crate) async fn try_endpoints<'a, T, Work: Future<Output = Result<T, Error>>>(
     pull: &'a SourcePull<'a>,
     reference: &Reference,
@@ -91,7 +95,7 @@ pub(crate) async fn try_endpoints<'a, T, Work: Future<Output = Result<T, Error>>
         let error = match async { work(RegistrySession::open(pull, endpoint.clone()).await?).await }
             .await
         {
-            // No other server would change these.
+            // The listed errors concern the module or the cache, so another server would not help.
             Err(error)
                 if error.is_unapproved
                     || !matches!(
@@ -138,7 +142,8 @@ fn endpoints(options: &Options, reference: &Reference) -> Vec<Endpoint> {
     mirrors.chain((!entry.mirrors_only).then_some(origin)).collect()
 }
 
-/// The registry's own answer counts most. Among mirrors an outage does, so that the cached copy is served.
+/// Joins the errors of all endpoints. The registry's error sets the code. Among mirrors an outage
+/// does, so that the cached copy is served.
 fn combine_failures(mut failures: Vec<(&Endpoint, Error)>) -> Error {
     failures.sort_by_key(|(endpoint, error)| {
         (endpoint.origin.is_some(), error.code() != Code::Unavailable)

@@ -59,7 +59,7 @@ pub(super) async fn pull(
     try_endpoints(pull, reference, |session| pull_from(session, action, cached)).await
 }
 
-/// The whole pull, from one registry or mirror.
+/// Runs the whole pull against one registry or mirror.
 async fn pull_from(
     mut session: RegistrySession<'_>,
     action: Action,
@@ -67,7 +67,7 @@ async fn pull_from(
 ) -> Result<Answer, Error> {
     let (pull, mut refusal) = (session.pull, None);
     let subjects_of = |cached: &CachedModule| subjects(&pull.request.source, &cached.entry);
-    // A new rule is no reason to move on to whatever the tag names now.
+    // After a new signature rule, try to keep the cached release, even if the tag has moved on.
     if let Some(cached) = cached.filter(|_| action == Action::FetchSignatures) {
         match fetch_signatures(pull, &mut session, subjects_of(cached)).await {
             Ok(signatures) => return pull.keep_cached(cached, signatures).await,
@@ -107,7 +107,7 @@ async fn pull_from(
     Ok(answer)
 }
 
-/// The GET on which the URL's own record rests, so that a new process can begin with HEAD.
+/// The last GET of the manifest in the URL's record, which lets a new process begin with HEAD.
 async fn recorded_get(pull: &SourcePull<'_>) -> Result<Option<LastGet>, Error> {
     let name = pull.request.source.name().clone();
     let read = move |store: &Store| {

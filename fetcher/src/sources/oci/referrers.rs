@@ -1,5 +1,5 @@
-//! Where a registry keeps signatures: at a tag, behind the referrers API, or in the index that
-//! stands in for that API.
+//! Finds an image's signatures in a registry: at cosign's `.sig` tag, through the referrers API, or
+//! in the index that registries without that API hold under a tag.
 
 use std::collections::HashSet;
 
@@ -23,7 +23,8 @@ struct Listing {
 
 type ReferrerEntry = (AttachmentKind, Digest);
 
-/// The tag of the index of referrers. With `.sig` it is that of the legacy layout.
+/// The tag of the index of referrers. With `.sig` appended, it is the tag of cosign's legacy
+/// layout.
 pub(crate) fn referrers_tag(subject: Digest) -> String {
     format!("sha256-{}", subject.hex())
 }
@@ -35,7 +36,7 @@ impl RegistrySession<'_> {
         found: &mut Vec<String>,
     ) -> Result<(), Error> {
         let tag = referrers_tag(subject);
-        // One layout may do without the other.
+        // A failure here does not stop the search, since the referrers may hold a signature.
         let legacy =
             self.manifest_if_present(&format!("{tag}.sig"), None).await.map(|it| found.extend(it));
 
@@ -53,7 +54,7 @@ impl RegistrySession<'_> {
         }
         referrers.reverse();
         referrers.sort_by(|a, b| a.0.cmp(&b.0));
-        // One is enough to tell the user why it does not count.
+        // Keep one unverifiable attachment, to tell the user why it does not count.
         let mut unverifiable = None;
         for (count, (kind, digest)) in referrers.into_iter().enumerate() {
             if kind > AttachmentKind::Unknown && (unverifiable.is_some() || !found.is_empty()) {
@@ -93,7 +94,7 @@ impl RegistrySession<'_> {
             {
                 Ok(None)
             }
-            // Such as a login page, which says nothing about signatures.
+            // This may be a login page, which does not show that there are no signatures.
             Ok(text) if Attachment::parse(&text).is_none() && expected.is_none() => {
                 Err(not_a_manifest(text.as_bytes(), "it is not JSON"))
             }
@@ -169,7 +170,8 @@ fn parse_listing(json: &[u8]) -> Option<Vec<Attachment>> {
     Some(serde_json::from_slice::<Listing>(json).ok()?.manifests.unwrap_or_default())
 }
 
-/// Keeps the most promising, and one more than the limit, so that passing it shows.
+/// Adds the entries that may be signatures, likeliest first. It keeps one more than the limit, so
+/// that the caller can tell when the limit is passed.
 fn add_candidates(entries: Vec<Attachment>, referrers: &mut Vec<ReferrerEntry>) {
     let entries = entries.into_iter();
     let entries = entries.filter_map(|entry| Some((entry.kind(), entry.digest?.parse().ok()?)));
@@ -178,7 +180,7 @@ fn add_candidates(entries: Vec<Attachment>, referrers: &mut Vec<ReferrerEntry>) 
     referrers.truncate(MAX_REFERRERS + 1);
 }
 
-/// Where there is no API, each attestation of an image takes a request to rule out.
+/// Without the referrers API, each attestation of an image takes a request to rule out.
 const MAX_REFERRERS: usize = 1000;
 /// At ten referrers to a page, an image that is scanned daily gets there in 27 years.
 const MAX_PAGES: usize = 1000;

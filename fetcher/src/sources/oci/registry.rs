@@ -1,4 +1,4 @@
-//! Manifests and blobs from a registry, with retries.
+//! Fetches manifests and blobs from a registry, with retries.
 
 use larder_cache::Digest;
 use reqwest::header::{ACCEPT, HeaderMap};
@@ -31,7 +31,7 @@ impl RegistrySession<'_> {
             .map_err(|error| not_a_manifest(error.as_bytes(), "it is not UTF-8"))
     }
 
-    /// What the reference itself names, which may be an index.
+    /// The index or manifest that the reference itself names.
     pub(crate) async fn outermost_manifest(&mut self) -> Result<String, Error> {
         let reference = self.endpoint.reference.clone();
         self.manifest_at(&reference.selector(), reference.digest).await
@@ -121,10 +121,10 @@ impl Downloadable for RemoteBlob<'_, '_> {
     }
 }
 
-/// Distribution answers 404 for a type that is not listed.
+/// The Distribution registry answers 404 for a type that is not listed.
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
     application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, */*";
-/// containerd's limit.
+/// The same limit as containerd's.
 pub(crate) const MAX_MANIFEST: usize = 4 << 20;

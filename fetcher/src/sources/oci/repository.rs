@@ -1,4 +1,4 @@
-//! From an index or a manifest to its module, in a registry or in an image layout.
+//! Follows an index or a manifest to its module, in a registry or in an image layout.
 
 use larder_cache::{Digest, Entry, Module, Packaging, Provenance, Staged};
 
@@ -12,7 +12,7 @@ use crate::{
     verify::subjects,
 };
 
-/// What it gives matches the digest that was asked for.
+/// A store of manifests and blobs. Each method checks what it returns against the digest.
 pub(crate) trait Repository: Send {
     /// Whether looking for signatures costs no request.
     const IS_LOCAL: bool;
@@ -31,7 +31,7 @@ pub(crate) trait Repository: Send {
         limit: usize,
     ) -> impl Future<Output = Result<Vec<u8>, Error>> + Send;
 
-    /// Adds the manifests that may be signatures of `subject`. Those before an error stay.
+    /// Adds the manifests that may be signatures of `subject`. Those added before an error stay.
     fn attachments(
         &mut self,
         subject: Digest,
@@ -39,7 +39,7 @@ pub(crate) trait Repository: Send {
     ) -> impl Future<Output = Result<(), Error>> + Send;
 }
 
-/// Ends a pull with the image whose outermost manifest is `text`. It fills in `provenance`.
+/// Pulls and commits the module of the image whose outermost index or manifest is `text`.
 pub(crate) async fn pull_image(
     pull: &SourcePull<'_>,
     repository: &mut impl Repository,
@@ -74,7 +74,7 @@ pub(crate) async fn pull_image(
     let manifests = provenance.manifests.iter().map(|text| Some(Digest::of(text)));
     pull.context.denied.check(manifests.chain([known_module]))?;
     if pull.request.source.reference().is_none() {
-        // The image only wraps a file for its journey.
+        // An export wrapped this HTTP or file module in an image, which is not its real origin.
         provenance.manifests.clear();
     }
     let entry = |module| Entry::new(pull.request.source.name(), module, &provenance);

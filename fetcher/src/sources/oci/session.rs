@@ -1,4 +1,4 @@
-//! Requests to one repository, with whatever authentication it turns out to want.
+//! Sends requests to one repository, and logs in when the registry asks for that.
 
 use std::time::Duration;
 
@@ -28,10 +28,11 @@ pub(crate) struct RegistrySession<'a> {
     pub(super) base: Url,
     logins: Logins,
     auth_key: AuthKey,
-    /// Used until it is refused, however short its stated life.
+    /// Used until the registry refuses it, even past its stated lifetime.
     auth: Option<Auth>,
     out_of_logins: bool,
-    /// Once it has shown a manifest, a 404 for another one hides nothing.
+    /// Whether the registry has served a manifest. After that, a 404 for another manifest does not
+    /// mean that a login is needed.
     pub(super) sees_repository: bool,
     /// HEAD has confirmed a manifest, so a 404 for another HEAD is believed.
     pub(super) head_works: bool,
@@ -59,7 +60,7 @@ impl<'a> RegistrySession<'a> {
         })
     }
 
-    /// One attempt at a path below the repository. A failing status is an error.
+    /// Makes one GET of a path below the repository. A failing status is an error.
     pub(super) async fn get(&mut self, path: &str, headers: HeaderMap) -> Result<HttpReply, Error> {
         let call = self.call(path, headers)?;
         match self.authenticated(&call).await {
@@ -79,7 +80,7 @@ impl<'a> RegistrySession<'a> {
         }
     }
 
-    /// The same with HEAD. It waits for no Secret, since a GET follows if it fails.
+    /// Makes one HEAD. It does not wait for Secrets to sync, since a GET follows if it fails.
     pub(super) async fn head(
         &mut self,
         path: &str,
@@ -94,7 +95,7 @@ impl<'a> RegistrySession<'a> {
     fn call(&self, path: &str, headers: HeaderMap) -> Result<HttpCall, Error> {
         let mut url = self.base.join(path).map_err(invalid_url)?;
         if let Some(origin) = &self.endpoint.origin {
-            // As containerd does, for mirrors that stand in for several registries.
+            // containerd sends this too, for mirrors that serve several registries.
             url.query_pairs_mut().append_pair("ns", origin);
         }
         Ok(HttpCall { headers, ..HttpCall::get(url) })
@@ -110,7 +111,7 @@ impl<'a> RegistrySession<'a> {
             reply.drain().await;
             reply = self.send(call, None).await?;
         }
-        // Some registries answer a stranger with 403 or 404, and challenge only at `/v2/`.
+        // Some registries answer an anonymous client with 403 or 404, and challenge only at `/v2/`.
         let is_anonymous =
             self.auth.as_ref().is_none_or(|auth| auth.method.login.credential.is_none());
         let may_hide = !self.sees_repository || call.url.path().contains("/blobs/");
@@ -128,7 +129,8 @@ impl<'a> RegistrySession<'a> {
         }
     }
 
-    /// Public ECR answers an expired token with 400. Others do so for a referrers API that they lack.
+    /// Public ECR answers an expired token with 400. Other registries answer 400 if they lack the
+    /// referrers API.
     fn may_be_expired_token(&self, call: &HttpCall, reply: &HttpReply) -> bool {
         let is_token = |auth: &Auth| matches!(auth.method.challenge, Challenge::Bearer(_));
         let is_for_referrers = call.url.path().rsplit('/').nth(1) == Some("referrers");
@@ -141,7 +143,8 @@ impl<'a> RegistrySession<'a> {
     async fn cached_auth(&self) -> Result<Option<Auth>, Error> {
         match self.pull.state.oci.token_cache.get(&self.auth_key) {
             Some(auth) if auth.expires.is_some_and(|at| at <= Instant::now()) => {
-                // Dropped first, so that after a failure the registry is asked where its service is now.
+                // Drop the token first, so that after a failure the registry is asked for its token
+                // service again.
                 self.pull.state.oci.token_cache.set(&self.auth_key, None);
                 let renewed = unless_denied(self.obtain(auth.method).await)?.ok().flatten();
                 self.pull.state.oci.token_cache.set(&self.auth_key, renewed.clone());
@@ -151,7 +154,7 @@ impl<'a> RegistrySession<'a> {
         }
     }
 
-    /// Tries each login in turn.
+    /// Repeats `call` with each login in turn, until the registry accepts one.
     async fn log_in(
         &mut self,
         mut refusal: HttpReply,
@@ -193,7 +196,8 @@ impl<'a> RegistrySession<'a> {
                     Ok(None) => continue,
                     Ok(Some(auth)) => {
                         let mut reply = self.send(call, Some(&auth)).await?;
-                        // To a stranger, a private repository may look like none.
+                        // To an anonymous client, a private repository may look as if it did not
+                        // exist.
                         let is_refused = is_refusal(&reply)
                             || (reply.status() == 404 && login.credential.is_none());
                         match reply.failure().filter(|_| is_refused && !reply.left_origin) {
@@ -216,13 +220,14 @@ impl<'a> RegistrySession<'a> {
         self.out_of_logins = true;
         let mut error = logins.notes.iter().fold(error, Error::with_note);
         if logins.lookup_failed && !offered_a_login {
-            // The registry has refused nothing of ours. The outage is the cloud's.
+            // The registry has refused no login. The credential helper or provider is what failed,
+            // so treat this as an outage.
             error.retry_hint = RetryHint::ServeStale;
         }
         Err(error)
     }
 
-    /// `None` where the login does not suit the challenge.
+    /// Answers a challenge with a login. `None` if the login does not suit the challenge.
     async fn obtain(&self, method: AuthMethod) -> Result<Option<Auth>, Error> {
         let (authorization, expires) = match (&method.challenge, &method.login.credential) {
             (Challenge::Basic, Some(Credential::Password { username, password })) => {
@@ -244,7 +249,8 @@ impl<'a> RegistrySession<'a> {
         Ok(Some(Auth { authorization, expires, method }))
     }
 
-    /// A registry may redirect to another that wants a token of its own. That one gets no login.
+    /// Sends `call`. If a redirect leads to another registry that wants a token, this gets an
+    /// anonymous one, since the login must not go there.
     async fn send(&self, call: &HttpCall, auth: Option<&Auth>) -> Result<HttpReply, Error> {
         let reply = self.send_once(call.clone(), auth).await?;
         if reply.left_origin
@@ -323,7 +329,8 @@ fn challenges(reply: &HttpReply) -> Vec<Challenge> {
     challenge::parse(headers.iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok()))
 }
 
-/// Sets a denial, after which another login may work, apart from errors that end the attempt.
+/// Puts `AccessDenied` in the inner result, since another login may work. Other errors end the
+/// attempt.
 fn unless_denied<T>(result: Result<T, Error>) -> Result<Result<T, Error>, Error> {
     match result {
         Err(error) if error.code() != Code::AccessDenied => Err(error),

@@ -1,4 +1,4 @@
-//! Gathers an image's signatures, before any of its layers is read.
+//! Fetches an image's signatures, before any of its layers is read.
 
 use std::collections::HashSet;
 
@@ -13,13 +13,14 @@ use crate::{
     verify::{Attachment, MAX_SIGNATURE_BYTES, SignatureRepository, SignatureSet},
 };
 
-/// What satisfies the rules, or nothing if there are none.
+/// Fetches signatures until the rules are satisfied, and fails if they cannot be. The set is empty
+/// if no rule covers the source.
 pub(super) async fn fetch_signatures<R: Repository>(
     pull: &SourcePull<'_>,
     repository: &mut R,
     subjects: Vec<Digest>,
 ) -> Result<SignatureSet, Error> {
-    // An import keeps signatures for the rules of other processes, and for later ones.
+    // An import keeps signatures even without a rule, for other processes and for later rules.
     if !R::IS_LOCAL && !pull.context.signature_policy.covers(&pull.request.source) {
         return Ok(SignatureSet::default());
     }
@@ -49,9 +50,9 @@ pub(super) async fn fetch_signatures<R: Repository>(
     let fetched =
         other_repositories.and(add_signatures(repository, &subjects, &mut signatures).await);
     match (verify(pull, &subjects, &signatures).await, fetched) {
-        // What could not be read may have been the very signature, so that is no verdict on the image.
+        // The missing signature may be among those that could not be read, so report that failure.
         (Err(_), Err(failure)) => Err(failure),
-        // Otherwise the damage would show only under a later rule.
+        // Report a damaged layout now. Otherwise the damage would show only once a rule is added.
         (Ok(approval), Err(damage)) if R::IS_LOCAL && approval.signers.is_empty() => Err(damage),
         (Err(refusal), _) if R::IS_LOCAL && !subjects.is_empty() && !signatures.has_documents() => {
             Err(refusal.with_note("if it is signed, copy it with `larder export` or `oras cp -r`"))
@@ -60,8 +61,8 @@ pub(super) async fn fetch_signatures<R: Repository>(
     }
 }
 
-/// What is known, with what each server and each repository of signatures adds, since any of them
-/// may have only some. The inner error is why there may be more.
+/// Returns the stored signatures and those of every mirror, registry and signature repository,
+/// since each may have only some. The error beside them says why some may be missing.
 pub(crate) async fn fetch_all_signatures<'a>(
     pull: &'a SourcePull<'a>,
     reference: &Reference,
@@ -78,7 +79,8 @@ pub(crate) async fn fetch_all_signatures<'a>(
     Ok((signatures, failure.or(found.err())))
 }
 
-/// Asks for one part of a signature, which may be in any of `others` or beside the image.
+/// Runs `work` against each of the signature repositories in `others` and then against the image's
+/// own repository, until it succeeds.
 pub(crate) async fn try_repositories<'a, T, Work: Future<Output = Result<T, Error>>>(
     pull: &'a SourcePull<'a>,
     others: &[SignatureRepository],
@@ -104,7 +106,8 @@ enum Until {
     All,
 }
 
-/// Adds the signatures of one repository. Returns whether it stopped because they were enough.
+/// Adds one repository's signatures from its mirrors and its registry. Returns whether it stopped
+/// early because the rules were satisfied.
 async fn add_from_endpoints<'a>(
     pull: &'a SourcePull<'a>,
     reference: &Reference,
@@ -151,7 +154,7 @@ async fn verify(
     pull.with_store(move |_| signature_policy.verify(&source, &subjects, &signatures)).await
 }
 
-/// Adds all that can be had, also if it fails.
+/// Adds the signatures of `subjects`. Those that were read before an error are added too.
 async fn add_signatures(
     repository: &mut impl Repository,
     subjects: &[Digest],

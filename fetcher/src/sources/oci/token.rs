@@ -98,7 +98,7 @@ fn parse(body: &[u8]) -> Option<BearerToken> {
         reply["expires_in"].as_f64().or_else(|| reply["expires_in"].as_str()?.parse().ok());
     let seconds =
         seconds.filter(|seconds| *seconds > 0.0).unwrap_or(DEFAULT_LIFETIME).min(MAX_LIFETIME);
-    // A little early, so that it does not expire on its way.
+    // Renew a little early, so that the token does not expire during a request.
     Some(BearerToken {
         authorization: bearer(token),
         lifetime: Duration::from_secs_f64(seconds * 0.9),

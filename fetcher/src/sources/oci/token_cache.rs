@@ -1,4 +1,4 @@
-//! What last got us into each repository.
+//! Remembers the `Authorization` header that last worked for each repository.
 
 use std::{
     hash::{BuildHasher, Hash, RandomState},
@@ -24,10 +24,11 @@ type Scope = (Url, Option<String>);
 
 pub(super) struct AuthKey {
     scope: Scope,
-    /// Of the logins and the TLS material, so that a change to either drops the grant.
+    /// A hash of the logins and the TLS material, so that a change to either drops the entry.
     fingerprint: u64,
 }
 
+/// An `Authorization` header, with a bearer token or a Basic login.
 #[derive(Clone)]
 pub(super) struct Auth {
     pub(super) authorization: SecretString,
@@ -35,7 +36,7 @@ pub(super) struct Auth {
     pub(super) method: AuthMethod,
 }
 
-/// How a grant was had, which lets it be renewed without another challenge.
+/// How an [`Auth`] was obtained, so that it can be renewed without another challenge.
 #[derive(Clone)]
 pub(super) struct AuthMethod {
     pub(super) challenger: PreviousHop,

@@ -1,4 +1,4 @@
-//! Reads cosign's two layouts. Nothing here is verified yet.
+//! Parses cosign's two formats, the legacy layout and Sigstore bundles. Nothing here verifies.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,11 +10,12 @@ use sigstore_verify::types::{Bundle, SignatureContent};
 
 use crate::error::printable;
 
-/// A manifest that is attached to an image, or its entry in a list of referrers.
+/// A manifest that is attached to an image, or its entry in a list of referrers. One type reads
+/// both, and `oci-client`'s types would refuse those that lack a config or a size.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Attachment {
-    /// Only an entry has it.
+    /// Set only in a list of referrers.
     pub(crate) digest: Option<String>,
     artifact_type: Option<String>,
     config: Option<AttachmentDescriptor>,
@@ -30,14 +31,14 @@ struct AttachmentDescriptor {
     annotations: Option<BTreeMap<String, String>>,
 }
 
-/// The most promising first.
+/// What an attachment is. The order puts the likeliest signatures first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum AttachmentKind {
     Legacy,
     Bundle,
-    /// Only its manifest can tell.
+    /// An entry in a list of referrers that states no type, so its manifest must be read.
     Unknown,
-    /// In words that follow "it has".
+    /// Something that cannot be verified, described so that it can follow "it has" in a message.
     Unverifiable(String),
     Unrelated,
 }
@@ -83,7 +84,7 @@ impl Attachment {
     }
 }
 
-/// Someone's word that they vouch for some digests.
+/// A signature, the bytes that it signs, and the digests that those bytes name.
 pub(super) struct SignedPayload {
     pub(super) signed: Vec<u8>,
     pub(super) signature: Vec<u8>,
@@ -92,13 +93,13 @@ pub(super) struct SignedPayload {
 }
 
 pub(super) enum SignerKind {
-    /// Only a key can have made it.
+    /// The signature has no certificate, so it is checked against the rule's keys.
     Keyed,
     Keyless(Box<Bundle>),
     LegacyKeyless,
 }
 
-/// The claims among some documents. An error is in words that follow "it has".
+/// Parses the signatures among some manifests and blobs. An error is worded to follow "it has".
 pub(super) fn payloads(documents: &[String]) -> Vec<Result<SignedPayload, String>> {
     let blobs: HashMap<_, _> = documents.iter().map(|text| (Digest::of(text), text)).collect();
     let mut payloads = Vec::new();
@@ -117,7 +118,7 @@ pub(super) fn payloads(documents: &[String]) -> Vec<Result<SignedPayload, String
     payloads
 }
 
-/// What a legacy payload says that it is about.
+/// The digest that a legacy payload names.
 pub(crate) fn signed_digest(payload: &[u8]) -> Option<Digest> {
     let payload: Value = serde_json::from_slice(payload).ok()?;
     payload["critical"]["image"]["docker-manifest-digest"].as_str()?.parse().ok()
@@ -143,7 +144,7 @@ fn parse_bundle(text: &str) -> Result<SignedPayload, String> {
         return Err("a bundle from `cosign sign-blob`, which is no signature of an image".into());
     };
     let statement: Value = serde_json::from_slice(envelope.payload.as_bytes()).unwrap_or_default();
-    // The same identity also signs reports about releases that it does not vouch for.
+    // Signers also sign attestations, such as scan reports, for releases that they do not approve.
     let predicate = statement["predicateType"].as_str().unwrap_or("of no type");
     if predicate != SIGNATURE_PREDICATE || envelope.payload_type != "application/vnd.in-toto+json" {
         return Err(attestation(predicate));

@@ -1,4 +1,4 @@
-//! Keyless bundles, verified with no network against a Sigstore trust root.
+//! Verifies keyless bundles against a Sigstore trust root, with no network.
 
 use larder_cache::Digest;
 use sigstore_verify::{
@@ -29,7 +29,7 @@ impl TrustRoot {
         if root.certificate_authorities.is_empty() {
             return Err(wrong(&"it lists no certificate authority"));
         }
-        // A private Sigstore may run without either log. It still has to prove the time of signing.
+        // A private Sigstore may run without either log. The time of signing must still be proved.
         let mut policy = VerificationPolicy::any_identity();
         if root.ctlogs.is_empty() {
             policy = policy.skip_sct();

@@ -1,4 +1,5 @@
-//! Public keys, as `cosign generate-key-pair` and `openssl pkey -pubout` write them.
+//! Parses public keys, as `cosign generate-key-pair` and `openssl pkey -pubout` write them, and
+//! verifies signatures with them.
 
 use aws_lc_rs::signature::{ECDSA_P521_SHA256_ASN1, UnparsedPublicKey};
 use larder_cache::Digest;
@@ -12,7 +13,7 @@ use super::cosign::SignedPayload;
 
 pub(super) struct PublicKey {
     pub(super) name: String,
-    /// A signature does not say which of its key's schemes made it.
+    /// The key under each scheme that suits it, since a signature does not say which was used.
     schemes: Vec<VerificationKey>,
 }
 

@@ -1,4 +1,4 @@
-//! Signature rules: who must have signed what, and whether they have.
+//! Verifies cosign signatures against the configured signature rules.
 
 mod cosign;
 mod keyless;

@@ -1,4 +1,4 @@
-//! One rule, and whether some claims satisfy it.
+//! One signature rule, and whether a set of signatures satisfies it.
 
 use std::{
     collections::BTreeSet,
@@ -20,22 +20,23 @@ use crate::{error::printable, request::Pattern};
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct SignatureRule {
-    /// The sources that it is for, in any spelling.
+    /// The sources that the rule covers, however their URLs are spelled.
     pub pattern: Pattern,
-    /// Lets a module pass all the same, with [`Approval::warning`](super::Approval::warning).
+    /// Lets a module pass without a signature, with
+    /// [`Approval::warning`](crate::Approval::warning).
     pub only_warns: bool,
     /// PEM files of public keys. They are read again when they change.
     pub keys: Vec<PathBuf>,
-    /// Those whose keyless signatures count.
+    /// The identities whose keyless signatures count.
     pub keyless: Vec<KeylessSigner>,
-    /// The Sigstore `trusted_root.json` that `keyless` needs. It is read again too.
+    /// The Sigstore `trusted_root.json` that `keyless` needs. It is read again when it changes.
     pub trust_root: Option<PathBuf>,
     /// Where signatures are looked for before the image's own repository.
     pub repository: Option<SignatureRepository>,
 }
 
 impl SignatureRule {
-    /// A rule that nothing satisfies yet.
+    /// A rule with no keys or identities, which nothing satisfies until some are added.
     pub fn new(pattern: Pattern) -> Self {
         Self {
             pattern,
@@ -52,7 +53,7 @@ impl SignatureRule {
     }
 }
 
-/// Whom a Sigstore certificate must name.
+/// The issuer and subject that a Sigstore certificate must name.
 #[derive(Debug, Clone, PartialEq)]
 pub struct KeylessSigner {
     issuer: String,
@@ -76,7 +77,7 @@ pub(super) struct LoadedRule {
     pub(super) rule: SignatureRule,
     keys: Vec<PublicKey>,
     trust_root: Option<TrustRoot>,
-    /// Files that are of no use, and so vouch for nothing.
+    /// What is wrong with each unusable file. Such a file verifies nothing.
     pub(super) problems: Vec<String>,
 }
 
@@ -102,7 +103,7 @@ impl LoadedRule {
         Self { rule, keys, trust_root, problems }
     }
 
-    /// Who has signed one of `subjects`, or else what stands in the way.
+    /// Returns who has signed one of `subjects`, or else why no signature counts.
     pub(super) fn signers(
         &self,
         payloads: &[Result<SignedPayload, String>],
@@ -162,7 +163,7 @@ impl LoadedRule {
     }
 }
 
-/// The most telling first.
+/// Why a signature does not count. The order puts the most informative first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum VerifyFailure {
     Copied(Digest),

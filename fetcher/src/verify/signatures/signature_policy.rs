@@ -1,4 +1,5 @@
-//! The rules in force, kept in step with their files. All that judges blocks.
+//! Holds the signature rules in force, and reloads their key files when those change. Every method
+//! that verifies blocks.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,16 +26,17 @@ pub(crate) struct SignaturePolicy {
     store: Store,
     seeds: Vec<Store>,
     generation: RwLock<Arc<Generation>>,
-    /// Held while the files are read.
+    /// When the files were last read. It is locked while they are read.
     read_at: Mutex<Instant>,
 }
 
-/// The rules at one time.
+/// The rules and the contents of their files at one time.
 struct Generation {
     number: u64,
     rules: Vec<LoadedRule>,
     files: FileContents,
-    /// By source and subjects. Only a full pass lasts, since signatures can be added.
+    /// Passes without a warning, by source and subjects. Failures are not kept, since a signature
+    /// may be added.
     approved: Mutex<LruCache<(Digest, Vec<Digest>), Approval>>,
 }
 
@@ -46,7 +48,7 @@ impl SignaturePolicy {
         Self { store, seeds, generation, read_at: Mutex::new(Instant::now()) }
     }
 
-    /// The signatures in the cache and in the seeds. This blocks.
+    /// The signatures in the cache and in the seed directories. This blocks.
     pub(crate) fn stored(&self, source: &Source, subjects: &[Digest]) -> SignatureSet {
         let mut signatures = SignatureSet::default();
         for store in self.seeds.iter().rev().chain([&self.store]) {
@@ -60,7 +62,7 @@ impl SignaturePolicy {
         signatures
     }
 
-    /// Changes nothing if a file is of no use. This blocks.
+    /// Replaces the rules, unless one of their files is unusable. This blocks.
     pub(crate) fn replace(&self, rules: &[SignatureRule]) -> Result<(), Error> {
         let (_guard, before) = (self.read_at.lock(), self.generation.read().clone());
         if before.declared() == rules {
@@ -75,7 +77,7 @@ impl SignaturePolicy {
         Ok(())
     }
 
-    /// Rises with each change of a rule or a file. This blocks.
+    /// A number that rises with each change of a rule or a file. This blocks.
     pub(crate) fn generation(&self) -> u64 {
         self.current().number
     }
@@ -84,7 +86,7 @@ impl SignaturePolicy {
         self.generation.read().matching(source).next().is_some()
     }
 
-    /// The repositories besides its own in which the rules expect the source's signatures.
+    /// The other repositories in which the rules expect the source's signatures.
     pub(crate) fn repositories(&self, source: &Source) -> Vec<SignatureRepository> {
         let (generation, mut distinct) = (self.generation.read(), Vec::new());
         for repository in generation.matching(source).flat_map(|loaded| &loaded.rule.repository) {
@@ -100,7 +102,7 @@ impl SignaturePolicy {
         self.generation.read().rules.iter().any(|loaded| !loaded.rule.only_warns)
     }
 
-    /// Judges by what is known.
+    /// Verifies an image with the stored signatures.
     pub(crate) fn verify_cached(
         &self,
         source: &Source,
@@ -130,7 +132,7 @@ impl SignaturePolicy {
         self.current().verify(source, subjects, signatures)
     }
 
-    /// Judges by what a source has just given, and keeps that if it passes.
+    /// Verifies an image with signatures that were just fetched, and stores them if it passes.
     pub(crate) fn verify_and_store(
         &self,
         source: &Source,
@@ -156,7 +158,7 @@ impl SignaturePolicy {
         let rules = before.declared();
         let mut files = read_all(&rules, &before.files);
         if files != before.files {
-            // A file that is being written looks like a key that was removed.
+            // Read again, since a file that is half written looks as if a key had been removed.
             thread::sleep(REREAD_DELAY);
             files = read_all(&rules, &before.files);
         }
@@ -231,7 +233,8 @@ impl Generation {
     }
 }
 
-/// Running out of file descriptors for a moment is no reason to distrust a key.
+/// Reads the rules' files. After a passing error, such as a lack of file descriptors, a file keeps
+/// its earlier contents.
 fn read_all(rules: &[SignatureRule], before: &FileContents) -> FileContents {
     let contents = |path: &PathBuf| match (read(path), before.get(path)) {
         (Ok(text), _) => Ok(text),

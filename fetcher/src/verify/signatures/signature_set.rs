@@ -6,12 +6,13 @@ use larder_cache::{Digest, Name, Store};
 
 use crate::error::Error;
 
-/// By the index or manifest that they are attached to. One that is absent was never looked up.
+/// The manifests and blobs, by the digest of the index or manifest that they are attached to. A
+/// digest that is absent was never looked up.
 #[derive(Clone, Default)]
 pub(crate) struct SignatureSet(BTreeMap<Digest, Vec<String>>);
 
 impl SignatureSet {
-    /// This blocks.
+    /// Stores the signatures in the cache. This blocks.
     pub(crate) fn save(self, store: &Store, name: &Name) -> Result<(), Error> {
         for (subject, documents) in self.0 {
             store.keep_evidence(name, subject, documents)?;
@@ -19,7 +20,7 @@ impl SignatureSet {
         Ok(())
     }
 
-    /// Keeps the older ones too, since a mirror or an archive may have only some.
+    /// Adds signatures and keeps the older ones, since a mirror or a layout may have only some.
     pub(crate) fn add(&mut self, subject: Digest, newer: Vec<String>) {
         let older = self.0.remove(&subject).unwrap_or_default();
         let (mut seen, mut size) = (HashSet::new(), 0);
@@ -39,11 +40,11 @@ impl SignatureSet {
         self.0.values().any(|documents| !documents.is_empty())
     }
 
-    /// Newest first.
+    /// Each subject with its documents, newest first.
     pub(crate) fn by_subject(&self) -> impl Iterator<Item = (Digest, &[String])> {
         self.0.iter().map(|(subject, documents)| (*subject, &documents[..]))
     }
 }
 
-/// The bytes that one search may bring. A keyless signature has about 10,000.
+/// The limit for one search. A keyless signature has about 10,000 bytes.
 pub(crate) const MAX_SIGNATURE_BYTES: usize = 2 << 20;
