@@ -56,7 +56,7 @@ pub enum Code {
     /// The module is valid, but [`Options::admission`](crate::Options::admission) or a
     /// [`ControlPlane`](crate::ControlPlane) refuses it.
     IncompatibleModule,
-    /// The module is one that must not be handed out.
+    /// The module is one that must not be served.
     UntrustedModule,
     /// A local file cannot be read or written, for another reason than a full disk.
     DiskError,

@@ -130,6 +130,9 @@ mod tests {
             export.add(&Request::new(image.source().clone())).await.unwrap();
         }
         export.finish().await.unwrap();
-        assert_eq!(Digest::of(fs::read(path).unwrap()).hex(), "GOLDEN");
+        assert_eq!(
+            Digest::of(fs::read(path).unwrap()).hex(),
+            "14bcb8830edb55e1f3a5eead87677c35b7689fab348da70162c92207d660a513"
+        );
     }
 }

@@ -73,7 +73,7 @@ fn own_name(image: &LayoutDescriptor) -> Result<Source, Error> {
     };
     let source: Source = url.parse()?;
     Ok(match image.annotation(KEY).and_then(|key| key.parse().ok()) {
-        Some(key) => source.keyed(key),
+        Some(key) => source.with_key(key),
         None => source,
     })
 }

@@ -1,6 +1,6 @@
 //! The last step of a pull: runs the checks on the module, and commits it to the cache.
 
-use larder_cache::{Digest, Entry, Module, Provenance, Staged};
+use larder_cache::{Entry, Module, Provenance, Staged};
 
 use super::{CachedModule, LOG_TARGET, Pull, cached::answer, check_pin};
 use crate::{

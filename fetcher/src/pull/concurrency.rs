@@ -52,7 +52,7 @@ impl Pull<'_> {
         &self,
         start: impl FnOnce() -> Work,
     ) -> Work::Output {
-        let limits = &self.context.limits;
+        let limits = &self.context.concurrency;
         self.run_limited(&limits.lookup_pulls, &limits.pulls, async { Box::pin(start()).await })
             .await
     }
@@ -65,7 +65,7 @@ impl Pull<'_> {
         &self,
         work: impl Future<Output = T>,
     ) -> impl Future<Output = T> {
-        let limits = &self.context.limits;
+        let limits = &self.context.concurrency;
         // Box the future, since each nested async function would otherwise hold two copies of it.
         self.run_limited(&limits.lookup_downloads, &limits.downloads, Box::pin(work))
     }

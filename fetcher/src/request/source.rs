@@ -103,7 +103,7 @@ impl Source {
 
     /// Gives a redacted URL the cache key of the full URL that it stands for.
     pub(crate) fn with_key(self, key: Digest) -> Self {
-        if self.is_redacted() { Self { name: self.name.with_key(key), ..self } } else { self }
+        if self.is_redacted() { Self { name: self.name.keyed(key), ..self } } else { self }
     }
 
     /// Whether a cache entry's `label` can belong to this source. An imported layout may state any
