@@ -51,8 +51,7 @@ impl Preflight {
     pub(crate) fn admission(&self) -> Admission {
         let target = self.target.clone();
         Arc::new(move |module| {
-            let check = if module.has_plain_code { Target::check_plain } else { Target::check };
-            let problems = check(&target, module.path)?.problems;
+            let problems = target.check(module.path)?.problems;
             Ok((!problems.is_empty()).then(|| {
                 format!(
                     "the module does not fit {target}: {}; if it is not meant for that, set `host` \
