@@ -8,8 +8,8 @@ use larder_cache::Digest;
 /// never holds a secret.
 ///
 /// For a failure of the network or the disk, [`source`](StdError::source) gives the underlying
-/// errors as text, without URLs. The message already states the cause, so print either the message
-/// or the chain.
+/// errors as text, without URLs. The message already states the cause, so printing the chain after
+/// it says the same thing twice.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     code: Code,

@@ -8,7 +8,7 @@ use reqwest::header::LINK;
 use serde::Deserialize;
 
 use super::{
-    MAX_MANIFEST, RegistrySession, manifest::not_a_manifest, signatures::is_missing_or_damaged,
+    MAX_MANIFEST, RegistrySession, manifest::not_a_manifest, signatures::concerns_one_document,
 };
 use crate::{
     error::{Code, Error, RetryHint},
@@ -90,7 +90,7 @@ impl RegistrySession<'_> {
         match self.manifest_at(selector, expected).await {
             // While a credential helper fails, a 404 may only hide a private repository.
             Err(error)
-                if is_missing_or_damaged(&error) && error.retry_hint == RetryHint::GiveUp =>
+                if concerns_one_document(&error) && error.retry_hint == RetryHint::GiveUp =>
             {
                 Ok(None)
             }

@@ -200,14 +200,15 @@ async fn add_blobs<R: Repository>(
             Err(error) if R::IS_LOCAL && error.code() == Code::ChecksumMismatch => {
                 outcome = Err(error)
             }
-            Err(error) if is_missing_or_damaged(&error) => {}
+            Err(error) if concerns_one_document(&error) => {}
             Err(error) => return Err(error),
         }
     }
     outcome
 }
 
-pub(super) fn is_missing_or_damaged(error: &Error) -> bool {
+/// Whether only this manifest or blob is at fault, so that others can still be read.
+pub(super) fn concerns_one_document(error: &Error) -> bool {
     matches!(error.code(), Code::NotFound | Code::TooLarge | Code::ChecksumMismatch)
 }
 
