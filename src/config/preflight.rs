@@ -50,8 +50,8 @@ impl Preflight {
 
     pub(crate) fn admission(&self) -> Admission {
         let target = self.target.clone();
-        Arc::new(move |module| {
-            let problems = target.check(module.path)?.problems;
+        Arc::new(move |path| {
+            let problems = target.check(path)?.problems;
             Ok((!problems.is_empty()).then(|| {
                 format!(
                     "the module does not fit {target}: {}; if it is not meant for that, set `host` \

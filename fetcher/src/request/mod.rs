@@ -16,7 +16,7 @@ use larder_credentials::Secret;
 pub use self::{
     answer::{Answer, Approval, Outcome, Plan},
     mirror::Mirror,
-    options::{Admission, Applicant, Event, Observer, Options, RegistryOptions},
+    options::{Admission, Event, Observer, Options, RegistryOptions},
     pattern::Pattern,
     policy::Policy,
     source::Source,

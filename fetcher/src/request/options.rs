@@ -103,17 +103,9 @@ pub struct RegistryOptions {
     pub mirrors_only: bool,
 }
 
-/// Returns why a valid module does not fit the program that will load it, or `None` if it fits. The
-/// check may block, and its result is remembered by the module's digest.
-pub type Admission = Arc<dyn Fn(Applicant<'_>) -> io::Result<Option<String>> + Send + Sync>;
-
-/// What an [`Admission`] check is asked about.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct Applicant<'a> {
-    /// Where its bytes are.
-    pub path: &'a Path,
-}
+/// Takes the path of a valid module, and returns why it does not fit the program that will load it,
+/// or `None` if it fits. The check may block, and its result is remembered by the module's digest.
+pub type Admission = Arc<dyn Fn(&Path) -> io::Result<Option<String>> + Send + Sync>;
 
 /// A callback for the events of pulls. It runs on the async runtime, so it must not block.
 pub type Observer = Arc<dyn Fn(&Source, Event) + Send + Sync>;

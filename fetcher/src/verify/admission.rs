@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::{
     blocking::blocking,
     error::{Code, Error, printable},
-    request::{Admission, Applicant},
+    request::Admission,
 };
 
 /// The check is replaced together with its results, so a late result of an old check is dropped.
@@ -77,9 +77,7 @@ impl AdmissionResults {
         let failed = |code, cause: &str| {
             Error::new(code, printable(cause, MAX_REFUSAL)).during("checking the interface")
         };
-        match check(Applicant { path })
-            .map_err(|error| failed(Code::Unavailable, &error.to_string()))?
-        {
+        match check(path).map_err(|error| failed(Code::Unavailable, &error.to_string()))? {
             None => *admitted = true,
             Some(reason) => {
                 let error = failed(Code::IncompatibleModule, &reason).with_subject(module);

@@ -12,9 +12,9 @@ use crate::*;
 fn refuse_bad(lab: &mut Lab) -> impl Fn() -> usize + use<> {
     let calls = Arc::new(AtomicUsize::new(0));
     let counter = calls.clone();
-    lab.options.admission = Some(Arc::new(move |module| {
+    lab.options.admission = Some(Arc::new(move |path| {
         counter.fetch_add(1, Ordering::SeqCst);
-        Ok((fs::read(module.path)? == plugin("bad")).then(|| "it is\nbad".to_owned()))
+        Ok((fs::read(path)? == plugin("bad")).then(|| "it is\nbad".to_owned()))
     }));
     lab.restart();
     move || calls.load(Ordering::SeqCst)

@@ -165,9 +165,7 @@ async fn an_import_passes_the_checks_of_a_pull_and_never_replaces_a_good_module(
     lab.fetcher.deny(&[digest(plugin("unsigned")).parse().unwrap()]);
     assert_eq!(code(&lab, None).await, Code::UntrustedModule);
     lab.options.admission =
-        Some(std::sync::Arc::new(
-            |it| Ok((fs::read(it.path)? != plugin("good")).then(String::new)),
-        ));
+        Some(std::sync::Arc::new(|path| Ok((fs::read(path)? != plugin("good")).then(String::new))));
     lab.options.allow_sources = vec![format!("{}/*", lab.registry.host()).parse().unwrap()];
     lab.restart();
     assert_eq!(code(&lab, None).await, Code::IncompatibleModule);

@@ -78,8 +78,8 @@ async fn a_seeded_module_that_fails_a_check_is_passed_over() {
         (|lab, _| lab.trust(&[&Key::ecdsa()]), Code::UntrustedModule),
         (
             |lab, _| {
-                let check = |module: larder_fetcher::Applicant<'_>| {
-                    Ok((fs::read(module.path)? == plugin("seeded")).then(String::new))
+                let check = |path: &std::path::Path| {
+                    Ok((fs::read(path)? == plugin("seeded")).then(String::new))
                 };
                 lab.options.admission = Some(std::sync::Arc::new(check));
                 lab.restart();
