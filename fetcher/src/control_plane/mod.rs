@@ -11,9 +11,13 @@ use self::{
     inspect::{manifests_after_failure, may_go_unchecked, read_packaging, with_current_manifest},
     rules::Selection,
 };
-use crate::{Answer, Code, Error, Fetcher, Plan, Request, pull::Pull};
+use crate::{
+    error::{Code, Error},
+    fetcher::Fetcher,
+    request::{Answer, Plan, Request},
+};
 
-/// A system that downloads modules itself, and takes fewer packagings than the fetcher does.
+/// A system that downloads modules itself, and accepts fewer kinds of packaging than the fetcher.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ControlPlane {
@@ -36,11 +40,12 @@ impl fmt::Display for ControlPlane {
 }
 
 impl Fetcher {
-    /// Gives the module that `plane` would load, cached or not, or says why it would load none.
+    /// Returns the module that `plane` would load, cached or not, or says why it would load none.
     ///
-    /// It also returns the request that leads to that module. This names an image by its digest if
-    /// `plane` takes another entry of an index than [`fetch`](Self::fetch) does. If the cache does not
-    /// say how the module was packed, and the source cannot be asked, [`Answer::failure`] says so.
+    /// It also returns the request that leads to that module. That request names an image by its
+    /// digest if `plane` takes another entry of an index than [`fetch`](Self::fetch) does. If the
+    /// cache does not say how the module was packed, and the source cannot be asked,
+    /// [`Answer::failure`] says so.
     pub async fn fetch_for(
         &self,
         plane: ControlPlane,
@@ -48,18 +53,22 @@ impl Fetcher {
     ) -> Result<(Request, Answer), Error> {
         let mut request = wanted.clone();
         for _ in 0..MAX_STEPS {
-            let pull = Pull::apart(&self.0, &request);
+            let pull = self.unshared_pull(&request);
             let fetched = self.fetch(&request).await;
             let provenance = match &fetched {
-                Ok(answer) => pull.in_turn(|| with_current_manifest(&pull, answer)).await?,
+                Ok(answer) => {
+                    pull.with_pull_permit(|| with_current_manifest(&pull, answer)).await?
+                }
                 // The fault may lie in an entry of an index that the control plane does not take.
                 Err(error) if is_about_the_image(error) => pull
-                    .in_turn(|| manifests_after_failure(&pull))
+                    .with_pull_permit(|| manifests_after_failure(&pull))
                     .await
                     .ok_or_else(|| error.clone())?,
                 Err(error) => return Err(error.clone()),
             };
-            self.0.denials.check(provenance.manifests.iter().map(|text| Some(Digest::of(text))))?;
+            self.context
+                .denied
+                .check(provenance.manifests.iter().map(|text| Some(Digest::of(text))))?;
             let selection = select(plane, wanted, &provenance)?;
             if let Some(entry) = entry_request(wanted, selection.as_ref()) {
                 request = entry;
@@ -68,7 +77,10 @@ impl Fetcher {
             let mut answer = fetched?;
             let mut packaging = provenance.packaging;
             if packaging.is_none() {
-                match pull.in_turn(|| read_packaging(&pull, &answer, selection.as_ref())).await {
+                match pull
+                    .with_pull_permit(|| read_packaging(&pull, &answer, selection.as_ref()))
+                    .await
+                {
                     Ok(found) => packaging = found,
                     Err(error) if may_go_unchecked(&pull, &error) => {
                         let step = format!("checking that {plane} can unpack it");
@@ -91,7 +103,7 @@ impl Fetcher {
                 Plan::Hit(answer) => answer,
                 other => return Ok(other),
             };
-            let provenance = Pull::apart(&self.0, &request).provenance(&answer).await?;
+            let provenance = self.unshared_pull(&request).provenance(&answer).await?;
             let selection = select(plane, wanted, &provenance)?;
             if let Some(entry) = entry_request(wanted, selection.as_ref()) {
                 request = entry;
@@ -104,7 +116,7 @@ impl Fetcher {
     }
 }
 
-/// `None` for a module that does not come from a registry.
+/// What `plane` would select from the manifests. `None` if the module is not from a registry.
 fn select(
     plane: ControlPlane,
     wanted: &Request,
@@ -113,7 +125,8 @@ fn select(
     wanted.source.reference().map(|_| plane.select(wanted, &provenance.manifests)).transpose()
 }
 
-/// The pin is left out, since [`select`] checks it once the image's manifest is known.
+/// The request for the selected entry of an index. It has no pin, since [`select`] checks the pin
+/// once the image's manifest is known.
 fn entry_request(wanted: &Request, selection: Option<&Selection>) -> Option<Request> {
     let Selection::Entry(digest) = selection? else { return None };
     Some(Request { source: wanted.source.at(*digest)?, pin: None, ..wanted.clone() })
@@ -134,7 +147,8 @@ fn check_contents(
     }
 }
 
-/// After a failed pull. A denied digest or a missing signature is never looked past.
+/// Whether another entry of the index might avoid this error. A denied digest or a missing
+/// signature is always final.
 fn is_about_the_image(error: &Error) -> bool {
     use Code::{
         ChecksumMismatch, IncompatibleModule, InvalidModule, NoModule, NotCached, TooLarge,

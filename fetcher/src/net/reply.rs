@@ -1,3 +1,5 @@
+//! Reads an HTTP response within limits, and turns a failing status into an error.
+
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -9,26 +11,26 @@ use tokio::time::Instant;
 use url::Position;
 
 use super::{
-    Referrer,
-    failure::explain,
-    rate_floor::{BYTES_PER_PERIOD, RateFloor},
+    PreviousHop,
+    connection_error::connection_error,
+    min_rate::{BYTES_PER_PERIOD, MinRate},
 };
-use crate::{Code, Error, error::Recourse};
+use crate::error::{Code, Error, RetryHint};
 
-/// The answer at the end of a chain of redirects.
-pub(crate) struct Reply {
+/// The response at the end of a chain of redirects.
+pub(crate) struct HttpReply {
     pub(super) response: Response,
-    /// Who answered.
-    pub(crate) sender: Referrer,
-    /// Whether the chain left the origin, and with it any credentials.
-    pub(crate) elsewhere: bool,
+    /// The server that sent this response.
+    pub(crate) sender: PreviousHop,
+    /// Whether a redirect led to another origin, in which case no credentials were sent.
+    pub(crate) left_origin: bool,
     /// After a 429, how long the host is left alone.
     pub(super) pause: Option<Duration>,
     pub(super) document_timeout: Duration,
-    pub(super) floor: RateFloor,
+    pub(super) min_rate: MinRate,
 }
 
-impl Reply {
+impl HttpReply {
     pub(crate) fn status(&self) -> StatusCode {
         self.response.status()
     }
@@ -45,15 +47,16 @@ impl Reply {
         self.response.content_length()
     }
 
-    /// The only part of the URL that is always safe to show.
+    /// The server's `host[:port]`, which is the only part of the URL that is always safe to show.
     pub(crate) fn host(&self) -> &str {
         &self.sender.url[Position::BeforeHost..Position::AfterPort]
     }
 
     pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
         let asked = Instant::now();
-        let chunk = self.response.chunk().await.map_err(|error| explain(error, self.host()))?;
-        if chunk.as_ref().is_some_and(|chunk| !self.floor.admits(chunk.len(), asked.elapsed())) {
+        let chunk =
+            self.response.chunk().await.map_err(|error| connection_error(error, self.host()))?;
+        if chunk.as_ref().is_some_and(|chunk| !self.min_rate.record(chunk.len(), asked.elapsed())) {
             let mut error = Error::temporary(format!(
                 "{} sends its answer too slowly: under {BYTES_PER_PERIOD} bytes within silenceTimeout",
                 self.host()
@@ -64,7 +67,7 @@ impl Reply {
         Ok(chunk)
     }
 
-    /// The whole of a small body, within bounds on size and time.
+    /// Reads a small body whole, within limits on size and time.
     pub(crate) async fn document(&mut self, limit: usize) -> Result<Vec<u8>, Error> {
         let too_large = || {
             Error::new(
@@ -90,31 +93,32 @@ impl Reply {
         Ok(body)
     }
 
-    /// Reads a short body, which lets the connection be used again. Gives what it read.
+    /// Reads and returns a short body, so that the connection can be reused. Errors are ignored.
     pub(crate) async fn drain(&mut self) -> Vec<u8> {
         let body = tokio::time::timeout(Duration::from_secs(1), self.document(16 << 10)).await;
         body.ok().and_then(Result::ok).unwrap_or_default()
     }
 
-    pub(crate) fn unless_failed(self) -> Result<Self, Error> {
+    pub(crate) fn error_for_status(self) -> Result<Self, Error> {
         self.failure().map_or(Ok(self), Err)
     }
 
-    /// What the status means. 304 and 416 are left to whoever sent the condition or the range.
+    /// The error for a failing status. 304 and 416 are left to the code that sent the condition or
+    /// the range.
     pub(crate) fn failure(&self) -> Option<Error> {
         let detail = || format!("{} answered {}", self.host(), self.status());
         let mut failure = match self.status().as_u16() {
             200..=299 | 304 | 416 => return None,
             401 | 403 => Error::new(Code::AccessDenied, detail()),
-            // Harbor answers 412 for an image that it holds to be vulnerable or unsigned.
+            // Harbor answers 412 for an image that it considers vulnerable or unsigned.
             412 | 451 => {
                 Error::new(Code::AccessDenied, detail() + ", so its own policy forbids the pull")
             }
             404 | 410 => Error::new(Code::NotFound, detail()),
             408 | 429 | 499 | 500.. => {
                 let mut error = Error::temporary(detail());
-                error.recourse =
-                    Recourse::Retry(self.pause.or(self.retry_after()).unwrap_or_default());
+                error.retry_hint =
+                    RetryHint::RetryAfter(self.pause.or(self.retry_after()).unwrap_or_default());
                 error
             }
             _ => Error::new(Code::Unavailable, detail()),

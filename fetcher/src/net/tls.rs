@@ -1,4 +1,4 @@
-//! Whom to trust: the system's roots, and a registry's own authorities.
+//! Configures rustls to trust the system's roots and a registry's own authorities.
 
 use std::sync::{Arc, OnceLock};
 
@@ -17,13 +17,14 @@ use rustls::{
     sign::SingleCertAndKey,
 };
 
-use super::trust::Material;
-use crate::{Code, Error};
+use super::registry_tls::TlsMaterial;
+use crate::error::{Code, Error};
 
-/// It trusts the system's roots too, once [`load_system_roots`] has run.
-pub(super) fn client_config(material: &Material) -> Result<ClientConfig, Error> {
-    let unusable =
-        |error: rustls::Error| Error::new(Code::Unavailable, format!("cannot set up TLS: {error}"));
+/// The configuration also trusts the system's roots, once [`load_system_roots`] has run.
+pub(super) fn client_config(material: &TlsMaterial) -> Result<ClientConfig, Error> {
+    let unusable = |error: rustls::Error| {
+        Error::new(Code::Unavailable, format!("cannot set up TLS: {error}")).with_cause(&error)
+    };
     let provider = Arc::new(aws_lc_rs::default_provider());
     let mut verifier = Verifier {
         own_roots: RootCertStore::empty(),
@@ -45,12 +46,8 @@ pub(super) fn client_config(material: &Material) -> Result<ClientConfig, Error> 
     })
 }
 
-/// Reading them takes as long as a small pull, so it waits until they are needed.
+/// Loading these takes as long as a small pull, so it waits until the first TLS request.
 static SYSTEM_ROOTS: OnceLock<RootCertStore> = OnceLock::new();
-
-pub(super) fn has_system_roots() -> bool {
-    SYSTEM_ROOTS.get().is_some()
-}
 
 pub(super) async fn load_system_roots() -> Result<(), Error> {
     let load = || {
@@ -59,7 +56,7 @@ pub(super) async fn load_system_roots() -> Result<(), Error> {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         roots
     };
-    if !has_system_roots() {
+    if SYSTEM_ROOTS.get().is_none() {
         tokio::task::spawn_blocking(move || SYSTEM_ROOTS.get_or_init(load)).await?;
     }
     Ok(())
@@ -74,8 +71,8 @@ pub(super) fn is_unknown_issuer(error: &rustls::Error) -> bool {
     )
 }
 
-/// The standard checks, except that a certificate which is itself in `caFile`
-/// may be marked as a CA. `openssl req -x509` marks it so, and docker accepts that.
+/// Makes the standard checks, except that a server certificate which is itself in `caFile` may be
+/// marked as a CA. `openssl req -x509` marks it so, and Docker accepts that.
 #[derive(Debug)]
 struct Verifier {
     own_roots: RootCertStore,
@@ -85,7 +82,8 @@ struct Verifier {
 }
 
 impl Verifier {
-    /// A signature by an unchecked key proves nothing, and checking it would refuse X.509 v1.
+    /// Skips the check of the handshake's signature under `insecureSkipVerify`. A signature by an
+    /// unverified key proves nothing, and checking it would refuse X.509 v1 certificates.
     fn unless_insecure(
         &self,
         verify: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,
@@ -116,11 +114,11 @@ impl ServerCertVerifier for Verifier {
                 self.algorithms.all,
             )
         };
-        let verdict = match (signed_by(&self.own_roots), SYSTEM_ROOTS.get()) {
+        let result = match (signed_by(&self.own_roots), SYSTEM_ROOTS.get()) {
             (Err(error), Some(system)) if is_unknown_issuer(&error) => signed_by(system),
-            (verdict, _) => verdict,
+            (result, _) => result,
         };
-        match verdict {
+        match result {
             // webpki has checked the dates by the time that it raises this.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(other)))
                 if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>
@@ -134,7 +132,7 @@ impl ServerCertVerifier for Verifier {
                     return Err(CertificateError::UnknownIssuer.into());
                 }
             }
-            verdict => verdict?,
+            result => result?,
         }
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
     }
