@@ -1,22 +1,25 @@
-//! What Istio, Envoy Gateway and Higress take. The last two use copies of Istio's downloader, so
-//! the rules are the same for all three.
+//! Which images and downloads Istio, Envoy Gateway and Higress accept. The last two use copies of
+//! Istio's downloader, so the rules are the same for all three.
 
 use larder_cache::{Digest, Packaging};
+use oci_client::manifest::{
+    IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE, IMAGE_LAYER_GZIP_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE,
+};
 
 use super::ControlPlane;
 use crate::{
-    Code, Error, Request,
-    error::printable,
-    oci::{Descriptor, Document},
+    error::{Code, Error, printable},
+    request::Request,
+    sources::oci::{Descriptor, RawManifest},
 };
 
-/// Where a control plane's way through some manifests ends.
+/// What a control plane selects after following some manifests.
 pub(super) enum Selection {
-    /// At an entry of an index, which is not among them.
+    /// An entry of an index, whose manifest has not been read yet.
     Entry(Digest),
-    /// At a layer that must be the module itself.
+    /// A layer that must be the module itself.
     RawLayer(Digest),
-    /// At a layer that must be a gzipped tar archive.
+    /// A layer that must be a gzipped tar archive.
     ArchiveLayer { digest: Digest, size: Option<u64> },
 }
 
@@ -33,7 +36,7 @@ impl ControlPlane {
                 "its record changed while it was read; try again",
             ));
         };
-        let document = Document::parse(text)?;
+        let document = RawManifest::parse(text)?;
         let layers = document.layers.as_deref().unwrap_or_default();
         let Some(entries) = document.manifests.as_deref().filter(|_| layers.is_empty()) else {
             let selection = self.select_layer(document.media_type.as_deref(), layers)?;
@@ -79,7 +82,7 @@ impl ControlPlane {
         Err(self.refusal(&problem, REPACK))
     }
 
-    /// For a module from a web server.
+    /// Checks the packaging of a module from an HTTP server.
     pub(super) fn check_download(self, download: &Packaging, module: Digest) -> Result<(), Error> {
         let problem = match &download.first_entry {
             _ if download.compression.iter().any(|name| name != "gzip") => {
@@ -118,8 +121,12 @@ impl ControlPlane {
         manifest_type: Option<&str>,
         layers: &[Descriptor],
     ) -> Result<Selection, Error> {
-        let is_docker = manifest_type == Some(DOCKER_MANIFEST);
-        let archive_type = if is_docker { DOCKER_LAYER } else { OCI_LAYER };
+        let is_docker = manifest_type == Some(IMAGE_MANIFEST_MEDIA_TYPE);
+        let archive_type = if is_docker {
+            IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE
+        } else {
+            IMAGE_LAYER_GZIP_MEDIA_TYPE
+        };
         let has_type = |layer: &Descriptor, wanted| layer.media_type.as_deref() == Some(wanted);
         if let Some(last) = layers.last().filter(|last| has_type(last, archive_type)) {
             return Ok(Selection::ArchiveLayer { digest: last.digest()?, size: last.size() });
@@ -136,7 +143,7 @@ impl ControlPlane {
         Err(self.refusal(&problem, REPACK))
     }
 
-    /// Without a `sha256`, a digest in the URL is compared in its place.
+    /// Checks the resource's `sha256`, or else the URL's digest, against the image's manifest.
     fn check_digest(self, request: &Request, image: Digest) -> Result<(), Error> {
         let (problem, remedy) = match (request.pin, request.source.digest()) {
             (Some(pin), _) if pin != image => (
@@ -166,7 +173,4 @@ fn list(names: impl Iterator<Item = String>) -> String {
 
 const REPACK: &str = "publish an image whose last layer is a tar.gz of plugin.wasm alone, as \
     `tar -czf layer.tgz plugin.wasm && crane append -f layer.tgz -t IMAGE` does";
-const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
-const DOCKER_LAYER: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip";
-const OCI_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 const RAW_LAYER: &str = "application/vnd.module.wasm.content.layer.v1+wasm";

@@ -1,7 +1,8 @@
 //! Keeps requests away from a host that is down, apart from a few that probe it.
 //!
-//! A host is down once several of its paths have failed with no answer in between. Those paths may
-//! only be broken ones, so a path that has not failed has probes of its own.
+//! A host counts as down once several of its paths have failed with no answer in between. It may be
+//! that only those paths are broken, so a path that has not failed yet gets probes of its own. A
+//! background task, the prober, also repeats the last failed request.
 
 use std::{collections::HashSet, num::NonZeroUsize, time::Duration};
 
@@ -12,8 +13,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::Call;
-use crate::{Code, Error};
+use super::HttpCall;
+use crate::error::{Code, Error};
 
 pub(crate) struct Outages {
     /// By `host[:port]`.
@@ -26,7 +27,7 @@ struct Host {
     /// The paths whose last request failed.
     failing: HashSet<String>,
     /// The first few paths that have failed since the host last answered.
-    streak: Vec<String>,
+    failed_in_a_row: Vec<String>,
     outage: Option<Outage>,
     has_prober: bool,
 }
@@ -34,13 +35,14 @@ struct Host {
 struct Outage {
     /// The latest failure, and the request that repeats it.
     error: Error,
-    call: Call,
-    /// Set while all failures are in one repository. The others are then asked as usual.
+    call: HttpCall,
+    /// Set while all failures are in one repository. Other repositories are then asked as usual.
     only_repository: Option<String>,
-    /// Until then, requests wait for a probe's result, so that a short failure fails no pull.
+    /// Until then, requests wait for a probe's result, so that a short outage fails no pull.
     wait_until: Instant,
-    last_wanted: Instant,
-    /// The path that may be asked until it fails, since a probe may need a token first.
+    last_requested: Instant,
+    /// The path being probed. It may be requested until it fails, since a probe that needs a token
+    /// takes two requests.
     probed_path: Option<String>,
     next_probe: Instant,
     probe_pause: Duration,
@@ -54,16 +56,22 @@ impl Default for Outages {
 }
 
 impl Outages {
-    /// Fails if the host is down and this request is not to probe it.
-    pub(super) async fn admit(&self, host: &str, path: &str, is_head: bool) -> Result<(), Error> {
-        while !self.try_admit(host, path, is_head)? {
+    /// Fails if the host is down, unless this request may probe it. Early in an outage, it waits
+    /// for the result of another request's probe.
+    pub(super) async fn wait_if_down(
+        &self,
+        host: &str,
+        path: &str,
+        is_head: bool,
+    ) -> Result<(), Error> {
+        while !self.may_send(host, path, is_head)? {
             sleep(Duration::from_millis(20)).await;
         }
         Ok(())
     }
 
     /// Returns whether the caller must start the host's prober.
-    pub(super) fn on_failure(&self, host: &str, call: Call, error: Error) -> bool {
+    pub(super) fn on_failure(&self, host: &str, call: HttpCall, error: Error) -> bool {
         let (mut hosts, now) = (self.hosts.lock(), Instant::now());
         let (state, path) = (hosts.get_or_insert_mut(host.into(), Host::default), call.url.path());
         if state.failing.len() >= MAX_PATHS {
@@ -75,19 +83,20 @@ impl Outages {
             outage.probed_path.take_if(|probed| probed == path);
             (outage.error, outage.call) = (error, call);
         } else {
-            if !state.streak.iter().any(|known| known == path) {
-                state.streak.push(path.into());
+            if !state.failed_in_a_row.iter().any(|known| known == path) {
+                state.failed_in_a_row.push(path.into());
             }
-            if state.streak.len() < PATHS_FOR_OUTAGE {
+            if state.failed_in_a_row.len() < PATHS_FOR_OUTAGE {
                 return false;
             }
-            let is_only = |it: &&str| state.streak.iter().all(|path| repository(path) == Some(it));
+            let is_only =
+                |it: &&str| state.failed_in_a_row.iter().all(|path| repository(path) == Some(it));
             state.outage = Some(Outage {
                 only_repository: repository(path).filter(is_only).map(Into::into),
                 error,
                 call,
                 wait_until: now + SHORT_FAILURE,
-                last_wanted: now,
+                last_requested: now,
                 probed_path: None,
                 next_probe: now + FIRST_PROBE_PAUSE,
                 probe_pause: FIRST_PROBE_PAUSE,
@@ -101,7 +110,7 @@ impl Outages {
         let mut hosts = self.hosts.lock();
         let Some(state) = hosts.get_mut(host) else { return };
         state.failing.remove(path);
-        state.streak.clear();
+        state.failed_in_a_row.clear();
         state.outage.take_if(|outage| outage.covers(path));
     }
 
@@ -112,11 +121,12 @@ impl Outages {
         }
     }
 
-    /// What the prober is to send. With `None` it ends: the host is back, or nobody wants it.
-    pub(super) fn prober_call(&self, host: &str) -> Option<Call> {
+    /// The request for the prober to send. `None` ends the prober: the host is back, or nothing has
+    /// been requested from it for a long time.
+    pub(super) fn prober_call(&self, host: &str) -> Option<HttpCall> {
         let mut hosts = self.hosts.lock();
         let state = hosts.get_mut(host)?;
-        state.outage.take_if(|outage| outage.last_wanted.elapsed() > UNWANTED_AFTER);
+        state.outage.take_if(|outage| outage.last_requested.elapsed() > IDLE_TIMEOUT);
         state.has_prober = state.outage.is_some();
         state.outage.as_ref().map(|outage| outage.call.clone())
     }
@@ -130,7 +140,7 @@ impl Outages {
     }
 
     /// `false` means that the request should wait.
-    fn try_admit(&self, host: &str, path: &str, is_head: bool) -> Result<bool, Error> {
+    fn may_send(&self, host: &str, path: &str, is_head: bool) -> Result<bool, Error> {
         let (mut hosts, now) = (self.hosts.lock(), Instant::now());
         let Some(Host { failing, outage: Some(outage), .. }) = hosts.get_mut(host) else {
             return Ok(true);
@@ -138,7 +148,7 @@ impl Outages {
         if !outage.covers(path) {
             return Ok(true);
         }
-        outage.last_wanted = now;
+        outage.last_requested = now;
         // A failed HEAD proves nothing, so the GET that follows it is the probe.
         if !is_head {
             if outage.probed_path.as_deref() == Some(path) {
@@ -163,8 +173,10 @@ impl Outages {
                 return Ok(false);
             }
         }
-        Err(Error::new(Code::Unavailable, outage.error.to_string())
-            .noting("it is down, and is probed every few seconds"))
+        Err(outage
+            .error
+            .with_code(Code::Unavailable)
+            .with_note("it is down, and is probed every few seconds"))
     }
 }
 
@@ -184,10 +196,10 @@ const PATHS_FOR_OUTAGE: usize = 3;
 const SHORT_FAILURE: Duration = Duration::from_secs(3);
 const FIRST_PROBE_PAUSE: Duration = Duration::from_millis(150);
 const PROBE_WAIT: Duration = Duration::from_secs(1);
-// With the prober's, these come to 20 probes a minute. One that needs a token is two requests.
+// These three pauses come to 20 probes a minute. A probe that needs a token is two requests.
 const PROBE_PAUSE: Duration = Duration::from_secs(15);
 const NEW_PATH_PAUSE: Duration = Duration::from_secs(8);
 pub(super) const PROBER_PAUSE: Duration = Duration::from_millis(7500);
-const UNWANTED_AFTER: Duration = Duration::from_secs(900);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(900);
 const MAX_PATHS: usize = 2048;
 const MAX_HOSTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();

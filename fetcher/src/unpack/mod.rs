@@ -1,16 +1,19 @@
-//! Finds the module in what was downloaded, going by the bytes and not by their label.
+//! Finds the module in a download, going by its bytes and not by its media type or name.
 //!
-//! Archives are read and never unpacked: an entry's name is never a path on disk.
+//! Archives are read as streams and never extracted, so an entry's name never becomes a path on
+//! disk.
 
 mod archive;
+mod consumer;
 mod format;
 mod layer;
 mod search;
-mod shadow;
+mod whiteouts;
 
 pub(crate) use self::{
-    archive::normalised,
+    archive::normalised_path,
+    consumer::BodyConsumer,
     format::is_html,
-    layer::{Layer, LayerReader, Role},
-    search::Search,
+    layer::{Layer, LayerReader, LayerRole},
+    search::ModuleSearch,
 };

@@ -1,0 +1,117 @@
+//! What preflight reports about a plugin.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What preflight found. It prints the reason, then the log and the backtrace, and its text is
+/// safe for a terminal. The log may repeat the plugin's configuration.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The result.
+    pub verdict: Verdict,
+    /// The stage in which preflight ended. The stages before it passed.
+    pub stage: Stage,
+    /// What happened in that stage, on one line.
+    pub reason: String,
+    /// The last lines of the plugin's log. Empty if the plugin passed.
+    pub logs: Vec<String>,
+    /// Where the plugin stopped, innermost function first.
+    pub backtrace: Vec<String>,
+    /// Whether this is the stored result of an earlier trial.
+    #[serde(skip)]
+    pub stored: bool,
+    /// The trial could not be run, so `verdict` says nothing about the plugin. Such a report is
+    /// never stored.
+    #[serde(skip)]
+    pub could_not_run: bool,
+}
+
+impl Report {
+    /// A report with no log and no backtrace.
+    pub fn new(verdict: Verdict, stage: Stage, reason: impl Into<String>) -> Self {
+        let (logs, backtrace) = Default::default();
+        Self {
+            verdict,
+            stage,
+            reason: reason.into(),
+            logs,
+            backtrace,
+            stored: false,
+            could_not_run: false,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)?;
+        for (title, lines) in [("last log lines", &self.logs), ("backtrace", &self.backtrace)] {
+            if !lines.is_empty() {
+                write!(f, "\n{title}:\n  {}", lines.join("\n  "))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a plugin will run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// The plugin ran.
+    Pass,
+    /// The plugin failed, and would fail in the proxy too.
+    Fail,
+    /// The plugin failed, but the trial itself may be the cause.
+    Inconclusive,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pass => "pass",
+            Self::Fail => "fail",
+            Self::Inconclusive => "inconclusive",
+        })
+    }
+}
+
+/// The steps of preflight, in their order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Stage {
+    /// The bytes are valid WebAssembly.
+    Validate,
+    /// The module's imports, exports and features fit the proxy.
+    Interface,
+    /// The module compiles, and its VM starts.
+    Start,
+    /// The plugin accepts its configuration.
+    Configure,
+    /// The plugin handles a timer tick, and a request or a connection.
+    Request,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Validate => "validate",
+            Self::Interface => "interface",
+            Self::Start => "start",
+            Self::Configure => "configure",
+            Self::Request => "request",
+        })
+    }
+}
+
+/// Shortens text that comes from a plugin, and escapes its control characters and line breaks.
+pub(crate) fn printable(text: &str, max_chars: usize) -> String {
+    let escaped = text.chars().take(max_chars).map(|c| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    });
+    escaped.chain(text.chars().nth(max_chars).map(|_| "…".to_owned())).collect()
+}
