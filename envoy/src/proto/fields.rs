@@ -9,7 +9,7 @@ use prost::{
 
 pub(crate) struct Field<'a> {
     pub(crate) tag: u32,
-    /// The encoded field, with its key and its length.
+    /// The whole field, with its key and its length.
     encoded: &'a [u8],
     /// Empty unless the field is a string, bytes or a message.
     pub(crate) contents: &'a [u8],

@@ -58,9 +58,8 @@ impl Relay {
         let (mut sender, authorization, origin) = connected
             .unwrap_or_else(|_| Err(anyhow!("no answer within {CONNECT_TIMEOUT:?}")))
             .map_err(|error| {
-                self.record_failure(Status::unavailable(format!(
-                    "cannot reach the control plane: {error:#}"
-                )))
+                let problem = format!("cannot reach the control plane: {error:#}");
+                self.record_failure(Status::unavailable(problem))
             })?;
 
         let mut headers = metadata.into_headers();

@@ -67,10 +67,8 @@ impl Push {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let (version, nonce) =
             (text(fields::last(&original, VERSION)?), text(fields::last(&original, NONCE)?));
-        let response = MessageEditor::without(
-            &original,
-            &[resource_tags, &[VERSION, TYPE_URL, NONCE, errors_tag]].concat(),
-        )?;
+        let replaced = [resource_tags, &[VERSION, TYPE_URL, NONCE, errors_tag]].concat();
+        let response = MessageEditor::without(&original, &replaced)?;
         let (mut resources, mut has_resource_errors) = (Vec::new(), false);
         for field in fields::iter(&original) {
             let field = field?;
@@ -123,7 +121,7 @@ impl Push {
 
 impl Resource {
     /// Turns a heartbeat into the full resource, which also renews it. Envoy accepts a heartbeat
-    /// only under the version that it has for the original stream, and that may be the sidecar's.
+    /// only under the version that it has for the whole stream, and that may be the sidecar's.
     pub(super) fn fill_heartbeat(&mut self, variant: Variant, contents: &[u8]) {
         let wrapper = self.envelope.wrapper.clone().unwrap_or_default();
         let wrapper =
@@ -150,10 +148,8 @@ impl Resource {
             if variant == Variant::Delta {
                 self.envelope.version = text(VERSION).map_err(undecodable)?;
             }
-            self.envelope.wrapper = Some(
-                MessageEditor::without(wrapper, &[VERSION, WRAPPER_RESOURCE])
-                    .map_err(undecodable)?,
-            );
+            let other_fields = MessageEditor::without(wrapper, &[VERSION, WRAPPER_RESOURCE]);
+            self.envelope.wrapper = Some(other_fields.map_err(undecodable)?);
             any = fields::merged(wrapper, WRAPPER_RESOURCE).map_err(undecodable)?;
             if any.is_empty() {
                 self.kind = ResourceKind::Heartbeat;
@@ -181,10 +177,8 @@ impl Resource {
                     Some(wrapper) => {
                         let wrapper = MessageEditor::without(&wrapper, &[WRAPPER_RESOURCE])
                             .map_err(undecodable)?;
-                        wrapper_entry(
-                            variant,
-                            wrapper.with(WRAPPER_RESOURCE, any.encode_to_vec()).finish(),
-                        )
+                        let wrapper = wrapper.with(WRAPPER_RESOURCE, any.encode_to_vec());
+                        wrapper_entry(variant, wrapper.finish())
                     }
                 };
             }

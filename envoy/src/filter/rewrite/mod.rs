@@ -90,7 +90,7 @@ pub(crate) fn read(resource: &[u8], trial: TrialMode) -> Result<(String, Rewrite
             let slot = FilterSlot { kind, fail_strategy: filter.fail_strategy() };
             let settings =
                 Settings { slot, template: Some(template), ..Settings::default() }.into();
-            let spec = pull_request(remote, &filter.variables).map(|request| PluginSpec {
+            let spec = fetch_request(remote, &filter.variables).map(|request| PluginSpec {
                 name: name.clone(),
                 wanted: ModuleSpec { request, settings },
                 fallback: None,
@@ -143,18 +143,18 @@ fn rewrite_resource(resource: &[u8], code: CodeChange<'_>) -> Result<Vec<u8>, St
     fields::edit(resource, &[2], rewrite).map_err(|error| error.to_string())
 }
 
-/// Builds the pull request from the filter's remote code and Istio's variables.
-fn pull_request(
+/// Builds the fetcher's request from the filter's remote code and Istio's variables.
+fn fetch_request(
     remote: &RemoteCode,
     variables: &BTreeMap<String, String>,
 ) -> Result<Request, Failure> {
     let invalid = |detail: String| Failure::new(Code::InvalidRequest, detail);
     if remote.uri.trim().is_empty() {
-        return Err(invalid("rewrite code.remote: it has no http_uri".into()));
+        return Err(invalid("reading code.remote: it has no http_uri".into()));
     }
     let mut request = Request::new(remote.uri.parse()?);
     if request.source.is_file() {
-        let detail = "rewrite code.remote: a control plane may not name a file; use code.local";
+        let detail = "reading code.remote: a control plane may not name a file; use code.local";
         return Err(Failure::new(Code::ForbiddenSource, detail.into()));
     }
     // Envoy's own schema demands a value, so istiod sends "nil" for no checksum.
@@ -162,7 +162,7 @@ fn pull_request(
     request.pin = pin
         .map(str::parse)
         .transpose()
-        .map_err(|it| invalid(format!("rewrite code.remote: {it}")))?;
+        .map_err(|it| invalid(format!("reading code.remote: {it}")))?;
     request.policy = variables.get(PULL_POLICY).and_then(|policy| policy.parse().ok());
     request.version =
         variables.get(RESOURCE_VERSION).filter(|version| !version.is_empty()).cloned();

@@ -31,7 +31,7 @@ fn relayed(resource: &Proto) -> RelayedSpec {
 }
 
 fn template_of(resource: &Proto) -> Template {
-    relayed(resource).spec.unwrap().wanted.settings.template_of.clone().unwrap()
+    relayed(resource).spec.unwrap().wanted.settings.template.clone().unwrap()
 }
 
 fn file(path: &str) -> DataSource {
@@ -99,9 +99,8 @@ fn only_the_code_and_istios_variables_change() {
             Proto(with_module(&template_of(&wasm.resource()), &file("/cache/a.wasm"))),
             expected
         );
-        assert!(
-            matches!(read(&local.resource().0, TrialMode::Off), Ok((_, Rewrite::WithoutIstioVariables(it))) if it == expected.0)
-        );
+        let (_, rewrite) = read(&local.resource().0, TrialMode::Off).unwrap();
+        assert!(matches!(rewrite, Rewrite::WithoutIstioVariables(it) if it == expected.0));
         assert!(matches!(read(&expected.0, TrialMode::Off), Ok((_, Rewrite::Unchanged))));
         assert!(
             template_of(&wasm.resource())
@@ -205,7 +204,7 @@ fn fuzz_a_damaged_filter_causes_no_panic_and_no_error_quotes_the_secret() {
             Ok((_, Rewrite::Remote(relayed))) => {
                 let Ok(spec) = relayed.spec else { continue };
                 let local =
-                    with_module(spec.wanted.settings.template_of.as_ref().unwrap(), &file("/a"));
+                    with_module(spec.wanted.settings.template.as_ref().unwrap(), &file("/a"));
                 let again =
                     read(&local, TrialMode::Off).map(|(_, it)| matches!(it, Rewrite::Unchanged));
                 assert_eq!(again, Ok(true), "{}", bytes.escape_ascii());
