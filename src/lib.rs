@@ -1,4 +1,7 @@
-//! The `larder` program: configuration, command line, HTTP API, and delivery of plugins to Envoy.
+//! The `larder` program: its command line, its configuration, its HTTP API and their wiring.
+//!
+//! Each of `cli`, `app`, `http` and `config` imports only from those after it in this list, and
+//! from `error`, `format` and `logging`.
 //!
 //! To use its parts as a library, see the crates `larder-fetcher`,
 //! `larder-cache`, `larder-credentials` and `larder-preflight`.
@@ -15,21 +18,17 @@
 //! ```
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod app;
 mod cli;
 mod config;
-mod envoy;
-mod json_file;
+mod error;
+mod format;
+mod http;
 mod logging;
-mod metrics;
-mod plugins;
-mod server;
-mod supervisor;
-mod wire;
-mod words;
 
 use std::{ffi::OsString, io, process::ExitCode};
 
-/// With the commit, where the build knew one.
+/// The package's version, followed by the commit if the build knew it.
 const VERSION: &str = env!("BUILD_VERSION");
 
 /// Runs the command line `args`, whose first item is the program's name.
@@ -47,13 +46,13 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
         }
     };
     result.unwrap_or_else(|error| {
-        // `larder list | head` is no failure worth a message.
+        // A closed pipe, as in `larder list | head`, is not worth a message.
         if error
             .downcast_ref::<io::Error>()
             .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
         {
-            cli::complain(format_args!("error: {error:#}"));
+            cli::print_to_stderr(format_args!("error: {}", error::describe(&error)));
         }
-        ExitCode::from(if error.is::<config::Invalid>() { 2 } else { 1 })
+        ExitCode::from(if error.is::<error::UsageError>() { 2 } else { 1 })
     })
 }

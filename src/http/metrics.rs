@@ -1,0 +1,267 @@
+//! The Prometheus metrics. Each label comes from a fixed set or from the configured plugins and
+//! registries, never from an API request, which keeps the number of series bounded.
+
+use std::{
+    fmt,
+    sync::atomic::AtomicU64,
+    time::{Duration, Instant, UNIX_EPOCH},
+};
+
+use larder_credentials::Secrets;
+use larder_envoy::Conversion;
+use larder_fetcher::{Code, Event, Expiry, Fetcher, Outcome};
+use larder_plugins::{ProxyRuns, State};
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+
+use super::api_types::Overview;
+
+type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
+type Counters = Family<[(&'static str, &'static str); 1], Counter>;
+
+pub(crate) struct Metrics {
+    /// The lock keeps two concurrent scrapes from both adding the same evictions.
+    registry: Mutex<Registry>,
+    lookups: Counters,
+    pulls: Counters,
+    mirror_failures: Counter,
+    conversions: Counters,
+    streams: Gauge<u64, AtomicU64>,
+    upstream_up: Gauge,
+    pull_duration: Histogram,
+    pulled_bytes: Counter,
+    cache_bytes: Gauge<u64, AtomicU64>,
+    cache_modules: Gauge<u64, AtomicU64>,
+    evictions: Counter,
+    startup: Gauge<f64, AtomicU64>,
+    startup_pulls: Gauge<f64, AtomicU64>,
+    /// When the earliest pull began, if any has. The outer option is `None` once start-up is over.
+    first_pull: Mutex<Option<Option<Instant>>>,
+    plugin_states: PerPlugin,
+    plugin_modules: PerPlugin,
+    plugin_proxies: PerPlugin,
+    watch_up: Gauge,
+    config_ok: Gauge,
+    expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("larder");
+        let r = &mut registry;
+        let build = [("version", env!("CARGO_PKG_VERSION")), ("commit", env!("BUILD_COMMIT"))];
+        let builds = Family::<_, Gauge>::default();
+        add(r, "build_info", "The version that runs", builds).get_or_create(&build).set(1);
+        let buckets = exponential_buckets(0.005, 2.0, 15);
+        let metrics = Self {
+            lookups: add(r, "lookups", "Lookups by URL", Family::default()),
+            pulls: add(r, "pulls", "Times that a source was asked", Family::default()),
+            mirror_failures: add(
+                r,
+                "mirror_failures",
+                "Times that a mirror was passed over",
+                Counter::default(),
+            ),
+            conversions: add(
+                r,
+                "relay_conversions",
+                "ECDS resources from the control plane",
+                Family::default(),
+            ),
+            streams: add(r, "relay_streams", "Streams to the control plane", Gauge::default()),
+            upstream_up: add(
+                r,
+                "relay_upstream_up",
+                "0 while the control plane is failing",
+                Gauge::default(),
+            ),
+            pull_duration: add(
+                r,
+                "pull_duration_seconds",
+                "How long pulls took",
+                Histogram::new(buckets),
+            ),
+            pulled_bytes: add(
+                r,
+                "pulled_bytes",
+                "Bytes of layers and files downloaded",
+                Counter::default(),
+            ),
+            cache_bytes: add(r, "cache_bytes", "Bytes of all cached modules", Gauge::default()),
+            cache_modules: add(r, "cache_modules", "Cached modules", Gauge::default()),
+            evictions: add(r, "evictions", "Modules that this process evicted", Counter::default()),
+            startup: add(r, "startup_seconds", "Time from start until ready", Gauge::default()),
+            startup_pulls: add(
+                r,
+                "startup_pull_seconds",
+                "Time from the first pull's start to the last one's end, until ready",
+                Gauge::default(),
+            ),
+            first_pull: Mutex::new(Some(None)),
+            plugin_states: add(
+                r,
+                "plugin_state",
+                "1 for the state that a plugin is in",
+                Family::default(),
+            ),
+            plugin_modules: add(
+                r,
+                "plugin_info",
+                "The module that a plugin runs",
+                Family::default(),
+            ),
+            plugin_proxies: add(
+                r,
+                "plugin_proxies",
+                "Subscribed Envoys, by whether they run the published version",
+                Family::default(),
+            ),
+            watch_up: add(
+                r,
+                "secret_watch_up",
+                "0 while a watch on Secrets is failing",
+                Gauge::default(),
+            ),
+            config_ok: add(
+                r,
+                "config_ok",
+                "0 while the configuration file cannot be reloaded",
+                Gauge::default(),
+            ),
+            expiries: add(
+                r,
+                "certificate_expiry_timestamp_seconds",
+                "When a registry's CA or client certificate expires",
+                Family::default(),
+            ),
+            registry: Mutex::new(registry),
+        };
+        // A series that starts at zero lets `rate` see its first event.
+        for outcome in ["hit", "pulled", "revalidated", "stale", "error"] {
+            drop(metrics.lookups.get_or_create(&[("outcome", outcome)]));
+        }
+        for result in ["pulled", "revalidated"].into_iter().chain(PULL_ERRORS.map(Code::as_str)) {
+            drop(metrics.pulls.get_or_create(&[("result", result)]));
+        }
+        for conversion in Conversion::ALL {
+            drop(metrics.conversions.get_or_create(&[("result", conversion.as_str())]));
+        }
+        metrics
+    }
+
+    pub(crate) fn on_conversion(&self, conversion: Conversion) {
+        self.conversions.get_or_create(&[("result", conversion.as_str())]).inc();
+    }
+
+    pub(crate) fn on_ready(&self, elapsed: Duration) {
+        self.startup.set(elapsed.as_secs_f64());
+        *self.first_pull.lock() = None;
+    }
+
+    pub(crate) fn on_lookup(&self, outcome: Option<Outcome>) {
+        self.lookups.get_or_create(&[("outcome", outcome.map_or("error", Outcome::as_str))]).inc();
+    }
+
+    pub(crate) fn on_fetch_event(&self, event: Event) {
+        match event {
+            Event::Received { bytes, .. } => drop(self.pulled_bytes.inc_by(bytes)),
+            Event::MirrorFailed { .. } => drop(self.mirror_failures.inc()),
+            Event::Finished { result, elapsed, .. } => {
+                let result = result.map_or_else(|code| code.as_str(), Outcome::as_str);
+                self.pulls.get_or_create(&[("result", result)]).inc();
+                self.pull_duration.observe(elapsed.as_secs_f64());
+                if let (Some(first), Some(began)) =
+                    (&mut *self.first_pull.lock(), Instant::now().checked_sub(elapsed))
+                {
+                    let earliest = first.insert(first.map_or(began, |first| first.min(began)));
+                    self.startup_pulls.set(earliest.elapsed().as_secs_f64());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Updates the gauges and encodes all metrics. The cache is measured on disk, since other
+    /// processes change it too. This blocks.
+    pub(crate) fn render(
+        &self,
+        fetcher: &Fetcher,
+        secrets: &Secrets,
+        overview: &Overview,
+    ) -> Result<String, fmt::Error> {
+        let (registry, store) = (self.registry.lock(), fetcher.store());
+        self.watch_up.set(secrets.is_watch_up().unwrap_or(true).into());
+        self.config_ok.set(overview.config_error.is_none().into());
+        let upstream = overview.upstream.as_ref();
+        self.streams.set(upstream.map_or(0, |upstream| upstream.streams as u64));
+        self.upstream_up.set(upstream.is_none_or(|upstream| upstream.error.is_none()).into());
+        self.expiries.clear();
+        for Expiry { registry, kind, at, .. } in fetcher.expiries() {
+            let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            self.expiries
+                .get_or_create(&[("registry", registry), ("kind", kind.into())])
+                .set(seconds);
+        }
+        self.plugin_states.clear();
+        self.plugin_modules.clear();
+        self.plugin_proxies.clear();
+        for plugin in overview.all_plugins() {
+            let name = || ("name", plugin.name.clone());
+            for state in State::ALL {
+                self.plugin_states
+                    .get_or_create(&[name(), ("state", state.to_string())])
+                    .set((state == plugin.state).into());
+            }
+            let published =
+                plugin.proxies.iter().filter(|proxy| proxy.runs == ProxyRuns::Published).count();
+            for (runs, count) in
+                [("published", published), ("other", plugin.proxies.len() - published)]
+            {
+                self.plugin_proxies
+                    .get_or_create(&[name(), ("runs", runs.into())])
+                    .set(count as i64);
+            }
+            if let Some(module) = plugin.sha256.clone() {
+                self.plugin_modules.get_or_create(&[name(), ("sha256", module)]).set(1);
+            }
+        }
+        match store.usage() {
+            Ok(usage) => {
+                self.cache_bytes.set(usage.bytes);
+                self.cache_modules.set(usage.modules);
+            }
+            Err(error) => tracing::warn!(%error, "cannot measure the cache"),
+        }
+        self.evictions.inc_by(store.evictions().saturating_sub(self.evictions.get()));
+        let mut rendered = String::new();
+        text::encode(&mut rendered, &registry).map(|()| rendered)
+    }
+}
+
+const PULL_ERRORS: [Code; 12] = [
+    Code::ForbiddenSource,
+    Code::AccessDenied,
+    Code::NotFound,
+    Code::ChecksumMismatch,
+    Code::NoModule,
+    Code::InvalidModule,
+    Code::IncompatibleModule,
+    Code::UntrustedModule,
+    Code::TooLarge,
+    Code::Unavailable,
+    Code::CacheFull,
+    Code::DiskError,
+];

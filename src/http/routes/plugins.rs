@@ -1,0 +1,101 @@
+//! Serves `/v1/status` and the routes under `/v1/plugins`.
+
+use std::{fmt::Display, sync::Arc};
+
+use axum::{
+    Json, Router,
+    extract::{Path, RawQuery, State, rejection::PathRejection},
+    http::StatusCode,
+    routing::{get, post},
+};
+use larder_fetcher::Code;
+use larder_plugins::{Release, Status};
+
+use crate::http::{AppState, api_types::Problem};
+
+type PluginName = Result<Path<String>, PathRejection>;
+
+pub(super) fn routes() -> Router<Arc<AppState>> {
+    Router::new()
+        .route("/v1/status", get(async |State(state): State<Arc<AppState>>| Json(state.overview())))
+        .route(
+            "/v1/plugins",
+            get(async |State(state): State<Arc<AppState>>| Json(state.overview().plugins)),
+        )
+        .route(
+            "/v1/plugins/{name}",
+            get(async |State(state): State<Arc<AppState>>, name: PluginName| {
+                status_of(&state, &name)
+            }),
+        )
+        .route("/v1/plugins/{name}/refresh", post(refresh))
+        .route("/v1/plugins/{name}/rollback", post(roll_back))
+        .route("/v1/plugins/{name}/promote", post(promote))
+        .route("/v1/plugins/{name}/history", get(history))
+}
+
+async fn refresh(
+    State(state): State<Arc<AppState>>,
+    name: PluginName,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Status>, Problem> {
+    let force = match query.as_deref().unwrap_or_default() {
+        "" | "force=false" => false,
+        "force" | "force=true" => true,
+        _ => return Err(Problem::new(Code::InvalidRequest, "the only parameter is force=true")),
+    };
+    let plugin = status_of(&state, &name)?;
+    let _permit = state.refresh_permits.try_acquire().map_err(|_| {
+        Problem::new(Code::Unavailable, "too many refreshes are waiting; try again later")
+    })?;
+    state.plugins.refresh(&plugin.name, force).await;
+    status_of(&state, &name)
+}
+
+async fn roll_back(
+    State(state): State<Arc<AppState>>,
+    name: PluginName,
+    RawQuery(query): RawQuery,
+) -> Result<Json<Status>, Problem> {
+    let invalid = |problem: &dyn Display| Problem::new(Code::InvalidRequest, problem);
+    let query = query.unwrap_or_default();
+    // A parameter that is misspelt or empty must not become a rollback by one version.
+    let to = match &url::form_urlencoded::parse(query.as_bytes()).collect::<Vec<_>>()[..] {
+        [] => None,
+        [(name, digest)] if name == "to" => Some(digest.parse().map_err(|error| invalid(&error))?),
+        _ => return Err(invalid(&"the only parameter is to=DIGEST")),
+    };
+    state.plugins.roll_back(&status_of(&state, &name)?.name, to).await.map_err(conflict)?;
+    status_of(&state, &name)
+}
+
+async fn promote(
+    State(state): State<Arc<AppState>>,
+    name: PluginName,
+) -> Result<Json<Status>, Problem> {
+    state.plugins.promote(&status_of(&state, &name)?.name).await.map_err(conflict)?;
+    status_of(&state, &name)
+}
+
+async fn history(
+    State(state): State<Arc<AppState>>,
+    name: PluginName,
+) -> Result<Json<Vec<Release>>, Problem> {
+    Ok(Json(status_of(&state, &name)?.releases.to_vec()))
+}
+
+fn conflict(detail: String) -> Problem {
+    Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail)
+}
+
+fn status_of(state: &AppState, name: &PluginName) -> Result<Json<Status>, Problem> {
+    let status = name.as_ref().ok().and_then(|Path(name)| state.plugins.status(name));
+    let mut status = status.ok_or_else(|| {
+        Problem::new(
+            Code::NotFound,
+            "no plugin of that name is declared; `larder status` lists them",
+        )
+    })?;
+    status.config_error.clone_from(&state.reload_status.lock().error);
+    Ok(Json(status))
+}
