@@ -50,11 +50,11 @@ fn shut_down(runtime: Runtime, timeout: Duration) {
     let _ = dropped.recv_timeout(timeout);
 }
 
-/// A cache hit needs a blocking thread, so work that can stall must never take them all. The
-/// fetcher runs at most 128 pulls, each of which may wait on a thread for a name lookup or for the
-/// cache's lock, and at most 16 downloads, each of which keeps a thread for unpacking. That leaves
-/// 48 threads for hits and other short work. Threads start on demand, and end when idle.
-const MAX_BLOCKING_THREADS: usize = 128 + 16 + 48;
+/// A cache hit needs a blocking thread, so stalled pulls must never take them all. The fetcher runs
+/// at most 16 downloads, each of which keeps a thread to unpack and then to wait for the cache's
+/// lock. That leaves 48 for hits and other short work. Many more would compete with the async
+/// thread for the processor when all plugins start at once.
+const MAX_BLOCKING_THREADS: usize = 16 + 48;
 
 /// At exit, abandoned pulls get this long to remove their files. A hung name lookup delays the exit
 /// no longer.

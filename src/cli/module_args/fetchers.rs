@@ -44,8 +44,8 @@ impl Fetchers {
 
 fn higress_admission(mut target: Target) -> Admission {
     (target.host, target.envoy_version) = (Host::Higress, None);
-    Arc::new(move |module| {
-        let problems = target.check(module.path)?.problems;
+    Arc::new(move |path| {
+        let problems = target.check(path)?.problems;
         let refusal = || format!("the module does not fit Higress: {}", problems.join("; "));
         Ok((!problems.is_empty()).then(refusal))
     })
