@@ -93,6 +93,6 @@ plugins:
     drop(registry);
     sidecar.stop();
     show(&serve(), "degraded", "v1");
-    println!("\nTo do this with a plugin of your own, see examples/README.md.");
+    println!("\nTo do this with a plugin of your own, see docs/tutorial.md.");
     Ok(ExitCode::SUCCESS)
 }

@@ -28,6 +28,8 @@ mod logging;
 
 use std::{ffi::OsString, io, process::ExitCode};
 
+use larder_plugins::text::error_text;
+
 /// The package's version, followed by the commit if the build knew it.
 const VERSION: &str = env!("BUILD_VERSION");
 
@@ -51,7 +53,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitC
             .downcast_ref::<io::Error>()
             .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
         {
-            cli::print_to_stderr(format_args!("error: {}", error::describe(&error)));
+            cli::print_to_stderr(format_args!("error: {}", error_text(&error)));
         }
         ExitCode::from(if error.is::<error::UsageError>() { 2 } else { 1 })
     })

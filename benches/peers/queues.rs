@@ -46,7 +46,7 @@ pub(crate) fn run_outages() {
                 let sidecar = serve(&registry, &dir, 50);
                 thread::sleep(Duration::from_secs(60));
                 let requests = registry.count("");
-                registry.behave();
+                registry.stop_tampering();
                 println!("| {label} | {requests} | {:.1} s |", await_ready(&sidecar, 50).0);
             });
         }

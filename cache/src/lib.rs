@@ -17,5 +17,5 @@ pub use digest_prefix::{DigestPrefix, ParseDigestPrefixError};
 pub use disk::record::{ArchiveEntry, Entry, Name, Packaging, Provenance};
 pub use error::Error;
 pub use gc::Verification;
-pub use store::{Claim, Limits, Listing, Listings, MarkedCopy, Module, Store, Usage};
+pub use store::{DownloadLock, Limits, Listing, Listings, MarkedCopy, Module, Store, Usage};
 pub use write::Staged;

@@ -31,7 +31,7 @@ pub use fetcher::Fetcher;
 pub use image_layout::{Export, Exported, Image, Layout};
 pub use net::Expiry;
 pub use request::{
-    Admission, Answer, Approval, Event, Mirror, Observer, Options, Outcome, Pattern, Plan, Policy,
-    RegistryOptions, Request, Source,
+    Admission, Answer, Event, Mirror, Observer, Options, Outcome, Pattern, Plan, Policy,
+    RegistryOptions, Request, SignatureCheck, Source,
 };
 pub use verify::{DenyList, KeylessSigner, SignatureRepository, SignatureRule};

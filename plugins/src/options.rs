@@ -46,7 +46,7 @@ impl PreflightOptions {
     pub fn admission(&self) -> Admission {
         let target = self.target.clone();
         Arc::new(move |module| {
-            let problems = target.check(module.path)?.problems;
+            let problems = target.check(module)?.problems;
             Ok((!problems.is_empty()).then(|| {
                 format!(
                     "the module does not fit {target}: {}; if it is not meant for that, set `host` \

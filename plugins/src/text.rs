@@ -1,4 +1,4 @@
-//! How digests, times and other people's text appear in statuses and logs.
+//! How digests, times, errors and other people's text appear in statuses and logs.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -46,5 +46,44 @@ pub fn keyword(text: &str) -> String {
     text.trim().to_ascii_lowercase().replace(['-', '_'], "")
 }
 
+/// Joins an error and its causes with colons, as anyhow's `{:#}` does, but says no cause twice.
+pub fn error_text(error: &anyhow::Error) -> String {
+    let mut parts: Vec<String> = Vec::new();
+    for cause in error.chain() {
+        let text = cause.to_string();
+        if !parts.last().is_some_and(|outer| outer.contains(&text)) {
+            parts.push(text);
+        }
+        // The messages of these errors already explain their causes, at times in other words.
+        if cause.is::<larder_cache::Error>()
+            || cause.is::<larder_credentials::Error>()
+            || cause.is::<larder_fetcher::Error>()
+        {
+            break;
+        }
+    }
+    parts.join(": ")
+}
+
 /// How many hex digits stand for a digest in a table.
 pub const SHORT_DIGEST: usize = 12;
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use super::*;
+
+    #[test]
+    fn each_cause_is_said_once() {
+        let error = anyhow::anyhow!("disk full").context("writing: disk full").context("no start");
+        assert_eq!(error_text(&error), "no start: writing: disk full");
+    }
+
+    #[test]
+    fn a_library_error_ends_the_message() {
+        let error = larder_cache::Error::Read(io::Error::other("cut short"));
+        let expected = format!("no start: {error}");
+        assert_eq!(error_text(&anyhow::Error::new(error).context("no start")), expected);
+    }
+}

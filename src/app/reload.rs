@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use larder_plugins::propagate_panic;
+use larder_plugins::text::error_text;
 use tokio::{
     signal::unix::Signal,
     task::spawn_blocking,
@@ -12,7 +13,6 @@ use tokio::{
 
 use crate::{
     config::Loader,
-    error::describe,
     http::{AppState, ReloadStatus},
 };
 
@@ -51,7 +51,7 @@ pub(super) async fn watch(state: Arc<AppState>, loader: Arc<Loader>, mut hangup:
                     *status = ReloadStatus { error: None, restart_needed };
                 }
                 Err(error) => {
-                    let error = describe(&error);
+                    let error = error_text(&error);
                     if status.error.replace(error.clone()).as_ref() != Some(&error) || !is_retry {
                         tracing::error!(
                             error,

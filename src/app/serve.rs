@@ -9,13 +9,14 @@ use std::{
 use anyhow::Context;
 use larder_cache::Store;
 use larder_envoy::{EnvoyDelivery, Relay};
+use larder_plugins::text::error_text;
 use larder_plugins::{Supervisor, propagate_panic};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{build, reload, systemd};
 use crate::{
     config::Config,
-    error::{UsageError, describe},
+    error::UsageError,
     http::{AppState, Listener, Metrics, Protocol, routes},
 };
 
@@ -100,7 +101,7 @@ pub(crate) fn prepare(
         tracing::info!("finishing what is in flight");
         let drained = async {
             api.drain().await;
-            state.fetcher.settle().await;
+            state.fetcher.wait_for_downloads().await;
         };
         tokio::select! {
             () = drained => tracing::info!("stopped"),
@@ -120,7 +121,7 @@ fn relay(config: &Config, metrics: Arc<Metrics>) -> Result<Option<Arc<Relay>>, U
         return Err(UsageError(problem.into()));
     }
     let relay = Relay::new(options, Arc::new(move |conversion| metrics.on_conversion(conversion)))
-        .map_err(|error| UsageError(format!("envoy.upstream: {}", describe(&error))))?;
+        .map_err(|error| UsageError(format!("envoy.upstream: {}", error_text(&error))))?;
     Ok(Some(Arc::new(relay)))
 }
 

@@ -43,12 +43,12 @@ impl Output {
         if let Some(failure) = &answer.failure {
             print_to_stderr(format_args!("warning: {source}: keeping the cached copy: {failure}"));
         }
-        if let Some(warning) = &answer.approval.warning {
+        if let Some(warning) = &answer.signature_check.warning {
             print_to_stderr(format_args!("warning: {source}: {warning}"));
         }
-        let Answer { module, approval, .. } = answer;
+        let Answer { module, signature_check, .. } = answer;
         let signers =
-            signed_by(&approval.signers).map(|text| format!(", {text}")).unwrap_or_default();
+            signed_by(&signature_check.signers).map(|text| format!(", {text}")).unwrap_or_default();
         let text = format_args!(
             "{verb} {source} ({}{signers})\n  {}",
             size(module.size),

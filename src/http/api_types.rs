@@ -37,8 +37,8 @@ impl Lookup {
             outcome: answer.outcome.as_str(),
             module: (&answer.module).into(),
             digests: Digests { manifest_digest: answer.manifest, index_digest: answer.index },
-            signed_by: answer.approval.signers.clone(),
-            warning: (answer.failure.iter().chain(&answer.approval.warning))
+            signed_by: answer.signature_check.signers.clone(),
+            warning: (answer.failure.iter().chain(&answer.signature_check.warning))
                 .map(Error::to_string)
                 .reduce(|first, second| first + "; " + &second),
         }
@@ -103,11 +103,11 @@ impl ListedSource {
     pub(crate) fn new(fetcher: &Fetcher, entry: &Entry) -> Self {
         let subjects: Vec<_> = entry.index.into_iter().chain(entry.manifest).collect();
         let source = entry.label.parse().ok();
-        let (signed_by, untrusted) = match source.map(|source| fetcher.approval(&source, &subjects))
-        {
-            Some(Ok(approval)) => (approval.signers, approval.warning),
-            other => (Vec::new(), other.and_then(Result::err)),
-        };
+        let (signed_by, untrusted) =
+            match source.map(|source| fetcher.verify_signatures(&source, &subjects)) {
+                Some(Ok(signature_check)) => (signature_check.signers, signature_check.warning),
+                other => (Vec::new(), other.and_then(Result::err)),
+            };
         Self {
             url: entry.label.clone(),
             digests: Digests { manifest_digest: entry.manifest, index_digest: entry.index },

@@ -58,7 +58,12 @@ fn send_with_body(
 }
 
 /// Sends one request from `count` clients at once, and returns the responses as they arrive.
-pub fn crowd(address: &str, method: &str, target: &str, count: usize) -> mpsc::Receiver<Response> {
+pub fn send_concurrently(
+    address: &str,
+    method: &str,
+    target: &str,
+    count: usize,
+) -> mpsc::Receiver<Response> {
     let (sender, answers) = mpsc::channel();
     for _ in 0..count {
         let (sender, [address, method, target]) =

@@ -167,7 +167,7 @@ impl Registry {
     }
 
     /// Ends any tampering.
-    pub fn behave(&self) {
+    pub fn stop_tampering(&self) {
         self.state.lock().tamper = None;
     }
 

@@ -17,13 +17,14 @@ const EMPTY: &str = "application/vnd.oci.empty.v1+json";
 /// How a signature is stored in the registry: cosign's `.sig` tag, or a bundle that is found by the
 /// referrers tag or by the referrers API.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum SignatureFormat {
     Legacy,
     BundleByTag,
     BundleByApi,
 }
 
-pub const WAYS: [Way; 3] = [Way::Legacy, Way::BundleByTag, Way::BundleByApi];
+pub const SIGNATURE_FORMATS: [SignatureFormat; 3] =
+    [SignatureFormat::Legacy, SignatureFormat::BundleByTag, SignatureFormat::BundleByApi];
 
 /// A signing key. The second field is the padding and hash of an RSA key.
 pub struct Key(pub(crate) KeyPair, Option<&'static dyn RsaEncoding>);
@@ -70,15 +71,21 @@ impl Key {
     }
 
     /// Signs the image that `name`, a `repository:tag`, points at now.
-    pub fn sign(&self, registry: &Registry, name: &str, way: Way) {
+    pub fn sign(&self, registry: &Registry, name: &str, format: SignatureFormat) {
         let digest = registry.digest_of(name);
-        self.vouch(registry, name, way, &digest);
+        self.attach_signature_for(registry, name, format, &digest);
     }
 
     /// Attaches to `name` a signature that is about `digest`.
-    pub fn vouch(&self, registry: &Registry, name: &str, way: Way, digest: &str) {
-        if way != Way::Legacy {
-            return registry.attach(name, way, &self.bundle(digest));
+    pub fn attach_signature_for(
+        &self,
+        registry: &Registry,
+        name: &str,
+        format: SignatureFormat,
+        digest: &str,
+    ) {
+        if format != SignatureFormat::Legacy {
+            return registry.attach(name, format, &self.bundle(digest));
         }
         let payload = json!({"optional": null, "critical": {
             "identity": {"docker-reference": "any"}, "type": "cosign container image signature",
@@ -94,8 +101,14 @@ impl Key {
     }
 
     /// Signs the image `digest` into a repository that does not hold it.
-    pub fn sign_into(&self, registry: &Registry, repository: &str, way: Way, digest: &str) {
-        self.vouch(registry, &format!("{repository}@{digest}"), way, digest);
+    pub fn sign_into(
+        &self,
+        registry: &Registry,
+        repository: &str,
+        format: SignatureFormat,
+        digest: &str,
+    ) {
+        self.attach_signature_for(registry, &format!("{repository}@{digest}"), format, digest);
     }
 
     pub fn bundle(&self, digest: &str) -> Value {
@@ -128,12 +141,12 @@ pub fn bundle(material: Value, envelope: Value) -> Value {
 }
 
 impl Registry {
-    pub fn attach(&self, name: &str, way: Way, bundle: &Value) {
-        self.refer(name, way, BUNDLE, bundle.to_string().as_bytes());
+    pub fn attach(&self, name: &str, format: SignatureFormat, bundle: &Value) {
+        self.add_referrer(name, format, BUNDLE, bundle.to_string().as_bytes());
     }
 
     /// Makes an artifact a referrer of `name`.
-    pub fn refer(&self, name: &str, way: Way, kind: &str, contents: &[u8]) {
+    pub fn add_referrer(&self, name: &str, format: SignatureFormat, kind: &str, contents: &[u8]) {
         let (repository, subject) = self.subject(name);
         let manifest = json!({
             "schemaVersion": 2, "mediaType": MANIFEST, "artifactType": kind,
@@ -141,11 +154,12 @@ impl Registry {
             "subject": {"mediaType": MANIFEST, "digest": subject, "size": 0},
         });
         let mut entry = self.push_manifest(&format!("{repository}:referrer"), &manifest);
-        let path = match way {
-            Way::BundleByApi => format!("{repository}/referrers/{subject}"),
+        let path = match format {
+            SignatureFormat::BundleByApi => format!("{repository}/referrers/{subject}"),
             _ => self.referrers_tag(name).replace(':', "/manifests/"),
         };
-        entry["artifactType"] = if way == Way::BundleByApi { kind } else { EMPTY }.into();
+        entry["artifactType"] =
+            if format == SignatureFormat::BundleByApi { kind } else { EMPTY }.into();
         let empty = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": []});
         let mut index = self.document(&path).unwrap_or(empty);
         index["manifests"].as_array_mut().unwrap().push(entry);

@@ -24,7 +24,7 @@ fn declared_plugins_and_their_fallbacks_are_exported_and_seed_a_new_pod() {
         home.run("import plugins.tar --cache-dir seed").exits(0).stdout.starts_with("unchanged")
     );
     let pin = format!("import plugins.tar --name {fallback} --sha256 {}", sha256(plugin("latest")));
-    home.run(&pin).exits(1).complains(&["checksum_mismatch"]);
+    home.run(&pin).exits(1).stderr_contains(&["checksum_mismatch"]);
 
     fs::remove_dir_all(home.cache()).unwrap();
     home.run(&format!("check -c larder.yaml --offline {fallback}")).exits(0);
@@ -43,11 +43,11 @@ fn an_export_that_fails_leaves_the_old_file() {
     );
     home.run("export -o out/plugins.tar -f list")
         .exits(1)
-        .complains(&["absent:v1: not_found", "was not written"]);
+        .stderr_contains(&["absent:v1: not_found", "was not written"]);
     assert_eq!((fs::read(&old).unwrap(), files(&home.path("out"))), (b"old".to_vec(), vec![old]));
     home.run("export -o out -f list").exits(2);
-    home.run("export -o x.tar").exits(2).complains(&["give a URL"]);
-    home.run("import absent.tar").exits(1).complains(&["absent.tar: not_found"]);
+    home.run("export -o x.tar").exits(2).stderr_contains(&["give a URL"]);
+    home.run("import absent.tar").exits(1).stderr_contains(&["absent.tar: not_found"]);
 }
 
 #[test]
@@ -63,7 +63,9 @@ fn a_degraded_plugin_exports_what_it_runs_and_a_pinned_fallback_does_not_take_it
         registry.push("auth:v1", &release);
         post(&sidecar, "refresh");
     }
-    home.run("export -c larder.yaml -o out.tar").exits(0).complains(&["exports what it runs"]);
+    home.run("export -c larder.yaml -o out.tar")
+        .exits(0)
+        .stderr_contains(&["exports what it runs"]);
     home.run("import out.tar --cache-dir inside").exits(0);
     for (pin, label) in
         [(String::new(), "good"), (format!("--sha256 {}", sha256(plugin("spare"))), "spare")]
@@ -81,7 +83,7 @@ fn a_declared_version_that_was_refused_is_not_exported() {
         declare(&home, &[auth(url, "")], "");
         home.run("warm -c larder.yaml --allow-degraded").exits(0);
     }
-    home.run("export -c larder.yaml -o out.tar").exits(1).complains(&[
+    home.run("export -c larder.yaml -o out.tar").exits(1).stderr_contains(&[
         "auth is degraded",
         &good,
         "was not written",

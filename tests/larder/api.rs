@@ -8,7 +8,7 @@ use std::{
 
 use larder_testkit::{
     PASSWORD, basic,
-    client::{crowd, get, query, send},
+    client::{get, query, send, send_concurrently},
     damage, digest, docker_config, eventually, files,
     registry::{TAR, WASM},
     server::Response,
@@ -252,7 +252,7 @@ fn callers_waiting_for_a_stalled_pull_are_bounded_and_block_no_other_lookup() {
     sidecar.lookup(&cached, &[]);
     let gate = registry.hold_downloads();
     let target = format!("/v1/lookup?url={}", registry.push("stalled:v1", &plugin("stalled")));
-    let answers = crowd(&sidecar.address, "GET", &target, 600);
+    let answers = send_concurrently(&sidecar.address, "GET", &target, 600);
 
     registry.await_request("/stalled/blobs/");
     // One caller has started the pull, and 256 have joined it. The rest are refused.
@@ -261,7 +261,7 @@ fn callers_waiting_for_a_stalled_pull_are_bounded_and_block_no_other_lookup() {
         assert_eq!((refusal.status, text(&refusal.json(), "code")), (503, "unavailable"));
     }
     assert_eq!(sidecar.lookup(&cached, &[])["outcome"], "hit");
-    registry.behave();
+    registry.stop_tampering();
     assert_eq!(sidecar.lookup(&registry.push("new:v1", &plugin("new")), &[])["outcome"], "pulled");
     gate.open();
     assert_eq!(answers.iter().map(|answer| answer.status).collect::<Vec<_>>(), [200; 257]);
@@ -318,7 +318,8 @@ fn a_large_cache_is_listed_whole_and_in_order_to_many_clients() {
     for _ in 0..4 {
         larder_testkit::client::send(&sidecar.address, "HEAD", "/v1/modules", &[]).unwrap();
     }
-    let answers = larder_testkit::client::crowd(&sidecar.address, "GET", "/v1/modules", 8);
+    let answers =
+        larder_testkit::client::send_concurrently(&sidecar.address, "GET", "/v1/modules", 8);
     assert_eq!(answers.iter().filter(|answer| answer.json() == listed).count(), 8);
     let page = sidecar.get("/").text();
     assert!(page.contains("300 modules") && page.matches("registry.test/filler").count() == 200);

@@ -86,12 +86,12 @@ fn an_invalid_module_fails_early_and_a_missing_one_has_no_verdict() {
     assert_eq!((text(&answer, "verdict"), text(&answer, "stage")), ("pass", "validate"));
 
     assert_eq!(home.run("check --json absent.wasm").exits(1).column("code"), ["not_found"]);
-    home.run("check empty --extra-imports redis").exits(2).complains(&["module.name"]);
-    home.run("check empty --extra-imports env.*").exits(2).complains(&["no wildcard"]);
-    home.run("check empty --trial-memory 512").exits(2).complains(&["512Mi"]);
+    home.run("check empty --extra-imports redis").exits(2).stderr_contains(&["module.name"]);
+    home.run("check empty --extra-imports env.*").exits(2).stderr_contains(&["no wildcard"]);
+    home.run("check empty --trial-memory 512").exits(2).stderr_contains(&["512Mi"]);
     home.write("folder/file", "");
-    home.run("check folder --offline").exits(1).complains(&["not a regular file"]);
-    home.run("check empty --env UNSET").exits(2).complains(&["UNSET"]);
+    home.run("check folder --offline").exits(1).stderr_contains(&["not a regular file"]);
+    home.run("check empty --env UNSET").exits(2).stderr_contains(&["UNSET"]);
 }
 
 #[test]
@@ -288,7 +288,7 @@ fn the_version_of_envoy_selects_the_rules() {
     let answer = verdict(&home, "plugin.wasm -c larder.yaml --envoy-version 1.38");
     assert!(answer["verdict"] == "pass" && text(&answer, "warning").contains("not measured"));
     home.write("larder.yaml", "envoyVersion: 1.4");
-    home.run("check plugin.wasm -c larder.yaml").exits(2).complains(&["1.40", "quote"]);
+    home.run("check plugin.wasm -c larder.yaml").exits(2).stderr_contains(&["1.40", "quote"]);
 }
 
 #[test]
@@ -372,11 +372,11 @@ fn a_module_that_does_not_fit_is_refused_on_every_route_even_if_cached() {
     let module = complete(r#"(import "env" "proxy_redis_call" (func))"#);
     let url = registry.push("auth:v1", &module);
     let words = ["incompatible_module", "env.proxy_redis_call", "extraImports"];
-    home.run(&format!("warm {url}")).exits(1).complains(&words);
+    home.run(&format!("warm {url}")).exits(1).stderr_contains(&words);
     home.write("patched.yaml", "extraImports: [env.proxy_redis_call]");
     home.run(&format!("warm {url} -c patched.yaml")).exits(0);
 
-    home.run(&format!("warm {url} --dry-run")).exits(1).complains(&words);
+    home.run(&format!("warm {url} --dry-run")).exits(1).stderr_contains(&words);
     let sidecar = home.serve("");
     for target in [
         format!("lookup?url={url}"),

@@ -108,7 +108,7 @@ fn warm_says_when_it_keeps_a_stale_copy() {
     home.run(&warm).exits(0);
     registry.tamper("", |_, _, _| Response::new(503, "").with("retry-after", "600"));
     assert_eq!(
-        home.run(&warm).exits(0).complains(&["warning", "503"]).column("outcome"),
+        home.run(&warm).exits(0).stderr_contains(&["warning", "503"]).column("outcome"),
         ["stale"]
     );
     assert_eq!(
@@ -149,7 +149,10 @@ fn unpin_fails_for_what_is_not_pinned() {
     let (home, registry) = Home::with_registry(Auth::None);
     let (url, twin) = (registry.push("a:v1", &plugin("a")), registry.push("a:twin", &plugin("a")));
     home.run(&format!("warm {url} {twin}")).exits(0);
-    assert_eq!(home.run(&format!("unpin {url}")).exits(1).complains(&["not pinned"]).stdout, "");
+    assert_eq!(
+        home.run(&format!("unpin {url}")).exits(1).stderr_contains(&["not pinned"]).stdout,
+        ""
+    );
     home.run(&format!("warm --pin {url} {twin}")).exits(0);
     let unpin = format!("unpin --json {url} {twin}");
     assert_eq!(home.run(&unpin).exits(0).column("status"), ["unpinned"]);
@@ -170,7 +173,7 @@ fn remove_reports_each_thing_once_and_finds_a_replaced_release() {
     assert_eq!(by_manifest.exits(0).column("sha256"), [sha256(plugin("old"))]);
 
     let (url, hex) = (text(&new, "url"), text(&new, "sha256"));
-    home.run(&format!("remove {}", &hex[..11])).exits(1).complains(&["12 to 64 hex digits"]);
+    home.run(&format!("remove {}", &hex[..11])).exits(1).stderr_contains(&["12 to 64 hex digits"]);
     let all_names = home.run(&format!("remove --json {url} {url} {hex} {hex}")).exits(0);
     assert_eq!(all_names.column("status"), ["forgotten", "removed"]);
 }
@@ -210,7 +213,7 @@ fn remove_takes_every_name_that_larder_shows() {
         assert!(!path.exists(), "{target}");
         home.run(&format!("warm --offline --sha256 {hex} {url}"))
             .exits(1)
-            .complains(&["not_cached"]);
+            .stderr_contains(&["not_cached"]);
     }
     registry.tamper("", |_, _, _| Response::new(200, plugin("a")));
     home.run(&format!("warm {}", registry.url("/a?sig=1"))).exits(0);
@@ -276,7 +279,7 @@ fn a_new_release_may_evict_the_idle_one_that_it_replaces() {
     let warm =
         |label| format!("warm --max-cache-size 300 {}", registry.push("a:latest", &plugin(label)));
     home.run(&warm("v1")).exits(0);
-    home.run(&warm("v2")).exits(1).complains(&["cache_full", "maxCacheSize"]);
+    home.run(&warm("v2")).exits(1).stderr_contains(&["cache_full", "maxCacheSize"]);
     age(&home.cache(), &sha256(plugin("v1")), 100);
     home.run(&warm("v2")).exits(0);
 }
@@ -284,7 +287,9 @@ fn a_new_release_may_evict_the_idle_one_that_it_replaces() {
 #[test]
 fn drain_fails_unless_envoys_admin_interface_answers() {
     let home = Home::new("");
-    home.run("drain --admin unix:gone.sock").exits(1).complains(&["no Envoy answers", "--admin"]);
+    home.run("drain --admin unix:gone.sock")
+        .exits(1)
+        .stderr_contains(&["no Envoy answers", "--admin"]);
     let other = home.serve("");
-    home.run(&format!("drain --admin {}", other.address)).exits(1).complains(&["404"]);
+    home.run(&format!("drain --admin {}", other.address)).exits(1).stderr_contains(&["404"]);
 }

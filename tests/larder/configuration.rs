@@ -6,7 +6,7 @@ use crate::*;
 
 /// The limit that `list` reports.
 fn max_cache_size(command: &mut Command) -> String {
-    let ran = Ran::from(command.output().unwrap()).exits(0);
+    let ran = CommandOutput::from(command.output().unwrap()).exits(0);
     ran.stdout.trim().rsplit_once(" of ").unwrap().1.to_owned()
 }
 
@@ -93,9 +93,9 @@ fn a_configuration_error_says_where_it_is_and_how_to_fix_it() {
         (&"é".repeat(3 << 20), &["4 MiB"]),
     ] {
         home.write("larder.yaml", file);
-        home.run("warm --offline a --config larder.yaml").exits(2).complains(words);
+        home.run("warm --offline a --config larder.yaml").exits(2).stderr_contains(words);
     }
-    home.run("list --config gone.yaml").exits(2).complains(&["gone.yaml"]);
+    home.run("list --config gone.yaml").exits(2).stderr_contains(&["gone.yaml"]);
 }
 
 #[test]
@@ -176,10 +176,10 @@ fn the_digits_that_status_prints_deny_a_module_even_if_they_look_like_a_number()
     let digits = &sha256(&module)[..12];
     home.write("larder.yaml", format!("denyDigests: [{digits}]"));
     for flags in ["-c larder.yaml", &format!("--deny-digests 000000000000,sha256:{digits}")] {
-        home.run(&format!("{warm} {flags}")).exits(1).complains(&["untrusted_module"]);
+        home.run(&format!("{warm} {flags}")).exits(1).stderr_contains(&["untrusted_module"]);
     }
     home.run(&format!("{warm} --deny-digests 000000000000")).exits(0);
-    home.run(&format!("{warm} --sha256 {digits}")).exits(2).complains(&["64 hex digits"]);
+    home.run(&format!("{warm} --sha256 {digits}")).exits(2).stderr_contains(&["64 hex digits"]);
 }
 
 /// A nameless custom section, which changes a module's digest and nothing else.
@@ -210,12 +210,14 @@ fn commands_find_the_sidecar_of_a_broken_file_and_no_other() {
     ] {
         fs::rename(home.write("draft", &broken), home.path("one/larder.yaml")).unwrap();
         let mut status = home.larder("status --json -c ../one/larder.yaml");
-        let ran = Ran::from(status.current_dir(home.path("two")).output().unwrap());
+        let ran = CommandOutput::from(status.current_dir(home.path("two")).output().unwrap());
         assert_eq!(ran.column("name"), ["one"], "{broken}: {ran:?}");
-        home.run("rollback two -c one/larder.yaml").exits(1).complains(&["no plugin of that name"]);
+        home.run("rollback two -c one/larder.yaml")
+            .exits(1)
+            .stderr_contains(&["no plugin of that name"]);
 
         home.write("one/other.yaml", &broken);
-        home.run("rollback one -c one/other.yaml").exits(2).complains(&["line ", "--listen"]);
+        home.run("rollback one -c one/other.yaml").exits(2).stderr_contains(&["line ", "--listen"]);
     }
     fs::remove_file(home.path("one/larder.yaml")).unwrap();
     assert_eq!(home.run("status --json -c one/larder.yaml").column("name"), ["one"]);
@@ -255,9 +257,9 @@ fn logins_are_found_where_docker_and_podman_keep_them() {
         let (home, registry) = Home::with_registry(Auth::Basic);
         let mut warm = home.larder(&format!("warm {}", registry.push("a:v1", &plugin("a"))));
         warm.env(variable, home.path(value));
-        Ran::from(warm.output().unwrap()).exits(1).complains(&["access_denied"]);
+        CommandOutput::from(warm.output().unwrap()).exits(1).stderr_contains(&["access_denied"]);
         home.write(file, docker_config(&registry.host(), PASSWORD));
-        Ran::from(warm.output().unwrap()).exits(0);
+        CommandOutput::from(warm.output().unwrap()).exits(0);
     }
 }
 
@@ -267,9 +269,11 @@ fn the_systems_roots_are_trusted() {
     let registry = Registry::start_with(Auth::None, Some(&authority.for_loopback()));
     let warm = |roots: String| {
         let mut warm = home.larder(&format!("warm {}", registry.push("a:v1", &plugin("a"))));
-        Ran::from(warm.env("SSL_CERT_FILE", home.write("roots.pem", roots)).output().unwrap())
+        CommandOutput::from(
+            warm.env("SSL_CERT_FILE", home.write("roots.pem", roots)).output().unwrap(),
+        )
     };
-    warm(String::new()).exits(1).complains(&["issuer is not trusted"]);
+    warm(String::new()).exits(1).stderr_contains(&["issuer is not trusted"]);
     warm(authority.pem()).exits(0);
 
     // The system's roots are still trusted beside a `caFile` that does not cover the server.
@@ -280,7 +284,7 @@ fn the_systems_roots_are_trusted() {
     );
     let mut warm =
         home.larder(&format!("warm --config larder.yaml --policy Always {}", registry.oci("a:v1")));
-    Ran::from(
+    CommandOutput::from(
         warm.arg("--stale-if-error=false")
             .env("SSL_CERT_FILE", home.path("roots.pem"))
             .output()
@@ -297,7 +301,7 @@ fn a_proxy_is_used_for_all_but_loopback() {
         "warm http://plugins.invalid/a.wasm {}",
         registry.push("a:v1", &plugin("a"))
     ));
-    Ran::from(warm.env("HTTP_PROXY", proxy.url("")).output().unwrap()).exits(0);
+    CommandOutput::from(warm.env("HTTP_PROXY", proxy.url("")).output().unwrap()).exits(0);
     assert_eq!(
         proxy.take_requests().iter().map(|seen| &seen.path).collect::<Vec<_>>(),
         ["http://plugins.invalid/a.wasm"]

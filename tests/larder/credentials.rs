@@ -44,8 +44,8 @@ fn a_local_docker_config_may_name_a_helper() {
         home.write(".docker/config.json", config.to_string());
         let mut warm = home.larder(&format!("warm {}", registry.push("a:v1", &plugin("a"))));
         let helper = with_helper(&home, &mut warm, &body);
-        let ran = Ran::from(warm.output().unwrap()).exits(problem.is_some().into());
-        problem.map(|problem| ran.complains(&[&format!("docker-credential-test {problem}")]));
+        let ran = CommandOutput::from(warm.output().unwrap()).exits(problem.is_some().into());
+        problem.map(|problem| ran.stderr_contains(&[&format!("docker-credential-test {problem}")]));
         assert_eq!(calls(&helper), [format!("get {}", registry.host())]);
     }
 }
@@ -80,7 +80,9 @@ fn a_helper_that_a_secret_names_is_never_run() {
             registry.push("a:v1", &plugin("a"))
         ));
         let helper = with_helper(&home, &mut warm, &helper_answer("ci", PASSWORD));
-        Ran::from(warm.output().unwrap()).exits(1).complains(&["access_denied", "\"pull\""]);
+        CommandOutput::from(warm.output().unwrap())
+            .exits(1)
+            .stderr_contains(&["access_denied", "\"pull\""]);
         assert!(calls(&helper).is_empty());
     }
 }

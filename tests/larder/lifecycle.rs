@@ -115,7 +115,7 @@ fn a_stale_unix_socket_is_replaced_but_a_live_one_or_a_file_is_not() {
     let flags = format!("--listen unix:{}", home.path("run/larder.sock").display());
     drop(home.serve(&flags));
     let sidecar = home.serve(&flags);
-    home.run(&format!("serve {flags}")).exits(1).complains(&["cannot listen", "in use"]);
+    home.run(&format!("serve {flags}")).exits(1).stderr_contains(&["cannot listen", "in use"]);
     assert_eq!(sidecar.get("/healthz").status, 200);
     sidecar.stop();
     assert!(!home.path("run/larder.sock").exists());
@@ -156,7 +156,9 @@ fn a_write_that_fails_is_cache_full_and_loses_nothing() {
         env!("CARGO_BIN_EXE_larder"),
         &url,
     ]);
-    Ran::from(limited.output().unwrap()).exits(1).complains(&["cache_full", "cannot write"]);
+    CommandOutput::from(limited.output().unwrap())
+        .exits(1)
+        .stderr_contains(&["cache_full", "cannot write"]);
     assert_eq!(files(&home.cache()), before);
     assert_eq!(home.run(&format!("warm --json {url}")).column("sha256"), [sha256(plugin("v1"))]);
 }

@@ -8,6 +8,7 @@ mod configuration;
 mod credentials;
 mod formats;
 mod kubernetes;
+mod layers;
 mod lifecycle;
 mod openapi;
 mod plugins;
@@ -78,7 +79,7 @@ impl Home {
         command
     }
 
-    fn run(&self, arguments: &str) -> Ran {
+    fn run(&self, arguments: &str) -> CommandOutput {
         self.larder(arguments).output().unwrap().into()
     }
 
@@ -89,13 +90,13 @@ impl Home {
 
 /// The exit status and the output of a command.
 #[derive(Debug)]
-struct Ran {
+struct CommandOutput {
     status: i32,
     stdout: String,
     stderr: String,
 }
 
-impl From<Output> for Ran {
+impl From<Output> for CommandOutput {
     fn from(output: Output) -> Self {
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Self {
@@ -106,7 +107,7 @@ impl From<Output> for Ran {
     }
 }
 
-impl Ran {
+impl CommandOutput {
     /// Asserts the exit status.
     #[track_caller]
     fn exits(self, status: i32) -> Self {
@@ -116,7 +117,7 @@ impl Ran {
 
     /// Asserts that stderr contains each of `words`.
     #[track_caller]
-    fn complains(self, words: &[&str]) -> Self {
+    fn stderr_contains(self, words: &[&str]) -> Self {
         assert!(
             words.iter().all(|word| self.stderr.contains(word)),
             "{self:#?} lacks one of {words:?}"

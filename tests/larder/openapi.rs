@@ -6,7 +6,7 @@ use larder_testkit::{
     client, digest, eventually, files, items,
     server::Response,
     sha256,
-    signing::{Key, Way},
+    signing::{Key, SignatureFormat},
     wasm::{padded, plugin, wat},
 };
 use serde_json::json;
@@ -149,7 +149,7 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     let (module, url) = (plugin("v1"), registry.oci("signed/a:latest"));
     let release = |module: &[u8]| {
         registry.push("signed/a:latest", module);
-        key.sign(&registry, "signed/a:latest", Way::Legacy);
+        key.sign(&registry, "signed/a:latest", SignatureFormat::Legacy);
     };
     release(&module);
     home.write("key.pub", key.pem());
@@ -228,8 +228,9 @@ fn every_described_status_parameter_and_code_occurs_and_every_answer_fits_its_sc
     client.ask("/readyz", "", &[], 503);
     let (gate, late) = (registry.hold_downloads(), plugin("late"));
     registry.push("gone:v1", &late);
-    let refreshes =
-        |count| client::crowd(&sidecar.address, "POST", "/v1/plugins/gone/refresh", count);
+    let refreshes = |count| {
+        client::send_concurrently(&sidecar.address, "POST", "/v1/plugins/gone/refresh", count)
+    };
     refreshes(1);
     registry.await_request("/gone/blobs/");
     let waiting = refreshes(65);

@@ -44,7 +44,7 @@ fn a_module_is_checked_against_the_proxy_that_its_resource_is_for() {
     home.write("higress.json", higress_plugin(json!({"url": url})).to_string());
     home.write("istio.json", wasm_plugin(json!({"url": url})).to_string());
     for outcome in ["pulled", "hit"] {
-        home.run("warm -f istio.json").exits(1).complains(&["does not fit Envoy", "0.2.100"]);
+        home.run("warm -f istio.json").exits(1).stderr_contains(&["does not fit Envoy", "0.2.100"]);
         assert_eq!(home.run("warm --json -f higress.json").exits(0).column("outcome"), [outcome]);
     }
     home.run("export -o out.tar -f higress.json").exits(0);
@@ -52,7 +52,7 @@ fn a_module_is_checked_against_the_proxy_that_its_resource_is_for() {
     home.run("warm --cache-dir inside --offline -f higress.json").exits(0);
 
     registry.push_for_istio("limit:v1", &redis_plugin(2));
-    home.run("warm --policy Always -f higress.json").exits(1).complains(&[
+    home.run("warm --policy Always -f higress.json").exits(1).stderr_contains(&[
         "does not fit Higress",
         "proxy_redis_call has the signature (i32, i32) -> i32",
     ]);
@@ -68,7 +68,7 @@ fn an_image_that_the_resources_proxy_cannot_read_is_refused_even_if_cached() {
     // Listing the same URL by itself does not skip the resources' checks.
     home.write("all.json", json!([url, resources]).to_string());
     for command in ["warm", "warm --offline", "warm --dry-run", "export -o out.tar"] {
-        home.run(&format!("{command} -f all.json")).exits(1).complains(&[
+        home.run(&format!("{command} -f all.json")).exits(1).stderr_contains(&[
             "incompatible_module: all.json: WasmPlugin auth: Istio would refuse it",
             "WasmPlugin limit: Higress would refuse it",
             "Envoy Gateway would refuse it",
@@ -150,7 +150,7 @@ spec:
         web.url("/web.wasm"),
         sha256(plugin("web")),
     );
-    let warm = |text: &str| -> Ran {
+    let warm = |text: &str| -> CommandOutput {
         let mut command = home.larder("warm --json --secrets-dir secrets -f -");
         let mut child = command
             .stdin(Stdio::piped())
@@ -161,7 +161,7 @@ spec:
         child.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
         child.wait_with_output().unwrap().into()
     };
-    let first = warm(&chart).exits(0).complains(&[
+    let first = warm(&chart).exits(0).stderr_contains(&[
         "in-the-proxy.wasm is the proxy's own file",
         "no such kind is known in the group \"other.example\"",
         "WasmPlugins typo: skipped",
@@ -248,15 +248,15 @@ fn an_unreadable_file_is_reported_and_the_others_are_still_pulled() {
         (format!("a0: &a0 x\n{bomb}"), "bad.yaml: invalid_request"),
     ] {
         home.write("bad.yaml", contents);
-        let ran = home.run("warm -f bad.yaml -f good.txt").exits(1).complains(&[words]);
+        let ran = home.run("warm -f bad.yaml -f good.txt").exits(1).stderr_contains(&[words]);
         assert!(ran.stdout.contains(&url) && !ran.stderr.contains("hunter2"), "{ran:?}");
     }
     for nothing in ["", "# none\n", "---\nkind: Service\n"] {
         home.write("empty.yaml", nothing);
         home.run("warm -f empty.yaml")
             .exits(1)
-            .complains(&["empty.yaml: no_module: no module is named there"]);
+            .stderr_contains(&["empty.yaml: no_module: no module is named there"]);
     }
-    home.run("warm good.txt").exits(2).complains(&["give it with -f"]);
-    home.run("warm -f absent.yaml").exits(2).complains(&["absent.yaml: No such file"]);
+    home.run("warm good.txt").exits(2).stderr_contains(&["give it with -f"]);
+    home.run("warm -f absent.yaml").exits(2).stderr_contains(&["absent.yaml: No such file"]);
 }

@@ -112,7 +112,7 @@ impl Store {
         temp::remove_leftovers(&self.paths)?;
         for key in self.paths.download_locks.keys()? {
             // Taking and releasing a dead process's download lock removes its file.
-            drop(self.try_claim(&key)?);
+            drop(self.try_lock_download(&key)?);
         }
         for owner in self.paths.holds.keys()? {
             if self.is_hold_expired(&owner)? {

@@ -14,7 +14,7 @@ use crate::{Digest, Error, disk::lease, error::DiskResult};
 /// An exclusive lock on one download, among all processes. The lock ends when it is released or
 /// dropped, or when its process dies.
 #[derive(Debug)]
-pub struct Claim {
+pub struct DownloadLock {
     locked: File,
     path: PathBuf,
     released: Once,
@@ -23,7 +23,7 @@ pub struct Claim {
 impl Store {
     /// Locks `key`, so that others can wait for a download instead of repeating it. Returns `None`
     /// if the key is already locked. Commits are safe without this lock.
-    pub fn try_claim(&self, key: &Digest) -> Result<Option<Claim>, Error> {
+    pub fn try_lock_download(&self, key: &Digest) -> Result<Option<DownloadLock>, Error> {
         let path = self.paths.download_locks.path(key);
         loop {
             let file = self.paths.open_marker_in(&self.paths.download_locks, key)?;
@@ -35,20 +35,20 @@ impl Store {
             // The last holder may have unlinked this file after we opened it.
             let locked = file.metadata().context("examine", &path)?.ino();
             if self.paths.download_locks.metadata(key)?.is_some_and(|named| named.ino() == locked) {
-                return Ok(Some(Claim { locked: file, path, released: Once::new() }));
+                return Ok(Some(DownloadLock { locked: file, path, released: Once::new() }));
             }
         }
     }
 
-    /// When the holder of `key` last called [`Claim::beat`], if it has.
-    pub fn last_beat(&self, key: &Digest) -> Option<SystemTime> {
+    /// When the holder of `key` last called [`DownloadLock::heartbeat`], if it has.
+    pub fn last_heartbeat(&self, key: &Digest) -> Option<SystemTime> {
         lease::touched_at(&self.paths.download_locks.metadata(key).ok()??)
     }
 }
 
-impl Claim {
+impl DownloadLock {
     /// Sends a heartbeat, which shows waiting pulls that the download is making progress.
-    pub fn beat(&self) {
+    pub fn heartbeat(&self) {
         // Ignore errors: without this heartbeat, waiting pulls just time out earlier.
         let _ = self.locked.set_len(1);
     }
@@ -60,7 +60,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for DownloadLock {
     fn drop(&mut self) {
         self.release();
     }

@@ -19,7 +19,7 @@ pub(crate) enum HoldKind {
 impl Store {
     /// Whether the hold of `owner` needs renewing: it is missing, or its mtime is an hour or more
     /// from now.
-    pub fn is_hold_due(&self, owner: &Digest) -> bool {
+    pub fn hold_needs_renewal(&self, owner: &Digest) -> bool {
         let file = self.paths.holds.metadata(owner).ok().flatten();
         file.and_then(|file| file.modified().ok())
             .is_none_or(|at| lease::distance_from_now(at) >= RENEW_AFTER)

@@ -20,7 +20,7 @@ use std::{
 
 pub use self::{
     copy::MarkedCopy,
-    download_lock::Claim,
+    download_lock::DownloadLock,
     inventory::{Listing, Listings, Usage},
 };
 use self::{lock::LockQueue, metadata_cache::MetadataCache};

@@ -42,7 +42,7 @@ impl Store {
             matches!(self.is_hold_expired(owner), Ok(false))
                 && File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).is_ok()
         };
-        if !is_same || self.is_hold_due(owner) && !renew() {
+        if !is_same || self.hold_needs_renewal(owner) && !renew() {
             let writer = self.writer(required).without_waiting();
             let file = writer.write_temp(lines.as_bytes())?;
             // The kernel's own timestamps are too coarse to tell two quick writes apart.

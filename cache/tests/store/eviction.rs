@@ -164,13 +164,13 @@ fn each_owners_hold_protects_until_it_is_replaced_or_expires() {
         let hold = File::open(fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex())));
         hold.unwrap().set_modified(SystemTime::now() - Duration::from_secs(days * 86_400)).unwrap();
     };
-    assert!(!fixture.store.is_hold_due(&two));
+    assert!(!fixture.store.hold_needs_renewal(&two));
     renewed(6);
-    assert!(fixture.store.is_hold_due(&two));
+    assert!(fixture.store.hold_needs_renewal(&two));
     assert_eq!(prune(), []);
     renewed(8);
     assert_eq!((prune(), fixture.files_in("holds").len()), (vec![a, b], 0));
-    assert!(fixture.store.is_hold_due(&two));
+    assert!(fixture.store.hold_needs_renewal(&two));
 }
 
 /// A full cache with enough modules for an eviction queue. The lower numbers are older.

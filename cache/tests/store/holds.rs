@@ -81,8 +81,8 @@ fn an_unchanged_hold_is_renewed_without_being_rewritten() {
     let first = hold();
     assert_eq!((hold(), fixture.store.held_by(&owner).unwrap()), (first, vec![a, b]));
     File::open(&path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(7200)).unwrap();
-    assert!(fixture.store.is_hold_due(&owner));
-    assert_eq!((hold().0, fixture.store.is_hold_due(&owner)), (first.0, false));
+    assert!(fixture.store.hold_needs_renewal(&owner));
+    assert_eq!((hold().0, fixture.store.hold_needs_renewal(&owner)), (first.0, false));
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn pruning_removes_leftovers_but_not_files_in_use_or_unknown_files() {
     let fixture = Fixture::new(|_| {});
     let (staged, download_lock) = (
         fixture.store.stage(&plugin("a")[..]).unwrap(),
-        fixture.store.try_claim(&Digest::of("live")).unwrap(),
+        fixture.store.try_lock_download(&Digest::of("live")).unwrap(),
     );
     let root = fixture.dir.path().join("v1");
     let leftovers = [root.join("tmp/killed"), root.join(format!("claims/{}.lock", sha256("dead")))];
@@ -88,7 +88,7 @@ fn pruning_removes_leftovers_but_not_files_in_use_or_unknown_files() {
 
     fixture.reopen().prune(None).unwrap();
     assert!(leftovers.iter().all(|path| !path.exists()) && unknown.exists());
-    assert!(fixture.reopen().try_claim(&Digest::of("live")).unwrap().is_none());
+    assert!(fixture.reopen().try_lock_download(&Digest::of("live")).unwrap().is_none());
     fixture.store.commit(staged, &Name::new("a"), Provenance::default()).unwrap();
     drop(download_lock);
     assert!(fixture.files_in("claims").is_empty());
@@ -102,7 +102,9 @@ fn a_download_lock_has_one_holder_at_a_time() {
         for _ in 0..4 {
             scope.spawn(|| {
                 let store = fixture.reopen();
-                for _download_lock in (0..1000).filter_map(|_| store.try_claim(&key).unwrap()) {
+                for _download_lock in
+                    (0..1000).filter_map(|_| store.try_lock_download(&key).unwrap())
+                {
                     let mut count = times_locked.try_lock().unwrap();
                     std::thread::yield_now();
                     *count += 1;

@@ -86,7 +86,7 @@ impl Provider {
 
     /// Reports that none of the [`logins`](Self::logins) for the repository worked, or that there
     /// were none. The plugin's response is then cached for at most another minute.
-    pub fn note_useless_answer(&self, registry: &str, repository: &str) {
+    pub fn report_rejected_logins(&self, registry: &str, repository: &str) {
         let mut responses = self.0.responses.lock();
         for key in [&format!("{registry}/{repository}"), registry, ""] {
             if let Some(cached) = responses.get_mut(key) {

@@ -15,7 +15,7 @@ use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream::BoxStr
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use larder_credentials::Authorities;
-use larder_plugins::text::printable;
+use larder_plugins::text::{error_text, printable};
 use rustix::net::{Shutdown, shutdown, sockopt};
 use rustls::{ClientConfig, RootCertStore, pki_types::ServerName, sign::SingleCertAndKey};
 use tokio::{
@@ -58,7 +58,7 @@ impl Relay {
         let (mut sender, authorization, origin) = connected
             .unwrap_or_else(|_| Err(anyhow!("no answer within {CONNECT_TIMEOUT:?}")))
             .map_err(|error| {
-                let problem = format!("cannot reach the control plane: {error:#}");
+                let problem = format!("cannot reach the control plane: {}", error_text(&error));
                 self.record_failure(Status::unavailable(problem))
             })?;
 

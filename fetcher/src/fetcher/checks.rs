@@ -6,7 +6,7 @@ use super::Fetcher;
 use crate::{
     blocking::blocking,
     error::{Code, Error},
-    request::{Admission, Approval, Request, Source},
+    request::{Admission, Request, SignatureCheck, Source},
     sources::oci::fetch_all_signatures,
     verify::{DenyList, SignatureRule, SignatureSet},
 };
@@ -26,7 +26,7 @@ impl Fetcher {
     }
 
     /// Returns why a cached module fails the admission check, or `None` if it passes. This blocks.
-    pub fn misfit(&self, module: &Module) -> Result<Option<Error>, Error> {
+    pub fn admission_error(&self, module: &Module) -> Result<Option<Error>, Error> {
         match self.context.admission.admit(module.digest, &module.path) {
             Err(error) if error.code() == Code::IncompatibleModule => Ok(Some(error)),
             other => other.map(|()| None),
@@ -40,24 +40,28 @@ impl Fetcher {
     }
 
     /// A number that rises whenever a rule or one of its files changes. This blocks.
-    pub fn rules_edition(&self) -> u64 {
+    pub fn signature_generation(&self) -> u64 {
         self.context.signature_policy.generation()
     }
 
     /// Verifies an image against the signatures in the cache. `digests` are those of its index, if
     /// it has one, and of its manifest. This blocks.
-    pub fn approval(&self, source: &Source, digests: &[Digest]) -> Result<Approval, Error> {
+    pub fn verify_signatures(
+        &self,
+        source: &Source,
+        digests: &[Digest],
+    ) -> Result<SignatureCheck, Error> {
         self.context.signature_policy.verify_cached(source, digests)
     }
 
-    /// Like [`approval`](Self::approval), but first asks the registry and its mirrors for more
+    /// Like [`signature_check`](Self::verify_signatures), but first asks the registry and its mirrors for more
     /// signatures, if the pull policy allows. If that fails and the cached signatures do not
     /// suffice, the registry's error is returned.
-    pub async fn seek_approval(
+    pub async fn fetch_signatures(
         &self,
         request: &Request,
         digests: &[Digest],
-    ) -> Result<Approval, Error> {
+    ) -> Result<SignatureCheck, Error> {
         let (signature_policy, source, subjects) =
             (self.context.signature_policy.clone(), request.source.clone(), digests.to_vec());
         let is_asked = signature_policy.covers(&source)

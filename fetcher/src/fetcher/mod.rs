@@ -127,7 +127,7 @@ impl Fetcher {
     }
 
     /// Waits for the downloads that are under way, including those whose callers have left.
-    pub async fn settle(&self) {
+    pub async fn wait_for_downloads(&self) {
         self.context.concurrency.downloads_ended().await;
     }
 

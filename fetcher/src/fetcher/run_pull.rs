@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{
     error::Error,
     pull::{Action, LOG_TARGET, Pull, named_secret},
-    request::{Answer, Approval, Event, Outcome},
+    request::{Answer, Event, Outcome, SignatureCheck},
     sources::SourcePull,
 };
 
@@ -65,7 +65,9 @@ fn report(
             tracing::warn!(target: LOG_TARGET, %url, code = %error.code(), %error, "pull failed");
         }
     }
-    if let Ok(Answer { approval: Approval { warning: Some(warning), .. }, .. }) = &result {
+    if let Ok(Answer { signature_check: SignatureCheck { warning: Some(warning), .. }, .. }) =
+        &result
+    {
         tracing::info!(target: LOG_TARGET, %url, %warning, "a signature rule would refuse it");
     }
     let outcome = result.as_ref().map(|answer| answer.outcome).map_err(Error::code);

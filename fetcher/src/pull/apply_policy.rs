@@ -74,7 +74,7 @@ impl PullContext {
             }
         })
         .await?;
-        let refusal = cached.as_ref().and_then(|cached| cached.approval.clone().err());
+        let refusal = cached.as_ref().and_then(|cached| cached.signature_check.clone().err());
         match (action(cached.as_ref().map_or(Freshness::Unusable, |it| it.freshness)), refusal) {
             (Action::Refuse, _) => Err(not_cached(cached.as_ref(), offline)),
             (action, None) => Ok((action, cached)),

@@ -6,7 +6,7 @@ use larder_cache::{Digest, Entry, Module, Store};
 
 use crate::{
     error::{Code, Error},
-    request::{Answer, Approval, Outcome, Request, Source},
+    request::{Answer, Outcome, Request, SignatureCheck, Source},
     verify::{SignaturePolicy, index_digest, subjects},
 };
 
@@ -15,7 +15,7 @@ pub(crate) struct CachedModule {
     pub(crate) entry: Arc<Entry>,
     pub(crate) module: Module,
     pub(crate) freshness: Freshness,
-    pub(crate) approval: Result<Approval, Error>,
+    pub(crate) signature_check: Result<SignatureCheck, Error>,
 }
 
 /// How the cached copy relates to a request.
@@ -45,15 +45,15 @@ impl CachedModule {
         let load = |entry: Option<Arc<Entry>>| -> Result<Option<Self>, Error> {
             let Some(entry) = entry else { return Ok(None) };
             let freshness = freshness(&entry, request);
-            let approval =
+            let signature_check =
                 signature_policy.verify_cached(&request.source, &subjects(&request.source, &entry));
-            let is_used = will_serve(freshness) && approval.is_ok();
+            let is_used = will_serve(freshness) && signature_check.is_ok();
             let check = if is_used { Store::module } else { Store::inspect };
             Ok(check(store, &entry.module)?.map(|module| Self {
                 entry,
                 module,
                 freshness,
-                approval,
+                signature_check,
             }))
         };
         let usable = |entry: &Arc<Entry>| freshness(entry, request) != Freshness::Unusable;
@@ -74,12 +74,12 @@ impl CachedModule {
             &self.entry,
             self.module.clone(),
             outcome,
-            self.approval.clone()?,
+            self.signature_check.clone()?,
         ))
     }
 
     pub(crate) fn is_fully_approved(&self) -> bool {
-        self.approval.as_ref().is_ok_and(|approval| approval.warning.is_none())
+        self.signature_check.as_ref().is_ok_and(|signature_check| signature_check.warning.is_none())
     }
 }
 
@@ -88,10 +88,10 @@ pub(super) fn answer(
     entry: &Entry,
     module: Module,
     outcome: Outcome,
-    approval: Approval,
+    signature_check: SignatureCheck,
 ) -> Answer {
     let (manifest, index) = (entry.manifest, index_digest(source, entry));
-    Answer { outcome, module, manifest, index, failure: None, approval }
+    Answer { outcome, module, manifest, index, failure: None, signature_check }
 }
 
 pub(crate) fn check_pin(entry: &Entry, request: &Request) -> Result<(), Error> {

@@ -45,12 +45,12 @@ impl Pull<'_> {
             {
                 tracing::debug!(target: LOG_TARGET, %error, "the version is not recorded");
             }
-            let approval = signature_policy.verify_and_store(
+            let signature_check = signature_policy.verify_and_store(
                 &source,
                 &subjects(&source, &entry),
                 signatures,
             )?;
-            Ok(answer(&source, &entry, module, Outcome::Revalidated, approval))
+            Ok(answer(&source, &entry, module, Outcome::Revalidated, signature_check))
         })
         .await
     }
@@ -80,7 +80,7 @@ impl Pull<'_> {
             check_pin(&entry, &request).map_err(|error| error.with_subject(digest))?;
             denied.check([entry.index, entry.manifest, Some(digest)])?;
             admission.admit(digest, path)?;
-            let approval = signature_policy
+            let signature_check = signature_policy
                 .verify_and_store(&request.source, &subjects(&request.source, &entry), signatures)
                 .map_err(|error| error.with_subject(digest))?;
             let module = match fetched {
@@ -96,7 +96,7 @@ impl Pull<'_> {
             let digests = |entry: &Entry| (entry.module, entry.manifest, entry.index);
             let same = before.is_some_and(|before| digests(&before) == digests(&entry));
             let outcome = if same { Outcome::Revalidated } else { Outcome::Pulled };
-            Ok(answer(&request.source, &entry, module, outcome, approval))
+            Ok(answer(&request.source, &entry, module, outcome, signature_check))
         })
         .await
     }

@@ -6,7 +6,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use larder_cache::{Claim, Digest};
+use larder_cache::{Digest, DownloadLock};
 use tokio::{
     task::spawn_blocking,
     time::{Instant, sleep},
@@ -35,8 +35,8 @@ impl Pull<'_> {
             };
             let (lock, mut heartbeat) = (Arc::new(lock), None);
             let work =
-                run_alongside(work, on_progress(self.stall_deadline.progress(), || beat(&lock)));
-            let output = run_alongside(work, self.keep_beating(key, &mut heartbeat)).await;
+                run_alongside(work, on_progress(self.stall_deadline.progress(), || touch(&lock)));
+            let output = run_alongside(work, self.send_heartbeats(key, &mut heartbeat)).await;
             let _ =
                 spawn_blocking(move || heartbeat.iter().chain([&lock]).for_each(|it| it.release()))
                     .await;
@@ -44,19 +44,24 @@ impl Pull<'_> {
         }
     }
 
-    async fn keep_beating(&self, key: Digest, heartbeat: &mut Option<Arc<Claim>>) -> Infallible {
+    async fn send_heartbeats(
+        &self,
+        key: Digest,
+        heartbeat: &mut Option<Arc<DownloadLock>>,
+    ) -> Infallible {
         loop {
             // Sleep first, so that a quick pull never creates the heartbeat's file.
             sleep(HEARTBEAT_INTERVAL).await;
             if heartbeat.is_none() {
-                let lock = self.with_store(move |store| Ok(store.try_claim(&heartbeat_key(key))?));
+                let lock =
+                    self.with_store(move |store| Ok(store.try_lock_download(&heartbeat_key(key))?));
                 *heartbeat = lock.await.ok().flatten().map(Arc::new);
             }
-            heartbeat.iter().for_each(beat);
+            heartbeat.iter().for_each(touch);
         }
     }
 
-    async fn acquire_lock(&self, key: Digest) -> Result<Option<Claim>, Error> {
+    async fn acquire_lock(&self, key: Digest) -> Result<Option<DownloadLock>, Error> {
         let _waiting = self.stall_deadline.waiting();
         let (mut last_change, mut last_beats) = (Instant::now(), None);
         let mut pause = Duration::from_millis(2);
@@ -66,8 +71,8 @@ impl Pull<'_> {
             let is_overdue = last_change.elapsed() > STOPPED_AFTER;
             let (lock, beats) = self
                 .with_store(move |store| {
-                    let lock = store.try_claim(&key)?;
-                    Ok((lock, [key, heartbeat_key(key)].map(|key| store.last_beat(&key))))
+                    let lock = store.try_lock_download(&key)?;
+                    Ok((lock, [key, heartbeat_key(key)].map(|key| store.last_heartbeat(&key))))
                 })
                 .await?;
             let before = last_beats.replace(beats).unwrap_or(beats);
@@ -86,9 +91,9 @@ impl Pull<'_> {
     }
 }
 
-fn beat(lock: &Arc<Claim>) {
+fn touch(lock: &Arc<DownloadLock>) {
     let lock = lock.clone();
-    spawn_blocking(move || lock.beat());
+    spawn_blocking(move || lock.heartbeat());
 }
 
 fn heartbeat_key(key: Digest) -> Digest {

@@ -133,7 +133,7 @@ fn find_in_seed(
     let entry = &found.entry;
     checks.denied.check([entry.index, entry.manifest, Some(entry.module)])?;
     checks.admission.check_known(&entry.module)?;
-    found.approval.clone()?;
+    found.signature_check.clone()?;
     Ok(Some(found))
 }
 

@@ -21,13 +21,13 @@ pub struct Answer {
     /// Why the outcome is [`Outcome::Stale`].
     pub failure: Option<Error>,
     /// Who signed the module, if a signature rule covers its source.
-    pub approval: Approval,
+    pub signature_check: SignatureCheck,
 }
 
 /// The result of the signature rules for a module that passed them.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Approval {
+pub struct SignatureCheck {
     /// Descriptions of the keys and identities that satisfied a rule.
     pub signers: Vec<String>,
     /// Why a rule that only warns is not satisfied.

@@ -14,7 +14,7 @@ use larder_cache::{Digest, Store};
 use larder_credentials::Secret;
 
 pub use self::{
-    answer::{Answer, Approval, Outcome, Plan},
+    answer::{Answer, Outcome, Plan, SignatureCheck},
     mirror::Mirror,
     options::{Admission, Event, Observer, Options, RegistryOptions},
     pattern::Pattern,

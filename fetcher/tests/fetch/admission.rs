@@ -57,7 +57,7 @@ async fn what_was_cached_under_other_rules_is_checked_once_and_can_be_replaced()
 
     lab.registry.tamper("/", |_, _, _| Response::new(503, ""));
     assert_eq!(lab.fetch(&bad, always).await.unwrap_err().code(), Code::IncompatibleModule);
-    lab.registry.behave();
+    lab.registry.stop_tampering();
     lab.restart();
     lab.registry.push("bad:v1", &plugin("mended"));
     lab.expect(&bad, always, Outcome::Pulled, &plugin("mended")).await;

@@ -130,7 +130,7 @@ async fn outages_give_the_stale_copy_and_refusals_do_not() {
 
     lab.registry.tamper("", |_, _, _| Response::new(200, LOGIN_PAGE));
     lab.expect(&url, plain, Stale, &plugin("v1")).await;
-    lab.registry.behave();
+    lab.registry.stop_tampering();
     while lab.fetch(&url, plain).await.unwrap().outcome != Revalidated {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
@@ -157,7 +157,7 @@ async fn a_stalled_download_gives_the_stale_copy_and_then_finishes_unattended() 
     // HEAD, the manifest and the layer.
     assert_eq!(lab.requests(), 3);
     gate.open();
-    lab.fetcher.settle().await;
+    lab.fetcher.wait_for_downloads().await;
     lab.expect(&url, never, Hit, &plugin("v2")).await;
 }
 

@@ -7,7 +7,7 @@ use larder_testkit::{
     digest,
     registry::WASM,
     server::{Delivery, Gate, Response},
-    signing::{Key, Way},
+    signing::{Key, SignatureFormat},
     wasm::{padded, plugin},
 };
 
@@ -84,16 +84,18 @@ async fn the_retries_of_a_refused_release_cost_no_get() {
 
 #[tokio::test]
 async fn the_retries_of_a_release_that_lacks_its_signature_cost_no_get_until_it_is_signed() {
-    for way in [Way::Legacy, Way::BundleByApi, Way::BundleByTag] {
+    for format in
+        [SignatureFormat::Legacy, SignatureFormat::BundleByApi, SignatureFormat::BundleByTag]
+    {
         let (mut lab, key) = (Lab::new(), Key::ecdsa());
         lab.trust(&[&key]);
         let url = lab.registry.push("team/auth:latest", &plugin("v1"));
-        Key::ecdsa().sign(&lab.registry, "team/auth:latest", way);
+        Key::ecdsa().sign(&lab.registry, "team/auth:latest", format);
         for round in 0..3 {
             lab.refuses(&url, plain, Code::UntrustedModule, &[]).await;
             assert_eq!(lab.manifest_gets() > 0, round == 0);
         }
-        key.sign(&lab.registry, "team/auth:latest", way);
+        key.sign(&lab.registry, "team/auth:latest", format);
         lab.pulls(&url, &plugin("v1")).await;
     }
 }

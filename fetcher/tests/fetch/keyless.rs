@@ -1,7 +1,7 @@
 use larder_fetcher::{KeylessSigner, Outcome::Hit};
 use larder_testkit::{
     digest,
-    signing::{Key, Way},
+    signing::{Key, SignatureFormat},
     sigstore::Sigstore,
     wasm::plugin,
 };
@@ -28,7 +28,11 @@ fn trusting(root: &Value) -> Lab {
 fn push(lab: &Lab, bundle: impl FnOnce(&str) -> Value) -> (String, Vec<u8>) {
     let name = format!("team/auth:v{}", fastrand::u64(..));
     let url = lab.registry.push(&name, &plugin(&name));
-    lab.registry.attach(&name, Way::BundleByApi, &bundle(&lab.registry.digest_of(&name)));
+    lab.registry.attach(
+        &name,
+        SignatureFormat::BundleByApi,
+        &bundle(&lab.registry.digest_of(&name)),
+    );
     (url, plugin(&name))
 }
 
@@ -40,7 +44,7 @@ async fn a_listed_identity_passes_long_after_its_certificate_has_expired() {
         let (url, module) = push(&lab, |image| sigstore.sign(image, ISSUER, subject, 5));
         lab.pulls(&url, &module).await;
         lab.restart();
-        let signers = lab.expect(&url, never, Hit, &module).await.approval.signers;
+        let signers = lab.expect(&url, never, Hit, &module).await.signature_check.signers;
         assert_eq!(signers, [format!("{subject} (issuer {ISSUER})")]);
     }
 }
@@ -107,7 +111,7 @@ async fn forms_that_cannot_be_verified_are_named() {
     let sigstore = Sigstore::default();
     let mut lab = trusting(&sigstore.trust_root());
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    Key::ecdsa().sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    Key::ecdsa().sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     let tag = lab.registry.digest_of("team/auth:v1").replace(':', "-");
     let path = format!("team/auth/manifests/{tag}.sig");
     let mut manifest = lab.registry.document(&path).unwrap();

@@ -7,7 +7,7 @@ use larder_testkit::{
     registry::{TAR, WASM},
     server::{Response, Server},
     sha256,
-    signing::{Key, WAYS, Way},
+    signing::{Key, SIGNATURE_FORMATS, SignatureFormat},
     wasm::plugin,
 };
 use serde_json::{Value, json};
@@ -73,11 +73,11 @@ async fn urls_digests_and_signatures_cross_and_are_hits_offline() {
         Server::start(|request| Response::new(200, gzip(&plugin(request.parameter("v").unwrap()))));
     let mut urls = ["a", "b"].map(|v| server.url(&format!("/p.wasm?v={v}&token=hunter2"))).to_vec();
     urls.push(urls[0].replace("http://", "http://user:hunter2@"));
-    for way in WAYS {
+    for format in SIGNATURE_FORMATS {
         let [raw, deep] =
-            ["raw", "deep"].map(|shape| format!("team/{way:?}-{shape}:v1").to_lowercase());
+            ["raw", "deep"].map(|shape| format!("team/{format:?}-{shape}:v1").to_lowercase());
         urls.extend([lab.registry.push(&raw, &plugin(&raw)), lab.push_deep(&deep, &plugin(&deep))]);
-        [raw, deep].iter().for_each(|name| key.sign(&lab.registry, name, way));
+        [raw, deep].iter().for_each(|name| key.sign(&lab.registry, name, format));
     }
     urls.push(format!("{}@{}", urls[3], lab.registry.digest_of("team/legacy-raw:v1")));
     let (archive, exported) =
@@ -100,7 +100,7 @@ async fn urls_digests_and_signatures_cross_and_are_hits_offline() {
             [lab.fetch(url, plain).await, lab.fetch(url, pinned(pin, Policy::Always)).await]
         {
             let found = found.unwrap();
-            assert_eq!((found.outcome, found.approval.signers.len()), (Hit, *signatures));
+            assert_eq!((found.outcome, found.signature_check.signers.len()), (Hit, *signatures));
             assert_eq!(
                 (&found.module, found.manifest, found.index),
                 (&answer.module, answer.manifest, answer.index)
@@ -118,7 +118,7 @@ async fn a_cached_tag_exports_the_version_that_runs_and_an_outage_is_told() {
     let free = lab.registry.push("free/raw:v1", &plugin("free"));
     ["team/deep:v1", "team/raw:v1"]
         .iter()
-        .for_each(|name| key.sign(&lab.registry, name, Way::BundleByTag));
+        .for_each(|name| key.sign(&lab.registry, name, SignatureFormat::BundleByTag));
     lab.trust(&[&key]);
     let first = fs::read(lab.export(&[&deep, &raw, &free]).await.unwrap().0).unwrap();
     lab.push_deep("team/deep:v1", &plugin("moved"));
@@ -150,7 +150,7 @@ async fn an_import_passes_the_checks_of_a_pull_and_never_replaces_a_good_module(
     let archive =
         lab.write("unsigned.tar", fs::read(lab.export(&[&url]).await.unwrap().0).unwrap());
     lab.registry.push("team/auth:v1", &plugin("good"));
-    key.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.trust(&[&key]);
     lab.expect(&url, always, Pulled, &plugin("good")).await;
 
@@ -325,7 +325,9 @@ async fn a_damaged_archive_is_told_apart_and_leaves_nothing() {
 async fn fuzz_whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     let url = lab.push_deep("team/auth:v1", &plugin("one"));
-    WAYS[..2].iter().for_each(|way| key.sign(&lab.registry, "team/auth:v1", *way));
+    SIGNATURE_FORMATS[..2]
+        .iter()
+        .for_each(|format| key.sign(&lab.registry, "team/auth:v1", *format));
     let files = entries(&lab.export(&[&url]).await.unwrap().0);
     lab.trust(&[&key]);
     lab.rules[0].pattern = "*".parse().unwrap();
@@ -360,7 +362,7 @@ async fn fuzz_whatever_is_changed_in_an_export_only_the_signed_module_comes_out(
 async fn a_damaged_signature_fails_an_import_that_has_no_rule() {
     let lab = Lab::new();
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    Key::ecdsa().sign(&lab.registry, "team/auth:v1", Way::BundleByTag);
+    Key::ecdsa().sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByTag);
     let files = entries(&lab.export(&[&url]).await.unwrap().0);
     for part in ["dsseEnvelope", "subject"] {
         let mut files = files.clone();

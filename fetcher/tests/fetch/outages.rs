@@ -50,7 +50,7 @@ async fn a_host_that_is_down_gets_few_requests_and_its_return_is_noticed() {
         assert!(requests <= 40, "{name}: {requests}");
 
         let recovery = lab.fetcher.next_recovery();
-        lab.registry.behave();
+        lab.registry.stop_tampering();
         recovery.await;
         assert_eq!(fetch_all(&lab, &urls).await, [Ok(Outcome::Pulled); 50]);
     }))

@@ -77,7 +77,7 @@ async fn a_restart_ends_a_stuck_pull_and_its_callers_get_the_new_result() {
     let (url, _gate) = (lab.registry.push("auth:v1", &plugin("v1")), lab.registry.hold_downloads());
     let stuck = start(&lab.fetcher, &url);
     until("the download starts", || lab.registry.count("/blobs/") == 1).await;
-    lab.registry.behave();
+    lab.registry.stop_tampering();
     lab.fetcher.restart(&request(&url));
     assert_eq!(fs::read(stuck.await.unwrap().unwrap().module.path).unwrap(), plugin("v1"));
     assert_eq!(lab.registry.count("/blobs/"), 2);
@@ -91,7 +91,7 @@ async fn a_restart_forgets_a_failure_but_not_a_rate_limit() {
         lab.registry
             .tamper("", move |_, _, _| Response::new(status, "").with("retry-after", "200"));
         lab.fetch(&url, plain).await.unwrap_err();
-        lab.registry.behave();
+        lab.registry.stop_tampering();
         lab.fetch(&url, plain).await.unwrap_err();
         lab.fetcher.restart(&request(&url));
         assert_eq!(lab.fetch(&url, plain).await.is_ok(), is_asked_again, "{status}");

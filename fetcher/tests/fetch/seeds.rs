@@ -3,7 +3,7 @@ use larder_testkit::{
     damage, digest,
     server::Response,
     sha256,
-    signing::{Key, Way},
+    signing::{Key, SignatureFormat},
     wasm::plugin,
 };
 
@@ -27,7 +27,7 @@ async fn a_seeded_module_is_copied_with_its_signature_and_the_policy_still_holds
     lab.trust(&[&key]);
     let urls = ["v1", "latest"].map(|tag| {
         let url = lab.registry.push(&format!("team/auth:{tag}"), &plugin(tag));
-        key.sign(&lab.registry, &format!("team/auth:{tag}"), Way::Legacy);
+        key.sign(&lab.registry, &format!("team/auth:{tag}"), SignatureFormat::Legacy);
         url
     });
     lab.pulls(&urls[0], &plugin("v1")).await;
@@ -48,7 +48,10 @@ async fn a_seeded_module_is_copied_with_its_signature_and_the_policy_still_holds
 
     lab.options.seed_dirs.clear();
     lab.restart();
-    assert_eq!(lab.expect(&urls[0], never, Hit, &plugin("v1")).await.approval, answer.approval);
+    assert_eq!(
+        lab.expect(&urls[0], never, Hit, &plugin("v1")).await.signature_check,
+        answer.signature_check
+    );
 }
 
 #[tokio::test]
@@ -105,7 +108,7 @@ async fn a_seeded_module_that_fails_a_check_is_passed_over() {
 async fn the_signatures_of_the_cache_and_of_a_seed_count_together() {
     let (mut lab, old, new) = (Lab::new(), Key::ecdsa(), Key::ecdsa());
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    old.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    old.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.trust(&[&old]);
     lab.pulls(&url, &plugin("one")).await;
     let seeds = vec![lab.sow()];
@@ -113,7 +116,7 @@ async fn the_signatures_of_the_cache_and_of_a_seed_count_together() {
     lab.options.seed_dirs.clear();
     let tag = lab.registry.digest_of("team/auth:v1").replace(':', "-");
     lab.registry.push_image(&format!("team/auth:{tag}.sig"), &[]);
-    new.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    new.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.trust(&[&new]);
     let module = lab.pulls(&url, &plugin("one")).await.module;
     lab.options.seed_dirs = seeds;

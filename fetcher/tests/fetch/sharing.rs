@@ -70,7 +70,7 @@ async fn a_slow_pull_holds_up_no_other_and_outlives_its_caller() {
     }
     lab.pulls(&quick, &plugin("quick")).await;
     gate.open();
-    lab.fetcher.settle().await;
+    lab.fetcher.wait_for_downloads().await;
     lab.expect(&slow, never, Outcome::Hit, &plugin("slow")).await;
 }
 
@@ -90,7 +90,7 @@ async fn a_caller_who_may_not_wait_gets_the_stale_copy() {
     assert_eq!(answer.outcome, Outcome::Stale);
     assert!(answer.failure.unwrap().to_string().contains("too many callers"));
     gate.open();
-    lab.fetcher.settle().await;
+    lab.fetcher.wait_for_downloads().await;
     lab.expect(&url, never, Outcome::Hit, &plugin("v2")).await;
 }
 

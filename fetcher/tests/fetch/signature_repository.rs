@@ -10,7 +10,7 @@ use larder_testkit::{
     basic, digest,
     secrets::pull_keys,
     server::Response,
-    signing::{Key, WAYS, Way},
+    signing::{Key, SIGNATURE_FORMATS, SignatureFormat},
     wasm::plugin,
 };
 
@@ -36,10 +36,10 @@ impl Split {
     }
 
     /// Pushes `plugin(tag)`, and puts its signature into `registry`. Returns its URL.
-    fn release(&self, tag: &str, registry: &Registry, way: Way) -> String {
+    fn release(&self, tag: &str, registry: &Registry, format: SignatureFormat) -> String {
         let name = format!("team/auth:{tag}");
         let url = self.lab.registry.push(&name, &plugin(tag));
-        self.key.sign_into(registry, REPOSITORY, way, &self.lab.registry.digest_of(&name));
+        self.key.sign_into(registry, REPOSITORY, format, &self.lab.registry.digest_of(&name));
         url
     }
 }
@@ -48,11 +48,11 @@ impl Split {
 async fn each_layout_is_found_there_and_kept_though_allow_sources_does_not_list_it() {
     let mut split = Split::new(Auth::AnonymousBearer);
     split.lab.options.allow_sources = vec![split.lab.registry.oci("team/*").parse().unwrap()];
-    for way in WAYS {
-        let tag = format!("{way:?}");
-        let url = split.release(&tag, &split.signatures, way);
+    for format in SIGNATURE_FORMATS {
+        let tag = format!("{format:?}");
+        let url = split.release(&tag, &split.signatures, format);
         split.lab.restart();
-        assert_eq!(split.lab.pulls(&url, &plugin(&tag)).await.approval.signers.len(), 1);
+        assert_eq!(split.lab.pulls(&url, &plugin(&tag)).await.signature_check.signers.len(), 1);
         assert_eq!(split.lab.requests(), 2, "the manifest and the module");
         split.lab.restart();
         split.signatures.take_requests();
@@ -71,18 +71,23 @@ async fn the_key_and_the_digest_decide_wherever_a_signature_is() {
     let image = lab.registry.digest_of("team/auth:v1");
     let advice = format!("`COSIGN_REPOSITORY={}/{REPOSITORY} cosign sign`", signatures.host());
     lab.distrusts(&url, &["there is no signature", &advice]).await;
-    Key::ecdsa().sign_into(&signatures, REPOSITORY, Way::Legacy, &image);
+    Key::ecdsa().sign_into(&signatures, REPOSITORY, SignatureFormat::Legacy, &image);
     lab.distrusts(&url, &["another key"]).await;
-    key.vouch(&signatures, &format!("{REPOSITORY}@{image}"), Way::Legacy, &digest("other"));
+    key.attach_signature_for(
+        &signatures,
+        &format!("{REPOSITORY}@{image}"),
+        SignatureFormat::Legacy,
+        &digest("other"),
+    );
     lab.distrusts(&url, &["copied from another image"]).await;
-    key.sign(&lab.registry, "team/auth:v1", Way::BundleByApi);
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByApi);
     lab.pulls(&url, &plugin("v1")).await;
 }
 
 #[tokio::test]
 async fn each_rule_has_its_repository_and_a_new_one_is_searched_for_what_is_cached() {
     let (mut split, reviewer) = (Split::new(Auth::None), Key::ecdsa());
-    let url = split.release("v1", &split.signatures, Way::Legacy);
+    let url = split.release("v1", &split.signatures, SignatureFormat::Legacy);
     let lab = &mut split.lab;
     let image = lab.pulls(&url, &plugin("v1")).await.manifest.unwrap();
     let mut rule = lab.rule("reviewer.pub", &[&reviewer]);
@@ -91,9 +96,9 @@ async fn each_rule_has_its_repository_and_a_new_one_is_searched_for_what_is_cach
     lab.restart();
     lab.distrusts(&url, &["another key"]).await;
 
-    reviewer.sign_into(&lab.registry, "reviews", Way::BundleByTag, &image.to_string());
+    reviewer.sign_into(&lab.registry, "reviews", SignatureFormat::BundleByTag, &image.to_string());
     let request = Request::new(url.parse().unwrap());
-    assert_eq!(lab.fetcher.seek_approval(&request, &[image]).await.unwrap().signers.len(), 2);
+    assert_eq!(lab.fetcher.fetch_signatures(&request, &[image]).await.unwrap().signers.len(), 2);
     lab.expect(&url, never, Hit, &plugin("v1")).await;
 }
 
@@ -101,7 +106,7 @@ async fn each_rule_has_its_repository_and_a_new_one_is_searched_for_what_is_cach
 async fn its_registry_gets_its_own_login_and_never_that_of_the_image() {
     let mut split = Split::new(Auth::Basic);
     split.signatures.set_password("other");
-    let url = split.release("v1", &split.signatures, Way::Legacy);
+    let url = split.release("v1", &split.signatures, SignatureFormat::Legacy);
     let (images, host) = (split.lab.registry.host(), split.signatures.host());
     split.lab.mount(&[("images", pull_keys(&images, PASSWORD))]);
     let words = ["the signature repository", &format!("no login for {host}")];
@@ -113,7 +118,7 @@ async fn its_registry_gets_its_own_login_and_never_that_of_the_image() {
     split.lab.write("config.json", "{}");
     split.lab.options.registries.get_mut(&host).unwrap().pull_secret = Some("own".into());
     split.lab.mount(&[("own", pull_keys(&host, "other"))]);
-    let url = split.release("v2", &split.signatures, Way::BundleByApi);
+    let url = split.release("v2", &split.signatures, SignatureFormat::BundleByApi);
     split.lab.expect(&url, using("images"), Pulled, &plugin("v2")).await;
     let requests = split.signatures.take_requests();
     assert!(requests.iter().all(|it| it.header("authorization") != Some(&basic(PASSWORD))));
@@ -127,15 +132,21 @@ async fn its_mirror_is_asked_first_and_passed_over_if_it_lags() {
     registries.get_mut(&split.signatures.host()).unwrap().mirrors =
         vec![mirror.host().parse().unwrap()];
     split.lab.restart();
-    split.lab.pulls(&split.release("v1", &mirror, Way::BundleByTag), &plugin("v1")).await;
+    split
+        .lab
+        .pulls(&split.release("v1", &mirror, SignatureFormat::BundleByTag), &plugin("v1"))
+        .await;
     assert_eq!(split.signatures.count(""), 0);
-    split.lab.pulls(&split.release("v2", &split.signatures, Way::Legacy), &plugin("v2")).await;
+    split
+        .lab
+        .pulls(&split.release("v2", &split.signatures, SignatureFormat::Legacy), &plugin("v2"))
+        .await;
 }
 
 #[tokio::test]
 async fn its_outage_is_no_verdict_on_the_image_and_no_fault_of_the_images_mirror() {
     let (mut split, mirror) = (Split::new(Auth::None), Registry::start(Auth::None));
-    let url = split.release("v1", &split.signatures, Way::Legacy);
+    let url = split.release("v1", &split.signatures, SignatureFormat::Legacy);
     split.lab.pulls(&url, &plugin("v1")).await;
 
     let failed_mirrors = Arc::new(AtomicUsize::new(0));
@@ -161,7 +172,7 @@ async fn its_outage_is_no_verdict_on_the_image_and_no_fault_of_the_images_mirror
 #[tokio::test]
 async fn a_404_for_want_of_a_login_is_not_taken_for_a_missing_signature() {
     let split = Split::new(Auth::AnonymousBearer);
-    let url = split.release("v1", &split.signatures, Way::Legacy);
+    let url = split.release("v1", &split.signatures, SignatureFormat::Legacy);
     split.signatures.tamper(REPOSITORY, |_, _, answer| match answer.status {
         401 => answer,
         _ => Response::new(404, ""),
@@ -172,9 +183,9 @@ async fn a_404_for_want_of_a_login_is_not_taken_for_a_missing_signature() {
 
 #[tokio::test]
 async fn an_export_is_whole_and_its_import_asks_no_repository() {
-    for way in WAYS {
+    for format in SIGNATURE_FORMATS {
         let mut split = Split::new(Auth::None);
-        let url = split.release("v1", &split.signatures, way);
+        let url = split.release("v1", &split.signatures, format);
         let (lab, archive) = (&split.lab, split.lab.write("export.tar", ""));
         let file = fs::File::create(&archive).unwrap();
         let mut export = Export::new(lab.fetcher.clone(), file, lab.dir.path().into()).unwrap();
@@ -188,6 +199,6 @@ async fn an_export_is_whole_and_its_import_asks_no_repository() {
         let image = Layout::open(&archive).unwrap().images(None).unwrap().remove(0).unwrap();
         split.lab.fetcher.import(&image, None).await.unwrap();
         let answer = split.lab.expect(&url, plain, Hit, &plugin("v1")).await;
-        assert_eq!((answer.approval.signers.len(), split.signatures.count("")), (1, 0));
+        assert_eq!((answer.signature_check.signers.len(), split.signatures.count("")), (1, 0));
     }
 }

@@ -3,7 +3,7 @@ use larder_testkit::{
     digest,
     registry::WASM,
     server::Response,
-    signing::{BUNDLE, Key, WAYS, Way, bundle},
+    signing::{BUNDLE, Key, SIGNATURE_FORMATS, SignatureFormat, bundle},
     wasm::plugin,
 };
 use serde_json::json;
@@ -37,11 +37,11 @@ async fn each_kind_of_key_in_each_layout_and_the_evidence_outlasts_the_registry(
     let mut lab = Lab::with(Registry::start(Auth::Bearer), |_| {});
     lab.trust(&keys.iter().collect::<Vec<_>>());
     let mut pulled = Vec::new();
-    for (key, way) in keys.iter().flat_map(|key| WAYS.map(|way| (key, way))) {
+    for (key, format) in keys.iter().flat_map(|key| SIGNATURE_FORMATS.map(|format| (key, format))) {
         let name = format!("team/auth:v{}", pulled.len());
         let url = lab.registry.push(&name, &plugin(&name));
-        key.sign(&lab.registry, &name, way);
-        let signers = lab.pulls(&url, &plugin(&name)).await.approval.signers;
+        key.sign(&lab.registry, &name, format);
+        let signers = lab.pulls(&url, &plugin(&name)).await.signature_check.signers;
         assert!(
             matches!(&signers[..], [key] if key.starts_with("key cosign.pub (")),
             "{signers:?}"
@@ -51,7 +51,10 @@ async fn each_kind_of_key_in_each_layout_and_the_evidence_outlasts_the_registry(
     lab.restart();
     lab.requests();
     for (url, name, signers) in &pulled {
-        assert_eq!(lab.expect(url, plain, Hit, &plugin(name)).await.approval.signers, *signers);
+        assert_eq!(
+            lab.expect(url, plain, Hit, &plugin(name)).await.signature_check.signers,
+            *signers
+        );
     }
     assert_eq!(lab.requests(), 0);
     for (url, name, _) in &pulled[..2] {
@@ -63,7 +66,7 @@ async fn each_kind_of_key_in_each_layout_and_the_evidence_outlasts_the_registry(
     for scheme in ["p521-sha256", "p521-sha512", "rsa-sha512"] {
         let name = format!("team/auth:{scheme}");
         let url = lab.registry.push(&name, &plugin(&name));
-        Key::new(scheme).sign(&lab.registry, &name, Way::Legacy);
+        Key::new(scheme).sign(&lab.registry, &name, SignatureFormat::Legacy);
         lab.distrusts(&url, &["signed with another key"]).await;
     }
 }
@@ -81,19 +84,26 @@ async fn each_refusal_has_its_reason_and_comes_before_any_download() {
         assert_eq!(lab.registry.count(&digest(plugin(&name))), 0);
     };
     refuses("there is no signature on sha256:", &|_, _| {}).await;
-    for way in WAYS {
-        refuses("signed with another key", &|registry, name| theirs.sign(registry, name, way))
+    for format in SIGNATURE_FORMATS {
+        refuses("signed with another key", &|registry, name| theirs.sign(registry, name, format))
             .await;
         let copied = format!("copied from another image: it names {}", digest("other"));
-        refuses(&copied, &|registry, name| ours.vouch(registry, name, way, &digest("other"))).await;
+        refuses(&copied, &|registry, name| {
+            ours.attach_signature_for(registry, name, format, &digest("other"))
+        })
+        .await;
         refuses("copied from", &|registry, name| {
-            ours.vouch(registry, name, way, &digest(plugin(name)))
+            ours.attach_signature_for(registry, name, format, &digest(plugin(name)))
         })
         .await;
     }
     refuses("an attestation (https://scan.example/v1)", &|registry, name| {
         let envelope = ours.envelope(&registry.digest_of(name), "https://scan.example/v1");
-        registry.attach(name, Way::BundleByApi, &bundle(json!({"publicKey": {}}), envelope));
+        registry.attach(
+            name,
+            SignatureFormat::BundleByApi,
+            &bundle(json!({"publicKey": {}}), envelope),
+        );
     })
     .await;
     for (words, kind) in [
@@ -101,8 +111,9 @@ async fn each_refusal_has_its_reason_and_comes_before_any_download() {
         ("a Sigstore bundle that cannot be read", BUNDLE),
         ("there is no signature", "application/spdx+json"),
     ] {
-        for way in [Way::BundleByTag, Way::BundleByApi] {
-            refuses(words, &|registry, name| registry.refer(name, way, kind, b"{}")).await;
+        for format in [SignatureFormat::BundleByTag, SignatureFormat::BundleByApi] {
+            refuses(words, &|registry, name| registry.add_referrer(name, format, kind, b"{}"))
+                .await;
         }
     }
 }
@@ -111,16 +122,18 @@ async fn each_refusal_has_its_reason_and_comes_before_any_download() {
 async fn a_good_signature_counts_among_bad_ones_on_the_index_or_on_the_manifest() {
     let (mut lab, ours, theirs) = (Lab::new(), Key::ecdsa(), Key::ecdsa());
     lab.trust(&[&ours]);
-    for (way, signed) in WAYS.into_iter().flat_map(|way| ["index", "image"].map(|it| (way, it))) {
+    for (format, signed) in
+        SIGNATURE_FORMATS.into_iter().flat_map(|format| ["index", "image"].map(|it| (format, it)))
+    {
         let (repository, registry) =
-            (format!("team/{way:?}-{signed}").to_lowercase(), &lab.registry);
+            (format!("team/{format:?}-{signed}").to_lowercase(), &lab.registry);
         let module = plugin(&repository);
         let image =
             registry.push_image(&format!("{repository}:image"), &[registry.blob(WASM, &module)]);
         registry.push_index(&format!("{repository}:index"), &[image]);
         let name = format!("{repository}:{signed}");
-        [&theirs, &ours, &theirs].iter().for_each(|key| key.sign(registry, &name, way));
-        registry.refer(&name, way, BUNDLE, b"\xff broken");
+        [&theirs, &ours, &theirs].iter().for_each(|key| key.sign(registry, &name, format));
+        registry.add_referrer(&name, format, BUNDLE, b"\xff broken");
         let answer = lab.pulls(&registry.oci(&format!("{repository}:index")), &module).await;
 
         // As with an empty cache, the index does not vouch for a URL that passes it by.
@@ -134,28 +147,28 @@ async fn a_registry_that_fails_to_show_signatures_is_unavailable() {
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     lab.trust(&[&key]);
     let busy = || Response::new(503, "").with("retry-after", "60");
-    for (way, part, failure) in [
-        (Way::Legacy, ".sig", busy()),
-        (Way::Legacy, ".sig", Response::new(200, LOGIN_PAGE)),
-        (Way::Legacy, "/blobs/", busy()),
-        (Way::BundleByApi, "/referrers/", busy()),
-        (Way::BundleByTag, "/manifests/sha256:", busy()),
+    for (format, part, failure) in [
+        (SignatureFormat::Legacy, ".sig", busy()),
+        (SignatureFormat::Legacy, ".sig", Response::new(200, LOGIN_PAGE)),
+        (SignatureFormat::Legacy, "/blobs/", busy()),
+        (SignatureFormat::BundleByApi, "/referrers/", busy()),
+        (SignatureFormat::BundleByTag, "/manifests/sha256:", busy()),
     ] {
         let name = format!("team/auth:v{}", fastrand::u64(..));
         let url = lab.registry.push(&name, &plugin(&name));
-        key.sign(&lab.registry, &name, way);
+        key.sign(&lab.registry, &name, format);
         lab.registry.tamper(part, move |_, _, _| failure.clone());
         lab.refuses(&url, plain, Code::Unavailable, &["looking for signatures"]).await;
     }
     let url = lab.registry.push("team/auth:bundle", &plugin("bundle"));
-    key.sign(&lab.registry, "team/auth:bundle", Way::BundleByTag);
+    key.sign(&lab.registry, "team/auth:bundle", SignatureFormat::BundleByTag);
     lab.registry.tamper(".sig", |_, _, _| Response::new(403, ""));
     lab.pulls(&url, &plugin("bundle")).await;
     // Registries without the referrers API say so in many ways.
     for status in [400, 401, 403, 405, 503] {
         let name = format!("team/auth:v{status}");
         let url = lab.registry.push(&name, &plugin(&name));
-        key.sign(&lab.registry, &name, Way::BundleByTag);
+        key.sign(&lab.registry, &name, SignatureFormat::BundleByTag);
         lab.registry.tamper("/referrers/", move |_, _, _| {
             Response::new(status, "").with("retry-after", "60")
         });
@@ -168,7 +181,7 @@ async fn referrers_are_followed_across_pages_and_only_likely_ones_are_read() {
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     lab.trust(&[&key]);
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    key.sign(&lab.registry, "team/auth:v1", Way::BundleByApi);
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByApi);
     lab.registry.tamper("/referrers/", |_, request, last| {
         let report =
             |n: u32| json!({"digest": digest(n.to_string()), "artifactType": "text/plain"});
@@ -190,7 +203,7 @@ fn paged(pages: usize, last: impl Fn(Response) -> Response + Send + 'static) -> 
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     lab.trust(&[&key]);
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    key.sign(&lab.registry, "team/auth:v1", Way::BundleByApi);
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByApi);
     lab.registry.tamper("/referrers/", move |_, request, listing| {
         match request.parameter("page").map_or(1, |page| page.parse().unwrap()) {
             page if page == pages => last(listing),
@@ -233,9 +246,14 @@ async fn hundreds_of_reports_do_not_crowd_out_the_signature() {
     let (mut lab, key) = (Lab::new(), Key::ecdsa());
     lab.trust(&[&key]);
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    key.sign(&lab.registry, "team/auth:v1", Way::BundleByTag);
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByTag);
     for day in 0..200 {
-        lab.registry.refer("team/auth:v1", Way::BundleByTag, "application/sarif+json", &[day]);
+        lab.registry.add_referrer(
+            "team/auth:v1",
+            SignatureFormat::BundleByTag,
+            "application/sarif+json",
+            &[day],
+        );
     }
     lab.pulls(&url, &plugin("one")).await;
 }
@@ -247,20 +265,20 @@ async fn a_mirror_serves_signatures_and_one_without_them_is_passed_over() {
     lab.configure(|entry| entry.mirrors = vec![mirror.host().parse().unwrap()]);
     lab.trust(&[&key]);
     mirror.push("team/auth:v1", &plugin("one"));
-    key.sign(&mirror, "team/auth:v1", Way::BundleByApi);
+    key.sign(&mirror, "team/auth:v1", SignatureFormat::BundleByApi);
     lab.pulls(&lab.registry.oci("team/auth:v1"), &plugin("one")).await;
     assert_eq!(lab.requests(), 0);
 
     let (url, second) = (lab.registry.push("team/auth:v1", &plugin("one")), Key::ecdsa());
-    second.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    second.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.trust(&[&key, &second]);
     let image = [mirror.digest_of("team/auth:v1").parse().unwrap()];
-    let sought = lab.fetcher.seek_approval(&Request::new(url.parse().unwrap()), &image).await;
+    let sought = lab.fetcher.fetch_signatures(&Request::new(url.parse().unwrap()), &image).await;
     assert_eq!(sought.unwrap().signers.len(), 2);
 
     mirror.push("team/auth:v2", &plugin("planted"));
     let url = lab.registry.push("team/auth:v2", &plugin("two"));
-    key.sign(&lab.registry, "team/auth:v2", Way::Legacy);
+    key.sign(&lab.registry, "team/auth:v2", SignatureFormat::Legacy);
     lab.pulls(&url, &plugin("two")).await;
 }
 
@@ -280,10 +298,10 @@ async fn a_new_rule_covers_the_cache_and_looks_for_the_signatures_of_what_is_the
     lab.registry.tamper("/", |_, _, _| Response::new(503, "").with("retry-after", "60"));
     lab.refuses(&url, always, Code::Unavailable, &[]).await;
 
-    lab.registry.behave();
-    key.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    lab.registry.stop_tampering();
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.registry.push("team/auth:v1", &plugin("two"));
-    key.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.trust(&[&key]);
     lab.expect(&url, plain, Revalidated, &plugin("one")).await;
     lab.fetcher.module(module).await.unwrap();
@@ -298,18 +316,23 @@ async fn a_key_file_is_followed_and_a_useless_one_vouches_for_nothing() {
     let (mut lab, old, new) = (Lab::new(), Key::ecdsa(), Key::ed25519());
     lab.trust(&[&old]);
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    [&old, &new].iter().for_each(|key| key.sign(&lab.registry, "team/auth:v1", Way::BundleByTag));
+    [&old, &new]
+        .iter()
+        .for_each(|key| key.sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByTag));
     let first = lab.pulls(&url, &plugin("one")).await;
     let rewrite = |contents: String| {
-        let edition = lab.fetcher.rules_edition();
+        let edition = lab.fetcher.signature_generation();
         lab.write("cosign.pub", contents);
         larder_testkit::eventually("a reload", || {
-            (lab.fetcher.rules_edition() > edition).then_some(())
+            (lab.fetcher.signature_generation() > edition).then_some(())
         });
     };
 
     rewrite(format!("\u{feff}  {}", new.pem().replace('\n', " \r\n  ")));
-    assert_ne!(lab.expect(&url, never, Hit, &plugin("one")).await.approval, first.approval);
+    assert_ne!(
+        lab.expect(&url, never, Hit, &plugin("one")).await.signature_check,
+        first.signature_check
+    );
     lab.fetcher.module(first.module.digest).await.unwrap();
     for (contents, words) in [(Key::ecdsa().pem(), "another key"), (String::new(), "holds no PEM")]
     {
@@ -332,23 +355,24 @@ async fn every_matching_rule_must_hold_unless_it_only_warns() {
     lab.rules = vec![lab.rule("builder.pub", &[&builder]), lab.rule("reviewer.pub", &[&reviewer])];
     lab.restart();
     let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    builder.sign(&lab.registry, "team/auth:v1", Way::Legacy);
+    builder.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
     lab.distrusts(&url, &["another key"]).await;
     lab.pulls(&lab.registry.push("other/auth:v1", &plugin("free")), &plugin("free")).await;
 
     lab.rules[1].only_warns = true;
     lab.restart();
-    let approval = lab.pulls(&url, &plugin("one")).await.approval;
+    let signature_check = lab.pulls(&url, &plugin("one")).await.signature_check;
     assert_eq!(
-        (approval.signers.len(), approval.warning.unwrap().code()),
+        (signature_check.signers.len(), signature_check.warning.unwrap().code()),
         (1, Code::UntrustedModule)
     );
     lab.requests();
-    assert!(lab.expect(&url, plain, Hit, &plugin("one")).await.approval.warning.is_some());
+    assert!(lab.expect(&url, plain, Hit, &plugin("one")).await.signature_check.warning.is_some());
     assert_eq!(lab.requests(), 0);
-    reviewer.sign(&lab.registry, "team/auth:v1", Way::Legacy);
-    let approval = lab.expect(&url, always, Revalidated, &plugin("one")).await.approval;
-    assert_eq!((approval.signers.len(), approval.warning), (2, None));
+    reviewer.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
+    let signature_check =
+        lab.expect(&url, always, Revalidated, &plugin("one")).await.signature_check;
+    assert_eq!((signature_check.signers.len(), signature_check.warning), (2, None));
 }
 
 #[test]
@@ -358,7 +382,7 @@ fn no_other_spelling_escapes_a_rule() {
         let mut rule = lab.rule("cosign.pub", &[&key]);
         rule.pattern = pattern.parse().unwrap();
         lab.fetcher.require(&[rule]).unwrap();
-        lab.fetcher.approval(&url.parse().unwrap(), &[]).is_err()
+        lab.fetcher.verify_signatures(&url.parse().unwrap(), &[]).is_err()
     };
     let blob = format!("https://registry.example/v2/team/auth/blobs/{}", digest(""));
     for url in [

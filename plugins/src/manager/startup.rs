@@ -34,7 +34,7 @@ impl Startup {
     pub(super) fn open(self) -> anyhow::Result<(ReconcileContext, BTreeMap<String, SavedState>)> {
         let state_dir = StateDir::open(&self.options.state_dir)?;
         let mut saved_states = state_dir.load(|it| self.delivery.read_template(it).is_some())?;
-        let generation = self.fetcher.rules_edition();
+        let generation = self.fetcher.signature_generation();
         // A relayed plugin with no version and no rollback is dropped. Otherwise its stand-in would
         // be sent in answer to the control plane's next push.
         saved_states.retain(|name, it| {
@@ -74,7 +74,7 @@ impl Startup {
             // An I/O error fails the start, because it must not make the last good version look
             // lost.
             if let Some(module) = store.module(&version.module)?
-                && self.fetcher.misfit(&module)?.is_none()
+                && self.fetcher.admission_error(&module)?.is_none()
             {
                 version.path = Some(module.path);
                 version.signatures = verify_signatures(&self.fetcher, version);

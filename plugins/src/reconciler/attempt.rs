@@ -106,21 +106,22 @@ impl AttemptRunner {
             signatures: SignatureStatus::default(),
             record: RunRecord::default(),
         };
-        let mut approval = answer.approval;
+        let mut signature_check = answer.signature_check;
         // For a rule that only warns, a fetch asks no server that it would not ask anyway.
         if answer.failure.is_none()
-            && (approval.warning.is_some()
+            && (signature_check.warning.is_some()
                 || attempt.fetches_signatures && answer.outcome != Outcome::Pulled)
         {
-            approval = fetch_signatures(&self.context, &attempt.module_spec.request, &version)
-                .await
-                .unwrap_or(approval);
+            signature_check =
+                fetch_signatures(&self.context, &attempt.module_spec.request, &version)
+                    .await
+                    .unwrap_or(signature_check);
         }
-        version.signatures.signers = approval.signers;
+        version.signatures.signers = signature_check.signers;
         let mut candidate = Candidate {
             version,
             stale: answer.failure.map(|failure| failure.to_string()),
-            signature_warning: approval.warning.map(Failure::from),
+            signature_warning: signature_check.warning.map(Failure::from),
             trial_problem: None,
             current_verdict: None,
         };

@@ -46,6 +46,7 @@ use crate::{
     machine::{Candidate, Event, Machine, Role},
     model::{Failure, PluginSpec, SavedState, State},
     supervisor::propagate_panic,
+    text::error_text,
 };
 
 pub(crate) struct Reconciler {
@@ -122,11 +123,7 @@ impl Reconciler {
             if let Some(Err(error)) =
                 propagate_panic(spawn_blocking(move || publisher.lock().erase()).await)
             {
-                tracing::warn!(
-                    plugin = name,
-                    error = format!("{error:#}"),
-                    "cannot forget a plugin"
-                );
+                tracing::warn!(plugin = name, error = error_text(&error), "cannot forget a plugin");
             }
             context.statuses.send_modify(|all| drop(all.remove(name)));
             tracing::info!(plugin = name, "forgotten");

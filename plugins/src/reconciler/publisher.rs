@@ -17,6 +17,7 @@ use crate::{
     model::{
         ModuleCode, Publication, PublishReason, ReplaceRule, SavedState, Version, VersionLabel,
     },
+    text::error_text,
 };
 
 pub(super) struct Publisher {
@@ -101,7 +102,7 @@ impl Publisher {
             has_file: file.is_some(),
             was_directory_deleted: file.as_ref().is_some_and(|file| file.was_directory_deleted()),
             kept_in_file: file.and_then(|file| file.kept()),
-            error: error.map(|error| format!("{error:#}")),
+            error: error.map(|error| error_text(&error)),
         }
     }
 
@@ -204,7 +205,7 @@ impl Publisher {
         match copy.map_or_else(write, Ok) {
             Ok(copy) => Ok((ModuleCode::File(copy.path().to_owned()), Some(copy))),
             Err(error) => {
-                let (plugin, error) = (&self.name, format!("{error:#}"));
+                let (plugin, error) = (&self.name, error_text(&error));
                 tracing::warn!(plugin, error, "{FAILED}, so it is sent inside the filter");
                 let mark = Digest::of(format!("{mark} inline"));
                 let bytes = store.read_with_mark(&module, &mark).context(FAILED)?;

@@ -15,6 +15,7 @@ use crate::{
     machine::Event,
     model::{Failure, PluginSpec, Version},
     supervisor::propagate_panic,
+    text::error_text,
 };
 
 impl Reconciler {
@@ -108,7 +109,7 @@ pub(crate) async fn restore_directories(context: Arc<ReconcileContext>) {
             context.state_dir.restore()
         };
         let restored = propagate_panic(spawn_blocking(restore).await);
-        let error = restored.and_then(Result::err).map(|error| format!("{error:#}"));
+        let error = restored.and_then(Result::err).map(|error| error_text(&error));
         if error.is_some() && error != last_error {
             tracing::warn!(error, "cannot restore stateDir or envoy.dir");
         }
@@ -124,7 +125,7 @@ pub(super) async fn check_loadable(
 ) -> Result<(), Failure> {
     let (context, digest, missing) = (context.clone(), version.module, module_missing(version));
     let check = move || match context.store.module(&digest) {
-        Ok(Some(module)) => context.fetcher.misfit(&module).ok()?.map(Failure::from),
+        Ok(Some(module)) => context.fetcher.admission_error(&module).ok()?.map(Failure::from),
         Ok(None) => Some(missing),
         Err(_) => None,
     };

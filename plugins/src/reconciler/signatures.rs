@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use larder_fetcher::{Approval, Error, Fetcher, Request};
+use larder_fetcher::{Error, Fetcher, Request, SignatureCheck};
 use tokio::{
     sync::{Semaphore, watch},
     task::spawn_blocking,
@@ -21,7 +21,9 @@ pub(crate) fn apply_rules(fetcher: &Fetcher, config: &DynamicConfig) -> Result<(
     fetcher.require(&config.rules)?;
     for plugin in config.plugins.iter().filter(|_| !config.rules.is_empty()) {
         // A typing error in a pattern would switch a rule off unnoticed.
-        if fetcher.approval(&plugin.wanted.request.source, &[]) == Ok(Approval::default()) {
+        if fetcher.verify_signatures(&plugin.wanted.request.source, &[])
+            == Ok(SignatureCheck::default())
+        {
             tracing::warn!(plugin = plugin.name, "no signature rule matches this plugin");
         }
     }
@@ -35,10 +37,12 @@ pub(crate) fn verify_signatures(fetcher: &Fetcher, version: &Version) -> Signatu
     if version.path.is_none() {
         return version.signatures.clone();
     }
-    let approval =
-        version.url.parse().and_then(|source| fetcher.approval(&source, &version.subjects()));
-    match approval {
-        Ok(approval) => SignatureStatus { signers: approval.signers, refusal: None },
+    let signature_check = version
+        .url
+        .parse()
+        .and_then(|source| fetcher.verify_signatures(&source, &version.subjects()));
+    match signature_check {
+        Ok(signature_check) => SignatureStatus { signers: signature_check.signers, refusal: None },
         Err(error) => SignatureStatus { signers: Vec::new(), refusal: Some(error.into()) },
     }
 }
@@ -64,8 +68,8 @@ pub(crate) async fn fetch_signatures_at_start(
 ) {
     let fetch = async |version: &mut Version| {
         let request = request_for(version, spec.as_deref())?;
-        let approval = fetch_signatures(context, &request, version).await?;
-        version.signatures = SignatureStatus { signers: approval.signers, refusal: None };
+        let signature_check = fetch_signatures(context, &request, version).await?;
+        version.signatures = SignatureStatus { signers: signature_check.signers, refusal: None };
         Some(())
     };
     join_all(versions.iter_mut().filter(|version| version.signatures.refusal.is_some()).map(fetch))
@@ -90,7 +94,7 @@ pub(crate) async fn fetch_signatures(
     context: &ReconcileContext,
     request: &Request,
     version: &Version,
-) -> Option<Approval> {
+) -> Option<SignatureCheck> {
     let SignatureFetches { permits, answers } = &context.signature_fetches;
     let mut others = answers.subscribe();
     let silence = async { while timeout(FETCH_TIMEOUT, others.changed()).await.is_ok() {} };
@@ -100,7 +104,7 @@ pub(crate) async fn fetch_signatures(
     };
     let subjects = version.subjects();
     let answer =
-        timeout(FETCH_TIMEOUT, context.fetcher.seek_approval(request, &subjects)).await.ok()?;
+        timeout(FETCH_TIMEOUT, context.fetcher.fetch_signatures(request, &subjects)).await.ok()?;
     answers.send_replace(());
     answer.ok()
 }
@@ -110,7 +114,9 @@ pub(crate) async fn watch_rules(fetcher: Fetcher, generation: watch::Sender<u64>
     loop {
         sleep(POLL_INTERVAL).await;
         let fetcher = fetcher.clone();
-        if let Some(now) = propagate_panic(spawn_blocking(move || fetcher.rules_edition()).await) {
+        if let Some(now) =
+            propagate_panic(spawn_blocking(move || fetcher.signature_generation()).await)
+        {
             generation.send_if_modified(|known| std::mem::replace(known, now) != now);
         }
     }

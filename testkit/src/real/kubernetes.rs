@@ -83,7 +83,7 @@ impl ApiServer {
     }
 
     /// Runs `change` while the API server answers on another port, unseen by its clients.
-    pub fn meanwhile(&mut self, change: impl FnOnce(&Self)) {
+    pub fn while_unreachable(&mut self, change: impl FnOnce(&Self)) {
         let port = std::mem::replace(&mut self.port, free_port());
         self.resume();
         change(self);

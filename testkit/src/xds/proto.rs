@@ -60,14 +60,14 @@ impl Proto {
     }
 
     /// Another encoding of the same message, with fields repeated, reordered and unknown.
-    pub fn respelt(&self, rng: &mut fastrand::Rng) -> Self {
+    pub fn reencoded(&self, rng: &mut fastrand::Rng) -> Self {
         let is_text = self.0.iter().all(|byte| (b' '..=b'~').contains(byte));
         let Some(mut fields) = self.fields().filter(|_| !is_text) else { return self.clone() };
         rng.shuffle(&mut fields);
         fields.extend(rng.choice(fields.clone()).filter(|_| rng.u8(..4) == 0));
         fields.extend(rng.bool().then(|| (999 << 3, Self(vec![1]))));
         fields.into_iter().fold(Self::default(), |message, (key, contents)| match key & 7 {
-            2 => message.and(key >> 3, contents.respelt(rng)),
+            2 => message.and(key >> 3, contents.reencoded(rng)),
             _ => Self([message.0, leb(key), contents.0].concat()),
         })
     }
@@ -103,7 +103,7 @@ impl Proto {
     }
 
     /// Whether the encoded message contains these bytes.
-    pub fn holds(&self, part: impl AsRef<[u8]>) -> bool {
+    pub fn contains(&self, part: impl AsRef<[u8]>) -> bool {
         self.0.windows(part.as_ref().len()).any(|window| window == part.as_ref())
     }
 }

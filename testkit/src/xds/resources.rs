@@ -11,7 +11,7 @@ pub const POLICY: &str = "ISTIO_META_WASM_IMAGE_PULL_POLICY";
 pub const VERSION: &str = "ISTIO_META_WASM_PLUGIN_RESOURCE_VERSION";
 pub const TYPED_STRUCTS: [&str; 2] = ["udpa.type.v1.TypedStruct", "xds.type.v3.TypedStruct"];
 /// A field number that no Envoy knows.
-pub const FUTURE: usize = 900;
+pub const UNKNOWN_FIELD: usize = 900;
 
 /// A Wasm filter, as istiod describes it.
 #[derive(Clone, Default)]
@@ -31,7 +31,7 @@ pub struct Wasm {
     /// The type of `TypedStruct` that wraps the filter, if any.
     pub typed_struct: Option<&'static str>,
     /// Adds an unknown field to each message, as a newer control plane would.
-    pub is_newer: bool,
+    pub has_unknown_fields: bool,
 }
 
 impl Wasm {
@@ -71,7 +71,7 @@ impl Wasm {
     }
 
     fn with_unknown_field(&self, place: &str, message: Proto) -> Proto {
-        message.each(FUTURE, self.is_newer.then(|| format!("future {place}")))
+        message.each(UNKNOWN_FIELD, self.has_unknown_fields.then(|| format!("future {place}")))
     }
 
     fn binary(&self) -> Proto {
@@ -107,7 +107,7 @@ impl Wasm {
         let variables: Value = self.variables.iter().cloned().collect();
         let mut vm =
             json!({"runtime": V8, "code": code, "environment_variables": {"keyValues": variables}});
-        if self.is_newer {
+        if self.has_unknown_fields {
             vm["future"] = json!(["future vm", 1.5, null]);
         }
         let configuration = json!({"@type": STRING, "value": self.configuration});

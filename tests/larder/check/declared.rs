@@ -57,7 +57,8 @@ fn each_plugin_and_fallback_gets_its_own_settings() {
     assert_eq!(results(&home, &format!("--plugin auth {v1}"), 1), all[1..2]);
     assert_eq!(results(&home, &format!("{v1} --plugin-config flag"), 0), ["auth's fallback: pass"]);
 
-    let said = home.run("check -c larder.yaml").exits(1).complains(&["error: gone: oci://"]).stdout;
+    let said =
+        home.run("check -c larder.yaml").exits(1).stderr_contains(&["error: gone: oci://"]).stdout;
     assert!(said.contains("\n\nplugin     auth (fallback)\nmodule     oci://"), "{said}");
     assert!(said.ends_with("2 passed, 1 failed, 0 inconclusive, 1 not checked\n"), "{said}");
     assert!(said.contains("error: ***") && !said.contains("hunter2"), "{said}");
@@ -81,7 +82,7 @@ fn an_undeclared_module_gets_a_plugins_settings_only_with_the_plugin_flag() {
         let own_settings = format!("check -c larder.yaml {module} --plugin-config mine");
         home.run(&own_settings)
             .exits(0)
-            .complains(&["none of their settings", "--plugin NAME (auth)"]);
+            .stderr_contains(&["none of their settings", "--plugin NAME (auth)"]);
     }
 
     let url = format!("file://{}", home.path("plugin.wasm").display());
@@ -115,14 +116,14 @@ fn the_declared_checksum_policy_and_secret_apply_unless_a_flag_overrides_them() 
 #[test]
 fn wrong_usage_is_explained() {
     let home = Home::new("");
-    home.run("check").exits(2).complains(&["name a module"]);
-    home.run("check --plugin auth").exits(2).complains(&["--config"]);
+    home.run("check").exits(2).stderr_contains(&["name a module"]);
+    home.run("check --plugin auth").exits(2).stderr_contains(&["--config"]);
     declare(
         &home,
         json!([{"name": "a", "url": "file:///a.wasm"}, {"name": "b", "url": "file:///b.wasm"}]),
     );
-    home.run("check -c larder.yaml --plugin c").exits(2).complains(&["declares a, b"]);
+    home.run("check -c larder.yaml --plugin c").exits(2).stderr_contains(&["declares a, b"]);
     home.run(&format!("check -c larder.yaml --sha256 {}", sha256("")))
         .exits(2)
-        .complains(&["one module"]);
+        .stderr_contains(&["one module"]);
 }

@@ -108,7 +108,7 @@ fn a_relayed_plugin_keeps_its_version_and_its_rollback() {
 
     let response = envoy.next();
     assert!(
-        response.holds(sha256(plugin("relayed 1")))
+        response.contains(sha256(plugin("relayed 1")))
             && response.text(&[1]).contains(".5b27cd6ebbac.")
     );
     assert_eq!(post_action(&sidecar, "team%2Frelayed", "refresh")["code"], "rolled_back");

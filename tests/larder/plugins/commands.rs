@@ -10,7 +10,9 @@ fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
         format!("name: limit, url: '{}'", registry.oci("limit:v1")),
     ];
     declare(&home, &plugins, "listen: unix:api.sock");
-    home.run("status -c larder.yaml").exits(1).complains(&["no sidecar answers on unix:api.sock"]);
+    home.run("status -c larder.yaml")
+        .exits(1)
+        .stderr_contains(&["no sidecar answers on unix:api.sock"]);
     let _sidecar = home.serve("-c larder.yaml --listen unix:api.sock");
 
     home.run("refresh auth -c larder.yaml").exits(0);
@@ -24,8 +26,8 @@ fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
     );
     assert!(lines[3].starts_with("limit  failed    -  ") && lines[3].contains("404"), "{table}");
 
-    home.run("rollback auth -c larder.yaml").exits(1).complains(&["no previous version"]);
-    home.run("refresh ../x -c larder.yaml").exits(1).complains(&["no plugin of that name"]);
+    home.run("rollback auth -c larder.yaml").exits(1).stderr_contains(&["no previous version"]);
+    home.run("refresh ../x -c larder.yaml").exits(1).stderr_contains(&["no plugin of that name"]);
     registry.push("auth:v1", &plugin("two"));
     registry.push("limit:v1", &plugin("limit"));
     for (command, label) in [
@@ -46,7 +48,7 @@ fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
 #[test]
 fn warm_with_no_url_serves_as_an_init_container() {
     let (home, registry) = Home::with_registry(Auth::None);
-    home.run("warm").exits(2).complains(&["give a URL"]);
+    home.run("warm").exits(2).stderr_contains(&["give a URL"]);
     let good = auth(&registry.push("auth:v1", &plugin("one")), "");
     let bad = format!("name: limit, url: '{}'", registry.push("limit:v1", &broken()));
     declare(&home, &[good.clone(), bad.clone()], "");
@@ -67,21 +69,21 @@ fn warm_with_no_url_serves_as_an_init_container() {
     declare(&home, &[good, bad + ", failStrategy: FAIL_OPEN"], "");
     home.run("warm -c larder.yaml --allow-degraded")
         .exits(0)
-        .complains(&["warning: limit: incompatible_module"]);
+        .stderr_contains(&["warning: limit: incompatible_module"]);
     assert!(filter(&home, "limit")["rules"].is_null());
 
     drop(registry);
     let sidecar = home.serve(CONFIG);
     assert_eq!(sidecar.get("/v1/plugins/auth").json()["state"], "ready");
-    home.run("warm -c larder.yaml").exits(0).complains(&["only fills the cache"]);
+    home.run("warm -c larder.yaml").exits(0).stderr_contains(&["only fills the cache"]);
 }
 
 #[test]
 fn envoy_config_needs_plugins_and_a_way_to_deliver_them() {
     let home = Home::new("");
-    home.run("envoy-config").exits(2).complains(&["no plugin is declared"]);
+    home.run("envoy-config").exits(2).stderr_contains(&["no plugin is declared"]);
     declare(&home, &[auth("registry.example/auth", "")], "envoy: {dir: 'a \"b\": c'}");
-    home.run("envoy-config -c larder.yaml --delta").exits(2).complains(&["envoy.xdsListen"]);
+    home.run("envoy-config -c larder.yaml --delta").exits(2).stderr_contains(&["envoy.xdsListen"]);
     let pasted = home.run("envoy-config -c larder.yaml --json").exits(0).objects().remove(0);
     let source =
         &pasted["http_filters"][0]["config_discovery"]["config_source"]["path_config_source"];

@@ -73,10 +73,10 @@ fn a_configuration_error_never_quotes_a_secret() {
             !home
                 .run("list -c larder.yaml")
                 .exits(2)
-                .complains(&[words])
+                .stderr_contains(&[words])
                 .stderr
                 .contains("hunter2")
         );
     }
-    Home::new("").run("list --xds-listen 0.0.0.0:7872").exits(2).complains(&["loopback"]);
+    Home::new("").run("list --xds-listen 0.0.0.0:7872").exits(2).stderr_contains(&["loopback"]);
 }

@@ -97,7 +97,7 @@ fn a_forced_refresh_abandons_a_stalled_download() {
     declare(&home, &[auth(&registry.push("auth:v1", &plugin("one")), "")], "silenceTimeout: 1h");
     let sidecar = home.serve(CONFIG);
     registry.await_request("/blobs/");
-    registry.behave();
+    registry.stop_tampering();
     assert_eq!(post(&sidecar, "refresh?force=true")["state"], "ready");
 }
 
@@ -136,6 +136,6 @@ fn deleted_directories_are_restored_with_their_files_and_permissions() {
     eventually("all is back", || (all() == before).then_some(()));
     home.run("serve -c larder.yaml --listen 127.0.0.1:0 --xds-listen 127.0.0.1:0")
         .exits(1)
-        .complains(&["another larder"]);
+        .stderr_contains(&["another larder"]);
     std::os::unix::net::UnixStream::connect(home.path("envoy/xds.sock")).unwrap();
 }

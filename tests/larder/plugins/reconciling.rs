@@ -84,7 +84,7 @@ fn the_last_good_version_and_its_settings_are_published_before_any_request() {
     );
     home.run("serve --config larder.yaml --listen 127.0.0.1:0")
         .exits(1)
-        .complains(&["stateDir", "another larder"]);
+        .stderr_contains(&["stateDir", "another larder"]);
 }
 
 #[test]

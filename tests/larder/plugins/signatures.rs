@@ -1,6 +1,6 @@
 //! Tests signature rules on declared plugins.
 
-use larder_testkit::signing::{Key, Way};
+use larder_testkit::signing::{Key, SignatureFormat};
 
 use super::*;
 
@@ -11,13 +11,13 @@ fn a_new_rule_keeps_a_signed_plugin_and_removing_its_key_withdraws_it_everywhere
     let ((home, registry), old, new) =
         (Home::with_registry(Auth::None), Key::ecdsa(), Key::ecdsa());
     let url = registry.push("auth:v1", &plugin("one"));
-    old.sign(&registry, "auth:v1", Way::BundleByTag);
+    old.sign(&registry, "auth:v1", SignatureFormat::BundleByTag);
     let plugins = [auth(&url, "")];
     declare(&home, &plugins, "");
     let sidecar = home.serve(CONFIG);
     await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
     registry.push("auth:v1", &plugin("two"));
-    new.sign(&registry, "auth:v1", Way::Legacy);
+    new.sign(&registry, "auth:v1", SignatureFormat::Legacy);
     let href = text(&post(&sidecar, "refresh"), "href").to_owned();
 
     declare(&home, &plugins, RULE);
@@ -59,7 +59,7 @@ fn a_restart_with_a_new_rule_and_then_a_rotation_keep_the_plugin_that_runs() {
         (Home::with_registry(Auth::None), Key::ecdsa(), Key::ecdsa());
     let plugins = [auth(&registry.push("auth:v1", &plugin("one")), "")];
     registry.push("auth:kept", &plugin("one"));
-    old.sign(&registry, "auth:kept", Way::BundleByTag);
+    old.sign(&registry, "auth:kept", SignatureFormat::BundleByTag);
     declare(&home, &plugins, "");
     await_state(&home.serve(CONFIG), "auth", "ready", Some(&plugin("one")));
     registry.push("auth:v1", &plugin("unsigned"));
@@ -75,7 +75,7 @@ fn a_restart_with_a_new_rule_and_then_a_rotation_keep_the_plugin_that_runs() {
                 .then_some(())
         })
     };
-    new.sign(&registry, "auth:kept", Way::BundleByTag);
+    new.sign(&registry, "auth:kept", SignatureFormat::BundleByTag);
     home.write("cosign.pub", old.pem() + &new.pem());
     await_signers(2);
     drop(registry);
@@ -89,7 +89,7 @@ fn a_rule_that_warns_degrades_only_what_it_would_refuse() {
     let ((home, registry), key) = (Home::with_registry(Auth::None), Key::ecdsa());
     let [signed, unsigned] =
         ["signed", "unsigned"].map(|name| registry.push(&format!("{name}:v1"), &plugin(name)));
-    key.sign(&registry, "signed:v1", Way::Legacy);
+    key.sign(&registry, "signed:v1", SignatureFormat::Legacy);
     home.run(&format!("warm {signed} {unsigned}")).exits(0);
     home.write("cosign.pub", key.pem());
     let plugins = [auth(&unsigned, ""), format!("name: signed, url: '{signed}'")];
@@ -124,6 +124,6 @@ fn an_invalid_rule_is_a_configuration_error() {
         ),
     ] {
         home.write("larder.yaml", format!("signatures: [{{{rule}}}]"));
-        home.run("warm -c larder.yaml --offline r.example/a").exits(2).complains(&[words]);
+        home.run("warm -c larder.yaml --offline r.example/a").exits(2).stderr_contains(&[words]);
     }
 }

@@ -10,7 +10,7 @@ fn serve(home: &Home) -> Sidecar {
     home.serve(&format!("-c larder.yaml --listen unix:{}", home.path("api.sock").display()))
 }
 
-fn larder(home: &Home, command: &str) -> Ran {
+fn larder(home: &Home, command: &str) -> CommandOutput {
     home.run(&format!("{command} -c larder.yaml"))
 }
 
@@ -27,7 +27,7 @@ fn an_inconclusive_release_is_held_until_it_is_promoted() {
             .stdout
             .contains("trial: inconclusive at request: proxy_on_request_headers trapped")
     );
-    larder(&home, "promote auth").exits(1).complains(&["no release is held back"]);
+    larder(&home, "promote auth").exits(1).stderr_contains(&["no release is held back"]);
 
     registry.push("auth:v1", &inconclusive());
     let status = larder(&home, "refresh auth --json").exits(1).objects().remove(0);
@@ -53,7 +53,7 @@ fn an_inconclusive_release_is_held_until_it_is_promoted() {
 
     registry.push("auth:v1", &complete("(; proxy_abi_version ;)"));
     larder(&home, "refresh auth").exits(1);
-    larder(&home, "promote auth").exits(1).complains(&["does not fit"]);
+    larder(&home, "promote auth").exits(1).stderr_contains(&["does not fit"]);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn the_history_lists_what_ran_and_what_was_refused_and_any_saved_version_can_ret
 
     let to = |digest: &str| larder(&home, &format!("rollback auth --json --to {}", &digest[..12]));
     assert_eq!(to(&sha256(plugin("v1"))).exits(1).column("status"), [409]);
-    larder(&home, "rollback auth --to 123").exits(2).complains(&["12 to 64 hex digits"]);
+    larder(&home, "rollback auth --to 123").exits(2).stderr_contains(&["12 to 64 hex digits"]);
     assert_eq!(post(&sidecar, "rollback?to=")["status"], 400);
     assert_eq!(to(&sha256(plugin("v2"))).exits(0).column("tag"), ["v2"]);
     assert_eq!(published(&home), plugin("v2"));
@@ -130,14 +130,14 @@ fn a_state_that_cannot_be_read_is_never_overwritten() {
         fs::rename(&path, &aside).unwrap();
         std::os::unix::fs::symlink(&path, &path).unwrap();
         for command in ["warm", "serve --listen 127.0.0.1:0"] {
-            larder(&home, command).exits(1).complains(&["state", "symbolic links"]);
+            larder(&home, command).exits(1).stderr_contains(&["state", "symbolic links"]);
             assert!(path.is_symlink());
         }
         fs::rename(aside, path).unwrap();
     }
 
     home.write("state/v1/plugins/auth.json", "{\"half\": ");
-    larder(&home, "warm").exits(0).complains(&["damaged"]);
+    larder(&home, "warm").exits(0).stderr_contains(&["damaged"]);
     assert_eq!(fs::read(home.path("state/v1/plugins/auth.json.damaged")).unwrap(), b"{\"half\": ");
 }
 
@@ -148,12 +148,12 @@ fn warm_fails_for_a_refused_release_but_not_for_an_outage() {
     larder(&home, "warm").exits(0);
     for release in [broken(), inconclusive(), b"no module".to_vec()] {
         registry.push("auth:latest", &release);
-        larder(&home, "warm").exits(1).complains(&["error: auth: "]);
-        larder(&home, "warm --allow-degraded").exits(0).complains(&["warning: auth: "]);
+        larder(&home, "warm").exits(1).stderr_contains(&["error: auth: "]);
+        larder(&home, "warm --allow-degraded").exits(0).stderr_contains(&["warning: auth: "]);
         assert_eq!(published(&home), plugin("one"));
     }
     registry.tamper("/v2/", |_, _, _| Response::new(404, ""));
-    larder(&home, "warm").exits(0).complains(&["warning: auth: not_found"]);
+    larder(&home, "warm").exits(0).stderr_contains(&["warning: auth: not_found"]);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_refresh_interval_follows_the_tag_or_is_refused() {
     }
     let contradiction = "refreshInterval: 1m, imagePullPolicy: IfNotPresent";
     declare(&home, &[auth(&url, contradiction)], "");
-    larder(&home, "list").exits(2).complains(&["auth: refreshInterval has no effect"]);
+    larder(&home, "list").exits(2).stderr_contains(&["auth: refreshInterval has no effect"]);
     declare(&home, &[auth(&url, &format!("{contradiction}, sha256: {}", sha256("any")))], "");
     larder(&home, "list").exits(0);
 }

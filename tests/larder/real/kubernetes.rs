@@ -145,7 +145,7 @@ fn a_namespace_is_followed_through_a_restart_of_the_api_server() {
     cluster.await_watch_up(0);
     assert_eq!(cluster.sidecar.lookup(&cluster.url, &[])["outcome"], "pulled");
     let next = pull_keys(&cluster.registry.host, NEXT_PASSWORD);
-    cluster.api.meanwhile(|api| {
+    cluster.api.while_unreachable(|api| {
         api.delete("pull");
         api.apply("next", &next);
     });

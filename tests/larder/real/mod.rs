@@ -3,27 +3,14 @@
 //! `scripts/test` installs those programs. If it cannot install one, it skips the modules that
 //! need that program.
 
-mod buildah;
 mod campaign;
 mod chromium;
-mod cosign;
-mod crane;
-mod delivery;
 mod deploy;
 mod envoy;
-mod fail_closed;
-mod image;
 mod kubernetes;
-mod lost_cache;
 mod manual;
-mod monitoring;
 mod mounts;
-mod oras;
-mod packages;
-mod preflight;
-mod relay;
-mod status;
-mod systemd;
+mod tools;
 mod tutorial;
 
 use larder_testkit::real::{Distribution, Protection};

@@ -88,7 +88,7 @@ fn a_trial_stays_below_what_its_container_can_spare() {
             script,
             env!("CARGO_BIN_EXE_larder"),
         ]);
-        let answer = Ran::from(command.arg((limit << 20).to_string()).output().unwrap())
+        let answer = CommandOutput::from(command.arg((limit << 20).to_string()).output().unwrap())
             .exits(0)
             .objects()
             .remove(0);

@@ -40,8 +40,10 @@ fn a_nack_by_envoy_or_the_relay_goes_upstream_with_the_last_accepted_version() {
 fn a_time_to_live_is_kept_and_renewed_and_a_removal_ends_the_plugin() {
     let relay = RelayFixture::new(Auth::None);
     let peers = relay.connect_and_subscribe(Variant::Delta, "node", &["auth"]);
-    let wrapper =
-        Proto::of(1, "7").and(3, "auth").and(6, Proto::default().number(1, 60)).and(FUTURE, "x");
+    let wrapper = Proto::of(1, "7")
+        .and(3, "auth")
+        .and(6, Proto::default().number(1, 60))
+        .and(UNKNOWN_FIELD, "x");
     let whole =
         wrapper.clone().and(2, Proto::any(EXTENSIONS, relay.wasm("auth", "one").resource()));
     for (version, entry) in [("1", whole), ("2", wrapper.clone())] {
@@ -53,10 +55,10 @@ fn a_time_to_live_is_kept_and_renewed_and_a_removal_ends_the_plugin() {
         );
         let response = peers.reply("");
         assert_eq!(
-            [6, FUTURE].map(|tag| response.at(&[2, tag])),
-            [6, FUTURE].map(|tag| wrapper.at(&[tag]))
+            [6, UNKNOWN_FIELD].map(|tag| response.at(&[2, tag])),
+            [6, UNKNOWN_FIELD].map(|tag| wrapper.at(&[tag]))
         );
-        assert!(response.holds(sha256(plugin("one"))) && response.text(&[7, 1]) == "istiod");
+        assert!(response.contains(sha256(plugin("one"))) && response.text(&[7, 1]) == "istiod");
         peers.expect_upstream_reply(version, "");
     }
     let removal = Variant::Delta.response(EXTENSIONS, "3", &[]).and(6, "auth");

@@ -16,7 +16,7 @@ use larder_testkit::{
     wasm::plugin,
     xds::{
         CLUSTERS, DiscoveryRequest, EXTENSIONS, Listener, Peer, Proto, Subscriber, Variant,
-        resources::{FUTURE, POLICY, SECRET, VERSION, Wasm, cluster, rbac},
+        resources::{POLICY, SECRET, UNKNOWN_FIELD, VERSION, Wasm, cluster, rbac},
     },
 };
 
@@ -43,7 +43,7 @@ fn address(home: &Home) -> String {
 }
 
 fn runs(envoy: &Subscriber, name: &str, label: &str) -> bool {
-    envoy.filter(name).holds(sha256(plugin(label)))
+    envoy.filter(name).contains(sha256(plugin(label)))
 }
 
 /// A sidecar that relays to the test's own gRPC listener, and a registry.
@@ -164,7 +164,7 @@ impl StreamPeers {
     #[track_caller]
     fn ack_plugin(&self, label: &str) {
         let resource = self.ack_next();
-        assert!(resource.holds(sha256(plugin(label))), "{label}: {resource:?}");
+        assert!(resource.contains(sha256(plugin(label))), "{label}: {resource:?}");
     }
 
     /// The next request that reaches the control plane.

@@ -7,14 +7,14 @@ fn a_private_plugin_is_delivered_and_its_secret_reaches_neither_envoy_nor_a_log_
     let relay = RelayFixture::new(Auth::Basic);
     let name = "extensions.istio.io/wasmplugin/../../team.\"auth\" \\ <b>";
     let secret = docker_config(&relay.registry.host(), PASSWORD);
-    let wasm = Wasm { is_newer: true, ..relay.wasm(name, "one").with(SECRET, &secret) };
+    let wasm = Wasm { has_unknown_fields: true, ..relay.wasm(name, "one").with(SECRET, &secret) };
     let peers = relay.connect_and_subscribe(Variant::Sotw, "node", &[name]);
     peers.push("1", &[wasm.resource()]);
     let resource = peers.ack_next();
     assert!(
-        resource.holds(sha256(plugin("one")))
-            && resource.holds("future vm")
-            && !resource.holds("ISTIO")
+        resource.contains(sha256(plugin("one")))
+            && resource.contains("future vm")
+            && !resource.contains("ISTIO")
     );
     assert_eq!(peers.expect_upstream_reply("1", "1"), "");
 
@@ -24,7 +24,7 @@ fn a_private_plugin_is_delivered_and_its_secret_reaches_neither_envoy_nor_a_log_
         .args([&relay.sidecar.address, name])
         .output()
         .unwrap();
-    let status = Ran::from(status).exits(0).objects().remove(0);
+    let status = CommandOutput::from(status).exits(0).objects().remove(0);
     assert_eq!(
         (text(&status, "name"), &status["relayed"], text(&status, "accepted")),
         (name, &true.into(), &*sha256(plugin("one")))
@@ -42,7 +42,7 @@ fn a_private_plugin_is_delivered_and_its_secret_reaches_neither_envoy_nor_a_log_
     for bytes in
         on_disk.chain([template, relay.sidecar.process.log().into(), pages.concat().into()])
     {
-        assert!(![PASSWORD, encoded].iter().any(|part| Proto(bytes.clone()).holds(part)));
+        assert!(![PASSWORD, encoded].iter().any(|part| Proto(bytes.clone()).contains(part)));
     }
     assert_eq!(relay.home.run("list --json").column("held"), [true]);
 }
@@ -151,7 +151,7 @@ fn the_stand_in_comes_at_the_resources_timeout_and_follows_its_failure_policy() 
     assert!(peers.ack_next().at(&[2]) == Proto::of(1, rbac("").text(&[2, 1])));
     peers.expect_upstream_reply("1", "1");
     gate.open();
-    assert!(peers.reply("too late").holds(sha256(plugin("one"))));
+    assert!(peers.reply("too late").contains(sha256(plugin("one"))));
     assert_eq!(peers.expect_upstream_reply("1", "1"), "too late");
 }
 
@@ -169,7 +169,7 @@ fn a_declared_plugin_overrides_a_relayed_one_and_two_envoys_may_get_different_ve
         first.ack_plugin("declared");
         first.subscribe("", &["auth", "limit"]);
         let request = first.control_plane.next();
-        assert!(variant.read(&request).names == ["limit"] && request.holds("first"));
+        assert!(variant.read(&request).names == ["limit"] && request.contains("first"));
         first.push("1", &[rbac("auth"), relay.wasm("limit", "one").resource()]);
         first.ack_plugin("one");
         first.expect_upstream_reply("1", "1");
@@ -182,7 +182,7 @@ fn a_declared_plugin_overrides_a_relayed_one_and_two_envoys_may_get_different_ve
         declare(&relay.home, &[], &settings);
         assert!(first.next_request().names.contains(&"auth".into()));
         first.push("2", &[relay.wasm("auth", "relayed").resource()]);
-        while !first.ack_next().holds(sha256(plugin("relayed"))) {}
+        while !first.ack_next().contains(sha256(plugin("relayed"))) {}
         assert_eq!(post(&relay.sidecar, "rollback")["sha256"], sha256(plugin("declared")));
     }
 }
@@ -206,7 +206,7 @@ fn a_new_stream_gets_nothing_that_was_meant_for_an_older_push_or_another_envoy()
     }
     let peers = relay.connect_and_subscribe(Variant::Sotw, "a", &["auth"]);
     peers.push("1", &[relay.wasm("auth", "one").resource()]);
-    while !peers.ack_next().holds(sha256(plugin("one"))) {}
+    while !peers.ack_next().contains(sha256(plugin("one"))) {}
     drop(peers);
     let await_no_stream = || {
         eventually("no stream", || {
@@ -215,7 +215,7 @@ fn a_new_stream_gets_nothing_that_was_meant_for_an_older_push_or_another_envoy()
     };
     await_no_stream();
     assert!(is_deny_all(on_new_stream("b", absent.resource())));
-    assert!(on_new_stream("a", absent.resource()).holds(sha256(plugin("one"))));
+    assert!(on_new_stream("a", absent.resource()).contains(sha256(plugin("one"))));
     await_no_stream();
     let peers = relay.connect_and_subscribe(Variant::Sotw, "a", &["auth"]);
     peers.push("1", &[rbac("auth")]);

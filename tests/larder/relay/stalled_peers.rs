@@ -12,7 +12,8 @@ fn an_envoy_that_stops_reading_delays_no_other_and_then_gets_only_the_latest() {
         blocked.push("1", &[relay.wasm("auth", "1").resource()]);
         stuck.ack_next(&blocked.envoy);
         blocked.expect_upstream_reply("1", "1");
-        let large = variant.response(CLUSTERS, "1", &[cluster("a", 1).and(FUTURE, [0; 1 << 20])]);
+        let large =
+            variant.response(CLUSTERS, "1", &[cluster("a", 1).and(UNKNOWN_FIELD, [0; 1 << 20])]);
         (0..30).for_each(|_| blocked.control_plane.send(large.clone()));
         eventually("the buffers fill", || (blocked.control_plane.written() > 4).then_some(()));
 
@@ -30,7 +31,7 @@ fn an_envoy_that_stops_reading_delays_no_other_and_then_gets_only_the_latest() {
 
         let responses = (0..31).map(|_| blocked.envoy.next());
         let [update] = responses.filter(|it| *it != large).collect::<Vec<_>>().try_into().unwrap();
-        assert!(update.holds(sha256(plugin("2"))));
+        assert!(update.contains(sha256(plugin("2"))));
     }
 }
 
@@ -43,7 +44,7 @@ fn a_stream_to_a_stalled_control_plane_is_closed_when_envoy_leaves() {
     envoy.ack_next(&peers.envoy);
     await_status(&relay.sidecar, "auth", |status| items(&status["proxies"]).len() == 1);
     let before = peers.envoy.written();
-    (0..8).for_each(|_| peers.envoy.send(Proto::of(4, CLUSTERS).and(FUTURE, [0; 1 << 20])));
+    (0..8).for_each(|_| peers.envoy.send(Proto::of(4, CLUSTERS).and(UNKNOWN_FIELD, [0; 1 << 20])));
     eventually("the buffers fill", || (peers.envoy.written() > before + 2).then_some(()));
     drop(peers.envoy);
     await_status(&relay.sidecar, "auth", |status| items(&status["proxies"]).is_empty());
@@ -88,7 +89,7 @@ fn a_control_plane_that_stops_reading_delays_no_declared_plugin_on_the_same_conn
     await_state(&relay.sidecar, "auth", "ready", Some(&plugin("one")));
     let connection = larder_testkit::xds::Connection::open(&address(&relay.home));
     let (ads, _plane) = (connection.ads(Variant::Sotw, &[]), relay.listener.accept());
-    (0..100).for_each(|_| ads.send(Proto::of(4, CLUSTERS).and(FUTURE, [0; 100_000])));
+    (0..100).for_each(|_| ads.send(Proto::of(4, CLUSTERS).and(UNKNOWN_FIELD, [0; 100_000])));
     eventually("the buffers fill", || {
         let before = ads.written();
         std::thread::sleep(std::time::Duration::from_millis(500));

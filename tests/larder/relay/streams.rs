@@ -11,21 +11,25 @@ fn what_needs_no_rewrite_passes_byte_for_byte_at_any_size() {
             "node",
             &DiscoveryRequest { type_url: CLUSTERS.into(), ..DiscoveryRequest::default() },
         );
-        let request = Proto([Proto::of(FUTURE, vec![7; 20 << 20]).0, request.0].concat());
+        let request = Proto([Proto::of(UNKNOWN_FIELD, vec![7; 20 << 20]).0, request.0].concat());
         peers.envoy.send(request.clone());
         assert!(peers.control_plane.next() == request);
         let response = variant
-            .response(CLUSTERS, "1", &[cluster("big", 1).and(FUTURE, vec![7; 40 << 20])])
-            .number(FUTURE, 1);
+            .response(CLUSTERS, "1", &[cluster("big", 1).and(UNKNOWN_FIELD, vec![7; 40 << 20])])
+            .number(UNKNOWN_FIELD, 1);
         peers.control_plane.send(response.clone());
         assert!(peers.envoy.next() == response);
 
         peers.subscribe("", &["local", "other"]);
         peers.next_request();
-        let local =
-            Wasm { variables: Vec::new(), is_newer: true, ..Wasm::new("local", "/opt/a.wasm") };
-        let response =
-            variant.response(EXTENSIONS, "2", &[local.resource(), rbac("other")]).and(FUTURE, "x");
+        let local = Wasm {
+            variables: Vec::new(),
+            has_unknown_fields: true,
+            ..Wasm::new("local", "/opt/a.wasm")
+        };
+        let response = variant
+            .response(EXTENSIONS, "2", &[local.resource(), rbac("other")])
+            .and(UNKNOWN_FIELD, "x");
         peers.control_plane.send(response.clone());
         assert_eq!(peers.reply("no good"), response);
         assert_eq!(peers.expect_upstream_reply("2", ""), "no good");
@@ -57,8 +61,11 @@ fn when_either_side_closes_so_does_the_other_and_a_slow_reader_slows_only_its_di
     envoy.next_or_end().unwrap_err();
 
     let (envoy, control_plane) = connect();
-    let large =
-        Variant::Sotw.response(CLUSTERS, "1", &[cluster("a", 1).and(FUTURE, vec![0; 1 << 20])]);
+    let large = Variant::Sotw.response(
+        CLUSTERS,
+        "1",
+        &[cluster("a", 1).and(UNKNOWN_FIELD, vec![0; 1 << 20])],
+    );
     (0..60).for_each(|_| control_plane.send(large.clone()));
     for _ in 0..500 {
         envoy.send(Proto::of(4, CLUSTERS));
@@ -142,11 +149,11 @@ fn an_invalid_upstream_is_a_configuration_error() {
             !home
                 .run("serve -c larder.yaml")
                 .exits(2)
-                .complains(&[words])
+                .stderr_contains(&[words])
                 .stderr
                 .contains("hunter2")
         );
     }
     home.write("larder.yaml", "envoy: {upstream: {url: 'http://127.0.0.1:1'}}");
-    home.run("serve -c larder.yaml").exits(2).complains(&["needs envoy.xdsListen"]);
+    home.run("serve -c larder.yaml").exits(2).stderr_contains(&["needs envoy.xdsListen"]);
 }

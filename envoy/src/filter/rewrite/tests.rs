@@ -42,7 +42,7 @@ fn with_credentials() -> Wasm {
     let wasm = Wasm::new("auth", "https://user:hunter2@r.example/auth.wasm");
     let wasm = wasm.with(PULL_SECRET, r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#);
     Wasm {
-        is_newer: true,
+        has_unknown_fields: true,
         configuration: "ours".into(),
         ..wasm.with(PULL_POLICY, "Always").with("KEPT", "yes")
     }
@@ -129,8 +129,8 @@ fn a_crash_is_reloaded_or_let_through_unless_the_control_plane_chose_otherwise()
                 parse(TypedExtensionConfig::decode(&local[..]).unwrap()).unwrap().unwrap();
             assert_eq!((filter.failure_policy, filter.fail_open), sent);
             // The back-off is ten milliseconds, as JSON or as protobuf.
-            let has_back_off =
-                [&b"0.010s"[..], b"\x10\x80\xad\xe2\x04"].map(|it| Proto(local.clone()).holds(it));
+            let has_back_off = [&b"0.010s"[..], b"\x10\x80\xad\xe2\x04"]
+                .map(|it| Proto(local.clone()).contains(it));
             assert_eq!(has_back_off.contains(&true), given == (UNSPECIFIED, false));
         }
     }
@@ -174,17 +174,17 @@ fn a_trial_gets_the_configuration_as_envoy_would_pass_it() {
 
 #[test]
 fn remote_code_is_removed_in_any_spelling_that_is_read() {
-    let mut respelt = 0;
+    let mut reencoded = 0;
     for wasm in in_each_encoding(with_credentials()) {
         let Proto(mut bytes) = wasm.resource();
         // Only a `TypedStruct` names its fields.
         let Some(at) = bytes.windows(6).position(|it| it == b"remote") else { continue };
         bytes[at] = b'R';
         let local = Proto(with_module(&template_of(&Proto(bytes)), &file("/a")));
-        assert!(local.holds("/a") && !local.holds("hunter2"), "{local:?}");
-        respelt += 1;
+        assert!(local.contains("/a") && !local.contains("hunter2"), "{local:?}");
+        reencoded += 1;
     }
-    assert!(respelt > 0);
+    assert!(reencoded > 0);
 }
 
 #[test]
@@ -194,7 +194,7 @@ fn fuzz_a_damaged_filter_causes_no_panic_and_no_error_quotes_the_secret() {
     let mut outcomes = [0; 2];
     for mut case in fuzz::cases(10_000) {
         let form = Proto(case.pick(&forms));
-        let form = if case.bool() { form.respelt(&mut case) } else { form };
+        let form = if case.bool() { form.reencoded(&mut case) } else { form };
         let bytes = case.mutate(&form.0, &["\x0a", "\x12", "\x1a", "\x3a", "\x0b", "_"]);
         match read(&bytes, TrialMode::Off) {
             Err(problem) => {
@@ -208,7 +208,7 @@ fn fuzz_a_damaged_filter_causes_no_panic_and_no_error_quotes_the_secret() {
                 let again =
                     read(&local, TrialMode::Off).map(|(_, it)| matches!(it, Rewrite::Unchanged));
                 assert_eq!(again, Ok(true), "{}", bytes.escape_ascii());
-                assert!(Proto(local).holds("/a"));
+                assert!(Proto(local).contains("/a"));
                 outcomes[1] += 1;
             }
             Ok(_) => {}
@@ -222,13 +222,13 @@ fn fuzz_every_encoding_gives_the_same_request_and_a_filter_without_the_secret() 
     let forms: Vec<_> = in_each_encoding(with_credentials()).map(|wasm| wasm.resource()).collect();
     for mut case in fuzz::cases(2000) {
         let form = case.pick(&forms);
-        let respelt = form.respelt(&mut case);
-        let [plain, other] = [&form, &respelt].map(|it| relayed(it).spec.unwrap());
+        let reencoded = form.reencoded(&mut case);
+        let [plain, other] = [&form, &reencoded].map(|it| relayed(it).spec.unwrap());
         let [mut plain, mut other] = [plain, other].map(|it| it.wanted.request.clone());
         (plain.secret_contents, other.secret_contents) = (None, None);
         assert_eq!(plain, other);
-        let local = Proto(with_module(&template_of(&respelt), &file("/a")));
-        assert!(!local.holds("hunter2") && !local.holds("ISTIO_META"), "{local:?}");
-        assert!(local.holds("KEPT") && local.holds("/a"), "{local:?}");
+        let local = Proto(with_module(&template_of(&reencoded), &file("/a")));
+        assert!(!local.contains("hunter2") && !local.contains("ISTIO_META"), "{local:?}");
+        assert!(local.contains("KEPT") && local.contains("/a"), "{local:?}");
     }
 }

@@ -141,7 +141,7 @@ impl Logins {
                     (owner, usable)
                 }
                 Candidate::EndOfProvider(provider) => {
-                    provider.note_useless_answer(registry, repository);
+                    provider.report_rejected_logins(registry, repository);
                     continue;
                 }
             };

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::{RegistrySession, Repository, try_endpoints};
 use crate::{
     error::{Code, Error},
-    request::{Approval, Reference},
+    request::{Reference, SignatureCheck},
     sources::SourcePull,
     verify::{Attachment, MAX_SIGNATURE_BYTES, SignatureRepository, SignatureSet},
 };
@@ -53,7 +53,9 @@ pub(super) async fn fetch_signatures<R: Repository>(
         // The missing signature may be among those that could not be read, so report that failure.
         (Err(_), Err(failure)) => Err(failure),
         // Report a damaged layout now. Otherwise the damage would show only once a rule is added.
-        (Ok(approval), Err(damage)) if R::IS_LOCAL && approval.signers.is_empty() => Err(damage),
+        (Ok(signature_check), Err(damage)) if R::IS_LOCAL && signature_check.signers.is_empty() => {
+            Err(damage)
+        }
         (Err(refusal), _) if R::IS_LOCAL && !subjects.is_empty() && !signatures.has_documents() => {
             Err(refusal.with_note("if it is signed, copy it with `larder export` or `oras cp -r`"))
         }
@@ -140,14 +142,16 @@ fn failure_of(repository: &SignatureRepository, error: Error) -> Error {
 
 /// Whether every rule is satisfied, those that only warn included.
 async fn is_enough(pull: &SourcePull<'_>, subjects: &[Digest], signatures: &SignatureSet) -> bool {
-    verify(pull, subjects, signatures).await.is_ok_and(|approval| approval.warning.is_none())
+    verify(pull, subjects, signatures)
+        .await
+        .is_ok_and(|signature_check| signature_check.warning.is_none())
 }
 
 async fn verify(
     pull: &SourcePull<'_>,
     subjects: &[Digest],
     signatures: &SignatureSet,
-) -> Result<Approval, Error> {
+) -> Result<SignatureCheck, Error> {
     let (signature_policy, source) =
         (pull.context.signature_policy.clone(), pull.request.source.clone());
     let (subjects, signatures) = (subjects.to_vec(), signatures.clone());

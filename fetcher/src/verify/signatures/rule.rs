@@ -23,7 +23,7 @@ pub struct SignatureRule {
     /// The sources that the rule covers, however their URLs are spelled.
     pub pattern: Pattern,
     /// Lets a module pass without a signature, with
-    /// [`Approval::warning`](crate::Approval::warning).
+    /// [`SignatureCheck::warning`](crate::SignatureCheck::warning).
     pub only_warns: bool,
     /// PEM files of public keys. They are read again when they change.
     pub keys: Vec<PathBuf>,

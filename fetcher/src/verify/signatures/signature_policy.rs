@@ -19,7 +19,7 @@ use parking_lot::{Mutex, RwLock};
 use super::{SignatureRepository, SignatureRule, SignatureSet, cosign::payloads, rule::LoadedRule};
 use crate::{
     error::{Code, Error},
-    request::{Approval, Location, Source},
+    request::{Location, SignatureCheck, Source},
 };
 
 pub(crate) struct SignaturePolicy {
@@ -37,7 +37,7 @@ struct Generation {
     files: FileContents,
     /// Passes without a warning, by source and subjects. Failures are not kept, since a signature
     /// may be added.
-    approved: Mutex<LruCache<(Digest, Vec<Digest>), Approval>>,
+    approved: Mutex<LruCache<(Digest, Vec<Digest>), SignatureCheck>>,
 }
 
 type FileContents = BTreeMap<PathBuf, Result<String, String>>;
@@ -107,20 +107,21 @@ impl SignaturePolicy {
         &self,
         source: &Source,
         subjects: &[Digest],
-    ) -> Result<Approval, Error> {
+    ) -> Result<SignatureCheck, Error> {
         if !self.covers(source) {
-            return Ok(Approval::default());
+            return Ok(SignatureCheck::default());
         }
         let generation = self.current();
         let key = (source.name().key(), subjects.to_vec());
-        if let Some(approval) = generation.approved.lock().get(&key) {
-            return Ok(approval.clone());
+        if let Some(signature_check) = generation.approved.lock().get(&key) {
+            return Ok(signature_check.clone());
         }
-        let approval = generation.verify(source, subjects, &self.stored(source, subjects))?;
-        if approval.warning.is_none() {
-            generation.approved.lock().put(key, approval.clone());
+        let signature_check =
+            generation.verify(source, subjects, &self.stored(source, subjects))?;
+        if signature_check.warning.is_none() {
+            generation.approved.lock().put(key, signature_check.clone());
         }
-        Ok(approval)
+        Ok(signature_check)
     }
 
     pub(crate) fn verify(
@@ -128,7 +129,7 @@ impl SignaturePolicy {
         source: &Source,
         subjects: &[Digest],
         signatures: &SignatureSet,
-    ) -> Result<Approval, Error> {
+    ) -> Result<SignatureCheck, Error> {
         self.current().verify(source, subjects, signatures)
     }
 
@@ -138,15 +139,15 @@ impl SignaturePolicy {
         source: &Source,
         subjects: &[Digest],
         signatures: SignatureSet,
-    ) -> Result<Approval, Error> {
+    ) -> Result<SignatureCheck, Error> {
         if signatures.is_empty() {
             return self.verify_cached(source, subjects);
         }
-        let approval = self.verify(source, subjects, &signatures)?;
+        let signature_check = self.verify(source, subjects, &signatures)?;
         signatures.save(&self.store, source.name())?;
         // There may be more signers now.
         self.generation.read().approved.lock().clear();
-        Ok(approval)
+        Ok(signature_check)
     }
 
     fn current(&self) -> Arc<Generation> {
@@ -197,7 +198,7 @@ impl Generation {
         source: &Source,
         subjects: &[Digest],
         signatures: &SignatureSet,
-    ) -> Result<Approval, Error> {
+    ) -> Result<SignatureCheck, Error> {
         let payloads: Vec<_> = signatures.by_subject().flat_map(|(_, all)| payloads(all)).collect();
         let (mut signers, mut warning) = (BTreeSet::new(), None);
         for loaded in self.matching(source) {
@@ -229,7 +230,7 @@ impl Generation {
             }
             warning.get_or_insert(error.during(step + ", which only warns"));
         }
-        Ok(Approval { signers: signers.into_iter().collect(), warning })
+        Ok(SignatureCheck { signers: signers.into_iter().collect(), warning })
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Once;
 use anyhow::Context;
 use larder_cache::{Module, Store};
 use larder_credentials::Secrets;
-use larder_fetcher::{Approval, Code, Error, Fetcher, Plan, Request};
+use larder_fetcher::{Code, Error, Fetcher, Plan, Request, SignatureCheck};
 use tempfile::TempDir;
 
 use crate::{app::build, config::Config};
@@ -61,12 +61,15 @@ impl CheckFetcher {
         })
     }
 
-    pub(super) async fn fetch(&self, request: &Request) -> Result<(Module, Approval), Error> {
+    pub(super) async fn fetch(&self, request: &Request) -> Result<(Module, SignatureCheck), Error> {
         let (mut request, mut miss) = (request.clone(), None);
         if let Some(cached) = &self.cached {
             match cached.plan(&request).await {
                 Ok(Plan::Hit(answer)) => {
-                    return Ok((cached.module(answer.module.digest).await?, answer.approval));
+                    return Ok((
+                        cached.module(answer.module.digest).await?,
+                        answer.signature_check,
+                    ));
                 }
                 // One of the `seedDirs` may still have the module.
                 Err(error) if error.code() == Code::NotCached => miss = Some(error),
@@ -79,6 +82,6 @@ impl CheckFetcher {
         let answer = self.scratch.fetch(&request).await;
         let answer = answer
             .map_err(|error| miss.filter(|miss| miss.code() == error.code()).unwrap_or(error))?;
-        Ok((answer.module, answer.approval))
+        Ok((answer.module, answer.signature_check))
     }
 }

@@ -9,7 +9,7 @@ mod selection;
 use std::process::ExitCode;
 
 use larder_cache::Module;
-use larder_fetcher::{Approval, Code};
+use larder_fetcher::{Code, SignatureCheck};
 use larder_plugins::Redactor;
 use larder_preflight::{Interface, Report, Runner, Stage, Target, Verdict};
 
@@ -119,11 +119,11 @@ impl Checker {
         &self,
         candidate: &'a Candidate,
     ) -> anyhow::Result<Result<CheckResult<'a>, Problem>> {
-        let (module, approval, (interface, mut report)) =
+        let (module, signature_check, (interface, mut report)) =
             match self.fetcher.fetch(&candidate.request).await {
-                Ok((module, approval)) => {
+                Ok((module, signature_check)) => {
                     let result = self.run_preflight(&module, candidate).await?;
-                    (Some(module), approval, result)
+                    (Some(module), signature_check, result)
                 }
                 Err(error)
                     if matches!(
@@ -132,7 +132,7 @@ impl Checker {
                     ) =>
                 {
                     let report = Report::new(Verdict::Fail, Stage::Validate, error.to_string());
-                    (None, Approval::default(), (None, report))
+                    (None, SignatureCheck::default(), (None, report))
                 }
                 Err(error) => return Ok(Err(error.into())),
             };
@@ -151,12 +151,13 @@ impl Checker {
                 report.reason = redactor.apply(&report.reason);
             }
         }
-        let matches_no_rule =
-            self.fetcher.checks_signatures && module.is_some() && approval == Approval::default();
+        let matches_no_rule = self.fetcher.checks_signatures
+            && module.is_some()
+            && signature_check == SignatureCheck::default();
         Ok(Ok(CheckResult {
             candidate,
             module,
-            approval,
+            signature_check,
             matches_no_rule,
             interface,
             report,

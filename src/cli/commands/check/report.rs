@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use larder_cache::Module;
-use larder_fetcher::Approval;
+use larder_fetcher::SignatureCheck;
 use larder_preflight::{Interface, Report, Stage, Verdict};
 use serde::Serialize;
 
@@ -44,7 +44,7 @@ pub(super) fn print_problem(
 pub(super) struct CheckResult<'a> {
     pub(super) candidate: &'a Candidate,
     pub(super) module: Option<Module>,
-    pub(super) approval: Approval,
+    pub(super) signature_check: SignatureCheck,
     /// There are signature rules, and none of them matches the module's URL.
     pub(super) matches_no_rule: bool,
     pub(super) interface: Option<Interface>,
@@ -87,7 +87,7 @@ impl CheckResult<'_> {
             logs: &self.report.logs,
             backtrace: &self.report.backtrace,
             stored: self.report.stored,
-            signed_by: &self.approval.signers,
+            signed_by: &self.signature_check.signers,
             warning: Some(self.warnings().join("; ")).filter(|text| !text.is_empty()),
         }
     }
@@ -100,7 +100,7 @@ impl CheckResult<'_> {
 
     fn warnings(&self) -> Vec<String> {
         let of_interface = self.interface.iter().flat_map(|interface| interface.warnings.clone());
-        self.approval.warning.iter().map(ToString::to_string).chain(of_interface).collect()
+        self.signature_check.warning.iter().map(ToString::to_string).chain(of_interface).collect()
     }
 
     fn problems(&self) -> &[String] {
@@ -122,7 +122,7 @@ impl fmt::Display for CheckResult<'_> {
             writeln!(f, "size       {} ({} bytes)", size(module.size), module.size)?;
             writeln!(f, "digest     {}", module.digest)?;
         }
-        for signer in &self.approval.signers {
+        for signer in &self.signature_check.signers {
             writeln!(f, "signed by  {signer}")?;
         }
         if self.matches_no_rule {

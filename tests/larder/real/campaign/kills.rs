@@ -101,7 +101,8 @@ fn kill_warm(system: &mut TestSystem, step: Step) -> String {
     system.larder(&strace(system, step), &warm).output().unwrap();
     system.check_files();
     // The killed process must leave nothing that blocks the next `warm`.
-    let answer = Ran::from(system.larder(&[], &format!("{warm} --json")).output().unwrap());
+    let answer =
+        CommandOutput::from(system.larder(&[], &format!("{warm} --json")).output().unwrap());
     assert!(fs::exists(text(&answer.exits(0).objects()[0], "path")).unwrap());
     fs::read_to_string(system.home.path("trace")).unwrap()
 }

@@ -37,7 +37,7 @@ fn warm_takes_a_thousand_urls_with_few_file_descriptors() {
     let urls = (0..1000).map(|n| registry.push(&format!("p:v{n}"), &plugin(&n.to_string())));
     let mut warm = home.command("sh");
     warm.args(["-c", r#"ulimit -n 256 && exec "$0" warm "$@""#, env!("CARGO_BIN_EXE_larder")]);
-    Ran::from(warm.args(urls).output().unwrap()).exits(0);
+    CommandOutput::from(warm.args(urls).output().unwrap()).exits(0);
     assert_eq!(registry.count("/blobs/"), 1000);
 }
 
@@ -50,7 +50,7 @@ fn a_very_slow_download_is_abandoned_and_retried() {
     declare(&home, &[auth(&registry.push("auth:v1", &module), "")], "silenceTimeout: 1s");
     let sidecar = home.serve("--config larder.yaml");
     await_status(&sidecar, "auth", |status| status["error"].to_string().contains("too slowly"));
-    registry.behave();
+    registry.stop_tampering();
     await_state(&sidecar, "auth", "ready", Some(&module));
 }
 
@@ -68,7 +68,7 @@ fn fifty_plugins_send_few_requests_to_a_registry_that_is_down_and_recover_with_i
         await_status(&sidecar, name, |status| status["error"].to_string().contains("503"));
     }
     assert!(registry.count("") <= 60, "{}", registry.count(""));
-    registry.behave();
+    registry.stop_tampering();
     for name in &names {
         await_state(&sidecar, name, "ready", Some(&plugin("v1")));
     }
@@ -81,6 +81,6 @@ fn another_process_takes_over_the_pull_of_a_stopped_one() {
     let holder = Process::spawn(&mut home.larder(&format!("warm {url}")));
     registry.await_request("/blobs/");
     holder.signal("STOP");
-    registry.behave();
+    registry.stop_tampering();
     assert!(Process::spawn(&mut home.larder(&format!("warm {url}"))).wait().success());
 }

@@ -14,7 +14,7 @@ use larder_testkit::{
 use super::*;
 use crate::{
     plugins::{await_state, await_status, declare},
-    real::{
+    real::envoy::{
         delivery::{await_header, under_traffic},
         relay::envoy,
     },

@@ -15,7 +15,7 @@ use larder_testkit::{
 use super::{disk::Disk, traffic::TrafficChecker, *};
 use crate::{
     plugins::{auth, await_state, declare},
-    real::delivery::{await_header, bootstrap},
+    real::envoy::delivery::{await_header, bootstrap},
 };
 
 /// The fields are dropped in this order, so the traffic stops before the servers do.
@@ -179,7 +179,7 @@ impl TestSystem {
     }
 
     fn prune(&mut self, in_use: &[String]) {
-        let pruned = Ran::from(self.larder(&[], "prune --all --json").output().unwrap());
+        let pruned = CommandOutput::from(self.larder(&[], "prune --all --json").output().unwrap());
         self.evicted += pruned.objects().len();
         for module in in_use {
             assert!(self.disk.module(module).exists(), "{module} is in use, and gone: {pruned:?}");
@@ -199,7 +199,7 @@ impl TestSystem {
     /// Stops all faults, and checks that the sidecar recovers without help.
     pub(super) fn recover(&mut self) {
         self.record_event("the faults stop");
-        self.registry.behave();
+        self.registry.stop_tampering();
         std::mem::take(&mut self.gate).open();
         self.disk.restore();
         self.mount_password();

@@ -170,9 +170,9 @@ fn a_daemon_set_lets_new_pods_start_in_an_outage_even_after_a_bad_release() {
     let pod = cluster.start_pod(DEPLOYMENT);
     assert_eq!(running_label(&pod), "new");
     let mut tamper = pod.exec("larder", &["remove", "--cache-dir", "/var/cache/larder-node", &url]);
-    Ran::from(tamper.output().unwrap()).exits(1).complains(&["Read-only"]);
+    CommandOutput::from(tamper.output().unwrap()).exits(1).stderr_contains(&["Read-only"]);
 
-    registry.behave();
+    registry.stop_tampering();
     registry.push("team/auth:latest", &broken());
     run(&mut daemon.exec("larder-node", &["refresh", "auth"]));
     start_outage(&registry);

@@ -4,7 +4,7 @@ use larder_testkit::{
     USER, files,
     secrets::script,
     server::Server,
-    signing::{Key, Way},
+    signing::{Key, SignatureFormat},
 };
 
 use super::*;
@@ -35,7 +35,7 @@ fn a_signed_plugin_from_a_private_registry_filters_requests_to_an_upstream() {
     let (registry, app) =
         (cluster.registry(Auth::Bearer), Server::start(|_| Response::new(200, "app")));
     registry.push("team/auth:v2", &plugin("unsigned"));
-    key.sign(&registry, "team/auth:v1", Way::Legacy);
+    key.sign(&registry, "team/auth:v1", SignatureFormat::Legacy);
     cluster.home.write("cosign.pub", key.pem());
     cluster.node.api.apply("pull", &pull_keys(&registry.host(), PASSWORD));
     let values = example("private-registry", &registry)
@@ -60,7 +60,7 @@ fn a_seed_in_the_image_starts_a_pod_during_an_outage() {
 
     let pod = cluster.start_pod(DEPLOYMENT);
     assert_eq!(running_label(&pod), "v1");
-    registry.behave();
+    registry.stop_tampering();
     eventually("the wanted release", || (running_label(&pod) == "v2").then_some(()));
 }
 

@@ -2,7 +2,11 @@
 
 mod chart;
 mod examples;
+mod image;
+mod monitoring;
+mod packages;
 mod rendering;
+mod systemd;
 
 use larder_testkit::{
     PASSWORD,
@@ -56,7 +60,7 @@ impl Cluster {
         registry
     }
 
-    fn run(&self, command_line: &str) -> Ran {
+    fn run(&self, command_line: &str) -> CommandOutput {
         let (program, arguments) = command_line.split_once(' ').unwrap();
         self.home.command(program).args(arguments.split_whitespace()).output().unwrap().into()
     }
@@ -67,7 +71,8 @@ impl Cluster {
         self.home.write("values.yaml", values);
         let mut helm = self.home.command("helm");
         helm.args(["upgrade", "--install", "larder", CHART, "-f", "values.yaml"]);
-        let ran = Ran::from(helm.args(flags.split_whitespace()).output().unwrap()).exits(0);
+        let ran =
+            CommandOutput::from(helm.args(flags.split_whitespace()).output().unwrap()).exits(0);
         assert!(!ran.stderr.contains("unknown field"), "{}", ran.stderr);
     }
 

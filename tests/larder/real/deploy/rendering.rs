@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn template(home: &Home, values: &str) -> Ran {
+fn template(home: &Home, values: &str) -> CommandOutput {
     home.write("values.yaml", values);
     let arguments = ["template", "larder", CHART, "-n", "team", "-f", "values.yaml"];
     home.command("helm").args(arguments).output().unwrap().into()
@@ -92,7 +92,7 @@ fn mistakes_are_refused_before_they_reach_a_pod() {
         ("files: {larder.yaml: ''}", "larder.yaml"),
         ("mode: init", "config.plugins"),
     ] {
-        template(&home, values).exits(1).complains(&[words]);
+        template(&home, values).exits(1).stderr_contains(&[words]);
     }
 }
 

@@ -40,7 +40,7 @@ fn artifacts_are_pulled_however_oras_pushed_them() {
     }
     let docs = format!("{}/team/docs:v1", registry.host);
     registry.client(&format!("oras push --plain-http {docs} README.md"), &[]);
-    home.run(&format!("warm --config larder.yaml {docs}")).exits(1).complains(&[
+    home.run(&format!("warm --config larder.yaml {docs}")).exits(1).stderr_contains(&[
         "no_module",
         "README.md",
         "application/vnd.unknown.artifact.v1",
@@ -78,10 +78,10 @@ fn tokens_over_tls_stay_within_the_request_budget_and_follow_the_login() {
     assert_eq!(sidecar.lookup(&v1, &[("sha256", &"0".repeat(64))])["code"], "checksum_mismatch");
     home.write(".docker/config.json", docker_config(&registry.host, "expired"));
     assert_eq!(sidecar.lookup(&v1, &[("policy", "Always")])["code"], "access_denied");
-    home.run(&format!("warm --cache-dir other {v1}")).exits(1).complains(&["caFile"]);
+    home.run(&format!("warm --cache-dir other {v1}")).exits(1).stderr_contains(&["caFile"]);
     home.run(&format!("warm --cache-dir other --plain-http {} {v1}", registry.host))
         .exits(1)
-        .complains(&["speaks TLS"]);
+        .stderr_contains(&["speaks TLS"]);
 }
 
 #[test]

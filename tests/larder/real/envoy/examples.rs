@@ -6,9 +6,9 @@ use super::*;
 
 #[track_caller]
 fn assert_runs_by_path_and_by_href(sidecar: &Sidecar, answer: &Value) {
-    let by_path = include_str!("../../../examples/envoy-path.yaml")
+    let by_path = include_str!("../../../../examples/envoy-path.yaml")
         .replace("MODULE_PATH", text(answer, "path"));
-    let by_href = include_str!("../../../examples/envoy-href.yaml")
+    let by_href = include_str!("../../../../examples/envoy-href.yaml")
         .replace("MODULE_SHA256", text(answer, "sha256"))
         .replace("7870", sidecar.address.rsplit(':').next().unwrap());
     assert!(by_href.contains(text(answer, "href")));

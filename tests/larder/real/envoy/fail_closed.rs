@@ -367,7 +367,7 @@ fn a_read_only_cache_still_gives_each_version_its_own_vm() {
     };
     edit("a");
     let mount = "export LARDER_CONFIG=larder.yaml && mount --bind disk disk && mount -o remount,bind,ro disk";
-    let sidecar = super::mounts::serve_after(&home, mount);
+    let sidecar = crate::real::mounts::serve_after(&home, mount);
     await_state(&sidecar, "auth", "ready", Some(&auth_plugin('1')));
     let envoys = ["", "--files"].map(|flags| Envoy::start(&bootstrap(&home, flags)));
     envoys.iter().for_each(|envoy| _ = await_auth_plugin(envoy, "1a"));

@@ -22,7 +22,7 @@ fn check(envoy: EnvoyMinor, module: &[u8], setup: &Setup) -> Value {
     command.arg(format!("--envoy-version=1.{envoy}"));
     command.args(setup.allows_stop_iteration.then_some("--allow-on-headers-stop-iteration"));
     command.args(setup.variable.map(|(name, value)| format!("--env={name}={value}")));
-    Ran::from(command.output().unwrap()).objects().remove(0)
+    CommandOutput::from(command.output().unwrap()).objects().remove(0)
 }
 
 #[track_caller]

@@ -20,7 +20,7 @@ use crate::{
     relay::relaying_to,
 };
 
-pub(super) fn envoy(home: &Home, flags: &str) -> Envoy {
+pub(crate) fn envoy(home: &Home, flags: &str) -> Envoy {
     let printed = home.run(&format!("envoy-config -c larder.yaml --json {flags}")).exits(0);
     Envoy::with_ads(&printed.objects()[0])
 }
@@ -41,8 +41,10 @@ fn a_private_plugin_survives_bad_releases_restarts_and_an_outage(flags: &str) {
     let envoy = envoy(&home, flags);
     let port = app.host().rsplit(':').next().unwrap().parse().unwrap();
     control_plane.set(CLUSTERS, [cluster("app", port)]);
-    control_plane
-        .set(EXTENSIONS, [Wasm { is_newer: true, ..release("v1", &plugin("1")) }.resource()]);
+    control_plane.set(
+        EXTENSIONS,
+        [Wasm { has_unknown_fields: true, ..release("v1", &plugin("1")) }.resource()],
+    );
     control_plane.set(LISTENERS, [listener(&envoy.socket(), &[], &["auth"])]);
     await_header(&envoy, "1");
     for kind in [CLUSTERS, LISTENERS, EXTENSIONS] {

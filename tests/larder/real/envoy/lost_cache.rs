@@ -51,7 +51,7 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
         await_auth_plugin(&envoy, if has_fallback && delivery == FILES { "0a" } else { "1a" });
 
         without_token(&envoy, &[401], || {
-            registry.behave();
+            registry.stop_tampering();
             post(&sidecar, "refresh");
             await_auth_plugin(&new_envoy, "1a");
             await_auth_plugin(&envoy, "1a");

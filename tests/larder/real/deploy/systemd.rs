@@ -27,7 +27,7 @@ fn the_unit_is_valid_and_its_command_serves_envoy() {
     let mut verify = home.command("systemd-analyze");
     verify.arg("verify").arg(home.write("larder.service", &unit));
     // `systemd-analyze` only warns of an unknown key, so its output is checked too.
-    let verified = Ran::from(verify.output().unwrap()).exits(0);
+    let verified = CommandOutput::from(verify.output().unwrap()).exits(0);
     assert!(!verified.stderr.contains("larder.service"), "{}", verified.stderr);
 
     registry.push("team/auth:v1", &plugin("v1"));

@@ -51,11 +51,11 @@ fn the_image_is_not_root_has_roots_and_no_shell_and_pulls_and_tries_a_plugin() {
         for variable in config["Env"].as_array().unwrap() {
             bwrap.arg("--setenv").args(variable.as_str().unwrap().splitn(2, '='));
         }
-        Ran::from(
+        CommandOutput::from(
             bwrap.arg(config["Entrypoint"][0].as_str().unwrap()).args(arguments).output().unwrap(),
         )
     };
-    larder(&["warm", &url]).exits(1).complains(&["certificate"]);
+    larder(&["warm", &url]).exits(1).stderr_contains(&["certificate"]);
     fs::write(roots, public + &authority.pem()).unwrap();
     let path = format!("/var/cache/larder/v1/modules/{}.wasm", sha256(plugin("a")));
     assert_eq!(larder(&["warm", "--json", &url]).exits(0).column("path"), [path]);

@@ -10,7 +10,7 @@ use larder_testkit::{
 use serde_json::json;
 
 use super::{
-    delivery::{await_header, bootstrap},
+    envoy::delivery::{await_header, bootstrap},
     *,
 };
 use crate::plugins::{auth, await_state, declare};
@@ -106,7 +106,7 @@ fn every_kind_of_key_verifies_in_both_layouts_through_a_pull_through_cache() {
     let unsigned = push(&registry, "unsigned");
     home.run(&format!("warm -c larder.yaml {unsigned}"))
         .exits(1)
-        .complains(&["there is no signature"]);
+        .stderr_contains(&["there is no signature"]);
 }
 
 /// cosign 3 makes these only through a KMS, so the test signs, and cosign attaches and verifies.
@@ -178,10 +178,10 @@ fn signatures_in_another_registry_are_found_with_its_login_or_its_mirror_and_are
             home.write("larder.yaml", config.to_string());
             home.run(&format!("warm -c larder.yaml {legacy} {bundle}"))
         };
-        warm(&config).exits(1).complains(&["there is no signature"]);
+        warm(&config).exits(1).stderr_contains(&["there is no signature"]);
         config["signatures"][0]["repository"] = repository.clone().into();
         if protection == Protection::Password {
-            warm(&config).exits(1).complains(&["access_denied", &repository]);
+            warm(&config).exits(1).stderr_contains(&["access_denied", &repository]);
             home.write(".docker/config.json", fs::read(signatures.file("config.json")).unwrap());
         }
         warm(&config).exits(0);
@@ -291,7 +291,10 @@ fn cosign_accepts_the_bundles_of_the_tests_own_sigstore() {
         "verify-blob-attestation image --bundle bundle.json --trusted-root root.json --type {SIGNING} \
          --certificate-oidc-issuer https://issuer.example --certificate-identity ci@team.example"
     );
-    Ran::from(home.command("cosign").args(arguments.split_whitespace()).output().unwrap()).exits(0);
+    CommandOutput::from(
+        home.command("cosign").args(arguments.split_whitespace()).output().unwrap(),
+    )
+    .exits(0);
 }
 
 const SKOPEO: &str = "skopeo --insecure-policy copy --all --preserve-digests";

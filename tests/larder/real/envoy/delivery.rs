@@ -20,13 +20,13 @@ use crate::plugins::{auth, await_state, broken, declare, post};
 const BOTH_WAYS: &str = "envoy: {dir: envoy, xdsListen: 'unix:xds.sock'}\n";
 const DELIVERIES: [&str; 3] = ["--files", "", "--delta"];
 
-pub(super) fn bootstrap(home: &Home, delivery: &str) -> String {
+pub(crate) fn bootstrap(home: &Home, delivery: &str) -> String {
     let printed = home.run(&format!("envoy-config -c larder.yaml {delivery}")).exits(0).stdout;
     Envoy::around(&serde_saphyr::from_str(&printed).unwrap())
 }
 
 #[track_caller]
-pub(super) fn await_header(envoy: &Envoy, label: &str) {
+pub(crate) fn await_header(envoy: &Envoy, label: &str) {
     eventually(&format!("Envoy runs {label}"), || {
         (envoy.get("/").header("x-plugin") == Some(label)).then_some(())
     });
@@ -34,7 +34,7 @@ pub(super) fn await_header(envoy: &Envoy, label: &str) {
 
 /// Sends requests while `scenario` runs, and returns the plugins' labels in the order they were
 /// seen.
-pub(super) fn under_traffic(envoy: &Envoy, scenario: impl FnOnce()) -> Vec<String> {
+pub(crate) fn under_traffic(envoy: &Envoy, scenario: impl FnOnce()) -> Vec<String> {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {

@@ -36,9 +36,15 @@ fn what_is_installed_from_the_packages_or_from_git_names_its_commit_and_serves_a
 #[ignore = "needs installations: run scripts/test"]
 fn each_package_has_its_licence_and_front_page() {
     let packages = format!("{}/target/package", std::env::var("INSTALLATIONS").unwrap());
-    for name in
-        ["wasm-larder", "larder-cache", "larder-credentials", "larder-fetcher", "larder-preflight"]
-    {
+    for name in [
+        "wasm-larder",
+        "larder-cache",
+        "larder-credentials",
+        "larder-envoy",
+        "larder-fetcher",
+        "larder-plugins",
+        "larder-preflight",
+    ] {
         let name = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
         let file = |path: &str| {
             run(Command::new("tar")

@@ -1,0 +1,11 @@
+//! Runs plugins in real Envoy.
+
+pub(super) mod delivery;
+mod examples;
+mod fail_closed;
+mod lost_cache;
+mod preflight;
+pub(super) mod relay;
+mod status;
+
+use super::*;
