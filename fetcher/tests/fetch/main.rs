@@ -1,29 +1,11 @@
-//! The fetcher against embedded servers.
+//! Tests the fetcher against registries and web servers that run inside the test process.
 
-mod admission;
-mod auth;
-mod control_planes;
-mod faults;
-mod fuzz;
-mod head;
-mod keyless;
-mod layouts;
-mod mirrors;
-mod outages;
-mod packaging;
-mod policies;
-mod providers;
-mod queues;
-mod room;
-mod secrets;
-mod seeds;
-mod sharing;
-mod signature_repository;
+mod cache;
+mod concurrency;
+mod credentials;
+mod formats;
+mod network;
 mod signatures;
-mod slow_sources;
-mod sources;
-mod transport;
-mod web;
 
 use std::{fs, path::PathBuf, time::Duration};
 
@@ -40,7 +22,7 @@ use larder_testkit::{
 use tempfile::TempDir;
 
 /// A fetcher with an empty cache, logged in to a registry of its own.
-struct Lab {
+struct TestEnv {
     registry: Registry,
     fetcher: Fetcher,
     options: Options,
@@ -50,7 +32,7 @@ struct Lab {
 
 const MAX_MODULE_SIZE: usize = 4 << 20;
 
-impl Lab {
+impl TestEnv {
     fn new() -> Self {
         Self::with(Registry::start(Auth::None), |_| {})
     }
@@ -62,25 +44,26 @@ impl Lab {
             registry.url("").starts_with("http:");
         options.docker_config = DockerConfig::file(dir.path().join("config.json"));
         adjust(&mut options);
-        let lab =
+        let env =
             Self { registry, fetcher: fetcher(&dir, &options), options, rules: Vec::new(), dir };
-        lab.write("config.json", docker_config(&lab.registry.host(), PASSWORD));
-        lab
+        env.write("config.json", docker_config(&env.registry.host(), PASSWORD));
+        env
     }
 
-    /// Keeps only what is on disk, as a new process would.
+    /// Replaces the fetcher with a new one that has the current `options` and `rules`. Only what is
+    /// on disk survives, as after a restart of the process.
     fn restart(&mut self) {
         self.fetcher = fetcher(&self.dir, &self.options);
         self.fetcher.require(&self.rules).unwrap();
     }
 
-    /// Changes the registry's entry, and restarts.
-    fn configure(&mut self, adjust: impl FnOnce(&mut RegistryOptions)) {
+    /// Changes the options for the test's registry, and restarts the fetcher.
+    fn configure_registry(&mut self, adjust: impl FnOnce(&mut RegistryOptions)) {
         adjust(self.options.registries.entry(self.registry.host()).or_default());
         self.restart();
     }
 
-    /// Mounts Secrets, starts their controller, and restarts.
+    /// Writes Secrets as a kubelet mounts them, starts watching them, and restarts the fetcher.
     fn mount(&mut self, secrets: &[(&str, Keys)]) {
         let mut sources = larder_credentials::Sources::default();
         sources.dir = Some(self.dir.path().join("secrets"));
@@ -93,12 +76,13 @@ impl Lab {
     }
 
     /// Updates a mounted Secret, and waits until that is noticed.
-    async fn rotate(&self, name: &str, keys: Keys) {
+    async fn update_secret(&self, name: &str, keys: Keys) {
         let mut subscription = self.options.secrets.follow(name);
         mount(&self.dir.path().join("secrets").join(name), &keys);
         subscription.changed().await;
     }
 
+    /// Writes a file in the test's directory, and returns its path.
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         fs::write(self.dir.path().join(name), contents).unwrap();
         self.dir.path().join(name)
@@ -111,7 +95,7 @@ impl Lab {
     }
 
     /// Fetches, and checks the outcome and the bytes on disk.
-    async fn expect(
+    async fn assert_outcome(
         &self,
         url: &str,
         adjust: impl FnOnce(&mut Request),
@@ -124,36 +108,38 @@ impl Lab {
         answer
     }
 
-    async fn pulls(&self, url: &str, bytes: &[u8]) -> Answer {
-        self.expect(url, |_| {}, Outcome::Pulled, bytes).await
+    /// Fetches with the default policy, and checks that `bytes` were pulled from the source.
+    async fn assert_pulled(&self, url: &str, bytes: &[u8]) -> Answer {
+        self.assert_outcome(url, |_| {}, Outcome::Pulled, bytes).await
     }
 
-    /// Checks the code, the message, and that the cache is as it was. Returns the message.
-    async fn refuses(
+    /// Fetches, and checks that this fails with `code`, that the message contains all `words`, and
+    /// that the cache is unchanged. Returns the message.
+    async fn assert_fails(
         &self,
         url: &str,
         adjust: impl FnOnce(&mut Request),
         code: Code,
         words: &[&str],
     ) -> String {
-        let before = self.contents();
+        let before = self.cache_contents();
         let error = self.fetch(url, adjust).await.expect_err(url);
         assert_eq!(error.code(), code, "{url}: {error}");
         assert!(
             words.iter().all(|word| error.to_string().contains(word)),
             "{url}: {error}\nlacks one of {words:?}"
         );
-        assert!(self.contents() == before, "{url} changed the cache");
+        assert!(self.cache_contents() == before, "{url} changed the cache");
         error.to_string()
     }
 
-    fn contents(&self) -> Vec<(PathBuf, Vec<u8>)> {
+    fn cache_contents(&self) -> Vec<(PathBuf, Vec<u8>)> {
         let paths = files(&self.dir.path().join("cache"));
         paths.into_iter().map(|path| (path.clone(), fs::read(path).unwrap())).collect()
     }
 
     /// How many requests the registry got since the last call.
-    fn requests(&self) -> usize {
+    fn take_request_count(&self) -> usize {
         self.registry.take_requests().len()
     }
 }
@@ -168,8 +154,8 @@ fn request(url: &str) -> Request {
     Request::new(url.parse().unwrap())
 }
 
-/// Like `eventually`, but lets the runtime work meanwhile.
-async fn until(what: &str, is_met: impl Fn() -> bool) {
+/// Waits up to a minute for `is_met`, without blocking the async runtime.
+async fn wait_until(what: &str, is_met: impl Fn() -> bool) {
     let wait = async {
         while !is_met() {
             tokio::time::sleep(Duration::from_millis(2)).await;
@@ -178,7 +164,8 @@ async fn until(what: &str, is_met: impl Fn() -> bool) {
     tokio::time::timeout(Duration::from_secs(60), wait).await.expect(what);
 }
 
-fn plain(_: &mut Request) {}
+/// Leaves a request as it is. This and the next functions are passed as `adjust`.
+fn defaults(_: &mut Request) {}
 
 fn always(request: &mut Request) {
     request.policy = Some(Policy::Always);
@@ -188,14 +175,17 @@ fn never(request: &mut Request) {
     request.policy = Some(Policy::Never);
 }
 
-fn using(secret: &str) -> impl FnOnce(&mut Request) {
+/// Names a pull secret, and sets the policy `Always` so that the secret is used.
+fn with_secret(secret: &str) -> impl FnOnce(&mut Request) {
     move |request| (request.secret, request.policy) = (Some(secret.into()), Some(Policy::Always))
 }
 
+/// Sets the digest that the module or its image must have, and the pull policy.
 fn pinned(digest: impl ToString, policy: Policy) -> impl FnOnce(&mut Request) {
     move |request| {
         (request.pin, request.policy) = (Some(digest.to_string().parse().unwrap()), Some(policy))
     }
 }
 
+/// What a proxy that wants a login sends in place of the real response.
 const LOGIN_PAGE: &str = "\n<!DOCTYPE html>\n<html><body><form>Sign in</form></body></html>";

@@ -1,4 +1,4 @@
-//! Fetching as Istio, Envoy Gateway and Higress would.
+//! Fetching for Istio, which accepts fewer kinds of image than the fetcher does.
 
 use larder_fetcher::{ControlPlane::Istio, Plan, Source};
 use larder_testkit::{
@@ -15,8 +15,8 @@ use crate::*;
 const RAW: &str = "application/vnd.module.wasm.content.layer.v1+wasm";
 const DOCKER_LAYER: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip";
 
-impl Lab {
-    async fn for_istio(
+impl TestEnv {
+    async fn fetch_for_istio(
         &self,
         url: &str,
         adjust: impl FnOnce(&mut Request),
@@ -26,16 +26,17 @@ impl Lab {
         Ok(self.fetcher.fetch_for(Istio, &request).await?.1)
     }
 
-    /// Checks the result when the module is pulled, when it is cached, and when its record is
-    /// an older one. `refusal` holds words of the message.
-    async fn judges(&self, url: &str, module: &[u8], refusal: Option<&str>) {
+    /// Checks that a fetch for Istio gives `module`, or fails with `refusal` in its message. The
+    /// result must be the same when the module is pulled, when it is cached, and when its cache
+    /// record does not say how it was packaged.
+    async fn assert_istio_result(&self, url: &str, module: &[u8], refusal: Option<&str>) {
         let source: Source = url.parse().unwrap();
         for round in ["pulled", "cached", "older record", "record amended"] {
             if round == "older record" {
                 self.forget_packaging(&source);
             }
-            self.requests();
-            match (self.for_istio(url, plain).await, refusal) {
+            self.take_request_count();
+            match (self.fetch_for_istio(url, defaults).await, refusal) {
                 (Ok(answer), None) => {
                     assert_eq!(
                         (answer.module.digest.to_string(), answer.failure),
@@ -57,12 +58,13 @@ impl Lab {
             if ["cached", "record amended"].contains(&round) {
                 let plan = self.fetcher.plan_for(Istio, &Request::new(source.clone())).await;
                 assert_eq!(matches!(plan, Ok(Plan::Hit(_))), refusal.is_none(), "{plan:?}");
-                assert_eq!(self.requests(), 0, "{round}: {refusal:?}");
+                assert_eq!(self.take_request_count(), 0, "{round}: {refusal:?}");
             }
         }
     }
 
-    /// Rewrites the cache's records as the first release wrote them.
+    /// Removes the `packaging` field from the cache's records. Larder's first release did not write
+    /// that field.
     fn forget_packaging(&self, source: &Source) {
         let root = self.dir.path().join("cache/v1");
         assert!(self.fetcher.store().entry(source.name()).is_some());
@@ -74,6 +76,7 @@ impl Lab {
         }
     }
 
+    /// Pushes an image of `plugin(label)`, and returns its entry for an index.
     fn platform_image(&self, label: &str, platform: &str) -> Value {
         let layer = gzip(&tar(&[("plugin.wasm", &plugin(label))]));
         let image = self.registry.push_image("auth:part", &[self.registry.blob(TAR_GZIP, &layer)]);
@@ -82,7 +85,7 @@ impl Lab {
 }
 
 #[tokio::test]
-async fn only_two_shapes_of_image_are_taken() {
+async fn istio_accepts_only_a_gzipped_tar_layer_or_a_two_layer_wasm_artifact() {
     let (module, other) = (&plugin("v1")[..], &plugin("other")[..]);
     let archive = |files: &[(&str, &[u8])]| (TAR_GZIP, gzip(&tar(files)));
     let good = tar(&[("plugin.wasm", module)]);
@@ -125,20 +128,20 @@ async fn only_two_shapes_of_image_are_taken() {
             Some("/old/plugin.wasm"),
         ),
     ] {
-        let lab = Lab::new();
+        let env = TestEnv::new();
         let layers: Vec<_> =
-            layers.iter().map(|(kind, bytes)| lab.registry.blob(kind, bytes)).collect();
+            layers.iter().map(|(kind, bytes)| env.registry.blob(kind, bytes)).collect();
         let kind = is_docker.then_some("application/vnd.docker.distribution.manifest.v2+json");
-        lab.registry.push_manifest(
+        env.registry.push_manifest(
             "auth:v1",
             &json!({"schemaVersion": 2, "mediaType": kind, "layers": layers}),
         );
-        lab.judges(&lab.registry.oci("auth:v1"), module, refusal).await;
+        env.assert_istio_result(&env.registry.oci("auth:v1"), module, refusal).await;
     }
 }
 
 #[tokio::test]
-async fn a_download_is_the_module_or_an_archives_first_entry() {
+async fn for_istio_an_http_download_must_be_the_module_or_an_archives_first_entry() {
     let module = &plugin("v1")[..];
     for (body, refusal) in [
         (module.into(), None),
@@ -148,16 +151,16 @@ async fn a_download_is_the_module_or_an_archives_first_entry() {
         (gzip(&tar(&[("./", b""), ("./plugin.wasm", module)])), Some("first entry, /,")),
     ] {
         let web = Server::start(move |_| Response::new(200, body.clone()));
-        Lab::new().judges(&web.url("/auth"), module, refusal).await;
+        TestEnv::new().assert_istio_result(&web.url("/auth"), module, refusal).await;
     }
 }
 
 #[tokio::test]
-async fn linux_amd64_is_taken_from_an_index_and_the_tag_keeps_its_own_module() {
-    let lab = Lab::new();
+async fn istio_gets_linux_amd64_from_an_index_while_other_callers_still_get_wasm() {
+    let env = TestEnv::new();
     let (wasm, linux) =
-        (lab.platform_image("wasm", "wasip1/wasm"), lab.platform_image("linux", "linux/amd64"));
-    let mut broken = lab.registry.push_image("auth:part", &[lab.registry.blob(WASM, b"junk")]);
+        (env.platform_image("wasm", "wasip1/wasm"), env.platform_image("linux", "linux/amd64"));
+    let mut broken = env.registry.push_image("auth:part", &[env.registry.blob(WASM, b"junk")]);
     broken = on_platform(broken, "wasip1/wasm");
     let mut anywhere = linux.clone();
     anywhere["platform"].take();
@@ -167,9 +170,11 @@ async fn linux_amd64_is_taken_from_an_index_and_the_tag_keeps_its_own_module() {
         ("auth:both", [wasm.clone(), linux.clone()]),
         ("auth:anywhere", [wasm.clone(), anywhere]),
     ] {
-        lab.registry.push_index(name, &entries);
-        let url = lab.registry.oci(name);
-        for answer in [lab.for_istio(&url, pin()).await, lab.for_istio(&url, plain).await] {
+        env.registry.push_index(name, &entries);
+        let url = env.registry.oci(name);
+        for answer in
+            [env.fetch_for_istio(&url, pin()).await, env.fetch_for_istio(&url, defaults).await]
+        {
             assert_eq!(
                 answer.unwrap().module.digest.to_string(),
                 digest(plugin("linux")),
@@ -177,15 +182,15 @@ async fn linux_amd64_is_taken_from_an_index_and_the_tag_keeps_its_own_module() {
             );
         }
     }
-    let both = lab.registry.oci("auth:both");
-    lab.expect(&both, never, Outcome::Hit, &plugin("wasm")).await;
+    let both = env.registry.oci("auth:both");
+    env.assert_outcome(&both, never, Outcome::Hit, &plugin("wasm")).await;
     assert_eq!(
-        lab.for_istio(&both, never).await.unwrap().module.digest.to_string(),
+        env.fetch_for_istio(&both, never).await.unwrap().module.digest.to_string(),
         digest(plugin("linux"))
     );
 
-    lab.registry.push_index("auth:wasm", &[wasm]);
-    let error = lab.for_istio(&lab.registry.oci("auth:wasm"), plain).await.unwrap_err();
+    env.registry.push_index("auth:wasm", &[wasm]);
+    let error = env.fetch_for_istio(&env.registry.oci("auth:wasm"), defaults).await.unwrap_err();
     assert!(
         error.to_string().contains("linux/amd64 from an index, and this one has [wasip1/wasm]"),
         "{error}"
@@ -193,16 +198,16 @@ async fn linux_amd64_is_taken_from_an_index_and_the_tag_keeps_its_own_module() {
 }
 
 #[tokio::test]
-async fn sha256_means_the_manifest_that_the_url_leads_to() {
-    let lab = Lab::new();
-    let image = lab.platform_image("v1", "linux/amd64");
-    let index = lab.registry.push_index("auth:v1", std::slice::from_ref(&image));
+async fn for_istio_a_pin_must_be_the_digest_of_the_images_manifest() {
+    let env = TestEnv::new();
+    let image = env.platform_image("v1", "linux/amd64");
+    let index = env.registry.push_index("auth:v1", std::slice::from_ref(&image));
     let [image, index] = [&image, &index].map(|it| it["digest"].as_str().unwrap());
-    let (v1, by_index) = (lab.registry.oci("auth:v1"), lab.registry.oci(&format!("auth@{index}")));
-    let v2 = lab.registry.push_for_istio("auth:v2", &plugin("v2"));
+    let (v1, by_index) = (env.registry.oci("auth:v1"), env.registry.oci(&format!("auth@{index}")));
+    let v2 = env.registry.push_for_istio("auth:v2", &plugin("v2"));
     let refused = async |url: &str, pin: Option<&str>, remedy: &str| {
         let pin = pin.map(|pin| pin.parse().unwrap());
-        let error = lab.for_istio(url, |request| request.pin = pin).await.unwrap_err();
+        let error = env.fetch_for_istio(url, |request| request.pin = pin).await.unwrap_err();
         assert_eq!(error.code(), Code::ChecksumMismatch, "{error}");
         assert!(error.to_string().contains(&remedy["sha256:".len()..]), "{error}");
     };
@@ -211,20 +216,20 @@ async fn sha256_means_the_manifest_that_the_url_leads_to() {
     }
     refused(&by_index, None, image).await;
     for url in [&v1, &by_index] {
-        lab.for_istio(url, pinned(image, Policy::IfNotPresent)).await.unwrap();
+        env.fetch_for_istio(url, pinned(image, Policy::IfNotPresent)).await.unwrap();
     }
-    // The tag was raised and the pin was not, though the cache holds what the pin names.
-    refused(&v2, Some(image), &lab.registry.digest_of("auth:v2")).await;
+    // The URL has a new tag but the old pin. That fails, though the pinned image is cached.
+    refused(&v2, Some(image), &env.registry.digest_of("auth:v2")).await;
 }
 
 #[tokio::test]
-async fn an_older_record_that_cannot_be_completed_is_given_with_the_reason() {
-    let lab = Lab::new();
-    let url = lab.registry.push_for_istio("auth:v1", &plugin("v1"));
-    lab.pulls(&url, &plugin("v1")).await;
-    lab.forget_packaging(&url.parse().unwrap());
-    lab.requests();
-    let reason = lab.for_istio(&url, never).await.unwrap().failure.unwrap();
+async fn a_module_whose_packaging_cannot_be_checked_is_served_with_the_reason() {
+    let env = TestEnv::new();
+    let url = env.registry.push_for_istio("auth:v1", &plugin("v1"));
+    env.assert_pulled(&url, &plugin("v1")).await;
+    env.forget_packaging(&url.parse().unwrap());
+    env.take_request_count();
+    let reason = env.fetch_for_istio(&url, never).await.unwrap().failure.unwrap();
     assert!(reason.to_string().contains("checking that Istio can unpack it"), "{reason}");
-    assert_eq!(lab.requests(), 0);
+    assert_eq!(env.take_request_count(), 0);
 }

@@ -1,3 +1,5 @@
+//! Parsing and normalising URLs, and matching them against patterns.
+
 use larder_fetcher::Source;
 use larder_testkit::{digest, registry::WASM, sha256, wasm::plugin};
 use oci_client::{
@@ -91,9 +93,9 @@ fn mistakes_are_named_without_repeating_a_secret() {
 
 #[tokio::test]
 async fn an_independent_client_sees_the_same_image_in_the_embedded_registry() {
-    let lab = Lab::with(Registry::start(Auth::Bearer), |_| {});
-    let url = lab.registry.push("team/auth:v1", &plugin("v1"));
-    let answer = lab.pulls(&url, &plugin("v1")).await;
+    let env = TestEnv::with(Registry::start(Auth::Bearer), |_| {});
+    let url = env.registry.push("team/auth:v1", &plugin("v1"));
+    let answer = env.assert_pulled(&url, &plugin("v1")).await;
 
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let client = oci_client::Client::new(ClientConfig {
@@ -147,12 +149,12 @@ fn patterns_match_the_normalised_host_and_path() {
 
 #[tokio::test]
 async fn a_source_that_is_not_allowed_is_refused_even_if_it_is_cached() {
-    let mut lab = Lab::new();
-    let url = lab.registry.push("other/auth:v1", &plugin("v1"));
-    lab.pulls(&url, &plugin("v1")).await;
-    lab.options.allow_sources = vec![format!("{}/team/*", lab.registry.host()).parse().unwrap()];
-    lab.restart();
-    lab.requests();
-    lab.refuses(&url, plain, Code::ForbiddenSource, &["allowSources"]).await;
-    assert_eq!(lab.requests(), 0);
+    let mut env = TestEnv::new();
+    let url = env.registry.push("other/auth:v1", &plugin("v1"));
+    env.assert_pulled(&url, &plugin("v1")).await;
+    env.options.allow_sources = vec![format!("{}/team/*", env.registry.host()).parse().unwrap()];
+    env.restart();
+    env.take_request_count();
+    env.assert_fails(&url, defaults, Code::ForbiddenSource, &["allowSources"]).await;
+    assert_eq!(env.take_request_count(), 0);
 }

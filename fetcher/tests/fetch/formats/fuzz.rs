@@ -1,4 +1,4 @@
-//! The parsers of references, manifests and archives, against models and mutants.
+//! Gives the parsers of URLs, manifests and archives random and mutated input.
 
 use std::collections::BTreeMap;
 
@@ -103,7 +103,7 @@ fn a_url_that_parses_prints_as_itself_and_none_prints_its_secret() {
     assert!(accepted > 2000);
 }
 
-/// A path's module, or `None` for a directory.
+/// An unpacked image. Each path maps to its file's contents, or to `None` for a directory.
 type Tree = BTreeMap<String, Option<Vec<u8>>>;
 
 /// A layer's entries, with no path twice and no file that is a directory too.
@@ -127,8 +127,8 @@ fn random_layer(case: &mut Case) -> Vec<(String, Vec<u8>)> {
     entries
 }
 
-/// As the OCI image specification applies a layer.
-fn apply(tree: &mut Tree, layer: &[(String, Vec<u8>)]) {
+/// Applies a layer and its whiteouts to `tree`, as the OCI image specification says.
+fn apply_layer(tree: &mut Tree, layer: &[(String, Vec<u8>)]) {
     let remove = |tree: &mut Tree, path: &str| {
         tree.retain(|it, _| it != path && !it.starts_with(&format!("{path}/")));
     };
@@ -147,8 +147,9 @@ fn apply(tree: &mut Tree, layer: &[(String, Vec<u8>)]) {
     }
 }
 
-/// As `docs/pulling.md` chooses.
-fn choose(tree: &Tree) -> Option<Vec<u8>> {
+/// The module that the fetcher should choose: `/plugin.wasm`, else a `plugin.wasm` in any folder,
+/// else any `.wasm` file. Returns `None` unless there is exactly one best match.
+fn expected_module(tree: &Tree) -> Option<Vec<u8>> {
     let ranks: [fn(&str) -> bool; 3] =
         [|it| it == "plugin.wasm", |it| it.ends_with("/plugin.wasm"), |it| it.ends_with(".wasm")];
     let of_rank = |is: fn(&str) -> bool| {
@@ -160,33 +161,37 @@ fn choose(tree: &Tree) -> Option<Vec<u8>> {
 
 #[tokio::test]
 async fn the_module_chosen_is_the_one_in_the_unpacked_image() {
-    let (lab, mut outcomes) = (Lab::new(), [0, 0]);
+    let (env, mut outcomes) = (TestEnv::new(), [0, 0]);
     for mut case in fuzz::cases(400) {
         let layers: Vec<_> = (0..case.usize(1..4)).map(|_| random_layer(&mut case)).collect();
         let mut tree = Tree::new();
-        layers.iter().for_each(|layer| apply(&mut tree, layer));
+        layers.iter().for_each(|layer| apply_layer(&mut tree, layer));
         let blobs = layers.iter().map(|layer| {
             let prefix = case.pick(&["", "./", "/"]);
             let paths: Vec<_> = layer.iter().map(|(path, _)| format!("{prefix}{path}")).collect();
             let entries: Vec<_> = paths.iter().zip(layer).map(|(a, b)| (&**a, &*b.1)).collect();
-            lab.registry.blob(TAR, &gzip(&tar(&entries)))
+            env.registry.blob(TAR, &gzip(&tar(&entries)))
         });
-        let found = match lab.fetch(&lab.image(&blobs.collect::<Vec<_>>()), plain).await {
+        let found = match env.fetch(&env.image(&blobs.collect::<Vec<_>>()), defaults).await {
             Ok(answer) => Ok(fs::read(answer.module.path).unwrap()),
             Err(error) => Err(error.code()),
         };
         let names = layers.iter().map(|layer| layer.iter().map(|it| &it.0).collect::<Vec<_>>());
         let names: Vec<_> = names.collect();
-        assert!(found == choose(&tree).ok_or(Code::NoModule), "{names:?}: {:?}", found.err());
+        assert!(
+            found == expected_module(&tree).ok_or(Code::NoModule),
+            "{names:?}: {:?}",
+            found.err()
+        );
         outcomes[usize::from(found.is_ok())] += 1;
-        lab.requests();
+        env.take_request_count();
     }
     assert!(outcomes.iter().all(|count| *count > 50), "{outcomes:?}");
 }
 
 #[tokio::test]
 async fn a_mutated_archive_gives_the_right_module_or_a_clean_refusal() {
-    let (lab, module) = (Lab::new(), plugin("v1"));
+    let (env, module) = (TestEnv::new(), plugin("v1"));
     let long = format!("{}v1.wasm", "d/".repeat(60));
     let archive = tar(&[("dir/", b""), ("README", b"hello"), ("a -> b", b""), (&long, &module)]);
     for mut case in fuzz::cases(600) {
@@ -194,9 +199,12 @@ async fn a_mutated_archive_gives_the_right_module_or_a_clean_refusal() {
         let (bytes, is_guarded) = match case.u8(..4) {
             0 => (case.mutate(&gzip(&archive), &[]), true),
             1 => (case.mutate(&zstd(&archive), &[]), false),
-            _ => (with_other_header(&mut case, &archive), false),
+            _ => (with_mutated_header(&mut case, &archive), false),
         };
-        match lab.fetch(&format!("file://{}", lab.write("mutant", &bytes).display()), plain).await {
+        match env
+            .fetch(&format!("file://{}", env.write("mutant", &bytes).display()), defaults)
+            .await
+        {
             Ok(answer) => assert!(!is_guarded || fs::read(answer.module.path).unwrap() == module),
             Err(error) => {
                 let is_clean = [Code::InvalidModule, Code::TooLarge, Code::NoModule];
@@ -205,11 +213,11 @@ async fn a_mutated_archive_gives_the_right_module_or_a_clean_refusal() {
             }
         }
     }
-    assert!(files(&lab.dir.path().join("cache/v1/tmp")).is_empty());
+    assert!(files(&env.dir.path().join("cache/v1/tmp")).is_empty());
 }
 
-/// Keeps the checksum right, so that the change is read.
-fn with_other_header(case: &mut Case, archive: &[u8]) -> Vec<u8> {
+/// Mutates one tar header, and corrects its checksum so that the tar reader accepts it.
+fn with_mutated_header(case: &mut Case, archive: &[u8]) -> Vec<u8> {
     let (mut archive, start) = (archive.to_vec(), 512 * case.pick(&[0, 1, 3, 4, 6]));
     let block = &mut archive[start..start + 512];
     let (name, size, kind) = (0..100, 124..136, 156..157);
@@ -228,17 +236,17 @@ fn with_other_header(case: &mut Case, archive: &[u8]) -> Vec<u8> {
 
 #[tokio::test]
 async fn a_mutated_manifest_gives_the_right_module_or_a_clean_refusal() {
-    let (lab, module, mut outcomes) = (Lab::new(), plugin("v1"), [0, 0]);
-    let image = lab.registry.push_image("a:image", &[lab.registry.blob(WASM, &module)]);
-    lab.registry.push_index("a:index", &[image]);
+    let (env, module, mut outcomes) = (TestEnv::new(), plugin("v1"), [0, 0]);
+    let image = env.registry.push_image("a:image", &[env.registry.blob(WASM, &module)]);
+    env.registry.push_index("a:index", &[image]);
     let words = ["null", "-1", "1e99", "[]", "{}", "\"", "\\n", "\\u0000", "../", "\"layers\":[],"];
     for mut case in fuzz::cases(400) {
         let sample = format!("a/manifests/{}", case.pick(&["image", "index"]));
-        let sample = lab.registry.document(&sample).unwrap().to_string();
+        let sample = env.registry.document(&sample).unwrap().to_string();
         let mutant = case.mutate(sample.as_bytes(), &words);
-        lab.registry.tamper("/mutant", move |_, _, _| Response::new(200, mutant.clone()));
+        env.registry.tamper("/mutant", move |_, _, _| Response::new(200, mutant.clone()));
         let result =
-            lab.fetch(&lab.registry.oci(&format!("a:mutant{}", case.u64(..))), plain).await;
+            env.fetch(&env.registry.oci(&format!("a:mutant{}", case.u64(..))), defaults).await;
         match &result {
             Ok(answer) => assert_eq!(fs::read(&answer.module.path).unwrap(), module),
             Err(error) => assert!(!format!("{error}").contains(char::is_control), "{error:?}"),
@@ -246,7 +254,7 @@ async fn a_mutated_manifest_gives_the_right_module_or_a_clean_refusal() {
         let message = result.as_ref().err().map(Error::to_string).unwrap_or_default();
         assert!(!message.contains("cut short") && !message.contains("panic"), "{message}");
         outcomes[usize::from(result.is_ok())] += 1;
-        lab.requests();
+        env.take_request_count();
     }
     assert!(outcomes.iter().all(|count| *count > 20), "{outcomes:?}");
 }

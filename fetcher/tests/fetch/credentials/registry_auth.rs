@@ -1,3 +1,5 @@
+//! Basic and Bearer authentication with logins from a docker config.
+
 use larder_testkit::{
     basic,
     registry::{IDENTITY_TOKEN, error},
@@ -9,18 +11,18 @@ use serde_json::json;
 
 use crate::*;
 
-fn lab(auth: Auth) -> (Lab, String) {
-    let lab = Lab::with(Registry::start(auth), |_| {});
-    let url = lab.registry.push("team/auth:v1", &plugin("v1"));
-    (lab, url)
+fn env_with_module(auth: Auth) -> (TestEnv, String) {
+    let env = TestEnv::with(Registry::start(auth), |_| {});
+    let url = env.registry.push("team/auth:v1", &plugin("v1"));
+    (env, url)
 }
 
 #[tokio::test]
-async fn no_credential_is_sent_unasked() {
-    let (lab, url) = lab(Auth::None);
-    lab.pulls(&url, &plugin("v1")).await;
+async fn no_credential_is_sent_without_a_challenge() {
+    let (env, url) = env_with_module(Auth::None);
+    env.assert_pulled(&url, &plugin("v1")).await;
     assert!(
-        lab.registry
+        env.registry
             .take_requests()
             .iter()
             .all(|request| request.header("authorization").is_none())
@@ -30,55 +32,55 @@ async fn no_credential_is_sent_unasked() {
 #[tokio::test]
 async fn a_public_repository_needs_no_login_and_survives_a_wrong_one() {
     for config in ["{}", "not JSON", "wrong"] {
-        let (lab, url) = lab(Auth::AnonymousBearer);
-        lab.write(
+        let (env, url) = env_with_module(Auth::AnonymousBearer);
+        env.write(
             "config.json",
             if config == "wrong" {
-                docker_config(&lab.registry.host(), "wrong")
+                docker_config(&env.registry.host(), "wrong")
             } else {
                 config.into()
             },
         );
-        lab.pulls(&url, &plugin("v1")).await;
+        env.assert_pulled(&url, &plugin("v1")).await;
     }
 }
 
 #[tokio::test]
 async fn each_matching_login_is_tried_in_turn() {
     for auth in [Auth::Basic, Auth::Bearer] {
-        let (lab, url) = lab(auth);
-        let host = lab.registry.host();
+        let (env, url) = env_with_module(auth);
+        let host = env.registry.host();
         let login = |password| json!({"username": "ci", "password": password});
-        lab.write(
+        env.write(
             "config.json",
             json!({"auths": {format!("{host}/team"): login("old"), host: login(PASSWORD)}})
                 .to_string(),
         );
-        lab.pulls(&url, &plugin("v1")).await;
+        env.assert_pulled(&url, &plugin("v1")).await;
     }
 }
 
 #[tokio::test]
 async fn a_refusal_says_what_was_tried_and_a_new_password_needs_no_restart() {
     for auth in [Auth::Basic, Auth::Bearer] {
-        let (lab, url) = lab(auth);
-        let host = lab.registry.host();
-        lab.pulls(&url, &plugin("v1")).await;
+        let (env, url) = env_with_module(auth);
+        let host = env.registry.host();
+        env.assert_pulled(&url, &plugin("v1")).await;
 
-        lab.write("config.json", docker_config("elsewhere.example", PASSWORD));
-        lab.refuses(
+        env.write("config.json", docker_config("elsewhere.example", PASSWORD));
+        env.assert_fails(
             &url,
             always,
             Code::AccessDenied,
             &["401", "no login for", "elsewhere.example"],
         )
         .await;
-        lab.write("config.json", "{");
-        let uncached = lab.registry.oci("team/auth:v2");
-        lab.refuses(&uncached, always, Code::AccessDenied, &["config.json is not JSON"]).await;
-        lab.write("config.json", docker_config(&host, "hunter2"));
-        let message = lab
-            .refuses(
+        env.write("config.json", "{");
+        let uncached = env.registry.oci("team/auth:v2");
+        env.assert_fails(&uncached, always, Code::AccessDenied, &["config.json is not JSON"]).await;
+        env.write("config.json", docker_config(&host, "hunter2"));
+        let message = env
+            .assert_fails(
                 &url,
                 always,
                 Code::AccessDenied,
@@ -87,36 +89,36 @@ async fn a_refusal_says_what_was_tried_and_a_new_password_needs_no_restart() {
             .await;
         assert!(!message.contains("hunter2"));
 
-        lab.write("config.json", docker_config(&host, PASSWORD));
-        lab.expect(&url, always, Outcome::Revalidated, &plugin("v1")).await;
+        env.write("config.json", docker_config(&host, PASSWORD));
+        env.assert_outcome(&url, always, Outcome::Revalidated, &plugin("v1")).await;
     }
 }
 
 #[tokio::test]
 async fn a_secret_that_the_registry_echoes_is_not_repeated() {
-    let (lab, url) = lab(Auth::Basic);
-    lab.registry.tamper("/manifests/", |_, request, response| {
+    let (env, url) = env_with_module(Auth::Basic);
+    env.registry.tamper("/manifests/", |_, request, response| {
         match request.header("authorization") {
             Some(sent) => error(403, "DENIED", &format!("you sent {sent}")),
             None => response,
         }
     });
     assert!(
-        !lab.refuses(&url, plain, Code::AccessDenied, &["403"])
+        !env.assert_fails(&url, defaults, Code::AccessDenied, &["403"])
             .await
             .contains(&basic(PASSWORD)[6..])
     );
 }
 
 #[tokio::test]
-async fn an_identity_token_is_traded_by_post() {
-    let (lab, url) = lab(Auth::Bearer);
-    lab.write(
+async fn an_identity_token_is_exchanged_by_post() {
+    let (env, url) = env_with_module(Auth::Bearer);
+    env.write(
         "config.json",
-        json!({"auths": {lab.registry.host(): {"identitytoken": IDENTITY_TOKEN}}}).to_string(),
+        json!({"auths": {env.registry.host(): {"identitytoken": IDENTITY_TOKEN}}}).to_string(),
     );
-    lab.pulls(&url, &plugin("v1")).await;
-    let trade = &lab.registry.take_requests()[1];
+    env.assert_pulled(&url, &plugin("v1")).await;
+    let trade = &env.registry.take_requests()[1];
     assert_eq!(
         (trade.method.as_str(), trade.parameter("grant_type")),
         ("POST", Some("refresh_token"))
@@ -132,15 +134,19 @@ async fn token_replies_may_take_any_usual_shape() {
         r#"{"token": TOKEN, "expires_in": 0.000001}"#,
         r#"{"token": TOKEN, "expires_in": 1e300}"#,
     ] {
-        let (lab, url) = lab(Auth::Bearer);
-        lab.registry.tamper("/token", move |_, _, reply| {
+        let (env, url) = env_with_module(Auth::Bearer);
+        env.registry.tamper("/token", move |_, _, reply| {
             Response::new(200, shape.replace("TOKEN", &reply.json()["token"].to_string()))
         });
-        lab.pulls(&url, &plugin("v1")).await;
-        assert_eq!(lab.requests(), 4, "{shape}");
-        lab.expect(&url, always, Outcome::Revalidated, &plugin("v1")).await;
+        env.assert_pulled(&url, &plugin("v1")).await;
+        assert_eq!(env.take_request_count(), 4, "{shape}");
+        env.assert_outcome(&url, always, Outcome::Revalidated, &plugin("v1")).await;
         // An expired token is renewed without a new challenge.
-        assert_eq!(lab.requests(), if shape.contains("0.000001") { 2 } else { 1 }, "{shape}");
+        assert_eq!(
+            env.take_request_count(),
+            if shape.contains("0.000001") { 2 } else { 1 },
+            "{shape}"
+        );
     }
 }
 
@@ -151,54 +157,54 @@ async fn useless_token_replies_are_errors() {
         (LOGIN_PAGE.to_owned(), Code::Unavailable, "without a token"),
         (" ".repeat(300 << 10), Code::TooLarge, "getting a token"),
     ] {
-        let (lab, url) = lab(Auth::Bearer);
-        lab.registry.tamper("/token", move |_, _, _| Response::new(200, body.clone()));
-        lab.refuses(&url, plain, code, &[words]).await;
+        let (env, url) = env_with_module(Auth::Bearer);
+        env.registry.tamper("/token", move |_, _, _| Response::new(200, body.clone()));
+        env.assert_fails(&url, defaults, code, &[words]).await;
     }
 }
 
 #[tokio::test]
 async fn a_revoked_token_is_replaced() {
-    let (lab, url) = lab(Auth::Bearer);
-    lab.pulls(&url, &plugin("v1")).await;
-    lab.registry.revoke_tokens();
-    lab.expect(&url, always, Outcome::Revalidated, &plugin("v1")).await;
+    let (env, url) = env_with_module(Auth::Bearer);
+    env.assert_pulled(&url, &plugin("v1")).await;
+    env.registry.revoke_tokens();
+    env.assert_outcome(&url, always, Outcome::Revalidated, &plugin("v1")).await;
 }
 
 #[tokio::test]
-async fn a_registry_that_challenges_only_at_its_root_is_asked_there() {
+async fn a_challenge_is_fetched_from_the_api_root_if_a_repository_sends_none() {
     for status in [401, 403, 404] {
-        let (lab, url) = lab(Auth::Bearer);
-        lab.registry.tamper("/team/", move |_, _, reply| {
+        let (env, url) = env_with_module(Auth::Bearer);
+        env.registry.tamper("/team/", move |_, _, reply| {
             if reply.status == 401 { Response::new(status, "") } else { reply }
         });
-        lab.pulls(&url, &plugin("v1")).await;
+        env.assert_pulled(&url, &plugin("v1")).await;
     }
 }
 
 #[tokio::test]
 async fn basic_is_tried_when_the_token_service_refuses() {
-    let (lab, url) = lab(Auth::Basic);
+    let (env, url) = env_with_module(Auth::Basic);
     let tokens = Server::start(|_| Response::new(401, ""));
     let both = format!(r#"Basic realm="r", Bearer realm="{}""#, tokens.url("/token"));
-    lab.registry.tamper("", move |_, _, reply| reply.with("www-authenticate", &both));
-    lab.pulls(&url, &plugin("v1")).await;
+    env.registry.tamper("", move |_, _, reply| reply.with("www-authenticate", &both));
+    env.assert_pulled(&url, &plugin("v1")).await;
     assert_eq!(tokens.count("/token"), 1);
 }
 
 #[tokio::test]
 async fn a_cached_token_that_is_refused_with_400_is_replaced() {
     for step in ["/manifests/", "/blobs/"] {
-        let (lab, url) = lab(Auth::Bearer);
-        lab.pulls(&url, &plugin("v1")).await;
-        let url = lab.registry.push("team/auth:v2", &plugin("v2"));
-        lab.registry.tamper(step, |seen, _, reply| match seen {
+        let (env, url) = env_with_module(Auth::Bearer);
+        env.assert_pulled(&url, &plugin("v1")).await;
+        let url = env.registry.push("team/auth:v2", &plugin("v2"));
+        env.registry.tamper(step, |seen, _, reply| match seen {
             0 => error(400, "DENIED", "Your Authorization Token is invalid."),
             _ => reply,
         });
-        lab.requests();
-        lab.pulls(&url, &plugin("v2")).await;
-        assert_eq!(lab.registry.count("/token"), 1, "{step}");
+        env.take_request_count();
+        env.assert_pulled(&url, &plugin("v2")).await;
+        assert_eq!(env.registry.count("/token"), 1, "{step}");
     }
 }
 
@@ -206,9 +212,9 @@ async fn a_cached_token_that_is_refused_with_400_is_replaced() {
 async fn the_repositorys_own_scope_is_asked_for_beside_a_placeholder() {
     let (own, placeholder) = ("repository:team/auth:pull", "repository:user/image:pull");
     for (only_at_root, scopes) in [(false, [placeholder, own]), (true, [own, placeholder])] {
-        let (lab, url) = lab(Auth::Bearer);
+        let (env, url) = env_with_module(Auth::Bearer);
         let challenge = format!(r#"Bearer realm="/token",scope="{placeholder}""#);
-        lab.registry.tamper("", move |_, request, reply| match (reply.status, &*request.path) {
+        env.registry.tamper("", move |_, request, reply| match (reply.status, &*request.path) {
             (_, "/token") if request.parameters.iter().any(|(_, value)| value == own) => {
                 Response::new(200, json!({"token": format!("token-0-{own}")}).to_string())
             }
@@ -216,8 +222,8 @@ async fn the_repositorys_own_scope_is_asked_for_beside_a_placeholder() {
             (401, _) => reply.with("www-authenticate", &challenge),
             _ => reply,
         });
-        lab.pulls(&url, &plugin("v1")).await;
-        let requests = lab.registry.take_requests();
+        env.assert_pulled(&url, &plugin("v1")).await;
+        let requests = env.registry.take_requests();
         let asked = &requests.iter().find(|request| request.path == "/token").unwrap().parameters;
         assert_eq!(asked.iter().map(|(_, scope)| scope).collect::<Vec<_>>(), scopes);
     }
@@ -226,10 +232,10 @@ async fn the_repositorys_own_scope_is_asked_for_beside_a_placeholder() {
 #[tokio::test]
 async fn an_identity_token_is_sent_by_get_to_a_service_that_has_no_post() {
     for status in [404, 405] {
-        let (lab, url) = lab(Auth::Bearer);
-        let config = json!({"auths": {lab.registry.host(): {"identitytoken": IDENTITY_TOKEN}}});
-        lab.write("config.json", config.to_string());
-        lab.registry.tamper("/token", move |_, request, refusal| {
+        let (env, url) = env_with_module(Auth::Bearer);
+        let config = json!({"auths": {env.registry.host(): {"identitytoken": IDENTITY_TOKEN}}});
+        env.write("config.json", config.to_string());
+        env.registry.tamper("/token", move |_, request, refusal| {
             let login = request.header("authorization").map(|sent| unbase64(&sent[6..]));
             match &*request.method {
                 "POST" => Response::new(status, ""),
@@ -241,6 +247,6 @@ async fn an_identity_token_is_sent_by_get_to_a_service_that_has_no_post() {
                 _ => refusal,
             }
         });
-        lab.pulls(&url, &plugin("v1")).await;
+        env.assert_pulled(&url, &plugin("v1")).await;
     }
 }

@@ -1,3 +1,5 @@
+//! Finding the module in the layers of an image, or in an index of images.
+
 use larder_testkit::{
     archive::{gzip, tar, zstd},
     registry::{TAR, WASM, descriptor, on_platform, titled},
@@ -8,11 +10,11 @@ use serde_json::{Value, json};
 use crate::*;
 
 type Files<'a> = &'a [(&'a str, &'a [u8])];
-type Packing<'a> = &'a dyn Fn(&[u8]) -> Vec<u8>;
+type Packer<'a> = &'a dyn Fn(&[u8]) -> Vec<u8>;
 
 const CHART: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
 
-impl Lab {
+impl TestEnv {
     /// Pushes layers, lowest first, under a name of their own.
     pub(crate) fn image(&self, layers: &[Value]) -> String {
         let name = format!("r{}:v1", &larder_testkit::sha256(json!(layers).to_string())[..12]);
@@ -32,7 +34,7 @@ impl Lab {
 
 #[tokio::test]
 async fn raw_layers_are_found_among_others_with_one_download() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let other = |name| titled(descriptor("text/plain", b"never asked for"), name);
     for (media_type, title) in [
         (WASM, ""),
@@ -40,21 +42,21 @@ async fn raw_layers_are_found_among_others_with_one_download() {
         ("application/vnd.wasm.content.layer.v1+wasm", "a.wasm"),
         (TAR, "build/auth.wasm"),
     ] {
-        let layer = titled(lab.registry.blob(media_type, &plugin(media_type)), title);
-        lab.pulls(
-            &lab.image(&[other("runtime-config.json"), layer, other("README.md")]),
+        let layer = titled(env.registry.blob(media_type, &plugin(media_type)), title);
+        env.assert_pulled(
+            &env.image(&[other("runtime-config.json"), layer, other("README.md")]),
             &plugin(media_type),
         )
         .await;
-        assert_eq!(lab.requests(), 2);
+        assert_eq!(env.take_request_count(), 2);
     }
 }
 
 #[tokio::test]
-async fn the_bytes_decide_and_not_the_label() {
-    let lab = Lab::new();
+async fn a_layers_format_is_detected_from_its_bytes_and_not_its_media_type() {
+    let env = TestEnv::new();
     let in_tar = |module: &[u8]| tar(&[("plugin.wasm", module)]);
-    let packings: [Packing; 9] = [
+    let packings: [Packer; 9] = [
         &|module| module.to_vec(),
         &gzip,
         &zstd,
@@ -68,16 +70,20 @@ async fn the_bytes_decide_and_not_the_label() {
     for (index, pack) in packings.iter().enumerate() {
         for media_type in [TAR, WASM, "application/octet-stream"] {
             let module = plugin(&format!("{index}{media_type}"));
-            lab.pulls(&lab.image(&[lab.registry.blob(media_type, &pack(&module))]), &module).await;
+            env.assert_pulled(
+                &env.image(&[env.registry.blob(media_type, &pack(&module))]),
+                &module,
+            )
+            .await;
         }
     }
     let component = wat("(component (core module))");
-    lab.pulls(&lab.registry.push("component:v1", &component), &component).await;
+    env.assert_pulled(&env.registry.push("component:v1", &component), &component).await;
 }
 
 #[tokio::test]
 async fn the_module_is_chosen_from_the_final_file_system() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let (right, wrong, junk) = (&plugin("right")[..], &plugin("wrong")[..], &b"junk"[..]);
     let long = format!("{}plugin.wasm", "folder/".repeat(40));
     let cases: &[&[Files]] = &[
@@ -109,88 +115,88 @@ async fn the_module_is_chosen_from_the_final_file_system() {
         &[&[("a.wasm", right), ("plugin.wasm => a.wasm", b"")]],
     ];
     for layers in cases {
-        lab.pulls(&lab.image_of_tars(layers), right).await;
+        env.assert_pulled(&env.image_of_tars(layers), right).await;
     }
 }
 
 #[tokio::test]
 async fn lower_layers_are_not_downloaded_once_the_choice_is_made() {
-    let lab = Lab::new();
-    lab.pulls(
-        &lab.image_of_tars(&[&[("bin/sh", b"")], &[("plugin.wasm", &plugin("v1"))]]),
+    let env = TestEnv::new();
+    env.assert_pulled(
+        &env.image_of_tars(&[&[("bin/sh", b"")], &[("plugin.wasm", &plugin("v1"))]]),
         &plugin("v1"),
     )
     .await;
-    assert_eq!(lab.registry.count("/blobs/"), 1);
+    assert_eq!(env.registry.count("/blobs/"), 1);
 }
 
 #[tokio::test]
 async fn an_image_without_one_clear_module_says_what_it_holds() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let module = &plugin("v1")[..];
-    let raw = |name| titled(lab.registry.blob(WASM, &plugin(name)), name);
+    let raw = |name| titled(env.registry.blob(WASM, &plugin(name)), name);
     let names: Vec<_> = (0..30).map(|index| format!("file{index}")).collect();
     let many: Vec<_> = names.iter().map(|name| (name.as_str(), &b""[..])).collect();
     for (url, words) in [
         (
-            lab.image_of_tars(&[&[("bin/sh", b"")], &[("etc/\x1b[2J\n", b"")]]),
+            env.image_of_tars(&[&[("bin/sh", b"")], &[("etc/\x1b[2J\n", b"")]]),
             &["bin/sh", r"etc/\u{1b}[2J\n"][..],
         ),
-        (lab.image_of_tars(&[&many]), &["file19 and 10 more"]),
+        (env.image_of_tars(&[&many]), &["file19 and 10 more"]),
         (
-            lab.image_of_tars(&[&[("a.wasm", module)], &[("b.wasm", module)]]),
+            env.image_of_tars(&[&[("a.wasm", module)], &[("b.wasm", module)]]),
             &["several", "a.wasm", "b.wasm"],
         ),
         (
-            lab.image_of_tars(&[&[("a/plugin.wasm", module), ("b/plugin.wasm", module)]]),
+            env.image_of_tars(&[&[("a/plugin.wasm", module), ("b/plugin.wasm", module)]]),
             &["a/plugin", "b/plugin"],
         ),
         (
-            lab.image_of_tars(&[&[("plugin.wasm", module)], &[(".wh.plugin.wasm", b"")]]),
+            env.image_of_tars(&[&[("plugin.wasm", module)], &[(".wh.plugin.wasm", b"")]]),
             &["no files"],
         ),
         (
-            lab.image_of_tars(&[&[("a.wasm", module), ("plugin.wasm -> /etc/passwd", b"")]]),
+            env.image_of_tars(&[&[("a.wasm", module), ("plugin.wasm -> /etc/passwd", b"")]]),
             &["link to etc/passwd"],
         ),
-        (lab.image(&[raw("a.wasm"), raw("b.wasm")]), &["several", "a.wasm, b.wasm"]),
-        (lab.image(&[titled(lab.registry.blob(TAR, b"{}"), "sbom.json")]), &["sbom.json (JSON)"]),
-        (lab.image(&[]), &["no layers", "application/vnd.oci.empty.v1+json"]),
+        (env.image(&[raw("a.wasm"), raw("b.wasm")]), &["several", "a.wasm, b.wasm"]),
+        (env.image(&[titled(env.registry.blob(TAR, b"{}"), "sbom.json")]), &["sbom.json (JSON)"]),
+        (env.image(&[]), &["no layers", "application/vnd.oci.empty.v1+json"]),
         (
-            lab.image(&[lab.registry.blob(CHART, &gzip(&tar(&[("auth/Chart.yaml", b"")])))]),
+            env.image(&[env.registry.blob(CHART, &gzip(&tar(&[("auth/Chart.yaml", b"")])))]),
             &["auth/Chart.yaml", "application/vnd.oci.empty.v1+json", CHART],
         ),
     ] {
-        lab.refuses(&url, plain, Code::NoModule, words).await;
+        env.assert_fails(&url, defaults, Code::NoModule, words).await;
     }
 }
 
 #[tokio::test]
-async fn a_broken_module_is_refused_and_never_replaced_by_a_lower_one() {
-    let lab = Lab::new();
+async fn a_broken_module_is_refused_and_never_replaced_by_one_in_a_lower_layer() {
+    let env = TestEnv::new();
     let module = padded("v1", 5000);
     let archive = tar(&[("plugin.wasm", &module)]);
-    let layer = |bytes: &[u8]| lab.image(&[lab.registry.blob(TAR, bytes)]);
+    let layer = |bytes: &[u8]| env.image(&[env.registry.blob(TAR, bytes)]);
     for (url, word) in [
         (
-            lab.image_of_tars(&[&[("plugin.wasm", &module)], &[("plugin.wasm", &module[..900])]]),
+            env.image_of_tars(&[&[("plugin.wasm", &module)], &[("plugin.wasm", &module[..900])]]),
             "truncated",
         ),
-        (lab.image_of_tars(&[&[("plugin.wasm", LOGIN_PAGE.as_bytes())]]), "HTML"),
-        (lab.registry.push("page:v1", LOGIN_PAGE.as_bytes()), "HTML"),
-        (lab.registry.push("empty:v1", b""), "empty"),
-        (lab.registry.push("types:v1", &wat("(module (func i32.add))")), "type mismatch"),
+        (env.image_of_tars(&[&[("plugin.wasm", LOGIN_PAGE.as_bytes())]]), "HTML"),
+        (env.registry.push("page:v1", LOGIN_PAGE.as_bytes()), "HTML"),
+        (env.registry.push("empty:v1", b""), "empty"),
+        (env.registry.push("types:v1", &wat("(module (func i32.add))")), "type mismatch"),
         (layer(&gzip(&archive)[..3000]), "unpacking"),
         // What is left of the module would be valid on its own.
         (layer(&archive[..512 + plugin("v1").len()]), "unpacking"),
     ] {
-        lab.refuses(&url, plain, Code::InvalidModule, &[word]).await;
+        env.assert_fails(&url, defaults, Code::InvalidModule, &[word]).await;
     }
 }
 
 #[tokio::test]
-async fn bombs_are_too_large() {
-    let lab = Lab::new();
+async fn decompression_bombs_are_refused_as_too_large() {
+    let env = TestEnv::new();
     let huge = [plugin("v1"), section(0, &vec![0; MAX_MODULE_SIZE])].concat();
     let filler = vec![0; 10 * MAX_MODULE_SIZE];
     let endless_name = "a/".repeat(1 << 20);
@@ -203,21 +209,31 @@ async fn bombs_are_too_large() {
         zstd(&[tar(&[("plugin.wasm", &plugin("v1"))]), filler.clone()].concat()),
         zstd(&tar(&[(&endless_name, b"")])),
     ] {
-        lab.refuses(&lab.image(&[lab.registry.blob(WASM, &bomb)]), plain, Code::TooLarge, &[])
-            .await;
-    }
-    lab.requests();
-    lab.refuses(&lab.registry.push("huge:v1", &huge), plain, Code::TooLarge, &["maxModuleSize"])
+        env.assert_fails(
+            &env.image(&[env.registry.blob(WASM, &bomb)]),
+            defaults,
+            Code::TooLarge,
+            &[],
+        )
         .await;
-    assert_eq!(lab.registry.count("/blobs/"), 0);
+    }
+    env.take_request_count();
+    env.assert_fails(
+        &env.registry.push("huge:v1", &huge),
+        defaults,
+        Code::TooLarge,
+        &["maxModuleSize"],
+    )
+    .await;
+    assert_eq!(env.registry.count("/blobs/"), 0);
 }
 
 #[tokio::test]
 async fn an_index_leads_to_wasm_or_else_to_any_image() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let entry = |os: &str, architecture: &str| {
         let mut entry =
-            lab.registry.push_image("multi:part", &[lab.registry.blob(WASM, &plugin(os))]);
+            env.registry.push_image("multi:part", &[env.registry.blob(WASM, &plugin(os))]);
         entry["platform"] = json!({"os": os, "architecture": architecture});
         entry
     };
@@ -226,37 +242,38 @@ async fn an_index_leads_to_wasm_or_else_to_any_image() {
     let index = |tag: &str, entries: &[&Value]| {
         let entries: Vec<Value> = entries.iter().copied().cloned().collect();
         (
-            lab.registry.push_index(&format!("multi:{tag}"), &entries),
-            lab.registry.oci(&format!("multi:{tag}")),
+            env.registry.push_index(&format!("multi:{tag}"), &entries),
+            env.registry.oci(&format!("multi:{tag}")),
         )
     };
-    lab.pulls(&index("a", &[&attestation, &linux, &wasm]).1, &plugin("wasip1")).await;
+    env.assert_pulled(&index("a", &[&attestation, &linux, &wasm]).1, &plugin("wasip1")).await;
     let (mut nested, url) = index("b", &[&attestation, &linux]);
-    lab.pulls(&url, &plugin("linux")).await;
-    lab.requests();
-    lab.expect(&url, always, Outcome::Revalidated, &plugin("linux")).await;
-    assert_eq!(lab.requests(), 1);
-    lab.refuses(&index("c", &[&attestation]).1, plain, Code::NoModule, &["attestation"]).await;
+    env.assert_pulled(&url, &plugin("linux")).await;
+    env.take_request_count();
+    env.assert_outcome(&url, always, Outcome::Revalidated, &plugin("linux")).await;
+    assert_eq!(env.take_request_count(), 1);
+    env.assert_fails(&index("c", &[&attestation]).1, defaults, Code::NoModule, &["attestation"])
+        .await;
 
     for _ in 0..3 {
         nested = index("deep", &[&nested]).0;
     }
-    lab.pulls(&lab.registry.oci("multi:deep"), &plugin("linux")).await;
-    lab.refuses(&index("deeper", &[&nested]).1, plain, Code::TooLarge, &["nest"]).await;
+    env.assert_pulled(&env.registry.oci("multi:deep"), &plugin("linux")).await;
+    env.assert_fails(&index("deeper", &[&nested]).1, defaults, Code::TooLarge, &["nest"]).await;
 }
 
 #[tokio::test]
 async fn an_index_gives_wasip1_and_then_linux_amd64_whatever_its_order() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let best_first = ["wasip1/wasm", "wasi/wasm", "linux/amd64", "wasip2/wasm", "linux/arm64"];
     let entries = best_first.map(|platform| {
         let image =
-            lab.registry.push_image("multi:part", &[lab.registry.blob(WASM, &plugin(platform))]);
+            env.registry.push_image("multi:part", &[env.registry.blob(WASM, &plugin(platform))]);
         on_platform(image, platform)
     });
     for (best, platform) in best_first.iter().enumerate() {
         let worst_first: Vec<_> = entries[best..].iter().rev().cloned().collect();
-        lab.registry.push_index(&format!("multi:v{best}"), &worst_first);
-        lab.pulls(&lab.registry.oci(&format!("multi:v{best}")), &plugin(platform)).await;
+        env.registry.push_index(&format!("multi:v{best}"), &worst_first);
+        env.assert_pulled(&env.registry.oci(&format!("multi:v{best}")), &plugin(platform)).await;
     }
 }

@@ -1,3 +1,5 @@
+//! TLS, redirects and denied networks.
+
 use larder_testkit::{
     certs::{Identity, expired},
     server::{Delivery, Response, Server},
@@ -6,21 +8,21 @@ use larder_testkit::{
 
 use crate::*;
 
-fn tls_lab(server: &Identity, trusted: Option<&Identity>) -> (Lab, String) {
-    let mut lab = Lab::with(Registry::start_with(Auth::Bearer, Some(server)), |_| {});
-    let ca_file = trusted.map(|authority| lab.write("ca.crt", authority.pem()));
-    lab.options.registries.get_mut(&lab.registry.host()).unwrap().ca_file = ca_file;
-    lab.restart();
-    let url = lab.registry.push("auth:v1", &plugin("v1"));
-    (lab, url)
+fn env_with_tls(server: &Identity, trusted: Option<&Identity>) -> (TestEnv, String) {
+    let mut env = TestEnv::with(Registry::start_with(Auth::Bearer, Some(server)), |_| {});
+    let ca_file = trusted.map(|authority| env.write("ca.crt", authority.pem()));
+    env.options.registries.get_mut(&env.registry.host()).unwrap().ca_file = ca_file;
+    env.restart();
+    let url = env.registry.push("auth:v1", &plugin("v1"));
+    (env, url)
 }
 
 #[tokio::test]
 async fn a_private_authority_or_a_self_signed_certificate_can_be_trusted() {
     let authority = Identity::authority();
     for server in [&authority.for_loopback(), &authority] {
-        let (lab, url) = tls_lab(server, Some(&authority));
-        lab.pulls(&url, &plugin("v1")).await;
+        let (env, url) = env_with_tls(server, Some(&authority));
+        env.assert_pulled(&url, &plugin("v1")).await;
     }
 }
 
@@ -38,23 +40,23 @@ async fn a_bad_certificate_is_refused_with_its_cause() {
         (&authority.issue("127.0.0.1", expired), Some(&authority), "date"),
         (&lapsed, Some(&lapsed), "date"),
     ] {
-        let (lab, url) = tls_lab(server, trusted);
-        lab.refuses(&url, plain, Code::Unavailable, &["TLS", cause]).await;
-        assert_eq!(lab.requests(), 0);
+        let (env, url) = env_with_tls(server, trusted);
+        env.assert_fails(&url, defaults, Code::Unavailable, &["TLS", cause]).await;
+        assert_eq!(env.take_request_count(), 0);
     }
 }
 
 #[tokio::test]
 async fn plain_http_is_never_a_fallback() {
-    let lab = Lab::with(Registry::start(Auth::None), |options| options.registries.clear());
-    lab.refuses(
-        &lab.registry.push("auth:v1", &plugin("v1")),
-        plain,
+    let env = TestEnv::with(Registry::start(Auth::None), |options| options.registries.clear());
+    env.assert_fails(
+        &env.registry.push("auth:v1", &plugin("v1")),
+        defaults,
         Code::Unavailable,
         &["plainHttp"],
     )
     .await;
-    assert_eq!(lab.requests(), 0);
+    assert_eq!(env.take_request_count(), 0);
 }
 
 #[tokio::test]
@@ -64,28 +66,28 @@ async fn https_never_leads_to_http() {
     let challenge =
         Response::new(401, "").with("www-authenticate", &format!(r#"Bearer realm="{target}""#));
     for reply in [Response::redirect(&target), challenge] {
-        let (lab, url) = tls_lab(&authority, Some(&authority));
-        lab.registry.tamper("", move |_, _, _| reply.clone());
-        lab.refuses(&url, plain, Code::ForbiddenSource, &["https to http"]).await;
+        let (env, url) = env_with_tls(&authority, Some(&authority));
+        env.registry.tamper("", move |_, _, _| reply.clone());
+        env.assert_fails(&url, defaults, Code::ForbiddenSource, &["https to http"]).await;
     }
     assert_eq!(cleartext.count(""), 0);
 }
 
 #[tokio::test]
 async fn credentials_stop_at_the_first_hop_that_leaves_the_origin() {
-    let lab = Lab::with(Registry::start(Auth::Basic), |_| {});
-    let back = lab.registry.url("/back");
+    let env = TestEnv::with(Registry::start(Auth::Basic), |_| {});
+    let back = env.registry.url("/back");
     let storage = Server::start(move |request| {
         Response::redirect(if request.path == "/first" { "/second" } else { &back })
     });
     let away = storage.url("/first?signature=s");
-    lab.registry.tamper("", move |_, request, reply| match request.path.as_str() {
+    env.registry.tamper("", move |_, request, reply| match request.path.as_str() {
         "/inside" => Response::redirect(&away),
         "/back" => Response::new(200, plugin("v1")),
         path if path.contains("/blobs/") => Response::redirect("/inside"),
         _ => reply,
     });
-    lab.pulls(&lab.registry.push("auth:v1", &plugin("v1")), &plugin("v1")).await;
+    env.assert_pulled(&env.registry.push("auth:v1", &plugin("v1")), &plugin("v1")).await;
 
     let authorized = |server: &Server| {
         server
@@ -94,7 +96,7 @@ async fn credentials_stop_at_the_first_hop_that_leaves_the_origin() {
             .map(|seen| seen.header("authorization").is_some())
             .collect::<Vec<_>>()
     };
-    assert_eq!(authorized(&lab.registry), [false, true, true, true, false]);
+    assert_eq!(authorized(&env.registry), [false, true, true, true, false]);
     assert_eq!(authorized(&storage), [false, false]);
 }
 
@@ -103,14 +105,15 @@ async fn a_server_behind_a_redirect_gets_no_login_even_if_it_asks() {
     for (auth, works) in
         [(Auth::AnonymousBearer, true), (Auth::Bearer, false), (Auth::Basic, false)]
     {
-        let (lab, other) = (Lab::with(Registry::start(Auth::Basic), |_| {}), Registry::start(auth));
+        let (env, other) =
+            (TestEnv::with(Registry::start(Auth::Basic), |_| {}), Registry::start(auth));
         other.push("auth:v1", &plugin("v1"));
         let base = other.url("");
-        lab.registry.tamper("", move |_, request, reply| match reply.status {
+        env.registry.tamper("", move |_, request, reply| match reply.status {
             401 => reply,
             _ => Response::redirect(&format!("{base}{}?signature=hunter2", request.path)),
         });
-        let result = lab.fetch(&lab.registry.oci("auth:v1"), plain).await;
+        let result = env.fetch(&env.registry.oci("auth:v1"), defaults).await;
         assert_eq!(result.is_ok(), works, "{result:?}");
         assert!(!format!("{result:?}").contains("hunter2"));
         assert!(other.take_requests().iter().all(|seen| {
@@ -121,23 +124,24 @@ async fn a_server_behind_a_redirect_gets_no_login_even_if_it_asks() {
 
 #[tokio::test]
 async fn a_redirect_loop_ends() {
-    let lab = Lab::new();
-    lab.registry.tamper("", |_, _, _| Response::redirect("/again"));
-    lab.refuses(&lab.registry.oci("auth:v1"), plain, Code::Unavailable, &["redirects"]).await;
-    assert_eq!(lab.requests(), 11);
+    let env = TestEnv::new();
+    env.registry.tamper("", |_, _, _| Response::redirect("/again"));
+    env.assert_fails(&env.registry.oci("auth:v1"), defaults, Code::Unavailable, &["redirects"])
+        .await;
+    assert_eq!(env.take_request_count(), 11);
 }
 
 #[tokio::test]
 async fn a_denied_network_is_never_connected_to() {
-    let lab = Lab::with(Registry::start(Auth::None), |options| {
+    let env = TestEnv::with(Registry::start(Auth::None), |options| {
         options.deny_networks = vec!["127.0.0.0/8".parse().unwrap()]
     });
     for url in
-        [lab.registry.oci("auth:v1"), lab.registry.url("/a.wasm").replace("127.0.0.1", "localhost")]
+        [env.registry.oci("auth:v1"), env.registry.url("/a.wasm").replace("127.0.0.1", "localhost")]
     {
-        lab.refuses(&url, plain, Code::ForbiddenSource, &["denyNetworks"]).await;
+        env.assert_fails(&url, defaults, Code::ForbiddenSource, &["denyNetworks"]).await;
     }
-    assert_eq!(lab.requests(), 0);
+    assert_eq!(env.take_request_count(), 0);
 }
 
 #[tokio::test]
@@ -150,7 +154,7 @@ async fn the_causes_of_an_error_hold_no_secret_of_the_url() {
     let cut = Server::start(|_| Response::new(200, plugin("v1")).delivered(Delivery::CutAfter(4)));
     for server in [&untrusted, &redirecting, &cut] {
         let url = server.url("/a.wasm?token=hunter2").replace("://", "://hunter2:hunter2@");
-        let error = Lab::new().fetch(&url, plain).await.unwrap_err();
+        let error = TestEnv::new().fetch(&url, defaults).await.unwrap_err();
         let first: &dyn std::error::Error = &error;
         let chain = std::iter::successors(Some(first), |error| (*error).source());
         let shown: Vec<_> = chain.map(|error| format!("{error} {error:?}")).collect();

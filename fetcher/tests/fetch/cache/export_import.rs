@@ -1,3 +1,5 @@
+//! Exporting modules to an OCI image layout, and importing them from one.
+
 use std::{io::Read, path::Path};
 
 use larder_fetcher::{Export, Exported, Layout, Outcome::*};
@@ -14,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::*;
 
-impl Lab {
+impl TestEnv {
     async fn export(&self, urls: &[&str]) -> Result<(PathBuf, Vec<Exported>), Error> {
         let path = self.write("export.tar", "");
         let file = fs::File::create(&path).unwrap();
@@ -34,15 +36,16 @@ impl Lab {
         Ok(answers)
     }
 
-    /// Loses the cache, and may ask no source from now on.
-    fn cross_the_gap(&mut self) {
+    /// Deletes the cache and restarts offline, like a machine on the far side of an air gap.
+    fn restart_empty_and_offline(&mut self) {
         fs::remove_dir_all(self.dir.path().join("cache")).unwrap();
         self.options.offline = true;
         self.restart();
     }
 
-    /// An index of a gzipped image and another one. Returns its URL.
-    fn push_deep(&self, name: &str, module: &[u8]) -> String {
+    /// Pushes an index of two images, of which the first has `module` in a gzipped tar. Returns the
+    /// index's URL.
+    fn push_in_index(&self, name: &str, module: &[u8]) -> String {
         let (registry, repository) = (&self.registry, name.split(':').next().unwrap());
         let images = [&tar(&[("plugin.wasm", module)]), &tar(&[("other", b"")])].map(|layer| {
             registry.push_image(&format!("{repository}:inner"), &[registry.blob(TAR, &gzip(layer))])
@@ -62,13 +65,13 @@ fn entries(archive: &Path) -> Vec<(String, Vec<u8>)> {
     entries.filter(|(name, _)| !name.ends_with('/')).collect()
 }
 
-fn repacked(entries: &[(String, Vec<u8>)]) -> Vec<u8> {
+fn tar_of(entries: &[(String, Vec<u8>)]) -> Vec<u8> {
     tar(&entries.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect::<Vec<_>>())
 }
 
 #[tokio::test]
-async fn urls_digests_and_signatures_cross_and_are_hits_offline() {
-    let (mut lab, key) = (Lab::new(), Key::ecdsa());
+async fn urls_digests_and_signatures_survive_export_and_import_and_are_hits_offline() {
+    let (mut env, key) = (TestEnv::new(), Key::ecdsa());
     let server =
         Server::start(|request| Response::new(200, gzip(&plugin(request.parameter("v").unwrap()))));
     let mut urls = ["a", "b"].map(|v| server.url(&format!("/p.wasm?v={v}&token=hunter2"))).to_vec();
@@ -76,12 +79,15 @@ async fn urls_digests_and_signatures_cross_and_are_hits_offline() {
     for format in SIGNATURE_FORMATS {
         let [raw, deep] =
             ["raw", "deep"].map(|shape| format!("team/{format:?}-{shape}:v1").to_lowercase());
-        urls.extend([lab.registry.push(&raw, &plugin(&raw)), lab.push_deep(&deep, &plugin(&deep))]);
-        [raw, deep].iter().for_each(|name| key.sign(&lab.registry, name, format));
+        urls.extend([
+            env.registry.push(&raw, &plugin(&raw)),
+            env.push_in_index(&deep, &plugin(&deep)),
+        ]);
+        [raw, deep].iter().for_each(|name| key.sign(&env.registry, name, format));
     }
-    urls.push(format!("{}@{}", urls[3], lab.registry.digest_of("team/legacy-raw:v1")));
+    urls.push(format!("{}@{}", urls[3], env.registry.digest_of("team/legacy-raw:v1")));
     let (archive, exported) =
-        lab.export(&urls.iter().map(String::as_str).collect::<Vec<_>>()).await.unwrap();
+        env.export(&urls.iter().map(String::as_str).collect::<Vec<_>>()).await.unwrap();
     assert!(exported.iter().all(|it| it.gaps.is_empty()));
     assert_eq!(
         exported.iter().map(|it| it.signatures).collect::<Vec<_>>(),
@@ -90,14 +96,14 @@ async fn urls_digests_and_signatures_cross_and_are_hits_offline() {
     assert!(!String::from_utf8_lossy(&fs::read(&archive).unwrap()).contains("hunter2"));
 
     // The importing process need not know the rules.
-    lab.cross_the_gap();
-    lab.requests();
-    assert_eq!(lab.import(&archive, None).await.unwrap().len(), urls.len());
-    lab.trust(&[&key]);
+    env.restart_empty_and_offline();
+    env.take_request_count();
+    assert_eq!(env.import(&archive, None).await.unwrap().len(), urls.len());
+    env.trust(&[&key]);
     for (url, Exported { answer, signatures, .. }) in urls.iter().zip(&exported) {
         let pin = answer.index.or(answer.manifest).unwrap_or(answer.module.digest);
         for found in
-            [lab.fetch(url, plain).await, lab.fetch(url, pinned(pin, Policy::Always)).await]
+            [env.fetch(url, defaults).await, env.fetch(url, pinned(pin, Policy::Always)).await]
         {
             let found = found.unwrap();
             assert_eq!((found.outcome, found.signature_check.signers.len()), (Hit, *signatures));
@@ -107,73 +113,75 @@ async fn urls_digests_and_signatures_cross_and_are_hits_offline() {
             );
         }
     }
-    assert_eq!(lab.requests(), 0);
+    assert_eq!(env.take_request_count(), 0);
 }
 
 #[tokio::test]
-async fn a_cached_tag_exports_the_version_that_runs_and_an_outage_is_told() {
-    let (mut lab, key) = (Lab::new(), Key::ecdsa());
-    let deep = lab.push_deep("team/deep:v1", &plugin("deep"));
-    let raw = lab.registry.push("team/raw:v1", &plugin("raw"));
-    let free = lab.registry.push("free/raw:v1", &plugin("free"));
+async fn a_tag_exports_its_cached_version_and_an_outage_is_reported() {
+    let (mut env, key) = (TestEnv::new(), Key::ecdsa());
+    let deep = env.push_in_index("team/deep:v1", &plugin("deep"));
+    let raw = env.registry.push("team/raw:v1", &plugin("raw"));
+    let free = env.registry.push("free/raw:v1", &plugin("free"));
     ["team/deep:v1", "team/raw:v1"]
         .iter()
-        .for_each(|name| key.sign(&lab.registry, name, SignatureFormat::BundleByTag));
-    lab.trust(&[&key]);
-    let first = fs::read(lab.export(&[&deep, &raw, &free]).await.unwrap().0).unwrap();
-    lab.push_deep("team/deep:v1", &plugin("moved"));
-    assert!(fs::read(lab.export(&[&deep, &raw, &free]).await.unwrap().0).unwrap() == first);
+        .for_each(|name| key.sign(&env.registry, name, SignatureFormat::BundleByTag));
+    env.trust(&[&key]);
+    let first = fs::read(env.export(&[&deep, &raw, &free]).await.unwrap().0).unwrap();
+    env.push_in_index("team/deep:v1", &plugin("moved"));
+    assert!(fs::read(env.export(&[&deep, &raw, &free]).await.unwrap().0).unwrap() == first);
 
-    lab.registry.tamper("/", |_, _, _| Response::new(503, "").with("retry-after", "60"));
-    let (_, exported) = lab.export(&[&raw, &free]).await.unwrap();
+    env.registry.tamper("/", |_, _, _| Response::new(503, "").with("retry-after", "60"));
+    let (_, exported) = env.export(&[&raw, &free]).await.unwrap();
     assert_eq!((exported[0].signatures, exported[0].gaps.len()), (1, 0));
     assert!(exported[1].gaps[0].to_string().contains("lacks any signatures"));
-    assert_eq!(lab.export(&[&deep]).await.unwrap_err().code(), Code::Unavailable);
-    lab.options.stale_if_error = false;
-    lab.restart();
-    assert_eq!(lab.export(&[&free]).await.unwrap_err().code(), Code::Unavailable);
+    assert_eq!(env.export(&[&deep]).await.unwrap_err().code(), Code::Unavailable);
+    env.options.stale_if_error = false;
+    env.restart();
+    assert_eq!(env.export(&[&free]).await.unwrap_err().code(), Code::Unavailable);
 
-    lab.options.offline = true;
-    lab.restart();
-    lab.requests();
-    lab.export(&[&raw, &free]).await.unwrap();
+    env.options.offline = true;
+    env.restart();
+    env.take_request_count();
+    env.export(&[&raw, &free]).await.unwrap();
     assert_eq!(
-        (lab.export(&[&deep]).await.unwrap_err().code(), lab.requests()),
+        (env.export(&[&deep]).await.unwrap_err().code(), env.take_request_count()),
         (Code::NotCached, 0)
     );
 }
 
 #[tokio::test]
 async fn an_import_passes_the_checks_of_a_pull_and_never_replaces_a_good_module() {
-    let (mut lab, key) = (Lab::new(), Key::ecdsa());
-    let url = lab.registry.push("team/auth:v1", &plugin("unsigned"));
+    let (mut env, key) = (TestEnv::new(), Key::ecdsa());
+    let url = env.registry.push("team/auth:v1", &plugin("unsigned"));
     let archive =
-        lab.write("unsigned.tar", fs::read(lab.export(&[&url]).await.unwrap().0).unwrap());
-    lab.registry.push("team/auth:v1", &plugin("good"));
-    key.sign(&lab.registry, "team/auth:v1", SignatureFormat::Legacy);
-    lab.trust(&[&key]);
-    lab.expect(&url, always, Pulled, &plugin("good")).await;
+        env.write("unsigned.tar", fs::read(env.export(&[&url]).await.unwrap().0).unwrap());
+    env.registry.push("team/auth:v1", &plugin("good"));
+    key.sign(&env.registry, "team/auth:v1", SignatureFormat::Legacy);
+    env.trust(&[&key]);
+    env.assert_outcome(&url, always, Pulled, &plugin("good")).await;
 
-    let code =
-        async |lab: &Lab, name: Option<&str>| lab.import(&archive, name).await.unwrap_err().code();
-    assert_eq!(code(&lab, None).await, Code::UntrustedModule);
-    assert_eq!(code(&lab, Some(&lab.registry.url("/team/a.wasm"))).await, Code::UntrustedModule);
+    let code = async |env: &TestEnv, name: Option<&str>| {
+        env.import(&archive, name).await.unwrap_err().code()
+    };
+    assert_eq!(code(&env, None).await, Code::UntrustedModule);
+    assert_eq!(code(&env, Some(&env.registry.url("/team/a.wasm"))).await, Code::UntrustedModule);
     let by_digest = format!("registry.example/auth@{}", digest("other"));
-    assert_eq!(code(&lab, Some(&by_digest)).await, Code::ChecksumMismatch);
-    lab.rules.clear();
-    lab.restart();
-    lab.fetcher.deny(&[digest(plugin("unsigned")).parse().unwrap()]);
-    assert_eq!(code(&lab, None).await, Code::UntrustedModule);
-    lab.options.admission =
+    assert_eq!(code(&env, Some(&by_digest)).await, Code::ChecksumMismatch);
+    env.rules.clear();
+    env.restart();
+    env.fetcher.deny(&[digest(plugin("unsigned")).parse().unwrap()]);
+    assert_eq!(code(&env, None).await, Code::UntrustedModule);
+    env.options.admission =
         Some(std::sync::Arc::new(|path| Ok((fs::read(path)? != plugin("good")).then(String::new))));
-    lab.options.allow_sources = vec![format!("{}/*", lab.registry.host()).parse().unwrap()];
-    lab.restart();
-    assert_eq!(code(&lab, None).await, Code::IncompatibleModule);
-    assert_eq!(code(&lab, Some("registry.example/auth")).await, Code::ForbiddenSource);
-    lab.expect(&url, plain, Hit, &plugin("good")).await;
+    env.options.allow_sources = vec![format!("{}/*", env.registry.host()).parse().unwrap()];
+    env.restart();
+    assert_eq!(code(&env, None).await, Code::IncompatibleModule);
+    assert_eq!(code(&env, Some("registry.example/auth")).await, Code::ForbiddenSource);
+    env.assert_outcome(&url, defaults, Hit, &plugin("good")).await;
 }
 
-/// Spelt out, so that every later release must read it. Returns its files.
+/// The files of an OCI image layout with one image for each label and its annotations. They are
+/// written by hand, not exported, so that later releases must still read this format.
 fn layout(images: &[(&str, Value)]) -> Vec<(String, Vec<u8>)> {
     let blob = |bytes: Vec<u8>| (format!("blobs/sha256/{}", sha256(&bytes)), bytes);
     let (mut files, mut listed) = (Vec::new(), Vec::new());
@@ -189,9 +197,9 @@ fn layout(images: &[(&str, Value)]) -> Vec<(String, Vec<u8>)> {
 
 #[tokio::test]
 async fn a_name_comes_from_the_layout_or_from_the_caller() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let names = |images: &[(&str, Value)], name| {
-        let images = Layout::open(&lab.write("a.tar", repacked(&layout(images))))?.images(name)?;
+        let images = Layout::open(&env.write("a.tar", tar_of(&layout(images))))?.images(name)?;
         images
             .into_iter()
             .map(|image| Ok(image?.source().to_string()))
@@ -226,42 +234,42 @@ async fn a_name_comes_from_the_layout_or_from_the_caller() {
         names(&[("a", json!(null))], Some("r.example/a")).unwrap(),
         ["oci://r.example/a:latest"]
     );
-    let archive = lab.write("tags.tar", repacked(&layout(&tags)));
+    let archive = env.write("tags.tar", tar_of(&layout(&tags)));
     assert_eq!(
-        lab.import(&archive, Some("r.example/a:v2")).await.unwrap()[0].module.digest.hex(),
+        env.import(&archive, Some("r.example/a:v2")).await.unwrap()[0].module.digest.hex(),
         sha256(plugin("b"))
     );
 }
 
 #[tokio::test]
 async fn a_key_for_a_redacted_url_cannot_plant_a_module_under_another() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     for (url, is_hit) in [
         ("https://r.example/a?token", true),
         ("https://r.example/b?token", false),
         ("oci://r.example/a:v1", false),
     ] {
         let annotations = json!({"wasm-larder.url": "https://r.example/a?REDACTED", "wasm-larder.key": digest(url)});
-        lab.import(&lab.write("a.tar", repacked(&layout(&[("a", annotations)]))), None)
+        env.import(&env.write("a.tar", tar_of(&layout(&[("a", annotations)]))), None)
             .await
             .unwrap();
-        assert_eq!(lab.fetch(url, never).await.is_ok(), is_hit, "{url}");
+        assert_eq!(env.fetch(url, never).await.is_ok(), is_hit, "{url}");
     }
-    let url = lab.registry.push("auth:v1", &plugin("one"));
-    lab.pulls(&url, &plugin("one")).await;
+    let url = env.registry.push("auth:v1", &plugin("one"));
+    env.assert_pulled(&url, &plugin("one")).await;
     let annotations =
         json!({"wasm-larder.url": "https://r.example/a?REDACTED", "wasm-larder.key": digest(&url)});
-    lab.import(&lab.write("a.tar", repacked(&layout(&[("a", annotations)]))), None)
+    env.import(&env.write("a.tar", tar_of(&layout(&[("a", annotations)]))), None)
         .await
         .unwrap_err();
-    lab.expect(&url, never, Hit, &plugin("one")).await;
+    env.assert_outcome(&url, never, Hit, &plugin("one")).await;
 }
 
 #[tokio::test]
-async fn a_directory_or_a_tar_of_it_will_do_and_no_entry_is_ever_unpacked() {
-    let mut lab = Lab::new();
+async fn a_layout_is_imported_from_a_directory_or_a_tar_and_no_entry_is_unpacked() {
+    let mut env = TestEnv::new();
     let files = layout(&[("a", json!({"wasm-larder.url": "r.example/a:v1"}))]);
-    let escape = lab.dir.path().join("escaped");
+    let escape = env.dir.path().join("escaped");
     let mut hostile: Vec<_> = files
         .iter()
         .map(|(name, bytes)| (format!("./a-folder-with-quite-a-long-name/{name}"), bytes.clone()))
@@ -275,25 +283,25 @@ async fn a_directory_or_a_tar_of_it_will_do_and_no_entry_is_ever_unpacked() {
     ] {
         hostile.push((name.into(), Vec::new()));
     }
-    fs::create_dir_all(lab.dir.path().join("layout/blobs/sha256")).unwrap();
-    files.iter().for_each(|(name, bytes)| drop(lab.write(&format!("layout/{name}"), bytes)));
-    for path in [lab.dir.path().join("layout"), lab.write("hostile.tar", repacked(&hostile))] {
-        let before = larder_testkit::files(lab.dir.path());
-        lab.import(&path, None).await.unwrap();
-        lab.expect("r.example/a:v1", never, Hit, &plugin("a")).await;
-        lab.cross_the_gap();
-        assert_eq!(larder_testkit::files(lab.dir.path()), before);
+    fs::create_dir_all(env.dir.path().join("layout/blobs/sha256")).unwrap();
+    files.iter().for_each(|(name, bytes)| drop(env.write(&format!("layout/{name}"), bytes)));
+    for path in [env.dir.path().join("layout"), env.write("hostile.tar", tar_of(&hostile))] {
+        let before = larder_testkit::files(env.dir.path());
+        env.import(&path, None).await.unwrap();
+        env.assert_outcome("r.example/a:v1", never, Hit, &plugin("a")).await;
+        env.restart_empty_and_offline();
+        assert_eq!(larder_testkit::files(env.dir.path()), before);
     }
 }
 
 #[tokio::test]
-async fn a_damaged_archive_is_told_apart_and_leaves_nothing() {
-    let lab = Lab::new();
+async fn each_kind_of_damaged_archive_has_its_error_and_leaves_the_cache_empty() {
+    let env = TestEnv::new();
     let files = layout(&[("a", json!({"wasm-larder.url": "r.example/a:v1"}))]);
     let with = |place: usize, bytes: &[u8]| {
         let mut files = files.clone();
         files[place].1 = bytes.into();
-        repacked(&files)
+        tar_of(&files)
     };
     for (archive, code, words) in [
         (with(0, &plugin("b")), Code::ChecksumMismatch, "is damaged"),
@@ -307,30 +315,30 @@ async fn a_damaged_archive_is_told_apart_and_leaves_nothing() {
             Code::NoModule,
             "no SHA-256 digest",
         ),
-        (repacked(&files[1..]), Code::NotFound, "lacks the blob"),
-        (repacked(&files[..2]), Code::NoModule, "no index.json"),
-        (repacked(&files)[..600].to_vec(), Code::InvalidModule, "ends in the middle"),
+        (tar_of(&files[1..]), Code::NotFound, "lacks the blob"),
+        (tar_of(&files[..2]), Code::NoModule, "no index.json"),
+        (tar_of(&files)[..600].to_vec(), Code::InvalidModule, "ends in the middle"),
         (tar(&[(&"long/".repeat(20_000), b"")]), Code::InvalidModule, "64 KiB of headers"),
-        (gzip(&repacked(&files)), Code::NoModule, "decompress it"),
+        (gzip(&tar_of(&files)), Code::NoModule, "decompress it"),
         (plugin("a"), Code::NoModule, "it is a Wasm module"),
         (LOGIN_PAGE.repeat(20).into(), Code::InvalidModule, "no tar archive"),
     ] {
-        let error = lab.import(&lab.write("bad.tar", archive), None).await.unwrap_err();
+        let error = env.import(&env.write("bad.tar", archive), None).await.unwrap_err();
         assert!(error.code() == code && error.to_string().contains(words), "{words}: {error}");
-        assert_eq!(lab.contents(), []);
+        assert_eq!(env.cache_contents(), []);
     }
 }
 
 #[tokio::test]
 async fn fuzz_whatever_is_changed_in_an_export_only_the_signed_module_comes_out() {
-    let (mut lab, key) = (Lab::new(), Key::ecdsa());
-    let url = lab.push_deep("team/auth:v1", &plugin("one"));
+    let (mut env, key) = (TestEnv::new(), Key::ecdsa());
+    let url = env.push_in_index("team/auth:v1", &plugin("one"));
     SIGNATURE_FORMATS[..2]
         .iter()
-        .for_each(|format| key.sign(&lab.registry, "team/auth:v1", *format));
-    let files = entries(&lab.export(&[&url]).await.unwrap().0);
-    lab.trust(&[&key]);
-    lab.rules[0].pattern = "*".parse().unwrap();
+        .for_each(|format| key.sign(&env.registry, "team/auth:v1", *format));
+    let files = entries(&env.export(&[&url]).await.unwrap().0);
+    env.trust(&[&key]);
+    env.rules[0].pattern = "*".parse().unwrap();
     let mut outcomes = [0, 0];
     for mut random in larder_testkit::fuzz::cases(150) {
         let mut files = files.clone();
@@ -342,14 +350,14 @@ async fn fuzz_whatever_is_changed_in_an_export_only_the_signed_module_comes_out(
             2 => files[place].1.truncate(at),
             _ => files[place].1[at] ^= 1 << random.u8(..8),
         }
-        let mut archive = repacked(&files);
+        let mut archive = tar_of(&files);
         let at = random.usize(..archive.len() * 4);
         archive.get_mut(at).into_iter().for_each(|byte| *byte = random.u8(..));
-        fs::create_dir_all(lab.dir.path().join("cache")).unwrap();
-        lab.cross_the_gap();
+        fs::create_dir_all(env.dir.path().join("cache")).unwrap();
+        env.restart_empty_and_offline();
         outcomes
-            [usize::from(lab.import(&lab.write("changed.tar", archive), None).await.is_ok())] += 1;
-        for listing in lab.fetcher.store().list().unwrap() {
+            [usize::from(env.import(&env.write("changed.tar", archive), None).await.is_ok())] += 1;
+        for listing in env.fetcher.store().list().unwrap() {
             assert!(
                 listing.module.digest.hex() == sha256(plugin("one")) && !listing.entries.is_empty()
             );
@@ -360,15 +368,15 @@ async fn fuzz_whatever_is_changed_in_an_export_only_the_signed_module_comes_out(
 
 #[tokio::test]
 async fn a_damaged_signature_fails_an_import_that_has_no_rule() {
-    let lab = Lab::new();
-    let url = lab.registry.push("team/auth:v1", &plugin("one"));
-    Key::ecdsa().sign(&lab.registry, "team/auth:v1", SignatureFormat::BundleByTag);
-    let files = entries(&lab.export(&[&url]).await.unwrap().0);
+    let env = TestEnv::new();
+    let url = env.registry.push("team/auth:v1", &plugin("one"));
+    Key::ecdsa().sign(&env.registry, "team/auth:v1", SignatureFormat::BundleByTag);
+    let files = entries(&env.export(&[&url]).await.unwrap().0);
     for part in ["dsseEnvelope", "subject"] {
         let mut files = files.clone();
         let holds = |bytes: &[u8]| String::from_utf8_lossy(bytes).contains(part);
         files.iter_mut().find(|(_, bytes)| holds(bytes)).unwrap().1.push(b' ');
-        let error = lab.import(&lab.write("bad.tar", repacked(&files)), None).await.unwrap_err();
+        let error = env.import(&env.write("bad.tar", tar_of(&files)), None).await.unwrap_err();
         assert_eq!(error.code(), Code::ChecksumMismatch, "{error}");
     }
 }

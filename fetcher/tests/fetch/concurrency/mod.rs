@@ -1,0 +1,4 @@
+//! Fetches that run at the same time.
+
+mod queues;
+mod shared_downloads;

@@ -1,0 +1,6 @@
+//! URLs, images and archives, and finding the module in them.
+
+mod fuzz;
+mod images;
+mod istio_rules;
+mod urls;
