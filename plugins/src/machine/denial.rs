@@ -8,6 +8,8 @@ use super::Machine;
 use crate::model::{Denial, Version};
 
 impl Machine {
+    /// If the published version is now denied, records the error and starts looking for a
+    /// replacement.
     pub(super) fn on_denial(&mut self, now: Instant) {
         if let Some(denial) = self.saved_state.published().and_then(|it| it.denial(&self.denied)) {
             self.restart_attempts(now);
@@ -19,6 +21,8 @@ impl Machine {
         }
     }
 
+    /// Removes the denied versions from the saved ones. The published version stays during the
+    /// grace period, if nothing can replace it.
     pub(super) fn drop_denied_versions(&mut self) {
         let published = self.saved_state.versions.iter().position(Version::is_publishable);
         if published.is_none() || self.good_version().is_some() {

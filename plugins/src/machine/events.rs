@@ -20,7 +20,8 @@ pub(crate) enum Event {
     Finished(Role, Box<Result<Candidate, Failure>>),
     /// These Envoys are now subscribed.
     Proxies(Vec<Proxy>),
-    /// Envoy has accepted this version. `None` is the stand-in.
+    /// Envoy has accepted this version. `None` is the stand-in, the filter that Envoy gets while no
+    /// version can run.
     Acked(Option<VersionRef>),
     /// This Envoy has rejected the version with this id, with this message.
     Nacked(Digest, Arc<Node>, String),
@@ -58,7 +59,8 @@ pub(crate) enum Role {
     Fallback,
 }
 
-/// One pull of a module, followed by its trial.
+/// One pull of a module, followed by its trial, which is a test run of the module before Envoy gets
+/// it.
 pub(crate) struct Attempt {
     pub(crate) role: Role,
     pub(crate) module_spec: ModuleSpec,
@@ -85,6 +87,7 @@ pub(crate) struct Candidate {
     pub(crate) current_verdict: Option<(Digest, Verdict)>,
 }
 
+/// Why a version did not pass its trial. Each variant has the text to show.
 pub(crate) enum TrialProblem {
     Failed(String),
     Inconclusive(String),

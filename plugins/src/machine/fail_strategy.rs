@@ -37,7 +37,8 @@ impl SavedState {
             .chain(&mut self.rollback_target);
         ids.for_each(|id| *id = new_ids.get(id).copied().unwrap_or(*id));
 
-        // The first release saved an edit of the fail strategy as a version of its own.
+        // Larder's first release saved an edit of the fail strategy as a separate version, so two
+        // saved versions may now have the same id.
         let mut seen = HashSet::new();
         self.versions.retain(|version| seen.insert(version.id()));
         let good = self.versions.iter().filter(|version| !version.record.is_rolled_back);

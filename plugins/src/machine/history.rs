@@ -11,6 +11,7 @@ use crate::{
 };
 
 impl Machine {
+    /// If the published version has changed, records when the old one ended and the new one began.
     /// `before` is the id of the version that was published before the last event.
     pub(super) fn record_change(&mut self, before: Option<Digest>) {
         let now = self.saved_state.published().map(|version| (version.id(), version.module));

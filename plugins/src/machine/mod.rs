@@ -30,6 +30,7 @@ use crate::model::{
     State, TrialMode, Version,
 };
 
+/// The state machine of one plugin.
 pub(crate) struct Machine {
     /// `None` once the plugin is removed. Its versions then stay, for proxies that still use them.
     spec: Option<Arc<PluginSpec>>,
@@ -38,17 +39,20 @@ pub(crate) struct Machine {
     proxies: Vec<Proxy>,
     wanted: Schedule,
     fallback: Schedule,
-    /// The wanted version, while only a trial, a rollback or Envoy's rejection keeps it out.
+    /// The wanted version, if it was pulled but is not published because of its trial, a rollback
+    /// or a NACK. `larder promote` publishes it.
     held_back: Option<Version>,
     /// Whether the last attempt found a release that may not run. A rollback does not count.
     is_wanted_refused: bool,
     /// Increases when the attempts under way should be cancelled.
     epoch: u64,
-    /// When the first attempt for this spec counts as failed, though it goes on.
+    /// When the first attempt for this spec times out. The attempt keeps running, but the plugin
+    /// reports an error and may try its fallback.
     overdue_at: Option<Instant>,
+    /// Whether nothing is published yet and the first attempts are still under way.
     is_pending: bool,
-    /// Until this time, a denied version runs on if there is no other and an attempt may still find
-    /// one.
+    /// Until this time, a denied version stays published if there is no other version and an
+    /// attempt may still find one.
     grace_until: Option<Instant>,
     /// Why the source could not confirm the published version.
     warning: Option<String>,
@@ -96,6 +100,7 @@ impl Machine {
         machine
     }
 
+    /// Updates the plugin's state for one event.
     pub(crate) fn handle(&mut self, event: Event, now: Instant) {
         let mut before = self.saved_state.published().map(Version::id);
         match event {
@@ -266,6 +271,8 @@ impl Machine {
         self.overdue_at.is_none()
     }
 
+    /// The last error, followed by the fallback's error if the fallback is needed and has failed
+    /// too.
     pub(crate) fn failure(&self) -> Option<Failure> {
         let mut failure = self.saved_state.last_error.clone()?;
         if let Some(second) = self.fallback_failure.as_ref().filter(|_| self.needs_fallback()) {
@@ -308,6 +315,8 @@ impl Machine {
         self.cause
     }
 
+    /// Takes over a new spec and a new `denyDigests`, and restarts the attempts if the change calls
+    /// for that.
     fn configure(
         &mut self,
         spec: Option<Arc<PluginSpec>>,
@@ -362,6 +371,7 @@ impl Machine {
         versions.for_each(|version| version.path.clone_from(&path));
     }
 
+    /// Cancels the attempts under way, and makes new ones due at once.
     fn restart_attempts(&mut self, now: Instant) {
         (self.wanted, self.fallback) = (Schedule::due_at(now), Schedule::due_at(now));
         (self.warning, self.fallback_failure, self.held_back) = (None, None, None);
@@ -401,6 +411,8 @@ impl Machine {
         versions.find(|it| !it.record.is_rolled_back && it.denial(&self.denied).is_none())
     }
 
+    /// Whether a fallback is declared, the wanted module has failed, and no earlier version but a
+    /// fallback can run.
     fn needs_fallback(&self) -> bool {
         self.spec.as_ref().is_some_and(|spec| spec.fallback.is_some())
             && self.saved_state.last_error.is_some()

@@ -30,7 +30,8 @@ impl Machine {
             (self.saved_state.accepted.and_then(|it| self.saved_state.position_of(it.id)))
                 .filter(|_| self.saved_state.published().map(Version::id) == Some(id));
         self.on_withdrawal(|version| version.id() == id, "nack", failure, now);
-        // Envoy has not accepted the versions between the two either, so they are dropped.
+        // Envoy has never accepted the versions between the rejected one and the last accepted one,
+        // so they are dropped too.
         let mut positions = 0..;
         self.saved_state.versions.retain(|version| {
             let is_untried = positions.next() < accepted && !version.record.is_rolled_back;

@@ -18,6 +18,8 @@ enum Decision {
 }
 
 impl Machine {
+    /// Decides what to do with an attempt's result, schedules the next attempt, and applies the
+    /// decision.
     pub(super) fn on_attempt_finished(
         &mut self,
         role: Role,
@@ -71,6 +73,8 @@ impl Machine {
         }
     }
 
+    /// Checks a pulled version against `denyDigests`, the signature rules, earlier rollbacks and
+    /// NACKs, and its trial, in that order.
     fn decide(&mut self, candidate: Candidate, role: Role, mode: TrialMode) -> Decision {
         let Candidate { mut version, signature_warning, trial_problem, current_verdict, .. } =
             candidate;
@@ -168,8 +172,8 @@ impl Machine {
     pub(super) fn publish_version(&mut self, mut version: Version, cause: &'static str) {
         let (id, saved_state) = (version.id(), &mut self.saved_state);
         let saved = saved_state.position_of(id);
-        // If this is already the latest version, it keeps its position behind those that were
-        // rolled back.
+        // If this is already the newest version that is not rolled back, it keeps its position
+        // behind the rolled-back ones.
         let position = saved.filter(|_| saved_state.latest().map(Version::id) == Some(id));
         // A rollback ends only with a new module, or new settings for its target. Any other saved
         // module may come from a mirror that lags.

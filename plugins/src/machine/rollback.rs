@@ -33,7 +33,8 @@ impl Machine {
         })
     }
 
-    /// Every version that is newer than the target stays out from now on.
+    /// Publishes the saved version `id`, and rejects all newer ones so that no later attempt
+    /// publishes them again.
     pub(super) fn roll_back(&mut self, id: Digest, now: Instant) {
         let Some(position) = self.saved_state.position_of(id) else { return };
         let (target, published) =
@@ -71,7 +72,8 @@ impl Machine {
         }
     }
 
-    /// A mirror that lags may have led to an older version since the rollback.
+    /// Publishes the version that the last rollback chose again. An outdated mirror may have caused
+    /// an older version to be published since.
     pub(super) fn return_to_rollback_target(&mut self) {
         let target = self.saved_state.rollback_target.and_then(|id| self.saved_state.version(id));
         if let Some(target) = target.filter(|target| target.is_publishable()) {
@@ -92,7 +94,8 @@ impl Machine {
         self.is_wanted_refused = false;
     }
 
-    /// Call this before the versions that match `is_out` stop being publishable.
+    /// If the published version matches `is_out`, records why it is withdrawn and restarts the
+    /// attempts. Call this while that version is still publishable.
     pub(super) fn on_withdrawal(
         &mut self,
         is_out: impl Fn(&Version) -> bool,
@@ -120,8 +123,8 @@ impl Machine {
         }
     }
 
-    /// Rollbacks and NACKs have separate limits, so that NACKs never push a rollback out of the
-    /// list.
+    /// Records a rollback or a NACK, which keeps its version from being published. Rollbacks and
+    /// NACKs have separate limits, so that NACKs never push a rollback out of the list.
     pub(super) fn reject(&mut self, rejection: Rejection) {
         let kind = rejection.is_rollback;
         let mut positions = 0..if kind { MAX_ROLLBACKS } else { MAX_NACKS };
@@ -132,6 +135,7 @@ impl Machine {
     }
 }
 
+/// The rejection that keeps `version` out after a rollback to `target`.
 fn rollback_of(version: &Version, target: &Version) -> Rejection {
     let covers_module = version.module != target.module;
     let what = if covers_module { version.module.to_string() } else { "new settings".into() };

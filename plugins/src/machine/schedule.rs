@@ -35,6 +35,7 @@ impl Schedule {
         self.due.filter(|_| !self.is_running)
     }
 
+    /// Whether the last attempt has failed, or one is running and may still fail.
     pub(super) fn may_be_failing(&self) -> bool {
         self.failures > 0 || self.is_running
     }
@@ -50,7 +51,8 @@ impl Schedule {
         (self.due, self.repeats) = (Some(now), self.is_running);
     }
 
-    /// `jitter` is random, from 0 to 1, so that the sidecars of a fleet do not all ask at once.
+    /// Ends an attempt that succeeded, and plans the next one if there is an `interval`. `jitter`
+    /// is random, from 0 to 1, so that the sidecars of a fleet do not all ask at once.
     pub(super) fn succeed(&mut self, now: Instant, interval: Option<Duration>, jitter: f64) {
         // A start, an edit and the end of an outage reach a whole fleet at once. Spreading the
         // next attempt over one whole interval makes the load even from then on.
@@ -61,6 +63,7 @@ impl Schedule {
         self.end(now, interval.map(|interval| interval.mul_f64(share)));
     }
 
+    /// Ends an attempt that failed, and plans a retry with exponential back-off.
     pub(super) fn fail(&mut self, now: Instant, jitter: f64) {
         let delay = MIN_DELAY.saturating_mul(2u32.saturating_pow(self.failures)).min(MAX_DELAY);
         self.failures = self.failures.saturating_add(1);

@@ -79,8 +79,9 @@ impl Plugins {
             }
         }
         if is_first && errors.iter().all(Option::is_none) {
-            // Releases the one hold that the first release had for all plugins. If this fails, that
-            // hold expires by itself.
+            // Larder's first release kept all plugins' modules from eviction with one shared hold.
+            // Each plugin now has its own, so release the shared one. If this fails, it expires by
+            // itself.
             let (store, owner) = (context.store.clone(), context.state_dir.owner);
             let _ = spawn_blocking(move || store.hold(&owner, &[], &[])).await;
         }

@@ -36,7 +36,8 @@ use crate::{
     text::printable,
 };
 
-/// All declared and relayed plugins. Each is pulled, checked and published by a task of its own.
+/// All plugins: those that the configuration file declares, and the relayed ones, which a control
+/// plane names. Each is pulled, checked and published by a task of its own.
 pub struct Plugins {
     startup: Startup,
     /// This is set, and `stateDir` locked, only once there is a use for it. That way sidecars

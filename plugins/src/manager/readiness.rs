@@ -23,7 +23,8 @@ impl Readiness {
         })
     }
 
-    /// Call this before an edit of the configuration file takes effect.
+    /// Records which newly declared plugins must not make the sidecar unready. Call this before an
+    /// edit of the configuration file takes effect.
     pub(super) fn on_edit<'a>(
         &self,
         all: &BTreeMap<String, Status>,

@@ -35,8 +35,9 @@ impl Startup {
         let state_dir = StateDir::open(&self.options.state_dir)?;
         let mut saved_states = state_dir.load(|it| self.delivery.read_template(it).is_some())?;
         let generation = self.fetcher.signature_generation();
-        // A relayed plugin with no version and no rollback is dropped. Otherwise its stand-in would
-        // be sent in answer to the control plane's next push.
+        // A relayed plugin with no version and no rollback is dropped. Otherwise the control
+        // plane's next push would be answered with the stand-in, the filter for a plugin that
+        // cannot run.
         saved_states.retain(|name, it| {
             it.relayed.is_none()
                 || !it.versions.is_empty()
@@ -67,7 +68,8 @@ impl Startup {
         Ok((context, saved_states))
     }
 
-    /// A version whose module is missing stays saved, and is pulled again by its digest.
+    /// Looks up each saved version's module in the cache, and verifies its signatures. A version
+    /// whose module is missing stays saved, and is pulled again by its digest.
     fn find_modules(&self, plugin: &str, saved_state: &mut SavedState) -> anyhow::Result<()> {
         let store = self.fetcher.store().without_leases();
         for version in &mut saved_state.versions {

@@ -32,7 +32,7 @@ pub enum Loaded {
     /// Envoy has not reported any filter from this sidecar.
     #[default]
     Nothing,
-    /// The stand-in.
+    /// The stand-in, which denies or passes all traffic while no version can run.
     StandIn,
     /// A version of the plugin.
     Version(VersionLabel),

@@ -5,7 +5,8 @@ use larder_cache::{Digest, MarkedCopy};
 
 use super::{ReplaceRule, VersionLabel, VersionRef};
 
-/// The filter for one version of a plugin, or for its stand-in.
+/// The filter for one version of a plugin, or for its stand-in, which denies or passes all traffic
+/// while no version can run.
 #[derive(Clone, PartialEq)]
 pub struct Publication {
     /// The filter's name in Envoy.

@@ -9,6 +9,7 @@ use larder_cache::{Digest, DigestPrefix};
 
 use super::VersionLabel;
 
+/// What the sidecar knows when it decides whether to replace an Envoy's running version.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct ReplaceRule {
     pub(crate) denied: Arc<[DigestPrefix]>,

@@ -34,7 +34,7 @@ pub(crate) struct SavedState {
 }
 
 impl SavedState {
-    /// The version that Envoy is offered. `None` stands for the stand-in.
+    /// The version that Envoy is offered, or `None` if no version can run.
     pub(crate) fn published(&self) -> Option<&Version> {
         self.versions.iter().find(|version| version.is_publishable())
     }
@@ -57,6 +57,7 @@ impl SavedState {
         self.versions.iter().position(|version| version.id() == id)
     }
 
+    /// How `version` is named in the xDS version string that Envoy is sent.
     pub(crate) fn label_of(&self, version: &Version) -> VersionLabel {
         let shortest = |digest: Digest| DigestPrefix::from(digest).shortest();
         // The source most likely still offers the newest version.
@@ -146,7 +147,8 @@ pub(crate) struct Rejection {
     /// Whether the operator rolled the version back. If not, Envoy sent a NACK.
     pub(crate) is_rollback: bool,
     pub(crate) failure: Failure,
-    /// State from the first release lacks this until it is migrated.
+    /// The version's module. State that Larder's first release saved lacks this until it is
+    /// migrated.
     #[serde(default)]
     pub(crate) module: Option<Digest>,
     /// Whether the module stays out under any settings, as it does after a rollback to another
@@ -159,6 +161,7 @@ pub(crate) struct Rejection {
 }
 
 impl Rejection {
+    /// Whether this rejection keeps `version` from being published.
     pub(crate) fn covers(&self, version: &Version) -> bool {
         self.module.is_none_or(|module| module == version.module)
             && (self.covers_module || self.id == version.id())

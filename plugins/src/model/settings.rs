@@ -40,7 +40,8 @@ pub struct Settings {
     /// Envoy's setting of the same name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub allow_on_headers_stop_iteration: bool,
-    /// A relayed plugin has this in place of all other fields but `slot`.
+    /// The control plane's filter, for a plugin that a control plane names. It replaces all other
+    /// fields but `slot`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template: Option<Template>,
 }
@@ -51,7 +52,8 @@ impl Settings {
         self.vm_id.clone().unwrap_or_else(|| name.to_owned())
     }
 
-    /// The same for a plugin that may be relayed.
+    /// Envoy's `vm_id` for the plugin `name`, whether the configuration file or a control plane
+    /// names it.
     pub(crate) fn effective_vm_id(&self, name: &str, delivery: &dyn Delivery) -> String {
         match self.template.as_ref().and_then(|template| delivery.read_template(template)) {
             Some(relayed) => relayed.plugin.vm_id.unwrap_or_default(),
@@ -146,7 +148,8 @@ impl Serialize for SharedSettings {
     }
 }
 
-/// The kind of filter that a plugin is, and how it fails. This is all that its stand-in depends on.
+/// The kind of filter that a plugin is, and how it fails. This is enough to build the stand-in, the
+/// filter that Envoy gets while no version can run.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FilterSlot {

@@ -162,7 +162,8 @@ pub enum ProxyRuns {
     Published,
     /// Another version, because Envoy has not yet accepted the published one.
     Outdated,
-    /// A version that the sidecar has lost, and does not replace by something worse.
+    /// A version that the sidecar has lost. Envoy keeps it, because the sidecar has nothing better
+    /// to offer.
     Kept,
     /// The stand-in.
     StandIn,

@@ -75,6 +75,7 @@ impl Version {
         Digest::of(format!("{module} {}", settings.hash()))
     }
 
+    /// Whether the module is available and the version is not rolled back.
     pub(crate) fn is_publishable(&self) -> bool {
         self.path.is_some() && !self.record.is_rolled_back
     }

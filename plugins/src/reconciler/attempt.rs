@@ -37,8 +37,8 @@ pub(super) struct AttemptRunner {
     publisher: Arc<Mutex<Publisher>>,
     /// When an attempt was last seen waiting in the queue for pulls or for trials.
     last_queued: Arc<Mutex<Option<Instant>>>,
-    /// The latest reports by version id. The trial runner does not store a report if the container
-    /// was too small for the trial.
+    /// The latest trial reports by version id. They are kept here because the trial runner stores
+    /// no report on disk if the container was too small for the trial.
     reports: Arc<Mutex<VecDeque<(Digest, Report)>>>,
 }
 
@@ -60,6 +60,7 @@ impl AttemptRunner {
         self.reports.lock().clear();
     }
 
+    /// Pulls the module and runs its trial, and notes meanwhile when either waits in a queue.
     pub(super) async fn run(self, mut attempt: Attempt) -> Result<(Candidate, Outcome), Failure> {
         attempt.module_spec.request.takes_lease = false;
         let (request, awaits_trial) =
@@ -107,7 +108,8 @@ impl AttemptRunner {
             record: RunRecord::default(),
         };
         let mut signature_check = answer.signature_check;
-        // For a rule that only warns, a fetch asks no server that it would not ask anyway.
+        // A fetch does not contact the registry just for a rule that only warns, so signatures that
+        // such a rule lacks are fetched here.
         if answer.failure.is_none()
             && (signature_check.warning.is_some()
                 || attempt.fetches_signatures && answer.outcome != Outcome::Pulled)

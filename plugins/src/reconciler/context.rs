@@ -20,12 +20,13 @@ use crate::{
 pub(crate) struct ReconcileContext {
     pub(crate) options: Arc<Options>,
     pub(crate) fetcher: Fetcher,
-    /// This store takes no leases. Plugins hold their modules, and a lease would only delay the
-    /// eviction of an old one.
+    /// The cache, opened so that reading a module takes no lease, which is a short protection from
+    /// eviction. Plugins protect their own modules, so a lease would only delay the eviction of an
+    /// old one.
     pub(crate) store: Store,
     pub(crate) signature_fetches: SignatureFetches,
     pub(crate) secrets: Secrets,
-    /// `None` under `host: none`.
+    /// Runs trials. It is `None` if the setting `host: none` has turned them off.
     pub(crate) runner: Option<Runner>,
     pub(crate) envoy_versions: Mutex<EnvoyVersions>,
     pub(crate) state_dir: StateDir,

@@ -35,6 +35,7 @@ struct Written {
     /// The version that the file still names, if the publication must not replace it.
     kept: Option<VersionLabel>,
     stat: (u64, SystemTime),
+    /// How often the directory had been recreated when the file was written.
     restorations: u64,
 }
 
@@ -60,13 +61,15 @@ impl FilterFile {
         self.written.as_ref()?.kept
     }
 
-    /// Whether the file makes Envoy load the copy with this mark.
+    /// Whether the file makes Envoy load the copy of a module that has this mark. The mark is a
+    /// digest that is unique to the copy, and is part of its file name.
     pub(super) fn names_copy(&self, mark: &Digest) -> bool {
         let module =
             self.delivery.read_file(&self.path, &self.name).and_then(|contents| contents.module);
         module.is_some_and(|path| path.to_string_lossy().contains(&mark.hex()))
     }
 
+    /// Brings the file up to date, unless it names a version that the publication must not replace.
     pub(super) fn write(&mut self, publication: &Arc<Publication>) -> anyhow::Result<()> {
         let is_current = |written: &Written| {
             Arc::ptr_eq(&written.publication, publication)

@@ -20,6 +20,8 @@ pub(super) struct Hold {
     copies: Vec<HeldCopy>,
 }
 
+/// A copy of a module that Envoy loads. Its `mark` is a digest that is added to the code, so that
+/// Envoy starts a new VM for it.
 struct HeldCopy {
     version: Digest,
     module: Digest,
@@ -34,6 +36,7 @@ impl Hold {
         Self { store, owner, required, spare, on_trial, copies }
     }
 
+    /// Keeps a module that was just pulled from eviction until its trial ends.
     pub(super) fn begin_trial(&mut self, role: Role, module: Digest) {
         if !self.required.contains(&module) && !self.spare.contains(&module) {
             self.end_trial(role);
@@ -57,6 +60,8 @@ impl Hold {
         self.copies.insert(0, HeldCopy { version: version.id(), module: version.module, mark });
     }
 
+    /// Works out which modules and copies are still needed, protects those, and removes the other
+    /// copies.
     pub(super) fn update(
         &mut self,
         PublishInput { saved_state, loaded, held_back, .. }: &PublishInput,
@@ -89,6 +94,7 @@ impl Hold {
         Ok(())
     }
 
+    /// Lets the cache evict all of the plugin's modules, and removes their copies.
     pub(super) fn release(&mut self) -> anyhow::Result<()> {
         (self.required, self.spare) = Default::default();
         self.write()?;

@@ -55,7 +55,8 @@ pub(crate) struct Reconciler {
     machine: Machine,
     attempts: AttemptRunner,
     publisher: Arc<Mutex<Publisher>>,
-    /// The attempts that have ended. The next publishing stops holding their modules.
+    /// The attempts that have ended. The next call of `publish` stops protecting their modules for
+    /// a trial.
     ended_attempts: Vec<Role>,
     /// Whether an Envoy keeps its own version in place of the published one.
     envoy_keeps_own_version: bool,
@@ -240,6 +241,7 @@ impl Reconciler {
         }
     }
 
+    /// Passes an event to the machine, and publishes the result.
     async fn handle(&mut self, event: Event) {
         let before = self.machine.saved_state().published().map(|version| version.module);
         if let Some(until) = self.attempts.last_queued() {
@@ -254,7 +256,8 @@ impl Reconciler {
         self.publish().await;
     }
 
-    /// Envoy must never be given a module that it cannot load. `known_good` needs no check.
+    /// Withdraws published versions until one is left that Envoy can load, or none. Envoy must
+    /// never be given a module that it cannot load. `known_good` needs no check.
     async fn withdraw_unloadable(&mut self, known_good: Option<Digest>) {
         while let Some(version) = self.machine.saved_state().published()
             && Some(version.module) != known_good
@@ -286,6 +289,7 @@ impl Reconciler {
         }
     }
 
+    /// Sets the time at which a removed plugin is forgotten, or clears it if the plugin is in use.
     /// An Envoy that reads files never subscribes, so a plugin counts as in use while its file
     /// exists.
     fn plan_to_forget(&mut self, published: &PublishResult) {

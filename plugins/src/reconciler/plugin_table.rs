@@ -72,7 +72,8 @@ impl PluginTable {
         async { answer.await.unwrap_or_else(|_| Err("the plugin has been forgotten".into())) }
     }
 
-    /// Changes share one event, so that a stream that comes and goes cannot flood the reconciler.
+    /// Wakes the plugin's reconciler after a change of its subscriptions. Changes that it has not
+    /// read yet share one event, so that a stream that comes and goes cannot flood it.
     pub(crate) fn on_subscription_change(&mut self, name: &str) {
         if self.inboxes.contains_key(name) && self.subscriptions.mark_unread(name) {
             drop(self.notify(name, Event::Tick));

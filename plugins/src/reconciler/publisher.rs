@@ -29,8 +29,9 @@ pub(super) struct Publisher {
     saved: Option<SavedState>,
     /// The publication that was last built.
     built: Option<Arc<Publication>>,
-    /// How often a copy has gone missing. This goes into the marks, because Envoy ignores a repeat
-    /// of a filter that it has failed to load.
+    /// How often a module's copy for Envoy has gone missing. The count goes into each copy's mark
+    /// to make the filter differ, because Envoy ignores a repeat of a filter that it has failed to
+    /// load.
     copies_lost: u32,
 }
 
@@ -85,7 +86,8 @@ impl Publisher {
         }
     }
 
-    /// Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
+    /// Builds the filter, protects the modules from eviction, saves the state and writes the filter
+    /// file. Every step is taken even if one fails: a full disk must not stop an upgrade over gRPC.
     pub(super) fn publish(&mut self, input: &PublishInput) -> PublishResult {
         let saved_state = &input.saved_state;
         let (publication, built) = self.build(input);
@@ -136,6 +138,7 @@ impl Publisher {
         (self.built.get_or_insert(publication).clone(), result)
     }
 
+    /// Builds the filter for `version`, or reuses the last one if its code is still intact.
     fn build_plugin(
         &mut self,
         name: &str,
@@ -198,7 +201,7 @@ impl Publisher {
             self.copies_lost += 1;
             (mark, copy) = (mark_of(self.copies_lost), None);
         }
-        // The hold comes first, or another process could remove the copy at once.
+        // Protect the copy before writing it, or another process could remove it at once.
         self.hold.add_copy(version, mark);
         let held = self.hold.update(input);
         let write = || held.and_then(|()| Ok(store.write_copy(&module, &mark)?));

@@ -19,6 +19,7 @@ use crate::{
 };
 
 impl Reconciler {
+    /// Tells the machine which modules are back, and delays the next repair if some are not.
     pub(super) async fn on_repairs(&mut self, Repairs { restored, failed }: Repairs) -> Event {
         let now = Instant::now();
         for module in restored {
@@ -42,6 +43,7 @@ impl Reconciler {
         (self.repair_at, self.repair_older_at) = (Instant::now(), Instant::now());
     }
 
+    /// Returns a future that pulls the saved versions' missing modules again.
     pub(super) fn repair(&mut self) -> impl Future<Output = Repairs> + use<> {
         let (saved_state, awaited) = (self.machine.saved_state(), self.awaited_version.take());
         let needed =
@@ -68,8 +70,8 @@ pub(super) struct Repairs {
     failed: Vec<(Version, Failure)>,
 }
 
-/// The `spare` versions are pulled only if the cache has free room, or they would evict each other
-/// for ever.
+/// Pulls the modules of these versions that are missing from the cache. The `spare` versions are
+/// pulled only if the cache has free room, or they would evict each other for ever.
 async fn pull_missing(
     context: Arc<ReconcileContext>,
     spec: Option<PluginSpec>,

@@ -24,7 +24,8 @@ pub(crate) enum Message {
 /// Fires once the status reflects a request, or with the reason why the request was refused.
 pub(super) type Reply = oneshot::Sender<Result<(), String>>;
 
-/// Every request but the first kind needs the disk to be checked before it becomes an event.
+/// What a reconciler is asked to do. All variants but `Event` need a check of the disk before they
+/// become an event.
 pub(crate) enum Request {
     Event(Event),
     /// This Envoy has rejected this publication, with this message.

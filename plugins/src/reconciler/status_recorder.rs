@@ -193,6 +193,8 @@ impl StatusRecorder {
         removal.into_iter().chain(usage).reduce(|first, second| first + "; " + &second)
     }
 
+    /// Logs the published version and adds it to the history, if it has changed since the last
+    /// call.
     fn write_audit_log(&mut self, machine: &Machine, publish_error: Option<&str>) {
         let now = machine.saved_state().published();
         let identity = now.map(|version| (version.id(), version.module));

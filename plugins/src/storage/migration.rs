@@ -1,11 +1,11 @@
-//! Migrates a plugin's state from the format of the first release.
+//! Migrates a plugin's state from the format of Larder's first release.
 
 use larder_cache::Digest;
 
 use crate::model::{Failure, SavedState};
 
-/// The first release named a rejected module only in the message of the rejection. State that is up
-/// to date stays as it is.
+/// Fills in the module of each rejection that lacks one. The first release named a rejected module
+/// only in the message of the rejection. State that is up to date stays as it is.
 pub(super) fn migrate(saved_state: &mut SavedState) {
     let published = saved_state.versions.first().map(|version| version.module);
     for rejection in saved_state.rejections.iter_mut().filter(|it| it.module.is_none()) {

@@ -18,8 +18,8 @@ use crate::model::{PluginSpec, SavedState, Template, Version};
 pub(crate) struct StateDir {
     dir: Directory,
     root: PathBuf,
-    /// Names this directory's holds in the cache. Its path cannot do that, because all pods use the
-    /// same path.
+    /// A random id under which the cache protects this sidecar's modules from eviction. The
+    /// directory's path cannot be that id, because all pods use the same path.
     pub(crate) owner: Digest,
     locked: Mutex<File>,
 }
@@ -82,8 +82,9 @@ impl StateDir {
         self.root.join("trials")
     }
 
-    /// Fails if a file cannot be read, because starting without the file would undo its rollbacks
-    /// and then overwrite it. A file that is read but is not valid is renamed to `.damaged`.
+    /// Reads every plugin's saved state. Fails if a file cannot be read, because starting without
+    /// the file would undo its rollbacks and then overwrite it. A file that is read but is not
+    /// valid is renamed to `.damaged`.
     pub(crate) fn load(
         &self,
         can_read: impl Fn(&Template) -> bool,
@@ -123,7 +124,8 @@ impl StateDir {
         if self.has(name) { fs::remove_file(self.file(name)) } else { Ok(()) }
     }
 
-    /// A control plane's names are any text, which must not become a path.
+    /// The path of a plugin's state file. A name from a control plane may be any text, so a name
+    /// that is unsafe in a path is hashed.
     fn file(&self, name: &str) -> PathBuf {
         let name = if PluginSpec::is_valid_name(name) {
             name.into()
