@@ -52,9 +52,9 @@ fn shut_down(runtime: Runtime, timeout: Duration) {
 
 /// A cache hit needs a blocking thread, so stalled pulls must never take them all. The fetcher runs
 /// at most 16 downloads, each of which keeps a thread to unpack and then to wait for the cache's
-/// lock. That leaves 48 for hits and other short work. Many more would compete with the async
-/// thread for the processor when all plugins start at once.
-const MAX_BLOCKING_THREADS: usize = 16 + 48;
+/// lock, and 4 copies from seed directories. That leaves 44 for hits and other short work. Many more
+/// would compete with the async thread for the processor when all plugins start at once.
+const MAX_BLOCKING_THREADS: usize = 64;
 
 /// At exit, abandoned pulls get this long to remove their files. A hung name lookup delays the exit
 /// no longer.

@@ -5,7 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// Each crate's top-level modules, highest first. A module may import only those after it.
+/// Each crate's top-level modules, highest first, and then the basic items of its root that all may
+/// use. A module may import only what comes after it.
 const LAYERS: [(&str, &str); 7] = [
     ("src", "cli app http config error format logging VERSION"),
     ("envoy/src", "router delivery relay xds filter proto"),
@@ -14,8 +15,8 @@ const LAYERS: [(&str, &str); 7] = [
         "fetcher/src",
         "image_layout control_plane fetcher sources pull verify net unpack request blocking error",
     ),
-    ("cache/src", "write gc store disk validate digest_prefix error digest"),
-    ("credentials/src", "secrets provider docker tls program file task error"),
+    ("cache/src", "write gc store disk validate digest_prefix error digest DigestPrefix Error Digest Hasher"),
+    ("credentials/src", "secrets provider docker tls program file task error Error"),
     ("preflight/src", "sandbox trial interface types"),
 ];
 const MAX_FILES_IN_FOLDER: usize = 16;

@@ -1,7 +1,7 @@
 //! Applies a request's pull policy: decides whether to serve the cached module, ask the source or
 //! refuse.
 
-use super::{CachedModule, Freshness, PullContext, cached::describe_digests, seed::Checks};
+use super::{CachedModule, Freshness, PullContext, cached::describe_digests};
 use crate::{
     blocking::blocking,
     error::{Code, Error},
@@ -50,30 +50,25 @@ impl PullContext {
         let policy = request.effective_policy();
         let (offline, may_ask) = (self.options.offline, self.may_ask(request));
         let action = move |freshness| decide(policy, offline, freshness);
-        let (store, seeds, owned) =
-            (request.store(&self.store), self.seeds.clone(), request.clone());
-        let checks = Checks {
-            admission: self.admission.clone(),
-            denied: self.denied.clone(),
-            signature_policy: self.signature_policy.clone(),
-        };
-        let cached = blocking(move || {
+        let store = request.store(&self.store);
+        let (cache, signature_policy, owned) =
+            (store.clone(), self.signature_policy.clone(), request.clone());
+        let mut cached = blocking(move || {
             if owned.source.reference().is_none() {
                 // Only a registry has signatures, so fail now if a signature rule covers this
                 // source.
-                checks.signature_policy.verify_cached(&owned.source, &[])?;
+                signature_policy.verify_cached(&owned.source, &[])?;
             }
             let will_serve = |freshness| serve_on.contains(&action(freshness));
-            let cached = CachedModule::find(&store, &checks.signature_policy, &owned, will_serve)?;
-            if cached.as_ref().is_some_and(|cached| cached.freshness != Freshness::Unusable) {
-                return Ok(cached);
-            }
-            match seeds.find(&store, &checks, &owned, !serve_on.is_empty()) {
-                Err(error) if !may_ask => Err(error),
-                seeded => Ok(seeded.ok().flatten().or(cached)),
-            }
+            CachedModule::find(&cache, &signature_policy, &owned, will_serve)
         })
         .await?;
+        if cached.as_ref().is_none_or(|cached| cached.freshness == Freshness::Unusable) {
+            match self.find_in_seeds(store, request, !serve_on.is_empty()).await {
+                Err(error) if !may_ask => return Err(error),
+                seeded => cached = seeded.ok().flatten().or(cached),
+            }
+        }
         let refusal = cached.as_ref().and_then(|cached| cached.signature_check.clone().err());
         match (action(cached.as_ref().map_or(Freshness::Unusable, |it| it.freshness)), refusal) {
             (Action::Refuse, _) => Err(not_cached(cached.as_ref(), offline)),

@@ -5,31 +5,66 @@ use std::{fs::File, path::PathBuf, sync::Arc};
 
 use larder_cache::{Limits, Store};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
-use super::{CachedModule, Freshness};
+use super::{CachedModule, Freshness, PullContext};
 use crate::{
+    blocking::blocking,
     error::{Code, Error},
     request::{Request, Source},
     verify::{AdmissionCache, DeniedDigests, SignaturePolicy, subjects},
 };
 
+impl PullContext {
+    /// Runs [`Seeds::find`] on a blocking thread.
+    pub(super) async fn find_in_seeds(
+        &self,
+        store: Store,
+        request: &Request,
+        copies: bool,
+    ) -> Result<Option<CachedModule>, Error> {
+        if self.seeds.stores.is_empty() {
+            return Ok(None);
+        }
+        let checks = Checks {
+            admission: self.admission.clone(),
+            denied: self.denied.clone(),
+            signature_policy: self.signature_policy.clone(),
+        };
+        let (seeds, request) = (self.seeds.clone(), request.clone());
+        let permit = seeds.searches.clone().acquire_owned().await;
+        blocking(move || {
+            let _permit = permit;
+            seeds.find(&store, &checks, &request, copies)
+        })
+        .await
+    }
+}
+
 pub(super) struct Seeds {
     stores: Vec<(PathBuf, Store)>,
+    /// A copy may wait for the cache's lock. Without a limit, waiting copies would take all
+    /// blocking threads, which cache hits need too.
+    searches: Arc<Semaphore>,
     /// Held during a copy, so that concurrent callers share one copy.
     copy_lock: Mutex<()>,
 }
 
 /// The checks that a seeded module must pass, like any other module.
-pub(super) struct Checks {
-    pub(super) admission: Arc<AdmissionCache>,
-    pub(super) denied: Arc<DeniedDigests>,
-    pub(super) signature_policy: Arc<SignaturePolicy>,
+struct Checks {
+    admission: Arc<AdmissionCache>,
+    denied: Arc<DeniedDigests>,
+    signature_policy: Arc<SignaturePolicy>,
 }
 
 impl Seeds {
     pub(super) fn new(dirs: &[PathBuf], limits: Limits) -> Self {
         let open = |dir: &PathBuf| Some((dir.clone(), Store::open(dir, limits).ok()?));
-        Self { stores: dirs.iter().filter_map(open).collect(), copy_lock: Mutex::default() }
+        Self {
+            stores: dirs.iter().filter_map(open).collect(),
+            searches: Arc::new(Semaphore::new(MAX_SEARCHES)),
+            copy_lock: Mutex::default(),
+        }
     }
 
     pub(super) fn stores(&self) -> Vec<Store> {
@@ -38,7 +73,7 @@ impl Seeds {
 
     /// Finds the first seeded module that passes the checks, and copies it into `store` if `copies`
     /// is set. An error says why a module that was found is unusable. This blocks.
-    pub(super) fn find(
+    fn find(
         &self,
         store: &Store,
         checks: &Checks,
@@ -141,5 +176,51 @@ fn usable(cached: Option<CachedModule>) -> Option<CachedModule> {
     cached.filter(|cached| cached.freshness != Freshness::Unusable)
 }
 
+const MAX_SEARCHES: usize = 4;
 /// The default target would start with [`super::LOG_TARGET`], which commands mute.
 const SEED_LOG_TARGET: &str = "larder_fetcher::seed";
+
+#[cfg(test)]
+mod tests {
+    use larder_testkit::wasm::plugin;
+
+    use super::*;
+    use crate::{Fetcher, Options, Outcome};
+
+    #[test]
+    fn copies_that_wait_for_the_caches_lock_leave_threads_for_hits() {
+        let dir = tempfile::tempdir().unwrap();
+        let add = |cache: &str, name: &str| {
+            let request =
+                Request::new(format!("oci://registry.invalid/{name}:v1").parse().unwrap());
+            let store = Store::open(dir.path().join(cache), Limits::default()).unwrap();
+            let staged = store.stage(&plugin(name)[..]).unwrap();
+            store.commit(staged, request.source.name(), Default::default()).unwrap();
+            (store, request)
+        };
+        let (store, cached) = add("cache", "cached");
+        let seeded: Vec<_> = (0..20).map(|number| add("seed", &format!("p{number}")).1).collect();
+        let seed_dirs = vec![dir.path().join("seed")];
+        let fetcher =
+            Fetcher::new(store, Options { seed_dirs, offline: true, ..Options::default() });
+        let lock = File::open(dir.path().join("cache/v1/lock")).unwrap();
+        lock.lock().unwrap();
+
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_all().max_blocking_threads(MAX_SEARCHES + 1).build().unwrap().block_on(
+            async {
+                let mut copies = tokio::task::JoinSet::new();
+                for request in seeded {
+                    let fetcher = fetcher.clone();
+                    copies.spawn(async move { fetcher.fetch(&request).await });
+                }
+                for _ in 0..10 {
+                    assert_eq!(fetcher.fetch(&cached).await.unwrap().outcome, Outcome::Hit);
+                }
+                // A hit that had waited for a thread would have let a copy time out.
+                drop(lock);
+                assert!(copies.join_all().await.iter().all(Result::is_ok));
+            },
+        );
+    }
+}
