@@ -15,7 +15,10 @@ const LAYERS: [(&str, &str); 7] = [
         "fetcher/src",
         "image_layout control_plane fetcher sources pull verify net unpack request blocking error",
     ),
-    ("cache/src", "write gc store disk validate digest_prefix error digest DigestPrefix Error Digest Hasher"),
+    (
+        "cache/src",
+        "write gc store disk validate digest_prefix error digest DigestPrefix Error Digest Hasher",
+    ),
     ("credentials/src", "secrets provider docker tls program file task error Error"),
     ("preflight/src", "sandbox trial interface types"),
 ];

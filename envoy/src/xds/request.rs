@@ -94,11 +94,11 @@ impl ErrorDetail {
 pub(super) fn decode_node(variant: Variant, request: &[u8]) -> Result<Node, DecodeError> {
     const USER_AGENT_BUILD_VERSION: u32 = 8;
     let node = fields::merged(request, variant.request_tags().node)?;
-    let release = fields::merged(&fields::merged(&node, USER_AGENT_BUILD_VERSION)?, 1)?;
-    let SemanticVersion { major, minor, patch } = SemanticVersion::decode(&release[..])?;
+    let version_fields = fields::merged(&fields::merged(&node, USER_AGENT_BUILD_VERSION)?, 1)?;
+    let SemanticVersion { major, minor, patch } = SemanticVersion::decode(&version_fields[..])?;
     Ok(Node {
         id: printable(&String::from_utf8_lossy(fields::last(&node, 1)?)),
-        release: (major > 0).then_some([major, minor, patch]),
+        version: (major > 0).then_some([major, minor, patch]),
     })
 }
 

@@ -15,7 +15,7 @@ impl Machine {
             self.restart_attempts(now);
             // The cache would offer a denied digest again, so ask the source. A module that only
             // lacks signatures may still get them.
-            self.wanted.asks_source = denial.cause == Denial::DENY_DIGESTS;
+            self.wanted_schedule.asks_source = denial.cause == Denial::DENY_DIGESTS;
             self.saved_state.last_error = Some(denial.failure);
             self.grace_until.get_or_insert(now + GRACE_PERIOD);
         }

@@ -78,7 +78,7 @@ pub(crate) struct Attempt {
 pub(crate) struct Candidate {
     pub(crate) version: Version,
     /// Why the source could not confirm the cached module.
-    pub(crate) stale: Option<String>,
+    pub(crate) source_error: Option<String>,
     /// The signature rule that the version fails, if that rule only warns.
     pub(crate) signature_warning: Option<Failure>,
     /// The trial's whole report, unless the version passed or had none.

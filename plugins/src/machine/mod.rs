@@ -37,8 +37,8 @@ pub(crate) struct Machine {
     saved_state: SavedState,
     denied: Arc<[DigestPrefix]>,
     proxies: Vec<Proxy>,
-    wanted: Schedule,
-    fallback: Schedule,
+    wanted_schedule: Schedule,
+    fallback_schedule: Schedule,
     /// The wanted version, if it was pulled but is not published because of its trial, a rollback
     /// or a NACK. `larder promote` publishes it.
     held_back: Option<Version>,
@@ -75,8 +75,8 @@ impl Machine {
             saved_state,
             denied: Arc::new([]),
             proxies: Vec::new(),
-            wanted: Schedule::due_at(now),
-            fallback: Schedule::due_at(now),
+            wanted_schedule: Schedule::due_at(now),
+            fallback_schedule: Schedule::due_at(now),
             held_back: None,
             is_wanted_refused: false,
             epoch: 0,
@@ -129,7 +129,7 @@ impl Machine {
                 self.set_path(module, Some(path));
                 if self.saved_state.published().map(Version::id) != before {
                     self.cause = "restored";
-                    self.wanted.retry_now(now);
+                    self.wanted_schedule.retry_now(now);
                 }
             }
             Event::Refresh(force) => {
@@ -137,19 +137,20 @@ impl Machine {
                     self.saved_state.rejections.clear();
                     self.restart_attempts(now);
                 }
-                for schedule in [&mut self.wanted, &mut self.fallback] {
+                for schedule in [&mut self.wanted_schedule, &mut self.fallback_schedule] {
                     schedule.retry_now(now);
                     schedule.asks_source = true;
                     schedule.reruns_trial |= force;
                 }
             }
-            Event::RepairFailed => [&mut self.wanted, &mut self.fallback]
+            Event::RepairFailed => [&mut self.wanted_schedule, &mut self.fallback_schedule]
                 .into_iter()
                 .for_each(|schedule| schedule.retry_now(now)),
             Event::Rollback(target) => self.roll_back(target, now),
             Event::Promote => self.promote(),
             Event::ConditionsChanged => {
-                let schedules = [&mut self.wanted, &mut self.fallback].into_iter();
+                let schedules =
+                    [&mut self.wanted_schedule, &mut self.fallback_schedule].into_iter();
                 schedules
                     .filter(|schedule| schedule.may_be_failing())
                     .for_each(|schedule| schedule.retry_now(now));
@@ -178,10 +179,10 @@ impl Machine {
     /// Returns the next attempt that is due, and marks it as running.
     pub(crate) fn begin_due_attempt(&mut self, now: Instant) -> Option<Attempt> {
         let spec = self.spec.clone()?;
-        let (role, schedule, module_spec) = if self.wanted.begin(now) {
-            (Role::Wanted, &mut self.wanted, &spec.wanted)
-        } else if self.needs_fallback() && self.fallback.begin(now) {
-            (Role::Fallback, &mut self.fallback, spec.fallback.as_ref()?)
+        let (role, schedule, module_spec) = if self.wanted_schedule.begin(now) {
+            (Role::Wanted, &mut self.wanted_schedule, &spec.wanted)
+        } else if self.needs_fallback() && self.fallback_schedule.begin(now) {
+            (Role::Fallback, &mut self.fallback_schedule, spec.fallback.as_ref()?)
         } else {
             return None;
         };
@@ -202,13 +203,13 @@ impl Machine {
 
     /// When to send [`Event::Tick`] and call [`Self::begin_due_attempt`].
     pub(crate) fn next_wake(&self) -> Option<Instant> {
-        let fallback = self.fallback.due().filter(|_| self.needs_fallback());
+        let fallback = self.fallback_schedule.due().filter(|_| self.needs_fallback());
         let times = [self.next_attempt_at(), fallback, self.overdue_at, self.grace_until];
         times.into_iter().flatten().min()
     }
 
     pub(crate) fn next_attempt_at(&self) -> Option<Instant> {
-        self.wanted.due().filter(|_| self.spec.is_some())
+        self.wanted_schedule.due().filter(|_| self.spec.is_some())
     }
 
     pub(crate) fn state(&self) -> State {
@@ -263,7 +264,8 @@ impl Machine {
     /// Whether the wanted module has had one attempt, and the fallback too if it is needed.
     pub(crate) fn has_tried_all(&self) -> bool {
         self.spec.is_none()
-            || self.wanted.has_ended && (self.fallback.has_ended || !self.needs_fallback())
+            || self.wanted_schedule.has_ended
+                && (self.fallback_schedule.has_ended || !self.needs_fallback())
     }
 
     /// Whether the first attempt at this spec has ended or timed out.
@@ -373,7 +375,8 @@ impl Machine {
 
     /// Cancels the attempts under way, and makes new ones due at once.
     fn restart_attempts(&mut self, now: Instant) {
-        (self.wanted, self.fallback) = (Schedule::due_at(now), Schedule::due_at(now));
+        (self.wanted_schedule, self.fallback_schedule) =
+            (Schedule::due_at(now), Schedule::due_at(now));
         (self.warning, self.fallback_failure, self.held_back) = (None, None, None);
         self.epoch += 1;
     }
@@ -385,7 +388,7 @@ impl Machine {
         }
         if self.overdue_at.take_if(|at| *at <= now).is_some() {
             let had_no_error = self.saved_state.last_error.is_none();
-            if !self.wanted.has_ended {
+            if !self.wanted_schedule.has_ended {
                 let timeout =
                     self.spec.as_ref().map(|it| it.first_attempt_timeout).unwrap_or_default();
                 let detail = format!("the first attempt has taken over {timeout:?}, and goes on");
@@ -394,7 +397,8 @@ impl Machine {
             self.is_pending &= had_no_error && self.needs_fallback();
             self.overdue_at = self.is_pending.then_some(now + FALLBACK_TIMEOUT);
         }
-        self.is_pending &= !self.fallback.has_ended && self.saved_state.published().is_none();
+        self.is_pending &=
+            !self.fallback_schedule.has_ended && self.saved_state.published().is_none();
         self.grace_until.take_if(|until| *until <= now);
         self.drop_denied_versions();
     }

@@ -22,7 +22,7 @@ impl Machine {
             failure: failure.clone(),
             module: Some(refused.module),
             covers_module: false,
-            envoy_release: node.release_text(),
+            envoy_version: node.version_text(),
         });
         self.record_refused(&refused, &failure);
         self.saved_state.accepted.take_if(|accepted| accepted.id == id);
@@ -39,15 +39,15 @@ impl Machine {
         });
     }
 
-    /// A version that one release of Envoy has rejected is offered again once only other releases
+    /// A version that one Envoy version has rejected is offered again once only other releases
     /// are subscribed.
     pub(super) fn on_proxies(&mut self, proxies: Vec<Proxy>, now: Instant) {
-        let releases: Vec<_> = proxies.iter().map(|proxy| proxy.node.release_text()).collect();
+        let versions: Vec<_> = proxies.iter().map(|proxy| proxy.node.version_text()).collect();
         let count = self.saved_state.rejections.len();
         self.saved_state.rejections.retain(|rejection| {
             rejection.is_rollback
-                || releases.is_empty()
-                || releases.contains(&rejection.envoy_release)
+                || versions.is_empty()
+                || versions.contains(&rejection.envoy_version)
         });
         if self.saved_state.rejections.len() < count {
             self.restart_attempts(now);

@@ -31,7 +31,8 @@ impl Machine {
             Role::Wanted => Some(&spec.wanted),
             Role::Fallback => spec.fallback.as_ref(),
         };
-        let stale = result.as_ref().ok().and_then(|candidate| candidate.stale.clone());
+        let source_error =
+            result.as_ref().ok().and_then(|candidate| candidate.source_error.clone());
         let lacks_trial = result.as_ref().is_ok_and(|candidate| {
             matches!(candidate.trial_problem, Some(TrialProblem::NotRun(_)))
         });
@@ -48,8 +49,12 @@ impl Machine {
                 (false, failure.is_module_fault)
             }
         };
-        let schedule = if role == Role::Wanted { &mut self.wanted } else { &mut self.fallback };
-        if is_done && stale.is_none() {
+        let schedule = if role == Role::Wanted {
+            &mut self.wanted_schedule
+        } else {
+            &mut self.fallback_schedule
+        };
+        if is_done && source_error.is_none() {
             let polls =
                 module_spec.is_some_and(|module_spec| module_spec.policy() == Policy::Always);
             schedule.succeed(now, polls.then_some(spec.refresh_interval), self.random.f64());
@@ -68,7 +73,7 @@ impl Machine {
             _ => {}
         }
         match role {
-            Role::Wanted => self.apply_wanted(decision, stale),
+            Role::Wanted => self.apply_wanted(decision, source_error),
             Role::Fallback => self.apply_fallback(decision),
         }
     }
@@ -131,11 +136,11 @@ impl Machine {
         }
     }
 
-    fn apply_wanted(&mut self, decision: Decision, stale: Option<String>) {
+    fn apply_wanted(&mut self, decision: Decision, source_error: Option<String>) {
         (self.held_back, self.warning, self.is_wanted_refused) = (None, None, false);
         self.saved_state.last_error = match decision {
             Decision::Publish(version, problem) => {
-                self.warning = stale;
+                self.warning = source_error;
                 self.publish_version(version, "wanted");
                 problem
             }

@@ -25,10 +25,10 @@ impl Machine {
     /// The version that `promote` would publish, or why there is none.
     pub(crate) fn held_back(&self) -> Result<&Version, String> {
         self.held_back.as_ref().ok_or_else(|| match &self.saved_state.last_error {
-            Some(failure) if self.wanted.has_ended => {
+            Some(failure) if self.wanted_schedule.has_ended => {
                 format!("no release is held back that promote may run: {}", failure.detail)
             }
-            None if self.wanted.has_ended => "no release is held back".into(),
+            None if self.wanted_schedule.has_ended => "no release is held back".into(),
             _ => "the wanted release is still being checked; try again in a moment".into(),
         })
     }
@@ -42,7 +42,7 @@ impl Machine {
         if self.saved_state.latest().map(Version::id) == Some(id) {
             return;
         }
-        if self.saved_state.last_error.is_none() && self.wanted.has_ended {
+        if self.saved_state.last_error.is_none() && self.wanted_schedule.has_ended {
             self.held_back = published.cloned();
         }
         self.lift_rejections(&target);
@@ -145,7 +145,7 @@ fn rollback_of(version: &Version, target: &Version) -> Rejection {
         failure: Failure::rolled_back(&what),
         module: Some(version.module),
         covers_module,
-        envoy_release: None,
+        envoy_version: None,
     }
 }
 

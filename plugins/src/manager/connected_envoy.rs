@@ -8,7 +8,7 @@ use larder_preflight::EnvoyVersion;
 use super::Plugins;
 use crate::{
     model::Node,
-    reconciler::{ReconcileContext, Request},
+    reconciler::{Command, ReconcileContext},
 };
 
 impl Plugins {
@@ -65,7 +65,8 @@ fn require_oldest(context: &Arc<ReconcileContext>) {
     drop(versions);
 
     let table = context.table.lock();
-    let checks = join_all(table.inboxes.keys().map(|name| table.request(name, Request::Recheck)));
+    let checks =
+        join_all(table.inboxes.keys().map(|name| table.send_command(name, Command::Recheck)));
     let owned = context.clone();
     context.supervisor.spawn("checks plugins against a new Envoy", async move {
         checks.await;

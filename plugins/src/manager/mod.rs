@@ -31,7 +31,7 @@ use crate::{
     machine::Event,
     model::{Delivery, Node, Publication, State, Status},
     options::{Options, PreflightOptions},
-    reconciler::{ReconcileContext, Request},
+    reconciler::{Command, ReconcileContext},
     supervisor::Supervisor,
     text::printable,
 };
@@ -77,7 +77,7 @@ impl Plugins {
 
     /// Envoy has accepted this publication of the plugin `name`.
     pub fn on_ack(&self, name: &str, publication: &Publication) {
-        drop(self.request(name, Request::Event(Event::Acked(publication.version))));
+        drop(self.send_command(name, Command::Event(Event::Acked(publication.version))));
     }
 
     /// Envoy has rejected this publication of the plugin `name`, with this message.
@@ -91,7 +91,7 @@ impl Plugins {
         if publication.version.is_none() {
             return tracing::warn!(plugin = name, words = message, "Envoy rejected the stand-in");
         }
-        drop(self.request(name, Request::Nack(publication, node, message)));
+        drop(self.send_command(name, Command::Nack(publication, node, message)));
     }
 
     /// Returns the plugins that are declared, relayed or in use, and then those that were removed.
@@ -127,19 +127,19 @@ impl Plugins {
 
     /// Asks the plugin's source for its release. Returns once that is done, or after a minute.
     pub async fn refresh(&self, name: &str, force: bool) {
-        let refresh = self.command(name, Request::Event(Event::Refresh(force)));
+        let refresh = self.run_for_operator(name, Command::Event(Event::Refresh(force)));
         let _ = timeout(Duration::from_secs(60), refresh).await;
     }
 
     /// Rolls back to the version with this digest, or else to the previous one. An error says why
     /// not.
     pub async fn roll_back(&self, name: &str, to: Option<DigestPrefix>) -> Result<(), String> {
-        self.command(name, Request::Rollback(to)).await
+        self.run_for_operator(name, Command::Rollback(to)).await
     }
 
     /// Publishes the release that is held back. An error says why not.
     pub async fn promote(&self, name: &str) -> Result<(), String> {
-        self.command(name, Request::Promote).await
+        self.run_for_operator(name, Command::Promote).await
     }
 
     /// The answer of `/readyz`.
@@ -166,22 +166,22 @@ impl Plugins {
         let _ = statuses.wait_for(|all| all.values().all(|status| status.has_tried_all)).await;
     }
 
-    /// Sends a request and waits for Envoy's answer, so that the operator is not shown a version
+    /// Sends a command and waits for Envoy's answer, so that the operator is not shown a version
     /// that Envoy rejects.
-    async fn command(&self, name: &str, request: Request) -> Result<(), String> {
-        self.request(name, request).await?;
+    async fn run_for_operator(&self, name: &str, command: Command) -> Result<(), String> {
+        self.send_command(name, command).await?;
         let mut statuses = self.startup.statuses.subscribe();
         let answered = statuses.wait_for(|all| !all.get(name).is_some_and(Status::awaits_envoy));
         let _ = timeout(ENVOY_ANSWER_TIMEOUT, answered).await;
         Ok(())
     }
 
-    fn request(
+    fn send_command(
         &self,
         name: &str,
-        request: Request,
+        command: Command,
     ) -> impl Future<Output = Result<(), String>> + use<> {
-        self.startup.table.lock().request(name, request)
+        self.startup.table.lock().send_command(name, command)
     }
 }
 

@@ -60,7 +60,7 @@ impl Plugins {
         let context = self.context.get()?;
         let mut table = context.table.lock();
         let key = table.key(name, node);
-        let is_known = table.relayed.get(&key).is_some_and(|refs| !refs.is_released);
+        let is_known = table.relayed.get(&key).is_some_and(|refs| !refs.is_unsubscribed);
         is_known.then(|| PluginHandle::new(context, &mut table, key, name, node))
     }
 
@@ -77,11 +77,11 @@ impl Plugins {
     /// Call this when Envoy has no filter under the name any more. The plugin stays for a short
     /// while, because a control plane that has just restarted may not know all of its resources
     /// yet.
-    pub fn release(&self, name: &str, node: &str) {
+    pub fn mark_unsubscribed(&self, name: &str, node: &str) {
         let mut table = self.startup.table.lock();
         let key = table.key(name, node);
         if let Some(refs) = table.relayed.get_mut(&key) {
-            refs.is_released = refs.handles == 0;
+            refs.is_unsubscribed = refs.handles == 0;
         }
     }
 
@@ -90,7 +90,7 @@ impl Plugins {
     pub fn forget_unused(&self, reachable_since: Instant) {
         let mut table = self.startup.table.lock();
         let idle = table.relayed.iter().filter(|(_, refs)| {
-            let limit = if refs.is_released { KEEP_RELEASED } else { KEEP_UNUSED };
+            let limit = if refs.is_unsubscribed { KEEP_UNSUBSCRIBED } else { KEEP_UNUSED };
             refs.handles == 0 && refs.unused_since.max(reachable_since).elapsed() >= limit
         });
         for key in idle.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
@@ -141,7 +141,7 @@ impl PluginHandle {
         node: &str,
     ) -> Self {
         let refs = table.relayed.entry(key.clone()).or_default();
-        (refs.node, refs.is_released) = (node.to_owned(), false);
+        (refs.node, refs.is_unsubscribed) = (node.to_owned(), false);
         refs.handles += 1;
         let origin = RelayOrigin {
             key: key.clone(),
@@ -237,7 +237,7 @@ fn send_unless_busy(
 
 fn outcome(context: &ReconcileContext, key: &str) -> AttemptOutcome {
     match context.statuses.borrow().get(key) {
-        Some(status) if status.is_rejected => {
+        Some(status) if status.is_nacked => {
             AttemptOutcome::Rejected(status.error.clone().unwrap_or_default())
         }
         Some(status) if status.state == State::Ready => AttemptOutcome::Published,
@@ -254,5 +254,5 @@ impl Drop for PluginHandle {
 }
 
 const MAX_RELAYED: usize = 1000;
-const KEEP_RELEASED: Duration = Duration::from_secs(30);
+const KEEP_UNSUBSCRIBED: Duration = Duration::from_secs(30);
 const KEEP_UNUSED: Duration = Duration::from_secs(300);

@@ -12,16 +12,16 @@ pub struct Node {
     /// The node id.
     pub id: String,
     /// The major, minor and patch version, if Envoy sends them.
-    pub release: Option<[u32; 3]>,
+    pub version: Option<[u32; 3]>,
 }
 
 impl Node {
     pub(crate) fn envoy_version(&self) -> Option<EnvoyVersion> {
-        self.release.map(|[major, minor, _]| EnvoyVersion::new(major, minor))
+        self.version.map(|[major, minor, _]| EnvoyVersion::new(major, minor))
     }
 
-    pub(crate) fn release_text(&self) -> Option<String> {
-        self.release.map(|[major, minor, patch]| format!("{major}.{minor}.{patch}"))
+    pub(crate) fn version_text(&self) -> Option<String> {
+        self.version.map(|[major, minor, patch]| format!("{major}.{minor}.{patch}"))
     }
 }
 

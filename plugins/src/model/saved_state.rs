@@ -97,7 +97,7 @@ impl SavedState {
     }
 
     /// Whether the last error is a NACK of the wanted version.
-    pub(crate) fn is_rejected(&self) -> bool {
+    pub(crate) fn is_nacked(&self) -> bool {
         let refusals = self.rejections.iter().filter(|rejection| !rejection.is_rollback);
         refusals.map(|refusal| Some(&refusal.failure)).any(|it| it == self.last_error.as_ref())
     }
@@ -155,9 +155,9 @@ pub(crate) struct Rejection {
     /// module.
     #[serde(default)]
     pub(crate) covers_module: bool,
-    /// The release of the Envoy that sent the NACK, such as 1.36.4, if it is known.
+    /// The version of the Envoy that sent the NACK, such as 1.36.4, if it is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) envoy_release: Option<String>,
+    pub(crate) envoy_version: Option<String>,
 }
 
 impl Rejection {

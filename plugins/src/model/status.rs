@@ -77,7 +77,7 @@ pub struct Status {
     pub(crate) has_tried_all: bool,
     /// Whether Envoy has refused the wanted version.
     #[serde(skip)]
-    pub(crate) is_rejected: bool,
+    pub(crate) is_nacked: bool,
     /// Whether the source offers a release that may not run.
     #[serde(skip)]
     pub is_refused: bool,
@@ -173,8 +173,8 @@ pub enum ProxyRuns {
 
 impl fmt::Display for ProxyStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let release = self.envoy_version.as_ref().map(|it| format!("{it} ")).unwrap_or_default();
-        write!(f, "Envoy {release}with node id {:?} ", self.node)?;
+        let version = self.envoy_version.as_ref().map(|it| format!("{it} ")).unwrap_or_default();
+        write!(f, "Envoy {version}with node id {:?} ", self.node)?;
         let module = short_digest(self.sha256.as_deref().unwrap_or_default());
         match self.runs {
             ProxyRuns::Published => write!(f, "runs {module}"),

@@ -122,7 +122,7 @@ impl AttemptRunner {
         version.signatures.signers = signature_check.signers;
         let mut candidate = Candidate {
             version,
-            stale: answer.failure.map(|failure| failure.to_string()),
+            source_error: answer.failure.map(|failure| failure.to_string()),
             signature_warning: signature_check.warning.map(Failure::from),
             trial_problem: None,
             current_verdict: None,

@@ -95,7 +95,7 @@ impl Hold {
     }
 
     /// Lets the cache evict all of the plugin's modules, and removes their copies.
-    pub(super) fn release(&mut self) -> anyhow::Result<()> {
+    pub(super) fn clear(&mut self) -> anyhow::Result<()> {
         (self.required, self.spare) = Default::default();
         self.write()?;
         let copies = std::mem::take(&mut self.copies);

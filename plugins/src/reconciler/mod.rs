@@ -2,6 +2,7 @@
 //! that the machine's decisions call for: pulls, trials, saving and publishing.
 
 mod attempt;
+mod commands;
 mod context;
 mod filter_file;
 mod hold;
@@ -9,7 +10,6 @@ mod plugin_table;
 mod publisher;
 mod redact;
 mod repair;
-mod requests;
 pub(crate) mod signatures;
 mod status_recorder;
 mod subscription_table;
@@ -31,15 +31,15 @@ use tokio::{
 
 use self::{
     attempt::AttemptRunner,
+    commands::{Message, Reply},
     publisher::{PublishInput, PublishResult, Publisher},
     repair::{REPAIR_INTERVAL, check_loadable},
-    requests::{Message, Reply},
     signatures::{fetch_all_signatures, verify_signatures},
     status_recorder::StatusRecorder,
 };
 pub(crate) use self::{
-    context::ReconcileContext, plugin_table::PluginTable, repair::restore_directories,
-    requests::Request, signatures::SignatureFetches,
+    commands::Command, context::ReconcileContext, plugin_table::PluginTable,
+    repair::restore_directories, signatures::SignatureFetches,
 };
 pub use self::{filter_file::filter_file_path, redact::Redactor};
 use crate::{
@@ -176,8 +176,8 @@ impl Reconciler {
             let mut answered = Vec::new();
             let event = tokio::select! {
                 message = inbox.recv() => {
-                    let Message::Request(request, reply) = message? else { return Some(()) };
-                    let event = match self.event_for(request).await {
+                    let Message::Command(command, reply) = message? else { return Some(()) };
+                    let event = match self.event_for(command).await {
                         Ok(event) => event,
                         Err(refusal) => {
                             let _ = reply.send(Err(refusal));

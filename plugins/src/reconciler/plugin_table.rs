@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    requests::{Message, Request},
+    commands::{Command, Message},
     subscription_table::SubscriptionTable,
 };
 use crate::{machine::Event, model::RelayedSpec};
@@ -38,7 +38,7 @@ pub(crate) struct RelayRefs {
     pub(crate) handles: usize,
     pub(crate) unused_since: Instant,
     /// Whether Envoy has unsubscribed, or the control plane has removed the plugin.
-    pub(crate) is_released: bool,
+    pub(crate) is_unsubscribed: bool,
     /// The last spec that the reconciler was sent, and a future that ends once it has been handled.
     pub(crate) last_spec: Option<(RelayedSpec, Shared<BoxFuture<'static, ()>>)>,
 }
@@ -49,7 +49,7 @@ impl Default for RelayRefs {
             node: String::new(),
             handles: 0,
             unused_since: Instant::now(),
-            is_released: false,
+            is_unsubscribed: false,
             last_spec: None,
         }
     }
@@ -58,17 +58,17 @@ impl Default for RelayRefs {
 impl PluginTable {
     /// The future ends once the status reflects the event.
     pub(crate) fn notify(&self, name: &str, event: Event) -> impl Future<Output = ()> + use<> {
-        self.request(name, Request::Event(event)).map(drop)
+        self.send_command(name, Command::Event(event)).map(drop)
     }
 
-    /// The future ends once the status reflects the request, or with the reason why it was refused.
-    pub(crate) fn request(
+    /// The future ends once the status reflects the command, or with the reason why it was refused.
+    pub(crate) fn send_command(
         &self,
         name: &str,
-        request: Request,
+        command: Command,
     ) -> impl Future<Output = Result<(), String>> + use<> {
         let (reply, answer) = oneshot::channel();
-        self.send(name, Message::Request(request, reply));
+        self.send(name, Message::Command(command, reply));
         async { answer.await.unwrap_or_else(|_| Err("the plugin has been forgotten".into())) }
     }
 

@@ -110,7 +110,7 @@ impl Publisher {
 
     /// Releases the plugin's modules, and removes its saved state.
     pub(super) fn erase(&mut self) -> anyhow::Result<()> {
-        let released = self.hold.release();
+        let released = self.hold.clear();
         self.context.state_dir.remove(&self.name).context("cannot remove its state").and(released)
     }
 
@@ -127,7 +127,7 @@ impl Publisher {
                 rule.reason = PublishReason::Substitute;
                 let filter = self.context.delivery.encode_stand_in(&name, saved_state.slot);
                 let mut stand_in = Publication::new(&name, filter);
-                stand_in.follows_nack = saved_state.is_rejected();
+                stand_in.follows_nack = saved_state.is_nacked();
                 (Arc::new(stand_in), other.transpose().map(drop))
             }
         };

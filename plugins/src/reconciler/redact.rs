@@ -12,7 +12,7 @@ use serde_json::Value;
 pub struct Redactor {
     words: BTreeSet<String>,
     /// Values such as `a1!b2@`, whose words are all too short to hide.
-    unbroken: Vec<String>,
+    whole_values: Vec<String>,
 }
 
 impl Redactor {
@@ -36,8 +36,10 @@ impl Redactor {
             word.len() >= SHORTEST
                 && next.is_some_and(|known| known == word || (is_cut && known.starts_with(word)))
         };
-        let line =
-            self.unbroken.iter().fold(line.to_owned(), |line, value| line.replace(value, "***"));
+        let line = self
+            .whole_values
+            .iter()
+            .fold(line.to_owned(), |line, value| line.replace(value, "***"));
         let pieces = line.split_inclusive(is_separator).map(|piece| {
             let word = piece.trim_end_matches(is_separator);
             // After a backslash, as in `\n`, the first letter is not part of the word.
@@ -70,7 +72,7 @@ impl Redactor {
     fn learn(&mut self, text: &str) {
         let mut words = text.split(is_separator).filter(|word| word.len() >= SHORTEST).peekable();
         if words.peek().is_none() && text.trim().len() >= SHORTEST {
-            self.unbroken.push(text.trim().to_owned());
+            self.whole_values.push(text.trim().to_owned());
         }
         self.words.extend(words.map(Into::into));
     }

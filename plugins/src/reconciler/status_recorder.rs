@@ -146,7 +146,7 @@ impl StatusRecorder {
             relayed: saved_state.relayed.is_some(),
             removed: machine.is_removed(),
             is_declared: declared_here.is_some(),
-            is_rejected: saved_state.is_rejected(),
+            is_nacked: saved_state.is_nacked(),
             is_refused: machine.is_wanted_refused(),
             has_tried_all: machine.has_tried_all(),
             has_served: false,
@@ -237,7 +237,7 @@ fn proxy_status(proxy: &Proxy, machine: &Machine, published: &PublishResult) -> 
     let version: Option<&Version> = label.and_then(|it| versions.find(|v| it.id.matches(&v.id())));
     ProxyStatus {
         node: proxy.node.id.clone(),
-        envoy_version: proxy.node.release_text(),
+        envoy_version: proxy.node.version_text(),
         runs: match proxy.loaded {
             Loaded::Nothing => ProxyRuns::Nothing,
             Loaded::StandIn => ProxyRuns::StandIn,

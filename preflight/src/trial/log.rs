@@ -72,7 +72,7 @@ impl TrialLog {
     }
 
     /// The clause that a failure's reason gets if the plugin had any simulated answers.
-    pub(super) fn simulation_caveat(&self) -> Option<String> {
+    pub(super) fn simulation_warning(&self) -> Option<String> {
         let list = self.simulated_answers.join(", ");
         (!list.is_empty()).then(|| {
             format!(", but it had used what the trial makes up or lacks, and may work with the real thing: {list}")

@@ -63,9 +63,9 @@ pub(crate) fn run(
     };
 
     let (event, fault) = (abort.describe(request), abort.fault());
-    let caveat = match fault {
+    let uncertainty = match fault {
         Fault::Limit | Fault::Trial => Some(String::new()),
-        Fault::Plugin => log.simulation_caveat().or_else(|| {
+        Fault::Plugin => log.simulation_warning().or_else(|| {
             // The traffic's sizes, flags and timing are simulated too, and random numbers vary. So
             // the plugin is at fault only if it also fails with other traffic.
             SampleTraffic::for_retry(&abort)
@@ -73,8 +73,8 @@ pub(crate) fn run(
                 .then(|| ", but not in a second run with other made-up traffic".to_owned())
         }),
     };
-    let verdict = if caveat.is_some() { Verdict::Inconclusive } else { Verdict::Fail };
-    let reason = event + caveat.as_deref().unwrap_or(abort.consequence(request));
+    let verdict = if uncertainty.is_some() { Verdict::Inconclusive } else { Verdict::Fail };
+    let reason = event + uncertainty.as_deref().unwrap_or(abort.consequence(request));
     let mut report = Report::new(verdict, abort.stage, reason);
     report.logs = log.into_logs();
     report.backtrace = abort.backtrace();
@@ -148,7 +148,7 @@ fn first_run(simulator: &Simulator<'_>) -> (Kind, RunRecord) {
 impl RunRecord {
     fn certain_failure(&self) -> Option<&Abort> {
         let abort = self.result.as_ref().err()?;
-        (abort.fault() == Fault::Plugin && self.log.simulation_caveat().is_none()).then_some(abort)
+        (abort.fault() == Fault::Plugin && self.log.simulation_warning().is_none()).then_some(abort)
     }
 
     fn is_certain_failure(&self) -> bool {

@@ -5,9 +5,9 @@
 //! need no pull. Each plugin follows in a response of its own, and the push is answered when Envoy
 //! has answered them all.
 
-mod ack_nack;
 mod pushes;
 mod subscriptions;
+mod upstream_answers;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

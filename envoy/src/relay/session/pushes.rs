@@ -154,7 +154,7 @@ impl RelaySession {
         if self.downstream.is_subscribed(name) {
             self.pushed.insert(name.clone(), Pushed::Forwarded(resource.for_heartbeats.take()));
             if matches!(resource.kind, ResourceKind::Removed) {
-                self.plugins.release(name, self.node_id());
+                self.plugins.mark_unsubscribed(name, self.node_id());
             }
             self.set_foreign(name, matches!(resource.kind, ResourceKind::Local));
             self.assign(name);

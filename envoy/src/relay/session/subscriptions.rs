@@ -85,7 +85,7 @@ impl RelaySession {
         let was_plugin =
             self.pushed.remove(name).is_some_and(|it| !matches!(it, Pushed::Forwarded(_)));
         if was_plugin {
-            self.plugins.release(name, self.node_id());
+            self.plugins.mark_unsubscribed(name, self.node_id());
         }
     }
 }

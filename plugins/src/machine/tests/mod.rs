@@ -54,7 +54,7 @@ fn passed(word: &str) -> Result<Candidate, Failure> {
 fn candidate(version: Version) -> Result<Candidate, Failure> {
     Ok(Candidate {
         version,
-        stale: None,
+        source_error: None,
         signature_warning: None,
         trial_problem: None,
         current_verdict: None,
@@ -83,7 +83,7 @@ fn lost(word: &str) -> Event {
 }
 
 fn envoy(minor: u32) -> Arc<Node> {
-    Arc::new(Node { id: "node".into(), release: Some([1, minor, 0]) })
+    Arc::new(Node { id: "node".into(), version: Some([1, minor, 0]) })
 }
 
 fn failure(code: Code) -> Result<Candidate, Failure> {
@@ -221,7 +221,7 @@ fn always_asks_at_jittered_intervals_and_sooner_while_stale() {
 
     fixture.attempt(
         Role::Wanted,
-        passed("one").map(|it| Candidate { stale: Some("down".into()), ..it }),
+        passed("one").map(|it| Candidate { source_error: Some("down".into()), ..it }),
     );
     assert_eq!(
         (fixture.summary().as_str(), fixture.machine.warning()),

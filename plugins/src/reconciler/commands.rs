@@ -1,4 +1,4 @@
-//! The requests that a reconciler is sent, and how each becomes an event for its machine.
+//! The commands that a reconciler is sent, and how each becomes an event for its machine.
 
 use std::sync::Arc;
 
@@ -16,17 +16,17 @@ use crate::{
 };
 
 pub(crate) enum Message {
-    Request(Request, Reply),
+    Command(Command, Reply),
     /// Neither the configuration file nor a control plane wants this plugin any more.
     Forget,
 }
 
-/// Fires once the status reflects a request, or with the reason why the request was refused.
+/// Fires once the status reflects a command, or with the reason why the command was refused.
 pub(super) type Reply = oneshot::Sender<Result<(), String>>;
 
 /// What a reconciler is asked to do. All variants but `Event` need a check of the disk before they
 /// become an event.
-pub(crate) enum Request {
+pub(crate) enum Command {
     Event(Event),
     /// This Envoy has rejected this publication, with this message.
     Nack(Arc<Publication>, Arc<Node>, String),
@@ -38,10 +38,10 @@ pub(crate) enum Request {
 }
 
 impl Reconciler {
-    /// Returns the event, or why the request is refused.
-    pub(super) async fn event_for(&mut self, request: Request) -> Result<Event, String> {
-        match request {
-            Request::Event(event) => {
+    /// Returns the event, or why the command is refused.
+    pub(super) async fn event_for(&mut self, command: Command) -> Result<Event, String> {
+        match command {
+            Command::Event(event) => {
                 if let Event::Refresh(force) = event {
                     let module_specs = self.machine.spec().filter(|_| force).into_iter();
                     for module_spec in
@@ -53,10 +53,10 @@ impl Reconciler {
                 }
                 Ok(event)
             }
-            Request::Nack(publication, node, message) => {
+            Command::Nack(publication, node, message) => {
                 Ok(self.on_nack(publication, node, message).await)
             }
-            Request::Rollback(to) => {
+            Command::Rollback(to) => {
                 let target = self.machine.rollback_target(to)?;
                 let (id, is_missing) =
                     (target.id(), target.path.is_none().then(|| module_missing(target)));
@@ -69,18 +69,18 @@ impl Reconciler {
                 }
                 Ok(Event::Rollback(id))
             }
-            Request::Promote
+            Command::Promote
                 if self.envoy_keeps_own_version && self.machine.state() == State::Ready =>
             {
                 Ok(Event::Promote)
             }
-            Request::Promote => {
+            Command::Promote => {
                 match check_loadable(&self.context, self.machine.held_back()?).await {
                     Ok(()) => Ok(Event::Promote),
                     Err(failure) => Err(format!("that version cannot run: {}", failure.detail)),
                 }
             }
-            Request::Recheck => {
+            Command::Recheck => {
                 self.attempts.forget_reports();
                 self.withdraw_unloadable(None).await;
                 self.repair_now();
