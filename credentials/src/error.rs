@@ -52,6 +52,15 @@ pub enum Error {
         /// The sources that were searched.
         sources: String,
     },
+    /// The Secret exists, but lacks a key.
+    #[error("the Secret {name:?} has no key {key:?}")]
+    #[non_exhaustive]
+    MissingKey {
+        /// The name of the Secret.
+        name: String,
+        /// The key.
+        key: String,
+    },
     /// The API server has not listed its Secrets yet, so the Secret may or may not exist.
     #[error("the Secrets have not been synced yet: {cause}")]
     #[non_exhaustive]

@@ -14,5 +14,5 @@ mod tls;
 pub use docker::{Credential, DockerConfig, Helper, Keyring, Login};
 pub use error::Error;
 pub use provider::Provider;
-pub use secrets::{Kubernetes, Secret, Secrets, Sources, Subscription, TlsFiles};
+pub use secrets::{Kubernetes, Secret, SecretValue, Secrets, Sources, Subscription, TlsFiles};
 pub use tls::{Authorities, Identity};

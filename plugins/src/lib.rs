@@ -17,9 +17,10 @@ pub use model::{
     Delivery, DynamicConfig, EncodedFilter, FailStrategy, Failure, FileContents, FilterKind,
     FilterSlot, HistoryEntry, Loaded, ModuleCode, ModuleSpec, Node, PluginSpec, ProxyRuns,
     ProxyStatus, Publication, RelayedSpec, Release, ReleaseState, Settings, SharedSettings, State,
-    Status, Template, TemplateSettings, TrialMode, VersionLabel, VersionRef,
+    Status, Template, TemplateSettings, TrialMode, ValueOrigin, ValueSource, VersionLabel,
+    VersionRef,
 };
 pub use options::{Options, PreflightOptions};
-pub use reconciler::{Redactor, filter_file_path};
+pub use reconciler::{Redactor, filter_file_path, trial_plugin};
 pub use storage::{StateDirBusy, degraded_versions};
 pub use supervisor::{Supervisor, propagate_panic};

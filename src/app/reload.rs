@@ -1,10 +1,9 @@
-//! Reloads the configuration file when it changes, or on SIGHUP. The file is polled, which also
+//! Reloads the configuration file when it or a tests file changes, or on SIGHUP. The file is polled, which also
 //! notices when kubelet swaps the symlinks of a mounted ConfigMap.
 
 use std::{sync::Arc, time::Duration};
 
-use larder_plugins::propagate_panic;
-use larder_plugins::text::error_text;
+use larder_plugins::{propagate_panic, text::error_text};
 use tokio::{
     signal::unix::Signal,
     task::spawn_blocking,
@@ -20,21 +19,22 @@ pub(super) async fn watch(state: Arc<AppState>, loader: Arc<Loader>, mut hangup:
     let (mut applied, mut last_read) = (Ok(loader.text.clone()), Ok(loader.text.clone()));
     // A failed reload is retried, since a key file that the configuration names may appear later.
     let mut retry_at = None;
+    let mut last_tests_changes = Vec::new();
     loop {
         let got_sighup = tokio::select! {
             _ = hangup.recv() => true,
             () = sleep(POLL_INTERVAL) => false,
         };
         let reader = loader.clone();
-        let Some(text) =
-            propagate_panic(spawn_blocking(move || reader.read().map_err(|error| error.0)).await)
-        else {
+        let read = move || (reader.read().map_err(|error| error.0), reader.tests_files.changes());
+        let Some((text, tests_changes)) = propagate_panic(spawn_blocking(read).await) else {
             continue;
         };
         // A change applies only once two reads in a row agree, since a half-written file may look
         // like one with no plugins and nothing denied.
         let is_retry = text == applied && retry_at.is_some_and(|at| at <= Instant::now());
-        if got_sighup || is_retry || (text == last_read && text != applied) {
+        let is_stable = text == last_read && tests_changes == last_tests_changes;
+        if got_sighup || is_retry || is_stable && (text != applied || !tests_changes.is_empty()) {
             applied = text.clone();
             let outcome = reload(&state, loader.clone(), text.clone()).await;
             retry_at = outcome.is_err().then(|| Instant::now() + RETRY_INTERVAL);
@@ -61,7 +61,7 @@ pub(super) async fn watch(state: Arc<AppState>, loader: Arc<Loader>, mut hangup:
                 }
             }
         }
-        last_read = text;
+        (last_read, last_tests_changes) = (text, tests_changes);
     }
 }
 

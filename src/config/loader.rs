@@ -10,7 +10,10 @@ use std::{
 use larder_plugins::DynamicConfig;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::{Address, Config, Flags, ServeFlags, discovery::Announcement, file, yaml::Json};
+use super::{
+    Address, Config, Flags, ServeFlags, discovery::Announcement, file, tests_files::TestsFiles,
+    yaml::Json,
+};
 use crate::error::UsageError;
 
 #[derive(Clone)]
@@ -19,6 +22,7 @@ pub(crate) struct Loader {
     pub(super) serve: ServeFlags,
     /// The contents of the file when the process started.
     pub(crate) text: String,
+    pub(crate) tests_files: TestsFiles,
     /// The values that `serve` started with, for the keys that cannot be reloaded.
     startup_settings: StartupSettings,
     /// While this is kept, commands can find the sidecar's address from the path of its file.
@@ -29,8 +33,14 @@ impl Loader {
     /// This blocks.
     pub(super) fn open(flags: &Flags, serve: ServeFlags) -> Result<Self, UsageError> {
         let (flags, startup_settings) = (flags.clone(), StartupSettings::default());
-        let mut loader =
-            Self { flags, serve, text: String::new(), startup_settings, _announcement: None };
+        let mut loader = Self {
+            flags,
+            serve,
+            text: String::new(),
+            tests_files: TestsFiles::default(),
+            startup_settings,
+            _announcement: None,
+        };
         loader.text = loader.read()?;
         Ok(loader)
     }

@@ -7,6 +7,7 @@ mod loader;
 mod paths;
 mod scalar;
 mod sections;
+mod tests_files;
 mod values;
 mod yaml;
 
@@ -25,6 +26,7 @@ pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     loader::Loader,
     sections::plugins::PullPolicy,
+    tests_files::read_tests,
     values::{Address, NonZeroDuration},
     yaml::YamlLimits,
 };
@@ -78,6 +80,7 @@ impl Config {
 
     fn resolve(loader: Loader) -> Result<Self, UsageError> {
         let (flags, serve) = (&loader.flags, loader.serve.clone());
+        loader.tests_files.clear();
         let file = flags.config.as_deref().map(|path| file::parse(path, &loader.text));
         let mut file: ConfigFile = file.transpose()?.unwrap_or_default();
         let base_dir = flags.base_dir();
@@ -115,7 +118,11 @@ impl Config {
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
             .ok_or_else(|| UsageError("this user has no cache directory; set cacheDir".into()))?;
         let dynamic = DynamicConfig {
-            plugins: plugins::specs(file.plugins.unwrap_or_default())?,
+            plugins: plugins::specs(
+                file.plugins.unwrap_or_default(),
+                base_dir,
+                &loader.tests_files,
+            )?,
             denied: flags
                 .deny_digests
                 .clone()
@@ -123,6 +130,11 @@ impl Config {
                 .into(),
             rules: signatures::rules(file.signatures.unwrap_or_default(), base_dir)?.into(),
         };
+        if preflight.is_none() && dynamic.plugins.iter().any(|plugin| !plugin.tests.is_empty()) {
+            return Err(UsageError(
+                "plugins: tests run in the trial, which `host: none` turns off".into(),
+            ));
+        }
         let listen_in_file = listen_address(file.listen, base_dir).unwrap_or(DEFAULT_LISTEN);
         Ok(Self {
             state_dir: (flags.state_dir.clone())

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::secret::{Secret, SecretData};
+use super::{
+    SecretValue,
+    secret::{Secret, SecretData},
+};
 
 #[derive(Default)]
 pub(super) struct KnownSecrets {
@@ -11,6 +14,15 @@ pub(super) struct KnownSecrets {
     pub(super) mounted: SecretsByName,
     pub(super) watched: SecretsByName,
     pub(super) watches: Vec<WatchStatus>,
+    /// The further keys of watched Secrets that callers have asked for, by Secret and by key.
+    pub(super) kept: BTreeMap<String, BTreeMap<String, KeptValue>>,
+    pub(super) kept_count: usize,
+}
+
+pub(super) struct KeptValue {
+    /// Keys are numbered from 1, in the order in which they were asked for.
+    pub(super) number: usize,
+    pub(super) value: Option<SecretValue>,
 }
 
 pub(super) type SecretsByName = BTreeMap<String, Arc<Secret>>;
@@ -21,6 +33,8 @@ pub(super) struct WatchStatus {
     pub(super) name: Option<String>,
     /// Whether the API server has ever sent a complete list for this watch.
     pub(super) synced: bool,
+    /// How many kept keys there were when the last complete list began.
+    pub(super) listed_kept_count: usize,
     pub(super) health: WatchHealth,
 }
 
@@ -36,6 +50,18 @@ impl KnownSecrets {
     /// A mounted Secret hides a watched one of the same name.
     pub(super) fn get(&self, name: &str) -> Option<&Arc<Secret>> {
         self.mounted.get(name).or_else(|| self.watched.get(name))
+    }
+
+    pub(super) fn keep_value(&mut self, name: &str, key: &str) {
+        if self.kept_value(name, key).is_none() {
+            self.kept_count += 1;
+            let kept = KeptValue { number: self.kept_count, value: None };
+            self.kept.entry(name.to_owned()).or_default().insert(key.to_owned(), kept);
+        }
+    }
+
+    pub(super) fn kept_value(&self, name: &str, key: &str) -> Option<&KeptValue> {
+        self.kept.get(name)?.get(key)
     }
 }
 

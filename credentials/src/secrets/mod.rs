@@ -6,6 +6,7 @@ mod mounted;
 mod secret;
 mod subscription;
 mod tls_files;
+mod value;
 
 use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
@@ -18,6 +19,7 @@ use self::{
 };
 pub use self::{
     kubernetes::Kubernetes, secret::Secret, subscription::Subscription, tls_files::TlsFiles,
+    value::SecretValue,
 };
 use crate::{Error, task};
 
@@ -52,7 +54,12 @@ impl Secrets {
                 .secrets
                 .clone()
                 .map_or(vec![None], |names| names.into_iter().map(Some).collect());
-            let watch = |name| WatchStatus { name, synced: false, health: WatchHealth::Connecting };
+            let watch = |name| WatchStatus {
+                name,
+                synced: false,
+                listed_kept_count: 0,
+                health: WatchHealth::Connecting,
+            };
             known.watches = names.into_iter().map(watch).collect();
         }
         let secrets = Self { known: watch::Sender::new(known), sources: Arc::new(sources) };
@@ -171,15 +178,22 @@ impl Secrets {
         self.sources.kubernetes.as_ref().map(|_| all_up)
     }
 
-    /// Waits for the first list of each watch that `is_needed`. A forbidden watch fails at once,
-    /// since a person has to grant the permission.
+    /// Waits for the first list of each watch that `is_needed`.
     async fn await_sync(
         &self,
         is_needed: impl Fn(&KnownSecrets, &WatchStatus) -> bool,
     ) -> Result<(), Error> {
+        self.await_list(|known, watch| !watch.synced && is_needed(known, watch)).await
+    }
+
+    /// Waits until no watch `is_behind`. A forbidden watch fails at once, since a person has to
+    /// grant the permission.
+    async fn await_list(
+        &self,
+        is_behind: impl Fn(&KnownSecrets, &WatchStatus) -> bool,
+    ) -> Result<(), Error> {
         let pending = |known: &KnownSecrets| -> Vec<WatchHealth> {
-            let watches =
-                known.watches.iter().filter(|watch| !watch.synced && is_needed(known, watch));
+            let watches = known.watches.iter().filter(|watch| is_behind(known, watch));
             watches.map(|watch| watch.health.clone()).collect()
         };
         let is_settled = |known: &KnownSecrets| {

@@ -3,11 +3,12 @@
 use std::{path::PathBuf, sync::Arc};
 
 use larder_cache::{Digest, DigestPrefix};
-use larder_preflight::Verdict;
+use larder_preflight::{PluginTests, Verdict};
 
+use super::ValuesTrial;
 use crate::model::{
-    Failure, ModuleSpec, Node, PluginSpec, Proxy, RelayOrigin, RelayedSpec, SignatureStatus,
-    TrialMode, Version, VersionRef,
+    Failure, ModuleSpec, Node, PluginSpec, Proxy, Readings, RelayOrigin, RelayedSpec,
+    SignatureStatus, TrialMode, Version, VersionRef,
 };
 
 pub(crate) enum Event {
@@ -48,6 +49,12 @@ pub(crate) enum Event {
     SignaturesVerified(Vec<SignatureStatus>),
     /// The signature rules refuse the version with this id, whose module is missing.
     Untrusted(Digest, Failure),
+    /// This is what the origins of `pluginConfigFrom` hold now.
+    ValuesRead(Readings),
+    /// A trial of new values has ended. An error says why they cannot be merged.
+    ValuesTried(Box<(ValuesTrial, Result<Option<TrialProblem>, Failure>)>),
+    /// Envoy has rejected the values with this revision.
+    ValuesNacked(Option<Digest>),
     /// Time has passed.
     Tick,
 }
@@ -65,12 +72,14 @@ pub(crate) struct Attempt {
     pub(crate) role: Role,
     pub(crate) module_spec: ModuleSpec,
     pub(crate) trial: TrialMode,
+    pub(crate) tests: PluginTests,
+    /// The ids of the saved versions. These have run before, so they are not compared with `current`.
+    pub(crate) saved_versions: Vec<Digest>,
     /// Whether to fetch more signatures, even if those in the cache satisfy the rules.
     pub(crate) fetches_signatures: bool,
     /// Whether to run the trial even if its verdict is stored.
     pub(crate) reruns_trial: bool,
-    /// The version that a new one would replace. If the new one is inconclusive, this one gets the
-    /// same trial.
+    /// The version that a new one would replace, and is compared with.
     pub(crate) current: Option<Version>,
 }
 
@@ -92,4 +101,6 @@ pub(crate) enum TrialProblem {
     Failed(String),
     Inconclusive(String),
     NotRun(String),
+    /// The version passed, but did worse than the one that it would replace.
+    Regressed(String),
 }

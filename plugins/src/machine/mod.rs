@@ -12,22 +12,24 @@ mod publish_decision;
 mod releases;
 mod rollback;
 mod schedule;
+mod values;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use larder_cache::{Digest, DigestPrefix};
 use larder_fetcher::{Code, Policy};
-use larder_preflight::Verdict;
+use larder_preflight::{PluginTests, Verdict};
 use tokio::time::Instant;
 
-use self::schedule::Schedule;
 pub(crate) use self::{
     events::{Attempt, Candidate, Event, Role, TrialProblem},
     releases::releases,
+    values::ValuesTrial,
 };
+use self::{schedule::Schedule, values::ValuesState};
 use crate::model::{
-    Failure, PluginSpec, Proxy, PublishReason, RelayOrigin, RelayedSpec, ReplaceRule, SavedState,
-    State, TrialMode, Version,
+    Failure, PluginSpec, Proxy, PublishReason, Readings, RelayOrigin, RelayedSpec, ReplaceRule,
+    SavedState, State, TrialMode, Version,
 };
 
 /// The state machine of one plugin.
@@ -57,6 +59,8 @@ pub(crate) struct Machine {
     /// Why the source could not confirm the published version.
     warning: Option<String>,
     fallback_failure: Option<Failure>,
+    readings: Readings,
+    values: ValuesState,
     cause: &'static str,
     random: fastrand::Rng,
 }
@@ -85,6 +89,8 @@ impl Machine {
             grace_until: None,
             warning: None,
             fallback_failure: None,
+            readings: Readings::default(),
+            values: ValuesState::default(),
             cause: "start",
             random,
         };
@@ -96,6 +102,7 @@ impl Machine {
         if machine.saved_state.published().is_none() && machine.spec.is_some() {
             (machine.is_pending, machine.saved_state.last_error) = (true, None);
         }
+        machine.sync_values(now);
         machine.cause = "start";
         machine
     }
@@ -112,6 +119,7 @@ impl Machine {
                 self.configure(spec, denied, now);
                 // A new fail strategy changes the id, but it is still the version that was published.
                 before = self.saved_state.published().map(Version::id);
+                self.values.version = self.values.version.and(before);
             }
             Event::Relayed(both) => self.on_relayed_spec(both.0, both.1, now),
             Event::Finished(role, result) => self.on_attempt_finished(role, *result, now),
@@ -135,6 +143,7 @@ impl Machine {
             Event::Refresh(force) => {
                 if force {
                     self.saved_state.rejections.clear();
+                    self.retry_values();
                     self.restart_attempts(now);
                 }
                 for schedule in [&mut self.wanted_schedule, &mut self.fallback_schedule] {
@@ -147,14 +156,11 @@ impl Machine {
                 .into_iter()
                 .for_each(|schedule| schedule.retry_now(now)),
             Event::Rollback(target) => self.roll_back(target, now),
-            Event::Promote => self.promote(),
-            Event::ConditionsChanged => {
-                let schedules =
-                    [&mut self.wanted_schedule, &mut self.fallback_schedule].into_iter();
-                schedules
-                    .filter(|schedule| schedule.may_be_failing())
-                    .for_each(|schedule| schedule.retry_now(now));
+            Event::Promote if self.held_back.is_none() && self.has_held_back_values() => {
+                self.apply_change()
             }
+            Event::Promote => self.promote(),
+            Event::ConditionsChanged => self.retry_failing_attempts(now),
             Event::SignaturesVerified(statuses) => {
                 let versions = self.saved_state.versions.iter_mut();
                 versions
@@ -170,9 +176,13 @@ impl Machine {
                     self.on_denial(now);
                 }
             }
+            Event::ValuesRead(readings) => self.on_readings(readings, now),
+            Event::ValuesTried(both) => self.on_values_tried(both.0, both.1, now),
+            Event::ValuesNacked(revision) => self.on_values_nack(revision),
             Event::Tick => {}
         }
         self.advance(now);
+        self.sync_values(now);
         self.record_change(before);
     }
 
@@ -195,6 +205,8 @@ impl Machine {
             role,
             module_spec,
             trial: spec.trial,
+            tests: if role == Role::Wanted { spec.tests.clone() } else { PluginTests::default() },
+            saved_versions: self.saved_state.versions.iter().map(Version::id).collect(),
             fetches_signatures: schedule.asks_source,
             reruns_trial: std::mem::take(&mut schedule.reruns_trial),
             current: self.current().cloned(),
@@ -204,7 +216,13 @@ impl Machine {
     /// When to send [`Event::Tick`] and call [`Self::begin_due_attempt`].
     pub(crate) fn next_wake(&self) -> Option<Instant> {
         let fallback = self.fallback_schedule.due().filter(|_| self.needs_fallback());
-        let times = [self.next_attempt_at(), fallback, self.overdue_at, self.grace_until];
+        let times = [
+            self.next_attempt_at(),
+            fallback,
+            self.overdue_at,
+            self.grace_until,
+            self.values_trial_at(),
+        ];
         times.into_iter().flatten().min()
     }
 
@@ -213,10 +231,13 @@ impl Machine {
     }
 
     pub(crate) fn state(&self) -> State {
+        let has_problem = self.saved_state.last_error.is_some() || self.values.problem.is_some();
         match self.saved_state.published() {
-            Some(running) if running.is_fallback || self.saved_state.last_error.is_some() => {
-                State::Degraded
-            }
+            Some(_) if self.running().is_none() => match self.values.problem {
+                Some(_) => State::Failed,
+                None => State::Pending,
+            },
+            Some(running) if running.is_fallback || has_problem => State::Degraded,
             Some(_) => State::Ready,
             None if self.is_pending => State::Pending,
             None => State::Failed,
@@ -276,7 +297,11 @@ impl Machine {
     /// The last error, followed by the fallback's error if the fallback is needed and has failed
     /// too.
     pub(crate) fn failure(&self) -> Option<Failure> {
-        let mut failure = self.saved_state.last_error.clone()?;
+        let values = self.values.problem.as_ref();
+        let mut failure = self.saved_state.last_error.as_ref().or(values)?.clone();
+        if let Some(second) = values.filter(|it| it.detail != failure.detail) {
+            failure.detail += &format!("\n{}", second.detail);
+        }
         if let Some(second) = self.fallback_failure.as_ref().filter(|_| self.needs_fallback()) {
             failure.detail += &format!("\nthe fallback failed too: {}", second.detail);
         }
@@ -371,6 +396,11 @@ impl Machine {
         let versions =
             self.saved_state.versions.iter_mut().filter(|version| version.module == module);
         versions.for_each(|version| version.path.clone_from(&path));
+    }
+
+    fn retry_failing_attempts(&mut self, now: Instant) {
+        let schedules = [&mut self.wanted_schedule, &mut self.fallback_schedule].into_iter();
+        schedules.filter(|it| it.may_be_failing()).for_each(|it| it.retry_now(now));
     }
 
     /// Cancels the attempts under way, and makes new ones due at once.

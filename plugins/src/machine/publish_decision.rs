@@ -121,6 +121,15 @@ impl Machine {
                 );
                 (Some(Failure::held_back(detail)).filter(|_| mode == TrialMode::Enforce), true)
             }
+            Some(TrialProblem::Regressed(difference)) if current.is_some() => {
+                let held = match mode {
+                    TrialMode::Enforce => "is held back until `larder promote`, since it ",
+                    _ => "",
+                };
+                let detail =
+                    format!("{module} {held}does worse than the version before it: {difference}");
+                (Some(Failure::held_back(detail)), true)
+            }
             Some(TrialProblem::NotRun(reason)) if version.verdict != Some(Verdict::Pass) => {
                 let detail = format!("{module} has no verdict yet: {reason}");
                 let blocks = current.is_some() || version.verdict == Some(Verdict::Fail);

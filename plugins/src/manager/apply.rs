@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use super::Plugins;
 use crate::{
     machine::Event,
-    model::{DynamicConfig, SavedState},
+    model::{DynamicConfig, SavedState, ValueOrigin},
     reconciler::{ReconcileContext, Reconciler, filter_file_path, restore_directories, signatures},
 };
 
@@ -33,6 +33,15 @@ impl Plugins {
         }
         let (context, mut saved_states) = self.open_once().await?;
         context.fetcher.deny(&config.denied);
+
+        let declared = config.plugins.iter().flat_map(|it| it.fallback.iter().chain([&it.wanted]));
+        let saved = saved_states.values().flat_map(|it| &it.versions).map(|it| &it.settings);
+        let sources =
+            declared.map(|it| &it.settings).chain(saved).flat_map(|it| &it.configuration_from);
+        context.secrets.keep_values(sources.filter_map(|source| match &source.origin {
+            ValueOrigin::Secret { name, key } => Some((name.as_str(), key.as_str())),
+            ValueOrigin::File(_) => None,
+        }));
 
         let by_name: BTreeMap<_, _> =
             config.plugins.iter().map(|it| (it.name.as_str(), it)).collect();

@@ -40,6 +40,12 @@ impl Failure {
         Self { code: "held_back".into(), detail, is_module_fault: true, subject: None }
     }
 
+    /// A value of `pluginConfigFrom` cannot be read or used.
+    pub(crate) fn bad_values(problem: &str) -> Self {
+        let detail = format!("pluginConfigFrom: {problem}");
+        Self { code: "config_unavailable".into(), detail, is_module_fault: false, subject: None }
+    }
+
     pub(crate) fn has_code(&self, code: Code) -> bool {
         self.code == code.as_str()
     }

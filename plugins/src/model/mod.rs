@@ -3,6 +3,7 @@
 
 mod delivery;
 mod failure;
+mod merge;
 mod proxy;
 mod publication;
 mod release;
@@ -12,6 +13,7 @@ mod settings;
 mod spec;
 mod status;
 mod template;
+mod values;
 mod version;
 mod version_label;
 
@@ -25,6 +27,7 @@ pub use self::{
     spec::{DynamicConfig, ModuleSpec, PluginSpec, RelayedSpec, TrialMode},
     status::{HistoryEntry, ProxyRuns, ProxyStatus, State, Status},
     template::{Template, TemplateSettings},
+    values::{ValueOrigin, ValueSource},
     version::VersionRef,
     version_label::VersionLabel,
 };
@@ -33,5 +36,6 @@ pub(crate) use self::{
     replace_rule::{PublishReason, ReplaceRule},
     saved_state::{RefusedRelease, Rejection, RelayOrigin, SavedState},
     status::tag_of,
+    values::{Readings, Values},
     version::{Denial, RunRecord, SignatureStatus, Version},
 };

@@ -21,6 +21,8 @@ pub struct Publication {
     pub follows_nack: bool,
     /// The file that Envoy loads, unless the code is inside the filter.
     pub(crate) copy: Option<MarkedCopy>,
+    /// The revision of the values in the filter, if it has any from Secrets or files.
+    pub(crate) values_revision: Option<Digest>,
     pub(crate) rule: ReplaceRule,
 }
 
@@ -34,6 +36,7 @@ impl Publication {
             label: None,
             follows_nack: false,
             copy: None,
+            values_revision: None,
             rule: ReplaceRule::default(),
         }
     }
@@ -60,7 +63,7 @@ impl Publication {
 pub struct EncodedFilter {
     /// The encoded filter.
     pub bytes: Bytes,
-    /// The digest of `bytes`.
+    /// Changes whenever `bytes` does. It is their digest, unless they hold a Secret's value.
     pub digest: Digest,
 }
 

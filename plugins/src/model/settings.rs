@@ -11,7 +11,7 @@ use larder_cache::{Digest, Hasher};
 use larder_preflight::{Kind, Plugin};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Delivery, Template, TemplateSettings};
+use super::{Delivery, Template, TemplateSettings, ValueSource};
 use crate::text::keyword;
 
 /// How Envoy runs a module.
@@ -44,6 +44,9 @@ pub struct Settings {
     /// fields but `slot`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template: Option<Template>,
+    /// Where to read the values that are merged into `configuration`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub configuration_from: Vec<ValueSource>,
 }
 
 impl Settings {
@@ -62,7 +65,7 @@ impl Settings {
     }
 
     /// The plugin `name`, as Envoy would set it up.
-    pub fn for_trial(&self, name: &str, delivery: &dyn Delivery) -> Plugin {
+    pub(crate) fn for_trial(&self, name: &str, delivery: &dyn Delivery) -> Plugin {
         let declared = || {
             let mut plugin = Plugin::default();
             plugin.vm_id = Some(self.declared_vm_id(name));

@@ -4,6 +4,7 @@ use std::{str::FromStr, sync::Arc, time::Duration};
 
 use larder_cache::DigestPrefix;
 use larder_fetcher::{Policy, Request, SignatureRule};
+use larder_preflight::PluginTests;
 
 use super::{Failure, FilterSlot, SharedSettings};
 use crate::text::keyword;
@@ -34,6 +35,8 @@ pub struct PluginSpec {
     pub first_attempt_timeout: Duration,
     /// What the trial's verdict decides.
     pub trial: TrialMode,
+    /// What the wanted module must do in its trial.
+    pub tests: PluginTests,
     /// How many versions stay saved, the published one included.
     pub keep_versions: usize,
 }

@@ -48,6 +48,9 @@ pub(crate) struct RunRecord {
     pub(crate) is_rolled_back: bool,
     /// The operator has overridden its trial.
     pub(crate) is_promoted: bool,
+    /// The revision of the values that it last ran with, which need no trial after a restart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) values_revision: Option<Digest>,
 }
 
 /// The result of checking a version against the signature rules.

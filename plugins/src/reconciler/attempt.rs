@@ -1,30 +1,32 @@
 //! Runs one attempt: pulls the module, and gives it a trial.
 
 use std::{
-    collections::VecDeque,
     sync::{
-        Arc, LazyLock,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
 };
 
-use larder_cache::Digest;
 use larder_fetcher::Outcome;
-use larder_preflight::{Report, Runner, Verdict};
+use larder_preflight::{Report, Runner, Stage, Verdict, find_regression};
 use parking_lot::Mutex;
 use tokio::{
+    sync::watch,
     task::spawn_blocking,
     time::{Instant, sleep},
 };
 
 use super::{
-    ReconcileContext, Redactor, publisher::Publisher, repair::is_cached,
+    ReconcileContext,
+    publisher::Publisher,
+    repair::is_cached,
     signatures::fetch_signatures,
+    trials::{Trials, problem_of},
 };
 use crate::{
-    machine::{Attempt, Candidate, TrialProblem},
-    model::{Failure, RunRecord, SignatureStatus, TrialMode, Version},
+    machine::{Attempt, Candidate, Role, TrialProblem},
+    model::{Failure, Readings, RunRecord, SignatureStatus, TrialMode, Values, Version},
     supervisor::propagate_panic,
     text::first_line,
 };
@@ -32,32 +34,26 @@ use crate::{
 /// Runs the attempts of one plugin.
 #[derive(Clone)]
 pub(super) struct AttemptRunner {
-    name: String,
     context: Arc<ReconcileContext>,
     publisher: Arc<Mutex<Publisher>>,
     /// When an attempt was last seen waiting in the queue for pulls or for trials.
     last_queued: Arc<Mutex<Option<Instant>>>,
-    /// The latest trial reports by version id. They are kept here because the trial runner stores
-    /// no report on disk if the container was too small for the trial.
-    reports: Arc<Mutex<VecDeque<(Digest, Report)>>>,
+    trials: Trials,
+    readings: watch::Receiver<Readings>,
 }
 
 impl AttemptRunner {
     pub(super) fn new(
-        name: String,
         context: Arc<ReconcileContext>,
         publisher: Arc<Mutex<Publisher>>,
+        trials: Trials,
+        readings: watch::Receiver<Readings>,
     ) -> Self {
-        Self { name, context, publisher, last_queued: Arc::default(), reports: Arc::default() }
+        Self { context, publisher, last_queued: Arc::default(), trials, readings }
     }
 
     pub(super) fn last_queued(&self) -> Option<Instant> {
         *self.last_queued.lock()
-    }
-
-    /// Call this when the same trial might now have another result.
-    pub(super) fn forget_reports(&self) {
-        self.reports.lock().clear();
     }
 
     /// Pulls the module and runs its trial, and notes meanwhile when either waits in a queue.
@@ -100,7 +96,7 @@ impl AttemptRunner {
             index: answer.index,
             size: answer.module.size,
             path: Some(answer.module.path),
-            settings: attempt.module_spec.settings,
+            settings: attempt.module_spec.settings.clone(),
             verdict: None,
             trial_reason: None,
             is_fallback: false,
@@ -127,76 +123,103 @@ impl AttemptRunner {
             trial_problem: None,
             current_verdict: None,
         };
-        if let Some(runner) =
-            self.context.current_runner().filter(|_| attempt.trial != TrialMode::Off)
-        {
-            let mut runner = runner.reporting_queue_to(awaits_trial);
-            if attempt.reruns_trial {
-                self.forget_reports();
-                runner = runner.ignoring_stored();
-            }
-            self.run_trial(&runner, &mut candidate, attempt.current).await;
+        let runner = self.context.current_runner().filter(|_| attempt.trial != TrialMode::Off);
+        let runner = runner.map(|runner| runner.reporting_queue_to(awaits_trial));
+        if attempt.reruns_trial {
+            self.trials.forget_reports();
         }
-        Ok((candidate, answer.outcome))
+        let runner = runner.map(|it| if attempt.reruns_trial { it.ignoring_stored() } else { it });
+        // The version will get today's values, so the trial is repeated if they change meanwhile.
+        loop {
+            let values = self.values_for(&candidate.version).await?;
+            self.trials.check_merge(&candidate.version, &values).await?;
+            if let Some(runner) = &runner {
+                self.run_trial(runner, &mut candidate, &values, &attempt).await;
+            }
+            if self.values_for(&candidate.version).await?.revision == values.revision {
+                return Ok((candidate, answer.outcome));
+            }
+        }
+    }
+
+    async fn values_for(&self, version: &Version) -> Result<Values, Failure> {
+        let mut readings = self.readings.clone();
+        let read = readings.wait_for(|all| all.values_for(&version.settings).is_some()).await;
+        let values = read.ok().and_then(|all| all.values_for(&version.settings));
+        values.unwrap_or_else(|| Err(Failure::bad_values("the sidecar is stopping")))
     }
 
     async fn run_trial(
         &self,
         runner: &Runner,
         candidate: &mut Candidate,
-        current: Option<Version>,
+        values: &Values,
+        attempt: &Attempt,
     ) {
-        let report = match self.report(runner, &candidate.version).await {
+        let version = &mut candidate.version;
+        (version.verdict, version.trial_reason) = (None, None);
+        let report = match self.trials.report(runner, version, values, &attempt.tests).await {
             Ok(report) => report,
             Err(reason) => return candidate.trial_problem = Some(TrialProblem::NotRun(reason)),
         };
-        let text = format!("{}: {report}", report.stage);
-        candidate.version.verdict = Some(report.verdict);
-        candidate.version.trial_reason =
-            (report.verdict != Verdict::Pass).then(|| first_line(&text));
-        candidate.trial_problem = match report.verdict {
-            Verdict::Pass => None,
-            Verdict::Fail => Some(TrialProblem::Failed(text)),
-            Verdict::Inconclusive => Some(TrialProblem::Inconclusive(text)),
-        };
-        // The current version's saved verdict may come from another build or other limits, or be
-        // missing.
-        if let Some(current) = current.filter(|_| report.verdict == Verdict::Inconclusive) {
-            let report = self.report(runner, &current).await;
-            candidate.current_verdict = report.ok().map(|report| (current.id(), report.verdict));
+        version.verdict = Some(report.verdict);
+        version.trial_reason = (report.verdict != Verdict::Pass)
+            .then(|| first_line(&format!("{}: {report}", report.stage)));
+        candidate.trial_problem = problem_of(&report);
+
+        let Some(current) = &attempt.current else { return };
+        let is_compared = !current.is_fallback
+            && attempt.role == Role::Wanted
+            && !attempt.saved_versions.contains(&version.id());
+        match report.verdict {
+            // The current version's saved verdict may come from another build or other limits, or
+            // be missing. Failing a new test does not make it any less fit to run.
+            Verdict::Inconclusive => {
+                let report = self.report_of_current(runner, current, attempt).await;
+                let verdict = |report: Report| match report.stage {
+                    Stage::Tests => Verdict::Pass,
+                    _ => report.verdict,
+                };
+                candidate.current_verdict =
+                    report.ok().flatten().map(|it| (current.id(), verdict(it)));
+            }
+            Verdict::Pass if is_compared => {
+                match self.report_of_current(runner, current, attempt).await {
+                    Ok(running) => {
+                        // Tests and new settings both say that other answers may be meant.
+                        let compares_answers =
+                            attempt.tests.is_empty() && current.settings == version.settings;
+                        let regression =
+                            running.and_then(|it| find_regression(&it, &report, compares_answers));
+                        candidate.trial_problem =
+                            regression.map(|it| TrialProblem::Regressed(it.to_string()));
+                    }
+                    Err(reason) => {
+                        (version.verdict, candidate.trial_problem) =
+                            (None, Some(TrialProblem::NotRun(reason)));
+                    }
+                }
+            }
+            Verdict::Pass | Verdict::Fail => {}
         }
     }
 
-    /// Returns the trial's report, or why the trial could not be run.
-    async fn report(&self, runner: &Runner, version: &Version) -> Result<Report, String> {
-        const GONE: &str = "the trial could not be run: the module has left the cache";
-        let id = version.id();
-        if let Some((_, report)) = self.reports.lock().iter().find(|(known, _)| *known == id) {
-            return Ok(report.clone());
+    /// Returns `None` if the version's module or its values are gone, so that it cannot be tried.
+    async fn report_of_current(
+        &self,
+        runner: &Runner,
+        current: &Version,
+        attempt: &Attempt,
+    ) -> Result<Option<Report>, String> {
+        let Ok(values) = self.values_for(current).await else { return Ok(None) };
+        let can_be_tried = current.path.is_some()
+            && is_cached(&self.context, current).await
+            && self.trials.check_merge(current, &values).await.is_ok();
+        if !can_be_tried {
+            return Ok(None);
         }
-        let plugin = version.settings.for_trial(&self.name, &*self.context.delivery);
-        let mut report = runner.trial(version.path.as_deref().ok_or(GONE)?, &plugin).await;
-        if report.could_not_run {
-            return Err(report.reason);
-        }
-        if !is_cached(&self.context, version).await {
-            return Err(GONE.into());
-        }
-        let redactor = LazyLock::new(|| Redactor::new(&plugin));
-        report.logs.iter_mut().for_each(|line| *line = redactor.apply(line));
-        if report.verdict == Verdict::Inconclusive {
-            // The reason names the headers and properties that the plugin read, which may come from
-            // its settings.
-            report.reason = redactor.apply(&report.reason);
-            let (plugin, module, reason) = (&self.name, version.module, &report.reason);
-            tracing::warn!(plugin, %module, reason, "the trial is inconclusive");
-        }
-        let mut reports = self.reports.lock();
-        reports.push_front((id, report.clone()));
-        reports.truncate(MAX_REPORTS);
-        Ok(report)
+        self.trials.report(runner, current, &values, &attempt.tests).await.map(Some)
     }
 }
 
-const MAX_REPORTS: usize = 4;
 const QUEUE_CHECK_INTERVAL: Duration = Duration::from_millis(250);

@@ -10,8 +10,8 @@ use super::{
     repair::{check_loadable, is_cached, module_missing},
 };
 use crate::{
-    machine::Event,
-    model::{Node, Publication, State},
+    machine::{Event, TrialProblem},
+    model::{Node, Publication, State, TrialMode, Version},
     supervisor::propagate_panic,
 };
 
@@ -67,6 +67,8 @@ impl Reconciler {
                     self.repair_now();
                     return Err(format!("that version cannot run for now: {}", failure.detail));
                 }
+                let refusal = self.check_values(target).await;
+                refusal.map_err(|problem| format!("that version cannot run for now: {problem}"))?;
                 Ok(Event::Rollback(id))
             }
             Command::Promote
@@ -74,18 +76,37 @@ impl Reconciler {
             {
                 Ok(Event::Promote)
             }
+            Command::Promote
+                if self.machine.held_back().is_err() && self.machine.has_held_back_values() =>
+            {
+                Ok(Event::Promote)
+            }
             Command::Promote => {
-                match check_loadable(&self.context, self.machine.held_back()?).await {
+                let version = self.machine.held_back()?;
+                let has_values = self.machine.todays_values(version).map(drop);
+                match has_values.and(check_loadable(&self.context, version).await) {
                     Ok(()) => Ok(Event::Promote),
                     Err(failure) => Err(format!("that version cannot run: {}", failure.detail)),
                 }
             }
             Command::Recheck => {
-                self.attempts.forget_reports();
+                self.trials.forget_reports();
                 self.withdraw_unloadable(None).await;
                 self.repair_now();
                 Ok(Event::ConditionsChanged)
             }
+        }
+    }
+
+    /// Fails if a saved version cannot run with today's values of `pluginConfigFrom`.
+    async fn check_values(&self, version: &Version) -> Result<(), String> {
+        let trial = self.machine.trial_before_rollback(version).map_err(|it| it.detail)?;
+        let Some(trial) = trial else { return Ok(()) };
+        match self.trials.try_values(&trial).await.map_err(|failure| failure.detail)? {
+            Some(TrialProblem::Failed(report)) if trial.mode == TrialMode::Enforce => Err(format!(
+                "with today's values of pluginConfigFrom, it fails its trial at {report}"
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -101,9 +122,15 @@ impl Reconciler {
         let Some(version) = publication.version.and_then(|it| saved_state.version(it.id)) else {
             return Event::Tick;
         };
+        let revision = publication.values_revision;
+        // Envoy's message may quote the filter.
+        let message = if revision.is_some() { "(its message is left out)".into() } else { message };
         let had_file = move || publication.copy.as_ref().is_none_or(|copy| copy.is_intact());
         if propagate_panic(spawn_blocking(had_file).await) == Some(true) {
-            Event::Nacked(version.id(), node, message)
+            match self.machine.have_values_changed(version.id()) {
+                true => Event::ValuesNacked(revision),
+                false => Event::Nacked(version.id(), node, message),
+            }
         } else if is_cached(&self.context, version).await {
             // Publishing writes the file again.
             Event::Tick

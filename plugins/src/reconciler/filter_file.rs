@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io,
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
@@ -110,7 +111,11 @@ impl FilterFile {
         let json = self.delivery.file_json(publication);
         if !json_file::has_contents(&self.path, &json) {
             let temporary = self.dir.path().join(format!(".{}.new", self.name));
-            json_file::write(File::create(&temporary)?, &json)?;
+            // A file that a kill has left behind may be readable by others.
+            let _ = fs::remove_file(&temporary);
+            let mode = if publication.values_revision.is_some() { 0o600 } else { 0o666 };
+            let file = File::options().write(true).create_new(true).mode(mode).open(&temporary)?;
+            json_file::write(file, &json)?;
             fs::rename(temporary, &self.path)?;
         }
         Ok(())

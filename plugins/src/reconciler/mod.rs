@@ -13,6 +13,8 @@ mod repair;
 pub(crate) mod signatures;
 mod status_recorder;
 mod subscription_table;
+mod trials;
+mod value_reader;
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -36,15 +38,17 @@ use self::{
     repair::{REPAIR_INTERVAL, check_loadable},
     signatures::{fetch_all_signatures, verify_signatures},
     status_recorder::StatusRecorder,
+    trials::Trials,
+    value_reader::ValueReader,
 };
 pub(crate) use self::{
     commands::Command, context::ReconcileContext, plugin_table::PluginTable,
     repair::restore_directories, signatures::SignatureFetches,
 };
-pub use self::{filter_file::filter_file_path, redact::Redactor};
+pub use self::{filter_file::filter_file_path, redact::Redactor, trials::trial_plugin};
 use crate::{
     machine::{Candidate, Event, Machine, Role},
-    model::{Failure, PluginSpec, SavedState, State},
+    model::{Failure, PluginSpec, Readings, SavedState, State},
     supervisor::propagate_panic,
     text::error_text,
 };
@@ -54,6 +58,9 @@ pub(crate) struct Reconciler {
     context: Arc<ReconcileContext>,
     machine: Machine,
     attempts: AttemptRunner,
+    trials: Trials,
+    value_reader: ValueReader,
+    readings: watch::Receiver<Readings>,
     publisher: Arc<Mutex<Publisher>>,
     /// The attempts that have ended. The next call of `publish` stops protecting their modules for
     /// a trial.
@@ -85,9 +92,19 @@ impl Reconciler {
         let now = Instant::now();
         let has_all_modules = saved_state.versions.iter().all(|version| version.path.is_some());
         let publisher = Arc::new(Mutex::new(Publisher::new(name.clone(), context.clone())));
+        let trials = Trials::new(name.clone(), context.clone());
+        let value_reader = ValueReader::new(context.secrets.clone());
         Self {
             machine: Machine::new(saved_state, spec, denied, now, fastrand::Rng::new()),
-            attempts: AttemptRunner::new(name.clone(), context.clone(), publisher.clone()),
+            attempts: AttemptRunner::new(
+                context.clone(),
+                publisher.clone(),
+                trials.clone(),
+                value_reader.subscribe(),
+            ),
+            trials,
+            readings: value_reader.subscribe(),
+            value_reader,
             publisher,
             ended_attempts: Vec::new(),
             envoy_keeps_own_version: false,
@@ -154,7 +171,9 @@ impl Reconciler {
         let mut relayed_specs = Vec::new();
         let mut conditions = self.next_change_of_conditions();
         let (mut repairing, mut signature_fetches) = (JoinSet::new(), JoinSet::new());
+        let mut values_trial = JoinSet::new();
         loop {
+            self.value_reader.follow(&self.machine);
             if epoch != self.machine.epoch() {
                 (running, epoch) = (JoinSet::new(), self.machine.epoch());
                 self.ended_attempts.extend([Role::Wanted, Role::Fallback]);
@@ -171,6 +190,15 @@ impl Reconciler {
                 let on_panic =
                     |_| Err(Failure::new(Code::Unavailable, "the attempt was cut short".into()));
                 running.spawn(task.map(move |result| (role, result.unwrap_or_else(on_panic))));
+            }
+
+            if let Some(trial) = self.machine.begin_due_values_trial(Instant::now()) {
+                let trials = self.trials.clone();
+                values_trial = JoinSet::new();
+                values_trial.spawn(async move {
+                    let result = trials.try_values(&trial).await;
+                    Event::ValuesTried(Box::new((trial, result)))
+                });
             }
 
             let mut answered = Vec::new();
@@ -200,6 +228,13 @@ impl Reconciler {
                     }
                     self.ended_attempts.push(role);
                     Event::Finished(role, Box::new(result.map(|(candidate, _)| candidate)))
+                }
+                Ok(()) = self.readings.changed() => Event::ValuesRead(self.readings.borrow().clone()),
+                Some(result) = values_trial.join_next() => propagate_panic(result).unwrap_or(Event::Tick),
+                // The reader ends only if it panics.
+                Some(result) = self.value_reader.task.join_next() => {
+                    propagate_panic(result);
+                    continue;
                 }
                 () = &mut conditions => {
                     conditions = self.next_change_of_conditions();
@@ -250,6 +285,11 @@ impl Reconciler {
         let proxies = self.context.table.lock().subscriptions.read(&self.name);
         if proxies != self.machine.proxies() {
             self.machine.handle(Event::Proxies(proxies), Instant::now());
+        }
+        // An attempt may have used values that the machine has not seen yet.
+        if self.readings.has_changed().unwrap_or(false) {
+            let readings = self.readings.borrow_and_update().clone();
+            self.machine.handle(Event::ValuesRead(readings), Instant::now());
         }
         self.machine.handle(event, Instant::now());
         self.withdraw_unloadable(before).await;

@@ -8,14 +8,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use larder_cache::{Digest, MarkedCopy};
 
 use super::{ReconcileContext, filter_file::FilterFile, hold::Hold, repair::module_missing};
 use crate::{
     machine::Machine,
     model::{
-        ModuleCode, Publication, PublishReason, ReplaceRule, SavedState, Version, VersionLabel,
+        ModuleCode, Publication, PublishReason, ReplaceRule, SavedState, Values, Version,
+        VersionLabel,
     },
     text::error_text,
 };
@@ -38,6 +39,8 @@ pub(super) struct Publisher {
 /// What the publisher needs to know of a machine.
 pub(super) struct PublishInput {
     pub(super) saved_state: SavedState,
+    /// The published version's values. Without them, it cannot run.
+    values: Option<Values>,
     rule: ReplaceRule,
     is_removed: bool,
     /// The versions that Envoys run. Envoy reads a module again for each new listener.
@@ -50,6 +53,7 @@ impl PublishInput {
     pub(super) fn of(machine: &Machine) -> Self {
         Self {
             saved_state: machine.saved_state().clone(),
+            values: machine.running().map(|(_, values)| values),
             rule: machine.replace_rule(),
             is_removed: machine.is_removed(),
             loaded: machine.proxies().iter().filter_map(|it| it.loaded.label().copied()).collect(),
@@ -119,8 +123,9 @@ impl Publisher {
         let saved_state = &input.saved_state;
         let name = saved_state.relayed.as_ref().map_or(&self.name, |relayed| &relayed.name).clone();
         let mut rule = input.rule.clone();
+        let running = saved_state.published().zip(input.values.as_ref());
         let plugin =
-            saved_state.published().map(|version| self.build_plugin(&name, version, input));
+            running.map(|(version, values)| self.build_plugin(&name, version, values, input));
         let (mut publication, result) = match plugin {
             Some(Ok(plugin)) => (plugin, Ok(())),
             other => {
@@ -143,22 +148,19 @@ impl Publisher {
         &mut self,
         name: &str,
         version: &Version,
+        values: &Values,
         input: &PublishInput,
     ) -> anyhow::Result<Arc<Publication>> {
         let label = input.saved_state.label_of(version);
-        let built = self.built.clone().filter(|built| built.runs(&label));
+        let built = self
+            .built
+            .clone()
+            .filter(|it| it.runs(&label) && it.values_revision == values.revision);
         let has_code = |it: &&Arc<Publication>| it.copy.as_ref().is_none_or(MarkedCopy::is_intact);
         let mut publication = match built.as_ref().filter(has_code) {
             Some(built) => built.clone(),
-            None => match self.module_code(name, version, input) {
-                Ok((code, copy)) => {
-                    let filter = self.context.delivery.encode_plugin(name, code, &version.settings);
-                    Arc::new(Publication {
-                        version: Some(version.to_ref()),
-                        copy,
-                        ..Publication::new(name, filter)
-                    })
-                }
+            None => match self.module_code(name, version, values, input) {
+                Ok((code, copy)) => Arc::new(self.encode(name, version, values, code, copy)?),
                 // The old publication stays. An Envoy that has loaded it needs no file, and any
                 // other Envoy rejects it.
                 Err(error) => built.ok_or(error)?,
@@ -170,11 +172,38 @@ impl Publisher {
         Ok(publication)
     }
 
+    fn encode(
+        &self,
+        name: &str,
+        version: &Version,
+        values: &Values,
+        code: ModuleCode,
+        copy: Option<MarkedCopy>,
+    ) -> anyhow::Result<Publication> {
+        let merged = values.merge_into(&version.settings).map_err(|it| anyhow!(it.detail))?;
+        let settings = merged.as_ref().unwrap_or(&version.settings);
+        let mut publication =
+            Publication::new(name, self.context.delivery.encode_plugin(name, code, settings));
+        if let Some(revision) = values.revision {
+            // The digest goes into the xDS version string, where a hash of a weak secret must not be.
+            let (id, copies_lost, has_copy) = (version.id(), self.copies_lost, copy.is_some());
+            publication.filter.digest =
+                Digest::of(format!("{id} {revision} {copies_lost} {has_copy}"));
+        }
+        Ok(Publication {
+            version: Some(version.to_ref()),
+            values_revision: values.revision,
+            copy,
+            ..publication
+        })
+    }
+
     /// Returns where Envoy finds the version's code, and the marked copy if one is used.
     fn module_code(
         &mut self,
         name: &str,
         version: &Version,
+        values: &Values,
         input: &PublishInput,
     ) -> anyhow::Result<(ModuleCode, Option<MarkedCopy>)> {
         const FAILED: &str = "cannot copy its module for Envoy";
@@ -187,7 +216,9 @@ impl Publisher {
         // The whole filter goes into the mark, so that no change to it is made in a running VM.
         let code = ModuleCode::File(module.path.clone());
         let filter = Digest::of(delivery.encode_plugin(name, code, &version.settings));
-        let mark_of = |copies_lost: u32| Digest::of(format!("{filter} {copies_lost}"));
+        // The mark is in a file's name, so the values' revision stands for the values.
+        let revision = values.revision.map(|revision| format!(" {revision}")).unwrap_or_default();
+        let mark_of = |copies_lost: u32| Digest::of(format!("{filter} {copies_lost}{revision}"));
 
         let mut mark = mark_of(self.copies_lost);
         let mut copy = store.find_copy(&module.digest, &mark).context(FAILED)?;

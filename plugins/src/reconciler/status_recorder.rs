@@ -20,9 +20,9 @@ pub(super) struct StatusRecorder {
     name: String,
     context: Arc<ReconcileContext>,
     history: Vec<HistoryEntry>,
-    /// The id and the module of the version that was last logged as published. The outer `None`
+    /// The id, the module and the values' revision of the version that was last logged as published. The outer `None`
     /// means that nothing has been logged, and the inner one is the stand-in.
-    logged: Option<Option<(Digest, Digest)>>,
+    logged: Option<Option<(Digest, Digest, Option<Digest>)>>,
     accepted: Option<VersionRef>,
     problem: Option<String>,
     last_check: Option<(SystemTime, Option<Outcome>)>,
@@ -85,7 +85,7 @@ impl StatusRecorder {
         let (saved_state, failure) = (machine.saved_state(), machine.failure());
         let error = [published.error.as_deref(), failure.as_ref().map(|it| it.detail.as_str())];
         let error = error.into_iter().flatten().map(str::to_owned).reduce(|a, b| a + "\n" + &b);
-        let running = saved_state.published();
+        let running = machine.running().map(|(version, _)| version);
         let proxies: Vec<_> =
             machine.proxies().iter().map(|it| proxy_status(it, machine, published)).collect();
         let all_keep_theirs = proxies.iter().all(|proxy| proxy.runs == ProxyRuns::Kept);
@@ -148,7 +148,7 @@ impl StatusRecorder {
             is_declared: declared_here.is_some(),
             is_nacked: saved_state.is_nacked(),
             is_refused: machine.is_wanted_refused(),
-            has_tried_all: machine.has_tried_all(),
+            has_tried_all: machine.has_tried_all() && state != State::Pending,
             has_served: false,
         }
     }
@@ -196,8 +196,8 @@ impl StatusRecorder {
     /// Logs the published version and adds it to the history, if it has changed since the last
     /// call.
     fn write_audit_log(&mut self, machine: &Machine, publish_error: Option<&str>) {
-        let now = machine.saved_state().published();
-        let identity = now.map(|version| (version.id(), version.module));
+        let now = machine.running().map(|(version, _)| version);
+        let identity = now.map(|it| (it.id(), it.module, it.record.values_revision));
         if machine.state() == State::Pending || self.logged == Some(identity) {
             return;
         }
@@ -209,7 +209,7 @@ impl StatusRecorder {
             cause,
             url = now.map(|version| version.url.as_str()),
             sha256 = now.map(|version| version.module.hex()),
-            previous = self.logged.flatten().map(|(_, module)| module.hex()),
+            previous = self.logged.flatten().map(|(_, module, _)| module.hex()),
             manifest_digest = text(now.and_then(|version| version.manifest)),
             index_digest = text(now.and_then(|version| version.index)),
             config_hash = now.map(|version| version.settings.hash().hex()),

@@ -2,6 +2,7 @@
 
 pub(super) mod credentials;
 pub(super) mod envoy;
+mod plugin_config_from;
 pub(super) mod plugins;
 pub(super) mod preflight;
 pub(super) mod signatures;

@@ -1,6 +1,11 @@
 //! Validates the `plugins` section, whose field names follow Istio's WasmPlugin.
 
-use std::{collections::HashSet, str::FromStr, sync::Arc};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
 
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request, Source};
@@ -8,11 +13,15 @@ use larder_plugins::{
     FailStrategy, FilterKind, FilterSlot, ModuleSpec, PluginSpec, Settings, TrialMode,
     text::keyword,
 };
+use larder_preflight::PluginTests;
 use serde::Deserialize;
 
+use super::plugin_config_from::{self, ValueSourceSection};
 use crate::{
     config::{
+        paths::resolve_path,
         scalar::{MaybeBlank, Parsed, Scalar, value_of},
+        tests_files::TestsFiles,
         values::{Boolean, NonZeroDuration},
         yaml::PluginConfig,
     },
@@ -30,12 +39,15 @@ pub(in crate::config) struct PluginSection {
     image_pull_secret: Scalar<String>,
     plugin_name: Option<String>,
     plugin_config: Option<PluginConfig>,
+    plugin_config_from: Option<Vec<ValueSourceSection>>,
     fail_strategy: Scalar<FailStrategy>,
     #[serde(rename = "type")]
     kind: Scalar<FilterKind>,
     vm_config: Option<VmSection>,
     refresh_interval: Scalar<NonZeroDuration>,
     trial: Scalar<TrialMode>,
+    tests: Option<PluginTests>,
+    tests_file: Option<PathBuf>,
     keep_versions: Scalar<KeepVersions>,
     allow_on_headers_stop_iteration: Scalar<Boolean>,
     fallback: Option<FallbackSection>,
@@ -63,10 +75,13 @@ struct FallbackSection {
     url: Option<String>,
     sha256: Scalar<Digest>,
     plugin_config: Option<PluginConfig>,
+    plugin_config_from: Option<Vec<ValueSourceSection>>,
 }
 
 pub(in crate::config) fn specs(
     sections: Vec<PluginSection>,
+    base_dir: &Path,
+    tests_files: &TestsFiles,
 ) -> Result<Vec<Arc<PluginSpec>>, UsageError> {
     if sections.len() > MAX_PLUGINS {
         return Err(UsageError(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
@@ -79,13 +94,13 @@ pub(in crate::config) fn specs(
         if !names.insert(name.to_ascii_lowercase()) {
             return Err(invalid("this name is used twice".into()));
         }
-        section.resolve().map(Arc::new).map_err(invalid)
+        section.resolve(base_dir, tests_files).map(Arc::new).map_err(invalid)
     };
     sections.into_iter().map(resolve).collect()
 }
 
 impl PluginSection {
-    fn resolve(self) -> Result<PluginSpec, String> {
+    fn resolve(self, base_dir: &Path, tests_files: &TestsFiles) -> Result<PluginSpec, String> {
         let vm = self.vm_config.unwrap_or_default();
         let mut settings = Settings {
             slot: FilterSlot {
@@ -103,6 +118,27 @@ impl PluginSection {
         for variable in vm.env.unwrap_or_default() {
             variable.add_to(&mut settings).map_err(|problem| format!("vmConfig.env: {problem}"))?;
         }
+        let sources = |sections: Option<_>, configuration: &str| {
+            plugin_config_from::sources(sections.unwrap_or_default(), configuration, base_dir)
+        };
+        settings.configuration_from = sources(self.plugin_config_from, &settings.configuration)?;
+        let trial = value_of(self.trial).unwrap_or_default();
+        let tests = match (self.tests.unwrap_or_default(), resolve_path(base_dir, self.tests_file))
+        {
+            (tests, None) => tests,
+            (tests, Some(path)) if tests.is_empty() => {
+                tests_files.read(path).map_err(|error| format!("testsFile: {error}"))?
+            }
+            _ => return Err("give tests or testsFile, not both".into()),
+        };
+        if !tests.is_empty() && trial == TrialMode::Off {
+            return Err(
+                "tests run in the trial, so they cannot be combined with `trial: off`".into()
+            );
+        }
+        if !tests.is_empty() && settings.slot.kind == FilterKind::Network {
+            return Err("tests are HTTP requests, which a NETWORK plugin does not get".into());
+        }
         let (policy, secret) = (
             self.image_pull_policy.and_then(|Parsed(policy)| policy.0),
             value_of(self.image_pull_secret),
@@ -114,11 +150,16 @@ impl PluginSection {
             Ok::<_, String>(request)
         };
         let fallback = match self.fallback {
-            Some(FallbackSection { url: Some(url), sha256, plugin_config })
+            Some(FallbackSection { url: Some(url), sha256, plugin_config, plugin_config_from })
                 if !url.trim().is_empty() =>
             {
-                let configuration =
-                    plugin_config.map_or_else(|| settings.configuration.clone(), |config| config.0);
+                // A fallback with a configuration of its own is not given the plugin's secrets.
+                let mut own = settings.clone();
+                if plugin_config.is_some() || plugin_config_from.is_some() {
+                    own.configuration = plugin_config.map(|config| config.0).unwrap_or_default();
+                    own.configuration_from = sources(plugin_config_from, &own.configuration)
+                        .map_err(|problem| format!("fallback: {problem}"))?;
+                }
                 Some(ModuleSpec {
                     request: request(
                         "fallback.url",
@@ -126,7 +167,7 @@ impl PluginSection {
                         sha256,
                         policy.filter(|policy| *policy == Policy::Never),
                     )?,
-                    settings: Settings { configuration, ..settings.clone() }.into(),
+                    settings: own.into(),
                 })
             }
             Some(FallbackSection { sha256: Some(Parsed(MaybeBlank(Some(_)))), .. }) => {
@@ -145,7 +186,8 @@ impl PluginSection {
             fallback,
             refresh_interval: refresh_interval.unwrap_or(PluginSpec::REFRESH_INTERVAL),
             first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
-            trial: value_of(self.trial).unwrap_or_default(),
+            trial,
+            tests,
             keep_versions: value_of(self.keep_versions)
                 .map_or(PluginSpec::KEEP_VERSIONS, |count| count.0),
         })

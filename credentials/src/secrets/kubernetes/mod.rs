@@ -12,7 +12,10 @@ use std::{
     time::Duration,
 };
 
-use futures_util::TryStreamExt;
+use futures_util::{
+    FutureExt, TryStreamExt,
+    future::{Either, select},
+};
 use kube::{
     Api, ResourceExt,
     runtime::watcher::{self, Event, watcher},
@@ -62,7 +65,12 @@ impl Watcher {
         let mut backoff = MIN_BACKOFF;
         loop {
             let watching_since = Arc::new(OnceLock::new());
-            match self.list_and_watch(watching_since.clone()).await {
+            let (mut known, kept_count) = (self.known.subscribe(), self.known.borrow().kept_count);
+            let watch = pin!(self.list_and_watch(watching_since.clone(), kept_count));
+            // Values that were not kept have been discarded, so a new key needs a new list.
+            let new_key = pin!(known.wait_for(|known| known.kept_count > kept_count).map(drop));
+            let Either::Left((result, _)) = select(watch, new_key).await else { continue };
+            match result {
                 Ok(()) | Err(WatchError::Expired) => {
                     tracing::debug!("the watch on Secrets has expired")
                 }
@@ -84,6 +92,7 @@ impl Watcher {
     async fn list_and_watch(
         &self,
         watching_since: Arc<OnceLock<Instant>>,
+        kept_count: usize,
     ) -> Result<(), WatchError> {
         let this = self.clone();
         let on_watch_accepted = move || {
@@ -103,7 +112,7 @@ impl Watcher {
                     self.apply(&object);
                     listed.insert(object.name_any());
                 }
-                Event::InitDone => self.finish_list(std::mem::take(&mut listed)),
+                Event::InitDone => self.finish_list(std::mem::take(&mut listed), kept_count),
                 Event::Apply(object) => self.apply(&object),
                 Event::Delete(object) => {
                     let deleted = object.name_any();
@@ -125,23 +134,35 @@ impl Watcher {
     }
 
     /// Removes the Secrets that were deleted while the watch was down.
-    fn finish_list(&self, listed: HashSet<String>) {
+    fn finish_list(&self, listed: HashSet<String>, kept_count: usize) {
         self.remove(|name| {
             self.name().is_none_or(|watched| watched == name) && !listed.contains(name)
         });
-        self.known.send_modify(|known| known.watches[self.index].synced = true);
+        self.known.send_modify(|known| {
+            let watch = &mut known.watches[self.index];
+            (watch.synced, watch.listed_kept_count) = (true, kept_count);
+        });
     }
 
     fn apply(&self, object: &SlimSecret) {
         let name = &object.name_any();
+        // Callers poll these values, so nobody needs to be notified.
+        self.known.send_if_modified(|known| {
+            for (key, kept) in known.kept.get_mut(name).into_iter().flatten() {
+                kept.value = object.value(key);
+            }
+            false
+        });
         let before = self.known.borrow().watched.get(name).cloned();
-        if let Some(secret) = parse_update(name, before, &object.data) {
+        if let Some(secret) = parse_update(name, before, &object.used_data()) {
             self.known.send_modify(|known| drop(known.watched.insert(name.clone(), secret)));
         }
     }
 
     fn remove(&self, is_deleted: impl Fn(&str) -> bool) {
         self.known.send_if_modified(|known| {
+            let deleted = known.kept.iter_mut().filter(|(name, _)| is_deleted(name));
+            deleted.flat_map(|(_, keys)| keys.values_mut()).for_each(|kept| kept.value = None);
             known.watched.extract_if(.., |name, _| is_deleted(name)).count() > 0
         });
     }

@@ -2,43 +2,56 @@
 
 use std::{borrow::Cow, collections::HashMap, fmt};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::{DecodeError, Engine, engine::general_purpose::STANDARD};
 use kube::{
     Resource,
     core::{NamespaceResourceScope, ObjectMeta},
 };
 use serde::{Deserialize, Deserializer};
 
-use crate::secrets::secret::{SecretData, used_keys};
+use crate::secrets::{
+    SecretValue,
+    secret::{SecretData, used_keys},
+};
 
 #[derive(Clone, Deserialize)]
 pub(super) struct SlimSecret {
-    #[serde(default, deserialize_with = "name_and_version")]
+    #[serde(default, deserialize_with = "slim_metadata")]
     metadata: ObjectMeta,
-    #[serde(default, deserialize_with = "used_data")]
-    pub(super) data: SecretData,
+    data: Option<HashMap<String, Option<String>>>,
 }
 
 /// Skips the annotations, in which `kubectl apply` keeps a copy of the whole Secret.
-fn name_and_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+fn slim_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Metadata {
         name: Option<String>,
+        uid: Option<String>,
         resource_version: Option<String>,
     }
-    let Metadata { name, resource_version } = Metadata::deserialize(deserializer)?;
-    Ok(ObjectMeta { name, resource_version, ..ObjectMeta::default() })
+    let Metadata { name, uid, resource_version } = Metadata::deserialize(deserializer)?;
+    Ok(ObjectMeta { name, uid, resource_version, ..ObjectMeta::default() })
 }
 
-/// A value that is not base64 is recorded as a problem of its key, so the list still parses.
-fn used_data<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SecretData, D::Error> {
-    let all =
-        Option::<HashMap<String, Option<String>>>::deserialize(deserializer)?.unwrap_or_default();
-    let decode = |value: &Option<String>| {
-        STANDARD.decode(value.as_deref().unwrap_or_default()).map_err(|_| "is not base64".into())
-    };
-    Ok(SecretData(used_keys().filter_map(|key| Some((key, decode(all.get(key)?)))).collect()))
+impl SlimSecret {
+    /// A value that is not base64 is recorded as a problem of its key.
+    pub(super) fn used_data(&self) -> SecretData {
+        let decode = |key| Some((key, self.decode(key)?.map_err(|_| "is not base64".into())));
+        SecretData(used_keys().filter_map(decode).collect())
+    }
+
+    pub(super) fn value(&self, key: &str) -> Option<SecretValue> {
+        let ObjectMeta { uid, resource_version, .. } = &self.metadata;
+        Some(SecretValue::new(
+            self.decode(key)?.ok()?,
+            format!("secret {uid:?} {resource_version:?}"),
+        ))
+    }
+
+    fn decode(&self, key: &str) -> Option<Result<Vec<u8>, DecodeError>> {
+        Some(STANDARD.decode(self.data.as_ref()?.get(key)?.as_deref().unwrap_or_default()))
+    }
 }
 
 /// kube requires `Debug`. This prints only the name.

@@ -95,6 +95,7 @@ pub(crate) fn read(resource: &[u8], trial: TrialMode) -> Result<(String, Rewrite
                 wanted: ModuleSpec { request, settings },
                 fallback: None,
                 refresh_interval: PluginSpec::REFRESH_INTERVAL,
+                tests: Default::default(),
                 keep_versions: PluginSpec::KEEP_VERSIONS,
                 first_attempt_timeout: remote
                     .timeout

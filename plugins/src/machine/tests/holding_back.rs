@@ -90,3 +90,22 @@ fn only_a_forced_refresh_runs_a_trial_again_and_only_once() {
         fixture.send(Event::Finished(Role::Wanted, Box::new(passed("1"))));
     }
 }
+
+#[test]
+fn a_release_that_does_worse_is_held_back_until_it_is_promoted_and_runs_under_warn() {
+    let regressed = || {
+        let trial_problem = Some(TrialProblem::Regressed("it traps on a POST".into()));
+        passed("2").map(|candidate| Candidate { trial_problem, ..candidate })
+    };
+    let mut fixture = Fixture::after(&["1"], false);
+    fixture.attempt(Role::Wanted, regressed());
+    assert_eq!(fixture.summary(), "degraded 1");
+    assert!(fixture.machine.failure().unwrap().detail.ends_with("it traps on a POST"));
+    fixture.send(Event::Promote);
+    assert_eq!(fixture.summary(), "ready 2 1");
+
+    let mut fixture = Fixture::after(&["1"], false);
+    fixture.edit(|it| it.trial = TrialMode::Warn);
+    fixture.attempt(Role::Wanted, regressed());
+    assert_eq!(fixture.summary(), "degraded 2 1");
+}

@@ -1,5 +1,6 @@
 mod holding_back;
 mod rolling_back;
+mod values;
 
 use larder_fetcher::Request;
 
@@ -26,6 +27,7 @@ fn declare(tag: &str, fallback: bool) -> Option<Arc<PluginSpec>> {
         refresh_interval: Duration::from_secs(300),
         first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
         trial: TrialMode::Enforce,
+        tests: Default::default(),
         keep_versions: 2,
     }))
 }
