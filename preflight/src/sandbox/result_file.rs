@@ -25,7 +25,11 @@ pub(super) async fn hash_settings(
     plugin: &Plugin,
     limits: Limits,
 ) -> io::Result<Sha256> {
-    let (rest, configurations) = plugin.split();
+    let (rest, mut configurations) = plugin.split();
+    // A weak secret could be guessed from its hash.
+    if plugin.secret_revision.is_some() {
+        configurations[0] = &[];
+    }
     let head = (target, rest, configurations.map(<[u8]>::len), limits.memory, limits.timeout);
     let mut hasher = Sha256::new_with_prefix(serde_json::to_vec(&head)?);
     for bytes in configurations {
@@ -153,6 +157,20 @@ mod tests {
         fs::create_dir(parent).unwrap();
         result_file.write(&result(false)).unwrap();
         assert_eq!(fs::metadata(&result_file.dir).unwrap().mode() & 0o077, 0);
+    }
+
+    #[tokio::test]
+    async fn the_revision_stands_for_a_secret_configuration_in_the_key() {
+        let key = async |configuration: &str, revision: &str| {
+            let plugin = Plugin {
+                configuration: configuration.into(),
+                secret_revision: Some(revision.into()),
+                ..Plugin::default()
+            };
+            hash_settings(&Target::default(), &plugin, Limits::default()).await.unwrap().finalize()
+        };
+        assert_eq!(key("short", "1").await, key("much longer", "1").await);
+        assert_ne!(key("short", "1").await, key("short", "2").await);
     }
 
     #[tokio::test]

@@ -129,6 +129,10 @@ impl Runner {
             result.report.reason += &format!("; the container has only {spare} to spare");
             return Ok(result.report);
         }
+        // Any other report may repeat what the plugin logged or answered.
+        if plugin.secret_revision.is_some() && result.report.verdict != Verdict::Pass {
+            return Ok(result.report);
+        }
         Ok(spawn_blocking(move || {
             if let Some(Err(error)) = result_file.map(|result_file| result_file.write(&result)) {
                 tracing::debug!(%error, "the verdict is not stored");

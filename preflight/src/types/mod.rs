@@ -2,13 +2,17 @@
 
 mod envoy_version;
 mod plugin;
+pub(crate) mod plugin_tests;
+mod regression;
 mod report;
 mod target;
 
 pub use self::{
     envoy_version::EnvoyVersion,
     plugin::{Kind, Plugin},
-    report::{Report, Stage, Verdict},
+    plugin_tests::PluginTests,
+    regression::{Regression, find_regression},
+    report::{Mismatch, Report, Stage, TestResult, Verdict},
     target::{Host, ImportName, ParseError, Target},
 };
 pub(crate) use self::{envoy_version::Since, report::printable};

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::ParseError;
+use super::{ParseError, PluginTests};
 
 /// How the proxy will set a module up. It may hold secrets, so it does not implement `Debug`.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,6 +26,14 @@ pub struct Plugin {
     pub environment: BTreeMap<String, String>,
     /// Whether the proxy will add variables to `environment` whose values are not known.
     pub environment_is_partial: bool,
+    /// What the plugin must do.
+    #[serde(default, skip_serializing_if = "PluginTests::is_empty")]
+    pub tests: PluginTests,
+    /// If this is set, `configuration` holds secrets, and this text stands for it in the key of a
+    /// stored verdict. It must change whenever `configuration` does. Only a report that passed is
+    /// then stored, since such a report holds no text from the plugin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_revision: Option<String>,
 }
 
 impl Plugin {
@@ -36,6 +44,8 @@ impl Plugin {
             root_id: self.root_id.clone(),
             vm_id: self.vm_id.clone(),
             environment: self.environment.clone(),
+            tests: self.tests.clone(),
+            secret_revision: self.secret_revision.clone(),
             configuration: Vec::new(),
             vm_configuration: Vec::new(),
             ..*self

@@ -19,6 +19,9 @@ pub struct Report {
     pub logs: Vec<String>,
     /// Where the plugin stopped, innermost function first.
     pub backtrace: Vec<String>,
+    /// The result of each declared test. Empty if the trial did not get that far.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tests: Vec<TestResult>,
     /// Whether this is the stored result of an earlier trial.
     #[serde(skip)]
     pub stored: bool,
@@ -38,6 +41,7 @@ impl Report {
             reason: reason.into(),
             logs,
             backtrace,
+            tests: Vec::new(),
             stored: false,
             could_not_run: false,
         }
@@ -53,6 +57,34 @@ impl fmt::Display for Report {
             }
         }
         Ok(())
+    }
+}
+
+/// What came of one declared test. Its text is bounded, and safe for a terminal.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TestResult {
+    /// The test's name.
+    pub name: String,
+    /// How the plugin fell short. The test passed if this is empty.
+    pub mismatches: Vec<Mismatch>,
+    /// The last lines that the plugin logged during the test. Empty if the test passed.
+    pub logs: Vec<String>,
+}
+
+/// One difference between what a test expects and what came. It prints as one line.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    /// What was looked at, such as `status` or `response header x-user`.
+    pub what: String,
+    /// What the test expects.
+    pub expected: String,
+    /// What came.
+    pub actual: String,
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: expected {}, got {}", self.what, self.expected, self.actual)
     }
 }
 
@@ -93,6 +125,8 @@ pub enum Stage {
     Configure,
     /// The plugin handles a timer tick, and a request or a connection.
     Request,
+    /// The plugin passes its declared tests.
+    Tests,
 }
 
 impl fmt::Display for Stage {
@@ -103,6 +137,7 @@ impl fmt::Display for Stage {
             Self::Start => "start",
             Self::Configure => "configure",
             Self::Request => "request",
+            Self::Tests => "tests",
         })
     }
 }
