@@ -353,7 +353,7 @@ components:
         held: {$ref: "#/components/schemas/HexOrNull", description: The module that promote would run.}
         error: {type: [string, "null"], description: Why the wanted version does not run.}
         code:
-          anyOf: [{$ref: "#/components/schemas/Code"}, {enum: [rolled_back, held_back]}, {type: "null"}]
+          anyOf: [{$ref: "#/components/schemas/Code"}, {enum: [rolled_back, held_back, config_unavailable]}, {type: "null"}]
         warning: {type: [string, "null"], description: Why the source could not confirm it.}
         type: {type: string, enum: [HTTP, NETWORK]}
         failStrategy: {type: string, enum: [FAIL_CLOSE, FAIL_OPEN, FAIL_RELOAD]}

@@ -156,9 +156,6 @@ impl Machine {
                 .into_iter()
                 .for_each(|schedule| schedule.retry_now(now)),
             Event::Rollback(target) => self.roll_back(target, now),
-            Event::Promote if self.held_back.is_none() && self.has_held_back_values() => {
-                self.apply_change()
-            }
             Event::Promote => self.promote(),
             Event::ConditionsChanged => self.retry_failing_attempts(now),
             Event::SignaturesVerified(statuses) => {

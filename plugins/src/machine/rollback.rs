@@ -84,6 +84,12 @@ impl Machine {
     /// Publishes the release that is held back. If there is none, the published version now
     /// replaces whatever version an Envoy has kept.
     pub(super) fn promote(&mut self) {
+        if self.has_held_back_values() {
+            self.apply_change();
+            if self.held_back.is_none() {
+                return;
+            }
+        }
         let published =
             self.saved_state.published().filter(|_| self.saved_state.last_error.is_none());
         let Some(mut version) = self.held_back.take().or(published.cloned()) else { return };

@@ -1,9 +1,11 @@
 //! Tests declared plugins, through their status and the files that are written for Envoy.
 
 mod commands;
+pub(crate) mod config_from;
 mod declarations;
 mod limits;
 mod reconciling;
+mod release_tests;
 mod reloading;
 mod signatures;
 mod versions;

@@ -6,6 +6,7 @@ mod fail_closed;
 mod lost_cache;
 mod preflight;
 pub(super) mod relay;
+mod secrets;
 mod status;
 
 use super::*;
