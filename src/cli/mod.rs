@@ -18,7 +18,8 @@ use larder_cache::DigestPrefix;
 pub(crate) use self::output::print_to_stderr;
 use self::{
     commands::{
-        check, drain, envoy_config, export, import, list, maintenance, plugins, remove, warm,
+        check, drain, envoy_config, export, import, list, maintenance, plugins, remove, validate,
+        warm,
     },
     output::Output,
     runtime::{block_on, unless_interrupted},
@@ -74,16 +75,24 @@ Examples:
 
     /// Find out whether a module will run in the proxy
     ///
-    /// Validates it, checks its interface, and tries it out: start, configure, one request.
+    /// Validates it, checks its interface, tries it out on ordinary traffic, and runs its tests.
     /// Exits with 1 if it fails.
     #[command(after_help = "\
 Examples:
   larder check target/wasm32-wasip1/release/plugin.wasm
   larder check --strict --plugin-config '{\"limit\": 10}' plugin.wasm
+  larder check --tests tests.yaml --junit report.xml plugin.wasm
   larder check --json oci://registry.example/team/auth:v1
   larder check --config larder.yaml
-  larder check --config larder.yaml --plugin auth next.wasm")]
+  larder check --config larder.yaml --plugin auth next.wasm
+  helm template gateway ./chart | larder check -f -")]
     Check(check::Args),
+
+    /// Find the mistakes in a configuration file and its tests files
+    ///
+    /// It makes no request, reads no Secret and writes nothing. Exits with 2 at the first mistake.
+    #[command(after_help = "Examples:\n  larder validate --config larder.yaml")]
+    Validate(validate::Args),
 
     /// Show the declared and the relayed plugins of the running sidecar
     ///
@@ -219,6 +228,7 @@ impl Cli {
             Command::Serve(flags) => block_on(serve::prepare(configure(Some(flags))?)?),
             Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
             Command::Check(args) => unless_interrupted(check::prepare(args, &configure(None)?)?),
+            Command::Validate(args) => validate::run(&args, configure(None)),
             Command::Status(args) => block_on(plugins::status(address(&args)?, args)),
             Command::Refresh { plugin, force } => {
                 block_on(plugins::refresh(address(&plugin.args)?, plugin, force))

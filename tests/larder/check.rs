@@ -1,6 +1,10 @@
 //! Tests `larder check`, and the interface check on the modules that the sidecar serves.
 
 mod declared;
+mod junit;
+mod resources;
+mod tests_file;
+mod validate;
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -25,6 +29,52 @@ fn verdict(home: &Home, flags: &str) -> Value {
     let answer = ran.objects().remove(0);
     ran.exits((answer["verdict"] == "fail").into());
     answer
+}
+
+/// A plugin that answers 401 unless a request has `authorization`. It logs its configuration when it
+/// refuses, and adds it to each response as `x-plugin`.
+fn guard() -> Vec<u8> {
+    let keep_configuration = format!(
+        "(drop {}) (global.set $size (local.get 1))
+         (memory.copy (i32.const 8192) (i32.const 4096) (local.get 1))",
+        call("proxy_get_buffer_bytes 7 0 4000 0 4")
+    );
+    let refuse = format!(
+        "(if {} (then (drop (call $proxy_log (i32.const 3) (i32.const 8192) (global.get $size)))
+           (drop {}) (return (i32.const 1))))",
+        call("proxy_get_header_map_value 0 16 13 0 4"),
+        call("proxy_send_local_response 401 0 0 40 8 0 0 -1")
+    );
+    let add_header = "(drop (call $proxy_add_header_map_value (i32.const 2)
+        (i32.const 32) (i32.const 8) (i32.const 8192) (global.get $size)))";
+    complete(&format!(
+        r#"(global $size (mut i32) (i32.const 0))
+           (data (i32.const 16) "authorization   x-pluginno token") {} {} {}"#,
+        on("configure", &keep_configuration),
+        on("request_headers", &refuse),
+        on("response_headers", add_header),
+    ))
+}
+
+/// Tests that [`guard`] passes with the configuration `v1`.
+const GUARD_TESTS: &str = "\
+- name: no token is refused
+  expect: {forwarded: false, status: 401, body: {contains: token}}
+- name: a token passes
+  request: {headers: {authorization: Bearer good}}
+  expect: {forwarded: true, responseHeaders: {x-plugin: v1}}
+";
+
+fn home_with_guard() -> Home {
+    let home = Home::new("");
+    home.write("plugin.wasm", guard());
+    home.write("tests.yaml", GUARD_TESTS);
+    home
+}
+
+/// The `result` of each test in a line of `--json`.
+fn test_results(answer: &Value) -> Vec<&str> {
+    answer["tests"].as_array().unwrap().iter().map(|test| text(test, "result")).collect()
 }
 
 const ENDLESS: &str = "(loop $again (br $again))";

@@ -9,5 +9,6 @@ pub(super) mod list;
 pub(super) mod maintenance;
 pub(super) mod plugins;
 pub(super) mod remove;
+pub(super) mod validate;
 pub(super) mod warm;
 mod warm_plugins;

@@ -30,7 +30,7 @@ impl Fetchers {
         {
             let mut options = build::fetcher_options(config)?;
             (options.secrets, options.observer) = (secrets.clone(), Some(observer));
-            options.admission = Some(higress_admission(preflight.target.clone()));
+            options.admission = Some(higress_admission(higress_target(preflight.target.clone())));
             higress =
                 Some(build::with_rules(config, Fetcher::new(default.store().clone(), options))?);
         }
@@ -42,8 +42,13 @@ impl Fetchers {
     }
 }
 
-fn higress_admission(mut target: Target) -> Admission {
+/// Returns the configured target with Higress as its host.
+pub(in crate::cli) fn higress_target(mut target: Target) -> Target {
     (target.host, target.envoy_version) = (Host::Higress, None);
+    target
+}
+
+fn higress_admission(target: Target) -> Admission {
     Arc::new(move |path| {
         let problems = target.check(path)?.problems;
         let refusal = || format!("the module does not fit Higress: {}", problems.join("; "));

@@ -7,15 +7,28 @@ use std::{
 };
 
 use larder_fetcher::Code;
-use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
-use super::{Requests, parse_url, resources, strings_only::StringsOnly};
+use super::{Requests, document::Document, parse_url, resources};
 use crate::{config::YamlLimits, error::UsageError, http::api_types::Problem};
 
 /// A path that does not exist is a usage error. A file with bad contents is only one problem among
 /// the results.
-pub(super) fn read(path: &Path) -> Result<Requests, UsageError> {
+pub(in crate::cli) fn read_files(paths: &[PathBuf]) -> Result<Requests, UsageError> {
+    let mut found = Requests::new();
+    for path in paths {
+        found.extend(read(path)?);
+    }
+    if found.is_empty() && !paths.is_empty() {
+        let names = paths.iter().map(|path| display_name(path)).collect::<Vec<_>>();
+        let detail = "no module is named there: no URL, and no WasmPlugin, TrafficExtension or \
+            EnvoyExtensionPolicy that has one";
+        found.push(Err(Problem::new(Code::NoModule, detail).with_url(names.join(", "))));
+    }
+    Ok(found)
+}
+
+fn read(path: &Path) -> Result<Requests, UsageError> {
     let invalid = |error: io::Error| UsageError(format!("{}: {error}", display_name(path)));
     if path == Path::new("-") {
         return Ok(requests_in(path, Ok(io::stdin())));
@@ -29,7 +42,7 @@ pub(super) fn read(path: &Path) -> Result<Requests, UsageError> {
     Ok(paths.iter().flat_map(|path| requests_in(path, File::open(path))).collect())
 }
 
-pub(super) fn display_name(path: &Path) -> String {
+fn display_name(path: &Path) -> String {
     if path == Path::new("-") {
         "stdin".into()
     } else {
@@ -91,19 +104,23 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
     }
     // `jq` prints JSON documents with nothing between them, which is not YAML.
     if let Ok(documents) =
-        serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>()
+        serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Document>, _>>()
     {
-        documents.iter().for_each(|document| resources::add_requests(document, file, requests));
+        documents
+            .iter()
+            .for_each(|Document(document)| resources::add_requests(document, file, requests));
         return Ok(());
     }
     let mut options = LIMITS.options();
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
     // Some Helm charts repeat keys, and kubectl lets the last one win.
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
+    // kubectl reads YAML 1.1, in which `yes` is a boolean and `010` is octal.
+    (options.strict_booleans, options.legacy_octal_numbers) = (false, true);
     let mut bytes = text.as_bytes();
-    for document in serde_saphyr::read_with_options::<_, StringsOnly>(&mut bytes, options) {
+    for document in serde_saphyr::read_with_options::<_, Document>(&mut bytes, options) {
         // The error quotes no lines, since those around a mistake may belong to a Secret.
-        let StringsOnly(document) = document.map_err(|error| {
+        let Document(document) = document.map_err(|error| {
             let hint =
                 if text.contains("{{") { "; if it is a template, render it first" } else { "" };
             LIMITS.explain(&error) + hint

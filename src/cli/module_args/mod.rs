@@ -1,19 +1,26 @@
 //! Works out which modules `warm` and `export` act on: the URLs given, those that `-f` files name,
-//! or else the declared plugins.
+//! or else the declared plugins. `check` reads its `-f` files here too.
 
+mod document;
 mod fetchers;
+mod fields;
 mod files;
 mod resources;
-mod strings_only;
+mod settings;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
     path::{Path, PathBuf},
 };
 
-use larder_fetcher::{Code, ControlPlane, Error, Policy, Request, Source};
+use larder_fetcher::{ControlPlane, Error, Policy, Request, Source};
 
-pub(super) use self::fetchers::Fetchers;
+pub(super) use self::{
+    fetchers::{Fetchers, higress_target},
+    files::read_files,
+    resources::Resource,
+    settings::ResourceSettings,
+};
 use super::pull_args::PullArgs;
 use crate::{config::Config, error::UsageError, http::api_types::Problem};
 
@@ -39,13 +46,6 @@ pub(super) struct ModuleRequest {
     pub(super) request: Request,
     /// The Kubernetes resource that names the module, if one does.
     pub(super) resource: Option<Resource>,
-}
-
-pub(super) struct Resource {
-    /// The control plane that will load the module.
-    pub(super) plane: ControlPlane,
-    /// The resource's file, kind and name, for messages.
-    location: String,
 }
 
 impl From<Request> for ModuleRequest {
@@ -90,16 +90,7 @@ impl ModuleArgs {
         if let Some(path) = self.urls.iter().filter(is_file).find(|url| !url.ends_with(".wasm")) {
             return Err(UsageError(format!("{path:?} is a file; give it with -f")));
         }
-        let mut found = Requests::new();
-        for path in &self.files {
-            found.extend(files::read(path)?);
-        }
-        if found.is_empty() && !self.files.is_empty() {
-            let paths = self.files.iter().map(|path| files::display_name(path)).collect::<Vec<_>>();
-            let detail = "no module is named there: no URL, and no WasmPlugin, TrafficExtension or \
-                EnvoyExtensionPolicy that has one";
-            found.push(Err(Problem::new(Code::NoModule, detail).with_url(paths.join(", "))));
-        }
+        let found = read_files(&self.files)?;
         let with_flags = |module: Result<ModuleRequest, Problem>| {
             module.map(|module| ModuleRequest {
                 request: self.pull_args.apply_to(module.request),

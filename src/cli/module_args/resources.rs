@@ -1,16 +1,44 @@
 //! Finds the modules that the Kubernetes resources of Istio, Envoy Gateway and Higress name.
 
-use std::{fmt::Display, str::FromStr};
-
 use larder_fetcher::{
     Code,
-    ControlPlane::{EnvoyGateway, Higress, Istio},
+    ControlPlane::{self, EnvoyGateway, Higress, Istio},
     Request, Source,
 };
 use serde_json::Value;
 
-use super::{ModuleRequest, Requests, Resource, parse_url};
+use super::{
+    ModuleRequest, Requests,
+    fields::field,
+    parse_url,
+    settings::{self, ResourceSettings},
+};
 use crate::{cli::output::print_to_stderr, config::PullPolicy, http::api_types::Problem};
+
+/// One plugin of a Kubernetes resource.
+pub(in crate::cli) struct Resource {
+    /// The control plane that will load the module.
+    pub(in crate::cli) plane: ControlPlane,
+    /// The resource's file, kind and name, for messages.
+    pub(in crate::cli) location: String,
+    /// The resource's name. For Envoy Gateway, a slash and the entry's name or index follow.
+    pub(in crate::cli) plugin_name: String,
+    /// The part of the resource that describes the plugin.
+    wasm: Value,
+}
+
+impl Resource {
+    /// Returns `None` if the resource turns the plugin off.
+    pub(in crate::cli) fn settings(&self) -> Result<Option<ResourceSettings>, String> {
+        settings::read(self.plane, &self.wasm)
+    }
+
+    /// Whether `name` is that of the plugin, or of its resource.
+    pub(in crate::cli) fn is_named(&self, name: &str) -> bool {
+        let of_resource = self.plugin_name.split('/').next().unwrap_or_default();
+        self.plugin_name.eq_ignore_ascii_case(name) || of_resource.eq_ignore_ascii_case(name)
+    }
+}
 
 pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests) {
     if let Some(items) = document.as_array().or(document["items"].as_array()) {
@@ -26,17 +54,16 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
     let spec = &document["spec"];
     let name = document["metadata"]["name"].as_str().unwrap_or("with no name").escape_debug();
     let location = || format!("{file}: {} {name}", text("kind").escape_debug());
-    let (plane, modules) = match (text("kind").to_ascii_lowercase().as_str(), group.as_str()) {
-        ("wasmplugin", ISTIO_GROUP | "") => (Istio, vec![istio_request(spec)]),
-        ("wasmplugin", HIGRESS_GROUP) => (Higress, vec![istio_request(spec)]),
+    let invalid = |detail| Problem::new(Code::InvalidRequest, detail).with_url(location());
+    let (plane, plugins) = match (text("kind").to_ascii_lowercase().as_str(), group.as_str()) {
+        ("wasmplugin", ISTIO_GROUP | "") => (Istio, vec![spec]),
+        ("wasmplugin", HIGRESS_GROUP) => (Higress, vec![spec]),
         ("trafficextension", ISTIO_GROUP | "") if spec["wasm"].is_null() => return,
-        ("trafficextension", ISTIO_GROUP | "") => (Istio, vec![istio_request(&spec["wasm"])]),
+        ("trafficextension", ISTIO_GROUP | "") => (Istio, vec![&spec["wasm"]]),
         ("envoyextensionpolicy", "gateway.envoyproxy.io" | "") => match &spec["wasm"] {
             Value::Null => return,
-            Value::Array(all) => {
-                (EnvoyGateway, all.iter().map(|wasm| gateway_request(&wasm["code"])).collect())
-            }
-            _ => (EnvoyGateway, vec![Err("spec.wasm is not a list".into())]),
+            Value::Array(all) => (EnvoyGateway, all.iter().collect()),
+            _ => return requests.push(Err(invalid("spec.wasm is not a list".to_owned()))),
         },
         // A resource with a misspelt kind or group gets a note, so that no one assumes it was
         // checked.
@@ -52,8 +79,14 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
         }
         _ => return,
     };
-    for module in modules {
-        match module {
+    for (index, wasm) in plugins.into_iter().enumerate() {
+        let (request, plugin_name) = if plane == EnvoyGateway {
+            let entry = wasm["name"].as_str().map_or_else(|| index.to_string(), Into::into);
+            (gateway_request(&wasm["code"]), format!("{name}/{}", entry.escape_debug()))
+        } else {
+            (istio_request(wasm), name.to_string())
+        };
+        match request {
             Ok(request) if request.source.is_file() => {
                 print_to_stderr(format_args!(
                     "note: {}: {} is the proxy's own file",
@@ -63,11 +96,14 @@ pub(super) fn add_requests(document: &Value, file: &str, requests: &mut Requests
             }
             Ok(request) => requests.push(Ok(ModuleRequest {
                 request,
-                resource: Some(Resource { plane, location: location() }),
+                resource: Some(Resource {
+                    plane,
+                    location: location(),
+                    plugin_name,
+                    wasm: wasm.clone(),
+                }),
             })),
-            Err(detail) => {
-                requests.push(Err(Problem::new(Code::InvalidRequest, detail).with_url(location())))
-            }
+            Err(detail) => requests.push(Err(invalid(detail))),
         }
     }
 }
@@ -108,22 +144,6 @@ fn request(
         ));
     }
     Ok(request)
-}
-
-/// Parses a field. Returns `None` if it is absent, or if a template left it empty.
-fn field<T: FromStr<Err: Display>>(object: &Value, key: &str) -> Result<Option<T>, String> {
-    // Keys match loosely, since a `sha256` that went unnoticed would not be checked, and since
-    // Istio also accepts the protobuf names, such as `image_pull_policy`.
-    let is_key = |name: &str| name.replace('_', "").eq_ignore_ascii_case(key);
-    let value = object.as_object().and_then(|fields| fields.iter().find(|(name, _)| is_key(name)));
-    match value.map(|(_, value)| value) {
-        None | Some(Value::Null) => Ok(None),
-        Some(Value::String(text)) if text.trim().is_empty() => Ok(None),
-        Some(Value::String(text)) => {
-            text.trim().parse().map(Some).map_err(|problem| format!("{key}: {problem}"))
-        }
-        Some(_) => Err(format!("{key} is not a string; put it in quotes")),
-    }
 }
 
 const ISTIO_GROUP: &str = "extensions.istio.io";

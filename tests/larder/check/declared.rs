@@ -9,7 +9,7 @@ use serde_json::json;
 use super::*;
 
 /// A plugin that logs its configuration, and accepts only one of four bytes.
-fn needs_four_bytes() -> Vec<u8> {
+pub(super) fn needs_four_bytes() -> Vec<u8> {
     let read = call("proxy_get_buffer_bytes 7 0 99 0 4");
     complete(&on(
         "configure",
@@ -126,4 +126,67 @@ fn wrong_usage_is_explained() {
     home.run(&format!("check -c larder.yaml --sha256 {}", sha256("")))
         .exits(2)
         .stderr_contains(&["one module"]);
+}
+
+#[test]
+fn declared_tests_apply_to_the_wanted_module_and_not_to_its_fallback() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let (url, open) =
+        (registry.push("auth:v2", &guard()), registry.push("auth:v1", &wasm::plugin("open")));
+    home.write("tests.yaml", GUARD_TESTS);
+    declare(
+        &home,
+        json!([
+            {"name": "auth", "url": url, "pluginConfig": "v1", "testsFile": "tests.yaml", "fallback": {"url": open}},
+            {"name": "edit", "url": url, "pluginConfig": "v2", "tests": yaml(GUARD_TESTS)},
+        ]),
+    );
+    assert_eq!(results(&home, "", 1), ["auth: pass", "auth's fallback: pass", "edit: fail"]);
+    home.write("next.wasm", wasm::plugin("next"));
+    assert_eq!(results(&home, "--plugin auth next.wasm", 1), ["auth: fail"]);
+
+    home.write("other.yaml", "- {name: refused, expect: {status: 401}}");
+    let all = ["auth: pass", "auth's fallback: pass", "edit: pass"];
+    assert_eq!(results(&home, "--tests other.yaml", 0), all);
+    assert_eq!(results(&home, &format!("--tests other.yaml {open}"), 1), ["auth's fallback: fail"]);
+}
+
+#[test]
+fn a_value_from_a_secret_reaches_the_plugin_and_no_output_or_file() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let mut plugin = json!({
+        "name": "auth",
+        "url": registry.push("auth:v1", &guard()),
+        "pluginConfigFrom": [{"secret": "keys", "key": "hmac", "targetPath": "key"}],
+        "tests": [{
+            "name": "echo",
+            "request": {"headers": {"authorization": "yes"}},
+            "expect": {"responseHeaders": {"x-plugin": r#"{"key":"hunter2"}"#}},
+        }],
+    });
+    declare(&home, json!([plugin]));
+    let check = "check -c larder.yaml --secrets-dir secrets --junit report.xml";
+    home.run(check).exits(1).stderr_contains(&["error: auth: ", "keys"]);
+    // The flag replaces the whole configuration, so the Secret is not needed.
+    home.run(&format!(r#"{check} --plugin-config {{"key":"hunter2"}} --fresh"#)).exits(0);
+
+    mount(&home.path("secrets/keys"), &[("hmac", "hunter2".into())]);
+    home.run(check).exits(0);
+    home.run(&format!("{check} --plugin-config other")).exits(1);
+
+    plugin["tests"][0]["expect"]["responseHeaders"]["x-plugin"] = "hunter2".into();
+    plugin["tests"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "logs", "expect": {"status": 200}}));
+    declare(&home, json!([plugin]));
+    let mut outputs = vec![home.run(check).exits(1).stdout];
+    outputs.push(home.run(&format!("{check} --json")).exits(1).stdout);
+    outputs.push(fs::read_to_string(home.path("report.xml")).unwrap());
+    for output in outputs {
+        assert!(output.matches("***").count() >= 3 && !output.contains("hunter2"), "{output}");
+    }
+    for file in files(&home.cache()) {
+        assert!(!fs::read_to_string(file).unwrap().contains("hunter2"));
+    }
 }

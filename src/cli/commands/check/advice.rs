@@ -1,13 +1,14 @@
 //! Suggests what the user can do about a trial that did not pass.
 
-use larder_preflight::{Report, Stage, Verdict};
+use larder_plugins::TrialMode;
+use larder_preflight::{Plugin, Report, Stage, Verdict};
 
-use super::selection::Candidate;
+use super::candidate::Origin;
 
 /// Returns a hint, if one applies. A plugin often fails only because the command line lacks a
 /// setting that the proxy would give it.
-pub(super) fn for_report(candidate: &Candidate, report: &Report) -> Option<String> {
-    let (plugin, is_declared) = (&candidate.plugin, candidate.declared.is_some());
+pub(super) fn for_report(origin: &Origin, plugin: &Plugin, report: &Report) -> Option<String> {
+    let is_declared = !matches!(origin, Origin::FlagsAlone);
     if report.verdict == Verdict::Pass || report.stage < Stage::Start {
         return None;
     }
@@ -17,7 +18,7 @@ pub(super) fn for_report(candidate: &Candidate, report: &Report) -> Option<Strin
     let logged = |words| report.logs.iter().any(|line| line.contains(words));
     let specific = [
         (
-            candidate.declared.as_ref().is_some_and(|declared| !declared.enforces_trial),
+            matches!(origin, Origin::Declared { plugin, .. } if plugin.trial != TrialMode::Enforce),
             "the sidecar runs it all the same, since its `trial` is not `enforce`",
         ),
         (
@@ -37,6 +38,10 @@ pub(super) fn for_report(candidate: &Candidate, report: &Report) -> Option<Strin
         (
             !is_declared && report.reason.contains("wrong pluginName"),
             "pass the name that its code is registered under with --root-id",
+        ),
+        (
+            matches!(origin, Origin::Resource(..)) && plugin.environment_is_partial,
+            "it gets variables from the proxy's environment; pass them with --env",
         ),
         (
             was_in(".createPluginContext") && logged("nil pointer"),

@@ -6,7 +6,7 @@ use std::sync::Once;
 use anyhow::Context;
 use larder_cache::{Module, Store};
 use larder_credentials::Secrets;
-use larder_fetcher::{Code, Error, Fetcher, Plan, Request, SignatureCheck};
+use larder_fetcher::{Code, ControlPlane, Error, Fetcher, Plan, Policy, Request, SignatureCheck};
 use tempfile::TempDir;
 
 use crate::{app::build, config::Config};
@@ -17,6 +17,7 @@ pub(super) struct CheckFetcher {
     /// The fetcher for the real cache, which is only read. It is `None` if the user names a file.
     cached: Option<Fetcher>,
     scratch: Fetcher,
+    is_offline: bool,
     secrets: Secrets,
     watch_secrets: Once,
     _dir: TempDir,
@@ -55,16 +56,22 @@ impl CheckFetcher {
             checks_signatures,
             cached,
             scratch,
+            is_offline: config.fetcher_options.offline,
             secrets,
             watch_secrets: Once::new(),
             _dir: dir,
         })
     }
 
-    pub(super) async fn fetch(&self, request: &Request) -> Result<(Module, SignatureCheck), Error> {
+    /// With a `plane`, this returns the module that it would load, or else its refusal.
+    pub(super) async fn fetch(
+        &self,
+        request: &Request,
+        mut plane: Option<ControlPlane>,
+    ) -> Result<(Module, SignatureCheck), Error> {
         let (mut request, mut miss) = (request.clone(), None);
         if let Some(cached) = &self.cached {
-            match cached.plan(&request).await {
+            match self.plan(cached, &request, plane).await {
                 Ok(Plan::Hit(answer)) => {
                     return Ok((
                         cached.module(answer.module.digest).await?,
@@ -75,13 +82,39 @@ impl CheckFetcher {
                 Err(error) if error.code() == Code::NotCached => miss = Some(error),
                 other => drop(other?),
             }
-            self.watch_secrets.call_once(|| drop(tokio::spawn(self.secrets.run())));
+            self.watched_secrets();
         } else {
-            (request.policy, request.secret) = (None, None);
+            // A file is checked before it is packaged, so no control plane's rules apply yet.
+            (request.policy, request.secret, plane) = (None, None, None);
         }
-        let answer = self.scratch.fetch(&request).await;
+        let answer = match plane {
+            Some(plane) => self.scratch.fetch_for(plane, &request).await.map(|(_, answer)| answer),
+            None => self.scratch.fetch(&request).await,
+        };
         let answer = answer
             .map_err(|error| miss.filter(|miss| miss.code() == error.code()).unwrap_or(error))?;
         Ok((answer.module, answer.signature_check))
+    }
+
+    /// The first call starts the watch, so a check that needs no Secret never asks the API server.
+    pub(super) fn watched_secrets(&self) -> &Secrets {
+        self.watch_secrets.call_once(|| drop(tokio::spawn(self.secrets.run())));
+        &self.secrets
+    }
+
+    async fn plan(
+        &self,
+        cached: &Fetcher,
+        request: &Request,
+        plane: Option<ControlPlane>,
+    ) -> Result<Plan, Error> {
+        let may_ask = !self.is_offline && request.effective_policy() != Policy::Never;
+        match plane {
+            None => cached.plan(request).await,
+            // The cache finds a `sha256` wherever the tag points now, but a control plane follows
+            // the tag.
+            Some(_) if request.pin.is_some() && may_ask => Ok(Plan::Revalidate),
+            Some(plane) => cached.plan_for(plane, request).await,
+        }
     }
 }

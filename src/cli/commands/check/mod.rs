@@ -1,31 +1,30 @@
-//! `larder check` finds out whether a module will run in the proxy.
+//! `larder check` finds out whether a module will run in the proxy, and whether it does its job.
 
 mod advice;
+mod candidate;
+mod checker;
 mod fetch;
+mod junit;
+mod outcome;
 mod plugin_args;
-mod report;
+mod print;
 mod selection;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
-use larder_cache::Module;
-use larder_fetcher::{Code, SignatureCheck};
-use larder_plugins::Redactor;
-use larder_preflight::{Interface, Report, Runner, Stage, Target, Verdict};
+use larder_preflight::{PluginTests, Verdict};
 
 use self::{
-    fetch::CheckFetcher,
-    plugin_args::PluginArgs,
-    report::{CheckResult, print_problem},
-    selection::Candidate,
+    checker::Checker, junit::JunitFile, outcome::Outcome, plugin_args::PluginArgs,
+    selection::Selection,
 };
 use crate::{
     cli::{
         output::{Output, exit_code},
         pull_args::PullArgs,
     },
-    config::Config,
-    http::api_types::Problem,
+    config::{Config, read_tests},
+    error::UsageError,
 };
 
 #[derive(clap::Args)]
@@ -34,9 +33,18 @@ pub(in crate::cli) struct Args {
     #[arg(value_name = "URL|PATH")]
     module: Option<String>,
 
-    /// Check only this declared plugin, or give its settings to URL|PATH
+    /// Check the plugins of these Kubernetes manifests: a file, a directory, or - for stdin
+    // kubectl calls this flag `--filename`.
+    #[arg(short, long = "file", alias = "filename", value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Check only this plugin of --config or -f, or give its settings to URL|PATH
     #[arg(long, value_name = "NAME")]
     plugin: Option<String>,
+
+    /// Run the tests in this file [default: the declared ones]
+    #[arg(long, value_name = "FILE")]
+    tests: Option<PathBuf>,
 
     #[command(flatten)]
     settings: PluginArgs,
@@ -49,6 +57,10 @@ pub(in crate::cli) struct Args {
     #[arg(long)]
     fresh: bool,
 
+    /// Also write the results to this file, as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+
     #[command(flatten)]
     pull_args: PullArgs,
 
@@ -56,131 +68,62 @@ pub(in crate::cli) struct Args {
     output: Output,
 }
 
+impl Args {
+    /// This blocks.
+    fn read_tests(&self) -> Result<Option<PluginTests>, UsageError> {
+        let Some(path) = &self.tests else { return Ok(None) };
+        match read_tests(path)? {
+            tests if tests.is_empty() => {
+                Err(UsageError(format!("{}: it has no tests", path.display())))
+            }
+            tests => Ok(Some(tests)),
+        }
+    }
+}
+
 /// Reads what it needs from disk, and returns the work for the runtime.
 pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    let candidates = selection::select(&args, config)?;
+    let selection = selection::select(&args, config)?;
     let names_a_file = args.module.is_some()
-        && candidates.iter().all(|candidate| candidate.request.source.is_file());
-    let fetcher = CheckFetcher::new(config, names_a_file)?;
-    let preflight = config.preflight.as_ref().map(|preflight| {
-        let runner = preflight.runner()?;
-        let runner = if args.fresh {
-            runner
-        } else {
-            // The runner does not create the parent directory. If that fails here, the check merely
-            // stores no verdict.
-            let _ = std::fs::create_dir_all(&config.cache_dir);
-            runner.storing_in(config.cache_dir.join("trials"))
-        };
-        anyhow::Ok((preflight.target.clone(), runner))
-    });
-    let checker = Checker { args, fetcher, preflight: preflight.transpose()? };
-    Ok(async move { checker.check_all(&candidates).await })
+        && selection.iter().flatten().all(|candidate| candidate.request.source.is_file());
+    let checker = Checker::new(&args, config, names_a_file)?;
+    let junit = args.junit.as_deref().map(JunitFile::create).transpose()?;
+    Ok(async move { check_all(&args, &checker, selection, junit).await })
 }
 
-struct Checker {
-    args: Args,
-    fetcher: CheckFetcher,
-    /// This is `None` under `host: none`, which turns preflight off.
-    preflight: Option<(Target, Runner)>,
-}
-
-impl Checker {
-    async fn check_all(&self, candidates: &[Candidate]) -> anyhow::Result<ExitCode> {
-        let (output, are_several) = (self.args.output, candidates.len() > 1);
-        let mut outcomes = Vec::new();
-        for candidate in candidates {
-            outcomes.push(match self.check(candidate).await? {
-                Ok(checked) => {
-                    let gap = if are_several { "\n" } else { "" };
-                    output.print_result(&checked.json(), format_args!("{checked}{gap}"))?;
-                    Some(checked.report.verdict)
-                }
-                Err(problem) => print_problem(output, candidate, problem).map(|()| None)?,
-            });
-        }
-        let count = |outcome| outcomes.iter().filter(|other| **other == outcome).count();
-        let [passed, failed, inconclusive] =
-            [Verdict::Pass, Verdict::Fail, Verdict::Inconclusive].map(Some).map(count);
-        let unchecked = count(None);
-        if are_several {
-            output.print_summary(format_args!(
-                "{passed} passed, {failed} failed, {inconclusive} inconclusive, {unchecked} not checked"
-            ))?;
-        }
-        Ok(exit_code(failed + unchecked == 0 && !(self.args.strict && inconclusive > 0)))
-    }
-
-    /// The inner error says why no verdict could be reached.
-    async fn check<'a>(
-        &self,
-        candidate: &'a Candidate,
-    ) -> anyhow::Result<Result<CheckResult<'a>, Problem>> {
-        let (module, signature_check, (interface, mut report)) =
-            match self.fetcher.fetch(&candidate.request).await {
-                Ok((module, signature_check)) => {
-                    let result = self.run_preflight(&module, candidate).await?;
-                    (Some(module), signature_check, result)
-                }
-                Err(error)
-                    if matches!(
-                        error.code(),
-                        Code::InvalidModule | Code::NoModule | Code::TooLarge
-                    ) =>
-                {
-                    let report = Report::new(Verdict::Fail, Stage::Validate, error.to_string());
-                    (None, SignatureCheck::default(), (None, report))
-                }
-                Err(error) => return Ok(Err(error.into())),
-            };
-        if report.could_not_run {
-            return Ok(Err(Problem::new(Code::Unavailable, report.reason)));
-        }
-        let advice = advice::for_report(candidate, &report);
-        if candidate.declared.is_some() {
-            // A declared plugin's settings may hold secrets, and this output often goes to a CI
-            // log.
-            let redactor = Redactor::new(&candidate.plugin);
-            report.logs.iter_mut().for_each(|line| *line = redactor.apply(line));
-            // Only an inconclusive trial's reason quotes what the plugin asked for, such as a
-            // header.
-            if report.verdict == Verdict::Inconclusive {
-                report.reason = redactor.apply(&report.reason);
-            }
-        }
-        let matches_no_rule = self.fetcher.checks_signatures
-            && module.is_some()
-            && signature_check == SignatureCheck::default();
-        Ok(Ok(CheckResult {
-            candidate,
-            module,
-            signature_check,
-            matches_no_rule,
-            interface,
-            report,
-            advice,
-        }))
-    }
-
-    async fn run_preflight(
-        &self,
-        module: &Module,
-        candidate: &Candidate,
-    ) -> anyhow::Result<(Option<Interface>, Report)> {
-        let Some((target, runner)) = &self.preflight else {
-            let reason = "it is valid WebAssembly, and `host: none` asks for no more";
-            return Ok((None, Report::new(Verdict::Pass, Stage::Validate, reason)));
+async fn check_all(
+    args: &Args,
+    checker: &Checker,
+    selection: Selection,
+    junit: Option<JunitFile>,
+) -> anyhow::Result<ExitCode> {
+    let are_several = selection.len() > 1;
+    let (mut outcomes, mut printed) = (Vec::new(), Ok(()));
+    for candidate in selection {
+        let outcome = match candidate {
+            Ok(candidate) => checker.check(candidate).await,
+            Err(problem) => Outcome::NotChecked(None, problem),
         };
-        let (path, owned_target) = (module.path.clone(), target.clone());
-        let interface = tokio::task::spawn_blocking(move || owned_target.check(&path)).await??;
-        let report = if interface.problems.is_empty() {
-            runner.trial(&module.path, &candidate.plugin).await
-        } else {
-            Report::new(Verdict::Fail, Stage::Interface, format!("it does not fit {target}"))
-        };
-        Ok((Some(interface), report))
+        printed = printed.and_then(|()| print::outcome(args.output, &outcome, are_several));
+        outcomes.push(outcome);
+        // If stdout is closed, only the file is a reason to go on.
+        if printed.is_err() && junit.is_none() {
+            break;
+        }
     }
+    if let Some(junit) = junit {
+        junit.write(&outcomes, args.strict).await?;
+    }
+    printed?;
+    if are_several {
+        print::summary(args.output, &outcomes)?;
+    }
+    Ok(exit_code(outcomes.iter().all(|outcome| match outcome.verdict() {
+        Some(Verdict::Pass) => true,
+        Some(Verdict::Inconclusive) => !args.strict,
+        Some(Verdict::Fail) | None => false,
+    })))
 }

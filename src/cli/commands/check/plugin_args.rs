@@ -7,7 +7,7 @@ use larder_preflight::{Kind, Plugin};
 
 use crate::error::UsageError;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub(super) struct PluginArgs {
     /// The plugin's configuration, passed as it is [default: the declared one, else empty]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -45,13 +45,13 @@ pub(super) struct PluginArgs {
 }
 
 /// The flags, and the contents of the file and variables that they name, read once for all plugins.
-pub(super) struct Overrides<'a> {
-    args: &'a PluginArgs,
+pub(super) struct Overrides {
+    args: PluginArgs,
     configuration: Option<Vec<u8>>,
     environment: BTreeMap<String, String>,
 }
 
-impl Overrides<'_> {
+impl Overrides {
     pub(super) fn apply_to(&self, plugin: &mut Plugin) {
         let Self { args, configuration, environment } = self;
         plugin.kind = args.kind.or(plugin.kind);
@@ -65,13 +65,15 @@ impl Overrides<'_> {
         }
         if let Some(bytes) = configuration {
             plugin.configuration.clone_from(bytes);
+            // The revision stands for the replaced configuration in the key of a stored verdict.
+            plugin.secret_revision = None;
         }
         plugin.environment.extend(environment.clone());
     }
 }
 
 impl PluginArgs {
-    pub(super) fn read(&self) -> Result<Overrides<'_>, UsageError> {
+    pub(super) fn read(&self) -> Result<Overrides, UsageError> {
         let mut configuration = self.plugin_config.clone().map(Vec::from);
         let mut environment = BTreeMap::new();
         if let Some(path) = &self.plugin_config_file {
@@ -99,7 +101,7 @@ impl PluginArgs {
             };
             environment.insert(name.to_owned(), value);
         }
-        Ok(Overrides { args: self, configuration, environment })
+        Ok(Overrides { args: self.clone(), configuration, environment })
     }
 }
 

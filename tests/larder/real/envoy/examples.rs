@@ -54,3 +54,19 @@ fn a_rust_plugin_runs_in_envoy_through_a_bad_release_an_outage_and_a_restart() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs the example plugin: run scripts/test"]
+fn the_example_plugin_passes_its_tests_and_a_plugin_that_does_nothing_fails_them() {
+    let home = Home::new("");
+    let plugin = std::env::var_os("EXAMPLE_PLUGIN").expect("the path of the built plugin");
+    home.write("plugin.wasm", fs::read(plugin).unwrap());
+    home.write("idle.wasm", larder_testkit::cases::complete(""));
+    home.write("tests.yaml", read("examples/plugin/tests.yaml"));
+    for (module, status, count) in
+        [("plugin.wasm", 0, "4 passed, 0 failed"), ("idle.wasm", 1, "1 passed, 3 failed")]
+    {
+        let ran = home.run(&format!("check --strict --tests tests.yaml {module}")).exits(status);
+        assert!(ran.stdout.contains(count), "{ran:?}");
+    }
+}

@@ -1,0 +1,168 @@
+//! Checks one candidate: works out its settings, fetches its module, and runs preflight.
+
+use larder_cache::Module;
+use larder_envoy::EnvoyDelivery;
+use larder_fetcher::{Code, ControlPlane, Request, SignatureCheck};
+use larder_plugins::Redactor;
+use larder_preflight::{Interface, Plugin, PluginTests, Report, Runner, Stage, Target, Verdict};
+
+use super::{
+    Args, advice,
+    candidate::{Candidate, Origin, declared_module},
+    fetch::CheckFetcher,
+    outcome::{Checked, Findings, Outcome},
+    plugin_args::Overrides,
+};
+use crate::{cli::module_args::higress_target, config::Config, http::api_types::Problem};
+
+pub(super) struct Checker {
+    overrides: Overrides,
+    /// The tests of `--tests`, which replace the declared ones.
+    tests: Option<PluginTests>,
+    names_a_module: bool,
+    fetcher: CheckFetcher,
+    /// This is `None` under `host: none`, which turns preflight off.
+    preflight: Option<(Target, Runner)>,
+}
+
+impl Checker {
+    /// `names_a_file` is true if the command line names a local file as the module. This blocks.
+    pub(super) fn new(args: &Args, config: &Config, names_a_file: bool) -> anyhow::Result<Self> {
+        let (overrides, tests) = (args.settings.read()?, args.read_tests()?);
+        let fetcher = CheckFetcher::new(config, names_a_file)?;
+        let mut preflight = None;
+        if let Some(options) = &config.preflight {
+            let mut runner = options.runner()?;
+            if !args.fresh {
+                // The runner does not create the parent directory. If that fails here, the check
+                // merely stores no verdict.
+                let _ = std::fs::create_dir_all(&config.cache_dir);
+                runner = runner.storing_in(config.cache_dir.join("trials"));
+            }
+            preflight = Some((options.target.clone(), runner));
+        }
+        Ok(Self { overrides, tests, names_a_module: args.module.is_some(), fetcher, preflight })
+    }
+
+    pub(super) async fn check(&self, candidate: Candidate) -> Outcome {
+        match self.examine(&candidate).await {
+            Ok(findings) => Outcome::Checked(Box::new(Checked { candidate, findings })),
+            Err(problem) => {
+                let problem = problem.with_url(&candidate.name);
+                Outcome::NotChecked(Some(Box::new(candidate)), problem)
+            }
+        }
+    }
+
+    /// The error says why no verdict could be reached.
+    async fn examine(&self, candidate: &Candidate) -> Result<Findings, Problem> {
+        let plugin = self.plugin_for(candidate).await?;
+        if self.preflight.is_none() && !plugin.tests.is_empty() {
+            let detail = "its tests need a trial, which `host: none` turns off";
+            return Err(Problem::new(Code::InvalidRequest, detail));
+        }
+        let (request, plane) = (&candidate.request, candidate.plane());
+        let mut findings = self.fetch_and_try(&self.fetcher, request, plane, &plugin).await?;
+        findings.advice = advice::for_report(&candidate.origin, &plugin, &findings.report);
+        // Settings from a file may hold secrets, and this output often goes to a CI log.
+        let redactor = match candidate.origin {
+            Origin::FlagsAlone => Redactor::default(),
+            _ => Redactor::new(&plugin),
+        };
+        findings.redact(&redactor);
+        Ok(findings)
+    }
+
+    async fn plugin_for(&self, candidate: &Candidate) -> Result<Plugin, Problem> {
+        let mut plugin = match &candidate.origin {
+            Origin::FlagsAlone => Plugin::default(),
+            Origin::Resource(_, settings) => settings.plugin.clone(),
+            Origin::Declared { plugin: spec, is_fallback } => {
+                let settings = &declared_module(spec, *is_fallback).settings;
+                let mut plugin = settings.for_trial(&spec.name, &EnvoyDelivery::default());
+                if !is_fallback {
+                    plugin.tests = spec.tests.clone();
+                }
+                plugin
+            }
+        };
+        self.overrides.apply_to(&mut plugin);
+        // Tests describe the wanted module, so a fallback gets them only if it is named.
+        if let Some(tests) = &self.tests
+            && (self.names_a_module || !candidate.is_fallback())
+        {
+            plugin.tests = tests.clone();
+        }
+        // A resource is never given this process's variables unasked, since in CI they hold tokens.
+        if let Origin::Resource(_, settings) = &candidate.origin {
+            plugin.environment_is_partial =
+                settings.host_variables.iter().any(|name| !plugin.environment.contains_key(name));
+        }
+        Ok(plugin)
+    }
+
+    async fn fetch_and_try(
+        &self,
+        fetcher: &CheckFetcher,
+        request: &Request,
+        plane: Option<ControlPlane>,
+        plugin: &Plugin,
+    ) -> Result<Findings, Problem> {
+        use Code::{IncompatibleModule, InvalidModule, NoModule, TooLarge};
+        let (module, signature_check, (interface, report)) =
+            match fetcher.fetch(request, plane).await {
+                Ok((module, signature_check)) => {
+                    let result = self.run_preflight(&module, plane, plugin).await;
+                    let result = result.map_err(|error| Problem::new(Code::DiskError, error))?;
+                    (Some(module), signature_check, result)
+                }
+                Err(error)
+                    if matches!(
+                        error.code(),
+                        IncompatibleModule | InvalidModule | NoModule | TooLarge
+                    ) =>
+                {
+                    let report = Report::new(Verdict::Fail, Stage::Validate, error.to_string());
+                    (None, SignatureCheck::default(), (None, report))
+                }
+                Err(error) => return Err(error.into()),
+            };
+        if report.could_not_run {
+            return Err(Problem::new(Code::Unavailable, report.reason));
+        }
+        Ok(Findings {
+            matches_no_rule: fetcher.checks_signatures
+                && module.is_some()
+                && signature_check == SignatureCheck::default(),
+            untried_tests: plugin.tests.names().skip(report.tests.len()).map(Into::into).collect(),
+            module,
+            signature_check,
+            interface,
+            report,
+            advice: None,
+        })
+    }
+
+    async fn run_preflight(
+        &self,
+        module: &Module,
+        plane: Option<ControlPlane>,
+        plugin: &Plugin,
+    ) -> anyhow::Result<(Option<Interface>, Report)> {
+        let Some((mut target, runner)) = self.preflight.clone() else {
+            let reason = "it is valid WebAssembly, and `host: none` asks for no more";
+            return Ok((None, Report::new(Verdict::Pass, Stage::Validate, reason)));
+        };
+        if plane == Some(ControlPlane::Higress) {
+            target = higress_target(target);
+        }
+        let (path, owned_target) = (module.path.clone(), target.clone());
+        let interface = tokio::task::spawn_blocking(move || owned_target.check(&path)).await??;
+        let report = if interface.problems.is_empty() {
+            runner.with_target(target).trial(&module.path, plugin).await
+        } else {
+            Report::new(Verdict::Fail, Stage::Interface, format!("it does not fit {target}"))
+        };
+        Ok((Some(interface), report))
+    }
+}
