@@ -3,7 +3,7 @@
 use larder_cache::Module;
 use larder_envoy::EnvoyDelivery;
 use larder_fetcher::{Code, ControlPlane, Request, SignatureCheck};
-use larder_plugins::Redactor;
+use larder_plugins::{PluginSpec, Redactor, Settings, trial_plugin};
 use larder_preflight::{Interface, Plugin, PluginTests, Report, Runner, Stage, Target, Verdict};
 
 use super::{
@@ -13,7 +13,11 @@ use super::{
     outcome::{Checked, Findings, Outcome},
     plugin_args::Overrides,
 };
-use crate::{cli::module_args::higress_target, config::Config, http::api_types::Problem};
+use crate::{
+    cli::module_args::higress_target,
+    config::{Config, read_tests},
+    http::api_types::Problem,
+};
 
 pub(super) struct Checker {
     overrides: Overrides,
@@ -28,7 +32,8 @@ pub(super) struct Checker {
 impl Checker {
     /// `names_a_file` is true if the command line names a local file as the module. This blocks.
     pub(super) fn new(args: &Args, config: &Config, names_a_file: bool) -> anyhow::Result<Self> {
-        let (overrides, tests) = (args.settings.read()?, args.read_tests()?);
+        let (overrides, tests) =
+            (args.settings.read()?, args.tests.as_deref().map(read_tests).transpose()?);
         let fetcher = CheckFetcher::new(config, names_a_file)?;
         let mut preflight = None;
         if let Some(options) = &config.preflight {
@@ -69,7 +74,8 @@ impl Checker {
             Origin::FlagsAlone => Redactor::default(),
             _ => Redactor::new(&plugin),
         };
-        findings.redact(&redactor);
+        let has_secrets = plugin.secret_revision.is_some();
+        findings.redact(&redactor, has_secrets);
         Ok(findings)
     }
 
@@ -77,13 +83,8 @@ impl Checker {
         let mut plugin = match &candidate.origin {
             Origin::FlagsAlone => Plugin::default(),
             Origin::Resource(_, settings) => settings.plugin.clone(),
-            Origin::Declared { plugin: spec, is_fallback } => {
-                let settings = &declared_module(spec, *is_fallback).settings;
-                let mut plugin = settings.for_trial(&spec.name, &EnvoyDelivery::default());
-                if !is_fallback {
-                    plugin.tests = spec.tests.clone();
-                }
-                plugin
+            Origin::Declared { plugin, is_fallback } => {
+                self.declared_plugin(plugin, *is_fallback).await?
             }
         };
         self.overrides.apply_to(&mut plugin);
@@ -97,6 +98,29 @@ impl Checker {
         if let Origin::Resource(_, settings) = &candidate.origin {
             plugin.environment_is_partial =
                 settings.host_variables.iter().any(|name| !plugin.environment.contains_key(name));
+        }
+        Ok(plugin)
+    }
+
+    async fn declared_plugin(
+        &self,
+        spec: &PluginSpec,
+        is_fallback: bool,
+    ) -> Result<Plugin, Problem> {
+        let mut settings = declared_module(spec, is_fallback).settings.clone();
+        if self.overrides.replaces_configuration() {
+            // The values would be discarded, so a machine that lacks the Secrets can still check.
+            settings =
+                Settings { configuration_from: Vec::new(), ..Settings::clone(&settings) }.into();
+        }
+        if !settings.configuration_from.is_empty() {
+            self.fetcher.watch_secrets();
+        }
+        let delivery = EnvoyDelivery::default();
+        let plugin = trial_plugin(&spec.name, &settings, &self.fetcher.secrets, &delivery).await;
+        let mut plugin = plugin.map_err(|detail| Problem::new(Code::InvalidRequest, detail))?;
+        if !is_fallback {
+            plugin.tests = spec.tests.clone();
         }
         Ok(plugin)
     }

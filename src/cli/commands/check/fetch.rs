@@ -18,7 +18,7 @@ pub(super) struct CheckFetcher {
     cached: Option<Fetcher>,
     scratch: Fetcher,
     is_offline: bool,
-    secrets: Secrets,
+    pub(super) secrets: Secrets,
     watch_secrets: Once,
     _dir: TempDir,
 }
@@ -82,7 +82,7 @@ impl CheckFetcher {
                 Err(error) if error.code() == Code::NotCached => miss = Some(error),
                 other => drop(other?),
             }
-            self.watched_secrets();
+            self.watch_secrets();
         } else {
             // A file is checked before it is packaged, so no control plane's rules apply yet.
             (request.policy, request.secret, plane) = (None, None, None);
@@ -97,9 +97,8 @@ impl CheckFetcher {
     }
 
     /// The first call starts the watch, so a check that needs no Secret never asks the API server.
-    pub(super) fn watched_secrets(&self) -> &Secrets {
+    pub(super) fn watch_secrets(&self) {
         self.watch_secrets.call_once(|| drop(tokio::spawn(self.secrets.run())));
-        &self.secrets
     }
 
     async fn plan(

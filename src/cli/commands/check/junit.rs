@@ -100,9 +100,7 @@ fn cases(checked: &Checked, is_strict: bool) -> Vec<Case> {
     let mut cases = vec![Case::new(PREFLIGHT, status_of(verdict), findings.detail())];
     for test in &findings.report.tests {
         let status = if has_passed(test) { Status::Passed } else { Status::Failed };
-        let summary = test.mismatches.first().map(|first| {
-            format!("{}: expected {}, got {}\n\n", first.what, first.expected, first.actual)
-        });
+        let summary = test.mismatches.first().map(|first| format!("{first}\n\n"));
         cases.push(Case::new(
             &test.name,
             status,

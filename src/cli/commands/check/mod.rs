@@ -12,7 +12,7 @@ mod selection;
 
 use std::{path::PathBuf, process::ExitCode};
 
-use larder_preflight::{PluginTests, Verdict};
+use larder_preflight::Verdict;
 
 use self::{
     checker::Checker, junit::JunitFile, outcome::Outcome, plugin_args::PluginArgs,
@@ -23,8 +23,7 @@ use crate::{
         output::{Output, exit_code},
         pull_args::PullArgs,
     },
-    config::{Config, read_tests},
-    error::UsageError,
+    config::Config,
 };
 
 #[derive(clap::Args)]
@@ -66,19 +65,6 @@ pub(in crate::cli) struct Args {
 
     #[command(flatten)]
     output: Output,
-}
-
-impl Args {
-    /// This blocks.
-    fn read_tests(&self) -> Result<Option<PluginTests>, UsageError> {
-        let Some(path) = &self.tests else { return Ok(None) };
-        match read_tests(path)? {
-            tests if tests.is_empty() => {
-                Err(UsageError(format!("{}: it has no tests", path.display())))
-            }
-            tests => Ok(Some(tests)),
-        }
-    }
 }
 
 /// Reads what it needs from disk, and returns the work for the runtime.

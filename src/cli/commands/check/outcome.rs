@@ -3,7 +3,7 @@
 use larder_cache::Module;
 use larder_fetcher::SignatureCheck;
 use larder_plugins::Redactor;
-use larder_preflight::{Interface, Report, Stage, TestResult, Verdict};
+use larder_preflight::{Interface, Mismatch, Report, Stage, TestResult, Verdict};
 
 use super::candidate::Candidate;
 use crate::http::api_types::Problem;
@@ -80,19 +80,21 @@ impl Findings {
     }
 
     /// Hides the plugin's settings wherever the plugin or a test may have repeated them.
-    pub(super) fn redact(&mut self, redactor: &Redactor) {
+    pub(super) fn redact(&mut self, redactor: &Redactor, has_secrets: bool) {
         let hide = |text: &mut String| *text = redactor.apply(text);
         let report = &mut self.report;
         report.logs.iter_mut().for_each(hide);
-        // No other reason quotes what the plugin sent or asked for, such as a header.
-        if report.verdict == Verdict::Inconclusive
+        // These reasons may quote what the plugin sent or asked for, such as a header.
+        if has_secrets && report.verdict != Verdict::Pass || report.verdict == Verdict::Inconclusive
             || (report.verdict, report.stage) == (Verdict::Fail, Stage::Tests)
         {
             hide(&mut report.reason);
         }
         for test in &mut report.tests {
             test.logs.iter_mut().for_each(hide);
-            for mismatch in &mut test.mismatches {
+            // A status is no secret, even if the settings mention it.
+            let has_text = |it: &&mut Mismatch| !["status", "forwarded"].contains(&&*it.what);
+            for mismatch in test.mismatches.iter_mut().filter(has_text) {
                 hide(&mut mismatch.expected);
                 hide(&mut mismatch.actual);
             }

@@ -52,6 +52,10 @@ pub(super) struct Overrides {
 }
 
 impl Overrides {
+    pub(super) fn replaces_configuration(&self) -> bool {
+        self.configuration.is_some()
+    }
+
     pub(super) fn apply_to(&self, plugin: &mut Plugin) {
         let Self { args, configuration, environment } = self;
         plugin.kind = args.kind.or(plugin.kind);
@@ -65,8 +69,6 @@ impl Overrides {
         }
         if let Some(bytes) = configuration {
             plugin.configuration.clone_from(bytes);
-            // The revision stands for the replaced configuration in the key of a stored verdict.
-            plugin.secret_revision = None;
         }
         plugin.environment.extend(environment.clone());
     }
