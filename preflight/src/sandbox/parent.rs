@@ -125,7 +125,8 @@ async fn has_aborted_itself(child: &mut Child) -> io::Result<bool> {
     }
 }
 
-const MAX_MESSAGE: u64 = 1 << 20;
+/// The largest report has the failures of 200 tests.
+const MAX_MESSAGE: u64 = 16 << 20;
 /// The memory that the child needs for the smallest plugin.
 const MIN_MEMORY: u64 = 12 << 20;
 /// In wall-clock time a trial may take this many times its limit. At its low priority, it gets only

@@ -52,6 +52,10 @@ impl Abort {
         self.error.is::<Hang>()
     }
 
+    pub(super) fn is_out_of_fuel(&self) -> bool {
+        self.error.downcast_ref() == Some(&Trap::OutOfFuel)
+    }
+
     pub(super) fn fault(&self) -> Fault {
         match self.error.downcast_ref::<Trap>() {
             Some(Trap::Interrupt | Trap::StackOverflow | Trap::AllocationTooLarge) => Fault::Limit,
@@ -97,6 +101,9 @@ impl Abort {
         match (self.error.downcast_ref::<Trap>(), self.fault()) {
             (Some(Trap::Interrupt), _) => {
                 format!("{callback} did not return: {}", out_of_time(request.timeout))
+            }
+            (Some(Trap::OutOfFuel), _) => {
+                format!("{callback} did not return within the work that a request may take")
             }
             (Some(Trap::StackOverflow), _) => format!("{callback} overflowed the trial's stack"),
             (_, Fault::Limit) => {

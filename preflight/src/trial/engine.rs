@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 
 use wasmtime::{Config, Engine, Module, OptLevel, RegallocAlgorithm, Strategy};
 
-/// The module's code is interrupted when its engine's epoch advances.
+/// The module's code is interrupted when its engine's epoch advances. It also counts fuel, about
+/// one unit for each instruction, which is a measure of work that no load on the machine changes.
 pub(super) fn compile(bytes: &[u8]) -> wasmtime::Result<Module> {
     // Winch is several times as quick, but lacks tail calls, exceptions, GC and relaxed SIMD.
     let module = compile_with(Strategy::Winch, bytes)
@@ -21,6 +22,7 @@ fn compile_with(strategy: Strategy, bytes: &[u8]) -> wasmtime::Result<Module> {
         .cranelift_opt_level(OptLevel::None)
         .cranelift_regalloc_algorithm(RegallocAlgorithm::SinglePass)
         .epoch_interruption(true)
+        .consume_fuel(true)
         .max_wasm_stack(WASM_STACK)
         .async_stack_size(THREAD_STACK)
         .wasm_backtrace_max_frames(NonZeroUsize::new(MAX_FRAMES))

@@ -42,10 +42,10 @@ impl TrialLog {
         };
     }
 
-    pub(super) fn into_logs(mut self) -> Vec<String> {
+    pub(super) fn take_logs(&mut self) -> Vec<String> {
         self.finish_line();
         let gap = self.earlier_panic.as_ref().map(|_| "…".to_owned());
-        self.earlier_panic.into_iter().chain(gap).chain(self.lines).collect()
+        self.earlier_panic.take().into_iter().chain(gap).chain(self.lines.drain(..)).collect()
     }
 
     /// Notes that the plugin got an answer which a real proxy might give differently.

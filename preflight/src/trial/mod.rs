@@ -1,11 +1,14 @@
 //! The trial: calls a plugin as Envoy would, and turns what happens into a verdict.
 
 mod abort;
+mod cases;
+mod clock;
 pub(crate) mod cpu_time;
 mod engine;
 mod host;
 mod log;
 mod memory_limiter;
+mod message;
 mod request;
 mod shared_data;
 mod simulator;
@@ -20,6 +23,7 @@ use wasmtime::Module;
 
 use self::{
     abort::{Abort, Fault},
+    cases::declared::TestRun,
     simulator::{RunRecord, Simulator},
     state::Observations,
     traffic::{pause, sample::SampleTraffic},
@@ -49,13 +53,52 @@ pub(crate) fn run(
     progress: &dyn Fn(Stage),
 ) -> TrialResult {
     let simulator = Simulator { module, request, progress };
-    let (kind, RunRecord { result, log, observations }) = first_run(&simulator);
+    let (kind, record) = first_run(&simulator);
+    let mut result = judge(&simulator, kind, record);
+    let Report { verdict, stage, .. } = result.report;
+    if stage < Stage::Request || verdict == Verdict::Fail || result.hit_limit {
+        return result;
+    }
+    // The tests also run after an inconclusive request, since such a plugin may yet be published.
+    if !request.plugin.tests.is_empty() {
+        progress(Stage::Tests);
+        add_tests(&mut result, cases::declared::run(&simulator, kind));
+    }
+    result
+}
+
+fn add_tests(TrialResult { report, hit_limit }: &mut TrialResult, run: TestRun) {
+    let total = run.results.len();
+    let failed: Vec<_> =
+        run.results.iter().filter_map(|test| Some((test, test.mismatches.first()?))).collect();
+    if let Some((test, mismatch)) = failed.first() {
+        let mut reason = format!("the test \"{}\" failed: {mismatch}", printable(&test.name, 200));
+        if failed.len() > 1 {
+            reason += &format!(" ({} of {total} tests failed)", failed.len());
+        }
+        if report.verdict == Verdict::Inconclusive {
+            reason += &format!("; the trial's own request was inconclusive: {}", report.reason);
+        }
+        (report.verdict, report.stage, report.reason) = (Verdict::Fail, Stage::Tests, reason);
+        (report.logs, report.backtrace) = (test.logs.clone(), run.backtrace);
+        *hit_limit = run.hit_limit;
+    } else if report.verdict == Verdict::Pass {
+        let plural = if total == 1 { "" } else { "s" };
+        report.reason = format!("{total} test{plural} passed, and {}", report.reason);
+        report.stage = Stage::Tests;
+    }
+    report.tests = run.results;
+}
+
+/// The verdict on the start, the configuration and the first request.
+fn judge(simulator: &Simulator<'_>, kind: Kind, record: RunRecord) -> TrialResult {
+    let (request, RunRecord { result, mut log, observations }) = (simulator.request, record);
     let abort = match result {
         Ok((stage, reason)) => {
-            let (verdict, reason) = verdict_from_observations(&simulator, &observations, reason);
+            let (verdict, reason) = verdict_from_observations(simulator, &observations, reason);
             let mut report = Report::new(verdict, stage, reason);
             if verdict != Verdict::Pass {
-                report.logs = log.into_logs();
+                report.logs = log.take_logs();
             }
             return TrialResult { report, hit_limit: false };
         }
@@ -76,7 +119,7 @@ pub(crate) fn run(
     let verdict = if uncertainty.is_some() { Verdict::Inconclusive } else { Verdict::Fail };
     let reason = event + uncertainty.as_deref().unwrap_or(abort.consequence(request));
     let mut report = Report::new(verdict, abort.stage, reason);
-    report.logs = log.into_logs();
+    report.logs = log.take_logs();
     report.backtrace = abort.backtrace();
     TrialResult { report, hit_limit: fault == Fault::Limit }
 }

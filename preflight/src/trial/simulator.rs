@@ -1,14 +1,17 @@
 //! Runs a plugin once, in Envoy's order: start, configure, traffic.
 
+use std::time::SystemTime;
+
 use wasmtime::Module;
 
 use super::{
     TrialRequest,
     abort::{AbiViolation, Abort, LaterVm},
+    clock::Clock,
     cpu_time,
     host::UNKNOWN_ROOT_ID,
     log::TrialLog,
-    state::{HostState, Observations, ROOT, STREAM},
+    state::{HostState, Observations, ROOT},
     traffic::sample::SampleTraffic,
     vm::Vm,
 };
@@ -35,8 +38,8 @@ impl Simulator<'_> {
             }
             let activity_count = vm.state().activity_count;
             let summary = match kind {
-                Kind::Http => vm.send_http_request(sample)?,
-                Kind::Network => vm.send_connection(sample)?,
+                Kind::Http => sample.send_request(vm)?,
+                Kind::Network => sample.send_connection(vm)?,
                 Kind::Service => "a service gets no traffic".to_owned(),
             };
             let state = vm.state();
@@ -64,10 +67,25 @@ impl Simulator<'_> {
     /// comes from an SDK that does not expect HTTP traffic.
     pub(super) fn traps_on_trailers(&self) -> bool {
         let record = self.with_plugin(|vm| {
-            vm.open_stream()?;
-            vm.call("proxy_on_response_trailers", &[STREAM, 0]).map(|_| String::new())
+            let stream = vm.open_stream()?;
+            vm.call("proxy_on_response_trailers", &[stream, 0]).map(|_| String::new())
         });
         record.certainly_failed_in("proxy_on_response_trailers")
+    }
+
+    /// A VM whose clock and random numbers are the same in every trial that begins at `date`.
+    pub(super) fn repeatable_vm(&self, date: SystemTime) -> Vm {
+        let (clock, random) = (Clock::of_fuel(date), fastrand::Rng::with_seed(1));
+        Vm::new(
+            self.module,
+            self.request,
+            HostState { clock, random, ..HostState::new(self.request) },
+        )
+    }
+
+    /// Sets up one more VM of a plugin whose start and configuration have passed already.
+    pub(super) fn set_up_worker(&self, vm: &mut Vm) -> Result<(), Abort> {
+        Simulator { progress: &|_| {}, ..*self }.set_up(vm)
     }
 
     fn with_plugin(&self, traffic: impl FnOnce(&mut Vm) -> Result<String, Abort>) -> RunRecord {

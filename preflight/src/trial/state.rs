@@ -2,23 +2,25 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use wasmtime::{Memory, TypedFunc};
 
 use super::{
-    TrialRequest, cpu_time, log::TrialLog, memory_limiter::MemoryLimiter, shared_data::SharedData,
+    TrialRequest,
+    clock::Clock,
+    log::TrialLog,
+    memory_limiter::MemoryLimiter,
+    message::{Message, Pairs},
+    shared_data::SharedData,
 };
 use crate::{
     interface::abi::Abi,
     types::{Plugin, Since, Target},
 };
 
-pub(super) type Pairs = Vec<(Vec<u8>, Vec<u8>)>;
-
 pub(super) const ROOT: u32 = 1;
-pub(super) const STREAM: u32 = 2;
 
 /// The state that outlives a single VM, as it does in a proxy.
 pub(super) struct HostState {
@@ -30,9 +32,11 @@ pub(super) struct HostState {
     /// Each queue's name and items. A queue's token is its index plus one.
     pub(super) queues: Vec<(Vec<u8>, VecDeque<Vec<u8>>)>,
     pub(super) ready_queues: VecDeque<u32>,
-    pub(super) began: SystemTime,
-    /// How far the clocks were advanced, so that timers fire without waiting.
-    pub(super) skipped: Duration,
+    pub(super) clock: Clock,
+    /// A trial's random numbers protect nothing, so any generator will do.
+    pub(super) random: fastrand::Rng,
+    /// The attributes that a test gives, by their paths with dots. `None` makes one absent.
+    pub(super) properties: HashMap<String, Option<Vec<u8>>>,
 }
 
 impl HostState {
@@ -45,14 +49,10 @@ impl HostState {
             shared_data: SharedData::default(),
             queues: Vec::new(),
             ready_queues: VecDeque::new(),
-            began: SystemTime::now() - cpu_time::of_thread(),
-            skipped: Duration::ZERO,
+            clock: Clock::of_processor(),
+            random: fastrand::Rng::new(),
+            properties: HashMap::new(),
         }
-    }
-
-    /// The time since `began`. It stands still while the trial waits for the processor.
-    pub(super) fn elapsed(&self) -> Duration {
-        cpu_time::of_thread() + self.skipped
     }
 
     /// Whether the proxy has an ability that the plugin is using. For a version that was not
@@ -97,12 +97,26 @@ pub(super) struct VmState {
     /// Each metric's type and value. A metric's id is its index plus one.
     pub(super) metrics: Vec<(u32, u64)>,
     pub(super) outbound_calls: u32,
+    /// The HTTP calls that have no answer yet, oldest first.
+    pub(super) calls: VecDeque<OutboundCall>,
+    /// The answer that `proxy_on_http_call_response` can read now. Its body is one chunk.
+    pub(super) call_response: Option<Message>,
+    /// How often the plugin has sent something that a trial never answers, such as a gRPC call.
+    pub(super) unanswerable: u64,
+    /// How often the plugin has looked for shared data or a queue's item, and found none.
+    pub(super) shared_misses: u64,
     /// How often the plugin has sent something whose answer may call it back.
     pub(super) awaited_answers: u64,
     /// How often the plugin has called the host or paused, which shows that its own code runs.
     pub(super) activity_count: u64,
     pub(super) has_read_root_id: bool,
     pub(super) stream: Option<Stream>,
+    /// The id of the latest stream.
+    pub(super) last_context: u32,
+    /// Whether the plugin is working for a stream, and not for its start, its timer or a queue.
+    pub(super) serves_stream: bool,
+    /// The fuel that the VM has used, plus what it has left.
+    pub(super) granted_fuel: u64,
 }
 
 impl VmState {
@@ -113,7 +127,7 @@ impl VmState {
 
     /// The stream, if the plugin's calls apply to it.
     pub(super) fn current_stream(&mut self) -> Option<&mut Stream> {
-        self.stream.as_mut().filter(|_| self.context == STREAM)
+        self.stream.as_mut().filter(|stream| self.context == stream.id)
     }
 }
 
@@ -129,6 +143,7 @@ pub(super) enum Phase {
 /// A request or a connection. Maps and buffers are indexed by their numbers in the ABI.
 #[derive(Default)]
 pub(super) struct Stream {
+    pub(super) id: u32,
     pub(super) maps: [Option<Pairs>; 4],
     /// Whether each map can be used. A map closes when the plugin lets it pass, and can be read
     /// again in `proxy_on_log`.
@@ -139,18 +154,31 @@ pub(super) struct Stream {
     pub(super) properties: HashMap<Vec<u8>, Vec<u8>>,
     pub(super) reply: Option<LocalReply>,
     pub(super) is_closed: bool,
-    /// The plugin has asked, in the current callback, for the request or the response to go on.
-    pub(super) resumed: [bool; 2],
+    /// The plugin has asked, in the current callback, for the request, the response or the client's
+    /// data to go on.
+    pub(super) resumed: [bool; 3],
 }
 
 impl Stream {
     pub(super) fn readable(&self, map: usize) -> Option<&Pairs> {
-        self.maps.get(map)?.as_ref().filter(|_| self.open[map] || self.is_logging)
+        const REQUEST_TRAILERS: usize = 1;
+        let pairs = self.maps.get(map)?.as_ref();
+        pairs.filter(|_| if self.is_logging { map != REQUEST_TRAILERS } else { self.open[map] })
     }
 }
 
+pub(super) struct OutboundCall {
+    pub(super) token: u32,
+    pub(super) cluster: Vec<u8>,
+    pub(super) timeout: Duration,
+    /// See [`VmState::serves_stream`].
+    pub(super) is_for_stream: bool,
+}
+
+#[derive(Default)]
 pub(super) struct LocalReply {
     pub(super) status: u32,
+    pub(super) grpc_status: Option<u32>,
     pub(super) headers: Pairs,
     pub(super) body: Vec<u8>,
 }

@@ -5,7 +5,7 @@ use larder_testkit::cases::{self, Case, EnvoyMinor, NEWEST, OLDER, call, complet
 use super::*;
 use crate::types::{EnvoyVersion, Host, Plugin, Target};
 
-fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
+pub(super) fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, module).unwrap();
     let problems = target.check(file.path()).unwrap().problems;

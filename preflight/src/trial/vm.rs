@@ -1,5 +1,7 @@
 //! One instance of a plugin, and the calls into it.
 
+use std::collections::VecDeque;
+
 use wasmtime::{Extern, ExternType, Instance, Memory, Module, Ref, Store, Table, Val, format_err};
 
 use super::{
@@ -7,7 +9,7 @@ use super::{
     abort::Abort,
     host,
     memory_limiter::MemoryLimiter,
-    state::{HostState, Phase, VmState},
+    state::{HostState, Phase, ROOT, VmState},
 };
 use crate::{
     interface::abi::{ALLOCATORS, Abi, Function},
@@ -37,15 +39,35 @@ impl Vm {
             tick: None,
             metrics: Vec::new(),
             outbound_calls: 0,
+            calls: VecDeque::new(),
+            call_response: None,
+            unanswerable: 0,
+            shared_misses: 0,
             awaited_answers: 0,
             activity_count: 0,
             has_read_root_id: false,
             stream: None,
+            last_context: ROOT,
+            serves_stream: false,
+            granted_fuel: 0,
         };
         let mut store = Store::new(module.engine(), state);
         store.limiter(|state| &mut state.memory_limiter);
         store.set_epoch_deadline(1);
-        Self { store, instance: None, stage: Stage::Start }
+        let mut vm = Self { store, instance: None, stage: Stage::Start };
+        vm.limit_fuel(UNLIMITED_FUEL);
+        vm
+    }
+
+    pub(super) fn used_fuel(&self) -> u64 {
+        self.store.data().granted_fuel.saturating_sub(self.store.get_fuel().unwrap_or_default())
+    }
+
+    /// Lets the plugin use so much fuel from now on, after which it traps.
+    pub(super) fn limit_fuel(&mut self, fuel: u64) {
+        self.state().granted_fuel = self.used_fuel() + fuel;
+        // This fails only for an engine that counts no fuel.
+        let _ = self.store.set_fuel(fuel);
     }
 
     pub(super) fn state(&mut self) -> &mut VmState {
@@ -89,6 +111,7 @@ impl Vm {
         let values: Vec<_> = values.take(ty.params().len()).collect();
         let mut results = vec![Val::I32(0); ty.results().len()];
         self.state().context = arguments.first().copied().unwrap_or_default();
+        host::charge(&mut self.store, host::FUEL_PER_CALL);
         let called = function.call(&mut self.store, &values, &mut results);
         called.map_err(|error| self.abort(name, error))?;
         Ok(Some(results.first().and_then(Val::i32).unwrap_or_default().cast_unsigned()))
@@ -126,3 +149,5 @@ impl Vm {
         Ok(())
     }
 }
+
+const UNLIMITED_FUEL: u64 = 1 << 60;

@@ -1,5 +1,7 @@
 //! A plugin from the Rust SDK for tests. Its configuration selects one of many behaviours.
 
+mod gateway;
+
 use std::time::Duration;
 
 use proxy_wasm::{
@@ -31,6 +33,7 @@ impl RootContext for Plugin {
                 return false;
             }
             "panic at configure" => out_of_order(),
+            "gateway" => self.set_tick_period(Duration::from_millis(50)),
             "count" => {
                 self.queue = self.register_shared_queue("seen");
                 self.counter = hostcalls::define_metric(MetricType::Counter, "seen").unwrap();
@@ -42,6 +45,7 @@ impl RootContext for Plugin {
     }
 
     fn on_tick(&mut self) {
+        gateway::resume_delayed_requests();
         let now = format!("{:?}", self.get_current_time());
         self.set_shared_data("tick", Some(now.as_bytes()), None).unwrap();
     }
@@ -60,7 +64,10 @@ impl RootContext for Plugin {
         }
     }
 
-    fn create_http_context(&self, _id: u32) -> Option<Box<dyn HttpContext>> {
+    fn create_http_context(&self, id: u32) -> Option<Box<dyn HttpContext>> {
+        if self.mode == "gateway" {
+            return Some(Box::new(gateway::Gateway::new(id)));
+        }
         Some(Box::new(self.clone()))
     }
 

@@ -133,4 +133,4 @@ fn spawn(program: &str, config: &Path) -> Process {
     )
 }
 
-const LISTENER: &str = "socket_address: {address: 127.0.0.1, port_value: 10000}";
+pub(super) const LISTENER: &str = "socket_address: {address: 127.0.0.1, port_value: 10000}";

@@ -6,6 +6,7 @@ mod kubernetes;
 mod node;
 mod plugin_run;
 mod pod;
+mod test_run;
 mod token_service;
 
 pub(crate) use self::envoy::http;
@@ -15,6 +16,7 @@ pub use kubernetes::ApiServer;
 pub use node::Node;
 pub use plugin_run::PluginRun;
 pub use pod::Pod;
+pub use test_run::run_tests_in_envoy;
 
 /// A free port below the ephemeral range, so that no other test is given it during a restart.
 pub fn free_port() -> u16 {

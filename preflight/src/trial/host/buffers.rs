@@ -3,8 +3,9 @@
 use super::call::{CallError, CallResult, HostCall, byte_range};
 
 pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
-    let (bytes, wanted) = (contents(call)?, byte_range(call.arg_u32(1), call.arg_u32(2)));
-    call.return_bytes(3, bytes.get(wanted.start..wanted.end.min(bytes.len())).unwrap_or_default())
+    let (wanted, bytes) = (byte_range(call.arg_u32(1), call.arg_u32(2)), contents(call)?);
+    let bytes = bytes.get(wanted.start..wanted.end.min(bytes.len())).unwrap_or_default().to_vec();
+    call.return_bytes(3, &bytes)
 }
 
 pub(super) fn status(call: &mut HostCall<'_>) -> CallResult {
@@ -43,25 +44,29 @@ pub(super) fn configuration(call: &mut HostCall<'_>) -> CallResult {
     call.return_bytes(0, &text)
 }
 
-fn contents(call: &mut HostCall<'_>) -> CallResult<Vec<u8>> {
+fn contents<'a>(call: &'a mut HostCall<'_>) -> CallResult<&'a [u8]> {
     const HTTP_CALL_RESPONSE: u32 = 4;
     const VM_CONFIGURATION: u32 = 6;
     const PLUGIN_CONFIGURATION: u32 = 7;
     const LAST: u32 = 8;
     let index = call.arg_u32(0);
-    if let Some(bytes) = stream_buffer(call, index).cloned() {
+    if stream_buffer(call, index).is_some() {
         let what = ["the request's body", "the response's body"].get(index as usize);
         call.note_simulated_answer(what.unwrap_or(&"the connection's data"), b"");
-        return Ok(bytes);
+        return Ok(stream_buffer(call, index).map_or(&[], |bytes| bytes));
     }
     let state = call.state();
     match index {
-        VM_CONFIGURATION => Ok(state.host.plugin.vm_configuration.clone()),
+        VM_CONFIGURATION => Ok(&state.host.plugin.vm_configuration),
         PLUGIN_CONFIGURATION if state.is_configuration_readable => {
-            Ok(state.host.plugin.configuration.clone())
+            Ok(&state.host.plugin.configuration)
         }
-        PLUGIN_CONFIGURATION | HTTP_CALL_RESPONSE => Err(CallError::NOT_FOUND),
-        ..=LAST => Ok(Vec::new()),
+        PLUGIN_CONFIGURATION => Err(CallError::NOT_FOUND),
+        HTTP_CALL_RESPONSE => {
+            let body = state.call_response.as_ref().and_then(|response| response.chunks.first());
+            body.map(Vec::as_slice).ok_or(CallError::NOT_FOUND)
+        }
+        ..=LAST => Ok(&[]),
         _ => Err(CallError::BAD_ARGUMENT),
     }
 }

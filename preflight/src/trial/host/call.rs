@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use wasmtime::{Caller, Val, format_err};
 
-use crate::trial::state::{Pairs, Phase, VmState};
+use crate::trial::{
+    message::Pairs,
+    state::{Phase, VmState},
+};
 
 pub(super) struct HostCall<'a> {
     pub(super) caller: Caller<'a, VmState>,
@@ -63,6 +66,7 @@ impl HostCall<'_> {
         size: u32,
     ) -> CallResult<(&mut [u8], &mut VmState)> {
         let unsupported = || CallError::Trap(format_err!("access to a shared or hidden memory"));
+        super::charge(&mut self.caller, size.into());
         let (memory, state) =
             self.state().memory.ok_or_else(unsupported)?.data_and_store_mut(&mut self.caller);
         Ok((memory.get_mut(byte_range(pointer, size)).ok_or(CallError::BadPointer)?, state))

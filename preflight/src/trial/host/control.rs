@@ -1,9 +1,12 @@
 //! Host functions for logging, time and contexts, and for answering, resuming or closing a stream.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use super::call::{CallError, CallResult, HostCall};
-use crate::trial::state::{HostState, LocalReply, Pairs, ROOT, STREAM};
+use super::{
+    call::{CallError, CallResult, HostCall},
+    header_maps::header_name,
+};
+use crate::trial::state::{LocalReply, ROOT};
 
 pub(super) fn log(call: &mut HostCall<'_>) -> CallResult {
     const LEVELS: [&str; 6] = ["trace", "debug", "info", "warn", "error", "critical"];
@@ -20,13 +23,8 @@ pub(super) fn log_level(call: &mut HostCall<'_>) -> CallResult {
 }
 
 pub(super) fn time(call: &mut HostCall<'_>) -> CallResult {
-    let now = wall_clock(&call.state().host);
+    let now = call.state().host.clock.now();
     call.write_output(0, now.to_le_bytes())
-}
-
-pub(super) fn wall_clock(host: &HostState) -> u64 {
-    let began = host.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    (began + host.elapsed()).as_nanos() as u64
 }
 
 pub(super) fn set_tick(call: &mut HostCall<'_>) -> CallResult {
@@ -39,7 +37,7 @@ pub(super) fn set_context(call: &mut HostCall<'_>) -> CallResult {
     match (call.arg_u32(0), call.state()) {
         (0, _) => {}
         (ROOT, state) => state.context = ROOT,
-        (STREAM, state) if state.stream.is_some() => state.context = STREAM,
+        (id, state) if state.stream.as_ref().is_some_and(|it| it.id == id) => state.context = id,
         _ => return Err(CallError::BAD_ARGUMENT),
     }
     Ok(())
@@ -47,15 +45,13 @@ pub(super) fn set_context(call: &mut HostCall<'_>) -> CallResult {
 
 pub(super) fn reply(call: &mut HostCall<'_>) -> CallResult {
     let (status, body) = (call.arg_u32(0), call.arg_bytes(3)?);
-    let mut headers: Pairs = vec![(":status".into(), status.to_string().into())];
-    headers.extend(call.arg_pairs(5)?);
-    if !body.is_empty() {
-        headers.push(("content-length".into(), body.len().to_string().into()));
-        headers.push(("content-type".into(), "text/plain".into()));
-    }
+    let headers = call.arg_pairs(5)?.into_iter();
+    let headers = headers.map(|(name, value)| (header_name(name), value)).collect();
+    // SDKs pass -1 for no status.
+    let grpc_status = Some(call.arg_u32(7)).filter(|code| *code <= 16);
     // Only an HTTP stream can be answered, and only that kind has request headers.
     if let Some(stream) = call.state().current_stream().filter(|stream| stream.maps[0].is_some()) {
-        stream.reply.get_or_insert(LocalReply { status, headers, body });
+        stream.reply.get_or_insert(LocalReply { status, grpc_status, headers, body });
     }
     Ok(())
 }
@@ -70,6 +66,8 @@ pub(super) fn resume(call: &mut HostCall<'_>, stream_type: u32) -> CallResult {
         && let Some(resumed) = stream.resumed.get_mut(stream_type as usize)
     {
         *resumed = true;
+        // Resuming either direction of HTTP makes the request's maps inaccessible at once.
+        stream.open[..2].fill(false);
     }
     Ok(())
 }

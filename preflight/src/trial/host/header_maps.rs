@@ -1,7 +1,10 @@
 //! Host functions for headers and trailers.
 
 use super::call::{CallError, CallResult, HostCall, encode};
-use crate::{interface::abi::Abi, trial::state::Pairs};
+use crate::{
+    interface::abi::Abi,
+    trial::message::{Pairs, value_of},
+};
 
 pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
     let name = header_name(call.arg_bytes(1)?);
@@ -48,10 +51,6 @@ pub(super) fn remove(call: &mut HostCall<'_>) -> CallResult {
     Ok(())
 }
 
-pub(super) fn value_of<'a>(map: &'a Pairs, wanted: &[u8]) -> Option<&'a [u8]> {
-    map.iter().find(|(name, _)| name == wanted).map(|(_, value)| &value[..])
-}
-
 pub(super) fn header_name(mut name: Vec<u8>) -> Vec<u8> {
     name.make_ascii_lowercase();
     if name == b"host" { b":authority".into() } else { name }
@@ -66,8 +65,15 @@ fn read(call: &mut HostCall<'_>, name: &[u8]) -> CallResult<Option<Pairs>> {
         "the response trailer",
     ];
     let index = call.arg_u32(0) as usize;
-    if index > LAST_MAP {
+    if index > CALL_TRAILERS {
         return Err(CallError::BAD_ARGUMENT);
+    }
+    if let Some(response) = &call.state().call_response {
+        match index {
+            CALL_HEADERS => return Ok(Some(response.headers.clone())),
+            CALL_TRAILERS => return Ok(Some(response.trailers.clone()).filter(|it| !it.is_empty())),
+            _ => {}
+        }
     }
     let Some((stream, what)) = call.state().current_stream().zip(MAPS.get(index)) else {
         return Ok(None);
@@ -97,5 +103,6 @@ fn is_trailers(index: usize) -> bool {
     matches!(index, 1 | 3)
 }
 
-/// Maps 4 to 7 hold the responses to outbound calls, which a trial never delivers.
-const LAST_MAP: usize = 7;
+/// Maps 4 and 5 hold the answer to a gRPC call, which a trial never delivers.
+const CALL_HEADERS: usize = 6;
+const CALL_TRAILERS: usize = 7;

@@ -11,7 +11,7 @@ mod properties;
 mod shared;
 mod wasi;
 
-use wasmtime::{Func, FuncType, Store, Val};
+use wasmtime::{AsContextMut, Func, FuncType, Store, Val};
 
 use self::call::{CallError, CallResult, HostCall};
 pub(super) use self::properties::UNKNOWN_ROOT_ID;
@@ -42,6 +42,7 @@ pub(super) fn function(
     let handler = if wasi { wasi::handler(&name) } else { handler(&name) };
     Func::new(store, ty, move |mut caller, arguments, results| {
         caller.data_mut().activity_count += 1;
+        charge(&mut caller, FUEL_PER_CALL);
         check_call_is_allowed(caller.data_mut(), row, &name)?;
         let mut call = HostCall { caller, arguments };
         let status = match handler(&mut call) {
@@ -59,12 +60,24 @@ pub(super) fn function(
     })
 }
 
+/// Counts work of the host as the plugin's, so that a loop around a host call runs out of fuel too.
+pub(super) fn charge(mut store: impl AsContextMut<Data = VmState>, fuel: u64) {
+    let mut store = store.as_context_mut();
+    let left = store.get_fuel().unwrap_or_default().saturating_sub(fuel);
+    // This fails only for an engine that counts no fuel.
+    let _ = store.set_fuel(left);
+    let state = store.data_mut();
+    state.host.clock.note_used_fuel(state.granted_fuel.saturating_sub(left));
+}
+
 /// Builds a function that only the real proxy has. The stub does nothing and returns zeros. The
 /// real function may make an outbound call, so the plugin is taken to await an answer.
 fn stub(store: &mut Store<VmState>, name: String, ty: FuncType) -> Func {
     let zeros: Vec<_> = ty.results().filter_map(|ty| Val::default_for_ty(&ty)).collect();
     Func::new(store, ty, move |mut caller, _, results| {
+        charge(&mut caller, FUEL_PER_CALL);
         let state = caller.data_mut();
+        state.unanswerable += 1;
         state.activity_count += 1;
         state.awaited_answers += 1;
         state.host.log.note_simulated_answer("the import", name.as_bytes());
@@ -156,7 +169,7 @@ fn handler(name: &str) -> Handler {
         "get_metric" => metrics::get,
 
         "http_call" => outbound::http,
-        "grpc_call" | "grpc_stream" | "envoy_resolve_dns" => outbound::begin,
+        "grpc_call" | "grpc_stream" | "envoy_resolve_dns" => outbound::unanswered,
         "grpc_send" => outbound::send,
         "grpc_cancel" | "grpc_close" => outbound::check_token,
         "get_status" => outbound::status,
@@ -167,4 +180,6 @@ fn handler(name: &str) -> Handler {
     }
 }
 
+/// What it costs to enter or to leave the VM.
+pub(super) const FUEL_PER_CALL: u64 = 1000;
 const INVALID_MEMORY_ACCESS: u32 = 6;

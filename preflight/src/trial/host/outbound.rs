@@ -1,10 +1,13 @@
-//! Host functions for HTTP, gRPC and other outbound calls. A call is accepted, but is never sent or
-//! answered.
+//! Host functions for HTTP, gRPC and other outbound calls. A call is never sent. An HTTP call is
+//! kept for the trial to answer, and any other gets no answer.
+
+use std::time::Duration;
 
 use super::{
     call::{CallError, CallResult, HostCall},
     header_maps::header_name,
 };
+use crate::trial::state::OutboundCall;
 
 pub(super) fn http(call: &mut HostCall<'_>) -> CallResult {
     let names: Vec<_> = call.arg_pairs(2)?.into_iter().map(|(name, _)| header_name(name)).collect();
@@ -12,11 +15,21 @@ pub(super) fn http(call: &mut HostCall<'_>) -> CallResult {
     if ![":method", ":path", ":authority"].into_iter().all(has) {
         return Err(CallError::BAD_ARGUMENT);
     }
+    let (cluster, timeout) = (call.arg_bytes(0)?, Duration::from_millis(call.arg_u32(8).into()));
+    begin(call)?;
+    let state = call.state();
+    let (token, is_for_stream) = (state.outbound_calls, state.serves_stream);
+    state.calls.push_back(OutboundCall { token, cluster, timeout, is_for_stream });
+    Ok(())
+}
+
+pub(super) fn unanswered(call: &mut HostCall<'_>) -> CallResult {
+    call.state().unanswerable += 1;
     begin(call)
 }
 
 /// Starts a call, and writes its token to the address in the last argument.
-pub(super) fn begin(call: &mut HostCall<'_>) -> CallResult {
+fn begin(call: &mut HostCall<'_>) -> CallResult {
     call.note_simulated_answer("an outbound call, which gets no answer", b"");
     let token = call.state().outbound_calls.saturating_add(1);
     call.state().outbound_calls = token;
@@ -26,6 +39,7 @@ pub(super) fn begin(call: &mut HostCall<'_>) -> CallResult {
 
 pub(super) fn send(call: &mut HostCall<'_>) -> CallResult {
     check_token(call)?;
+    call.state().unanswerable += 1;
     call.state().awaited_answers += 1;
     Ok(())
 }

@@ -1,12 +1,11 @@
 //! Host functions for Envoy's attributes. All values are simulated, except for the root id, the
-//! VM's id and those that the plugin has set.
+//! VM's id and those that the plugin or a test has set.
 
-use super::{
-    call::{CallError, CallResult, HostCall, encode},
-    control::wall_clock,
-    header_maps::value_of,
+use super::call::{CallError, CallResult, HostCall, encode};
+use crate::trial::{
+    message::value_of,
+    state::{Stream, VmState},
 };
-use crate::trial::state::{Stream, VmState};
 
 /// How the trial's log names the simulated answer to a plugin whose root id is not known.
 pub(crate) const UNKNOWN_ROOT_ID: &str = "an empty root id";
@@ -46,7 +45,10 @@ pub(super) fn set(call: &mut HostCall<'_>) -> CallResult {
 }
 
 fn simulated_value(state: &mut VmState, path: &str) -> Option<Vec<u8>> {
-    let now = wall_clock(&state.host);
+    if let Some(given) = state.host.properties.get(path) {
+        return given.clone();
+    }
+    let now = state.host.clock.now();
     match path {
         "plugin_name" | "xds.node.id" | "xds.node.cluster" => Some("trial".into()),
         "plugin_vm_id" | "xds.node" | "xds.node.metadata" => Some(Vec::new()),
@@ -57,22 +59,32 @@ fn simulated_value(state: &mut VmState, path: &str) -> Option<Vec<u8>> {
 
 fn traffic_attribute(stream: &Stream, path: &str) -> Option<Vec<u8>> {
     let header = |map, name: &str| Some(value_of(stream.readable(map)?, name.as_bytes())?.to_vec());
+    let path_part = |index| {
+        let target = header(0, ":path")?;
+        Some(target.splitn(2, |byte| *byte == b'?').nth(index).unwrap_or_default().to_vec())
+    };
+    let numeric = |map, name| str::from_utf8(&header(map, name)?).ok()?.parse().ok();
     Some(match path {
-        "request.path" | "request.url_path" => header(0, ":path")?,
+        "request.path" => header(0, ":path")?,
+        "request.url_path" => path_part(0)?,
         "request.host" => header(0, ":authority")?,
         "request.scheme" => header(0, ":scheme")?,
         "request.method" => header(0, ":method")?,
         "request.id" => header(0, "x-request-id")?,
         "request.useragent" => header(0, "user-agent")?,
-        "request.query" => stream.readable(0).map(|_| Vec::new())?,
+        "request.query" => path_part(1)?,
+        "request.referer" => header(0, "referer")?,
         "request.headers" => encode(stream.readable(0)?),
         "response.headers" => encode(stream.readable(2)?),
         "request.protocol" => "HTTP/1.1".into(),
-        "request.size" | "request.total_size" | "response.size" | "response.total_size" => {
-            number(14)
+        "request.size" | "request.total_size" => number(numeric(0, "content-length").unwrap_or(0)),
+        "response.size" | "response.total_size" => {
+            number(numeric(2, "content-length").unwrap_or(0))
         }
         "request.duration" => stream.is_logging.then(|| number(1_000_000))?,
-        "response.code" => stream.maps[2].as_ref().map(|_| number(200))?,
+        "response.code" => {
+            stream.maps[2].as_ref().map(|_| number(numeric(2, ":status").unwrap_or(200)))?
+        }
         "response.code_details" => stream.maps[2].as_ref().map(|_| "via_upstream".into())?,
         "response.flags" | "xds.listener_direction" => number(0),
         "source.address" => "192.0.2.1:50000".into(),

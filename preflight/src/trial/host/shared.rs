@@ -10,6 +10,7 @@ pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
     let key = call.arg_bytes(0)?;
     let Some((value, cas)) = call.state().host.shared_data.get(&key) else {
         call.note_simulated_answer("the shared data", &key);
+        call.state().shared_misses += 1;
         return Err(CallError::NOT_FOUND);
     };
     call.return_bytes(2, &value)?;
@@ -66,7 +67,9 @@ pub(super) fn enqueue(call: &mut HostCall<'_>) -> CallResult {
     }
     // The plugin can get an answer only if it has registered a queue of its own.
     let state = call.state();
-    state.awaited_answers += u64::from(!state.host.queues.is_empty());
+    let may_be_answered = !state.host.queues.is_empty();
+    state.awaited_answers += u64::from(may_be_answered);
+    state.unanswerable += u64::from(may_be_answered && token == FOREIGN_QUEUE);
     Ok(())
 }
 
@@ -74,6 +77,7 @@ pub(super) fn dequeue(call: &mut HostCall<'_>) -> CallResult {
     let item = if call.arg_u32(0) == FOREIGN_QUEUE { None } else { queue(call)?.pop_front() };
     let Some(item) = item else {
         call.note_simulated_answer("an empty shared queue", b"");
+        call.state().shared_misses += 1;
         return Err(CallError::EMPTY);
     };
     call.return_bytes(1, &item)

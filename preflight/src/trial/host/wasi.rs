@@ -3,7 +3,6 @@
 use super::{
     Handler,
     call::{CallError, CallResult, HostCall},
-    control::wall_clock,
 };
 use crate::types::{EnvoyVersion, Since};
 
@@ -99,8 +98,8 @@ fn clock(call: &mut HostCall<'_>) -> CallResult<u64> {
     /// Go treats a monotonic clock near zero as broken.
     const UPTIME: u64 = 3_600_000_000_000;
     match (call.arg_u32(0), &call.state().host) {
-        (0, host) => Ok(wall_clock(host)),
-        (1, host) => Ok(UPTIME + host.elapsed().as_nanos() as u64),
+        (0, host) => Ok(host.clock.now()),
+        (1, host) => Ok(UPTIME + host.clock.elapsed().as_nanos() as u64),
         _ => Err(UNSUPPORTED),
     }
 }
@@ -115,11 +114,13 @@ fn poll(call: &mut HostCall<'_>) -> CallResult {
     }
 }
 
-/// A trial's random numbers protect nothing, so any generator will do.
 fn random(call: &mut HostCall<'_>) -> CallResult {
     match call.arg_u32(1) {
         0 => {}
-        size @ ..=65_536 => fastrand::fill(call.memory_slice(call.arg_u32(0), size)?.0),
+        size @ ..=65_536 => {
+            let (bytes, state) = call.memory_slice(call.arg_u32(0), size)?;
+            state.host.random.fill(bytes);
+        }
         _ => return Err(INVALID),
     }
     Ok(())

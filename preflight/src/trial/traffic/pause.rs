@@ -1,6 +1,32 @@
-//! Whether a plugin that pauses on headers gets the body, and the advice to give if it does not.
+//! Whether a plugin that pauses on headers gets the body, whether a pause can end, and the advice
+//! to give if it cannot.
 
-use crate::types::{EnvoyVersion, Host, Plugin, Target};
+use super::Ending;
+use crate::{
+    trial::{
+        abort::{Abort, Hang},
+        vm::Vm,
+    },
+    types::{EnvoyVersion, Host, Plugin, Target},
+};
+
+/// Leaves a paused request without waiting for it. Fails if it would stay paused for ever.
+pub(super) fn leave(vm: &mut Vm, callback: &'static str) -> Result<Ending, Abort> {
+    let state = vm.state();
+    if state.can_be_woken() || !is_measured(&state.host.target) {
+        vm.note_hang_up();
+        return Ok(Ending::Waiting(callback));
+    }
+    let advice = if callback.ends_with("_headers") {
+        advice(&state.host.target, &state.host.plugin)
+    } else {
+        "It must continue at the end of the body".to_owned()
+    };
+    let hang = format!(
+        "paused with no outbound call, timer or queue to wake it, so the request hangs. {advice}"
+    );
+    Err(vm.abort(callback, Hang(hang).into()))
+}
 
 /// Whether it is known what the proxy does after a pause. Other hosts, and patched builds of Envoy,
 /// may always deliver the body.

@@ -1,12 +1,12 @@
-//! The headers and bodies that the trial sends through a plugin.
+//! The first request or connection of a trial, which decides its verdict.
 
-use crate::trial::{abort::Abort, state::Pairs};
+use super::{Connection, Ending, Exchange, Side};
+use crate::trial::{abort::Abort, message::Message, vm::Vm};
 
 #[derive(Clone, Copy)]
 pub(crate) struct SampleTraffic {
     /// The body of both the request and the response.
     pub(crate) body: Option<&'static str>,
-    /// HTTP/1 marks the end of a body with an empty chunk, and HTTP/2 on the last one.
     pub(crate) is_http1: bool,
     pub(crate) ticks_first: bool,
 }
@@ -27,42 +27,57 @@ impl SampleTraffic {
         bodies.iter().map(|&body| Self { body, is_http1: false, ticks_first: false })
     }
 
-    pub(crate) fn request_headers(self) -> Pairs {
-        self.headers(&[
-            (":authority", "example.com"),
-            (":path", "/"),
-            (":method", if self.body.is_some() { "POST" } else { "GET" }),
-            (":scheme", "http"),
-            ("user-agent", "larder-trial"),
-            ("accept", "*/*"),
-            ("x-forwarded-for", "192.0.2.1"),
-            ("x-forwarded-proto", "http"),
-            ("x-request-id", "00000000-0000-4000-8000-000000000000"),
-        ])
+    /// Returns a summary of what happened.
+    pub(crate) fn send_request(self, vm: &mut Vm) -> Result<String, Abort> {
+        let with_body = |message: Message| match self.body {
+            Some(body) => message.with_body("application/json", body),
+            None => message,
+        };
+        let method = if self.body.is_some() { "POST" } else { "GET" };
+        let exchange = Exchange {
+            request: with_body(request(method, "/")),
+            response: Some(with_body(response(200))),
+            is_http1: self.is_http1,
+        };
+        let ending = vm.send_exchange(&exchange, None)?.ending;
+        Ok(summarize(ending, "request", "a request and its response went through"))
     }
 
-    pub(crate) fn response_headers(self) -> Pairs {
-        self.headers(&[
-            (":status", "200"),
-            ("date", "Thu, 01 Jan 2026 00:00:00 GMT"),
-            ("server", "envoy"),
-        ])
+    /// Returns a summary of what happened.
+    pub(crate) fn send_connection(self, vm: &mut Vm) -> Result<String, Abort> {
+        let turns = |body: &str| [Side::Client, Side::Upstream].map(|side| (side, body.into()));
+        let data = self.body.into_iter().flat_map(turns).collect();
+        let ending = vm.send_connection(&Connection { data, client_leaves: false }, None)?.ending;
+        Ok(summarize(ending, "connection", "a connection went through"))
     }
+}
 
-    /// Each chunk, and whether it ends the stream.
-    pub(crate) fn chunks(self) -> Vec<(Vec<u8>, bool)> {
-        let first = self.body.map(|body| (body.into(), !self.is_http1));
-        let end = self.body.filter(|_| self.is_http1).map(|_| (Vec::new(), true));
-        first.into_iter().chain(end).collect()
-    }
+/// A request with the headers that clients and Envoy usually give it.
+pub(crate) fn request(method: &str, path: &str) -> Message {
+    Message::new(&[
+        (":authority", "example.com"),
+        (":path", path),
+        (":method", method),
+        (":scheme", "http"),
+        ("user-agent", "larder-trial"),
+        ("accept", "*/*"),
+        ("x-forwarded-for", "192.0.2.1"),
+        ("x-forwarded-proto", "http"),
+        ("x-request-id", "00000000-0000-4000-8000-000000000000"),
+    ])
+}
 
-    fn headers(self, fixed: &[(&str, &str)]) -> Pairs {
-        let mut headers: Pairs =
-            fixed.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        if let Some(body) = self.body {
-            headers.push(("content-type".into(), "application/json".into()));
-            headers.push(("content-length".into(), body.len().to_string().into()));
+pub(crate) fn response(status: u32) -> Message {
+    Message::response(status).with("date", "Thu, 01 Jan 2026 00:00:00 GMT").with("server", "envoy")
+}
+
+fn summarize(ending: Ending, noun: &str, passed: &str) -> String {
+    match ending {
+        Ending::Passed | Ending::ClientLeft => passed.to_owned(),
+        Ending::Replied(status) => format!("it answered the {noun} itself, with {status}"),
+        Ending::Closed => format!("it closed the {noun}"),
+        Ending::Stuck(callback) | Ending::Waiting(callback) => {
+            format!("it paused the {noun} in {callback}")
         }
-        headers
     }
 }

@@ -105,6 +105,13 @@ impl Expect {
             || !self.request_trailers.0.is_empty()
     }
 
+    pub(crate) fn looks_at_the_response(&self) -> bool {
+        self.status.is_some()
+            || self.body.is_some()
+            || !self.response_headers.0.is_empty()
+            || !self.response_trailers.0.is_empty()
+    }
+
     pub(super) fn matchers(&self) -> impl Iterator<Item = &Matcher> {
         let maps = [
             &self.response_headers,

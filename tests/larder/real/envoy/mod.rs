@@ -2,6 +2,7 @@
 
 pub(super) mod delivery;
 mod examples;
+mod exchanges;
 mod fail_closed;
 mod lost_cache;
 mod preflight;
