@@ -54,6 +54,7 @@ pub(crate) fn run(
 ) -> TrialResult {
     let simulator = Simulator { module, request, progress };
     let (kind, record) = first_run(&simulator);
+    let first_fuel = record.observations.traffic_fuel;
     let mut result = judge(&simulator, kind, record);
     let Report { verdict, stage, .. } = result.report;
     if stage < Stage::Request || verdict == Verdict::Fail || result.hit_limit {
@@ -63,6 +64,14 @@ pub(crate) fn run(
     if !request.plugin.tests.is_empty() {
         progress(Stage::Tests);
         add_tests(&mut result, cases::declared::run(&simulator, kind));
+    }
+    // The built-in exchanges change no verdict, since a plugin may never meet their like.
+    let report = &mut result.report;
+    if report.verdict != Verdict::Fail {
+        report.behaviour = cases::rounds::run(&simulator, kind, first_fuel);
+    }
+    if let (Verdict::Pass, Some(warning)) = (report.verdict, report.behaviour.warning()) {
+        report.reason += &format!("; but {warning}");
     }
     result
 }

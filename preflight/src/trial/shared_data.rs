@@ -18,6 +18,8 @@ pub(super) struct SharedData {
     /// The key on which the current VM has lost a swap.
     lost_key: Option<Vec<u8>>,
     held_locks: usize,
+    /// The size of all keys and values.
+    bytes: usize,
 }
 
 #[derive(Default)]
@@ -73,6 +75,8 @@ impl SharedData {
         self.held_locks -= usize::from(entry.is_lock && entry.is_changed);
         entry.is_lock |= entry.is_changed && !is_changed;
         self.held_locks += usize::from(entry.is_lock && is_changed);
+        self.bytes += value.len() + if entry.cas == 0 { key.len() } else { 0 };
+        self.bytes -= entry.value.len();
         (entry.value, entry.cas, entry.is_changed) = (value, next_cas, is_changed);
         Ok(())
     }
@@ -82,7 +86,11 @@ impl SharedData {
         for entry in entries.values_mut() {
             (entry.inherited, entry.is_changed) = (Some(hash(&entry.value)), false);
         }
-        *self = Self { entries, losing_swap, ..Self::default() };
+        *self = Self { entries, losing_swap, bytes: self.bytes, ..Self::default() };
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub(super) fn stop_racing(&mut self) {

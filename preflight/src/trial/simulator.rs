@@ -92,7 +92,9 @@ impl Simulator<'_> {
         let (mut vm, result) = self.set_up_vms();
         let result = result.and_then(|()| {
             self.enter_stage(&mut vm, Stage::Request);
-            Ok((Stage::Request, traffic(&mut vm)?))
+            let (fuel, summary) = (vm.used_fuel(), traffic(&mut vm));
+            vm.state().host.observations.traffic_fuel = vm.used_fuel() - fuel;
+            Ok((Stage::Request, summary?))
         });
         let HostState { log, observations, .. } = vm.into_host_state();
         RunRecord { result, log, observations }

@@ -32,6 +32,8 @@ pub(super) struct HostState {
     /// Each queue's name and items. A queue's token is its index plus one.
     pub(super) queues: Vec<(Vec<u8>, VecDeque<Vec<u8>>)>,
     pub(super) ready_queues: VecDeque<u32>,
+    /// The size of all the queues' items.
+    pub(super) queued_bytes: usize,
     pub(super) clock: Clock,
     /// A trial's random numbers protect nothing, so any generator will do.
     pub(super) random: fastrand::Rng,
@@ -49,6 +51,7 @@ impl HostState {
             shared_data: SharedData::default(),
             queues: Vec::new(),
             ready_queues: VecDeque::new(),
+            queued_bytes: 0,
             clock: Clock::of_processor(),
             random: fastrand::Rng::new(),
             properties: HashMap::new(),
@@ -79,6 +82,8 @@ pub(super) struct Observations {
     /// The plugin read its root id, by which some SDKs choose the code to run, and then ignored the
     /// traffic.
     pub(super) ignored_traffic: bool,
+    /// The fuel that the traffic and the ticks used, with any work that the plugin does only once.
+    pub(super) traffic_fuel: u64,
 }
 
 /// The state of one VM.

@@ -6,6 +6,15 @@ use super::*;
 use crate::types::{EnvoyVersion, Host, Plugin, Target};
 
 pub(super) fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report {
+    preflight_with_memory(module, target, plugin, 64 << 20)
+}
+
+pub(super) fn preflight_with_memory(
+    module: &[u8],
+    target: Target,
+    plugin: Plugin,
+    memory: u64,
+) -> Report {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, module).unwrap();
     let problems = target.check(file.path()).unwrap().problems;
@@ -13,8 +22,7 @@ pub(super) fn preflight(module: &[u8], target: Target, plugin: Plugin) -> Report
         return Report::new(Verdict::Fail, Stage::Interface, problems.join("\n"));
     }
     let timeout = Duration::from_secs(60);
-    let request =
-        TrialRequest { module: file.path().into(), target, plugin, memory: 64 << 20, timeout };
+    let request = TrialRequest { module: file.path().into(), target, plugin, memory, timeout };
     let module = compile(module.to_vec(), &request);
     let trial =
         move || module.map_or_else(|result| result, |module| run(&module, &request, &|_| {}));

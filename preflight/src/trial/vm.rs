@@ -63,6 +63,13 @@ impl Vm {
         self.store.data().granted_fuel.saturating_sub(self.store.get_fuel().unwrap_or_default())
     }
 
+    /// The bytes that the plugin takes up: its memory, its shared data and its queues.
+    pub(super) fn size(&self) -> u64 {
+        let VmState { memory, host, .. } = self.store.data();
+        let memory = memory.map_or(0, |memory| memory.data_size(&self.store));
+        (memory + host.shared_data.bytes() + host.queued_bytes) as u64
+    }
+
     /// Lets the plugin use so much fuel from now on, after which it traps.
     pub(super) fn limit_fuel(&mut self, fuel: u64) {
         self.state().granted_fuel = self.used_fuel() + fuel;

@@ -1,5 +1,6 @@
 //! The inputs and results that the interface check and the trial share.
 
+pub(crate) mod behaviour;
 mod envoy_version;
 mod plugin;
 pub(crate) mod plugin_tests;

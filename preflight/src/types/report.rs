@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::behaviour::Behaviour;
+
 /// What preflight found. It prints the reason, then the log and the backtrace, and its text is
 /// safe for a terminal. The log may repeat the plugin's configuration.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +24,9 @@ pub struct Report {
     /// The result of each declared test. Empty if the trial did not get that far.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tests: Vec<TestResult>,
+    /// What [`find_regression`](crate::find_regression) compares.
+    #[serde(default, skip_serializing_if = "Behaviour::is_empty")]
+    pub(crate) behaviour: Behaviour,
     /// Whether this is the stored result of an earlier trial.
     #[serde(skip)]
     pub stored: bool,
@@ -42,6 +47,7 @@ impl Report {
             logs,
             backtrace,
             tests: Vec::new(),
+            behaviour: Behaviour::default(),
             stored: false,
             could_not_run: false,
         }

@@ -62,7 +62,9 @@ pub(super) fn resolve(call: &mut HostCall<'_>) -> CallResult {
 pub(super) fn enqueue(call: &mut HostCall<'_>) -> CallResult {
     let (token, item) = (call.arg_u32(0), call.arg_bytes(1)?);
     if token != FOREIGN_QUEUE {
+        let size = item.len();
         queue(call)?.push_back(item);
+        call.state().host.queued_bytes += size;
         call.state().host.ready_queues.push_back(token);
     }
     // The plugin can get an answer only if it has registered a queue of its own.
@@ -80,6 +82,7 @@ pub(super) fn dequeue(call: &mut HostCall<'_>) -> CallResult {
         call.state().shared_misses += 1;
         return Err(CallError::EMPTY);
     };
+    call.state().host.queued_bytes -= item.len();
     call.return_bytes(1, &item)
 }
 

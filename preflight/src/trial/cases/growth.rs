@@ -1,0 +1,79 @@
+//! Tells a leak from a warm-up, by how a plugin's memory grows as the same exchanges repeat.
+//!
+//! A Wasm memory never shrinks, and it grows in steps. A garbage collector lets it double before it
+//! frees anything, and a bounded cache grows until it is full. Both end, so the repeats go on for as
+//! long as the memory grows, and only growth far beyond the plugin's own size is a leak.
+
+use crate::types::behaviour::MemoryTrend;
+
+pub(super) struct Growth {
+    /// The size when the watch began.
+    baseline: u64,
+    size: u64,
+    exchanges: u64,
+    /// How many of the exchanges made the memory grow, and which one did so last.
+    steps: u64,
+    last_step: u64,
+}
+
+impl Growth {
+    pub(super) fn new(size: u64) -> Self {
+        Self { baseline: size, size, exchanges: 0, steps: 0, last_step: 0 }
+    }
+
+    /// Takes the size after one more exchange, and returns by how much that is a new high.
+    pub(super) fn note(&mut self, size: u64) -> u64 {
+        let step = size.saturating_sub(self.size);
+        self.exchanges += 1;
+        if step > 0 {
+            (self.size, self.steps, self.last_step) = (size, self.steps + 1, self.exchanges);
+        }
+        step
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.size - self.baseline
+    }
+
+    /// Whether more exchanges would tell nothing new.
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_steady() || self.exceeds(CERTAIN_LEAK) || self.exchanges >= MAX_EXCHANGES
+    }
+
+    pub(super) fn trend(&self) -> MemoryTrend {
+        let is_recent = self.last_step * 2 >= self.exchanges;
+        if self.is_steady() || self.steps == 0 {
+            MemoryTrend::Steady
+        } else if is_recent && self.exceeds(LEAK) {
+            MemoryTrend::Leaking(self.rate())
+        } else {
+            MemoryTrend::Growing(self.rate())
+        }
+    }
+
+    /// The trend of a plugin that used up the trial's memory, which a warm-up can do too.
+    pub(super) fn trend_at_the_limit(&self) -> Option<MemoryTrend> {
+        let is_with_each_request = self.steps * 2 > self.exchanges && self.steps >= MIN_STEPS;
+        (is_with_each_request && self.bytes() > LEAK || self.exceeds(LEAK))
+            .then(|| MemoryTrend::Leaking(self.rate()))
+    }
+
+    /// A list that doubles its room grows ever more rarely, so the wait is relative too.
+    fn is_steady(&self) -> bool {
+        self.exchanges >= self.last_step * 5 / 2 + QUIET_EXCHANGES
+    }
+
+    fn exceeds(&self, bytes: u64) -> bool {
+        self.steps >= MIN_STEPS && self.bytes() > 2 * self.baseline + bytes
+    }
+
+    fn rate(&self) -> u64 {
+        self.bytes() / self.exchanges.max(1)
+    }
+}
+
+const QUIET_EXCHANGES: u64 = 400;
+const MAX_EXCHANGES: u64 = 50_000;
+const MIN_STEPS: u64 = 5;
+const LEAK: u64 = 16 << 20;
+const CERTAIN_LEAK: u64 = 64 << 20;

@@ -1,0 +1,4 @@
+//! Tests the declared tests and the built-in exchanges with generated modules.
+
+mod declared;
+mod regressions;

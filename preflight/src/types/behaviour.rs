@@ -1,0 +1,103 @@
+//! What a plugin did with the built-in exchanges. It holds numbers and the trial's own words, and
+//! no text from the plugin.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Behaviour {
+    pub(crate) exchanges: Vec<ExchangeRecord>,
+    /// How many exchanges were sent, with their repeats.
+    pub(crate) sent: u32,
+    /// `None` if the run ended too early to tell.
+    pub(crate) memory: Option<MemoryTrend>,
+}
+
+/// All runs of one exchange.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct ExchangeRecord {
+    pub(crate) name: String,
+    /// How often the exchange was begun.
+    pub(crate) runs: u32,
+    /// How often it ended without a failure, and not in a wait for what the trial cannot give.
+    pub(crate) finished: u32,
+    pub(crate) forwarded: u32,
+    /// How often the plugin answered or closed in place of the upstream, or held back the data.
+    pub(crate) refused: u32,
+    /// The status of the first local reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) status: Option<u32>,
+    /// The least fuel that a finished run used, which leaves out warm-up and garbage collection.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) cost: Option<u64>,
+    /// The size of the bodies or data that the exchange has.
+    pub(crate) payload: u64,
+    /// By how many bytes the plugin's memory grew in these runs, after the first round.
+    pub(crate) growth: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) failure: Option<Failure>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub(crate) kind: FailureKind,
+    pub(crate) callback: String,
+    /// If the exchange had worked before: how many exchanges had been sent by then. Such a failure
+    /// comes of the plugin's state or of chance, and may strike any exchange.
+    pub(crate) after: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum FailureKind {
+    Trap,
+    Hang,
+    Spin,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let callback = &self.callback;
+        match self.kind {
+            FailureKind::Trap => write!(f, "trapped in {callback}"),
+            FailureKind::Hang => write!(f, "paused in {callback} with nothing to wake it"),
+            FailureKind::Spin => write!(f, "spun in {callback} without returning"),
+        }?;
+        self.after.map_or(Ok(()), |sent| write!(f, " after {sent} exchanges"))
+    }
+}
+
+/// How a plugin's memory, with its shared data and queues, changed as the exchanges were repeated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum MemoryTrend {
+    Steady,
+    /// It was still growing by so many bytes for each exchange, but a cache that fills or a garbage
+    /// collector that has yet to run could explain that.
+    Growing(u64),
+    /// It grew by so many bytes for each exchange, beyond what those could explain.
+    Leaking(u64),
+}
+
+impl Behaviour {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.exchanges.is_empty()
+    }
+
+    pub(crate) fn failures(&self) -> impl Iterator<Item = (&ExchangeRecord, &Failure)> {
+        self.exchanges.iter().filter_map(|record| Some((record, record.failure.as_ref()?)))
+    }
+
+    /// A clause on the first thing that went wrong, for the reason of a verdict.
+    pub(crate) fn warning(&self) -> Option<String> {
+        match (self.failures().next(), self.memory) {
+            (Some((record, failure)), _) => Some(format!("on {} it {failure}", record.name)),
+            (_, Some(MemoryTrend::Leaking(bytes))) => {
+                Some(format!("it leaks about {} with each request", bytesize::ByteSize(bytes)))
+            }
+            _ => None,
+        }
+    }
+}
