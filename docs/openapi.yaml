@@ -366,7 +366,7 @@ components:
         publishedUrl: {type: [string, "null"]}
         tag: {type: [string, "null"]}
         verdict: {$ref: "#/components/schemas/Verdict"}
-        trialReason: {type: [string, "null"], description: Why the verdict is not a pass.}
+        trialReason: {type: [string, "null"], description: "Why the verdict is not a pass, or what went wrong in a built-in exchange."}
         signedBy: {$ref: "#/components/schemas/Signers"}
         outcome:
           anyOf: [{$ref: "#/components/schemas/Outcome"}, {type: "null"}]

@@ -8,6 +8,7 @@ mod plugins;
 mod pulls;
 mod queues;
 mod relay;
+mod releases;
 mod secrets;
 mod start;
 mod streams;
@@ -33,6 +34,7 @@ fn main() {
         ("memory", memory::run),
         ("plugins", plugins::run),
         ("trials", trials::run),
+        ("releases", releases::run),
         ("trial-queue", trial_queue::run),
         ("relay", relay::run),
         ("streams", streams::run),

@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    path::PathBuf,
     process::Stdio,
     time::{Duration, Instant},
 };
@@ -12,16 +13,19 @@ use crate::{larder, megabytes, size};
 
 const ROUNDS: usize = 7;
 
-pub(crate) fn run() {
+/// The example plugin, and then those of `MORE_PLUGINS`.
+pub(crate) fn plugins() -> Vec<PathBuf> {
     let lists =
         ["EXAMPLE_PLUGIN", "MORE_PLUGINS"].map(|name| env::var_os(name).unwrap_or_default());
-    let plugins: Vec<_> =
-        lists.iter().flat_map(env::split_paths).filter(|it| it.is_file()).collect();
+    lists.iter().flat_map(env::split_paths).filter(|it| it.is_file()).collect()
+}
+
+pub(crate) fn run() {
     println!(
         "| Plugin | Size | Trial | Stored verdict | Least `trialLimits.memory` | Parent's peak |"
     );
     println!("|---|---|---|---|---|---|");
-    for plugin in &plugins {
+    for plugin in &plugins() {
         let cache = TempDir::new().unwrap();
         let check = |flags: &str| {
             let mut command = larder();

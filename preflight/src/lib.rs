@@ -10,6 +10,6 @@ mod types;
 pub use interface::{Interface, abi::Abi};
 pub use sandbox::{Limits, Runner, serve_if_child};
 pub use types::{
-    EnvoyVersion, Host, ImportName, Kind, Mismatch, ParseError, Plugin, PluginTests, Regression,
-    Report, Stage, Target, TestResult, Verdict, find_regression,
+    EnvoyVersion, ExchangeSummary, Host, ImportName, Kind, Mismatch, ParseError, Plugin,
+    PluginTests, Regression, Report, Stage, Target, TestResult, Verdict, find_regression,
 };

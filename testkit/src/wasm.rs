@@ -1,5 +1,7 @@
 //! Modules to test with.
 
+use crate::cases::{call, complete, on};
+
 /// A proxy-wasm plugin that sets the response header `x-plugin` to `label`.
 pub fn plugin(label: &str) -> Vec<u8> {
     let length = label.len();
@@ -14,6 +16,28 @@ pub fn plugin(label: &str) -> Vec<u8> {
           (func (export "proxy_on_response_headers") (param i32 i32 i32) (result i32)
             (drop (call $add (i32.const 2) (i32.const 0) (i32.const 8) (i32.const 8) (i32.const {length})))
             i32.const 0))"#
+    ))
+}
+
+/// A plugin that logs the first 8 bytes of its configuration, and puts them into the header
+/// `x-plugin` after `release`. It refuses a configuration that starts with `!`, and traps if its VM
+/// is configured twice.
+pub fn echoing(release: char) -> Vec<u8> {
+    let configure = format!(
+        "(if (global.get $is_configured) (then unreachable)) (global.set $is_configured (i32.const 1))
+         (drop {}) (i64.store (i32.const 17) (i64.load (i32.const 4096))) (drop {})
+         (if (i32.eq (i32.load8_u (i32.const 17)) (i32.const 33)) (then (return (i32.const 0))))",
+        call("proxy_get_buffer_bytes 7 0 8 200 204"),
+        call("proxy_log 0 17 8"),
+    );
+    complete(&format!(
+        r#"(global $is_configured (mut i32) (i32.const 0))
+           (data (i32.const 0) "x-plugin") (data (i32.const 16) "{release}") {} {}"#,
+        on("configure", &configure),
+        on(
+            "response_headers",
+            &format!("(drop {})", call("proxy_add_header_map_value 2 0 8 16 9"))
+        ),
     ))
 }
 

@@ -1,5 +1,6 @@
 //! Tests `larder check`, and the interface check on the modules that the sidecar serves.
 
+mod against;
 mod declared;
 mod junit;
 mod resources;
@@ -102,6 +103,7 @@ fn prints_the_module_and_a_line_for_each_stage() {
     let passed = "\
 configure  pass
 request    pass: a request and its response went through
+exchanges  24 of 24 tried, and no trap, hang, spin or leak was seen
 verdict    pass
 ";
     assert_eq!(

@@ -115,7 +115,8 @@ impl Status {
     pub fn details(&self) -> Vec<String> {
         let published = self.published_url.as_ref().map(|url| {
             let trial = self.verdict.map_or("no trial".into(), |it| format!("trial: {it}"));
-            let reason = self.trial_reason.as_ref().map(|reason| format!(" at {reason}"));
+            let joiner = if self.verdict == Some(Verdict::Pass) { ", but" } else { " at" };
+            let reason = self.trial_reason.as_ref().map(|reason| format!("{joiner} {reason}"));
             format!("from {url}, {trial}{}", reason.unwrap_or_default())
         });
         let proxies = self.proxies.iter().map(ProxyStatus::to_string);

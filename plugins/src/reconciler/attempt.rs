@@ -163,8 +163,10 @@ impl AttemptRunner {
             Err(reason) => return candidate.trial_problem = Some(TrialProblem::NotRun(reason)),
         };
         version.verdict = Some(report.verdict);
-        version.trial_reason = (report.verdict != Verdict::Pass)
-            .then(|| first_line(&format!("{}: {report}", report.stage)));
+        version.trial_reason = match report.verdict {
+            Verdict::Pass => report.exchanges().and_then(|summary| summary.problem),
+            _ => Some(first_line(&format!("{}: {report}", report.stage))),
+        };
         candidate.trial_problem = problem_of(&report);
 
         let Some(current) = &attempt.current else { return };

@@ -65,13 +65,11 @@ pub(crate) fn run(
         progress(Stage::Tests);
         add_tests(&mut result, cases::declared::run(&simulator, kind));
     }
-    // The built-in exchanges change no verdict, since a plugin may never meet their like.
-    let report = &mut result.report;
-    if report.verdict != Verdict::Fail {
-        report.behaviour = cases::rounds::run(&simulator, kind, first_fuel);
-    }
-    if let (Verdict::Pass, Some(warning)) = (report.verdict, report.behaviour.warning()) {
-        report.reason += &format!("; but {warning}");
+    // The built-in exchanges change no verdict, since a plugin may never meet their like. They run
+    // after a failed test too: the running version may fail the tests of the release that is
+    // compared with it.
+    if !result.hit_limit {
+        result.report.behaviour = cases::rounds::run(&simulator, kind, first_fuel);
     }
     result
 }

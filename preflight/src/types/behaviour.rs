@@ -90,14 +90,38 @@ impl Behaviour {
         self.exchanges.iter().filter_map(|record| Some((record, record.failure.as_ref()?)))
     }
 
-    /// A clause on the first thing that went wrong, for the reason of a verdict.
-    pub(crate) fn warning(&self) -> Option<String> {
-        match (self.failures().next(), self.memory) {
+    pub(crate) fn summary(&self) -> Option<ExchangeSummary> {
+        let problem = match (self.failures().next(), self.memory) {
             (Some((record, failure)), _) => Some(format!("on {} it {failure}", record.name)),
             (_, Some(MemoryTrend::Leaking(bytes))) => {
                 Some(format!("it leaks about {} with each request", bytesize::ByteSize(bytes)))
             }
             _ => None,
-        }
+        };
+        let tried = self.exchanges.iter().filter(|record| record.runs > 0).count();
+        (!self.is_empty()).then_some(ExchangeSummary {
+            tried,
+            total: self.exchanges.len(),
+            problem,
+        })
+    }
+}
+
+/// What came of the built-in exchanges. It prints as one line.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ExchangeSummary {
+    /// How many were sent. A slow plugin is not sent all of them.
+    pub tried: usize,
+    /// How many there are for this type of plugin.
+    pub total: usize,
+    /// The first trap, hang, spin or leak, if there was one.
+    pub problem: Option<String>,
+}
+
+impl fmt::Display for ExchangeSummary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let problem = self.problem.as_deref().unwrap_or("no trap, hang, spin or leak was seen");
+        write!(f, "{} of {} tried, and {problem}", self.tried, self.total)
     }
 }

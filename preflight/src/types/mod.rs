@@ -9,6 +9,7 @@ mod report;
 mod target;
 
 pub use self::{
+    behaviour::ExchangeSummary,
     envoy_version::EnvoyVersion,
     plugin::{Kind, Plugin},
     plugin_tests::PluginTests,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::behaviour::Behaviour;
+use super::behaviour::{Behaviour, ExchangeSummary};
 
 /// What preflight found. It prints the reason, then the log and the backtrace, and its text is
 /// safe for a terminal. The log may repeat the plugin's configuration.
@@ -51,6 +51,12 @@ impl Report {
             stored: false,
             could_not_run: false,
         }
+    }
+
+    /// What came of the built-in exchanges, if the trial got that far. They change no verdict, but
+    /// [`find_regression`](crate::find_regression) compares them.
+    pub fn exchanges(&self) -> Option<ExchangeSummary> {
+        self.behaviour.summary()
     }
 }
 

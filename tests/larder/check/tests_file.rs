@@ -16,6 +16,7 @@ fn each_test_has_a_line_and_a_failure_shows_what_was_expected_and_what_came() {
     let home = home_with_guard();
     let passed = "\
 request    pass
+exchanges  24 of 24 tried, and no trap, hang, spin or leak was seen
 tests      pass  no token is refused
            pass  a token passes
            2 passed, 0 failed
@@ -26,6 +27,7 @@ verdict    pass
     home.write("tests.yaml", GUARD_TESTS.replace("401", "403"));
     let failed = "\
 request    pass
+exchanges  24 of 24 tried, and no trap, hang, spin or leak was seen
 tests      FAIL  no token is refused
                    status
                      expected  403

@@ -2,34 +2,13 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+pub(crate) use larder_testkit::wasm::echoing;
 use larder_testkit::{files, secrets::mount};
 
 use super::*;
 
 pub(crate) const FROM_SECRET: &str = "pluginConfigFrom: [{secret: keys, key: hmac}]";
 const MOUNTED: &str = "credentials: {secretsDir: secrets}";
-
-/// A plugin that logs the first 8 bytes of its configuration, and puts them into the header
-/// `x-plugin` after `release`. It refuses a configuration that starts with `!`, and traps if its VM
-/// is configured twice.
-pub(crate) fn echoing(release: char) -> Vec<u8> {
-    let configure = format!(
-        "(if (global.get $is_configured) (then unreachable)) (global.set $is_configured (i32.const 1))
-         (drop {}) (i64.store (i32.const 17) (i64.load (i32.const 4096))) (drop {})
-         (if (i32.eq (i32.load8_u (i32.const 17)) (i32.const 33)) (then (return (i32.const 0))))",
-        call("proxy_get_buffer_bytes 7 0 8 200 204"),
-        call("proxy_log 0 17 8"),
-    );
-    complete(&format!(
-        r#"(global $is_configured (mut i32) (i32.const 0))
-           (data (i32.const 0) "x-plugin") (data (i32.const 16) "{release}") {} {}"#,
-        on("configure", &configure),
-        on(
-            "response_headers",
-            &format!("(drop {})", call("proxy_add_header_map_value 2 0 8 16 9"))
-        ),
-    ))
-}
 
 pub(crate) fn mount_key(home: &Home, value: &str) {
     mount(&home.path("secrets/keys"), &[("hmac", value.into())]);

@@ -1,9 +1,70 @@
-//! Tests how a plugin's `tests` decide which releases and edits are published.
+//! Tests how a plugin's `tests`, and the comparison with the running version, decide which releases
+//! and edits are published.
 
 use super::{config_from::*, *};
 
 fn expecting(label: &str) -> String {
     format!("[{{name: has its label, expect: {{responseHeaders: {{x-plugin: {label}}}}}}}]")
+}
+
+fn traps_on_trailers() -> Vec<u8> {
+    complete(&on("request_trailers", "unreachable"))
+}
+
+fn refuses_all() -> Vec<u8> {
+    let refuse = format!("(drop {})", call("proxy_send_local_response 403 0 0 0 0 0 0 -1"));
+    complete(&on("request_headers", &refuse))
+}
+
+#[test]
+fn a_release_that_does_worse_is_held_through_a_restart_and_runs_once_promoted() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:latest", &plugin("one"));
+    declare(&home, &[auth(&url, "")], "");
+    let sidecar = home.serve("-c larder.yaml");
+    await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
+
+    registry.push("auth:latest", &traps_on_trailers());
+    let reason = "on a POST with trailers, this release trapped in proxy_on_request_trailers, \
+        where the running version forwarded it";
+    assert!(text(&post(&sidecar, "refresh"), "error").contains(reason));
+    let verdicts = || {
+        let paths = larder_testkit::files(&home.path("cache/state/v1/trials"));
+        paths.iter().map(|path| path.metadata().unwrap().modified().unwrap()).max()
+    };
+    let before = verdicts().unwrap();
+    drop(sidecar);
+    let sidecar = home.serve("-c larder.yaml");
+    let status = post(&sidecar, "refresh");
+    assert!(status["state"] == "degraded" && text(&status, "error").contains(reason), "{status}");
+    assert_eq!((published(&home), verdicts()), (plugin("one"), Some(before)));
+
+    post(&sidecar, "promote");
+    let status = await_state(&sidecar, "auth", "ready", Some(&traps_on_trailers()));
+    assert!(text(&status, "trialReason").starts_with("on a POST with trailers it trapped"));
+}
+
+#[test]
+fn answers_may_flip_with_an_edit_or_a_test_but_a_new_trap_is_held_all_the_same() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:latest", &plugin("one"));
+    declare(&home, &[auth(&url, "")], "");
+    let sidecar = home.serve("-c larder.yaml");
+    await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
+    registry.push("auth:latest", &refuses_all());
+    assert!(text(&post(&sidecar, "refresh"), "error").contains("refused it with 403"));
+    declare(&home, &[auth(&url, "pluginConfig: closed")], "");
+    await_state(&sidecar, "auth", "ready", Some(&refuses_all()));
+
+    // The running version fails this test, and is compared all the same.
+    registry.push("auth:latest", &traps_on_trailers());
+    let keys = "pluginConfig: closed, tests: [{name: open, expect: {forwarded: true}}]";
+    declare(&home, &[auth(&url, keys)], "");
+    await_status(&sidecar, "auth", |status| status["error"].to_string().contains("trapped"));
+    assert_eq!(published(&home), refuses_all());
+    registry.push("auth:latest", &plugin("two"));
+    post(&sidecar, "refresh");
+    await_state(&sidecar, "auth", "ready", Some(&plugin("two")));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use larder_preflight::{Interface, Plugin, PluginTests, Report, Runner, Stage, Ta
 use super::{
     Args, advice,
     candidate::{Candidate, Origin, declared_module},
+    comparison::Comparison,
     fetch::CheckFetcher,
     outcome::{Checked, Findings, Outcome},
     plugin_args::Overrides,
@@ -25,16 +26,26 @@ pub(super) struct Checker {
     tests: Option<PluginTests>,
     names_a_module: bool,
     fetcher: CheckFetcher,
+    /// The module of `--against`. It has its own fetcher, since only one of the two may be a file.
+    older: Option<(Candidate, CheckFetcher)>,
     /// This is `None` under `host: none`, which turns preflight off.
     preflight: Option<(Target, Runner)>,
 }
 
 impl Checker {
     /// `names_a_file` is true if the command line names a local file as the module. This blocks.
-    pub(super) fn new(args: &Args, config: &Config, names_a_file: bool) -> anyhow::Result<Self> {
+    pub(super) fn new(
+        args: &Args,
+        config: &Config,
+        names_a_file: bool,
+        older: Option<Candidate>,
+    ) -> anyhow::Result<Self> {
         let (overrides, tests) =
             (args.settings.read()?, args.tests.as_deref().map(read_tests).transpose()?);
         let fetcher = CheckFetcher::new(config, names_a_file)?;
+        let older = older.map(|older| {
+            CheckFetcher::new(config, older.request.source.is_file()).map(|it| (older, it))
+        });
         let mut preflight = None;
         if let Some(options) = &config.preflight {
             let mut runner = options.runner()?;
@@ -46,7 +57,8 @@ impl Checker {
             }
             preflight = Some((options.target.clone(), runner));
         }
-        Ok(Self { overrides, tests, names_a_module: args.module.is_some(), fetcher, preflight })
+        let (names_a_module, older) = (args.module.is_some(), older.transpose()?);
+        Ok(Self { overrides, tests, names_a_module, fetcher, older, preflight })
     }
 
     pub(super) async fn check(&self, candidate: Candidate) -> Outcome {
@@ -62,12 +74,22 @@ impl Checker {
     /// The error says why no verdict could be reached.
     async fn examine(&self, candidate: &Candidate) -> Result<Findings, Problem> {
         let plugin = self.plugin_for(candidate).await?;
-        if self.preflight.is_none() && !plugin.tests.is_empty() {
-            let detail = "its tests need a trial, which `host: none` turns off";
+        if self.preflight.is_none() && (!plugin.tests.is_empty() || self.older.is_some()) {
+            let detail = "--against and tests need a trial, which `host: none` turns off";
             return Err(Problem::new(Code::InvalidRequest, detail));
         }
         let (request, plane) = (&candidate.request, candidate.plane());
         let mut findings = self.fetch_and_try(&self.fetcher, request, plane, &plugin).await?;
+        if let Some((older, fetcher)) = &self.older
+            && (self.names_a_module || !candidate.is_fallback())
+        {
+            let of_older = self.fetch_and_try(fetcher, &older.request, plane, &plugin).await;
+            let of_older = of_older.map_err(|mut problem| {
+                problem.detail = format!("--against {}: {}", older.name, problem.detail);
+                problem
+            })?;
+            findings.comparison = Comparison::new(&older.name, &of_older.report, &findings.report);
+        }
         findings.advice = advice::for_report(&candidate.origin, &plugin, &findings.report);
         // Settings from a file may hold secrets, and this output often goes to a CI log.
         let redactor = match candidate.origin {
@@ -163,6 +185,7 @@ impl Checker {
             signature_check,
             interface,
             report,
+            comparison: None,
             advice: None,
         })
     }

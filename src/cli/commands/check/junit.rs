@@ -110,6 +110,10 @@ fn cases(checked: &Checked, is_strict: bool) -> Vec<Case> {
     for name in &findings.untried_tests {
         cases.push(Case::new(name, Status::Skipped, "preflight ended before this test"));
     }
+    if let Some(comparison) = &findings.comparison {
+        let name = format!("against {}", comparison.url);
+        cases.push(Case::new(&name, status_of(comparison.verdict), &comparison.detail));
+    }
     cases
 }
 

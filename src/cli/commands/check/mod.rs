@@ -3,6 +3,7 @@
 mod advice;
 mod candidate;
 mod checker;
+mod comparison;
 mod fetch;
 mod junit;
 mod outcome;
@@ -45,6 +46,10 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "FILE")]
     tests: Option<PathBuf>,
 
+    /// Fail if the module does worse than this one, the release before it
+    #[arg(long, value_name = "URL|PATH")]
+    against: Option<String>,
+
     #[command(flatten)]
     settings: PluginArgs,
 
@@ -75,7 +80,8 @@ pub(in crate::cli) fn prepare(
     let selection = selection::select(&args, config)?;
     let names_a_file = args.module.is_some()
         && selection.iter().flatten().all(|candidate| candidate.request.source.is_file());
-    let checker = Checker::new(&args, config, names_a_file)?;
+    let older = selection::older_module(&args, &selection)?;
+    let checker = Checker::new(&args, config, names_a_file, older)?;
     let junit = args.junit.as_deref().map(JunitFile::create).transpose()?;
     Ok(async move { check_all(&args, &checker, selection, junit).await })
 }

@@ -5,7 +5,7 @@ use larder_fetcher::SignatureCheck;
 use larder_plugins::Redactor;
 use larder_preflight::{Interface, Mismatch, Report, Stage, TestResult, Verdict};
 
-use super::candidate::Candidate;
+use super::{candidate::Candidate, comparison::Comparison};
 use crate::http::api_types::Problem;
 
 pub(super) enum Outcome {
@@ -38,12 +38,20 @@ pub(super) struct Findings {
     pub(super) report: Report,
     /// The tests that have no result, because preflight ended before them.
     pub(super) untried_tests: Vec<String>,
+    pub(super) comparison: Option<Comparison>,
     pub(super) advice: Option<String>,
 }
 
 impl Checked {
+    /// The worse of the trial's verdict and the comparison's.
     pub(super) fn verdict(&self) -> Verdict {
-        self.findings.report.verdict
+        let Findings { report, comparison, .. } = &self.findings;
+        match (report.verdict, comparison) {
+            (Verdict::Pass | Verdict::Inconclusive, Some(it)) if it.verdict != Verdict::Pass => {
+                it.verdict
+            }
+            (verdict, _) => verdict,
+        }
     }
 }
 
@@ -85,9 +93,12 @@ impl Findings {
         let report = &mut self.report;
         report.logs.iter_mut().for_each(hide);
         // These reasons may quote what the plugin sent or asked for, such as a header.
-        if has_secrets && report.verdict != Verdict::Pass || report.verdict == Verdict::Inconclusive
-            || (report.verdict, report.stage) == (Verdict::Fail, Stage::Tests)
-        {
+        let may_quote = match report.verdict {
+            Verdict::Pass => false,
+            Verdict::Inconclusive => true,
+            Verdict::Fail => has_secrets || report.stage == Stage::Tests,
+        };
+        if may_quote {
             hide(&mut report.reason);
         }
         for test in &mut report.tests {

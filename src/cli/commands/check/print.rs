@@ -2,11 +2,12 @@
 
 use std::{cmp::Ordering, fmt, io};
 
-use larder_preflight::{Mismatch, Report, Stage, Verdict};
+use larder_preflight::{ExchangeSummary, Mismatch, Report, Stage, Verdict};
 use serde::Serialize;
 
 use super::{
     candidate::{Candidate, Label},
+    comparison::Comparison,
     outcome::{Checked, Findings, Outcome, explain_failure, has_passed},
 };
 use crate::{
@@ -78,7 +79,9 @@ fn json(checked: &Checked) -> impl Serialize {
         problems: &'a [String],
         logs: &'a [String],
         backtrace: &'a [String],
+        exchanges: Option<ExchangeSummary>,
         tests: Vec<Test<'a>>,
+        against: Option<&'a Comparison>,
         stored: bool,
         signed_by: &'a [String],
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -117,7 +120,9 @@ fn json(checked: &Checked) -> impl Serialize {
         problems: findings.problems(),
         logs: &report.logs,
         backtrace: &report.backtrace,
+        exchanges: report.exchanges(),
         tests: tried.chain(untried).collect(),
+        against: findings.comparison.as_ref(),
         stored: report.stored,
         signed_by: &findings.signature_check.signers,
         warning: Some(findings.warnings().join("; ")).filter(|text| !text.is_empty()),
@@ -133,7 +138,13 @@ impl fmt::Display for Checked {
         writeln!(f, "module     {}", candidate.name)?;
         write_module(f, findings)?;
         write_stages(f, findings)?;
+        if let Some(summary) = findings.report.exchanges() {
+            writeln!(f, "exchanges  {summary}")?;
+        }
         write_tests(f, findings)?;
+        if let Some(Comparison { verdict, detail, .. }) = &findings.comparison {
+            writeln!(f, "against    {verdict}: {detail}")?;
+        }
         let is_stored = findings.report.stored;
         let stored_note = if is_stored { " (stored; --fresh runs the trial again)" } else { "" };
         write!(f, "verdict    {}{stored_note}", self.verdict())

@@ -42,6 +42,29 @@ pub(super) fn select(args: &Args, config: &Config) -> anyhow::Result<Selection> 
     Ok(selection)
 }
 
+/// The module of `--against`. It is pulled with the policy and the Secret of the one that it is
+/// compared with. This blocks.
+pub(super) fn older_module(
+    args: &Args,
+    selection: &Selection,
+) -> anyhow::Result<Option<Candidate>> {
+    let Some(text) = &args.against else { return Ok(None) };
+    let mut compared = selection
+        .iter()
+        .flatten()
+        .filter(|candidate| args.module.is_some() || !candidate.is_fallback());
+    let (newer, None) = (compared.next(), compared.next()) else {
+        let problem = "--against is for one plugin, so name it with --plugin";
+        return Err(UsageError(problem.into()).into());
+    };
+    let (name, source) = parse(text.trim())?;
+    let mut request = Request::new(source);
+    if let Some(newer) = newer {
+        (request.policy, request.secret) = (newer.request.policy, newer.request.secret.clone());
+    }
+    Ok(Some(Candidate { name, request, origin: Origin::FlagsAlone }))
+}
+
 fn from_config(args: &Args, config: &Config) -> anyhow::Result<Vec<Candidate>> {
     let all: Vec<_> = config.dynamic.plugins.iter().collect();
     let selected = match args.plugin.as_deref() {

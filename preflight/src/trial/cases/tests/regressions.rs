@@ -133,11 +133,9 @@ fn a_new_trap_is_a_regression() {
 #[test]
 fn a_first_version_passes_with_a_warning_and_may_keep_its_fault() {
     let faulty = trial(&on("request_trailers", "unreachable"));
-    assert!(
-        faulty
-            .reason
-            .ends_with("; but on a POST with trailers it trapped in proxy_on_request_trailers"),
-        "{faulty}"
+    assert_eq!(
+        faulty.exchanges().unwrap().to_string(),
+        "24 of 24 tried, and on a POST with trailers it trapped in proxy_on_request_trailers"
     );
     let next = trial(&(on("request_trailers", "unreachable") + &request(&work(9))));
     assert_eq!(find_regression(&faulty, &next, true), None);

@@ -1,0 +1,43 @@
+//! `--against`: says whether the sidecar would let a module replace an older one.
+
+use larder_preflight::{Report, Stage, Verdict, find_regression};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub(super) struct Comparison {
+    /// The path or URL of the older module.
+    pub(super) url: String,
+    pub(super) verdict: Verdict,
+    pub(super) detail: String,
+}
+
+impl Comparison {
+    /// Both reports are of trials with the same settings and tests. Returns `None` if the newer
+    /// module failed before there was anything to compare.
+    pub(super) fn new(url: &str, older: &Report, newer: &Report) -> Option<Self> {
+        if verdict_before_tests(newer) == Verdict::Fail {
+            return None;
+        }
+        // Tests say which changes of answer are meant.
+        let regression = find_regression(older, newer, newer.tests.is_empty());
+        let (verdict, detail) = match (verdict_before_tests(older), newer.verdict, regression) {
+            (.., Some(regression)) => (Verdict::Fail, regression.to_string()),
+            (Verdict::Pass, Verdict::Inconclusive, _) => {
+                (Verdict::Fail, format!("{url} passes the trial, and this release does not"))
+            }
+            _ if older.exchanges().is_none() => {
+                // The reason is left out, since it may repeat the plugin's settings.
+                let stage = older.stage;
+                (Verdict::Inconclusive, format!("the trial of {url} ended at the stage {stage}"))
+            }
+            _ if newer.exchanges().is_none() => return None,
+            _ => (Verdict::Pass, format!("it does no worse than {url}")),
+        };
+        Some(Self { url: url.to_owned(), verdict, detail })
+    }
+}
+
+/// A module that fails a test is still fit to be compared, since the test may be newer than it.
+fn verdict_before_tests(report: &Report) -> Verdict {
+    if report.stage == Stage::Tests { Verdict::Pass } else { report.verdict }
+}
