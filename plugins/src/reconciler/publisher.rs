@@ -216,8 +216,10 @@ impl Publisher {
         // The whole filter goes into the mark, so that no change to it is made in a running VM.
         let code = ModuleCode::File(module.path.clone());
         let filter = Digest::of(delivery.encode_plugin(name, code, &version.settings));
-        // The mark is in a file's name, so the values' revision stands for the values.
-        let revision = values.revision.map(|revision| format!(" {revision}")).unwrap_or_default();
+        // The mark is in a file's name, so the values' revision stands for the values. The settings
+        // say which values those are and where they go, which that filter does not show.
+        let revision = values.revision.map(|it| format!(" {it} {}", version.settings.hash()));
+        let revision = revision.unwrap_or_default();
         let mark_of = |copies_lost: u32| Digest::of(format!("{filter} {copies_lost}{revision}"));
 
         let mut mark = mark_of(self.copies_lost);

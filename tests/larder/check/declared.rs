@@ -172,7 +172,7 @@ fn a_value_from_a_secret_reaches_the_plugin_and_no_output_or_file() {
 
     mount(&home.path("secrets/keys"), &[("hmac", "hunter2".into())]);
     home.run(check).exits(0);
-    home.run(&format!("{check} --plugin-config other")).exits(1);
+    home.run(&format!("{check} --plugin-config other --fresh")).exits(1);
 
     plugin["tests"][0]["expect"]["responseHeaders"]["x-plugin"] = "hunter2".into();
     plugin["tests"]

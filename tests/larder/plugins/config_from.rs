@@ -40,7 +40,15 @@ fn values_are_merged_into_a_private_file_and_followed() {
 
     home.write("rules.conf", "allow all\n");
     mount_key(&home, "second");
-    await_configuration(&home, &merged.replace("deny", "allow").replace("first", "second"));
+    let merged = merged.replace("deny", "allow").replace("first", "second");
+    await_configuration(&home, &merged);
+
+    // Envoy starts a new VM only for other code, and must do so when the same values move.
+    let code = || filter(&home, "auth")["config"]["vm_config"]["code"].clone();
+    let before = code();
+    declare(&home, &[auth(&url, &keys.replace("Path: rules", "Path: rulez"))], MOUNTED);
+    await_configuration(&home, &merged.replace("rules", "rulez"));
+    assert_ne!(code(), before);
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn a_release_that_does_worse_is_held_through_a_restart_and_runs_once_promoted() 
         where the running version forwarded it";
     assert!(text(&post(&sidecar, "refresh"), "error").contains(reason));
     let verdicts = || {
-        let paths = larder_testkit::files(&home.path("cache/state/v1/trials"));
+        let paths = larder_testkit::files(&home.cache().join("state/v1/trials"));
         paths.iter().map(|path| path.metadata().unwrap().modified().unwrap()).max()
     };
     let before = verdicts().unwrap();
