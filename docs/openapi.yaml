@@ -342,7 +342,7 @@ components:
       required: [name, url, state, sha256, previous, accepted, error, code, warning, type, failStrategy,
         fallback, relayed, verdict, signedBy, outcome, size, path, href, manifestDigest, indexDigest,
         lastCheck, nextAttempt, history, configError, held, notice, proxies, vm_id, removed,
-        publishedUrl, tag, trialReason]
+        publishedUrl, tag, trialReason, progress, rollout, automaticRollback, crashes, disabled]
       properties:
         name: {type: string}
         url: {type: string}
@@ -362,6 +362,14 @@ components:
         removed: {type: boolean, description: "Whether it is no longer declared, but still served."}
         notice: {type: [string, "null"], description: Where what Envoy does differs from what the state suggests.}
         proxies: {type: array, items: {$ref: "#/components/schemas/Proxy"}}
+        progress: {type: string, enum: [complete, under_way, stopped], description: Whether Envoy runs the wanted version in full.}
+        rollout:
+          anyOf: [{$ref: "#/components/schemas/Rollout"}, {type: "null"}]
+        automaticRollback:
+          enum: [crash, hang, canary, null]
+          description: Why the sidecar has gone back to the published version by itself.
+        crashes: {type: integer, description: The crashes that Envoy has reported since the sidecar started.}
+        disabled: {type: boolean, description: Whether every request passes without the plugin.}
         vm_id: {type: [string, "null"]}
         publishedUrl: {type: [string, "null"]}
         tag: {type: [string, "null"]}
@@ -391,15 +399,47 @@ components:
     Proxy:
       type: object
       description: An Envoy that is subscribed to a plugin, and the version that it runs.
-      required: [node, envoyVersion, runs, sha256, url, tag, verdict]
+      required: [node, envoyVersion, runs, reports, sha256, url, tag, verdict]
       properties:
         node: {type: string}
         envoyVersion: {type: [string, "null"]}
-        runs: {type: string, enum: [published, outdated, kept, stand_in, nothing]}
+        runs: {type: string, enum: [published, baseline, disabled, outdated, kept, stand_in, nothing]}
+        reports: {type: [boolean, "null"], description: Whether it sends reports. It is null for a relayed plugin.}
         sha256: {$ref: "#/components/schemas/HexOrNull"}
         url: {type: [string, "null"]}
         tag: {type: [string, "null"]}
         verdict: {$ref: "#/components/schemas/Verdict"}
+
+    Rollout:
+      type: object
+      required: [baseline, until, canary]
+      properties:
+        baseline: {$ref: "#/components/schemas/HexOrNull", description: The module that a rollback would go to.}
+        until: {type: [string, "null"], format: date-time, description: When the step or the watch ends.}
+        canary:
+          type: [object, "null"]
+          required: [percent, step, steps, counts, baselineCounts]
+          properties:
+            percent: {type: integer}
+            step: {type: integer}
+            steps: {type: integer}
+            counts: {$ref: "#/components/schemas/Counts"}
+            baselineCounts: {$ref: "#/components/schemas/Counts"}
+
+    Counts:
+      type: object
+      description: What one version did with the sampled requests of a canary's step.
+      required: [requests, refused, limited, errors, crashes, slowerThan]
+      properties:
+        requests: {type: integer}
+        refused: {type: integer, description: "The plugin answered, but not with 429."}
+        limited: {type: integer, description: The plugin answered 429.}
+        errors: {type: integer, description: "The plugin let it through, and the answer was a 5xx."}
+        crashes: {type: integer}
+        slowerThan:
+          type: array
+          items: {type: integer}
+          description: How many took longer than 50, 100, 200, 400, 800, 1600 and 3200 ms, without the upstream.
 
     Release:
       type: object

@@ -1,4 +1,4 @@
-# Delivers one plugin to an Envoy that runs with envoy-plugins.yaml, much as docs/tutorial.md does.
+# Delivers one plugin to an Envoy that runs with envoy-plugins.yaml.
 envoy:
   xdsListen: 127.0.0.1:7872
 

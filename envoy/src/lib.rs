@@ -5,12 +5,14 @@ mod delivery;
 mod filter;
 mod proto;
 mod relay;
+mod reports;
 mod router;
+mod setup;
 mod xds;
 
 pub use self::{
     delivery::EnvoyDelivery,
-    filter::snippet::{ConfigSource, XdsAddress, render_snippet},
     relay::{Conversion, Relay, RelayOptions, UpstreamStatus},
     router::router,
+    setup::{ConfigSource, ProxyOptions, XdsAddress, render_bootstrap, render_snippet},
 };

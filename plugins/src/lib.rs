@@ -11,14 +11,16 @@ mod supervisor;
 pub mod text;
 
 pub use manager::{
-    AttemptOutcome, ConnectedEnvoy, DeclaredNames, PluginHandle, Plugins, Subscription,
+    AttemptOutcome, ConnectedEnvoy, DeclaredNames, PluginHandle, Plugins, ReportingEnvoy,
+    Subscription,
 };
 pub use model::{
-    Delivery, DynamicConfig, EncodedFilter, FailStrategy, Failure, FileContents, FilterKind,
-    FilterSlot, HistoryEntry, Loaded, ModuleCode, ModuleSpec, Node, PluginSpec, ProxyRuns,
-    ProxyStatus, Publication, RelayedSpec, Release, ReleaseState, Settings, SharedSettings, State,
-    Status, Template, TemplateSettings, TrialMode, ValueOrigin, ValueSource, VersionLabel,
-    VersionRef,
+    Canary, CanaryStatus, Counts, Delivery, DynamicConfig, EncodedFilter, FailStrategy, Failure,
+    FileContents, FilterKind, FilterSlot, Harm, HistoryEntry, Loaded, MatchRule, ModuleCode,
+    ModuleSpec, Node, Observation, PluginSpec, Progress, ProxyRuns, ProxyStatus, Publication,
+    RelayedSpec, Release, ReleaseState, RolloutSpec, RolloutStatus, Routing, Scope, Settings,
+    SharedSettings, State, Status, Step, Template, TemplateSettings, TrialMode, ValueOrigin,
+    ValueSource, VersionLabel, VersionRef, VersionTag,
 };
 pub use options::{Options, PreflightOptions};
 pub use reconciler::{Redactor, filter_file_path, trial_plugin};

@@ -71,8 +71,12 @@ pub(crate) fn prepare(
             .transpose()?;
         let _xds = xds
             .map(|listener| {
-                let router =
-                    larder_envoy::router(state.plugins.clone(), &delivery, state.relay.clone());
+                let router = larder_envoy::router(
+                    state.plugins.clone(),
+                    &delivery,
+                    state.relay.clone(),
+                    &tasks,
+                );
                 listener.serve(router, Protocol::Grpc, &tasks)
             })
             .transpose()?;

@@ -9,6 +9,7 @@ mod output;
 mod progress;
 mod pull_args;
 mod runtime;
+mod wait;
 
 use std::{ffi::OsString, io::Write, process::ExitCode};
 
@@ -26,7 +27,7 @@ use self::{
 };
 use crate::{
     app::{build, serve},
-    config::{Config, Flags, ServeFlags},
+    config::{Config, Flags, NonZeroDuration, ServeFlags},
     logging,
 };
 
@@ -86,7 +87,7 @@ Examples:
   larder check --config larder.yaml
   larder check --config larder.yaml --plugin auth next.wasm
   helm template gateway ./chart | larder check -f -")]
-    Check(check::Args),
+    Check(Box<check::Args>),
 
     /// Find the mistakes in a configuration file and its tests files
     ///
@@ -98,9 +99,16 @@ Examples:
     ///
     /// Exits with 1 if any has failed.
     #[command(
-        after_help = "Examples:\n  larder status\n  larder status --json --listen unix:/run/larder.sock"
+        after_help = "Examples:\n  larder status\n  larder status --wait=5m\n  larder status --json --listen unix:/run/larder.sock"
     )]
-    Status(plugins::Args),
+    Status {
+        #[command(flatten)]
+        args: plugins::Args,
+        /// Wait until Envoy runs every wanted version in full, and exit with 1 if it does not
+        /// come to that [default: 15m]
+        #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "15m")]
+        wait: Option<NonZeroDuration>,
+    },
 
     /// Have the sidecar ask a plugin's source now
     ///
@@ -133,7 +141,7 @@ Examples:
         to: Option<DigestPrefix>,
     },
 
-    /// Have the sidecar run the release that is held back
+    /// Have the sidecar run the release that is held back, or finish its canary now
     ///
     /// It overrides a trial, a rollback and a rejection by Envoy. It never overrides a pin, a
     /// signature rule, denyDigests or the interface check.
@@ -142,7 +150,7 @@ Examples:
 
     /// Print the configuration that makes Envoy use the declared plugins
     #[command(
-        after_help = "Examples:\n  larder envoy-config --config larder.yaml\n  larder envoy-config --config larder.yaml --delta --json"
+        after_help = "Examples:\n  larder envoy-config --config larder.yaml\n  larder envoy-config --config larder.yaml --bootstrap --upstream 127.0.0.1:8080\n  larder envoy-config --config larder.yaml --delta --json"
     )]
     EnvoyConfig(envoy_config::Args),
 
@@ -227,9 +235,11 @@ impl Cli {
         match self.command {
             Command::Serve(flags) => block_on(serve::prepare(configure(Some(flags))?)?),
             Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
-            Command::Check(args) => unless_interrupted(check::prepare(args, &configure(None)?)?),
+            Command::Check(args) => unless_interrupted(check::prepare(*args, &configure(None)?)?),
             Command::Validate(args) => validate::run(&args, configure(None)),
-            Command::Status(args) => block_on(plugins::status(address(&args)?, args)),
+            Command::Status { args, wait } => {
+                block_on(plugins::status(address(&args)?, args, wait.map(|it| it.0)))
+            }
             Command::Refresh { plugin, force } => {
                 block_on(plugins::refresh(address(&plugin.args)?, plugin, force))
             }

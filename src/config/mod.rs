@@ -117,11 +117,13 @@ impl Config {
             .or_else(|| resolve_path(base_dir, file.cache_dir))
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
             .ok_or_else(|| UsageError("this user has no cache directory; set cacheDir".into()))?;
+        let envoy = file.envoy.unwrap_or_default().resolve(flags, base_dir)?;
         let dynamic = DynamicConfig {
             plugins: plugins::specs(
                 file.plugins.unwrap_or_default(),
                 base_dir,
                 &loader.tests_files,
+                &envoy,
             )?,
             denied: flags
                 .deny_digests
@@ -154,7 +156,7 @@ impl Config {
                 .map_or(Duration::from_secs(10), |duration| duration.0),
             log_level: flag_or_file(flags.log_level, file.log_level).map(|level| level.0),
             log_format: flag_or_file(flags.log_format, file.log_format).unwrap_or_default(),
-            envoy: file.envoy.unwrap_or_default().resolve(flags, base_dir)?,
+            envoy,
             dynamic,
             loader,
         })

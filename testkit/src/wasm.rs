@@ -41,6 +41,74 @@ pub fn echoing(release: char) -> Vec<u8> {
     ))
 }
 
+/// What is wrong with a [`guard`]. Each fault needs a request that no trial sends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    None,
+    /// These four need the request header `x-break-<name>`.
+    TrapsOnRequest,
+    TrapsOnResponse,
+    TrapsInTimer,
+    Spins,
+    /// It answers 403 if `authorization` is as short as a user's is in tests.
+    LocksUsersOut,
+}
+
+/// A plugin that answers 401 unless a request has `authorization`, and adds the response header
+/// `x-<name>: <label>`. It traps if its VM is configured twice.
+pub fn guard(name: &str, label: &str, fault: Fault) -> Vec<u8> {
+    let has = |header: String| {
+        format!("(i32.eqz {})", call(&format!("proxy_get_header_map_value 0 {header} 200 204")))
+    };
+    let refuse = |status: u16| {
+        format!(
+            "(drop {}) (return (i32.const 1))",
+            call(&format!("proxy_send_local_response {status} 0 0 0 0 0 0 -1"))
+        )
+    };
+    let only = |own: Fault, condition: &str, code: &str| match own == fault {
+        true => format!("(if {condition} (then {code}))"),
+        false => String::new(),
+    };
+    let is_broken = "(global.get $is_broken)";
+    let configure = "(if (global.get $is_configured) (then unreachable)) (global.set $is_configured (i32.const 1))".to_owned()
+        + &only(Fault::TrapsInTimer, "(i32.const 1)", &format!("(drop {})", call("proxy_set_tick_period_milliseconds 20")));
+    let request = [
+        format!(
+            "(if {} (then (global.set $is_broken (i32.const 1))))",
+            has(format!("16 {}", name.len() + 8))
+        ),
+        only(Fault::TrapsOnRequest, is_broken, "unreachable"),
+        only(Fault::Spins, is_broken, "(loop $again (br $again))"),
+        format!("(if (i32.eqz {}) (then {}))", has("0 13".into()), refuse(401)),
+        only(
+            Fault::LocksUsersOut,
+            "(i32.lt_u (i32.load (i32.const 204)) (i32.const 9))",
+            &refuse(403),
+        ),
+    ];
+    let add_header =
+        format!("proxy_add_header_map_value 2 64 {} 128 {}", name.len() + 2, label.len());
+    let response = only(Fault::TrapsOnResponse, is_broken, "unreachable")
+        + &format!("(drop {})", call(&add_header));
+    complete(&format!(
+        r#"(global $is_configured (mut i32) (i32.const 0)) (global $is_broken (mut i32) (i32.const 0))
+           (data (i32.const 0) "authorization") (data (i32.const 16) "x-break-{name}")
+           (data (i32.const 64) "x-{name}") (data (i32.const 128) "{label}") {} {} {} {}"#,
+        on("configure", &configure),
+        on("request_headers", &request.concat()),
+        on("response_headers", &response),
+        on("tick", &only(Fault::TrapsInTimer, is_broken, "unreachable")),
+    ))
+}
+
+/// A plugin that traps on a response with no `content-type`, as a plugin's own refusal may be.
+pub fn traps_on_refusals() -> Vec<u8> {
+    let check =
+        format!("(if {} (then unreachable))", call("proxy_get_header_map_value 2 0 12 200 204"));
+    complete(&format!(r#"(data (i32.const 0) "content-type") {}"#, on("response_headers", &check)))
+}
+
 /// A plugin with `size` more bytes, which do not compress.
 pub fn padded(label: &str, size: usize) -> Vec<u8> {
     let mut contents = b"\x03pad".to_vec();

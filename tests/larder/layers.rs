@@ -9,7 +9,7 @@ use std::{
 /// use. A module may import only what comes after it.
 const LAYERS: [(&str, &str); 7] = [
     ("src", "cli app http config error format logging VERSION"),
-    ("envoy/src", "router delivery relay xds filter proto"),
+    ("envoy/src", "router delivery reports relay xds setup filter proto"),
     ("plugins/src", "manager reconciler storage machine model options supervisor text"),
     (
         "fetcher/src",

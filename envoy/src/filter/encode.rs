@@ -3,6 +3,7 @@
 //! A plugin's settings may take megabytes. So each step here drops its input as soon as it can,
 //! which is what `&{ value }` does.
 
+use bytes::Bytes;
 use larder_plugins::{FailStrategy, FilterKind, FilterSlot, ModuleCode, Settings};
 use prost::Message;
 use serde_json::{Value, json};
@@ -41,10 +42,13 @@ pub(crate) fn stand_in(name: &str, slot: FilterSlot) -> Vec<u8> {
     extension_config(name, rbac_type_url(slot.kind), rbac)
 }
 
-/// Converts the encoded filter of a declared plugin or a stand-in to the JSON of its `typed_config`.
-pub(crate) fn to_json(encoded: &[u8]) -> Value {
-    let extension = TypedExtensionConfig::decode(encoded).unwrap_or_default();
-    let Any { type_url, value } = extension.typed_config.unwrap_or_default();
+/// Takes the filter out of its encoded `TypedExtensionConfig`.
+pub(crate) fn typed_config(encoded: Bytes) -> Any {
+    TypedExtensionConfig::decode(encoded).unwrap_or_default().typed_config.unwrap_or_default()
+}
+
+/// Converts the filter of a declared plugin or a stand-in to JSON.
+pub(crate) fn to_json(Any { type_url, value }: Any) -> Value {
     let mut filter = match type_url.ends_with(".RBAC") {
         true => json!(messages::Rbac::decode(&{ value }[..]).unwrap_or_default()),
         false => {

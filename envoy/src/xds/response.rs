@@ -13,9 +13,12 @@ use super::{
     },
     version_info,
 };
-use crate::proto::{
-    fields::{self, MessageEditor},
-    messages::{Any, EXTENSION_CONFIG},
+use crate::{
+    filter::composite,
+    proto::{
+        fields::{self, MessageEditor},
+        messages::{Any, EXTENSION_CONFIG},
+    },
 };
 
 /// An ECDS response of the sidecar's own.
@@ -23,7 +26,8 @@ use crate::proto::{
 /// A version that is new to Envoy has a response to itself, so that a NACK is about one plugin.
 /// Versions that Envoy already runs share a response.
 pub(crate) struct DiscoveryResponse {
-    pub(super) publications: Vec<Arc<Publication>>,
+    /// Each publication, and whether it is sent with its routing.
+    pub(super) publications: Vec<(Arc<Publication>, bool)>,
     pub(super) version_info: String,
     pub(super) nonce: String,
 }
@@ -41,9 +45,13 @@ impl DiscoveryResponse {
             Some(envelope) => format!("{}/{ours}", envelope.version),
             None => ours.to_owned(),
         };
-        let entries = self.publications.iter().map(|publication| {
-            let (envelope, value) = (envelope_of(&publication.name), &publication.filter.bytes);
-            let any = Any { type_url: EXTENSION_CONFIG.into(), value: value.clone() };
+        let entries = self.publications.iter().map(|(publication, has_routing)| {
+            let value = match has_routing {
+                true => composite::encode(publication),
+                false => publication.filter.bytes.clone(),
+            };
+            let envelope = envelope_of(&publication.name);
+            let any = Any { type_url: EXTENSION_CONFIG.into(), value };
             let wrapper = match (variant, envelope.and_then(|it| it.wrapper.clone())) {
                 (_, Some(wrapper)) => wrapper,
                 (Variant::Delta, None) => {
@@ -54,7 +62,7 @@ impl DiscoveryResponse {
             let wrapper = wrapper.with(VERSION, version(envelope, &version_info::of(publication)));
             wrapper_entry(variant, wrapper.with(WRAPPER_RESOURCE, any.encode_to_vec()).finish())
         });
-        let first = self.publications.first().and_then(|it| envelope_of(&it.name));
+        let first = self.publications.first().and_then(|(it, _)| envelope_of(&it.name));
         let response = first.map(|envelope| envelope.response.clone()).unwrap_or_default();
         response
             .with(VERSION, version(first, &self.version_info))

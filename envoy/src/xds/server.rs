@@ -15,17 +15,21 @@ use super::{
     protocol::Variant,
     request::DiscoveryRequest,
 };
-use crate::proto::{fields, messages::EXTENSION_CONFIG};
+use crate::{
+    proto::{fields, messages::EXTENSION_CONFIG},
+    setup::COMPOSITE_HEADER,
+};
 
 /// Returns the responses for one stream from Envoy.
 pub(crate) fn serve(
     variant: Variant,
-    requests: Streaming<Bytes>,
+    request: tonic::Request<Streaming<Bytes>>,
     plugins: Arc<Plugins>,
     snapshot: &SnapshotSender,
 ) -> impl Stream<Item = Result<Bytes, Status>> + Send + use<> {
-    let ecds = EcdsStream::new(variant, plugins.clone(), snapshot.subscribe());
-    let state = (requests, ecds, snapshot.subscribe(), plugins);
+    let mut ecds = EcdsStream::new(variant, plugins.clone(), snapshot.subscribe());
+    ecds.takes_routing = request.metadata().contains_key(COMPOSITE_HEADER);
+    let state = (request.into_inner(), ecds, snapshot.subscribe(), plugins);
     stream::try_unfold(state, move |mut state| async move {
         loop {
             let (requests, ecds, snapshot, plugins) = &mut state;

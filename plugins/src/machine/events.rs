@@ -4,10 +4,11 @@ use std::{path::PathBuf, sync::Arc};
 
 use larder_cache::{Digest, DigestPrefix};
 use larder_preflight::{PluginTests, Verdict};
+use tokio::time::Instant;
 
 use super::ValuesTrial;
 use crate::model::{
-    Failure, ModuleSpec, Node, PluginSpec, Proxy, Readings, RelayOrigin, RelayedSpec,
+    Failure, ModuleSpec, Node, Observation, PluginSpec, Proxy, Readings, RelayOrigin, RelayedSpec,
     SignatureStatus, TrialMode, Version, VersionRef,
 };
 
@@ -39,7 +40,7 @@ pub(crate) enum Event {
     Refresh(bool),
     /// Roll back to the saved version with this id.
     Rollback(Digest),
-    /// Publish the release that is held back.
+    /// Publish the release that is held back, or else finish the canary.
     Promote,
     /// A Secret or the connected Envoy has changed, or a host is back, so an attempt that failed
     /// may now succeed.
@@ -55,6 +56,10 @@ pub(crate) enum Event {
     ValuesTried(Box<(ValuesTrial, Result<Option<TrialProblem>, Failure>)>),
     /// Envoy has rejected the values with this revision.
     ValuesNacked(Option<Digest>),
+    /// This is what Envoy has reported.
+    Observed(Vec<Observation>),
+    /// An Envoy has ended after it had stopped responding, which began no later than this.
+    Hung(Instant),
     /// Time has passed.
     Tick,
 }

@@ -34,6 +34,7 @@ impl SavedState {
         let ids = (self.rejections.iter_mut().map(|rejection| &mut rejection.id))
             .chain(self.refused.iter_mut().filter_map(|release| release.id.as_mut()))
             .chain(self.accepted.as_mut().map(|accepted| &mut accepted.id))
+            .chain(self.rollout.iter_mut().flat_map(|it| [&mut it.version, &mut it.baseline]))
             .chain(&mut self.rollback_target);
         ids.for_each(|id| *id = new_ids.get(id).copied().unwrap_or(*id));
 

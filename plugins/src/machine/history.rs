@@ -21,8 +21,12 @@ impl Machine {
         let time = Some(timestamp(SystemTime::now()));
         if let Some(position) = before.and_then(|id| self.saved_state.position_of(id)) {
             let ended = &mut self.saved_state.versions[position];
+            let mut rejections = self.saved_state.rejections.iter();
+            let automatic = rejections.find(|it| it.harm.is_some() && it.covers(ended));
             let reason = match now {
-                _ if ended.record.is_rolled_back => "rolled back".into(),
+                _ if ended.record.is_rolled_back => {
+                    automatic.map_or("rolled back".into(), |it| it.failure.detail.clone())
+                }
                 Some((_, module)) if ended.path.is_some() && module == ended.module => {
                     "replaced by other settings".into()
                 }

@@ -3,14 +3,17 @@
 //! The machine does no I/O. Its reconciler sends it events, and carries out what it decides.
 //! `publish_decision` decides whether a new version goes to Envoy.
 
+mod canary_rule;
 mod denial;
 mod events;
 mod fail_strategy;
+mod harm;
 mod history;
 mod nack;
 mod publish_decision;
 mod releases;
 mod rollback;
+mod rollout;
 mod schedule;
 mod values;
 
@@ -26,7 +29,7 @@ pub(crate) use self::{
     releases::releases,
     values::ValuesTrial,
 };
-use self::{schedule::Schedule, values::ValuesState};
+use self::{harm::Crashes, rollout::RolloutState, schedule::Schedule, values::ValuesState};
 use crate::model::{
     Failure, PluginSpec, Proxy, PublishReason, Readings, RelayOrigin, RelayedSpec, ReplaceRule,
     SavedState, State, TrialMode, Version,
@@ -61,6 +64,8 @@ pub(crate) struct Machine {
     fallback_failure: Option<Failure>,
     readings: Readings,
     values: ValuesState,
+    rollout: RolloutState,
+    crashes: Crashes,
     cause: &'static str,
     random: fastrand::Rng,
 }
@@ -91,6 +96,8 @@ impl Machine {
             fallback_failure: None,
             readings: Readings::default(),
             values: ValuesState::default(),
+            rollout: RolloutState::default(),
+            crashes: Crashes::default(),
             cause: "start",
             random,
         };
@@ -103,6 +110,7 @@ impl Machine {
             (machine.is_pending, machine.saved_state.last_error) = (true, None);
         }
         machine.sync_values(now);
+        machine.sync_rollout(now);
         machine.cause = "start";
         machine
     }
@@ -155,7 +163,7 @@ impl Machine {
             Event::RepairFailed => [&mut self.wanted_schedule, &mut self.fallback_schedule]
                 .into_iter()
                 .for_each(|schedule| schedule.retry_now(now)),
-            Event::Rollback(target) => self.roll_back(target, now),
+            Event::Rollback(target) => self.roll_back(target, None, now),
             Event::Promote => self.promote(),
             Event::ConditionsChanged => self.retry_failing_attempts(now),
             Event::SignaturesVerified(statuses) => {
@@ -176,10 +184,13 @@ impl Machine {
             Event::ValuesRead(readings) => self.on_readings(readings, now),
             Event::ValuesTried(both) => self.on_values_tried(both.0, both.1, now),
             Event::ValuesNacked(revision) => self.on_values_nack(revision),
+            Event::Observed(observations) => self.on_observations(observations, now),
+            Event::Hung(hung_by) => self.on_hang(hung_by, now),
             Event::Tick => {}
         }
         self.advance(now);
         self.sync_values(now);
+        self.sync_rollout(now);
         self.record_change(before);
     }
 
@@ -206,7 +217,8 @@ impl Machine {
             saved_versions: self.saved_state.versions.iter().map(Version::id).collect(),
             fetches_signatures: schedule.asks_source,
             reruns_trial: std::mem::take(&mut schedule.reruns_trial),
-            current: self.current().cloned(),
+            // A canary has yet to prove itself, so its successor is compared with the baseline.
+            current: self.canary().map(|(_, baseline, _)| baseline).or(self.current()).cloned(),
         })
     }
 
@@ -219,6 +231,7 @@ impl Machine {
             self.overdue_at,
             self.grace_until,
             self.values_trial_at(),
+            self.phase_ends_at(),
         ];
         times.into_iter().flatten().min()
     }
@@ -245,6 +258,7 @@ impl Machine {
     pub(crate) fn replace_rule(&self) -> ReplaceRule {
         let (saved_state, mode) = (&self.saved_state, self.spec.as_ref().map(|it| it.trial));
         let reason = match saved_state.published().map(|version| (version, Some(version.id()))) {
+            _ if saved_state.scope.is_disabled => PublishReason::Disabled,
             Some((version, id)) if id == saved_state.latest().map(Version::id) => {
                 match version.verdict {
                     _ if version.record.is_promoted || id == saved_state.rollback_target => {
@@ -356,6 +370,7 @@ impl Machine {
                     self.cause = "wanted";
                 }
                 self.saved_state.slot = spec.wanted.settings.slot;
+                self.saved_state.scope = spec.scope.clone();
             }
             self.overdue_at = spec.as_ref().map(|it| now + it.first_attempt_timeout);
             self.spec = spec;

@@ -19,6 +19,7 @@ impl Machine {
         self.reject(Rejection {
             id,
             is_rollback: false,
+            harm: None,
             failure: failure.clone(),
             module: Some(refused.module),
             covers_module: false,
@@ -52,6 +53,10 @@ impl Machine {
         if self.saved_state.rejections.len() < count {
             self.restart_attempts(now);
         }
+        let ran_crashed_version = self.runs_crashed_version();
         self.proxies = proxies;
+        if ran_crashed_version && !self.runs_crashed_version() {
+            self.ignore_late_reports(now);
+        }
     }
 }

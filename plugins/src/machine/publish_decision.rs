@@ -126,8 +126,7 @@ impl Machine {
                     TrialMode::Enforce => "is held back until `larder promote`, since it ",
                     _ => "",
                 };
-                let detail =
-                    format!("{module} {held}does worse than the version before it: {difference}");
+                let detail = format!("{module} {held}does worse in its trial: {difference}");
                 (Some(Failure::held_back(detail)), true)
             }
             Some(TrialProblem::NotRun(reason)) if version.verdict != Some(Verdict::Pass) => {
@@ -184,6 +183,9 @@ impl Machine {
 
     /// Makes this the published version.
     pub(super) fn publish_version(&mut self, mut version: Version, cause: &'static str) {
+        if self.saved_state.latest().map(Version::id) != Some(version.id()) {
+            self.begin_rollout(&version, version.record.is_promoted);
+        }
         let (id, saved_state) = (version.id(), &mut self.saved_state);
         let saved = saved_state.position_of(id);
         // If this is already the newest version that is not rolled back, it keeps its position
@@ -207,10 +209,11 @@ impl Machine {
     }
 
     /// Applies `keepVersions`. Until Envoy has accepted the newest version, the versions that would
-    /// remain after a NACK are kept too. Rolled-back versions are kept only while there is room.
+    /// remain after a NACK are kept too, and so is a rollout's baseline. Rolled-back versions are kept
+    /// only while there is room.
     pub(super) fn drop_old_versions(&mut self) {
         let Some(count) = self.spec.as_ref().map(|it| it.keep_versions) else { return };
-        let SavedState { versions, accepted, .. } = &mut self.saved_state;
+        let SavedState { versions, accepted, rollout, .. } = &mut self.saved_state;
         let good = || versions.iter().filter(|version| !version.record.is_rolled_back);
         let accepted = accepted.and_then(|it| good().position(|version| version.id() == it.id));
         let (accepted, published) =
@@ -222,6 +225,7 @@ impl Machine {
                 position < count
                     || (accepted..accepted + count).contains(&position)
                     || Some(position) == published
+                    || rollout.as_ref().is_some_and(|it| it.baseline == version.id())
             }),
         });
     }

@@ -4,7 +4,7 @@ use larder_cache::{Digest, DigestPrefix};
 use tokio::time::Instant;
 
 use super::Machine;
-use crate::model::{Failure, Rejection, Version};
+use crate::model::{Failure, Harm, Rejection, Version};
 
 impl Machine {
     /// The saved version that `rollback` would go to, or why there is none.
@@ -34,8 +34,8 @@ impl Machine {
     }
 
     /// Publishes the saved version `id`, and rejects all newer ones so that no later attempt
-    /// publishes them again.
-    pub(super) fn roll_back(&mut self, id: Digest, now: Instant) {
+    /// publishes them again. `harm` says why the sidecar does this by itself, if it does.
+    pub(super) fn roll_back(&mut self, id: Digest, harm: Option<(Harm, &str)>, now: Instant) {
         let Some(position) = self.saved_state.position_of(id) else { return };
         let (target, published) =
             (self.saved_state.versions[position].clone(), self.saved_state.published());
@@ -48,7 +48,7 @@ impl Machine {
         self.lift_rejections(&target);
         let newer =
             self.saved_state.versions[..position].iter().filter(|it| !it.record.is_rolled_back);
-        let rollbacks: Vec<_> = newer.map(|version| rollback_of(version, &target)).collect();
+        let rollbacks: Vec<_> = newer.map(|version| rollback_of(version, &target, harm)).collect();
         for rollback in rollbacks.into_iter().rev() {
             self.reject(rollback);
         }
@@ -57,7 +57,8 @@ impl Machine {
             let record = &mut version.record;
             record.is_rolled_back = other != position && (record.is_rolled_back || is_covered);
         }
-        (self.saved_state.rollback_target, self.cause) = (Some(id), "rollback");
+        self.saved_state.rollback_target = Some(id);
+        self.cause = harm.map_or("rollback", |(harm, _)| harm.as_str());
 
         // If a release that never ran is held back, the error must go on naming that release,
         // because it is the one that `promote` would publish.
@@ -81,14 +82,17 @@ impl Machine {
         }
     }
 
-    /// Publishes the release that is held back. If there is none, the published version now
-    /// replaces whatever version an Envoy has kept.
+    /// Publishes the release that is held back. If there is none, the published version now gets all
+    /// traffic, and replaces whatever version an Envoy has kept.
     pub(super) fn promote(&mut self) {
         if self.has_held_back_values() {
             self.apply_change();
             if self.held_back.is_none() {
                 return;
             }
+        }
+        if self.held_back.is_none() {
+            self.finish_canary();
         }
         let published =
             self.saved_state.published().filter(|_| self.saved_state.last_error.is_none());
@@ -142,15 +146,20 @@ impl Machine {
 }
 
 /// The rejection that keeps `version` out after a rollback to `target`.
-fn rollback_of(version: &Version, target: &Version) -> Rejection {
-    let covers_module = version.module != target.module;
-    let what = if covers_module { version.module.to_string() } else { "new settings".into() };
+fn rollback_of(version: &Version, target: &Version, harm: Option<(Harm, &str)>) -> Rejection {
+    let is_other_module = version.module != target.module;
+    let what = if is_other_module { version.module.to_string() } else { "new settings".into() };
     Rejection {
         id: version.id(),
         is_rollback: true,
-        failure: Failure::rolled_back(&what),
+        harm: harm.map(|(harm, _)| harm),
+        failure: match harm {
+            Some((_, why)) => Failure::rolled_back_automatically(&what, why),
+            None => Failure::rolled_back(&what),
+        },
         module: Some(version.module),
-        covers_module,
+        // Other settings may be what the module needs, and they get a rollout of their own.
+        covers_module: is_other_module && harm.is_none(),
         envoy_version: None,
     }
 }

@@ -49,13 +49,29 @@ pub(crate) struct ValuesTrial {
 }
 
 impl Machine {
-    /// The published version with its values, unless those are missing.
+    /// The published version with its values, unless those are missing or a canary's baseline is
+    /// still waiting for its own.
     pub(crate) fn running(&self) -> Option<(&Version, Values)> {
         let version = self.saved_state.published()?;
+        if let Some((.., None)) = self.canary() {
+            return None;
+        }
         match version.settings.configuration_from[..] {
             [] => Some((version, Values::NONE)),
             _ => Some((version, self.values.applied.clone()?)),
         }
+    }
+
+    /// The values for a baseline that runs beside the published version. If both have the same
+    /// sources, they change together, once the published version has passed its trial with them.
+    pub(super) fn values_beside(
+        &self,
+        baseline: &Version,
+        published: &Version,
+    ) -> Option<Result<Values, Failure>> {
+        let is_same = baseline.settings.configuration_from == published.settings.configuration_from;
+        let applied = self.values.applied.clone().filter(|_| is_same);
+        applied.map(Ok).or_else(|| self.readings.values_for(&baseline.settings))
     }
 
     pub(crate) fn has_held_back_values(&self) -> bool {

@@ -4,6 +4,7 @@ mod apply;
 mod connected_envoy;
 mod readiness;
 mod relayed;
+mod reports;
 mod startup;
 mod subscription;
 
@@ -24,6 +25,7 @@ use tokio::{
 pub use self::{
     connected_envoy::ConnectedEnvoy,
     relayed::{AttemptOutcome, DeclaredNames, PluginHandle},
+    reports::ReportingEnvoy,
     subscription::Subscription,
 };
 use self::{readiness::Readiness, startup::Startup};
@@ -137,7 +139,7 @@ impl Plugins {
         self.run_for_operator(name, Command::Rollback(to)).await
     }
 
-    /// Publishes the release that is held back. An error says why not.
+    /// Publishes the release that is held back, or else finishes the canary. An error says why not.
     pub async fn promote(&self, name: &str) -> Result<(), String> {
         self.run_for_operator(name, Command::Promote).await
     }

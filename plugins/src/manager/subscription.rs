@@ -12,12 +12,11 @@ use crate::{
 
 impl Plugins {
     /// Records that an Envoy uses the plugin, until the result is dropped.
-    pub fn subscribe(&self, plugin: String, node: Arc<Node>, loaded: Loaded) -> Subscription {
+    /// It counts from the first call of [`Subscription::set`].
+    pub fn subscribe(&self, plugin: String, node: Arc<Node>) -> Subscription {
         let table = self.startup.table.clone();
         let id = table.lock().subscriptions.new_id();
-        let subscription = Subscription { plugin, id, node, table };
-        subscription.set(loaded);
-        subscription
+        Subscription { plugin, id, node, table }
     }
 }
 
@@ -35,13 +34,13 @@ impl Subscription {
         &self.plugin
     }
 
-    /// Records what the Envoy runs now.
-    pub fn set(&self, loaded: Loaded) {
+    /// Records what the Envoy runs now, and whether it takes a filter's [`Routing`](crate::Routing).
+    pub fn set(&self, loaded: Loaded, takes_routing: bool) {
         let mut table = self.table.lock();
         table.subscriptions.insert(
             &self.plugin,
             self.id,
-            Proxy { node: self.node.clone(), loaded },
+            Proxy { node: self.node.clone(), loaded, takes_routing, sends_reports: false },
         );
         table.on_subscription_change(&self.plugin);
     }

@@ -36,6 +36,14 @@ impl Failure {
         Self { code: "rolled_back".into(), detail, is_module_fault: false, subject: None }
     }
 
+    /// `why` says what `what` did.
+    pub(crate) fn rolled_back_automatically(what: &str, why: &str) -> Self {
+        let detail = format!(
+            "rolled back automatically from {what}: {why}; `larder promote` runs that again"
+        );
+        Self { detail, ..Self::rolled_back(what) }
+    }
+
     pub(crate) fn held_back(detail: String) -> Self {
         Self { code: "held_back".into(), detail, is_module_fault: true, subject: None }
     }

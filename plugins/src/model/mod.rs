@@ -4,11 +4,14 @@
 mod delivery;
 mod failure;
 mod merge;
+mod observation;
 mod proxy;
 mod publication;
 mod release;
 mod replace_rule;
+mod rollout;
 mod saved_state;
+mod scope;
 mod settings;
 mod spec;
 mod status;
@@ -20,12 +23,15 @@ mod version_label;
 pub use self::{
     delivery::{Delivery, FileContents, ModuleCode},
     failure::Failure,
-    proxy::{Loaded, Node},
-    publication::{EncodedFilter, Publication},
+    observation::{Counts, Observation, VersionTag},
+    proxy::{Loaded, Node, ProxyRuns, ProxyStatus},
+    publication::{Canary, EncodedFilter, Publication, Routing},
     release::{Release, ReleaseState},
+    rollout::{CanaryStatus, Harm, RolloutSpec, RolloutStatus, Step},
+    scope::{MatchRule, Scope},
     settings::{FailStrategy, FilterKind, FilterSlot, Settings, SharedSettings},
     spec::{DynamicConfig, ModuleSpec, PluginSpec, RelayedSpec, TrialMode},
-    status::{HistoryEntry, ProxyRuns, ProxyStatus, State, Status},
+    status::{HistoryEntry, Progress, State, Status},
     template::{Template, TemplateSettings},
     values::{ValueOrigin, ValueSource},
     version::VersionRef,
@@ -34,6 +40,7 @@ pub use self::{
 pub(crate) use self::{
     proxy::Proxy,
     replace_rule::{PublishReason, ReplaceRule},
+    rollout::{Phase, Rollout},
     saved_state::{RefusedRelease, Rejection, RelayOrigin, SavedState},
     status::tag_of,
     values::{Readings, Values},

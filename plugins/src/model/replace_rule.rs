@@ -33,6 +33,8 @@ pub(crate) enum PublishReason {
     Wanted,
     /// The operator has asked for this very version.
     Chosen,
+    /// The operator has turned the plugin off.
+    Disabled,
 }
 
 impl ReplaceRule {
@@ -43,14 +45,15 @@ impl ReplaceRule {
         running: &VersionLabel,
     ) -> bool {
         let has_id = |id: &Digest| running.id.matches(id);
-        let must_stop = self.denied.iter().any(|prefix| running.is_named_by(prefix))
+        let must_stop = self.reason == PublishReason::Disabled
+            || self.denied.iter().any(|prefix| running.is_named_by(prefix))
             || self.untrusted.iter().any(has_id);
         let Some(offered) = offered.filter(|_| !must_stop) else { return !must_stop };
         let was_rolled_back = running.rolled_back_from.is_some_and(|it| offered.is_named_by(&it));
         match self.reason {
             _ if offered.is_same_version(running) => false,
             PublishReason::Substitute => !(offered.is_fallback && running.is_fallback),
-            PublishReason::Chosen => false,
+            PublishReason::Chosen | PublishReason::Disabled => false,
             _ if self.known.iter().any(has_id) => false,
             PublishReason::Inconclusive => was_rolled_back || running.has_passed,
             PublishReason::Wanted => was_rolled_back,

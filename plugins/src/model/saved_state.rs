@@ -6,7 +6,7 @@ use larder_cache::{Digest, DigestPrefix};
 use larder_preflight::Verdict;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{Failure, FilterSlot, Version, VersionLabel, VersionRef};
+use super::{Failure, FilterSlot, Harm, Rollout, Scope, Version, VersionLabel, VersionRef};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -31,6 +31,10 @@ pub(crate) struct SavedState {
     /// `None` for a plugin that no control plane has named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) relayed: Option<RelayOrigin>,
+    #[serde(default, skip_serializing_if = "Scope::is_default")]
+    pub(crate) scope: Scope,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) rollout: Option<Rollout>,
 }
 
 impl SavedState {
@@ -85,11 +89,23 @@ impl SavedState {
             && self.has_module(version.module);
         let has_its_settings = |rejection: &Rejection| {
             let same = rejection.module.map(|module| Version::id_of(module, &version.settings));
-            rejection.is_rollback && !rejection.covers_module && same == Some(rejection.id)
+            let is_by_operator = rejection.is_rollback && rejection.harm.is_none();
+            is_by_operator && !rejection.covers_module && same == Some(rejection.id)
         };
         self.rejections
             .iter()
             .find(|it| it.covers(version) || is_old_module && has_its_settings(it))
+    }
+
+    /// The version that the rollout under way would go back to.
+    pub(crate) fn baseline(&self) -> Option<&Version> {
+        self.version(self.rollout.as_ref()?.baseline)
+    }
+
+    /// Why the sidecar itself has gone back to the published version, if it has.
+    pub(crate) fn automatic_rollback(&self) -> Option<Harm> {
+        let is_back = self.published().is_some_and(|it| Some(it.id()) == self.rollback_target);
+        self.rejections.iter().find(|it| it.is_rollback).filter(|_| is_back)?.harm
     }
 
     pub(crate) fn has_module(&self, module: Digest) -> bool {
@@ -144,8 +160,11 @@ pub(crate) struct RelayOrigin {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Rejection {
     pub(crate) id: Digest,
-    /// Whether the operator rolled the version back. If not, Envoy sent a NACK.
+    /// Whether the version was rolled back. If not, Envoy sent a NACK.
     pub(crate) is_rollback: bool,
+    /// This is set if the sidecar rolled it back, and not the operator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) harm: Option<Harm>,
     pub(crate) failure: Failure,
     /// The version's module. State that Larder's first release saved lacks this until it is
     /// migrated.

@@ -6,7 +6,7 @@ use larder_cache::DigestPrefix;
 use larder_fetcher::{Policy, Request, SignatureRule};
 use larder_preflight::PluginTests;
 
-use super::{Failure, FilterSlot, SharedSettings};
+use super::{Failure, FilterSlot, RolloutSpec, Scope, SharedSettings};
 use crate::text::keyword;
 
 /// The part of the configuration that changes without a restart.
@@ -39,6 +39,10 @@ pub struct PluginSpec {
     pub tests: PluginTests,
     /// How many versions stay saved, the published one included.
     pub keep_versions: usize,
+    /// Which requests the plugin gets.
+    pub scope: Scope,
+    /// How a new version takes over.
+    pub rollout: RolloutSpec,
 }
 
 impl PluginSpec {

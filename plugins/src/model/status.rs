@@ -6,9 +6,10 @@ use std::{fmt, sync::Arc};
 use larder_cache::Digest;
 use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
-use super::{FailStrategy, FilterKind, Release};
-use crate::text::{short_digest, signed_by};
+use super::{FailStrategy, FilterKind, Harm, ProxyRuns, ProxyStatus, Release, RolloutStatus};
+use crate::text::signed_by;
 
 /// One plugin's state and versions.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +33,17 @@ pub struct Status {
     pub notice: Option<String>,
     #[serde(default)]
     pub proxies: Vec<ProxyStatus>,
+    #[serde(default)]
+    pub progress: Progress,
+    #[serde(default)]
+    pub rollout: Option<RolloutStatus>,
+    #[serde(default)]
+    pub automatic_rollback: Option<Harm>,
+    /// How many crashes Envoy has reported since the sidecar started.
+    #[serde(default)]
+    pub crashes: u64,
+    #[serde(default)]
+    pub disabled: bool,
     #[serde(rename = "type")]
     pub kind: FilterKind,
     pub fail_strategy: FailStrategy,
@@ -84,6 +96,9 @@ pub struct Status {
     /// Whether an Envoy has run the plugin since the sidecar started.
     #[serde(skip)]
     pub(crate) has_served: bool,
+    /// Since when an Envoy runs the new version of a rollout.
+    #[serde(skip)]
+    pub(crate) rolling_out_since: Option<Instant>,
 }
 
 impl Status {
@@ -100,7 +115,9 @@ impl Status {
     /// Whether an Envoy has yet to answer what it is offered.
     pub(crate) fn awaits_envoy(&self) -> bool {
         self.proxies.iter().any(|proxy| match proxy.runs {
-            ProxyRuns::Published | ProxyRuns::Kept => false,
+            ProxyRuns::Published | ProxyRuns::Baseline | ProxyRuns::Kept | ProxyRuns::Disabled => {
+                false
+            }
             ProxyRuns::StandIn => self.sha256.is_some(),
             ProxyRuns::Outdated | ProxyRuns::Nothing => true,
         })
@@ -120,17 +137,19 @@ impl Status {
             format!("from {url}, {trial}{}", reason.unwrap_or_default())
         });
         let proxies = self.proxies.iter().map(ProxyStatus::to_string);
-        published.into_iter().chain(signed_by(&self.signed_by)).chain(proxies).collect()
+        let rollout = self.rollout.as_ref().map(RolloutStatus::to_string);
+        let about_version = [published, signed_by(&self.signed_by), rollout];
+        about_version.into_iter().flatten().chain(proxies).collect()
     }
 
     /// Whether the stand-in refuses all traffic.
     pub fn blocks_traffic(&self) -> bool {
-        self.state == State::Failed && self.fail_strategy != FailStrategy::Open
+        self.state == State::Failed && self.fail_strategy != FailStrategy::Open && !self.disabled
     }
 
     /// Whether the plugin can take traffic, even if only by failing open.
     pub(crate) fn is_usable(&self) -> bool {
-        self.state != State::Pending && !self.blocks_traffic()
+        self.disabled || self.state != State::Pending && !self.blocks_traffic()
     }
 
     /// The error, or else the warning.
@@ -139,52 +158,17 @@ impl Status {
     }
 }
 
-/// An Envoy that is subscribed to the plugin.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[expect(missing_docs, reason = "openapi.yaml describes the fields")]
-pub struct ProxyStatus {
-    pub node: String,
-    pub envoy_version: Option<String>,
-    pub runs: ProxyRuns,
-    /// This and the next three describe the version that this Envoy runs. The URL, the tag and the
-    /// verdict are known only while that version is saved.
-    pub sha256: Option<String>,
-    pub url: Option<String>,
-    pub tag: Option<String>,
-    pub verdict: Option<Verdict>,
-}
-
-/// What an Envoy runs, compared with what is published.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// Whether Envoy has come to run what the declaration asks for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ProxyRuns {
-    /// The published version.
-    Published,
-    /// Another version, because Envoy has not yet accepted the published one.
-    Outdated,
-    /// A version that the sidecar has lost. Envoy keeps it, because the sidecar has nothing better
-    /// to offer.
-    Kept,
-    /// The stand-in.
-    StandIn,
-    /// Envoy has accepted nothing yet.
-    Nothing,
-}
-
-impl fmt::Display for ProxyStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let version = self.envoy_version.as_ref().map(|it| format!("{it} ")).unwrap_or_default();
-        write!(f, "Envoy {version}with node id {:?} ", self.node)?;
-        let module = short_digest(self.sha256.as_deref().unwrap_or_default());
-        match self.runs {
-            ProxyRuns::Published => write!(f, "runs {module}"),
-            ProxyRuns::Outdated => write!(f, "has not taken this yet, and still runs {module}"),
-            ProxyRuns::Kept => write!(f, "keeps running {module}"),
-            ProxyRuns::StandIn => f.write_str("runs the stand-in"),
-            ProxyRuns::Nothing => f.write_str("has not taken anything yet"),
-        }
-    }
+pub enum Progress {
+    /// Every Envoy gives all of the plugin's requests to the wanted version.
+    Complete,
+    /// That may yet come about by itself.
+    #[default]
+    UnderWay,
+    /// The wanted version is refused, held back or rolled back.
+    Stopped,
 }
 
 /// The tag in a normalised `oci://` URL.

@@ -26,7 +26,7 @@ pub(crate) struct Version {
     pub(crate) settings: SharedSettings,
     /// `None` if there was no trial.
     pub(crate) verdict: Option<Verdict>,
-    /// Why the verdict is not a pass.
+    /// Why the verdict is not a pass, or what went wrong in a built-in exchange.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) trial_reason: Option<String>,
     pub(crate) is_fallback: bool,
@@ -48,6 +48,9 @@ pub(crate) struct RunRecord {
     pub(crate) is_rolled_back: bool,
     /// The operator has overridden its trial.
     pub(crate) is_promoted: bool,
+    /// It has crashed in Envoy, so the sidecar never goes back to it by itself.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_crashed: bool,
     /// The revision of the values that it last ran with, which need no trial after a restart.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) values_revision: Option<Digest>,

@@ -77,7 +77,8 @@ impl Reconciler {
                 Ok(Event::Promote)
             }
             Command::Promote
-                if self.machine.held_back().is_err() && self.machine.has_held_back_values() =>
+                if self.machine.held_back().is_err()
+                    && (self.machine.has_held_back_values() || self.machine.canary().is_some()) =>
             {
                 Ok(Event::Promote)
             }
@@ -123,9 +124,9 @@ impl Reconciler {
             return Event::Tick;
         };
         let revision = publication.values_revision;
-        // Envoy's message may quote the filter.
-        let message = if revision.is_some() { "(its message is left out)".into() } else { message };
-        let had_file = move || publication.copy.as_ref().is_none_or(|copy| copy.is_intact());
+        let message =
+            if publication.shows_nacks() { message } else { "(its message is left out)".into() };
+        let had_file = move || publication.has_its_files();
         if propagate_panic(spawn_blocking(had_file).await) == Some(true) {
             match self.machine.have_values_changed(version.id()) {
                 true => Event::ValuesNacked(revision),

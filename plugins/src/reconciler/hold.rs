@@ -69,15 +69,17 @@ impl Hold {
         let (mut positions, mut seen) = (0.., Vec::new());
         let unused = self.copies.extract_if(.., |copy| {
             let is_in_use = loaded.iter().any(|label| label.id.matches(&copy.version))
-                || saved_state.accepted.is_some_and(|accepted| accepted.id == copy.version);
+                || saved_state.accepted.is_some_and(|accepted| accepted.id == copy.version)
+                || (saved_state.rollout.iter())
+                    .any(|rollout| [rollout.version, rollout.baseline].contains(&copy.version));
             let is_newest_of_version = !seen.contains(&copy.version);
             seen.push(copy.version);
             !(positions.next() < Some(RECENT_COPIES) || is_in_use && is_newest_of_version)
         });
         let unused: Vec<_> = unused.collect();
 
-        let running = [saved_state.latest(), saved_state.published()].into_iter().flatten();
-        self.required = (running.map(|version| version.module))
+        let running = [saved_state.latest(), saved_state.published(), saved_state.baseline()];
+        self.required = (running.into_iter().flatten().map(|version| version.module))
             .chain(loaded.iter().map(|label| label.module))
             .chain(self.on_trial.iter().map(|(_, module)| *module))
             .chain(self.copies.iter().map(|copy| copy.mark))

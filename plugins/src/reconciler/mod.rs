@@ -11,7 +11,7 @@ mod publisher;
 mod redact;
 mod repair;
 pub(crate) mod signatures;
-mod status_recorder;
+mod status;
 mod subscription_table;
 mod trials;
 mod value_reader;
@@ -37,7 +37,7 @@ use self::{
     publisher::{PublishInput, PublishResult, Publisher},
     repair::{REPAIR_INTERVAL, check_loadable},
     signatures::{fetch_all_signatures, verify_signatures},
-    status_recorder::StatusRecorder,
+    status::StatusRecorder,
     trials::Trials,
     value_reader::ValueReader,
 };
@@ -324,7 +324,9 @@ impl Reconciler {
         self.context.statuses.send_modify(|all| drop(all.insert(self.name.clone(), status)));
         // Delivery comes last, so that the status is never behind what a stream has sent.
         match self.machine.state() {
-            State::Pending => self.context.delivery.remove(&self.name),
+            State::Pending if !self.machine.saved_state().scope.is_disabled => {
+                self.context.delivery.remove(&self.name);
+            }
             _ => self.context.delivery.publish(&self.name, published.publication),
         }
     }

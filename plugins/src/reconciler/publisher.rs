@@ -15,8 +15,8 @@ use super::{ReconcileContext, filter_file::FilterFile, hold::Hold, repair::modul
 use crate::{
     machine::Machine,
     model::{
-        ModuleCode, Publication, PublishReason, ReplaceRule, SavedState, Values, Version,
-        VersionLabel,
+        Canary, FailStrategy, FilterKind, FilterSlot, ModuleCode, Publication, PublishReason,
+        ReplaceRule, Routing, SavedState, Values, Version, VersionLabel,
     },
     text::error_text,
 };
@@ -28,7 +28,7 @@ pub(super) struct Publisher {
     file: Option<FilterFile>,
     /// What was last saved. A save that failed is tried again at the next call.
     saved: Option<SavedState>,
-    /// The publication that was last built.
+    /// The publication that was last built. During a canary, it holds the baseline's too.
     built: Option<Arc<Publication>>,
     /// How often a module's copy for Envoy has gone missing. The count goes into each copy's mark
     /// to make the filter differ, because Envoy ignores a repeat of a filter that it has failed to
@@ -41,6 +41,9 @@ pub(super) struct PublishInput {
     pub(super) saved_state: SavedState,
     /// The published version's values. Without them, it cannot run.
     values: Option<Values>,
+    /// The canary's share of requests, and its baseline with that version's values.
+    canary: Option<(u8, Version, Values)>,
+    reloads: u32,
     rule: ReplaceRule,
     is_removed: bool,
     /// The versions that Envoys run. Envoy reads a module again for each new listener.
@@ -54,6 +57,9 @@ impl PublishInput {
         Self {
             saved_state: machine.saved_state().clone(),
             values: machine.running().map(|(_, values)| values),
+            canary: (machine.canary())
+                .and_then(|(percent, baseline, values)| Some((percent, baseline.clone(), values?))),
+            reloads: machine.reloads(),
             rule: machine.replace_rule(),
             is_removed: machine.is_removed(),
             loaded: machine.proxies().iter().filter_map(|it| it.loaded.label().copied()).collect(),
@@ -101,7 +107,7 @@ impl Publisher {
         // Deleting a removed plugin's file is how the operator says that no Envoy reads it.
         let mut file = (self.file.as_mut())
             .filter(|file| is_declared && !(input.is_removed && file.was_deleted()));
-        let written = file.as_mut().map_or(Ok(()), |file| file.write(&publication));
+        let written = file.as_mut().map_or(Ok(()), |file| file.write(publication.without_canary()));
         let error = [built, held, saved, written].into_iter().find_map(Result::err);
         PublishResult {
             publication,
@@ -122,25 +128,44 @@ impl Publisher {
     fn build(&mut self, input: &PublishInput) -> (Arc<Publication>, anyhow::Result<()>) {
         let saved_state = &input.saved_state;
         let name = saved_state.relayed.as_ref().map_or(&self.name, |relayed| &relayed.name).clone();
-        let mut rule = input.rule.clone();
         let running = saved_state.published().zip(input.values.as_ref());
-        let plugin =
-            running.map(|(version, values)| self.build_plugin(&name, version, values, input));
-        let (mut publication, result) = match plugin {
+        let plugin = running
+            .filter(|_| !saved_state.scope.is_disabled)
+            .map(|(version, values)| self.build_with_baseline(&name, version, values, input));
+        let (publication, result) = match plugin {
             Some(Ok(plugin)) => (plugin, Ok(())),
-            other => {
-                rule.reason = PublishReason::Substitute;
-                let filter = self.context.delivery.encode_stand_in(&name, saved_state.slot);
-                let mut stand_in = Publication::new(&name, filter);
-                stand_in.follows_nack = saved_state.is_nacked();
-                (Arc::new(stand_in), other.transpose().map(drop))
-            }
+            other => (self.build_stand_in(&name, input), other.transpose().map(drop)),
         };
-        if publication.rule != rule {
-            Arc::make_mut(&mut publication).rule = rule;
+        self.built.take_if(|built| **built != publication);
+        (self.built.get_or_insert_with(|| Arc::new(publication)).clone(), result)
+    }
+
+    /// A plugin that is turned off gets the stand-in that lets every request pass.
+    fn build_stand_in(&self, name: &str, input: &PublishInput) -> Publication {
+        let (SavedState { slot, scope, .. }, mut rule) = (&input.saved_state, input.rule.clone());
+        let (mut slot, mut routing) = (*slot, Routing::default());
+        if scope.is_disabled {
+            slot = FilterSlot { fail_strategy: FailStrategy::Open, ..slot };
+        } else {
+            (rule.reason, routing.rules) = (PublishReason::Substitute, scope.rules.clone());
         }
-        self.built.take_if(|built| *built != publication);
-        (self.built.get_or_insert(publication).clone(), result)
+        let stand_in = Publication::new(name, self.context.delivery.encode_stand_in(name, slot));
+        Publication { follows_nack: input.saved_state.is_nacked(), rule, routing, ..stand_in }
+    }
+
+    fn build_with_baseline(
+        &mut self,
+        name: &str,
+        version: &Version,
+        values: &Values,
+        input: &PublishInput,
+    ) -> anyhow::Result<Publication> {
+        let mut publication = self.build_plugin(name, version, values, input)?;
+        if let Some((percent, baseline, values)) = &input.canary {
+            let baseline = Arc::new(self.build_plugin(name, baseline, values, input)?);
+            publication.routing.canary = Some(Canary { percent: *percent, baseline });
+        }
+        Ok(publication)
     }
 
     /// Builds the filter for `version`, or reuses the last one if its code is still intact.
@@ -150,26 +175,36 @@ impl Publisher {
         version: &Version,
         values: &Values,
         input: &PublishInput,
-    ) -> anyhow::Result<Arc<Publication>> {
-        let label = input.saved_state.label_of(version);
-        let built = self
-            .built
-            .clone()
-            .filter(|it| it.runs(&label) && it.values_revision == values.revision);
-        let has_code = |it: &&Arc<Publication>| it.copy.as_ref().is_none_or(MarkedCopy::is_intact);
-        let mut publication = match built.as_ref().filter(has_code) {
+    ) -> anyhow::Result<Publication> {
+        let (saved_state, label) = (&input.saved_state, input.saved_state.label_of(version));
+        let built = self.built_for(version).filter(|it| it.values_revision == values.revision);
+        let has_code = |it: &&Publication| it.copy.as_ref().is_none_or(MarkedCopy::is_intact);
+        let publication = match built.as_ref().filter(has_code) {
             Some(built) => built.clone(),
             None => match self.module_code(name, version, values, input) {
-                Ok((code, copy)) => Arc::new(self.encode(name, version, values, code, copy)?),
+                Ok((code, copy)) => self.encode(name, version, values, code, copy)?,
                 // The old publication stays. An Envoy that has loaded it needs no file, and any
                 // other Envoy rejects it.
                 Err(error) => built.ok_or(error)?,
             },
         };
-        if publication.label != Some(label) {
-            Arc::make_mut(&mut publication).label = Some(label);
-        }
-        Ok(publication)
+        // Only a composite filter shows when requests skip a plugin, and that is for HTTP.
+        let can_be_skipped = version.settings.template.is_none()
+            && version.settings.slot
+                == FilterSlot { fail_strategy: FailStrategy::Open, kind: FilterKind::Http };
+        let routing = Routing {
+            rules: saved_state.scope.rules.clone(),
+            canary: None,
+            reloads: can_be_skipped.then_some(input.reloads),
+        };
+        Ok(Publication { label: Some(label), routing, rule: input.rule.clone(), ..publication })
+    }
+
+    /// What was last built for this version, as the published one or as a baseline.
+    fn built_for(&self, version: &Version) -> Option<Publication> {
+        let built = self.built.iter().flat_map(|built| [built, built.without_canary()]);
+        let mut built = built.filter(|it| it.version == Some(version.to_ref()));
+        built.next().map(|built| Publication::clone(built))
     }
 
     fn encode(
@@ -227,9 +262,9 @@ impl Publisher {
         let was_offered = || {
             self.hold.has_copy(&mark) || self.file.as_ref().is_some_and(|it| it.names_copy(&mark))
         };
-        let offered = self.built.as_ref().and_then(|built| built.copy.as_ref());
+        let offered = self.built_for(version).and_then(|built| built.copy);
         let was_replaced =
-            copy.as_ref().zip(offered).is_some_and(|(a, b)| a.path() == b.path() && a != b);
+            copy.as_ref().zip(offered).is_some_and(|(a, b)| a.path() == b.path() && *a != b);
         if was_replaced || copy.is_none() && was_offered() {
             self.copies_lost += 1;
             (mark, copy) = (mark_of(self.copies_lost), None);

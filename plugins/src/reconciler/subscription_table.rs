@@ -9,6 +9,8 @@ use crate::model::Proxy;
 pub(crate) struct SubscriptionTable {
     by_plugin: BTreeMap<String, BTreeMap<u64, Proxy>>,
     last_id: u64,
+    /// How many streams of statistics there are from each node id.
+    reporting_nodes: BTreeMap<String, usize>,
     /// The plugins whose reconcilers have been notified of a change, and have not yet read it.
     unread: BTreeSet<String>,
 }
@@ -37,7 +39,20 @@ impl SubscriptionTable {
     /// Returns the plugin's proxies, and marks them as read.
     pub(super) fn read(&mut self, plugin: &str) -> Vec<Proxy> {
         self.mark_read(plugin);
-        self.by_plugin.get(plugin).into_iter().flat_map(BTreeMap::values).cloned().collect()
+        let proxies = self.by_plugin.get(plugin).into_iter().flat_map(BTreeMap::values);
+        let sends_reports = |proxy: &Proxy| self.reporting_nodes.contains_key(&proxy.node.id);
+        proxies.map(|it| Proxy { sends_reports: sends_reports(it), ..it.clone() }).collect()
+    }
+
+    /// Counts a stream of statistics that has begun or ended. Returns the plugins that the node is
+    /// subscribed to.
+    pub(crate) fn count_reporting_node(&mut self, node: &str, change: isize) -> Vec<String> {
+        let count = self.reporting_nodes.entry(node.to_owned()).or_default();
+        *count = count.saturating_add_signed(change);
+        self.reporting_nodes.retain(|_, count| *count > 0);
+        let plugins = self.by_plugin.iter();
+        let used = plugins.filter(|(_, proxies)| proxies.values().any(|it| it.node.id == node));
+        used.map(|(plugin, _)| plugin.clone()).collect()
     }
 
     pub(super) fn mark_read(&mut self, plugin: &str) {

@@ -85,15 +85,14 @@ fn update(known: &mut Readings, now: &Readings, is_stable: bool) -> bool {
 }
 
 pub(super) async fn read(secrets: &Secrets, origins: &BTreeSet<ValueOrigin>) -> Readings {
-    let read_one = async |origin: &ValueOrigin| {
+    let reads = origins.iter().map(|origin| async move {
         let value = match origin {
             ValueOrigin::Secret { name, key } => secrets.value(name, key).await,
             ValueOrigin::File(path) => SecretValue::read(path.clone()).await,
         };
         (origin.clone(), value.map_err(|error| error.to_string()))
-    };
-    let reads: Vec<_> = origins.iter().map(|origin| read_one(origin)).collect();
-    Readings(join_all(reads).await.into_iter().collect())
+    });
+    Readings(join_all(Vec::from_iter(reads)).await.into_iter().collect())
 }
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);

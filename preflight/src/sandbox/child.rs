@@ -2,7 +2,6 @@
 //! parent.
 
 use std::{
-    convert::identity,
     fs,
     io::{self, BufRead, Read, Write},
     process::{self, ExitCode},
@@ -71,7 +70,7 @@ fn serve() -> io::Result<()> {
         lower_limit(Resource::Nofile, 0)?;
         let progress = |stage| drop(send(&ChildMessage::Reached(stage)));
         let result = module.map(|module| trial::run(&module, &request, &progress));
-        send(&ChildMessage::Done(result.unwrap_or_else(identity)))
+        send(&ChildMessage::Done(result.unwrap_or_else(|result| *result)))
     })?;
     match worker.join() {
         Ok(Err(error)) if error.kind() == io::ErrorKind::OutOfMemory => {

@@ -34,7 +34,7 @@ pub(crate) use self::{
 };
 use crate::types::{Kind, Report, Stage, Verdict, printable};
 
-pub(crate) fn compile(bytes: Vec<u8>, request: &TrialRequest) -> Result<Module, TrialResult> {
+pub(crate) fn compile(bytes: Vec<u8>, request: &TrialRequest) -> Result<Module, Box<TrialResult>> {
     engine::compile(&bytes).map_err(|error| {
         let hit_limit = abort::is_out_of_memory(&error);
         let reason = if hit_limit {
@@ -43,7 +43,8 @@ pub(crate) fn compile(bytes: Vec<u8>, request: &TrialRequest) -> Result<Module, 
             let cause = printable(&error.root_cause().to_string(), 200);
             format!("the trial's runtime cannot compile it, though the proxy's may: {cause}")
         };
-        TrialResult { report: Report::new(Verdict::Inconclusive, Stage::Start, reason), hit_limit }
+        let report = Report::new(Verdict::Inconclusive, Stage::Start, reason);
+        Box::new(TrialResult { report, hit_limit })
     })
 }
 

@@ -25,7 +25,7 @@ pub(super) fn preflight_with_memory(
     let request = TrialRequest { module: file.path().into(), target, plugin, memory, timeout };
     let module = compile(module.to_vec(), &request);
     let trial =
-        move || module.map_or_else(|result| result, |module| run(&module, &request, &|_| {}));
+        move || module.map_or_else(|result| *result, |module| run(&module, &request, &|_| {}));
     std::thread::Builder::new()
         .stack_size(THREAD_STACK)
         .spawn(trial)

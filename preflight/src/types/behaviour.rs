@@ -32,6 +32,10 @@ pub(crate) struct ExchangeRecord {
     /// The least fuel that a finished run used, which leaves out warm-up and garbage collection.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) cost: Option<u64>,
+    /// The plugin changed the size of a body and left its `content-length`, which cuts the message
+    /// short or keeps the receiver waiting.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_wrong_length: bool,
     /// The size of the bodies or data that the exchange has.
     pub(crate) payload: u64,
     /// By how many bytes the plugin's memory grew in these runs, after the first round.
@@ -96,7 +100,9 @@ impl Behaviour {
             (_, Some(MemoryTrend::Leaking(bytes))) => {
                 Some(format!("it leaks about {} with each request", bytesize::ByteSize(bytes)))
             }
-            _ => None,
+            _ => self.exchanges.iter().find(|record| record.has_wrong_length).map(|record| {
+                format!("on {} it changed a body's size but not its content-length", record.name)
+            }),
         };
         let tried = self.exchanges.iter().filter(|record| record.runs > 0).count();
         (!self.is_empty()).then_some(ExchangeSummary {
@@ -115,13 +121,17 @@ pub struct ExchangeSummary {
     pub tried: usize,
     /// How many there are for this type of plugin.
     pub total: usize,
-    /// The first trap, hang, spin or leak, if there was one.
+    /// The first trap, hang, spin, leak or wrong `content-length`, if there was one.
     pub problem: Option<String>,
 }
 
 impl fmt::Display for ExchangeSummary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let problem = self.problem.as_deref().unwrap_or("no trap, hang, spin or leak was seen");
+        let problem = match &self.problem {
+            Some(problem) => problem,
+            None if self.tried == 0 => "the others need a longer trialLimits.timeout",
+            None => "no trap, hang, spin or leak was seen",
+        };
         write!(f, "{} of {} tried, and {problem}", self.tried, self.total)
     }
 }

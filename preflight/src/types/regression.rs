@@ -96,7 +96,7 @@ impl Versions<'_> {
         let name = &worst.name;
         Some(Regression(format!(
             "this release leaks about {} with each request, most of all on {name}, where the \
-             running version {old}",
+             version before it {old}",
             ByteSize(bytes)
         )))
     }
@@ -140,7 +140,7 @@ fn flips(mut pairs: Vec<Pair<'_>>, strict_is_candidate: bool) -> Vec<Pair<'_>> {
 }
 
 fn regression(record: &ExchangeRecord, new: impl fmt::Display, old: String) -> Regression {
-    Regression(format!("on {}, this release {new}, where the running version {old}", record.name))
+    Regression(format!("on {}, this release {new}, where the version before it {old}", record.name))
 }
 
 fn answer(record: &ExchangeRecord) -> String {

@@ -1,16 +1,18 @@
 //! `larder status`, `history`, `refresh`, `rollback` and `promote` call the running sidecar's API.
 
-use std::{io, process::ExitCode};
+use std::{io, process::ExitCode, time::Duration};
 
 use axum::http::Method;
+use futures_util::future::OptionFuture;
 use larder_cache::DigestPrefix;
-use larder_plugins::{Release, State, Status, text::short_digest};
+use larder_plugins::{CanaryStatus, Counts, Release, State, Status, text::short_digest};
 use serde_json::Value;
 
 use crate::{
     cli::{
         client::call_api,
         output::{Output, exit_code, print_to_stderr},
+        wait::wait_for_envoy,
     },
     config::{Address, ListenFlag},
     format::relative_time,
@@ -33,10 +35,13 @@ pub(in crate::cli) struct NamedPluginArgs {
     pub(in crate::cli) args: Args,
 }
 
+/// With `wait`, the exit status says whether Envoy came to run every wanted version in that time.
 pub(in crate::cli) async fn status(
     address: Address,
     Args { output, .. }: Args,
+    wait: Option<Duration>,
 ) -> anyhow::Result<ExitCode> {
+    let waited = OptionFuture::from(wait.map(|limit| wait_for_envoy(&address, limit))).await;
     let overview: Overview = match call_api(&address, Method::GET, "/v1/status").await? {
         Ok(overview) => overview,
         Err(problem) => return print_problem(output, &problem),
@@ -61,7 +66,11 @@ pub(in crate::cli) async fn status(
     if let Some(error) = &overview.config_error {
         output.print_notice(format_args!("the configuration was not reloaded: {error}"))?;
     }
-    Ok(exit_code(plugins.iter().all(|plugin| plugin.state != State::Failed)))
+    if let Some(Err(problem)) = &waited {
+        print_to_stderr(format_args!("error: {problem}"));
+    }
+    let has_no_failure = || plugins.iter().all(|plugin| plugin.state != State::Failed);
+    Ok(exit_code(waited.map_or_else(has_no_failure, |waited| waited.is_ok())))
 }
 
 /// Exits with 1 unless the plugin is ready afterwards.
@@ -183,10 +192,25 @@ fn print_table(output: Output, plugins: &[&Status]) -> io::Result<()> {
             &relative_time(plugin.next_attempt.as_deref()),
             &plugin.remarks().collect::<Vec<_>>().join("\n"),
         ]);
-        let lines = [vec![text], plugin.details()].concat();
+        let canary = plugin.rollout.as_ref().and_then(|rollout| rollout.canary.as_ref());
+        let lines =
+            [vec![text], plugin.details(), canary.map(count_rows).unwrap_or_default()].concat();
         output.print_result(plugin, lines.join("\n").replace('\n', "\n    "))?;
     }
     Ok(())
+}
+
+/// The counts of a canary and of its baseline, as a small table.
+fn count_rows(canary: &CanaryStatus) -> Vec<String> {
+    let row = |title: &str, cells: [String; 6]| {
+        format!("{title:8}{}", cells.map(|cell| format!("{cell:>10}")).concat())
+    };
+    let counts = |counts: &Counts| counts.columns().map(|(_, count)| count.to_string());
+    vec![
+        row("sampled", canary.counts.columns().map(|(name, _)| name.into())),
+        row("canary", counts(&canary.counts)),
+        row("baseline", counts(&canary.baseline_counts)),
+    ]
 }
 
 fn print_problem(output: Output, problem: &Value) -> anyhow::Result<ExitCode> {

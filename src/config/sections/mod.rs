@@ -5,6 +5,8 @@ pub(super) mod envoy;
 mod plugin_config_from;
 pub(super) mod plugins;
 pub(super) mod preflight;
+mod rollout;
+mod scope;
 pub(super) mod signatures;
 
 use std::{collections::BTreeMap, path::PathBuf};

@@ -10,13 +10,18 @@ use std::{
 use larder_cache::Digest;
 use larder_fetcher::{Policy, Request, Source};
 use larder_plugins::{
-    FailStrategy, FilterKind, FilterSlot, ModuleSpec, PluginSpec, Settings, TrialMode,
+    FailStrategy, FilterKind, FilterSlot, ModuleSpec, PluginSpec, Scope, Settings, TrialMode,
     text::keyword,
 };
 use larder_preflight::PluginTests;
 use serde::Deserialize;
 
-use super::plugin_config_from::{self, ValueSourceSection};
+use super::{
+    envoy::EnvoyConfig,
+    plugin_config_from::{self, ValueSourceSection},
+    rollout::RolloutSection,
+    scope::{self, MatchSection},
+};
 use crate::{
     config::{
         paths::resolve_path,
@@ -51,6 +56,9 @@ pub(in crate::config) struct PluginSection {
     keep_versions: Scalar<KeepVersions>,
     allow_on_headers_stop_iteration: Scalar<Boolean>,
     fallback: Option<FallbackSection>,
+    enabled: Scalar<Boolean>,
+    r#match: Option<Vec<Option<MatchSection>>>,
+    rollout: Option<RolloutSection>,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,6 +90,7 @@ pub(in crate::config) fn specs(
     sections: Vec<PluginSection>,
     base_dir: &Path,
     tests_files: &TestsFiles,
+    envoy: &EnvoyConfig,
 ) -> Result<Vec<Arc<PluginSpec>>, UsageError> {
     if sections.len() > MAX_PLUGINS {
         return Err(UsageError(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
@@ -94,13 +103,18 @@ pub(in crate::config) fn specs(
         if !names.insert(name.to_ascii_lowercase()) {
             return Err(invalid("this name is used twice".into()));
         }
-        section.resolve(base_dir, tests_files).map(Arc::new).map_err(invalid)
+        section.resolve(base_dir, tests_files, envoy).map(Arc::new).map_err(invalid)
     };
     sections.into_iter().map(resolve).collect()
 }
 
 impl PluginSection {
-    fn resolve(self, base_dir: &Path, tests_files: &TestsFiles) -> Result<PluginSpec, String> {
+    fn resolve(
+        self,
+        base_dir: &Path,
+        tests_files: &TestsFiles,
+        envoy: &EnvoyConfig,
+    ) -> Result<PluginSpec, String> {
         let vm = self.vm_config.unwrap_or_default();
         let mut settings = Settings {
             slot: FilterSlot {
@@ -139,6 +153,15 @@ impl PluginSection {
         if !tests.is_empty() && settings.slot.kind == FilterKind::Network {
             return Err("tests are HTTP requests, which a NETWORK plugin does not get".into());
         }
+        let scope = Scope {
+            is_disabled: value_of(self.enabled).is_some_and(|enabled| !enabled.0),
+            rules: scope::rules(self.r#match.unwrap_or_default())
+                .map_err(|it| format!("match: {it}"))?,
+        };
+        if !scope.rules.is_empty() && settings.slot.kind == FilterKind::Network {
+            return Err("match looks at HTTP requests, which a NETWORK plugin does not get".into());
+        }
+        let rollout = self.rollout.unwrap_or_default().resolve(settings.slot.kind, envoy)?;
         let (policy, secret) = (
             self.image_pull_policy.and_then(|Parsed(policy)| policy.0),
             value_of(self.image_pull_secret),
@@ -188,6 +211,8 @@ impl PluginSection {
             first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
             trial,
             tests,
+            scope,
+            rollout,
             keep_versions: value_of(self.keep_versions)
                 .map_or(PluginSpec::KEEP_VERSIONS, |count| count.0),
         })

@@ -33,6 +33,8 @@ const REGISTRY: &str = "plainHttp";
 const PLUGIN: &str = "failStrategy";
 const PLUGIN_OR_FALLBACK: &str = "pluginConfig";
 const VM: &str = "env";
+const MATCH: &str = "pathPrefix";
+const STEP: &str = "percent";
 
 /// Each entry has a section, the keys that Istio, Envoy Gateway, Envoy or Kubernetes use there, and
 /// what to do instead. Keys are compared without regard to case, `_` and `-`.
@@ -63,11 +65,23 @@ const ADVICE: &[(&str, &[&str], &str)] = &[
     ),
     (
         PLUGIN,
-        &["selector", "targetRef", "targetRefs", "targetSelectors", "match"],
+        &["selector", "targetRef", "targetRefs", "targetSelectors"],
         "larder has no equivalent: a plugin runs wherever Envoy's configuration names it",
     ),
     (PLUGIN, &["capability_restriction_config"], NO_EQUIVALENT),
     (PLUGIN, &["apiVersion", "kind", "metadata", "spec", "wasm"], NOT_A_RESOURCE),
+    (PLUGIN, &["hosts", "pathPrefix", "methods", "matchRules"], "use a list under `match`"),
+    (PLUGIN, &["canary", "steps", "watch"], "use `steps` or `watch` under `rollout`"),
+    (PLUGIN, &["disabled"], "use `enabled: false`"),
+    (MATCH, &["mode", "ports"], "an entry has `hosts`, `pathPrefix` and `methods`"),
+    (
+        MATCH,
+        &["path", "paths", "prefix", "uri"],
+        "use `pathPrefix`, with one entry for each prefix",
+    ),
+    (MATCH, &["domain", "domains", "authority"], "use `hosts`"),
+    (STEP, &["weight", "setWeight"], "use `percent`"),
+    (STEP, &["duration", "pause", "interval"], "use `for`"),
     (VM, &["vm_id"], "use `id`"),
     (VM, &["config"], "use `configuration`"),
     (VM, &["environment_variables", "key_values"], "use `env`, a list of `name` and `value`"),

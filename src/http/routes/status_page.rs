@@ -10,7 +10,7 @@ use axum::{
 use larder_cache::Listings;
 use larder_fetcher::Fetcher;
 use larder_plugins::{
-    Status,
+    CanaryStatus, Status,
     text::{short_digest, timestamp},
 };
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -47,6 +47,9 @@ fn render(state: &AppState, listings: Listings) -> Markup {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
+                @if overview.plugins.iter().any(|plugin| canary_of(plugin).is_some()) {
+                    meta http-equiv="refresh" content="5";
+                }
                 title { "larder" }
                 style { (PreEscaped(include_str!("status_page.css"))) }
             }
@@ -112,12 +115,56 @@ fn plugins(plugins: &[&Status]) -> Markup {
                     }
                 }
             }
+            @for plugin in plugins { (canary(plugin)) }
             h2 { "History" }
             @for plugin in plugins {
                 h3 { (plugin.name) }
                 table {
                     @for entry in &plugin.history {
                         tr { td.tight.faint { (entry.at) } td.text { (entry.what) } }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn canary_of(plugin: &Status) -> Option<(&str, &CanaryStatus)> {
+    let rollout = plugin.rollout.as_ref()?;
+    Some((&rollout.baseline, rollout.canary.as_ref()?))
+}
+
+fn canary(plugin: &Status) -> Markup {
+    let Some((baseline, canary)) = canary_of(plugin) else { return html! {} };
+    let versions = [
+        ("Canary", plugin.sha256.as_deref().unwrap_or_default(), canary.percent, &canary.counts),
+        ("Baseline", baseline, 100 - canary.percent, &canary.baseline_counts),
+    ];
+    html! {
+        h2 { "Canary of " (plugin.name) }
+        p.faint {
+            "Step " (canary.step) " of " (canary.steps) ". The counts are of the requests that were sampled in this step."
+        }
+        table.counts {
+            tr {
+                th {}
+                @for (role, module, ..) in versions { th { (role) " " code title=(module) { (short_digest(module)) } } }
+            }
+            tr {
+                th { "share of traffic" }
+                @for (.., percent, _) in versions { td { meter value=(percent) max="100" {} " " (percent) "%" } }
+            }
+            @for (index, (name, _)) in canary.counts.columns().into_iter().enumerate() {
+                tr {
+                    th { (name) }
+                    @for (.., counts) in versions {
+                        @let count = counts.columns()[index].1;
+                        td {
+                            (count)
+                            @if index > 0 && count > 0 {
+                                span.faint { (format!(" ({:.1}%)", 100.0 * count as f64 / counts.requests as f64)) }
+                            }
+                        }
                     }
                 }
             }

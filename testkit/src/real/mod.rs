@@ -11,7 +11,7 @@ mod token_service;
 
 pub(crate) use self::envoy::http;
 pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
-pub use envoy::Envoy;
+pub use envoy::{CONNECTION_MANAGER_KEYS, Envoy, TOP_LEVEL_KEYS};
 pub use kubernetes::ApiServer;
 pub use node::Node;
 pub use plugin_run::PluginRun;

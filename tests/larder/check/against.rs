@@ -23,7 +23,7 @@ fn a_fault_fails_only_against_a_release_that_lacks_it() {
     assert!(home.run("check trap.wasm").exits(0).stdout.contains(seen));
     let failed = "\
 against    fail: on a POST with trailers, this release trapped in proxy_on_request_trailers, where \
-the running version forwarded it
+the version before it forwarded it
 verdict    fail";
     let ran = home.run("check --against open.wasm trap.wasm").exits(1);
     assert!(ran.stdout.contains(failed), "{}", ran.stdout);
@@ -33,7 +33,7 @@ verdict    fail";
     assert_eq!(verdict(&home, "--against trap.wasm trap.wasm")["verdict"], "pass");
     assert_eq!(
         verdict(&home, "--against trap.wasm open.wasm")["against"],
-        json!({"url": "trap.wasm", "verdict": "pass", "detail": "it does no worse than trap.wasm"})
+        json!({"url": "trap.wasm", "verdict": "pass", "detail": "it does no worse than trap.wasm in 24 exchanges"})
     );
 }
 

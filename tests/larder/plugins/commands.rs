@@ -94,14 +94,24 @@ fn envoy_config_needs_plugins_and_a_way_to_deliver_them() {
 }
 
 #[test]
-fn the_example_has_what_envoy_config_prints() {
+fn the_examples_are_what_envoy_config_prints() {
     let home = Home::new("");
-    home.write("larder.yaml", include_str!("../../../examples/plugins.yaml"));
-    let pasted = home.run("envoy-config -c larder.yaml --json").exits(0).objects().remove(0);
-    let example: Value =
-        serde_saphyr::from_str(include_str!("../../../examples/envoy-plugins.yaml")).unwrap();
-    let resources = &example["static_resources"];
-    let manager = &resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"];
-    assert_eq!(manager["http_filters"][0], pasted["http_filters"][0]);
-    assert_eq!((&resources["clusters"], &example["node"]), (&pasted["clusters"], &pasted["node"]));
+    for (config, example, flags) in [
+        ("examples/plugins.yaml", "examples/envoy-plugins.yaml", ""),
+        (
+            "deploy/kustomize/example/larder.yaml",
+            "deploy/kustomize/example/envoy.yaml",
+            "--proxy-listen 0.0.0.0:10000",
+        ),
+    ] {
+        home.write("larder.yaml", fs::read(config).unwrap());
+        let printed =
+            home.run(&format!("envoy-config -c larder.yaml --bootstrap {flags}")).exits(0);
+        assert!(fs::read_to_string(example).unwrap().ends_with(&printed.stdout), "{example}");
+    }
+    for flags in
+        ["--upstream app:80", "--bootstrap --upstream http://app:80", "--bootstrap --upstream app"]
+    {
+        home.run(&format!("envoy-config -c larder.yaml {flags}")).exits(2);
+    }
 }

@@ -26,7 +26,7 @@ fn a_release_that_does_worse_is_held_through_a_restart_and_runs_once_promoted() 
 
     registry.push("auth:latest", &traps_on_trailers());
     let reason = "on a POST with trailers, this release trapped in proxy_on_request_trailers, \
-        where the running version forwarded it";
+        where the version before it forwarded it";
     assert!(text(&post(&sidecar, "refresh"), "error").contains(reason));
     let verdicts = || {
         let paths = larder_testkit::files(&home.cache().join("state/v1/trials"));

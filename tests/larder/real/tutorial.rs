@@ -30,10 +30,9 @@ fn each_command_prints_what_the_page_shows() {
         ports.insert(free_port().to_string());
     }
     let with_free_ports = |path: &str| {
-        // The page writes a port after `:`, and Envoy's configuration after `: `.
-        PORTS.iter().zip(&ports).fold(read(path), |text, (old, new)| {
+        let ports = PORTS.iter().zip(&ports);
+        ports.fold(read(path), |text, (old, new)| {
             text.replace(&format!(":{old}"), &format!(":{new}"))
-                .replace(&format!(": {old}"), &format!(": {new}"))
         })
     };
 
@@ -44,7 +43,6 @@ fn each_command_prints_what_the_page_shows() {
         "examples/plugin/target/wasm32-unknown-unknown/release/plugin.wasm",
         fs::read(plugin).unwrap(),
     );
-    home.write("examples/envoy-plugins.yaml", with_free_ports("examples/envoy-plugins.yaml"));
 
     let steps = steps(&with_free_ports("docs/tutorial.md"));
     assert!(steps.iter().any(|step| step.command == "larder rollback hello"));

@@ -22,6 +22,18 @@ groups:
         annotations:
           summary: "{{ $value }} sidecar(s) do not run {{ $labels.name }} as it is declared."
 
+      - alert: LarderPluginRolledBack
+        expr: sum by (namespace, job, name, cause) (larder_plugin_automatic_rollback) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sidecar(s) have rolled back a release of {{ $labels.name }} by themselves ({{ $labels.cause }})."
+
+      - alert: LarderPluginCrashing
+        expr: count by (namespace, job, name) (increase(larder_plugin_crashes_total[10m]) > 0)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} has crashed in Envoy at {{ $value }} sidecar(s) in the last ten minutes."
+
       - alert: LarderPluginNotInUse
         # This fires only if an Envoy was subscribed before, because an Envoy that reads files never is.
         expr: >-

@@ -5,6 +5,7 @@
 {{- else -}}
 {{- $socket := printf "address: %q, ipv4_compat: %t" .Values.bindAddress (eq .Values.bindAddress "::") -}}
 node: {id: envoy, cluster: {{ include "larder.fullname" . | quote }}}
+{{ include "larder.topLevel" . }}
 admin:
   address:
     socket_address: {address: 127.0.0.1, port_value: 9901}
@@ -20,9 +21,7 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: main
-                {{- /* Paths are normalised so that a plugin sees the same path as the upstream. */}}
-                normalize_path: true
-                merge_slashes: true
+                {{- include "larder.httpSettings" . | nindent 16 }}
                 {{- /* This keeps a client from choosing its own address with a header. */}}
                 use_remote_address: true
                 request_headers_timeout: 30s

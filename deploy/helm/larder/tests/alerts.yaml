@@ -176,3 +176,26 @@ tests:
           - exp_labels: {severity: warning, job: gateway}
             exp_annotations:
               summary: "1 sidecar(s) do not answer. Envoy keeps its plugins, but would not get them after a restart."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_plugin_automatic_rollback{job="gateway", instance="a", name="auth", cause="crash"}', values: 0 0 1x20}
+      - {series: 'larder_plugin_automatic_rollback{job="gateway", instance="a", name="auth", cause="hang"}', values: 0x22}
+      - {series: 'larder_plugin_crashes_total{job="gateway", instance="a", name="auth"}', values: 0 0 1x20}
+      - {series: 'larder_plugin_crashes_total{job="gateway", instance="a", name="limit"}', values: 7x22}
+    alert_rule_test:
+      - {alertname: LarderPluginRolledBack, eval_time: 1m}
+      - alertname: LarderPluginRolledBack
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, name: auth, cause: crash}
+            exp_annotations:
+              summary: "1 sidecar(s) have rolled back a release of auth by themselves (crash)."
+      - {alertname: LarderPluginCrashing, eval_time: 1m}
+      - alertname: LarderPluginCrashing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, name: auth}
+            exp_annotations:
+              summary: "auth has crashed in Envoy at 1 sidecar(s) in the last ten minutes."
+      - {alertname: LarderPluginCrashing, eval_time: 15m}

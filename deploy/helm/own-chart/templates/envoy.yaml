@@ -6,6 +6,7 @@ metadata:
 data:
   envoy.yaml: |
     node: {id: envoy, cluster: envoy}
+    {{- include "larder.topLevel" $larder | nindent 4 }}
     static_resources:
       listeners:
         - address:
@@ -17,6 +18,7 @@ data:
                   typed_config:
                     "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                     stat_prefix: main
+                    {{- include "larder.httpSettings" $larder | nindent 20 }}
                     route_config:
                       virtual_hosts:
                         - {name: all, domains: ["*"], routes: [{match: {prefix: /}, direct_response: {status: 200}}]}

@@ -96,6 +96,9 @@ pub(crate) fn read(resource: &[u8], trial: TrialMode) -> Result<(String, Rewrite
                 fallback: None,
                 refresh_interval: PluginSpec::REFRESH_INTERVAL,
                 tests: Default::default(),
+                // The control plane decides which requests a filter gets, and when it changes.
+                scope: Default::default(),
+                rollout: Default::default(),
                 keep_versions: PluginSpec::KEEP_VERSIONS,
                 first_attempt_timeout: remote
                     .timeout

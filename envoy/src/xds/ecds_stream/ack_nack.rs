@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use larder_plugins::{Loaded, Publication, text::printable};
+use larder_plugins::{Loaded, Publication, Routing, text::printable};
 use tokio::time::Instant;
 
-use super::EcdsStream;
+use super::{EcdsStream, filter_state::RoutingSupport};
 use crate::xds::request::DiscoveryRequest;
 
 /// A response that Envoy has not answered yet.
@@ -21,6 +21,8 @@ pub(super) struct SentPlugin {
     /// The plugin's key in the snapshot.
     pub(super) key: String,
     pub(super) publication: Arc<Publication>,
+    /// Whether the filter was sent with its routing.
+    pub(super) has_routing: bool,
 }
 
 /// The response that a request ACKs or NACKs.
@@ -53,12 +55,31 @@ impl EcdsStream {
         }
         let Some(plugins) = response.plugins else { return Answered::Forwarded };
         let (count, mut names) = (plugins.len(), Vec::new());
-        for SentPlugin { key, publication } in plugins {
-            let name = publication.name.clone();
+        for SentPlugin { key, publication, has_routing } in plugins {
+            let (name, routing) = (publication.name.clone(), &publication.routing);
             match &request.error_detail {
                 // The NACK does not say which of the plugins Envoy has rejected.
                 Some(_) if count > 1 => {
                     self.update_filter(&name, |it| (it.sent, it.must_send_alone) = (None, true));
+                    continue;
+                }
+                // The fault may lie in the routing, and must then not cost the plugin its version. A
+                // canary is new to Envoy, and has its baseline to go back to.
+                Some(error)
+                    if has_routing
+                        && routing.canary.is_none()
+                        && *routing != Routing::default() =>
+                {
+                    let words = publication.shows_nacks().then(|| printable(&error.message));
+                    tracing::warn!(
+                        plugin = key,
+                        words,
+                        "Envoy rejected a composite filter, and is offered the plugin without it"
+                    );
+                    self.update_filter(&name, |filter| {
+                        (filter.routing, filter.sent) = (RoutingSupport::Except(publication), None);
+                        filter.report();
+                    });
                     continue;
                 }
                 Some(error) => {
@@ -66,6 +87,12 @@ impl EcdsStream {
                 }
                 None => {
                     self.plugins.on_ack(&key, &publication);
+                    self.update_filter(&name, |filter| {
+                        if has_routing && matches!(filter.routing, RoutingSupport::Except(_)) {
+                            filter.routing = RoutingSupport::Full;
+                            filter.report();
+                        }
+                    });
                     let loaded = publication.label.map_or(Loaded::StandIn, Loaded::Version);
                     self.set_loaded(&name, loaded);
                 }
@@ -102,6 +129,7 @@ impl EcdsStream {
     pub(crate) fn has_delivered(&self, name: &str, key: &str) -> bool {
         let snapshot = self.snapshot.borrow();
         self.filters.get(name).zip(snapshot.get(key)).is_some_and(|(filter, current)| {
+            let current = filter.form_of(current);
             (filter.keeps_running_version(current) || filter.was_sent(current))
                 && self.has_answered(filter.sent_in)
         })

@@ -24,6 +24,19 @@ pub(super) struct FilterState {
     pub(super) has_candidate: bool,
     /// Set after a NACK of a response with several plugins, to find out which one Envoy rejects.
     pub(super) must_send_alone: bool,
+    pub(super) routing: RoutingSupport,
+}
+
+/// Whether Envoy takes a publication's routing, for which it needs a composite filter. If not, the
+/// plugin gets every request, and a canary none.
+#[derive(Default)]
+pub(super) enum RoutingSupport {
+    /// Envoy's configuration does not allow a composite filter.
+    #[default]
+    None,
+    Full,
+    /// Envoy has rejected this publication with its routing, and may accept it without.
+    Except(Arc<Publication>),
 }
 
 /// Which of a plugin's publications may be sent.
@@ -50,7 +63,26 @@ impl FilterState {
     /// The plugin's publication, unless Envoy is to keep the version that it runs.
     pub(super) fn candidate<'a>(&self, snapshot: &'a Snapshot) -> Option<&'a Arc<Publication>> {
         let publication = snapshot.get(self.subscription.as_ref()?.plugin());
-        publication.filter(|it| !self.keeps_running_version(it))
+        publication.map(|it| self.form_of(it)).filter(|it| !self.keeps_running_version(it))
+    }
+
+    /// The publication itself, or its baseline if this Envoy cannot take a canary.
+    pub(super) fn form_of<'a>(&self, publication: &'a Arc<Publication>) -> &'a Arc<Publication> {
+        if self.takes_routing_of(publication) { publication } else { publication.without_canary() }
+    }
+
+    pub(super) fn takes_routing_of(&self, publication: &Publication) -> bool {
+        match &self.routing {
+            RoutingSupport::None => false,
+            RoutingSupport::Full => true,
+            RoutingSupport::Except(rejected) => rejected.differs_from(publication),
+        }
+    }
+
+    /// Tells the plugin what Envoy runs.
+    pub(super) fn report(&self) {
+        let takes_routing = matches!(self.routing, RoutingSupport::Full);
+        self.subscription.iter().for_each(|it| it.set(self.loaded, takes_routing));
     }
 
     pub(super) fn was_sent(&self, publication: &Publication) -> bool {

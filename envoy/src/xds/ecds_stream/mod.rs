@@ -28,6 +28,8 @@ use super::{
 
 pub(crate) struct EcdsStream {
     variant: Variant,
+    /// Whether Envoy has said that its configuration allows a composite filter.
+    pub(super) takes_routing: bool,
     plugins: Arc<Plugins>,
     snapshot: watch::Receiver<Snapshot>,
     /// `None` until the stream's first request.
@@ -67,6 +69,7 @@ impl EcdsStream {
     ) -> Self {
         Self {
             variant,
+            takes_routing: false,
             plugins,
             snapshot,
             node: None,

@@ -98,7 +98,8 @@ impl EcdsStream {
         let publication = filter.candidate(&self.snapshot.borrow())?.clone();
         (filter.sent, filter.sent_in) = (Some(publication.clone()), self.last_sent + 1);
         filter.must_send_alone = false;
-        Some(SentPlugin { key: filter.subscription.as_ref()?.plugin().to_owned(), publication })
+        let key = filter.subscription.as_ref()?.plugin().to_owned();
+        Some(SentPlugin { key, has_routing: filter.takes_routing_of(&publication), publication })
     }
 
     fn send_first(&mut self) -> Option<DiscoveryResponse> {
@@ -123,7 +124,8 @@ impl EcdsStream {
 
     fn send(&mut self, plugins: Vec<SentPlugin>, version_info: String) -> DiscoveryResponse {
         let nonce = format!("larder-{}", self.last_sent + 1);
-        let publications = plugins.iter().map(|plugin| plugin.publication.clone()).collect();
+        let publications =
+            plugins.iter().map(|it| (it.publication.clone(), it.has_routing)).collect();
         self.add_pending(nonce.clone(), Some(plugins));
         DiscoveryResponse { publications, version_info, nonce }
     }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use larder_plugins::{Loaded, Subscription};
 use tonic::Status;
 
-use super::{EcdsStream, FilterState, SendPolicy};
+use super::{EcdsStream, FilterState, SendPolicy, filter_state::RoutingSupport};
 use crate::xds::{protocol::Variant, request::DiscoveryRequest, version_info::Labels};
 
 impl EcdsStream {
@@ -23,8 +23,8 @@ impl EcdsStream {
         self.update_filter(name, |filter| {
             filter.policy = policy;
             if filter.subscription.as_ref().map(Subscription::plugin) != key {
-                filter.subscription =
-                    key.map(|key| plugins.subscribe(key.to_owned(), node, filter.loaded));
+                filter.subscription = key.map(|key| plugins.subscribe(key.to_owned(), node));
+                filter.report();
             }
         });
     }
@@ -33,7 +33,7 @@ impl EcdsStream {
     pub(crate) fn set_loaded(&mut self, name: &str, loaded: Loaded) {
         self.update_filter(name, |filter| {
             if std::mem::replace(&mut filter.loaded, loaded) != loaded {
-                filter.subscription.iter().for_each(|subscription| subscription.set(loaded));
+                filter.report();
             }
         });
     }
@@ -55,7 +55,9 @@ impl EcdsStream {
                     return Err(Status::resource_exhausted(problem));
                 }
                 let loaded = labels.get(name).map_or(Loaded::Nothing, Loaded::Version);
-                let filter = FilterState { loaded, ..FilterState::default() };
+                let routing =
+                    if self.takes_routing { RoutingSupport::Full } else { RoutingSupport::None };
+                let filter = FilterState { loaded, routing, ..FilterState::default() };
                 self.filters.insert(name.to_string(), filter);
                 added.push(name.to_string());
             } else if self.variant == Variant::Delta {

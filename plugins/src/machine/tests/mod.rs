@@ -1,5 +1,6 @@
 mod holding_back;
 mod rolling_back;
+mod rollouts;
 mod values;
 
 use larder_fetcher::Request;
@@ -29,6 +30,8 @@ fn declare(tag: &str, fallback: bool) -> Option<Arc<PluginSpec>> {
         trial: TrialMode::Enforce,
         tests: Default::default(),
         keep_versions: 2,
+        scope: Default::default(),
+        rollout: Default::default(),
     }))
 }
 
@@ -86,6 +89,10 @@ fn lost(word: &str) -> Event {
 
 fn envoy(minor: u32) -> Arc<Node> {
     Arc::new(Node { id: "node".into(), version: Some([1, minor, 0]) })
+}
+
+fn proxy(minor: u32, loaded: Loaded) -> Proxy {
+    Proxy { node: envoy(minor), loaded, takes_routing: true, sends_reports: true }
 }
 
 fn failure(code: Code) -> Result<Candidate, Failure> {

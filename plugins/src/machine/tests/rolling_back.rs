@@ -157,7 +157,7 @@ fn what_one_envoy_rejected_is_offered_to_its_successor() {
         (&[36, 40], "degraded 1"),
         (&[40], "ready 2 1"),
     ] {
-        let proxy = |minor: &u32| Proxy { node: envoy(*minor), loaded: Loaded::Nothing };
+        let proxy = |minor: &u32| proxy(*minor, Loaded::Nothing);
         fixture.restart();
         fixture.send(Event::Proxies(connected.iter().map(proxy).collect()));
         fixture.attempt(Role::Wanted, passed("2"));

@@ -180,6 +180,13 @@ fn deliver(vm: &mut Vm, exchange: &BuiltIn) -> Result<Option<Transcript>, Abort>
 
 fn note_finished(record: &mut ExchangeRecord, transcript: &Transcript) {
     record.finished += 1;
+    // A message with no chunks may be the answer to HEAD, whose length is that of another body.
+    let mut messages = transcript.forwarded.iter().chain(&transcript.response);
+    record.has_wrong_length |= messages.any(|message| {
+        let size: usize = message.chunks.iter().map(Vec::len).sum();
+        !message.chunks.is_empty()
+            && message.number("content-length").is_some_and(|it| it as usize != size)
+    });
     // The exact number could tell of a secret in the plugin's configuration.
     let cost = transcript.cost.next_multiple_of(1000);
     record.cost = Some(record.cost.map_or(cost, |least| least.min(cost)));

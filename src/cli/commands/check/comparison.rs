@@ -20,6 +20,7 @@ impl Comparison {
         }
         // Tests say which changes of answer are meant.
         let regression = find_regression(older, newer, newer.tests.is_empty());
+        let tried = older.exchanges().zip(newer.exchanges()).map(|(a, b)| a.tried.min(b.tried));
         let (verdict, detail) = match (verdict_before_tests(older), newer.verdict, regression) {
             (.., Some(regression)) => (Verdict::Fail, regression.to_string()),
             (Verdict::Pass, Verdict::Inconclusive, _) => {
@@ -30,8 +31,12 @@ impl Comparison {
                 let stage = older.stage;
                 (Verdict::Inconclusive, format!("the trial of {url} ended at the stage {stage}"))
             }
-            _ if newer.exchanges().is_none() => return None,
-            _ => (Verdict::Pass, format!("it does no worse than {url}")),
+            _ => match tried? {
+                0 => (Verdict::Inconclusive, "no exchange was tried on both modules".into()),
+                tried => {
+                    (Verdict::Pass, format!("it does no worse than {url} in {tried} exchanges"))
+                }
+            },
         };
         Some(Self { url: url.to_owned(), verdict, detail })
     }

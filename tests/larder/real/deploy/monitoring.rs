@@ -44,10 +44,15 @@ fn each_alert_and_error_code_has_a_runbook_entry() {
 fn every_panel_has_data_and_every_series_that_a_query_names_exists() {
     let (home, registry) = Home::with_registry(Auth::None);
     home.write("ca.crt", Identity::authority().pem());
-    let declared = auth(&registry.push("a:latest", &plugin("a")), "refreshInterval: 1s");
-    declare(&home, &[declared], "registries: {registry.example: {caFile: ca.crt}}");
+    let keys = "refreshInterval: 1s, rollout: {steps: [{percent: 5, for: 1h}]}";
+    let declared = auth(&registry.push("a:latest", &plugin("a")), keys);
+    let more =
+        "registries: {registry.example: {caFile: ca.crt}}\nenvoy: {xdsListen: 'unix:xds.sock'}";
+    declare(&home, &[declared], more);
     let sidecar = home.serve("-c larder.yaml --probe-listen 127.0.0.1:0");
     await_state(&sidecar, "auth", "ready", Some(&plugin("a")));
+    // Some series exist only during a canary.
+    registry.push("a:latest", &plugin("b"));
 
     let targets = json!([{"targets": [sidecar.probe_address], "labels": {"namespace": "team"}}]);
     let job = json!({"job_name": "gateway", "scrape_interval": "250ms", "static_configs": targets});

@@ -30,11 +30,18 @@ fn the_charts_envoy_configuration_is_what_envoy_config_prints() {
         ("init", "127.0.0.1:1"),
     ] {
         let values = format!("mode: {mode}\nconfig: {{{plugins}, envoy: {{xdsListen: '{xds}'}}}}");
-        let resources = &render(&home, &values)["static_resources"];
+        let bootstrap = render(&home, &values);
+        let resources = &bootstrap["static_resources"];
         let printed = home.run("envoy-config --json -c larder.yaml").exits(0).objects().remove(0);
         let (http, network) =
             items(&resources["listeners"][0]["filter_chains"][0]["filters"]).split_last().unwrap();
         assert_eq!(network, items(&printed["filters"]));
+        for key in CONNECTION_MANAGER_KEYS {
+            assert_eq!(http["typed_config"][key], printed[key], "{key}");
+        }
+        for key in TOP_LEVEL_KEYS.into_iter().filter(|key| *key != "node") {
+            assert_eq!(bootstrap[key], printed[key], "{key}");
+        }
         let (_router, http) = items(&http["typed_config"]["http_filters"]).split_last().unwrap();
         assert_eq!(http, items(&printed["http_filters"]));
         assert_eq!(&items(&resources["clusters"])[1..], items(&printed["clusters"]));

@@ -7,6 +7,7 @@ mod fail_closed;
 mod lost_cache;
 mod preflight;
 pub(super) mod relay;
+mod rollouts;
 mod secrets;
 mod status;
 

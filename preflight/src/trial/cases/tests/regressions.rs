@@ -114,7 +114,7 @@ fn a_new_trap_is_a_regression() {
             (
                 request(&when(&has_cookie(), "unreachable")),
                 "on a GET with cookies, this release trapped in proxy_on_request_headers, where \
-                 the running version forwarded it",
+                 the version before it forwarded it",
             ),
             (on("response_trailers", "unreachable"), "a POST with trailers"),
             (on("request_body", &when(large, "unreachable")), "a large body"),
@@ -213,7 +213,7 @@ fn a_far_higher_cost_is_a_regression() {
     assert_held(
         &request(&work(1000)),
         &[
-            (request(&work(1_000_000)), "million instructions, where the running version took"),
+            (request(&work(1_000_000)), "million instructions, where the version before it took"),
             (request(&work(30_000_000)), "on a plain GET, this release took"),
             (on("response_trailers", &work(1_000_000)), "a POST with trailers"),
         ],
@@ -230,6 +230,8 @@ fn added_headers_changed_bodies_and_modest_or_rare_work_are_none() {
         request(&when(&count_is("eq", 1), &work(100_000_000))),
         request(&when(&every(7), &work(2_000_000))),
     ]);
+    let longer_body = trial(&on("response_body", &run("proxy_set_buffer_bytes 1 0 0 100 9")));
+    assert!(longer_body.exchanges().unwrap().problem.unwrap().ends_with("not its content-length"));
     assert_alike(&[request(&work(500_000)), request(&work(2_000_000))]);
 }
 
@@ -241,7 +243,7 @@ fn answers_that_flip_wholesale_are_a_regression_only_if_they_are_compared() {
         &[
             (
                 refuses.clone(),
-                "refused it with 403, where the running version forwarded it, and 21 more",
+                "refused it with 403, where the version before it forwarded it, and 21 more",
             ),
             (request(&run("proxy_close_stream 0")), "this release refused it, where"),
             (on("response_headers", &refuse(500)), "refused it with 500"),
@@ -253,7 +255,7 @@ fn answers_that_flip_wholesale_are_a_regression_only_if_they_are_compared() {
         &[
             (
                 request(""),
-                "this release forwarded it, where the running version refused it with 401",
+                "this release forwarded it, where the version before it refused it with 401",
             ),
             (refuses.clone(), "on a GET with a bearer token, this release refused it with 403"),
             (inverted, "flipped alike"),

@@ -1,6 +1,8 @@
 //! The Prometheus metrics. Each label comes from a fixed set or from the configured plugins and
 //! registries, never from an API request, which keeps the number of series bounded.
 
+mod plugins;
+
 use std::{
     fmt,
     sync::atomic::AtomicU64,
@@ -10,7 +12,6 @@ use std::{
 use larder_credentials::Secrets;
 use larder_envoy::Conversion;
 use larder_fetcher::{Code, Event, Expiry, Fetcher, Outcome};
-use larder_plugins::{ProxyRuns, State};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text,
@@ -23,9 +24,9 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
+use self::plugins::PluginMetrics;
 use super::api_types::Overview;
 
-type PerPlugin = Family<[(&'static str, String); 2], Gauge>;
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 
 pub(crate) struct Metrics {
@@ -46,9 +47,7 @@ pub(crate) struct Metrics {
     startup_pulls: Gauge<f64, AtomicU64>,
     /// When the earliest pull began, if any has. The outer option is `None` once start-up is over.
     first_pull: Mutex<Option<Option<Instant>>>,
-    plugin_states: PerPlugin,
-    plugin_modules: PerPlugin,
-    plugin_proxies: PerPlugin,
+    plugins: PluginMetrics,
     watch_up: Gauge,
     config_ok: Gauge,
     expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
@@ -56,10 +55,6 @@ pub(crate) struct Metrics {
 
 impl Metrics {
     pub(crate) fn new() -> Self {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
         let mut registry = Registry::with_prefix("larder");
         let r = &mut registry;
         let build = [("version", env!("CARGO_PKG_VERSION")), ("commit", env!("BUILD_COMMIT"))];
@@ -111,24 +106,7 @@ impl Metrics {
                 Gauge::default(),
             ),
             first_pull: Mutex::new(Some(None)),
-            plugin_states: add(
-                r,
-                "plugin_state",
-                "1 for the state that a plugin is in",
-                Family::default(),
-            ),
-            plugin_modules: add(
-                r,
-                "plugin_info",
-                "The module that a plugin runs",
-                Family::default(),
-            ),
-            plugin_proxies: add(
-                r,
-                "plugin_proxies",
-                "Subscribed Envoys, by whether they run the published version",
-                Family::default(),
-            ),
+            plugins: PluginMetrics::new(r),
             watch_up: add(
                 r,
                 "secret_watch_up",
@@ -215,29 +193,7 @@ impl Metrics {
                 .get_or_create(&[("registry", registry), ("kind", kind.into())])
                 .set(seconds);
         }
-        self.plugin_states.clear();
-        self.plugin_modules.clear();
-        self.plugin_proxies.clear();
-        for plugin in overview.all_plugins() {
-            let name = || ("name", plugin.name.clone());
-            for state in State::ALL {
-                self.plugin_states
-                    .get_or_create(&[name(), ("state", state.to_string())])
-                    .set((state == plugin.state).into());
-            }
-            let published =
-                plugin.proxies.iter().filter(|proxy| proxy.runs == ProxyRuns::Published).count();
-            for (runs, count) in
-                [("published", published), ("other", plugin.proxies.len() - published)]
-            {
-                self.plugin_proxies
-                    .get_or_create(&[name(), ("runs", runs.into())])
-                    .set(count as i64);
-            }
-            if let Some(module) = plugin.sha256.clone() {
-                self.plugin_modules.get_or_create(&[name(), ("sha256", module)]).set(1);
-            }
-        }
+        self.plugins.update(overview.all_plugins());
         match store.usage() {
             Ok(usage) => {
                 self.cache_bytes.set(usage.bytes);
@@ -249,6 +205,11 @@ impl Metrics {
         let mut rendered = String::new();
         text::encode(&mut rendered, &registry).map(|()| rendered)
     }
+}
+
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
 }
 
 const PULL_ERRORS: [Code; 12] = [

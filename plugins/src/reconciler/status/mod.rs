@@ -1,30 +1,38 @@
 //! Reports on a plugin: builds its status, keeps its recent history, and writes the audit log.
 
-use std::{sync::Arc, time::SystemTime};
+mod in_envoy;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use larder_cache::Digest;
 use larder_fetcher::Outcome;
 use tokio::time::Instant;
 
+use self::in_envoy::{notice, progress, proxy_status};
 use super::{ReconcileContext, publisher::PublishResult};
 use crate::{
     machine::{Machine, releases},
-    model::{
-        HistoryEntry, Loaded, Proxy, ProxyRuns, ProxyStatus, State, Status, Version, VersionRef,
-        tag_of,
-    },
-    text::{comma_list, first_line, href, short_digest, timestamp},
+    model::{HistoryEntry, Progress, ProxyRuns, State, Status, VersionRef, tag_of},
+    text::{comma_list, first_line, href, timestamp},
 };
 
 pub(super) struct StatusRecorder {
     name: String,
     context: Arc<ReconcileContext>,
     history: Vec<HistoryEntry>,
-    /// The id, the module and the values' revision of the version that was last logged as published. The outer `None`
-    /// means that nothing has been logged, and the inner one is the stand-in.
+    /// The id, the module and the values' revision of the version that was last logged as
+    /// published. The outer `None` means that nothing has been logged, and the inner one is the
+    /// stand-in.
     logged: Option<Option<(Digest, Digest, Option<Digest>)>>,
     accepted: Option<VersionRef>,
     problem: Option<String>,
+    /// The number of crashes that was last logged, and when.
+    logged_crashes: Option<(u64, Instant)>,
+    /// The percentage of requests that the published version was last logged to get.
+    logged_share: u8,
     last_check: Option<(SystemTime, Option<Outcome>)>,
     /// Whether an Envoy has run the plugin since the sidecar started.
     was_loaded: bool,
@@ -43,6 +51,8 @@ impl StatusRecorder {
             logged,
             accepted,
             problem,
+            logged_crashes: None,
+            logged_share: 100,
             last_check,
             was_loaded,
             was_usable,
@@ -70,14 +80,17 @@ impl StatusRecorder {
             self.add_history(&format!("Envoy accepted {}", accepted.module));
         }
         self.accepted = accepted;
+        self.log_crashes(status.crashes);
+        self.log_traffic_share(machine);
         status.history.clone_from(&self.history);
 
         self.was_loaded |= status.proxies.iter().any(|proxy| proxy.sha256.is_some());
         self.was_usable |= status.is_usable();
         // An Envoy that reads files sends no ACK, so there a usable plugin is taken to have run.
-        let has_no_ack = status.proxies.is_empty()
-            && (self.context.options.writes_files() || !self.context.options.serves_grpc);
+        let awaits_ack = self.context.options.serves_grpc && !self.context.options.writes_files();
+        let has_no_ack = status.proxies.is_empty() && !awaits_ack;
         status.has_served = self.was_loaded || self.was_usable && has_no_ack;
+        status.progress = progress(machine, &status, awaits_ack);
         status
     }
 
@@ -117,8 +130,13 @@ impl StatusRecorder {
             error,
             code: failure.map(|failure| failure.code),
             warning: machine.warning().map(|cause| format!("the source is failing: {cause}")),
-            notice: self.notice(machine, published, &proxies),
+            notice: notice(machine, published, &proxies, self.context.options.serves_grpc),
             proxies,
+            progress: Progress::UnderWay,
+            rollout: machine.rollout_status(Instant::now()),
+            automatic_rollback: saved_state.automatic_rollback(),
+            crashes: machine.crash_count(),
+            disabled: saved_state.scope.is_disabled,
             kind: saved_state.slot.kind,
             fail_strategy: running.map_or(saved_state.slot, |it| it.settings.slot).fail_strategy,
             vm_id: settings
@@ -150,47 +168,8 @@ impl StatusRecorder {
             is_refused: machine.is_wanted_refused(),
             has_tried_all: machine.has_tried_all() && state != State::Pending,
             has_served: false,
+            rolling_out_since: machine.rolling_out_since(),
         }
-    }
-
-    /// Says where what Envoy does differs from what the state suggests.
-    fn notice(
-        &self,
-        machine: &Machine,
-        published: &PublishResult,
-        proxies: &[ProxyStatus],
-    ) -> Option<String> {
-        let remedy = match machine.state() {
-            State::Ready => "; `larder promote` replaces it",
-            _ => "",
-        };
-        let usage = if let Some(kept) = &published.kept_in_file {
-            let module = kept.module.hex();
-            Some(format!(
-                "its file still names {}, which a new Envoy may be unable to load{remedy}",
-                short_digest(&module)
-            ))
-        } else if proxies.iter().any(|proxy| proxy.runs == ProxyRuns::Kept) {
-            Some(format!(
-                "an Envoy keeps the version that it runs, which a new Envoy would not get{remedy}"
-            ))
-        } else if published.was_directory_deleted && proxies.is_empty() {
-            Some("envoy.dir was deleted and restored; an Envoy from before then sees no more updates until it restarts".into())
-        } else if !proxies.is_empty() || published.has_file && !self.context.options.serves_grpc {
-            None
-        } else if published.has_file {
-            Some("no Envoy is subscribed to this name; one may be reading its file".into())
-        } else {
-            self.context
-                .options
-                .serves_grpc
-                .then(|| "not in use: no Envoy is subscribed to this name".into())
-        };
-        let removal = machine.is_removed().then(|| match published.has_file {
-            true => "no longer declared, but served until you delete its file in envoy.dir".into(),
-            false => "no longer declared, but served while an Envoy is subscribed".to_owned(),
-        });
-        removal.into_iter().chain(usage).reduce(|first, second| first + "; " + &second)
     }
 
     /// Logs the published version and adds it to the history, if it has changed since the last
@@ -224,6 +203,29 @@ impl StatusRecorder {
         self.logged = Some(identity);
     }
 
+    /// A plugin may crash on every request, so this logs at most once a minute.
+    fn log_crashes(&mut self, crashes: u64) {
+        let is_due =
+            |(logged, at): (u64, Instant)| crashes > logged && at.elapsed() >= CRASH_LOG_INTERVAL;
+        if self.logged_crashes.map_or(crashes > 0, is_due) {
+            tracing::warn!(plugin = self.name, crashes, "a plugin has crashed in Envoy");
+            self.add_history("it crashed in Envoy");
+            self.logged_crashes = Some((crashes, Instant::now()));
+        }
+    }
+
+    fn log_traffic_share(&mut self, machine: &Machine) {
+        let percent = match machine.saved_state().scope.is_disabled {
+            true => 0,
+            false => machine.canary().map_or(100, |(percent, ..)| percent),
+        };
+        if std::mem::replace(&mut self.logged_share, percent) != percent {
+            let sha256 = machine.saved_state().published().map(|version| version.module.hex());
+            tracing::info!(plugin = self.name, sha256, percent, "share of requests changed");
+            self.add_history(&format!("the published version gets {percent}% of requests"));
+        }
+    }
+
     fn add_history(&mut self, what: &str) {
         self.history
             .insert(0, HistoryEntry { at: timestamp(SystemTime::now()), what: first_line(what) });
@@ -231,25 +233,5 @@ impl StatusRecorder {
     }
 }
 
-fn proxy_status(proxy: &Proxy, machine: &Machine, published: &PublishResult) -> ProxyStatus {
-    let (publication, label) = (&published.publication, proxy.loaded.label());
-    let mut versions = machine.saved_state().versions.iter();
-    let version: Option<&Version> = label.and_then(|it| versions.find(|v| it.id.matches(&v.id())));
-    ProxyStatus {
-        node: proxy.node.id.clone(),
-        envoy_version: proxy.node.version_text(),
-        runs: match proxy.loaded {
-            Loaded::Nothing => ProxyRuns::Nothing,
-            Loaded::StandIn => ProxyRuns::StandIn,
-            Loaded::Version(label) if publication.runs(&label) => ProxyRuns::Published,
-            Loaded::Version(label) if publication.must_not_replace(&label) => ProxyRuns::Kept,
-            Loaded::Version(_) => ProxyRuns::Outdated,
-        },
-        sha256: label.map(|label| label.module.hex()),
-        url: version.map(|version| version.url.clone()),
-        tag: version.and_then(|version| tag_of(&version.url)),
-        verdict: version.and_then(|version| version.verdict),
-    }
-}
-
 const MAX_HISTORY: usize = 20;
+const CRASH_LOG_INTERVAL: Duration = Duration::from_secs(60);

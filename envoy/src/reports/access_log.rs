@@ -1,0 +1,203 @@
+//! Reads Envoy's access log. An entry also has the request's path and addresses, which are skipped
+//! without being decoded.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use larder_plugins::Counts;
+use prost::{DecodeError, Message};
+use prost_types::{Struct, value::Kind};
+use tokio::time::Instant;
+use tonic::{Status, Streaming};
+
+use super::{Findings, Reports};
+use crate::{
+    filter::composite::{Action, RANDOM_KEY},
+    proto::{fields, messages::Any},
+    setup::{ACTIONS_KEY, CRASH_DETAILS, REPLY_OWNER_KEY},
+    xds::grpc::undecodable,
+};
+
+impl Reports {
+    /// Each of Envoy's workers has a stream of its own.
+    pub(crate) async fn read_access_log(
+        self: Arc<Self>,
+        mut messages: Streaming<Bytes>,
+    ) -> Result<(), Status> {
+        while let Some(message) = messages.message().await? {
+            let is_declared = |name: &str| self.plugins.is_declared(name);
+            read(&message, &is_declared, &mut self.findings.lock()).map_err(undecodable)?;
+            self.has_findings.notify_one();
+            // A flood of entries must not keep the thread from other work.
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+}
+
+fn read(
+    message: &[u8],
+    is_declared: &dyn Fn(&str) -> bool,
+    findings: &mut Findings,
+) -> Result<(), DecodeError> {
+    const HTTP_LOGS: u32 = 2;
+    let now = Instant::now();
+    for entry in fields::iter(fields::last(message, HTTP_LOGS)?) {
+        let Entry { common, response } = Entry::decode(entry?.contents)?;
+        let (common, response) = (common.unwrap_or_default(), response.unwrap_or_default());
+        let state =
+            |key| common.filter_state.get(key).map(|any| any.value.clone()).unwrap_or_default();
+        let owner = String::decode(state(REPLY_OWNER_KEY))?;
+        let actions = Struct::decode(state(ACTIONS_KEY))?.fields;
+        let mut actions = actions.iter().filter_map(|(plugin, name)| match &name.kind {
+            Some(Kind::StringValue(name)) if is_declared(plugin) => {
+                Some((plugin, Action::parse(name)?))
+            }
+            _ => None,
+        });
+        // Such an entry is sent whether or not it is sampled, so it is no part of a sample.
+        if response.details == CRASH_DETAILS.as_bytes() {
+            let tag = actions.find_map(|(plugin, action)| match action {
+                Action::Ran(tag) if *plugin == owner => Some(tag),
+                _ => None,
+            });
+            if is_declared(&owner) {
+                findings.add_failure(&owner, tag, now);
+            }
+            continue;
+        }
+        for (plugin, action) in actions {
+            match action {
+                Action::Skipped(tag) => findings.add_skip(plugin, tag, now),
+                // A request that lacks the random value could not have gone to the canary.
+                Action::Ran(tag)
+                    if tag.percent < 100 && common.filter_state.contains_key(RANDOM_KEY) =>
+                {
+                    let counts =
+                        count(response.status.unwrap_or(0), *plugin == owner, common.own_time());
+                    findings.add_sample(plugin, tag, counts, now);
+                }
+                Action::Ran(_) => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+fn count(status: u32, is_own_reply: bool, time: Duration) -> Counts {
+    Counts {
+        requests: 1,
+        refused: (is_own_reply && status != 429).into(),
+        limited: (is_own_reply && status == 429).into(),
+        errors: (!is_own_reply && status >= 500).into(),
+        crashes: 0,
+        slower_than: Counts::DELAYS.map(|delay| (time > delay).into()),
+    }
+}
+
+/// Envoy's `HTTPAccessLogEntry`.
+#[derive(Message)]
+#[prost(skip_debug)]
+struct Entry {
+    #[prost(message, tag = "1")]
+    common: Option<Common>,
+    #[prost(message, tag = "4")]
+    response: Option<Response>,
+}
+
+/// The times count from the start of the request.
+#[derive(Message)]
+#[prost(skip_debug)]
+struct Common {
+    #[prost(message, tag = "7")]
+    sent_upstream: Option<prost_types::Duration>,
+    #[prost(message, tag = "10")]
+    upstream_done: Option<prost_types::Duration>,
+    #[prost(btree_map = "string, message", tag = "21")]
+    filter_state: BTreeMap<String, Any>,
+    #[prost(message, tag = "23")]
+    done: Option<prost_types::Duration>,
+}
+
+impl Common {
+    /// The time before the request went to the upstream, and after the upstream's answer.
+    fn own_time(&self) -> Duration {
+        let [sent, answered, done] = [self.sent_upstream, self.upstream_done, self.done]
+            .map(|time| time.and_then(|time| Duration::try_from(time).ok()));
+        let after = done.zip(answered).map(|(done, answered)| done.saturating_sub(answered));
+        sent.or(done).unwrap_or_default().saturating_add(after.unwrap_or_default())
+    }
+}
+
+#[derive(Message)]
+struct Response {
+    /// In protobuf, this is a `UInt32Value`.
+    #[prost(message, tag = "1")]
+    status: Option<u32>,
+    #[prost(bytes, tag = "6")]
+    details: Vec<u8>,
+}
+
+#[cfg(test)]
+mod tests {
+    use larder_plugins::Observation;
+    use larder_testkit::fuzz;
+
+    use super::*;
+    use crate::proto::fields::MessageEditor;
+
+    const TAG: &str = "0123456789ab/10/0";
+
+    /// An entry for a request that spent 70 ms in Envoy, and five seconds at the upstream.
+    fn entry(status: u32, details: &str, owner: &str, action: &str) -> Vec<u8> {
+        let action = prost_types::Value { kind: Some(Kind::StringValue(action.into())) };
+        let fields = ["auth", "foreign"].map(|name| (name.to_owned(), action.clone())).into();
+        let filter_state = [
+            (REPLY_OWNER_KEY.into(), Any::new("", &owner.to_owned())),
+            (ACTIONS_KEY.into(), Any::new("", &Struct { fields })),
+            (RANDOM_KEY.into(), Any::new("", &"random".to_owned())),
+        ];
+        let [sent_upstream, upstream_done, done] =
+            [40, 5040, 5070].map(|it| Duration::from_millis(it).try_into().ok());
+        let common =
+            Common { sent_upstream, upstream_done, done, filter_state: filter_state.into() };
+        let response = Response { status: Some(status), details: details.into() };
+        Entry { common: Some(common), response: Some(response) }.encode_to_vec()
+    }
+
+    #[test]
+    fn entries_become_counts_of_declared_plugins_and_fuzz_never_panics() {
+        let (ran, skipped) = (format!("ran/{TAG}"), format!("skipped/{TAG}"));
+        let entries = [
+            entry(200, "via_upstream", "", &ran),
+            entry(401, "", "auth", &ran),
+            entry(429, "", "auth", &ran),
+            entry(403, "", "foreign", &ran),
+            entry(503, "no_healthy_upstream", "router", &ran),
+            entry(200, "via_upstream", "", &skipped),
+            entry(200, "via_upstream", "", "stand-in"),
+            entry(503, CRASH_DETAILS, "auth", &ran),
+            entry(503, CRASH_DETAILS, "foreign", &ran),
+        ];
+        let entries = MessageEditor::default().with_each(1, entries).finish();
+        let message = MessageEditor::default().with(2, entries).finish();
+        let observe = |message: &[u8]| {
+            let mut findings = Findings::default();
+            let _ = read(message, &|name| name == "auth", &mut findings);
+            findings.take_due(Instant::now() + Duration::from_secs(9))
+        };
+        let (tag, slower_than) = (TAG.parse().unwrap(), [5, 0, 0, 0, 0, 0, 0]);
+        let counts =
+            Counts { requests: 5, refused: 1, limited: 1, errors: 1, crashes: 0, slower_than };
+        let expected = vec![
+            Observation::Sampled(tag, counts),
+            Observation::Skipped(tag),
+            Observation::Failed(Some(tag)),
+        ];
+        assert_eq!(observe(&message), [("auth".to_owned(), expected)].into());
+
+        for mut case in fuzz::cases(2000) {
+            assert!(observe(&case.mutate(&message, &["/", "auth"])).keys().all(|it| it == "auth"));
+        }
+    }
+}
