@@ -9,6 +9,7 @@ mod pulls;
 mod queues;
 mod relay;
 mod releases;
+mod rollouts;
 mod secrets;
 mod start;
 mod streams;
@@ -35,6 +36,7 @@ fn main() {
         ("plugins", plugins::run),
         ("trials", trials::run),
         ("releases", releases::run),
+        ("rollouts", rollouts::run),
         ("trial-queue", trial_queue::run),
         ("relay", relay::run),
         ("streams", streams::run),

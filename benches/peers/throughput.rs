@@ -43,9 +43,12 @@ pub(crate) fn run() {
 }
 
 fn rate(address: &str, target: &str, connections: u32) -> f64 {
-    let url = format!("http://{address}{target}");
-    let report =
-        output(Command::new("wrk").args(["-t1", &format!("-c{connections}"), "-d3s", &url]));
+    wrk(&["-t1", &format!("-c{connections}"), "-d3s", &format!("http://{address}{target}")])
+}
+
+/// Returns the requests a second, all of which must succeed.
+pub(crate) fn wrk(arguments: &[&str]) -> f64 {
+    let report = output(Command::new("wrk").args(arguments));
     assert!(!report.contains("Non-2xx") && !report.contains("errors"), "{report}");
     let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
     rate.unwrap().trim().parse().unwrap()

@@ -84,11 +84,22 @@ impl Connection {
 
     #[track_caller]
     pub fn get(&mut self, target: &str) -> Response {
-        let head = format!("GET {target} HTTP/1.1\r\nhost: localhost\r\n\r\n");
+        self.get_with(target, &[])
+    }
+
+    #[track_caller]
+    pub fn get_with(&mut self, target: &str, headers: &[(&str, &str)]) -> Response {
+        let more: String =
+            headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let head = format!("GET {target} HTTP/1.1\r\nhost: localhost\r\n{more}\r\n");
         self.0.get_mut().write_all(head.as_bytes()).unwrap();
         let ([_, status], headers) = read_head(&mut self.0).unwrap();
         let mut response = Response { headers, ..Response::new(status.parse().unwrap(), "") };
-        response.body.resize(response.header("content-length").unwrap().parse().unwrap(), 0);
+        let size = match response.status {
+            204 => 0,
+            _ => response.header("content-length").unwrap().parse().unwrap(),
+        };
+        response.body.resize(size, 0);
         self.0.read_exact(&mut response.body).unwrap();
         response
     }

@@ -1,5 +1,7 @@
 //! Compares what the chart renders with what the program prints and accepts.
 
+use larder_testkit::real::{CONNECTION_MANAGER_KEYS, TOP_LEVEL_KEYS};
+
 use super::*;
 
 fn template(home: &Home, values: &str) -> CommandOutput {
