@@ -29,7 +29,7 @@ pub(super) async fn wait_for_envoy(address: &Address, limit: Duration) -> Result
                     _ if !is_current => {}
                     Some(_) => return Err("the configuration was not reloaded".into()),
                     None if !stopped.is_empty() => {
-                        return Err(format!("the wanted version of {stopped} does not run"));
+                        return Err(format!("{stopped} will not become ready without a change"));
                     }
                     None if under_way.is_empty() => return Ok(()),
                     None => awaited = under_way,

@@ -184,7 +184,7 @@ impl Machine {
     /// Makes this the published version.
     pub(super) fn publish_version(&mut self, mut version: Version, cause: &'static str) {
         if self.saved_state.latest().map(Version::id) != Some(version.id()) {
-            self.begin_rollout(&version, version.record.is_promoted);
+            self.begin_rollout(&mut version, cause != "wanted");
         }
         let (id, saved_state) = (version.id(), &mut self.saved_state);
         let saved = saved_state.position_of(id);

@@ -60,10 +60,18 @@ impl Machine {
         self.saved_state.rollout.as_ref().and(self.rollout.running_since)
     }
 
-    /// Call this just before `version` is published in the place of another. A version that has run
-    /// before needs no rollout, and one that the operator promotes needs no canary.
-    pub(super) fn begin_rollout(&mut self, version: &Version, is_promoted: bool) {
-        let is_new = self.saved_state.version(version.id()).is_none() && !version.is_fallback;
+    /// Call this just before `version` is published in the place of another. `is_chosen` is true if
+    /// the operator has asked for it, and it then gets no canary.
+    ///
+    /// A version that has run before needs no rollout. But one that was rolled back gets another if
+    /// it returns by itself, as it does after `refresh --force`.
+    pub(super) fn begin_rollout(&mut self, version: &mut Version, is_chosen: bool) {
+        let is_trusted = match self.saved_state.version(version.id()) {
+            _ if is_chosen => version.record.published_at.is_some(),
+            saved => saved.is_some_and(|it| !it.record.is_rolled_back),
+        };
+        let is_new = !is_trusted && !version.is_fallback;
+        version.record.has_crashed &= !is_new;
         if let Some(Rollout { version: canary, phase: Phase::Canary { .. }, .. }) =
             self.saved_state.rollout.take()
         {
@@ -74,7 +82,7 @@ impl Machine {
             return;
         };
         let phase = match spec.rollout.steps.first() {
-            Some(first) if !is_promoted && !baseline.is_fallback => {
+            Some(first) if !is_chosen && !baseline.is_fallback => {
                 Phase::Canary { step: 0, percent: first.percent }
             }
             _ if spec.rollout.watch.is_zero() => return,

@@ -167,7 +167,7 @@ pub enum Progress {
     /// That may yet come about by itself.
     #[default]
     UnderWay,
-    /// The wanted version is refused, held back or rolled back.
+    /// The wanted version is refused, held back or rolled back, or runs only under a warning.
     Stopped,
 }
 

@@ -55,9 +55,12 @@ verdict    fail
 }
 
 #[test]
-fn a_file_that_was_saved_on_windows_gives_the_same_results() {
+fn a_file_from_windows_with_a_quoted_status_gives_the_same_results() {
     let home = home_with_guard();
-    home.write("tests.yaml", format!("\u{feff}{}", GUARD_TESTS.replace('\n', "\r\n")));
+    home.write(
+        "tests.yaml",
+        format!("\u{feff}{}", GUARD_TESTS.replace("401", "'401'").replace('\n', "\r\n")),
+    );
     let answer = verdict(&home, "--tests tests.yaml plugin.wasm --plugin-config v2");
     assert_eq!(test_results(&answer), ["pass", "fail"]);
 }

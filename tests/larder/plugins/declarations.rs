@@ -80,3 +80,62 @@ fn a_configuration_error_never_quotes_a_secret() {
     }
     Home::new("").run("list --xds-listen 0.0.0.0:7872").exits(2).stderr_contains(&["loopback"]);
 }
+
+#[test]
+fn a_match_that_no_request_could_fit_or_a_rollout_that_cannot_work_is_an_error() {
+    let home = Home::new("");
+    let validate = |keys: &str| {
+        declare(&home, &[auth("registry.example/auth", keys)], "envoy: {xdsListen: 'unix:xds'}");
+        home.run("validate -c larder.yaml")
+    };
+    for (keys, words) in [
+        ("match: [{hosts: ['https://api.example']}]", "no scheme, port or path"),
+        ("match: [{hosts: ['api.example:443']}]", "no scheme, port or path"),
+        ("match: [{hosts: ['api.*']}]", "such as api.example"),
+        ("match: [{hosts: ['a.example, b.example']}]", "such as api.example"),
+        ("match: [{pathPrefix: admin}]", "starts with /"),
+        ("match: [{pathPrefix: /admin/*}]", "leave out the *"),
+        ("match: [{pathPrefix: /a%20b}]", "% escape"),
+        ("match: [{pathPrefix: '/a?b'}]", "no query"),
+        ("match: [{pathPrefix: /a/../b}]", "without //"),
+        ("match: [{methods: [GET POST]}]", "one word"),
+        ("match: [{mode: SERVER}]", "an entry has `hosts`"),
+        ("match: [{methods: [GET]}], type: NETWORK", "NETWORK"),
+        ("enabled: maybe", "true or false"),
+        ("rollout: {watch: 10}", "0s turns the watch off"),
+        ("rollout: {steps: [{percent: 100, for: 1m}]}", "from 1 to 99"),
+        ("rollout: {steps: [{percent: 5}]}", "for"),
+        ("rollout: {steps: [{percent: 5, duration: 1m}]}", "use `for`"),
+        ("rollout: {steps: [{percent: 50, for: 1m}, {percent: 5, for: 1m}]}", "lower percent"),
+        ("rollout: {steps: [{percent: 5, for: 1m}]}, type: NETWORK", "NETWORK"),
+    ] {
+        validate(keys).exits(2).stderr_contains(&[words]);
+    }
+    validate("rollout: {watch: 0, steps: [{percent: 5%, for: 2M}]}, match: [], enabled: ''")
+        .exits(0);
+    declare(
+        &home,
+        &[auth("registry.example/auth", "rollout: {steps: [{percent: 5, for: 1m}]}")],
+        "",
+    );
+    home.run("validate -c larder.yaml").exits(2).stderr_contains(&["envoy.xdsListen"]);
+}
+
+#[test]
+fn loose_spellings_of_a_match_give_the_same_filter_and_an_empty_entry_matches_all() {
+    let filter_for = |rules: &str| {
+        let home = Home::new("");
+        declare(&home, &[auth("file:///absent.wasm", &format!("match: {rules}"))], "");
+        home.run("warm -c larder.yaml").exits(1);
+        filter(&home, "auth")
+    };
+    let clean = filter_for("[{hosts: [api.example], pathPrefix: /a, methods: [POST]}]");
+    assert!(text(&clean, "@type").ends_with("ExtensionWithMatcher"));
+    assert_eq!(
+        filter_for("[{hosts: [' API.example. '], pathPrefix: ' /a', methods: [post]}]"),
+        clean
+    );
+    for rules in ["[{pathPrefix: /a}, null]", "[{hosts: ['*'], pathPrefix: /, methods: []}]"] {
+        assert_eq!(filter_for(rules), filter_for("[]"), "{rules}");
+    }
+}

@@ -31,16 +31,25 @@ fn the_page_shows_everything_and_hostile_text_stays_text() {
     );
     let plugins = [
         auth(&registry.push("team/auth:v1", &plugin("one")), ""),
-        format!("name: limit, url: '{}'", registry.push("team/limit:v1", &plugin("limit"))),
+        format!(
+            "name: limit, url: '{}', rollout: {{steps: [{{percent: 10, for: 1h}}]}}",
+            registry.push("team/limit:v1", &plugin("limit"))
+        ),
         format!("name: geo, url: '{}', imagePullSecret: absent", registry.oci("team/geo:v1")),
     ];
-    declare(&home, &plugins, "credentials: {secretsDir: secrets}");
+    declare(
+        &home,
+        &plugins,
+        "credentials: {secretsDir: secrets}\nenvoy: {xdsListen: 'unix:xds.sock'}",
+    );
     let sidecar = home.serve("-c larder.yaml");
     await_state(&sidecar, "auth", "ready", Some(&plugin("one")));
     await_state(&sidecar, "limit", "ready", Some(&plugin("limit")));
     await_state(&sidecar, "geo", "failed", None);
     registry.push("team/auth:v1", &bad);
     post(&sidecar, "refresh");
+    registry.push("team/limit:v1", &plugin("canary"));
+    home.run(&format!("refresh limit --listen {}", sidecar.address)).exits(0);
 
     let browse = |action: &str| {
         let mut chromium = home.command("chromium");
@@ -71,7 +80,9 @@ fn the_page_shows_everything_and_hostile_text_stays_text() {
         ">failed<",
         &digest,
         "published sha256:",
-        "3 modules",
+        "4 modules",
+        "Canary of limit",
+        " 90%",
         "holds logins",
         ">missing<",
     ] {

@@ -109,7 +109,7 @@ fn the_watch_begins_when_envoy_runs_the_version_and_then_ends() {
     fixture.wait(9000);
     fixture.load();
     fixture.restart();
-    fixture.load();
+    fixture.release(version("newer"));
     fixture.wait(590);
     assert_eq!(fixture.traffic(), "newer, or back to new");
     fixture.wait(10);
@@ -237,6 +237,15 @@ fn commands_edits_and_releases_during_a_canary() {
         (|it| it.edit(|spec| spec.rollout.steps[1].percent = 20), "20% new, old"),
         (|it| it.edit(|spec| spec.rollout.steps.clear()), "new, or back to old"),
         (|it| it.edit(|spec| spec.rollout = RolloutSpec::default()), "new"),
+        (
+            |it| {
+                it.crash();
+                it.send(Event::Refresh(true));
+                it.release(version("new"));
+                it.observe(sampled("new", 5, 1, 0));
+            },
+            "5% new, old",
+        ),
         (|it| it.redeclare(None), "50% new, old"),
     ];
     for (number, (act, expected)) in cases.into_iter().enumerate() {
@@ -255,4 +264,19 @@ fn a_canary_that_was_replaced_is_nothing_to_go_back_to_and_its_successor_meets_t
     assert_eq!(attempt.current.unwrap().url, "old");
     fixture.send(Event::Finished(Role::Wanted, Box::new(passed("newer"))));
     assert_eq!(fixture.summary(), "ready newer old");
+}
+
+#[test]
+fn the_saved_form_of_a_rollout_and_a_scope_is_stable() {
+    let id = Digest::of("any");
+    for phase in [
+        r#"{"canary":{"step":1,"percent":50}}"#,
+        r#"{"watch":{"since":{"secs_since_epoch":1767268800,"nanos_since_epoch":0}}}"#,
+    ] {
+        let saved = format!(
+            r#"{{"slot":{{"failStrategy":"FAIL_RELOAD","kind":"HTTP"}},"versions":[],"accepted":null,"rejections":[{{"id":"{id}","isRollback":true,"harm":"hang","failure":{{"code":"rolled_back","detail":"","isVerdict":false}},"module":null,"coversModule":false}}],"trouble":null,"scope":{{"isDisabled":true,"rules":[{{"hosts":["a"],"pathPrefix":"/","methods":["GET"]}}]}},"rollout":{{"version":"{id}","baseline":"{id}","phase":{phase}}}}}"#
+        );
+        let state: SavedState = serde_json::from_str(&saved).unwrap();
+        assert_eq!(serde_json::to_string(&state).unwrap(), saved);
+    }
 }

@@ -49,7 +49,8 @@ pub(super) fn progress(machine: &Machine, status: &Status, awaits_ack: bool) -> 
         status.proxies.iter().all(is_taken) && !(awaits_ack && status.proxies.is_empty());
     let is_ready =
         status.state == State::Ready && status.has_tried_all && machine.canary().is_none();
-    let is_kept_out = machine.held_back().is_ok() || machine.is_wanted_refused();
+    let is_kept_out =
+        machine.held_back().is_ok() || machine.failure().is_some_and(|it| it.is_refusal());
     if is_in_envoy && (is_ready || status.disabled) {
         Progress::Complete
     } else if status.has_tried_all && is_kept_out && !status.disabled {

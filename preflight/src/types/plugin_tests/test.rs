@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
     matcher::{self, Matcher},
@@ -33,6 +33,7 @@ pub(crate) struct Request {
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Upstream {
+    #[serde(deserialize_with = "status")]
     pub(crate) status: Option<u32>,
     pub(crate) headers: Headers,
     pub(crate) body: Chunks,
@@ -44,6 +45,7 @@ pub(crate) struct Upstream {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Call {
     pub(crate) cluster: Option<Text>,
+    #[serde(deserialize_with = "status")]
     pub(crate) status: Option<u32>,
     pub(crate) headers: Headers,
     pub(crate) body: Chunks,
@@ -65,6 +67,7 @@ pub(crate) enum CallFailure {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Expect {
     pub(crate) forwarded: Option<bool>,
+    #[serde(deserialize_with = "status")]
     pub(crate) status: Option<u32>,
     #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub(crate) body: Option<Matcher>,
@@ -74,6 +77,12 @@ pub(crate) struct Expect {
     pub(crate) request_body: Option<Matcher>,
     pub(crate) request_headers: Headers<Matcher>,
     pub(crate) request_trailers: Headers<Matcher>,
+}
+
+/// Reads a status, which may be in quotes.
+fn status<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let status = Option::<Text>::deserialize(deserializer)?.map(|text| text.0.trim().parse());
+    status.transpose().map_err(|_| de::Error::custom("a status is a number, such as 200"))
 }
 
 /// Tells `body: null`, which expects no body, from a missing key, which expects nothing.

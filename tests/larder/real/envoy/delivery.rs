@@ -142,7 +142,7 @@ fn aggregated(home: &Home, delivery: &str) -> String {
     let mut pasted =
         home.run(&format!("envoy-config -c larder.yaml --json {delivery}")).objects().remove(0);
     let mut ads = Value::Null;
-    for filter in pasted["http_filters"].as_array_mut().unwrap() {
+    for filter in &mut pasted["http_filters"].as_array_mut().unwrap()[1..] {
         let source = &mut filter["config_discovery"]["config_source"];
         ads = source["api_config_source"].take();
         *source = serde_json::json!({"ads": {}});

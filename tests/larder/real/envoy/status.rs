@@ -41,9 +41,11 @@ fn the_status_shows_each_envoy_and_says_when_there_is_none() {
         Envoy::start(&config),
         Envoy::start(&config.replace(r#""id":"envoy""#, r#""id":"second""#)),
     ];
-    let status = await_status(&sidecar, "auth", |it| it["proxies"][1]["runs"] == "published");
+    let status = await_status(&sidecar, "auth", |it| {
+        it["proxies"][1]["runs"] == "published" && it["proxies"][1]["reports"] == true
+    });
     let expected = json!({
-        "node": "second", "envoyVersion": "1.40.2", "runs": "published",
+        "reports": true, "node": "second", "envoyVersion": "1.40.2", "runs": "published",
         "sha256": sha256(plugin("one")), "url": url, "tag": "v1", "verdict": "pass",
     });
     assert_eq!((&status["proxies"][1], &status["notice"]), (&expected, &Value::Null));

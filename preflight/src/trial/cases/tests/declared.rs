@@ -15,7 +15,7 @@ fn run_tests(parts: &str, tests: &str) -> Report {
 
 fn mismatches(report: &Report) -> Vec<String> {
     let lines =
-        |test: &crate::TestResult| test.mismatches.iter().map(|it| it.to_string()).collect();
+        |test: &crate::types::TestResult| test.mismatches.iter().map(|it| it.to_string()).collect();
     report.tests.iter().map(lines).map(|lines: Vec<_>| lines.join("; ")).collect()
 }
 

@@ -4,9 +4,8 @@
 use larder_testkit::cases::{call, complete, on};
 
 use crate::{
-    find_regression,
     trial::tests::preflight_with_memory,
-    types::{Plugin, Report, Target, Verdict},
+    types::{Plugin, Report, Target, Verdict, find_regression},
 };
 
 /// Every plugin here has these texts, and counts its requests in `$n`.

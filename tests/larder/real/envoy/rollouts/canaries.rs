@@ -1,6 +1,14 @@
 //! Canaries: the split, the comparison, and what happens in between.
 
-use super::*;
+use std::collections::BTreeSet;
+
+use larder_testkit::cases::{call, complete, on};
+
+use super::{super::delivery::bootstrap, *};
+use crate::plugins::{
+    auth,
+    config_from::{FROM_SECRET, echoing, mount_key},
+};
 
 const TENTH: &str = "rollout: {steps: [{percent: 10, for: 1h}]}";
 
@@ -115,4 +123,70 @@ fn an_envoy_on_the_first_releases_configuration_runs_the_plugin_for_all_and_wait
     site.await_release("auth", "1");
     post(&site.sidecar, "promote");
     site.await_release("auth", "2");
+}
+
+#[test]
+#[ignore = "needs envoy: run scripts/test"]
+fn a_plugin_that_pauses_inside_every_kind_of_composite_filter_does_not_skip_the_next_plugin() {
+    let pausing = |label: &str| {
+        let configure = format!("(drop {})", call("proxy_set_tick_period_milliseconds 5"));
+        let resume = format!(
+            "(if (global.get $stream) (then (drop (call $proxy_set_effective_context (global.get $stream)))
+               (global.set $stream (i32.const 0)) (drop {})))",
+            call("proxy_continue_stream 0")
+        );
+        complete(&format!(
+            r#"(global $stream (mut i32) (i32.const 0)) (data (i32.const 0) "x-first{label}") {} {} {} {}"#,
+            on("configure", &configure),
+            on("request_headers", "(global.set $stream (local.get 0)) (return (i32.const 1))"),
+            on("tick", &resume),
+            on(
+                "response_headers",
+                &format!("(drop {})", call("proxy_add_header_map_value 2 0 7 7 1"))
+            ),
+        ))
+    };
+    let keys = "failStrategy: FAIL_OPEN, match: [{methods: [GET]}], \
+        rollout: {steps: [{percent: 50, for: 1h}]}";
+    for program in ENVOYS {
+        let site = Site::start(program, &[("first", keys), ("auth", "")]);
+        site.registry.push("first:latest", &pausing("b"));
+        site.post("first", "refresh");
+        site.post("first", "promote");
+        site.registry.push("first:latest", &pausing("c"));
+        site.post("first", "refresh");
+        for label in ["b", "c"] {
+            eventually(label, || {
+                let response = site.get(&[]);
+                assert_eq!(response.status, 401);
+                (response.header("x-first") == Some(label)).then_some(())
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs envoy: run scripts/test"]
+fn a_secret_that_changes_during_a_canary_reaches_both_versions() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:latest", &echoing('1'));
+    mount_key(&home, "secret-a");
+    let keys = format!("{FROM_SECRET}, rollout: {{steps: [{{percent: 50, for: 1h}}]}}");
+    declare(&home, &[auth(&url, &keys)], &format!("{GRPC}credentials: {{secretsDir: secrets}}"));
+    let sidecar = home.serve("-c larder.yaml");
+    let envoy = Envoy::start(&bootstrap(&home, ""));
+    registry.push("auth:latest", &echoing('2'));
+    post(&sidecar, "refresh");
+    let await_both = |key: &str| {
+        let labels = || (0..40).map(|_| envoy.get("/").header("x-plugin").unwrap().to_owned());
+        let expected = BTreeSet::from([format!("1{key}"), format!("2{key}")]);
+        eventually(key, || (BTreeSet::from_iter(labels()) == expected).then_some(()));
+    };
+    await_both("secret-a");
+    mount_key(&home, "secret-b");
+    await_both("secret-b");
+    drop(sidecar);
+    mount_key(&home, "secret-c");
+    let _sidecar = home.serve("-c larder.yaml");
+    await_both("secret-c");
 }

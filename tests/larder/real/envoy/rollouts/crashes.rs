@@ -76,13 +76,10 @@ fn a_crash_in_a_timer_or_a_response_is_rolled_back_under_every_fail_strategy() {
 fn errors_restarts_and_a_crash_of_another_plugin_on_its_refusal_roll_nothing_back() {
     let mut site = Site::start("envoy", &[("first", "rollout: {watch: 0s}"), ("auth", "")]);
     site.await_reports("auth");
-    // Its release is let in by hand, since it does not refuse what the one before it did.
-    let first = larder_testkit::wasm::traps_on_refusals();
-    site.registry.push("first:latest", &first);
-    for action in ["refresh", "promote"] {
-        client::send(&site.sidecar.address, "POST", &format!("/v1/plugins/first/{action}"), &[])
-            .unwrap();
-    }
+    // This release needs `promote`, since it refuses nothing where the one before it did.
+    site.registry.push("first:latest", &larder_testkit::wasm::traps_on_refusals());
+    site.post("first", "refresh");
+    site.post("first", "promote");
     let digest = site.release("auth", "2", Fault::None);
     site.under_traffic(|| {
         eventually("`first` crashes", || (site.get(&[]).status == 503).then_some(()));

@@ -91,10 +91,15 @@ impl Site {
     fn release(&self, name: &str, label: &str, fault: Fault) -> String {
         let module = guard(name, label, fault);
         self.registry.push(&format!("{name}:latest"), &module);
-        client::send(&self.sidecar.address, "POST", &format!("/v1/plugins/{name}/refresh"), &[])
-            .unwrap();
+        self.post(name, "refresh");
         await_status(&self.sidecar, name, |status| status["accepted"] == sha256(&module));
         sha256(module)
+    }
+
+    #[track_caller]
+    fn post(&self, name: &str, action: &str) {
+        let target = format!("/v1/plugins/{name}/{action}");
+        client::send(&self.sidecar.address, "POST", &target, &[]).unwrap();
     }
 
     fn status(&self, name: &str) -> Value {

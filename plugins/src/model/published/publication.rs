@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use larder_cache::{Digest, MarkedCopy};
 
-use super::{MatchRule, ReplaceRule, VersionLabel, VersionRef, VersionTag};
+use crate::model::{MatchRule, ReplaceRule, VersionLabel, VersionRef, VersionTag};
 
 /// The filter for one version of a plugin, or for its stand-in, which denies or passes all traffic
 /// while no version can run.
@@ -109,7 +109,7 @@ pub struct Canary {
     pub baseline: Arc<Publication>,
 }
 
-/// A filter as a [`Delivery`](super::Delivery) has encoded it. It may take megabytes, so it is
+/// A filter as a [`Delivery`](crate::Delivery) has encoded it. It may take megabytes, so it is
 /// compared by its digest.
 #[derive(Clone)]
 pub struct EncodedFilter {

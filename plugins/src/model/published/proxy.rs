@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use larder_preflight::{EnvoyVersion, Verdict};
 use serde::{Deserialize, Serialize};
 
-use super::VersionLabel;
+use crate::model::VersionLabel;
 use crate::text::short_digest;
 
 /// How an Envoy introduces itself on a stream.
@@ -55,7 +55,7 @@ impl Loaded {
 pub(crate) struct Proxy {
     pub(crate) node: Arc<Node>,
     pub(crate) loaded: Loaded,
-    /// Whether Envoy takes a filter's [`Routing`](super::Routing). If not, it gets the filter alone.
+    /// Whether Envoy takes a filter's [`Routing`](crate::Routing). If not, it gets the filter alone.
     pub(crate) takes_routing: bool,
     /// Whether an Envoy with this node id sends its statistics to the sidecar.
     pub(crate) sends_reports: bool,

@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::{ValueOrigin, ValueSource};
+use crate::model::{ValueOrigin, ValueSource};
 
 type Object = BTreeMap<String, Box<RawValue>>;
 

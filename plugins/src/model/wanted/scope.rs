@@ -13,7 +13,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub(super) fn is_default(&self) -> bool {
+    pub(crate) fn is_default(&self) -> bool {
         *self == Self::default()
     }
 }

@@ -6,7 +6,7 @@ use larder_cache::DigestPrefix;
 use larder_fetcher::{Policy, Request, SignatureRule};
 use larder_preflight::PluginTests;
 
-use super::{Failure, FilterSlot, RolloutSpec, Scope, SharedSettings};
+use crate::model::{Failure, FilterSlot, RolloutSpec, Scope, SharedSettings};
 use crate::text::keyword;
 
 /// The part of the configuration that changes without a restart.

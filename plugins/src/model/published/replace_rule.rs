@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use larder_cache::{Digest, DigestPrefix};
 
-use super::VersionLabel;
+use crate::model::VersionLabel;
 
 /// What the sidecar knows when it decides whether to replace an Envoy's running version.
 #[derive(Clone, Default, PartialEq)]

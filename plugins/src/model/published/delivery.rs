@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{FilterSlot, Publication, Settings, Template, TemplateSettings, VersionLabel};
+use crate::model::{FilterSlot, Publication, Settings, Template, TemplateSettings, VersionLabel};
 
 /// Encodes filters for a proxy, and hands them to it.
 pub trait Delivery: Send + Sync {

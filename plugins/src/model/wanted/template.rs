@@ -8,7 +8,7 @@ use larder_preflight::Plugin;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A control plane's filter without its code and its pull secret, so that it may be saved. Only a
-/// [`Delivery`](super::Delivery) can read it.
+/// [`Delivery`](crate::Delivery) can read it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Template {
     pub(super) digest: Digest,

@@ -11,7 +11,7 @@ use larder_cache::{Digest, Hasher};
 use larder_preflight::{Kind, Plugin};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Delivery, Template, TemplateSettings, ValueSource};
+use crate::model::{Delivery, Template, TemplateSettings, ValueSource};
 use crate::text::keyword;
 
 /// How Envoy runs a module.

@@ -9,7 +9,8 @@ use larder_cache::Digest;
 use larder_credentials::SecretValue;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Settings, merge};
+use super::merge;
+use crate::model::{Failure, Settings};
 
 /// One entry of `pluginConfigFrom`. It is saved and hashed as a part of [`Settings`].
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
