@@ -45,7 +45,7 @@ fn measure_releases(path: &Path, tests: Value) {
     let count = tests.as_array().unwrap().len();
     let url = registry.push("plugin:latest", &release(0));
     let (sidecar, _envoy) =
-        start(dir.path(), json!({"name": "plugin", "url": url, "tests": tests}));
+        start(dir.path(), &registry, json!({"name": "plugin", "url": url, "tests": tests}));
     // A verdict is written again if its trial runs again.
     let verdicts = || -> Vec<_> {
         let paths = files(&dir.path().join("cache/state/v1/trials"));
@@ -79,8 +79,11 @@ fn measure_rotations() {
     set_key("secret-0");
     let url = registry.push("plugin:v1", &wasm::echoing('v'));
     let from = json!([{"secret": "keys", "key": "key"}]);
-    let (_sidecar, envoy) =
-        start(dir.path(), json!({"name": "plugin", "url": url, "pluginConfigFrom": from}));
+    let (_sidecar, envoy) = start(
+        dir.path(),
+        &registry,
+        json!({"name": "plugin", "url": url, "pluginConfigFrom": from}),
+    );
     let mut times = Vec::new();
     for key in (1..=ROUNDS).map(|number| format!("secret-{number}")) {
         set_key(&key);
@@ -94,10 +97,11 @@ fn measure_rotations() {
     );
 }
 
-fn start(dir: &Path, plugin: Value) -> (Sidecar, Envoy) {
+fn start(dir: &Path, registry: &Registry, plugin: Value) -> (Sidecar, Envoy) {
     let config = json!({
         "cacheDir": "cache", "envoy": {"xdsListen": "unix:xds.sock"},
         "credentials": {"secretsDir": "secrets"}, "plugins": [plugin],
+        "registries": {registry.host(): {"plainHttp": true}},
     });
     fs::create_dir_all(dir.join("secrets")).unwrap();
     fs::write(dir.join("larder.yaml"), config.to_string()).unwrap();

@@ -132,7 +132,10 @@ impl Site {
         let (dir, registry) = (scratch_dir(), Registry::start(Auth::None));
         plugin["name"] = "auth".into();
         plugin["url"] = registry.push("auth:latest", &guard("auth", "1", Fault::None)).into();
-        let config = json!({"cacheDir": "cache", "envoy": {"xdsListen": "unix:xds.sock"}, "plugins": [plugin]});
+        let config = json!({
+            "cacheDir": "cache", "envoy": {"xdsListen": "unix:xds.sock"}, "plugins": [plugin],
+            "registries": {registry.host(): {"plainHttp": true}},
+        });
         let [ours, theirs] = ["larder.yaml", "envoy.json"].map(|name| dir.path().join(name));
         fs::write(&ours, config.to_string()).unwrap();
         let sidecar = Sidecar::start(larder().args(["serve", "--config"]).arg(&ours));
@@ -158,6 +161,10 @@ impl Site {
         assert_eq!(status.unwrap().json()["sha256"], sha256(module));
     }
 
+    fn fails_open(&self) -> bool {
+        self.sidecar.get("/v1/plugins/auth").json()["failStrategy"] == "FAIL_OPEN"
+    }
+
     /// Publishes a faulty release, and sends requests on 16 connections until it has gone.
     fn suffer(&self, label: &str, fault: Fault) -> Damage {
         const TRAFFIC_TIME: Duration = Duration::from_secs(4);
@@ -166,14 +173,23 @@ impl Site {
         thread::sleep(Duration::from_millis(200));
         let began = Instant::now();
         let trigger = [USER, ("x-break-auth", "1")];
-        let mut responses =
-            vec![(began, client::send(&self.address, "GET", "/", &trigger).unwrap())];
+        // A crash on a worker that has no other traffic takes the longest to be blamed. A crash in
+        // that worker's timer would harm no request, and would not be seen.
+        let first = match fault {
+            Fault::TrapsOnRequest if !self.fails_open() => {
+                client::send(&self.address, "GET", "/", &trigger).unwrap()
+            }
+            _ => connections[0].get_with("/", &trigger),
+        };
+        let mut responses = vec![(began, first)];
         while began.elapsed() < TRAFFIC_TIME {
             let connection = &mut connections[responses.len() % 16];
             responses.push((Instant::now(), connection.get_with("/", &[USER])));
             thread::sleep(Duration::from_micros(700));
         }
-        assert_eq!(responses.last().unwrap().1.header("x-auth"), Some("1"), "{fault:?} has stayed");
+        let status = self.sidecar.get("/v1/plugins/auth").json();
+        assert!(status["automaticRollback"].is_string(), "{fault:?} has stayed: {status}");
+        assert_eq!(status["accepted"], status["sha256"]);
         let of_release =
             responses.iter().filter(|(_, response)| response.header("x-auth") != Some("1"));
         let is_harmed =

@@ -67,11 +67,13 @@ impl Hold {
         PublishInput { saved_state, loaded, held_back, .. }: &PublishInput,
     ) -> anyhow::Result<()> {
         let (mut positions, mut seen) = (0.., Vec::new());
+        // After a canary, the published version's copy may be older than those of several others.
+        let offered =
+            [saved_state.published(), saved_state.baseline()].map(|it| it.map(Version::id));
         let unused = self.copies.extract_if(.., |copy| {
             let is_in_use = loaded.iter().any(|label| label.id.matches(&copy.version))
                 || saved_state.accepted.is_some_and(|accepted| accepted.id == copy.version)
-                || (saved_state.rollout.iter())
-                    .any(|rollout| [rollout.version, rollout.baseline].contains(&copy.version));
+                || offered.contains(&Some(copy.version));
             let is_newest_of_version = !seen.contains(&copy.version);
             seen.push(copy.version);
             !(positions.next() < Some(RECENT_COPIES) || is_in_use && is_newest_of_version)

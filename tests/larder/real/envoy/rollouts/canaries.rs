@@ -76,6 +76,7 @@ fn a_canary_that_locks_users_out_or_crashes_is_ended() {
         let breaks = || site.get(&[USER, ("x-break-auth", "1")]).status == 503;
         eventually("the canary crashes", || breaks().then_some(()));
         await_status(&site.sidecar, "auth", |status| status["automaticRollback"] == "crash");
+        await_status(&site.sidecar, "auth", |status| status["proxies"][0]["runs"] == "published");
     }
 }
 
