@@ -51,6 +51,11 @@ impl Header {
         self.has(Tree::of(5, "safe_regex", regex))
     }
 
+    /// `\C` is any byte, so this also holds for a value that is not UTF-8.
+    pub(super) fn is_present(self) -> Tree {
+        self.matches(r"\C*")
+    }
+
     fn has_text(self, matcher: Tree) -> Tree {
         self.has(matcher.and(6, "ignore_case", Field::True))
     }

@@ -57,7 +57,7 @@ fn any_method(methods: &[String]) -> Tree {
     let head = methods.iter().any(|method| method == "GET").then_some("HEAD");
     let listed = methods.iter().map(String::as_str).chain(head).map(|it| Header(":method").is(it));
     let overrides = ["x-http-method-override", "x-http-method", "x-method-override"];
-    any(listed.chain(overrides.map(|name| Header(name).matches(".*"))))
+    any(listed.chain(overrides.map(|name| Header(name).is_present())))
 }
 
 const HOST: Header = Header(":authority");

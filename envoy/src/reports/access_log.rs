@@ -1,10 +1,14 @@
 //! Reads Envoy's access log. An entry also has the request's path and addresses, which are skipped
 //! without being decoded.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
-use larder_plugins::Counts;
+use larder_plugins::{Counts, Observation, VersionTag};
 use prost::{DecodeError, Message};
 use prost_types::{Struct, value::Kind};
 use tokio::time::Instant;
@@ -43,7 +47,11 @@ fn read(
     const HTTP_LOGS: u32 = 2;
     let now = Instant::now();
     for entry in fields::iter(fields::last(message, HTTP_LOGS)?) {
-        let Entry { common, response } = Entry::decode(entry?.contents)?;
+        let entry = entry?.contents;
+        if entry.len() > MAX_ENTRY_SIZE {
+            continue;
+        }
+        let Entry { common, response } = Entry::decode(entry)?;
         let (common, response) = (common.unwrap_or_default(), response.unwrap_or_default());
         let state =
             |key| common.filter_state.get(key).map(|any| any.value.clone()).unwrap_or_default();
@@ -62,20 +70,22 @@ fn read(
                 _ => None,
             });
             if is_declared(&owner) {
-                findings.add_failure(&owner, tag, now);
+                findings.add_failure(&owner, tag, common.began(now), now);
             }
             continue;
         }
         for (plugin, action) in actions {
             match action {
-                Action::Skipped(tag) => findings.add_skip(plugin, tag, now),
-                // A request that lacks the random value could not have gone to the canary.
-                Action::Ran(tag)
-                    if tag.percent < 100 && common.filter_state.contains_key(RANDOM_KEY) =>
-                {
+                Action::Skipped(tag) => findings.add_once(plugin, Observation::Skipped(tag), now),
+                Action::Ran(VersionTag { percent: 100.., .. }) => {}
+                Action::Ran(tag) if common.filter_state.contains_key(RANDOM_KEY) => {
                     let counts =
                         count(response.status.unwrap_or(0), *plugin == owner, common.own_time());
                     findings.add_sample(plugin, tag, counts, now);
+                }
+                // A malformed request gets no random value either, since it meets no filter.
+                Action::Ran(_) if common.sent_upstream.is_some() => {
+                    findings.add_once(plugin, Observation::Unsplit, now);
                 }
                 Action::Ran(_) => {}
             }
@@ -105,10 +115,12 @@ struct Entry {
     response: Option<Response>,
 }
 
-/// The times count from the start of the request.
+/// The durations count from `start`.
 #[derive(Message)]
 #[prost(skip_debug)]
 struct Common {
+    #[prost(message, tag = "5")]
+    start: Option<prost_types::Timestamp>,
     #[prost(message, tag = "7")]
     sent_upstream: Option<prost_types::Duration>,
     #[prost(message, tag = "10")]
@@ -120,6 +132,12 @@ struct Common {
 }
 
 impl Common {
+    /// Envoy runs on the same machine, so it has the same clock.
+    fn began(&self, now: Instant) -> Instant {
+        let age = self.start.and_then(|start| SystemTime::try_from(start).ok()?.elapsed().ok());
+        age.and_then(|age| now.checked_sub(age)).unwrap_or(now)
+    }
+
     /// The time before the request went to the upstream, and after the upstream's answer.
     fn own_time(&self) -> Duration {
         let [sent, answered, done] = [self.sent_upstream, self.upstream_done, self.done]
@@ -138,9 +156,11 @@ struct Response {
     details: Vec<u8>,
 }
 
+/// This is several times what Envoy allows for the headers of a request.
+const MAX_ENTRY_SIZE: usize = 512 << 10;
+
 #[cfg(test)]
 mod tests {
-    use larder_plugins::Observation;
     use larder_testkit::fuzz;
 
     use super::*;
@@ -159,8 +179,13 @@ mod tests {
         ];
         let [sent_upstream, upstream_done, done] =
             [40, 5040, 5070].map(|it| Duration::from_millis(it).try_into().ok());
-        let common =
-            Common { sent_upstream, upstream_done, done, filter_state: filter_state.into() };
+        let common = Common {
+            start: None,
+            sent_upstream,
+            upstream_done,
+            done,
+            filter_state: filter_state.into(),
+        };
         let response = Response { status: Some(status), details: details.into() };
         Entry { common: Some(common), response: Some(response) }.encode_to_vec()
     }
@@ -192,7 +217,7 @@ mod tests {
         let expected = vec![
             Observation::Sampled(tag, counts),
             Observation::Skipped(tag),
-            Observation::Failed(Some(tag)),
+            Observation::Failed(tag),
         ];
         assert_eq!(observe(&message), [("auth".to_owned(), expected)].into());
 

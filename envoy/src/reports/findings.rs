@@ -23,7 +23,9 @@ pub(super) struct Findings {
 struct Suspect {
     since: Instant,
     /// The versions that the access log blames.
-    failed: Vec<Option<VersionTag>>,
+    failed: Vec<VersionTag>,
+    /// When the last failed request began, of those that name no version.
+    untagged: Option<Instant>,
     restarts: u64,
 }
 
@@ -45,12 +47,24 @@ impl Findings {
         }
     }
 
-    pub(super) fn add_skip(&mut self, plugin: &str, tag: VersionTag, now: Instant) {
-        push_new(self.samples_of(plugin, now), Observation::Skipped(tag));
+    /// For an observation that says no more when it is repeated.
+    pub(super) fn add_once(&mut self, plugin: &str, observation: Observation, now: Instant) {
+        push_new(self.samples_of(plugin, now), observation);
     }
 
-    pub(super) fn add_failure(&mut self, plugin: &str, tag: Option<VersionTag>, now: Instant) {
-        push_new(&mut self.suspect(plugin, now).failed, tag);
+    /// `began` is when the failed request began.
+    pub(super) fn add_failure(
+        &mut self,
+        plugin: &str,
+        tag: Option<VersionTag>,
+        began: Instant,
+        now: Instant,
+    ) {
+        let suspect = self.suspect(plugin, now);
+        match tag {
+            Some(tag) => push_new(&mut suspect.failed, tag),
+            None => suspect.untagged = suspect.untagged.max(Some(began)),
+        }
     }
 
     /// Call this for every Wasm filter, since any of them may explain a failed request.
@@ -85,6 +99,7 @@ impl Findings {
                 let restarted =
                     (suspect.restarts > 0).then_some(Observation::Restarted(suspect.restarts));
                 let failed = suspect.failed.into_iter().map(Observation::Failed);
+                let failed = failed.chain(suspect.untagged.map(Observation::FailedUntagged));
                 due.entry(plugin).or_default().extend(failed.chain(restarted));
             }
         }
@@ -97,7 +112,7 @@ impl Findings {
     }
 
     fn suspect(&mut self, plugin: &str, now: Instant) -> &mut Suspect {
-        let new = Suspect { since: now, failed: Vec::new(), restarts: 0 };
+        let new = Suspect { since: now, failed: Vec::new(), untagged: None, restarts: 0 };
         self.suspects.entry(plugin.to_owned()).or_insert(new)
     }
 }
@@ -134,7 +149,7 @@ mod tests {
             for &(_, plugin, is_restart) in reports.iter().filter(|report| report.0 == time) {
                 match is_restart {
                     true => findings.add_restarts(plugin, 1, plugin != "foreign", now),
-                    false => findings.add_failure(plugin, None, now),
+                    false => findings.add_failure(plugin, None, now, now),
                 }
             }
             blamed.extend(findings.take_due(now).into_keys().map(|plugin| (time, plugin)));

@@ -49,6 +49,7 @@ impl Reports {
 pub(super) struct ReportingStream {
     node: String,
     began: Instant,
+    flushes: u64,
     last_flush: Instant,
     /// The longest recent time between two flushes. An operator may have set another interval.
     interval: Duration,
@@ -57,12 +58,20 @@ pub(super) struct ReportingStream {
 
 impl ReportingStream {
     fn new(node: String, now: Instant) -> Self {
-        Self { node, began: now, last_flush: now, interval: MIN_INTERVAL, request_rate: 0.0 }
+        Self {
+            node,
+            began: now,
+            flushes: 0,
+            last_flush: now,
+            interval: MIN_INTERVAL,
+            request_rate: 0.0,
+        }
     }
 
     /// Both figures rise at once and fall slowly.
     fn on_flush(&mut self, requests: f64, now: Instant) {
         let gap = (now - std::mem::replace(&mut self.last_flush, now)).max(MIN_INTERVAL);
+        self.flushes += 1;
         self.interval = gap.max(self.interval * 3 / 4);
         self.request_rate = (requests / gap.as_secs_f64()).max(self.request_rate * 0.75);
     }
@@ -73,7 +82,9 @@ impl ReportingStream {
         mut others: impl Iterator<Item = &'a Self>,
         now: Instant,
     ) -> Option<Instant> {
-        let was_silent = now - self.last_flush >= 2 * self.interval + MIN_SILENCE;
+        // The interval is not known before the second flush.
+        let was_silent =
+            self.flushes > 1 && now - self.last_flush >= 2 * self.interval + MIN_SILENCE;
         // In a hot restart, the old process stops its statistics when the new one starts.
         let has_successor = others
             .any(|other| other.node == self.node && other.began + MIN_SILENCE >= self.last_flush);
@@ -194,6 +205,7 @@ mod tests {
         assert_eq!(steady.hung_by([].iter(), at(30)), Some(at(22)));
         assert_eq!(steady.hung_by([].iter(), at(22)), None);
         assert_eq!(rare.hung_by([].iter(), at(30)), None);
+        assert_eq!(flushed(&[0]).hung_by([].iter(), at(9)), None);
         for (node, began, is_hang) in
             [("envoy", 21, false), ("envoy", 5, true), ("other", 21, true)]
         {

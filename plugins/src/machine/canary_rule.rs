@@ -35,12 +35,28 @@ pub(super) fn find_harm(canary: &Counts, baseline: &Counts, percent: u8) -> Opti
             })
         })
     };
-    (more("crashed on", shares(|it| it.crashes)))
+    more_crashes(canary.crashes, baseline.crashes, percent)
         .or_else(|| more("refused", [new, old]))
         .or_else(|| compare("refused only", [new, old], old.exceeds(new)))
         .or_else(|| more("answered 429 to", shares(|it| it.limited)).filter(|_| percent <= 50))
         .or_else(|| more("led to server errors for", shares(|it| it.errors)))
         .or_else(slower)
+}
+
+/// Crashes are not sampled, so the canary's part of them is compared with its share of requests.
+/// Crashes that come close together count as one, which evens the two counts out. So the canary is
+/// allowed at least half.
+fn more_crashes(canary: u64, baseline: u64, percent: u8) -> Option<String> {
+    let (part, allowed) =
+        (Share { count: canary, of: canary + baseline }, f64::from(percent.max(50)) / 100.0);
+    let if_alike = canary as f64 * allowed.ln() + baseline as f64 * (1.0 - allowed).ln();
+    let is_worse = has_higher_odds(part.rate(), allowed)
+        && part.log_likelihood() - if_alike >= MIN_LIKELIHOOD_RATIO.ln();
+    is_worse.then(|| format!("as a canary it crashed {canary} times, and the baseline {baseline}"))
+}
+
+fn has_higher_odds(high: f64, low: f64) -> bool {
+    high * (1.0 - low) >= MIN_ODDS_RATIO * low * (1.0 - high)
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +71,7 @@ impl Share {
         let pooled = Self { count: self.count + other.count, of: self.of + other.of };
         let log_ratio = self.log_likelihood() + other.log_likelihood() - pooled.log_likelihood();
         high - low >= MIN_DIFFERENCE
-            && high * (1.0 - low) >= MIN_ODDS_RATIO * low * (1.0 - high)
+            && has_higher_odds(high, low)
             && log_ratio >= MIN_LIKELIHOOD_RATIO.ln()
     }
 
@@ -134,7 +150,7 @@ mod tests {
         };
         let clean = of(|_| {});
         let worse: [(fn(&mut Counts), _); _] = [
-            (|it| it.crashes = 2000, "crashed on 2000 of 100000 requests, and the baseline 0 of"),
+            (|it| it.crashes = 20, "crashed 20 times, and the baseline 0"),
             (|it| it.limited = 2000, "answered 429 to 2000"),
             (|it| it.errors = 2000, "server errors for 2000"),
             (|it| it.slower_than[..2].fill(2000), "over 100 ms for 2000"),
@@ -143,6 +159,7 @@ mod tests {
             assert!(find_harm(&of(change), &clean, 10).unwrap().contains(words), "{words}");
             assert_eq!(find_harm(&clean, &of(change), 10), None, "{words}");
         }
+        assert_eq!(find_harm(&of(|it| it.crashes = 99), &of(|it| it.crashes = 99), 10), None);
         assert_eq!(find_harm(&of(|it| it.limited = 2000), &clean, 60), None);
         assert_eq!(find_harm(&of(|it| it.refused = 900), &clean, 10), None);
         assert_eq!(

@@ -1,13 +1,13 @@
 //! Acts on what Envoy reports: rolls back a new version that does harm, and has a crashed plugin
 //! that fails open started again.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use larder_cache::Digest;
 use tokio::time::Instant;
 
 use super::{Machine, canary_rule::find_harm};
-use crate::model::{Counts, FailStrategy, Harm, Observation, Version, VersionTag};
+use crate::model::{Counts, FailStrategy, Harm, Observation, Proxy, Version, VersionTag};
 
 /// The crashes that Envoy has reported since the sidecar started.
 #[derive(Default)]
@@ -20,14 +20,16 @@ pub(super) struct Crashes {
     /// How often the sidecar has had crashed VMs replaced, and when it last did.
     reloads: u32,
     reloaded_at: Option<Instant>,
-    /// Until this time, reports that name no version may still be about a crashed version that has
-    /// just been replaced.
+    /// When an Envoy last replaced one version by another.
+    switched_at: Option<Instant>,
+    /// Until this time, restarts may still be those of a crashed version that has just been replaced.
     ignored_until: Option<Instant>,
 }
 
 impl Machine {
     pub(crate) fn crash_count(&self) -> u64 {
-        self.crashes.failed.max(self.crashes.restarted) + u64::from(self.crashes.reloads)
+        let Crashes { failed, restarted, reloads, .. } = self.crashes;
+        failed.max(restarted).saturating_add(reloads.into())
     }
 
     pub(crate) fn reloads(&self) -> u32 {
@@ -39,19 +41,29 @@ impl Machine {
         for observation in observations {
             match observation {
                 Observation::Sampled(tag, counts) => self.count(tag, counts),
+                Observation::Unsplit => self.rollout.has_unsplit_requests = true,
                 // Such a plugin fails no request, so another one crashed on its reply.
-                Observation::Failed(_) if fails_open => {}
+                Observation::Failed(_) | Observation::FailedUntagged(_) if fails_open => {}
                 Observation::Failed(tag) => {
                     self.crashes.failed += 1;
-                    self.note_crash(tag, now);
+                    self.blame(tag);
+                }
+                Observation::FailedUntagged(began) => {
+                    self.crashes.failed += 1;
+                    // A request keeps the version with which it began.
+                    if self.crashes.switched_at.is_none_or(|at| at <= began) {
+                        self.blame_loaded_version();
+                    }
                 }
                 Observation::Restarted(count) => {
                     self.crashes.restarted = self.crashes.restarted.saturating_add(count);
-                    self.note_crash(None, now);
+                    if self.crashes.ignored_until.is_none_or(|until| until <= now) {
+                        self.blame_loaded_version();
+                    }
                 }
                 Observation::Skipped(tag) => {
                     self.reload(tag, now);
-                    self.note_crash(Some(tag), now);
+                    self.blame(tag);
                 }
             }
         }
@@ -69,7 +81,10 @@ impl Machine {
 
     /// An Envoy has ended after it had stopped responding, which began no later than `hung_by`.
     pub(super) fn on_hang(&mut self, hung_by: Instant, now: Instant) {
-        if self.rolling_out_since().is_some_and(|since| since <= hung_by) {
+        if self.rollout_period().is_some_and(|period| period.includes(hung_by)) {
+            // The watchdog takes its time, in which the watch may have ended.
+            let ended = self.ended_rollout.take().map(|(rollout, _)| rollout);
+            self.saved_state.rollout = self.saved_state.rollout.take().or(ended);
             self.mark_crashed(self.saved_state.latest().map(Version::id));
             if self.obstacle_to_rollback().is_none() {
                 let why = "Envoy stopped responding while it ran, and then ended";
@@ -97,13 +112,20 @@ impl Machine {
         }
     }
 
-    pub(super) fn runs_crashed_version(&self) -> bool {
-        self.crashes.version.is_some_and(|id| self.is_loaded(id))
-    }
-
-    /// Call this when Envoy has replaced a version that crashed.
-    pub(super) fn ignore_late_reports(&mut self, now: Instant) {
-        self.crashes.ignored_until = Some(now + REPORT_DELAY);
+    /// Call this before `proxies` takes the place of the known ones, so that a late report about the
+    /// version before is not held against the one that Envoy has now.
+    pub(super) fn note_switch(&mut self, proxies: &[Proxy], now: Instant) {
+        let ids = |proxies: &[Proxy]| -> BTreeSet<_> {
+            proxies.iter().filter_map(|proxy| Some(proxy.loaded.label()?.id)).collect()
+        };
+        let (before, after) = (ids(&self.proxies), ids(proxies));
+        if !before.is_empty() && !after.is_subset(&before) {
+            self.crashes.switched_at = Some(now);
+        }
+        let mut gone = before.difference(&after);
+        if self.crashes.version.is_some_and(|id| gone.any(|prefix| prefix.matches(&id))) {
+            self.crashes.ignored_until = Some(now + REPORT_DELAY);
+        }
     }
 
     fn roll_back_automatically(&mut self, harm: Harm, why: &str, now: Instant) {
@@ -122,18 +144,18 @@ impl Machine {
         }
     }
 
-    fn note_crash(&mut self, tag: Option<VersionTag>, now: Instant) {
-        let mut ids = self.saved_state.versions.iter().map(Version::id);
-        let id = match tag {
-            Some(tag) => ids.find(|id| tag.id.matches(id)),
-            None if self.crashes.ignored_until.is_some_and(|until| now < until) => None,
-            // Beside a baseline that is known to crash, it could be either version.
-            None if self.canary().is_some_and(|(_, it, _)| it.record.has_crashed) => None,
-            None => ids.find(|id| self.is_loaded(*id)),
-        };
+    fn blame(&mut self, tag: VersionTag) {
+        let id = self.saved_state.versions.iter().map(Version::id).find(|id| tag.id.matches(id));
         self.mark_crashed(id);
-        if let Some(tag) = tag {
-            self.count(tag, Counts { requests: 1, crashes: 1, ..Counts::default() });
+        self.count(tag, Counts { requests: 1, crashes: 1, ..Counts::default() });
+    }
+
+    /// Beside a baseline that is known to crash, it could be either version, so neither is blamed.
+    fn blame_loaded_version(&mut self) {
+        if !self.canary().is_some_and(|(_, baseline, _)| baseline.record.has_crashed) {
+            let id =
+                self.saved_state.versions.iter().map(Version::id).find(|id| self.is_loaded(*id));
+            self.mark_crashed(id);
         }
     }
 
@@ -154,6 +176,6 @@ impl Machine {
     }
 }
 
-/// How long Envoy's reports of a crash may take to arrive.
+/// How long Envoy's statistics may take to arrive.
 const REPORT_DELAY: Duration = Duration::from_secs(2);
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);

@@ -31,8 +31,8 @@ pub(crate) use self::{
 };
 use self::{harm::Crashes, rollout::RolloutState, schedule::Schedule, values::ValuesState};
 use crate::model::{
-    Failure, PluginSpec, Proxy, PublishReason, Readings, RelayOrigin, RelayedSpec, ReplaceRule,
-    SavedState, State, TrialMode, Version,
+    Failure, Period, PluginSpec, Proxy, PublishReason, Readings, RelayOrigin, RelayedSpec,
+    ReplaceRule, Rollout, SavedState, State, TrialMode, Version,
 };
 
 /// The state machine of one plugin.
@@ -65,6 +65,8 @@ pub(crate) struct Machine {
     readings: Readings,
     values: ValuesState,
     rollout: RolloutState,
+    /// The last rollout that ran to its end.
+    ended_rollout: Option<(Rollout, Period)>,
     crashes: Crashes,
     cause: &'static str,
     random: fastrand::Rng,
@@ -97,6 +99,7 @@ impl Machine {
             readings: Readings::default(),
             values: ValuesState::default(),
             rollout: RolloutState::default(),
+            ended_rollout: None,
             crashes: Crashes::default(),
             cause: "start",
             random,

@@ -53,10 +53,7 @@ impl Machine {
         if self.saved_state.rejections.len() < count {
             self.restart_attempts(now);
         }
-        let ran_crashed_version = self.runs_crashed_version();
+        self.note_switch(&proxies, now);
         self.proxies = proxies;
-        if ran_crashed_version && !self.runs_crashed_version() {
-            self.ignore_late_reports(now);
-        }
     }
 }

@@ -150,6 +150,10 @@ impl Machine {
             Decision::Publish(version, problem) => {
                 self.warning = source_error;
                 self.publish_version(version, "wanted");
+                // The source has gone back to the version that runs, which ends that rollback.
+                if self.saved_state.automatic_rollback().is_some() {
+                    self.saved_state.rollback_target = None;
+                }
                 problem
             }
             Decision::HoldBack(version, failure) => {

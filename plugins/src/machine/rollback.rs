@@ -97,9 +97,13 @@ impl Machine {
         let published =
             self.saved_state.published().filter(|_| self.saved_state.last_error.is_none());
         let Some(mut version) = self.held_back.take().or(published.cloned()) else { return };
+        let was_rolled_back =
+            self.saved_state.rejection_of(&version).is_some_and(|it| it.is_rollback);
         self.lift_rejections(&version);
         version.record.is_promoted = true;
         self.publish_version(version, "promote");
+        // The operator knows what this version does, so it is not taken back again.
+        self.saved_state.rollout.take_if(|_| was_rolled_back);
         (self.saved_state.last_error, self.saved_state.rollback_target) = (None, None);
         self.is_wanted_refused = false;
     }

@@ -7,7 +7,9 @@ use tokio::time::Instant;
 
 use super::Machine;
 use crate::{
-    model::{CanaryStatus, Counts, Failure, Phase, Rollout, RolloutStatus, Values, Version},
+    model::{
+        CanaryStatus, Counts, Failure, Period, Phase, Rollout, RolloutStatus, Values, Version,
+    },
     text::{short_digest, timestamp},
 };
 
@@ -15,12 +17,13 @@ use crate::{
 /// begins again.
 #[derive(Default)]
 pub(super) struct RolloutState {
-    /// The new version's id and its share of requests, which the next two fields are about.
+    /// The new version's id and its share of requests, which the next three fields are about.
     step: Option<(Digest, u8)>,
     /// How much of the step or the watch had passed at that moment.
     elapsed: Option<(Duration, Instant)>,
     /// The sampled requests of the new version, and those of the baseline.
     pub(super) counts: [Counts; 2],
+    pub(super) has_unsplit_requests: bool,
     /// When an Envoy was first seen to run the new version.
     pub(super) running_since: Option<Instant>,
 }
@@ -55,9 +58,27 @@ impl Machine {
         Some(RolloutStatus { baseline: baseline.module.hex(), until, canary })
     }
 
-    /// Since when an Envoy runs a version that is still being rolled out.
-    pub(crate) fn rolling_out_since(&self) -> Option<Instant> {
-        self.saved_state.rollout.as_ref().and(self.rollout.running_since)
+    /// The time in which a hang would be held against the published version. A version that has been
+    /// blamed once has none, so that the next hang is put down to another plugin.
+    pub(crate) fn rollout_period(&self) -> Option<Period> {
+        let saved = &self.saved_state;
+        let version =
+            saved.latest().filter(|it| !it.record.has_crashed && !saved.scope.is_disabled)?;
+        match (&saved.rollout, &self.ended_rollout) {
+            (Some(_), _) => Some(Period { since: self.rollout.running_since?, until: None }),
+            (None, Some((ended, period))) if ended.version == version.id() => Some(*period),
+            (None, _) => None,
+        }
+    }
+
+    /// Whether Envoy gives the canary none of its requests, because it draws no random value before
+    /// the plugin. Such a step would prove nothing.
+    pub(crate) fn is_split_broken(&self) -> bool {
+        let RolloutState { counts: [canary, baseline], has_unsplit_requests, .. } = &self.rollout;
+        self.canary().is_some_and(|(percent, ..)| {
+            let expected = baseline.requests * u64::from(percent) / 100;
+            canary.requests == 0 && (*has_unsplit_requests || expected >= 30)
+        })
     }
 
     /// Call this just before `version` is published in the place of another. `is_chosen` is true if
@@ -66,10 +87,8 @@ impl Machine {
     /// A version that has run before needs no rollout. But one that was rolled back gets another if
     /// it returns by itself, as it does after `refresh --force`.
     pub(super) fn begin_rollout(&mut self, version: &mut Version, is_chosen: bool) {
-        let is_trusted = match self.saved_state.version(version.id()) {
-            _ if is_chosen => version.record.published_at.is_some(),
-            saved => saved.is_some_and(|it| !it.record.is_rolled_back),
-        };
+        let saved = self.saved_state.version(version.id());
+        let is_trusted = saved.is_some_and(|it| is_chosen || !it.record.is_rolled_back);
         let is_new = !is_trusted && !version.is_fallback;
         version.record.has_crashed &= !is_new;
         if let Some(Rollout { version: canary, phase: Phase::Canary { .. }, .. }) =
@@ -133,9 +152,13 @@ impl Machine {
                 Some(next) => Phase::Canary { step, percent: next.percent },
                 None => Phase::Watch { since: None },
             };
-            self.rollout.elapsed.take_if(|_| is_due);
+            if is_due {
+                let RolloutState { step, running_since, .. } = self.rollout;
+                self.rollout = RolloutState { step, running_since, ..RolloutState::default() };
+            }
         } else if is_due {
-            self.saved_state.rollout = None;
+            let period = self.rollout.running_since.map(|since| Period { since, until: Some(now) });
+            self.ended_rollout = self.saved_state.rollout.take().zip(period);
         }
         let is_unwatched = |it: &mut Rollout| matches!(it.phase, Phase::Watch { .. });
         self.saved_state.rollout.take_if(|it| is_unwatched(it) && spec.rollout.watch.is_zero());
@@ -165,6 +188,8 @@ impl Machine {
     fn sync_clock(&mut self, now: Instant) {
         let is_loaded =
             self.saved_state.rollout.as_ref().is_some_and(|it| self.is_loaded(it.version));
+        let is_idle =
+            self.proxies.is_empty() || self.saved_state.scope.is_disabled || self.is_split_broken();
         let Some(rollout) = &mut self.saved_state.rollout else {
             return self.rollout = RolloutState::default();
         };
@@ -180,11 +205,7 @@ impl Machine {
         }
         state.running_since = state.running_since.or(is_loaded.then_some(now));
         state.elapsed = match &mut rollout.phase {
-            Phase::Canary { .. }
-                if self.proxies.is_empty() || self.saved_state.scope.is_disabled =>
-            {
-                None
-            }
+            Phase::Canary { .. } if is_idle => None,
             Phase::Canary { .. } => state.elapsed.or(Some((Duration::ZERO, now))),
             Phase::Watch { since: None } if !is_loaded => None,
             Phase::Watch { since } => state.elapsed.or_else(|| {

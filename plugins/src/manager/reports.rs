@@ -21,9 +21,9 @@ impl Plugins {
     pub fn on_hang(&self, hung_by: Instant) {
         let suspect = {
             let statuses = self.startup.statuses.borrow();
-            let changes =
-                statuses.iter().filter_map(|(name, it)| Some((it.rolling_out_since?, name)));
-            changes.filter(|(since, _)| *since <= hung_by).max().map(|(_, name)| name.clone())
+            let periods = statuses.iter().filter_map(|(name, it)| Some((it.rollout_period?, name)));
+            let suspects = periods.filter(|(period, _)| period.includes(hung_by));
+            suspects.max_by_key(|(period, _)| period.since).map(|(_, name)| name.clone())
         };
         tracing::warn!(plugin = suspect, "an Envoy has ended after it had stopped responding");
         if let Some(name) = suspect {

@@ -31,7 +31,7 @@ pub use self::{
 pub(crate) use self::{
     published::proxy::Proxy,
     published::replace_rule::{PublishReason, ReplaceRule},
-    rollout::{Phase, Rollout},
+    rollout::{Period, Phase, Rollout},
     saved_state::{RefusedRelease, Rejection, RelayOrigin, SavedState},
     status::tag_of,
     version::{Denial, RunRecord, SignatureStatus, Version},

@@ -4,15 +4,20 @@ use std::{fmt, ops::AddAssign, str::FromStr, time::Duration};
 
 use larder_cache::DigestPrefix;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 /// One finding from Envoy's access logs or statistics.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Observation {
     /// A sample of the requests that one version handled.
     Sampled(VersionTag, Counts),
-    /// Requests failed because the plugin had crashed. Envoy names the version only if the
-    /// filter has a [`Routing`](super::Routing).
-    Failed(Option<VersionTag>),
+    /// A request passed a canary's filter without the random value that decides its version.
+    Unsplit,
+    /// Requests failed because this version had crashed.
+    Failed(VersionTag),
+    /// Requests failed because the plugin had crashed, and the last of them began at this time. Envoy
+    /// names no version unless the filter has a [`Routing`](super::Routing).
+    FailedUntagged(Instant),
     /// Envoy started so many new VMs in the place of crashed ones.
     Restarted(u64),
     /// Requests skipped a plugin that fails open, because it had crashed.

@@ -8,6 +8,7 @@ use std::{
 
 use larder_cache::Digest;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::Counts;
 use crate::text::short_digest;
@@ -52,6 +53,20 @@ pub(crate) enum Phase {
     Canary { step: usize, percent: u8 },
     /// `since` is when an Envoy first gave the version all traffic.
     Watch { since: Option<SystemTime> },
+}
+
+/// The time in which an Envoy has run a version that was being rolled out.
+#[derive(Clone, Copy)]
+pub(crate) struct Period {
+    pub(crate) since: Instant,
+    /// `None` while the rollout goes on.
+    pub(crate) until: Option<Instant>,
+}
+
+impl Period {
+    pub(crate) fn includes(&self, time: Instant) -> bool {
+        self.since <= time && self.until.is_none_or(|until| time <= until)
+    }
 }
 
 /// Why the sidecar has rolled a version back by itself.

@@ -6,9 +6,10 @@ use std::{fmt, sync::Arc};
 use larder_cache::Digest;
 use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
-use super::{FailStrategy, FilterKind, Harm, ProxyRuns, ProxyStatus, Release, RolloutStatus};
+use super::{
+    FailStrategy, FilterKind, Harm, Period, ProxyRuns, ProxyStatus, Release, RolloutStatus,
+};
 use crate::text::signed_by;
 
 /// One plugin's state and versions.
@@ -96,9 +97,9 @@ pub struct Status {
     /// Whether an Envoy has run the plugin since the sidecar started.
     #[serde(skip)]
     pub(crate) has_served: bool,
-    /// Since when an Envoy runs the new version of a rollout.
+    /// A hang that began in this time could roll the published version back.
     #[serde(skip)]
-    pub(crate) rolling_out_since: Option<Instant>,
+    pub(crate) rollout_period: Option<Period>,
 }
 
 impl Status {

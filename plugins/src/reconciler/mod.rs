@@ -67,6 +67,8 @@ pub(crate) struct Reconciler {
     ended_attempts: Vec<Role>,
     /// Whether an Envoy keeps its own version in place of the published one.
     envoy_keeps_own_version: bool,
+    /// Whether the plugin has been turned off, so that Envoy may have a filter that lets all pass.
+    was_disabled: bool,
     /// The id of a version that a rollback has asked for, and whose module is missing.
     awaited_version: Option<Digest>,
     recorder: StatusRecorder,
@@ -95,6 +97,7 @@ impl Reconciler {
         let trials = Trials::new(name.clone(), context.clone());
         let value_reader = ValueReader::new(context.secrets.clone());
         Self {
+            was_disabled: saved_state.scope.is_disabled,
             machine: Machine::new(saved_state, spec, denied, now, fastrand::Rng::new()),
             attempts: AttemptRunner::new(
                 context.clone(),
@@ -323,10 +326,9 @@ impl Reconciler {
             published.kept_in_file.is_some() || status.envoy_keeps_own_version();
         self.context.statuses.send_modify(|all| drop(all.insert(self.name.clone(), status)));
         // Delivery comes last, so that the status is never behind what a stream has sent.
+        self.was_disabled |= self.machine.saved_state().scope.is_disabled;
         match self.machine.state() {
-            State::Pending if !self.machine.saved_state().scope.is_disabled => {
-                self.context.delivery.remove(&self.name);
-            }
+            State::Pending if !self.was_disabled => self.context.delivery.remove(&self.name),
             _ => self.context.delivery.publish(&self.name, published.publication),
         }
     }

@@ -77,7 +77,8 @@ impl EcdsStream {
                         "Envoy rejected a composite filter, and is offered the plugin without it"
                     );
                     self.update_filter(&name, |filter| {
-                        (filter.routing, filter.sent) = (RoutingSupport::Except(publication), None);
+                        (filter.routing, filter.sent) =
+                            (RoutingSupport::RejectedFor(publication), None);
                         filter.report();
                     });
                     continue;
@@ -88,7 +89,7 @@ impl EcdsStream {
                 None => {
                     self.plugins.on_ack(&key, &publication);
                     self.update_filter(&name, |filter| {
-                        if has_routing && matches!(filter.routing, RoutingSupport::Except(_)) {
+                        if has_routing && matches!(filter.routing, RoutingSupport::RejectedFor(_)) {
                             filter.routing = RoutingSupport::Full;
                             filter.report();
                         }

@@ -36,7 +36,7 @@ pub(super) enum RoutingSupport {
     None,
     Full,
     /// Envoy has rejected this publication with its routing, and may accept it without.
-    Except(Arc<Publication>),
+    RejectedFor(Arc<Publication>),
 }
 
 /// Which of a plugin's publications may be sent.
@@ -75,7 +75,7 @@ impl FilterState {
         match &self.routing {
             RoutingSupport::None => false,
             RoutingSupport::Full => true,
-            RoutingSupport::Except(rejected) => rejected.differs_from(publication),
+            RoutingSupport::RejectedFor(rejected) => rejected.differs_from(publication),
         }
     }
 

@@ -166,6 +166,45 @@ fn a_hang_is_blamed_only_on_a_version_that_ran_when_it_began() {
 }
 
 #[test]
+fn a_hang_that_began_in_the_watch_counts_though_envoy_ends_after_it() {
+    for (seconds_until_hang, expected) in [(590, "old"), (610, "new")] {
+        let mut fixture = Fixture::rolling_out(&[]);
+        let hung_by = fixture.now + Duration::from_secs(seconds_until_hang);
+        fixture.wait(600);
+        fixture.wait(40);
+        fixture.send(Event::Hung(hung_by));
+        assert_eq!(fixture.traffic(), expected);
+    }
+}
+
+#[test]
+fn a_request_that_began_before_the_switch_is_not_held_against_the_new_version() {
+    let mut fixture = Fixture::rolling_out(&[]);
+    let began = fixture.now - Duration::from_secs(1);
+    fixture.wait(9);
+    fixture.observe(Observation::FailedUntagged(began));
+    assert_eq!(fixture.traffic(), "new, or back to old");
+    fixture.observe(Observation::FailedUntagged(fixture.now));
+    assert_eq!(fixture.traffic(), "old");
+
+    fixture.release(version("old"));
+    assert_eq!(fixture.machine.saved_state().automatic_rollback(), None);
+}
+
+#[test]
+fn a_canary_that_envoy_gives_no_requests_waits() {
+    for sign in [Observation::Unsplit, sampled("old", 5, 600, 0)] {
+        let mut fixture = Fixture::rolling_out(&[5]);
+        fixture.observe(sign);
+        fixture.wait(9000);
+        assert!(fixture.machine.is_split_broken());
+        fixture.observe(sampled("new", 5, 1, 0));
+        fixture.wait(120);
+        assert_eq!(fixture.traffic(), "new, or back to old");
+    }
+}
+
+#[test]
 fn a_plugin_that_fails_open_is_reloaded_once_for_each_crash_and_at_most_once_a_second() {
     let mut fixture = Fixture::rolling_out(&[]);
     fixture.wait(600);
@@ -213,13 +252,13 @@ fn a_canary_is_judged_by_the_requests_of_its_current_step() {
 #[test]
 fn a_crash_ends_a_canary_unless_it_is_the_baselines() {
     let mut fixture = Fixture::rolling_out(&[5]);
-    let of_baseline = vec![Observation::Failed(Some(tag("old", 5))), Observation::Restarted(1)];
+    let of_baseline = vec![Observation::Failed(tag("old", 5)), Observation::Restarted(1)];
     fixture.send(Event::Observed(of_baseline));
     assert_eq!(fixture.traffic(), "5% new, old");
     assert!(!fixture.machine.saved_state().versions[0].record.has_crashed);
 
     let mut fixture = Fixture::rolling_out(&[5]);
-    fixture.observe(Observation::Failed(Some(tag("new", 5))));
+    fixture.observe(Observation::Failed(tag("new", 5)));
     assert_eq!(fixture.traffic(), "old");
 }
 

@@ -3,7 +3,9 @@
 use super::PublishResult;
 use crate::{
     machine::Machine,
-    model::{Loaded, Progress, Proxy, ProxyRuns, ProxyStatus, State, Status, Version, tag_of},
+    model::{
+        Loaded, Phase, Progress, Proxy, ProxyRuns, ProxyStatus, State, Status, Version, tag_of,
+    },
     text::short_digest,
 };
 
@@ -76,7 +78,7 @@ pub(super) fn notice(
     });
     let crash = saved_state.published().filter(|version| version.record.has_crashed).map(|_| {
         let obstacle = machine.obstacle_to_rollback().unwrap_or_default();
-        format!("this version has crashed in Envoy, and stays since {obstacle}")
+        format!("this version has crashed in Envoy, and stays because {obstacle}")
     });
     let is_ignored =
         !routing.rules.is_empty() && machine.proxies().iter().any(|it| !it.takes_routing);
@@ -85,8 +87,24 @@ pub(super) fn notice(
          `larder envoy-config` again"
             .to_owned()
     });
-    let notices =
-        [disabled, removal, usage(machine, published, proxies, serves_grpc), crash, scope];
+    let is_canary =
+        saved_state.rollout.as_ref().is_some_and(|it| matches!(it.phase, Phase::Canary { .. }));
+    let canary = if machine.is_split_broken() {
+        Some(
+            "its canary gets no requests and waits; put the filter larder.random before the plugins",
+        )
+    } else {
+        (is_canary && machine.canary().is_none())
+            .then_some("its canary is suspended, because one of the two versions cannot run now")
+    };
+    let notices = [
+        disabled,
+        removal,
+        usage(machine, published, proxies, serves_grpc),
+        crash,
+        scope,
+        canary.map(Into::into),
+    ];
     notices.into_iter().flatten().reduce(|first, second| first + "; " + &second)
 }
 
@@ -108,7 +126,8 @@ fn usage(
         ))
     } else if proxies.iter().any(|proxy| proxy.runs == ProxyRuns::Kept) {
         Some(format!(
-            "an Envoy keeps the version that it runs, which a new Envoy would not get{remedy}"
+            "an Envoy keeps the version that it runs, which a new Envoy would not get, and takes no \
+             edit of `match`{remedy}"
         ))
     } else if published.was_directory_deleted && proxies.is_empty() {
         Some("envoy.dir was deleted and restored; an Envoy from before then sees no more updates until it restarts".into())

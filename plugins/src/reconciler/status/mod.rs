@@ -168,7 +168,7 @@ impl StatusRecorder {
             is_refused: machine.is_wanted_refused(),
             has_tried_all: machine.has_tried_all() && state != State::Pending,
             has_served: false,
-            rolling_out_since: machine.rolling_out_since(),
+            rollout_period: machine.rollout_period(),
         }
     }
 

@@ -1,5 +1,10 @@
 //! `match` and `enabled`.
 
+use std::{
+    io::{Read, Write},
+    os::unix::net::UnixStream,
+};
+
 use super::*;
 
 const RULES: &str = "match: [{hosts: [API.example, '*.shop.example'], pathPrefix: /api/admin}, \
@@ -52,6 +57,12 @@ fn no_spelling_gets_round_a_match_even_if_envoy_normalises_nothing() {
         let disguised = [("x-http-method-override", "GET")];
         let response = client::send(&site.envoy.address(), "POST", "/caf%C3%A9/", &disguised);
         assert_eq!(response.unwrap().status, 401);
+        let mut stream = UnixStream::connect(site.envoy.socket()).unwrap();
+        let not_utf8 =
+            b"POST /caf%C3%A9/ HTTP/1.1\r\nhost: a\r\nx-method-override: GET\xff\r\n\r\n";
+        let mut status_line = [0; 12];
+        stream.write_all(not_utf8).and_then(|()| stream.read_exact(&mut status_line)).unwrap();
+        assert_eq!(&status_line, b"HTTP/1.1 401");
         assert!(site.status("auth")["notice"].is_null());
     }
 }
@@ -104,4 +115,19 @@ fn an_envoy_that_rejects_the_composite_filter_gets_the_plugin_for_every_request(
     site.await_release("auth", "1");
     let status = site.status("auth");
     assert!(status["state"] == "ready" && text(&status, "notice").contains("`match`"), "{status}");
+}
+
+#[test]
+#[ignore = "needs envoy: run scripts/test"]
+fn a_plugin_that_is_turned_on_before_it_has_a_version_stops_letting_requests_pass() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    let url = registry.push("auth:v1", &guard("auth", "1", Fault::None));
+    let _held = registry.hold_downloads();
+    declare(&home, &[crate::plugins::auth(&url, "enabled: false")], GRPC);
+    let sidecar = home.serve("-c larder.yaml");
+    let envoy = Envoy::start(&super::super::delivery::bootstrap(&home, ""));
+    assert_eq!(envoy.get("/").status, 200);
+    declare(&home, &[crate::plugins::auth(&url, "")], GRPC);
+    eventually("the stand-in", || (envoy.get("/").status == 403).then_some(()));
+    assert_eq!(sidecar.get("/v1/plugins/auth").json()["state"], "pending");
 }
