@@ -72,7 +72,11 @@ impl ReportingStream {
     fn on_flush(&mut self, requests: f64, now: Instant) {
         let gap = (now - std::mem::replace(&mut self.last_flush, now)).max(MIN_INTERVAL);
         self.flushes += 1;
-        self.interval = gap.max(self.interval * 3 / 4);
+        self.interval = match self.flushes {
+            1 => ENVOYS_DEFAULT_INTERVAL,
+            2 => gap,
+            _ => gap.max(self.interval * 3 / 4),
+        };
         self.request_rate = (requests / gap.as_secs_f64()).max(self.request_rate * 0.75);
     }
 
@@ -82,9 +86,7 @@ impl ReportingStream {
         mut others: impl Iterator<Item = &'a Self>,
         now: Instant,
     ) -> Option<Instant> {
-        // The interval is not known before the second flush.
-        let was_silent =
-            self.flushes > 1 && now - self.last_flush >= 2 * self.interval + MIN_SILENCE;
+        let was_silent = now - self.last_flush >= 2 * self.interval + MIN_SILENCE;
         // In a hot restart, the old process stops its statistics when the new one starts.
         let has_successor = others
             .any(|other| other.node == self.node && other.began + MIN_SILENCE >= self.last_flush);
@@ -160,6 +162,7 @@ fn node_id(message: &[u8]) -> Result<String, DecodeError> {
 
 /// The interval that `envoy-config` sets.
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
+const ENVOYS_DEFAULT_INTERVAL: Duration = Duration::from_secs(5);
 const MIN_SILENCE: Duration = Duration::from_secs(3);
 
 #[cfg(test)]
@@ -205,7 +208,10 @@ mod tests {
         assert_eq!(steady.hung_by([].iter(), at(30)), Some(at(22)));
         assert_eq!(steady.hung_by([].iter(), at(22)), None);
         assert_eq!(rare.hung_by([].iter(), at(30)), None);
-        assert_eq!(flushed(&[0]).hung_by([].iter(), at(9)), None);
+        assert_eq!(
+            [9, 30].map(|end| flushed(&[0]).hung_by([].iter(), at(end))),
+            [None, Some(at(10))]
+        );
         for (node, began, is_hang) in
             [("envoy", 21, false), ("envoy", 5, true), ("other", 21, true)]
         {

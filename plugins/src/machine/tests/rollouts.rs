@@ -237,6 +237,7 @@ fn a_canary_takes_its_steps_while_an_envoy_is_there_and_resumes_after_a_restart(
 fn a_canary_is_judged_by_the_requests_of_its_current_step() {
     let mut fixture = Fixture::rolling_out(&[5, 50]);
     fixture.observe(sampled("old", 5, 1000, 0));
+    fixture.observe(sampled("new", 5, 50, 0));
     fixture.wait(120);
     fixture.observe(sampled("old", 5, 1000, 0));
     fixture.observe(sampled("new", 50, 20, 20));

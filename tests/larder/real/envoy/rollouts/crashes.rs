@@ -112,6 +112,8 @@ fn a_version_that_hangs_a_worker_is_gone_when_the_watchdog_has_ended_envoy() {
         site.release("first", "2", Fault::None);
         site.release("auth", "2", Fault::Spins);
         site.await_release("auth", "2");
+        // A silence as short as this test's counts only once the interval of the statistics is known.
+        thread::sleep(Duration::from_millis(1500));
         let address = site.envoy.address();
         thread::spawn(move || client::send(&address, "GET", "/", &[USER, BREAK_AUTH]).is_ok());
         eventually("Envoy ends", || site.envoy.process.has_ended().then_some(()));
