@@ -38,7 +38,7 @@ impl Name {
         Self { scope: Digest::of(scope), ..self }
     }
 
-    /// The hash of the name, which suits [`Store::try_lock_download`](crate::Store::try_claim).
+    /// The hash of the name, which suits [`Store::try_lock_download`](crate::Store::try_lock_download).
     pub fn key(&self) -> Digest {
         self.key
     }
