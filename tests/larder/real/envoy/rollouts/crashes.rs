@@ -82,7 +82,11 @@ fn errors_restarts_and_a_crash_of_another_plugin_on_its_refusal_roll_nothing_bac
     site.post("first", "promote");
     let digest = site.release("auth", "2", Fault::None);
     site.under_traffic(|| {
-        eventually("`first` crashes", || (site.get(&[]).status == 503).then_some(()));
+        // With more crashes than workers, Envoy is sure to restart one and so to name the plugin.
+        for _ in 0..4 * WORKERS {
+            eventually("`first` crashes", || (site.get(&[]).status == 503).then_some(()));
+            thread::sleep(Duration::from_millis(30));
+        }
         await_status(&site.sidecar, "first", |status| status["crashes"] != 0);
         site.is_upstream_failing.store(true, Ordering::Relaxed);
         for _ in 0..100 {
@@ -106,7 +110,7 @@ fn errors_restarts_and_a_crash_of_another_plugin_on_its_refusal_roll_nothing_bac
 #[ignore = "needs envoy: run scripts/test"]
 fn a_version_that_hangs_a_worker_is_gone_when_the_watchdog_has_ended_envoy() {
     for program in ENVOYS {
-        let kill_sooner = |it: String| it.replace("kill_timeout: 30s", "kill_timeout: 8s");
+        let kill_sooner = |it: String| it.replace("kill_timeout: 30s", "kill_timeout: 12s");
         let mut site = Site::start_edited(program, &[("first", ""), ("auth", "")], kill_sooner);
         site.await_reports("auth");
         site.release("first", "2", Fault::None);
