@@ -95,7 +95,8 @@ impl Disk {
         let (verdicts, rest): (Vec<_>, Vec<_>) =
             files(&self.root).into_iter().partition(|path| path.starts_with(&trials));
         // About one write in 128 prunes them to 4,096.
-        assert!((1..=4096 + 2048).contains(&verdicts.len()), "{} stored verdicts", verdicts.len());
+        // A round that deletes `stateDir` may leave none.
+        assert!(verdicts.len() <= 4096 + 2048, "{} stored verdicts", verdicts.len());
         let found: Vec<_> = rest.iter().flat_map(fs::metadata).collect();
         [found.len() as u64, found.iter().map(fs::Metadata::len).sum()]
     }
