@@ -11,15 +11,11 @@
 
 use std::{
     fs::{File, Metadata, TryLockError},
-    io,
-    os::unix::fs::FileExt,
     thread,
     time::{Duration, SystemTime},
 };
 
-use rustix::time::{ClockId, clock_gettime};
-
-use super::paths::Paths;
+use super::{paths::Paths, uptime};
 use crate::{Digest, Error, error::DiskResult};
 
 const RENEW_AFTER: Duration = Duration::from_secs(1);
@@ -38,7 +34,7 @@ pub(crate) fn renew(paths: &Paths, digest: &Digest) -> Result<(), Error> {
     }
     // Either call updates the mtime. Unlike setting the time, neither needs to own the file, and
     // `set_len` also works on a full disk.
-    write_number(&marker, uptime()).or_else(|_| marker.set_len(1)).context("stamp", &path)
+    uptime::write(&marker).or_else(|_| marker.set_len(1)).context("stamp", &path)
 }
 
 /// While this guard lives, renewals of the lease wait.
@@ -59,9 +55,7 @@ pub(crate) fn lock_if_unleased(
     };
     let is_unleased = marker.try_lock().is_ok()
         && !touched_at(&marker.metadata().context("examine", &path)?).is_some_and(is_recent)
-        && read_number(&marker).is_none_or(|renewed| {
-            !(renewed..=renewed.saturating_add(LEASE_DURATION.as_secs())).contains(&uptime())
-        });
+        && !uptime::is_within(&marker, LEASE_DURATION);
     Ok(is_unleased.then_some(RenewalGuard { _locked: Some(marker) }))
 }
 
@@ -105,19 +99,4 @@ pub(crate) fn touched_at(marker: &Metadata) -> Option<SystemTime> {
 /// every module leased until the clock caught up.
 pub(crate) fn distance_from_now(time: SystemTime) -> Duration {
     time.elapsed().unwrap_or_else(|ahead| ahead.duration())
-}
-
-fn uptime() -> u64 {
-    clock_gettime(ClockId::Monotonic).tv_sec.unsigned_abs()
-}
-
-/// The number has a fixed width, so that a single write replaces it.
-fn write_number(marker: &File, number: u64) -> io::Result<()> {
-    marker.write_all_at(format!("{number:020}").as_bytes(), 0)
-}
-
-fn read_number(marker: &File) -> Option<u64> {
-    let mut digits = [0; 20];
-    marker.read_exact_at(&mut digits, 0).ok()?;
-    str::from_utf8(&digits).ok()?.parse().ok()
 }

@@ -7,3 +7,4 @@ pub(crate) mod lock_file;
 pub(crate) mod paths;
 pub(crate) mod record;
 pub(crate) mod temp;
+pub(crate) mod uptime;

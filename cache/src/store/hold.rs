@@ -5,7 +5,11 @@
 use std::{fs, time::Duration};
 
 use super::Store;
-use crate::{Digest, Error, disk::lease, error::DiskResult};
+use crate::{
+    Digest, Error,
+    disk::{lease, uptime},
+    error::DiskResult,
+};
 
 /// How a hold lists a module. A module with a greater value is evicted first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,13 +46,16 @@ impl Store {
     }
 
     pub(crate) fn is_hold_expired(&self, owner: &Digest) -> Result<bool, Error> {
-        Ok(self.paths.holds.metadata(owner)?.as_ref().is_some_and(is_expired))
+        Ok(self.paths.holds.metadata(owner)?.is_some_and(|file| self.is_expired(owner, &file)))
     }
-}
 
-/// Holds expire because the owner may be a pod that was deleted long ago.
-pub(super) fn is_expired(hold: &fs::Metadata) -> bool {
-    hold.modified().is_ok_and(|renewed| renewed.elapsed().is_ok_and(|age| age > EXPIRE_AFTER))
+    /// Holds expire because the owner may be a pod that was deleted long ago. If the monotonic
+    /// clock shows a recent renewal, the wall clock has jumped, and the hold stays.
+    pub(super) fn is_expired(&self, owner: &Digest, hold: &fs::Metadata) -> bool {
+        hold.modified().is_ok_and(|renewed| renewed.elapsed().is_ok_and(|age| age > EXPIRE_AFTER))
+            && !fs::File::open(self.paths.holds.path(owner))
+                .is_ok_and(|file| uptime::is_within(&file, 2 * RENEW_AFTER))
+    }
 }
 
 pub(crate) const SPARE_PREFIX: &str = "spare ";

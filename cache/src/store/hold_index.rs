@@ -6,10 +6,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::{
-    Store,
-    hold::{HoldKind, is_expired},
-};
+use super::{Store, hold::HoldKind};
 use crate::{Digest, Error, disk::file_stat::FileStat};
 
 pub(crate) type Holds = Arc<HashMap<Digest, HoldKind>>;
@@ -56,7 +53,7 @@ impl Store {
         }
         let mut changes = Vec::new();
         for owner in owners {
-            let stat = directory.metadata(&owner)?.filter(|file| !is_expired(file));
+            let stat = directory.metadata(&owner)?.filter(|file| !self.is_expired(&owner, file));
             let stat = stat.as_ref().map(FileStat::from);
             if stat != index.files.get(&owner).map(|(known, _)| *known) {
                 changes.push((owner, stat, self.read_hold(&owner)?));

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     Digest, Error,
-    disk::lease,
+    disk::{lease, uptime},
     store::{Store, hold::SPARE_PREFIX},
 };
 
@@ -35,16 +35,18 @@ impl Store {
             .chain(spare.iter().map(|digest| format!("{SPARE_PREFIX}{digest}\n")))
             .collect();
         let path = self.paths.holds.path(owner);
-        let is_same = fs::read(&path).is_ok_and(|found| found == lines.as_bytes());
+        let text = format!("{}\n{lines}", uptime::reading());
+        let is_same = fs::read(&path)
+            .is_ok_and(|found| found.get(uptime::WIDTH..) == text.as_bytes().get(uptime::WIDTH..));
         // An expired hold is rewritten and not just touched, because readers notice a new hold by
         // the directory's mtime.
         let renew = || {
             matches!(self.is_hold_expired(owner), Ok(false))
-                && File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).is_ok()
+                && File::options().write(true).open(&path).and_then(|it| uptime::write(&it)).is_ok()
         };
         if !is_same || self.hold_needs_renewal(owner) && !renew() {
             let writer = self.writer(required).without_waiting();
-            let file = writer.write_temp(lines.as_bytes())?;
+            let file = writer.write_temp(text.as_bytes())?;
             // The kernel's own timestamps are too coarse to tell two quick writes apart.
             let _ = file.as_file().set_modified(SystemTime::now());
             writer.rename(file, &path)?;

@@ -160,11 +160,17 @@ fn each_owners_hold_protects_until_it_is_replaced_or_expires() {
     let prune = || fixture.store.prune(Some(Duration::ZERO)).unwrap();
     fixture.store.hold(&one, &[], &[]).unwrap();
     assert_eq!(prune(), [c]);
+    let path = fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex()));
     let renewed = |days: u64| {
-        let hold = File::open(fixture.dir.path().join(format!("v1/holds/{}.txt", two.hex())));
-        hold.unwrap().set_modified(SystemTime::now() - Duration::from_secs(days * 86_400)).unwrap();
+        let mtime = SystemTime::now() - Duration::from_secs(days * 86_400);
+        File::open(&path).unwrap().set_modified(mtime).unwrap();
     };
     assert!(!fixture.store.hold_needs_renewal(&two));
+    // The monotonic clock shows that this is a jump of the wall clock.
+    renewed(30);
+    assert_eq!(prune(), []);
+    // Without its reading of that clock, a hold is judged by its mtime alone.
+    fs::write(&path, fs::read_to_string(&path).unwrap().split_once('\n').unwrap().1).unwrap();
     renewed(6);
     assert!(fixture.store.hold_needs_renewal(&two));
     assert_eq!(prune(), []);
