@@ -34,7 +34,7 @@ impl Plugins {
         let (context, mut saved_states) = self.open_once().await?;
         context.fetcher.deny(&config.denied);
 
-        let declared = config.plugins.iter().flat_map(|it| it.fallback.iter().chain([&it.wanted]));
+        let declared = config.plugins.iter().flat_map(|it| it.module_specs());
         let saved = saved_states.values().flat_map(|it| &it.versions).map(|it| &it.settings);
         let sources =
             declared.map(|it| &it.settings).chain(saved).flat_map(|it| &it.configuration_from);

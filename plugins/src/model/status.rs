@@ -8,7 +8,8 @@ use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FailStrategy, FilterKind, Harm, Period, ProxyRuns, ProxyStatus, Release, RolloutStatus,
+    CanaryStatus, FailStrategy, FilterKind, Harm, Period, ProxyRuns, ProxyStatus, Release,
+    RolloutStatus,
 };
 use crate::text::signed_by;
 
@@ -103,6 +104,11 @@ pub struct Status {
 }
 
 impl Status {
+    /// The current step of the canary, if there is one.
+    pub fn canary(&self) -> Option<&CanaryStatus> {
+        self.rollout.as_ref()?.canary.as_ref()
+    }
+
     /// A removed plugin is listed with the others while an Envoy is known to use it.
     pub fn is_listed(&self) -> bool {
         !self.removed || !self.proxies.is_empty()

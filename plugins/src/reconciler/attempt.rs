@@ -9,7 +9,7 @@ use std::{
 };
 
 use larder_fetcher::Outcome;
-use larder_preflight::{Report, Runner, Stage, Verdict, find_regression};
+use larder_preflight::{Report, Runner, Verdict, find_regression};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -175,15 +175,11 @@ impl AttemptRunner {
             && !attempt.saved_versions.contains(&version.id());
         match report.verdict {
             // The current version's saved verdict may come from another build or other limits, or
-            // be missing. Failing a new test does not make it any less fit to run.
+            // be missing.
             Verdict::Inconclusive => {
                 let report = self.report_of_current(runner, current, attempt).await;
-                let verdict = |report: Report| match report.stage {
-                    Stage::Tests => Verdict::Pass,
-                    _ => report.verdict,
-                };
                 candidate.current_verdict =
-                    report.ok().flatten().map(|it| (current.id(), verdict(it)));
+                    report.ok().flatten().map(|it| (current.id(), it.verdict_before_tests()));
             }
             Verdict::Pass if is_compared => {
                 match self.report_of_current(runner, current, attempt).await {

@@ -44,9 +44,7 @@ impl Reconciler {
             Command::Event(event) => {
                 if let Event::Refresh(force) = event {
                     let module_specs = self.machine.spec().filter(|_| force).into_iter();
-                    for module_spec in
-                        module_specs.flat_map(|it| it.fallback.iter().chain([&it.wanted]))
-                    {
+                    for module_spec in module_specs.flat_map(|it| it.module_specs()) {
                         self.context.fetcher.restart(&module_spec.request);
                     }
                     self.repair_now();

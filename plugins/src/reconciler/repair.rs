@@ -155,7 +155,7 @@ async fn has_free_room(context: &ReconcileContext, bytes: u64) -> bool {
 pub(super) fn request_for(version: &Version, spec: Option<&PluginSpec>) -> Option<Request> {
     let declared = spec.map(|spec| &spec.wanted.request);
     // Only the spec knows a URL's password and query.
-    let module_specs = spec.into_iter().flat_map(|it| it.fallback.iter().chain([&it.wanted]));
+    let module_specs = spec.into_iter().flat_map(|it| it.module_specs());
     let same = module_specs.map(|it| &it.request.source).find(|it| it.to_string() == version.url);
     let source = same
         .cloned()

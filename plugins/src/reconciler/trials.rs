@@ -156,10 +156,10 @@ fn redact(report: &mut Report, plugin: &Plugin) {
     let failure = tests.iter().find_map(|test| Some((&test.name, test.mismatches.first()?)));
     match failure.filter(|_| report.stage == Stage::Tests) {
         Some((name, mismatch)) => {
-            let actual = match mismatch.what.as_str() {
-                "status" | "forwarded" => mismatch.actual.clone(),
-                _ if has_secrets => "something else, which `larder check` shows".into(),
-                _ => redactor.apply(&mismatch.actual),
+            let actual = match mismatch.has_text() {
+                false => mismatch.actual.clone(),
+                true if has_secrets => "something else, which `larder check` shows".into(),
+                true => redactor.apply(&mismatch.actual),
             };
             let (what, expected) = (&mismatch.what, redactor.apply(&mismatch.expected));
             report.reason = format!("{name:?} failed on {what}: expected {expected}, got {actual}");

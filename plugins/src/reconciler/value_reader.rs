@@ -32,8 +32,7 @@ impl ValueReader {
     /// Follows the origins of every version that the machine might publish, so that a rollback
     /// finds today's values at hand.
     pub(super) fn follow(&mut self, machine: &Machine) {
-        let declared =
-            machine.spec().into_iter().flat_map(|it| it.fallback.iter().chain([&it.wanted]));
+        let declared = machine.spec().into_iter().flat_map(|it| it.module_specs());
         let saved = machine.saved_state().versions.iter().map(|version| &version.settings);
         let sources =
             declared.map(|it| &it.settings).chain(saved).flat_map(|it| &it.configuration_from);

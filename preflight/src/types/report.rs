@@ -53,6 +53,12 @@ impl Report {
         }
     }
 
+    /// The verdict of the stages before the tests. A module that fails a test is still fit to be
+    /// compared with another, since the test may be newer than it.
+    pub fn verdict_before_tests(&self) -> Verdict {
+        if self.stage == Stage::Tests { Verdict::Pass } else { self.verdict }
+    }
+
     /// What came of the built-in exchanges, if the trial got that far. They change no verdict, but
     /// [`find_regression`](crate::find_regression) compares them.
     pub fn exchanges(&self) -> Option<ExchangeSummary> {
@@ -92,6 +98,14 @@ pub struct Mismatch {
     pub expected: String,
     /// What came.
     pub actual: String,
+}
+
+impl Mismatch {
+    /// Whether its values are text, which may repeat the plugin's settings. A status is no secret,
+    /// even if the settings mention it.
+    pub fn has_text(&self) -> bool {
+        !["status", "forwarded"].contains(&&*self.what)
+    }
 }
 
 impl fmt::Display for Mismatch {

@@ -192,9 +192,9 @@ fn print_table(output: Output, plugins: &[&Status]) -> io::Result<()> {
             &relative_time(plugin.next_attempt.as_deref()),
             &plugin.remarks().collect::<Vec<_>>().join("\n"),
         ]);
-        let canary = plugin.rollout.as_ref().and_then(|rollout| rollout.canary.as_ref());
         let lines =
-            [vec![text], plugin.details(), canary.map(count_rows).unwrap_or_default()].concat();
+            [vec![text], plugin.details(), plugin.canary().map(count_rows).unwrap_or_default()]
+                .concat();
         output.print_result(plugin, lines.join("\n").replace('\n', "\n    "))?;
     }
     Ok(())

@@ -89,7 +89,7 @@ impl PluginMetrics {
             let is_cause = plugin.automatic_rollback == Some(harm);
             set(&self.rollbacks, &[("cause", harm.as_str())], is_cause.into());
         }
-        let canary = plugin.rollout.as_ref().and_then(|rollout| rollout.canary.as_ref());
+        let canary = plugin.canary();
         let percent = if plugin.disabled { 0 } else { canary.map_or(100, |canary| canary.percent) };
         set(&self.shares, &[], percent.into());
         let versions = canary

@@ -10,7 +10,7 @@ use axum::{
 use larder_cache::Listings;
 use larder_fetcher::Fetcher;
 use larder_plugins::{
-    CanaryStatus, Status,
+    Status,
     text::{short_digest, timestamp},
 };
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -47,7 +47,7 @@ fn render(state: &AppState, listings: Listings) -> Markup {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                @if overview.plugins.iter().any(|plugin| canary_of(plugin).is_some()) {
+                @if overview.plugins.iter().any(|plugin| plugin.canary().is_some()) {
                     meta http-equiv="refresh" content="5";
                 }
                 title { "larder" }
@@ -129,16 +129,13 @@ fn plugins(plugins: &[&Status]) -> Markup {
     }
 }
 
-fn canary_of(plugin: &Status) -> Option<(&str, &CanaryStatus)> {
-    let rollout = plugin.rollout.as_ref()?;
-    Some((&rollout.baseline, rollout.canary.as_ref()?))
-}
-
 fn canary(plugin: &Status) -> Markup {
-    let Some((baseline, canary)) = canary_of(plugin) else { return html! {} };
+    let Some((rollout, canary)) = plugin.rollout.as_ref().zip(plugin.canary()) else {
+        return html! {};
+    };
     let versions = [
         ("Canary", plugin.sha256.as_deref().unwrap_or_default(), canary.percent, &canary.counts),
-        ("Baseline", baseline, 100 - canary.percent, &canary.baseline_counts),
+        ("Baseline", &rollout.baseline, 100 - canary.percent, &canary.baseline_counts),
     ];
     html! {
         h2 { "Canary of " (plugin.name) }

@@ -53,6 +53,11 @@ impl PluginSpec {
     /// The default of `keep_versions`.
     pub const KEEP_VERSIONS: usize = 5;
 
+    /// The fallback, if there is one, and then the wanted module.
+    pub(crate) fn module_specs(&self) -> impl Iterator<Item = &ModuleSpec> {
+        self.fallback.iter().chain([&self.wanted])
+    }
+
     /// Whether the configuration file may declare this name. Such a name is safe as a file name.
     pub fn is_valid_name(name: &str) -> bool {
         name.len() <= 200

@@ -1,6 +1,6 @@
 //! `--against`: says whether the sidecar would let a module replace an older one.
 
-use larder_preflight::{Report, Stage, Verdict, find_regression};
+use larder_preflight::{Report, Verdict, find_regression};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -15,13 +15,13 @@ impl Comparison {
     /// Both reports are of trials with the same settings and tests. Returns `None` if the newer
     /// module failed before there was anything to compare.
     pub(super) fn new(url: &str, older: &Report, newer: &Report) -> Option<Self> {
-        if verdict_before_tests(newer) == Verdict::Fail {
+        if newer.verdict_before_tests() == Verdict::Fail {
             return None;
         }
         // Tests say which changes of answer are meant.
         let regression = find_regression(older, newer, newer.tests.is_empty());
         let tried = older.exchanges().zip(newer.exchanges()).map(|(a, b)| a.tried.min(b.tried));
-        let (verdict, detail) = match (verdict_before_tests(older), newer.verdict, regression) {
+        let (verdict, detail) = match (older.verdict_before_tests(), newer.verdict, regression) {
             (.., Some(regression)) => (Verdict::Fail, regression.to_string()),
             (Verdict::Pass, Verdict::Inconclusive, _) => {
                 (Verdict::Fail, format!("{url} passes the trial, and this release does not"))
@@ -40,9 +40,4 @@ impl Comparison {
         };
         Some(Self { url: url.to_owned(), verdict, detail })
     }
-}
-
-/// A module that fails a test is still fit to be compared, since the test may be newer than it.
-fn verdict_before_tests(report: &Report) -> Verdict {
-    if report.stage == Stage::Tests { Verdict::Pass } else { report.verdict }
 }

@@ -3,7 +3,7 @@
 use larder_cache::Module;
 use larder_fetcher::SignatureCheck;
 use larder_plugins::Redactor;
-use larder_preflight::{Interface, Mismatch, Report, Stage, TestResult, Verdict};
+use larder_preflight::{Interface, Report, Stage, TestResult, Verdict};
 
 use super::{candidate::Candidate, comparison::Comparison};
 use crate::http::api_types::Problem;
@@ -103,9 +103,7 @@ impl Findings {
         }
         for test in &mut report.tests {
             test.logs.iter_mut().for_each(hide);
-            // A status is no secret, even if the settings mention it.
-            let has_text = |it: &&mut Mismatch| !["status", "forwarded"].contains(&&*it.what);
-            for mismatch in test.mismatches.iter_mut().filter(has_text) {
+            for mismatch in test.mismatches.iter_mut().filter(|it| it.has_text()) {
                 hide(&mut mismatch.expected);
                 hide(&mut mismatch.actual);
             }
