@@ -342,7 +342,8 @@ components:
       required: [name, url, state, sha256, previous, accepted, error, code, warning, type, failStrategy,
         fallback, relayed, verdict, signedBy, outcome, size, path, href, manifestDigest, indexDigest,
         lastCheck, nextAttempt, history, configError, held, notice, proxies, vm_id, removed,
-        publishedUrl, tag, trialReason, progress, rollout, automaticRollback, crashes, disabled]
+        publishedUrl, tag, trialReason, progress, rollout, automaticRollback, crashes, disabled, semver,
+        gateDigest]
       properties:
         name: {type: string}
         url: {type: string}
@@ -383,6 +384,8 @@ components:
         href: {type: [string, "null"]}
         manifestDigest: {$ref: "#/components/schemas/DigestOrNull"}
         indexDigest: {$ref: "#/components/schemas/DigestOrNull"}
+        gateDigest: {$ref: "#/components/schemas/DigestOrNull", description: The manifest that the gate serves as `current`.}
+        semver: {type: [string, "null"], description: The range of tags that the plugin follows.}
         lastCheck: {type: [string, "null"], format: date-time}
         nextAttempt: {type: [string, "null"], format: date-time}
         history:
@@ -457,7 +460,7 @@ components:
 
     Status:
       type: object
-      required: [ready, configError, restartNeeded, plugins, removed, undeclared, upstream]
+      required: [ready, configError, restartNeeded, plugins, removed, undeclared, upstream, gate]
       properties:
         ready: {type: boolean}
         configError: {type: [string, "null"], description: Why the configuration file was not reloaded.}
@@ -472,3 +475,9 @@ components:
             url: {type: string}
             streams: {type: integer}
             error: {type: [string, "null"]}
+        gate:
+          type: [object, "null"]
+          required: [listen, error]
+          properties:
+            listen: {type: string}
+            error: {type: [string, "null"], description: Why the gate can serve nobody.}

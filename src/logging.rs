@@ -35,7 +35,7 @@ pub(crate) fn init(level: Option<LevelFilter>, format: Format, is_serving: bool)
         None if is_serving => own_crates(LevelFilter::INFO),
         // Commands print failed pulls and plugins themselves, so the log would repeat them.
         None => own_crates(LevelFilter::WARN).with_targets(
-            ["larder_fetcher::pull", "larder_plugins::reconciler::status_recorder"]
+            ["larder_fetcher::pull", "larder_plugins::reconciler::status"]
                 .map(|target| (target, LevelFilter::OFF)),
         ),
     };

@@ -1,5 +1,5 @@
-//! Measures the load that a fleet of sidecars puts on a pull-through cache and the registry behind
-//! it.
+//! Measures the load that a fleet of sidecars puts on a pull-through cache or a gate, and on the
+//! registry behind it.
 
 use std::{
     fs,
@@ -10,7 +10,7 @@ use std::{
 };
 
 use larder_testkit::{
-    client, eventually,
+    PASSWORD, client, docker_config, eventually,
     process::{Sidecar, run as succeed},
     real::{Distribution, Protection},
     sha256,
@@ -18,7 +18,7 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{larder, megabytes, module, scratch_dir};
+use crate::{gate::start_gate, larder, megabytes, module, scratch_dir};
 
 const SIDECARS: usize = 100;
 /// How many processes share one cache directory.
@@ -70,6 +70,7 @@ pub(crate) fn run() {
         steady_load.mirror_requests_per_five_seconds()
     );
     fleet.print_idle_cost();
+    fleet.start_behind_a_gate();
     fleet.sidecars.clear();
     fleet.share_a_directory();
 }
@@ -194,6 +195,28 @@ impl Fleet {
         println!(
             "An idle sidecar: {millicores:.1} millicores, and at most {:.1} MB",
             resident.fold(0.0, f64::max)
+        );
+    }
+
+    /// Starts a cold gate, and then a cold fleet that follows it.
+    fn start_behind_a_gate(&mut self) {
+        let (module, dir) = (self.release("gated", 6), scratch_dir());
+        let gate = start_gate(&self.origin.host, dir.path(), &self.url("gated"));
+        let host = gate.gate();
+        fs::write(self.path("login.json"), docker_config(host, PASSWORD)).unwrap();
+        self.sidecars.clear();
+        let config = format!(
+            "plugins: [{{name: auth, url: '{host}/auth:current', refreshInterval: {INTERVAL}s}}]\n\
+             registries: {{'{host}': {{plainHttp: true}}}}\ncredentials: {{dockerConfig: login.json}}"
+        );
+        fs::write(self.path("larder.yaml"), config).unwrap();
+        println!(
+            "\n| Rollout | Until all are ready | Downloads from the mirror | From the registry |"
+        );
+        self.roll_out("all start at once, behind a gate", &module, Self::start);
+        println!(
+            "The gate's peak memory: {:.1} MB",
+            megabytes(gate.process.id(), "VmHWM").unwrap()
         );
     }
 

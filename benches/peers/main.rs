@@ -1,6 +1,7 @@
 //! The benchmarks behind the manual's performance figures. Run them with `scripts/bench`.
 
 mod fleet;
+mod gate;
 mod large_cache;
 mod latency;
 mod memory;
@@ -41,6 +42,7 @@ fn main() {
         ("relay", relay::run),
         ("streams", streams::run),
         ("secrets", secrets::run),
+        ("gate", gate::run),
         ("fleet", fleet::run),
     ];
     let names = parts.map(|(name, _)| name);

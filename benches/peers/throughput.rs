@@ -48,8 +48,13 @@ fn rate(address: &str, target: &str, connections: u32) -> f64 {
 
 /// Returns the requests a second, all of which must succeed.
 pub(crate) fn wrk(arguments: &[&str]) -> f64 {
+    wrk_figure(arguments, "Requests/sec:")
+}
+
+/// Returns the number that follows `label` in the report.
+pub(crate) fn wrk_figure(arguments: &[&str], label: &str) -> f64 {
     let report = output(Command::new("wrk").args(arguments));
     assert!(!report.contains("Non-2xx") && !report.contains("errors"), "{report}");
-    let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
+    let rate = report.lines().find_map(|line| line.strip_prefix(label));
     rate.unwrap().trim().parse().unwrap()
 }

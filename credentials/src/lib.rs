@@ -11,7 +11,7 @@ mod secrets;
 mod task;
 mod tls;
 
-pub use docker::{Credential, DockerConfig, Helper, Keyring, Login};
+pub use docker::{Credential, DockerConfig, Helper, Keyring, Login, LoginHash};
 pub use error::Error;
 pub use provider::Provider;
 pub use secrets::{Kubernetes, Secret, SecretValue, Secrets, Sources, Subscription, TlsFiles};

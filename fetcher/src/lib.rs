@@ -10,6 +10,7 @@
 //   verify                        signatures, denied digests and the admission check
 //   net, unpack                   HTTP; compression and archives
 //   request                       what callers pass in and get back
+//   module_image                  the image that the gate serves and `push` uploads
 //   blocking
 //   error
 
@@ -18,6 +19,7 @@ mod control_plane;
 mod error;
 mod fetcher;
 mod image_layout;
+mod module_image;
 mod net;
 mod pull;
 mod request;
@@ -27,11 +29,12 @@ mod verify;
 
 pub use control_plane::ControlPlane;
 pub use error::{Code, Error};
-pub use fetcher::Fetcher;
+pub use fetcher::{Fetcher, TagsInRange};
 pub use image_layout::{Export, Exported, Image, Layout};
+pub use module_image::ModuleImage;
 pub use net::Expiry;
 pub use request::{
     Admission, Answer, Event, Mirror, Observer, Options, Outcome, Pattern, Plan, Policy,
-    RegistryOptions, Request, SignatureCheck, Source,
+    RegistryOptions, Request, SignatureCheck, Source, TagRange,
 };
 pub use verify::{DenyList, KeylessSigner, SignatureRepository, SignatureRule};

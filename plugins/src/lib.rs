@@ -11,16 +11,16 @@ mod supervisor;
 pub mod text;
 
 pub use manager::{
-    AttemptOutcome, ConnectedEnvoy, DeclaredNames, PluginHandle, Plugins, ReportingEnvoy,
-    Subscription,
+    AttemptOutcome, ConnectedEnvoy, DeclaredNames, GateEntry, PluginHandle, Plugins,
+    ReportingEnvoy, Subscription,
 };
 pub use model::{
     Canary, CanaryStatus, Counts, Delivery, DynamicConfig, EncodedFilter, FailStrategy, Failure,
-    FileContents, FilterKind, FilterSlot, Harm, HistoryEntry, Loaded, MatchRule, ModuleCode,
-    ModuleSpec, Node, Observation, PluginSpec, Progress, ProxyRuns, ProxyStatus, Publication,
-    RelayedSpec, Release, ReleaseState, RolloutSpec, RolloutStatus, Routing, Scope, Settings,
-    SharedSettings, State, Status, Step, Template, TemplateSettings, TrialMode, ValueOrigin,
-    ValueSource, VersionLabel, VersionRef, VersionTag,
+    FileContents, FilterKind, FilterSlot, GateModule, GateOffer, Harm, HistoryEntry, Loaded,
+    MatchRule, ModuleCode, ModuleSpec, Node, Observation, PluginSpec, Progress, ProxyRuns,
+    ProxyStatus, Publication, RelayedSpec, Release, ReleaseState, RolloutSpec, RolloutStatus,
+    Routing, Scope, Settings, SharedSettings, State, Status, Step, Template, TemplateSettings,
+    TrialMode, ValueOrigin, ValueSource, VersionLabel, VersionRef, VersionTag,
 };
 pub use options::{Options, PreflightOptions};
 pub use reconciler::{Redactor, filter_file_path, trial_plugin};

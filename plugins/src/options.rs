@@ -13,6 +13,8 @@ pub struct Options {
     pub envoy_dir: Option<PathBuf>,
     /// Whether this process serves xDS.
     pub serves_grpc: bool,
+    /// Whether this process serves the declared plugins at a gate.
+    pub has_gate: bool,
     /// Whether this process relays a control plane.
     pub is_relay: bool,
     /// The Secrets that registries are configured with. A change to one retries failed plugins.
@@ -24,6 +26,11 @@ pub struct Options {
 impl Options {
     pub(crate) fn writes_files(&self) -> bool {
         self.envoy_dir.is_some()
+    }
+
+    /// Whether each use of a plugin shows as an ACK. Reading a file or pulling from the gate does not.
+    pub(crate) fn awaits_ack(&self) -> bool {
+        self.serves_grpc && !self.writes_files() && !self.has_gate
     }
 
     /// Whether plugins reach Envoy from this process at all.

@@ -67,6 +67,7 @@ pub(crate) fn plugins(
         state_dir: config.state_dir.clone(),
         envoy_dir: config.envoy.dir.clone(),
         serves_grpc: config.envoy.xds_listen.is_some() && config.is_serving(),
+        has_gate: config.gate.is_some(),
         is_relay: config.envoy.upstream.is_some(),
         registry_secrets: registries
             .flat_map(|registry| [registry.pull_secret.clone(), registry.tls_secret.clone()])

@@ -7,7 +7,9 @@ use std::{
 };
 
 use anyhow::Context;
+use futures_util::future::join_all;
 use larder_cache::Store;
+use larder_credentials::Secrets;
 use larder_envoy::{EnvoyDelivery, Relay};
 use larder_plugins::text::error_text;
 use larder_plugins::{Supervisor, propagate_panic};
@@ -15,9 +17,13 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{build, reload, systemd};
 use crate::{
-    config::Config,
+    config::{Config, GateConfig},
     error::UsageError,
-    http::{AppState, Listener, Metrics, Protocol, routes},
+    http::{
+        AppState, Certificate, Listener, Metrics, Protocol,
+        gate::{self, Gate},
+        routes,
+    },
 };
 
 /// Does the part of start-up that blocks, and returns the future that runs the sidecar.
@@ -25,6 +31,7 @@ pub(crate) fn prepare(
     config: Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>>> {
     let started = Instant::now();
+    config.check_for_serving()?;
     let metrics = Arc::new(Metrics::new());
     let observer = metrics.clone();
     let (fetcher, secrets) =
@@ -39,6 +46,7 @@ pub(crate) fn prepare(
     let api = Listener::bind(&config.listen)?;
     let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
     let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
+    let gate = config.gate.clone().map(|gate| open_gate(gate, &secrets)).transpose()?;
     let (supervisor, delivery) = (Supervisor::default(), EnvoyDelivery::default());
     let plugins = build::plugins(
         &config,
@@ -47,7 +55,14 @@ pub(crate) fn prepare(
         delivery.clone(),
         supervisor.clone(),
     )?;
-    let state = Arc::new(AppState::new(fetcher, secrets, plugins, relay, metrics));
+    let state = Arc::new(AppState::new(
+        fetcher,
+        secrets,
+        plugins,
+        relay,
+        gate.as_ref().map(|(gate, _)| gate.clone()),
+        metrics,
+    ));
     let is_reloadable = config.loader.is_reloadable();
 
     let tasks = supervisor.clone();
@@ -65,6 +80,18 @@ pub(crate) fn prepare(
             [&probes, &xds].map(|listener| listener.as_ref().map(Listener::address));
         let listen = api.address();
         let api = api.serve(routes::api(state.clone()), Protocol::Http1, &tasks)?;
+        let gate_listen = gate.as_ref().map(|(_, listener)| listener.address());
+        let gate = gate
+            .map(|(gate, listener)| {
+                gate.follow_credentials(&tasks);
+                let tls = gate.certificate.as_ref().map(Certificate::server_config).transpose()?;
+                anyhow::Ok(listener.serve(
+                    gate::router(gate, state.clone()),
+                    Protocol::Remote(tls),
+                    &tasks,
+                )?)
+            })
+            .transpose()?;
         // The probe and xDS listeners are not drained. They answer until the process ends.
         let _probes = probes
             .map(|listener| listener.serve(routes::probes(state.clone()), Protocol::Http1, &tasks))
@@ -95,6 +122,7 @@ pub(crate) fn prepare(
             %listen,
             probe_listen = probe_listen.map(tracing::field::display),
             xds_listen = xds_listen.map(tracing::field::display),
+            gate_listen = gate_listen.map(tracing::field::display),
             cache_dir = &*config.cache_dir.to_string_lossy(),
             version = crate::VERSION,
             "serving"
@@ -104,7 +132,7 @@ pub(crate) fn prepare(
         state.is_stopping.store(true, Ordering::Relaxed);
         tracing::info!("finishing what is in flight");
         let drained = async {
-            api.drain().await;
+            join_all([api].into_iter().chain(gate).map(|server| server.drain())).await;
             state.fetcher.wait_for_downloads().await;
         };
         tokio::select! {
@@ -117,13 +145,15 @@ pub(crate) fn prepare(
     Ok(async move { supervisor.unless_panicked(serve).await })
 }
 
+fn open_gate(config: GateConfig, secrets: &Secrets) -> anyhow::Result<(Arc<Gate>, Listener)> {
+    let listener = Listener::bind(&config.listen)?;
+    let gate = Gate::new(config, listener.address(), secrets);
+    Ok((Arc::new(gate.map_err(|error| UsageError(format!("gate: {error}")))?), listener))
+}
+
 /// Builds the relay to the control plane, if `envoy.upstream` is set.
 fn relay(config: &Config, metrics: Arc<Metrics>) -> Result<Option<Arc<Relay>>, UsageError> {
     let Some(options) = config.envoy.upstream.clone() else { return Ok(None) };
-    if config.envoy.xds_listen.is_none() {
-        let problem = "envoy.upstream needs envoy.xdsListen, for Envoy to connect to";
-        return Err(UsageError(problem.into()));
-    }
     let relay = Relay::new(options, Arc::new(move |conversion| metrics.on_conversion(conversion)))
         .map_err(|error| UsageError(format!("envoy.upstream: {}", error_text(&error))))?;
     Ok(Some(Arc::new(relay)))

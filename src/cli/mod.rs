@@ -89,6 +89,18 @@ Examples:
   helm template gateway ./chart | larder check -f -")]
     Check(Box<check::Args>),
 
+    /// Check a module, and publish it in a registry
+    ///
+    /// The image has a shape that Istio, Envoy Gateway and larder all take. Prints the digest of its
+    /// manifest, which is the same for the same module. Exits with 1, and pushes nothing, if the
+    /// check fails.
+    #[command(after_help = "\
+Examples:
+  larder push plugin.wasm oci://registry.example/team/auth:v1
+  larder push --tests tests.yaml plugin.wasm oci://registry.example/team/auth:v1
+  larder push --config larder.yaml --plugin auth plugin.wasm oci://registry.example/team/auth:v1")]
+    Push(Box<check::push::Args>),
+
     /// Find the mistakes in a configuration file and its tests files
     ///
     /// It makes no request, reads no Secret and writes nothing. Exits with 2 at the first mistake.
@@ -236,6 +248,9 @@ impl Cli {
             Command::Serve(flags) => block_on(serve::prepare(configure(Some(flags))?)?),
             Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
             Command::Check(args) => unless_interrupted(check::prepare(*args, &configure(None)?)?),
+            Command::Push(args) => {
+                unless_interrupted(check::push::prepare(*args, &configure(None)?)?)
+            }
             Command::Validate(args) => validate::run(&args, configure(None)),
             Command::Status { args, wait } => {
                 block_on(plugins::status(address(&args)?, args, wait.map(|it| it.0)))

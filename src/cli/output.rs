@@ -16,7 +16,7 @@ use crate::{
     http::api_types::{Lookup, ModuleFile, Problem},
 };
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args, Clone, Copy, Default)]
 pub(super) struct Output {
     /// Print one JSON object a line
     #[arg(long)]

@@ -25,7 +25,7 @@ use tracing::level_filters::LevelFilter;
 pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     loader::Loader,
-    sections::plugins::PullPolicy,
+    sections::{certificate::CertificateSource, gate::GateConfig, plugins::PullPolicy},
     tests_files::read_tests,
     values::{Address, NonZeroDuration},
     yaml::YamlLimits,
@@ -60,6 +60,7 @@ pub(crate) struct Config {
     pub(crate) log_level: Option<LevelFilter>,
     pub(crate) log_format: logging::Format,
     pub(crate) envoy: EnvoyConfig,
+    pub(crate) gate: Option<GateConfig>,
     /// The settings that a reload can change: plugins, denied digests and signature rules.
     pub(crate) dynamic: DynamicConfig,
     pub(crate) loader: Loader,
@@ -118,12 +119,14 @@ impl Config {
             .or_else(|| Some(dirs::cache_dir()?.join("larder")))
             .ok_or_else(|| UsageError("this user has no cache directory; set cacheDir".into()))?;
         let envoy = file.envoy.unwrap_or_default().resolve(flags, base_dir)?;
+        let gate = file.gate.unwrap_or_default().resolve(base_dir, &credentials.secrets)?;
         let dynamic = DynamicConfig {
             plugins: plugins::specs(
                 file.plugins.unwrap_or_default(),
                 base_dir,
                 &loader.tests_files,
                 &envoy,
+                gate.is_some(),
             )?,
             denied: flags
                 .deny_digests
@@ -157,9 +160,19 @@ impl Config {
             log_level: flag_or_file(flags.log_level, file.log_level).map(|level| level.0),
             log_format: flag_or_file(flags.log_format, file.log_format).unwrap_or_default(),
             envoy,
+            gate,
             dynamic,
             loader,
         })
+    }
+
+    /// Finds what only `serve` cannot start with.
+    pub(crate) fn check_for_serving(&self) -> Result<(), UsageError> {
+        if self.envoy.upstream.is_some() && self.envoy.xds_listen.is_none() {
+            let problem = "envoy.upstream needs envoy.xdsListen, for Envoy to connect to";
+            return Err(UsageError(problem.into()));
+        }
+        Ok(())
     }
 
     pub(crate) fn is_serving(&self) -> bool {

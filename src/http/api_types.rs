@@ -150,6 +150,24 @@ pub(crate) struct Overview {
     #[serde(default)]
     pub(crate) undeclared: Vec<String>,
     pub(crate) upstream: Option<UpstreamStatus>,
+    #[serde(default)]
+    pub(crate) gate: Option<GateStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GateStatus {
+    pub(crate) listen: String,
+    /// Why the gate can serve nobody.
+    pub(crate) error: Option<String>,
+}
+
+impl Display for GateStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.error {
+            Some(error) => write!(f, "the gate on {} cannot serve: {error}", self.listen),
+            None => write!(f, "the gate serves on {}", self.listen),
+        }
+    }
 }
 
 impl Overview {

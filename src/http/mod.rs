@@ -1,14 +1,17 @@
-//! The HTTP side of the sidecar: its listeners, the API's routes and JSON types, and its metrics.
+//! The HTTP side of the sidecar: its listeners, the API, the gate and the metrics.
 
 pub(crate) mod api_types;
-mod connection_limiter;
+mod blocking;
+pub(crate) mod gate;
 mod listener;
 mod metrics;
+mod module_bytes;
+mod module_chunks;
 pub(crate) mod routes;
 mod state;
 
 pub(crate) use self::{
-    listener::{Listener, Protocol},
+    listener::{Certificate, Listener, Protocol},
     metrics::Metrics,
     state::{AppState, ReloadStatus},
 };

@@ -11,7 +11,8 @@ use tokio::sync::Semaphore;
 
 use super::{
     api_types::Overview,
-    connection_limiter::{MAX_JOINED_LOOKUPS, MAX_REFRESHES},
+    gate::Gate,
+    listener::{MAX_JOINED_LOOKUPS, MAX_REFRESHES},
     metrics::Metrics,
 };
 
@@ -20,6 +21,7 @@ pub(crate) struct AppState {
     pub(crate) secrets: Secrets,
     pub(crate) plugins: Arc<Plugins>,
     pub(crate) relay: Option<Arc<Relay>>,
+    pub(crate) gate: Option<Arc<Gate>>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) reload_status: Mutex<ReloadStatus>,
     /// Set when shutdown begins, which makes `/readyz` fail.
@@ -42,6 +44,7 @@ impl AppState {
         secrets: Secrets,
         plugins: Plugins,
         relay: Option<Arc<Relay>>,
+        gate: Option<Arc<Gate>>,
         metrics: Arc<Metrics>,
     ) -> Self {
         Self {
@@ -49,6 +52,7 @@ impl AppState {
             secrets,
             plugins: Arc::new(plugins),
             relay,
+            gate,
             metrics,
             reload_status: Mutex::default(),
             is_stopping: AtomicBool::new(false),
@@ -60,8 +64,10 @@ impl AppState {
         let reload = self.reload_status.lock().clone();
         let (mut plugins, removed) = self.plugins.statuses();
         plugins.iter_mut().for_each(|status| status.config_error.clone_from(&reload.error));
+        let gate = self.gate.as_ref().map(|gate| gate.status());
         Overview {
-            ready: self.plugins.is_ready(),
+            ready: self.plugins.is_ready() && gate.as_ref().is_none_or(|it| it.error.is_none()),
+            gate,
             config_error: reload.error,
             restart_needed: reload.restart_needed,
             plugins,

@@ -116,11 +116,7 @@ pub fn keeps_alive(address: &str) -> bool {
 }
 
 /// Sends a whole `request` to a port of 127.0.0.1.
-pub(crate) fn send_over_tls(
-    port: u16,
-    authority: &Identity,
-    request: &str,
-) -> io::Result<Response> {
+pub fn send_over_tls(port: u16, authority: &Identity, request: &str) -> io::Result<Response> {
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .unwrap();

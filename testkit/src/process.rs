@@ -104,6 +104,7 @@ pub struct Sidecar {
     pub process: Process,
     pub address: String,
     pub probe_address: Option<String>,
+    pub gate_address: Option<String>,
 }
 
 impl Sidecar {
@@ -116,12 +117,22 @@ impl Sidecar {
         let event: Value =
             serde_json::from_str(&process.await_line(r#""message":"serving""#)).unwrap();
         let field = |name: &str| event[name].as_str().map(str::to_owned);
-        Self { process, address: field("listen").unwrap(), probe_address: field("probe_listen") }
+        Self {
+            process,
+            address: field("listen").unwrap(),
+            probe_address: field("probe_listen"),
+            gate_address: field("gate_listen"),
+        }
     }
 
     #[track_caller]
     pub fn get(&self, target: &str) -> Response {
         client::get(&self.address, target)
+    }
+
+    #[track_caller]
+    pub fn gate(&self) -> &str {
+        self.gate_address.as_deref().unwrap()
     }
 
     /// Calls `/v1/lookup`, and returns the JSON of the result or of the error.

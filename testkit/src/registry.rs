@@ -127,6 +127,10 @@ impl Registry {
         descriptor(manifest["mediaType"].as_str().unwrap_or(MANIFEST), &bytes)
     }
 
+    pub fn delete_tag(&self, name: &str) {
+        self.state.lock().manifests.remove(&name.replace(':', "/manifests/")).unwrap();
+    }
+
     /// The digest of the manifest that `repository:tag` points at now.
     pub fn digest_of(&self, name: &str) -> String {
         digest(&self.state.lock().manifests[&name.replace(':', "/manifests/")])
@@ -189,6 +193,20 @@ impl Deref for Registry {
 }
 
 impl State {
+    /// Pages of two tags, so that every test of a list follows links.
+    fn tags(&self, repository: &str, last: &str) -> Response {
+        let prefix = format!("{repository}/manifests/");
+        let tags = self.manifests.keys().filter_map(|path| path.strip_prefix(&prefix));
+        let mut tags: Vec<_> = tags.filter(|tag| !tag.contains(':') && *tag > last).collect();
+        tags.sort();
+        let page = &tags[..tags.len().min(2)];
+        let response = Response::new(200, json!({"name": repository, "tags": page}).to_string());
+        match tags.len() > 2 {
+            true => response.with("link", &format!("<?last={}>; rel=\"next\"", tags[1])),
+            false => response,
+        }
+    }
+
     fn answer(&self, request: &Request) -> Response {
         let sent = request.header("authorization");
         let knows_password = sent == Some(&basic(&self.password));
@@ -227,6 +245,9 @@ impl State {
         if let Some(challenge) = challenge {
             return error(401, "UNAUTHORIZED", "authentication required")
                 .with("www-authenticate", &challenge);
+        }
+        if let Some(repository) = path.strip_suffix("/tags/list") {
+            return self.tags(repository, request.parameter("last").unwrap_or_default());
         }
         match (self.manifests.get(path), path.split_once("/blobs/")) {
             (Some(manifest), _) => Response::new(200, &manifest[..])

@@ -13,7 +13,7 @@ const LAYERS: [(&str, &str); 7] = [
     ("plugins/src", "manager reconciler storage machine model options supervisor text"),
     (
         "fetcher/src",
-        "image_layout control_plane fetcher sources pull verify net unpack request blocking error",
+        "image_layout control_plane fetcher sources pull verify net unpack request module_image blocking error",
     ),
     (
         "cache/src",

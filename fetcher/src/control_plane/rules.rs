@@ -9,6 +9,7 @@ use oci_client::manifest::{
 use super::ControlPlane;
 use crate::{
     error::{Code, Error, printable},
+    module_image::MODULE_LAYER_TYPE,
     request::Request,
     sources::oci::{Descriptor, RawManifest},
 };
@@ -54,7 +55,7 @@ impl ControlPlane {
             return Ok(());
         }
         let problem = format!(
-            "it loads the layer of the type {RAW_LAYER} as it is, and that is not the bare module"
+            "it loads the layer of the type {MODULE_LAYER_TYPE} as it is, and that is not the bare module"
         );
         Err(self.refusal(&problem, REPACK))
     }
@@ -131,13 +132,13 @@ impl ControlPlane {
         if let Some(last) = layers.last().filter(|last| has_type(last, archive_type)) {
             return Ok(Selection::ArchiveLayer { digest: last.digest()?, size: last.size() });
         }
-        let raw = layers.iter().find(|layer| has_type(layer, RAW_LAYER));
+        let raw = layers.iter().find(|layer| has_type(layer, MODULE_LAYER_TYPE));
         if let Some(raw) = raw.filter(|_| layers.len() == 2 && !is_docker) {
             return raw.digest().map(Selection::RawLayer);
         }
         let types = layers.iter().map(|layer| layer.media_type.clone().unwrap_or("no type".into()));
         let problem = format!(
-            "it takes a last layer of the type {archive_type}, or an OCI image of exactly two layers of which one is {RAW_LAYER}, and this image's layers are {}",
+            "it takes a last layer of the type {archive_type}, or an OCI image of exactly two layers of which one is {MODULE_LAYER_TYPE}, and this image's layers are {}",
             list(types)
         );
         Err(self.refusal(&problem, REPACK))
@@ -171,6 +172,5 @@ fn list(names: impl Iterator<Item = String>) -> String {
     format!("[{}]", printable(&names.collect::<Vec<_>>().join(", "), 600))
 }
 
-const REPACK: &str = "publish an image whose last layer is a tar.gz of plugin.wasm alone, as \
-    `tar -czf layer.tgz plugin.wasm && crane append -f layer.tgz -t IMAGE` does";
-const RAW_LAYER: &str = "application/vnd.module.wasm.content.layer.v1+wasm";
+const REPACK: &str = "publish the module with `larder push FILE URL`, or as an image whose last layer \
+     is a tar.gz of plugin.wasm alone";

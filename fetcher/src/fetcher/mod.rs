@@ -2,8 +2,10 @@
 
 mod by_digest;
 mod checks;
+mod push;
 mod run_pull;
 mod shared_pull;
+mod tags;
 
 use std::sync::Arc;
 
@@ -11,6 +13,7 @@ use larder_cache::Store;
 use tokio::sync::Semaphore;
 
 use self::shared_pull::SharedPulls;
+pub use self::tags::TagsInRange;
 use crate::{
     error::{Error, RetryHint},
     net::Expiry,
@@ -67,6 +70,7 @@ impl Fetcher {
     ///
     /// Callers with the same request share a pull, and dropping this future does not cancel it.
     pub async fn fetch(&self, request: &Request) -> Result<Answer, Error> {
+        let request = &*self.resolve(request).await?;
         let answer = match self.context.apply_policy(request, &[Action::Serve]).await? {
             (Action::Serve, Some(cached)) => cached.answer(request, Outcome::Hit)?,
             (Action::Revalidate, _) if self.context.options.stale_if_error => {
@@ -107,6 +111,10 @@ impl Fetcher {
 
     /// Says what [`fetch`](Self::fetch) would do, with no request and no write.
     pub async fn plan(&self, request: &Request) -> Result<Plan, Error> {
+        if request.semver.is_some() && self.context.may_ask(request) {
+            return Ok(Plan::Revalidate);
+        }
+        let request = &*self.resolve(request).await?;
         Ok(match self.context.apply_policy(request, &[]).await? {
             (Action::Serve, Some(cached)) => {
                 Plan::Hit(self.context.recheck(cached.answer(request, Outcome::Hit)?).await?)

@@ -51,6 +51,7 @@ impl Export {
         fetcher: &Fetcher,
         request: &Request,
     ) -> Result<Exported, Error> {
+        let request = &*fetcher.resolve(request).await?;
         let answer = fetcher.fetch(request).await?;
         let (signatures, gaps) = copy(self, &fetcher.unshared_pull(request), &answer).await?;
         Ok(Exported { answer, signatures, gaps })

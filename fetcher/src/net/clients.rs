@@ -23,9 +23,12 @@ pub(super) enum Route {
     Proxied,
 }
 
+/// The last field says whether the pool is for uploads.
+type PoolKey = (TlsMaterial, Route, bool);
+
 pub(super) struct Clients {
     options: Arc<Options>,
-    built: Arc<Mutex<HashMap<(TlsMaterial, Route), Client>>>,
+    built: Arc<Mutex<HashMap<PoolKey, Client>>>,
 }
 
 impl Clients {
@@ -34,13 +37,18 @@ impl Clients {
     }
 
     /// A pool lasts until a Secret or file that it was made from changes.
-    pub(super) fn get(&self, tls_settings: &TlsSettings, route: Route) -> Result<Client, Error> {
-        let key = (tls_settings.material.clone(), route);
+    pub(super) fn get(
+        &self,
+        tls_settings: &TlsSettings,
+        route: Route,
+        is_upload: bool,
+    ) -> Result<Client, Error> {
+        let key = (tls_settings.material.clone(), route, is_upload);
         let mut built = self.built.lock();
         if let Some(client) = built.get(&key) {
             return Ok(client.clone());
         }
-        let client = build(self.options.clone(), &tls_settings.material, route)?;
+        let client = build(self.options.clone(), &key)?;
         built.insert(key.clone(), client.clone());
         if let Some(outdated) = tls_settings.outdated() {
             let built = Arc::downgrade(&self.built);
@@ -53,17 +61,18 @@ impl Clients {
     }
 }
 
-fn build(options: Arc<Options>, material: &TlsMaterial, route: Route) -> Result<Client, Error> {
+fn build(options: Arc<Options>, (material, route, is_upload): &PoolKey) -> Result<Client, Error> {
     let builder = Client::builder()
         .user_agent(concat!("larder/", env!("CARGO_PKG_VERSION")))
         .redirect(redirect::Policy::none())
         .connect_timeout(options.connect_timeout)
-        .read_timeout(options.silence_timeout)
         .pool_max_idle_per_host(8)
         .http1_allow_obsolete_multiline_headers_in_responses(true)
         .http1_allow_spaces_after_header_name_in_responses(true)
         .tls_backend_preconfigured(super::tls::client_config(material)?);
-    let builder = match route {
+    // A server is rightly silent while it takes an upload.
+    let builder = if *is_upload { builder } else { builder.read_timeout(options.silence_timeout) };
+    let builder = match *route {
         Route::Direct { loopback } => {
             builder.no_proxy().dns_resolver(AddressGuard { options, loopback })
         }

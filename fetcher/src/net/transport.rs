@@ -3,11 +3,16 @@
 use std::{
     net::IpAddr,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
+use bytes::Bytes;
 use reqwest::{
     Method, Request,
-    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION},
+    header::{
+        ACCEPT_ENCODING, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue,
+        LOCATION,
+    },
 };
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -44,6 +49,7 @@ pub(crate) struct Transport {
 /// A request before its redirects are followed.
 #[derive(Clone)]
 pub(crate) struct HttpCall {
+    pub(crate) method: Method,
     pub(crate) url: Url,
     pub(crate) headers: HeaderMap,
     /// Sent to the origin of `url`, and never once a redirect has left it.
@@ -51,20 +57,25 @@ pub(crate) struct HttpCall {
     /// A form body, which makes the request a POST. Like `authorization`, it never leaves the
     /// origin.
     pub(crate) form: Option<SecretString>,
-    /// Makes the request a HEAD.
-    pub(crate) is_head: bool,
+    /// What an upload sends.
+    pub(crate) body: Option<Bytes>,
     /// The server that named `url` in a redirect or a challenge. `None` if the user named it.
     pub(crate) previous_hop: Option<PreviousHop>,
 }
 
 impl HttpCall {
+    pub(crate) fn is_head(&self) -> bool {
+        self.method == Method::HEAD
+    }
+
     pub(crate) fn get(url: Url) -> Self {
         Self {
             url,
             headers: HeaderMap::new(),
             authorization: None,
             form: None,
-            is_head: false,
+            method: Method::GET,
+            body: None,
             previous_hop: None,
         }
     }
@@ -99,11 +110,11 @@ impl Transport {
         let first = call.previous_hop.as_ref().map_or(&call.url, |previous_hop| &previous_hop.url);
         let host = first[Position::BeforeHost..Position::AfterPort].to_owned();
         // A registry whose quota is used up still gives tokens and answers HEAD.
-        let is_counted = call.previous_hop.is_none() && !call.is_head;
+        let is_counted = call.previous_hop.is_none() && !call.is_head();
         self.rate_limits.check(&host)?;
-        self.outages.wait_if_down(&host, first.path(), call.is_head).await?;
+        self.outages.wait_if_down(&host, first.path(), call.is_head()).await?;
         let probe = HttpCall { headers: call.headers.clone(), ..HttpCall::get(first.clone()) };
-        let (is_head, is_for_token) = (call.is_head, call.previous_hop.is_some());
+        let (is_head, is_for_token) = (call.is_head(), call.previous_hop.is_some());
         let is_anonymous = call.authorization.is_none();
         let result = self.follow_redirects(call).await;
         match (outage_error(&result), result.as_ref().map(|reply| reply.status().as_u16())) {
@@ -184,8 +195,14 @@ impl Transport {
         }
 
         let host = &url[Position::BeforeHost..Position::AfterPort];
-        let client = self.clients.get(&tls_settings, route)?;
-        let response = client.execute(request(call)?).await.map_err(|error| {
+        let client = self.clients.get(&tls_settings, route, call.body.is_some())?;
+        let mut request = request(call)?;
+        *request.timeout_mut() = call.body.as_ref().map(|body| {
+            self.options
+                .silence_timeout
+                .saturating_add(Duration::from_secs(body.len() as u64 / MIN_UPLOAD_RATE))
+        });
+        let response = client.execute(request).await.map_err(|error| {
             let error = request_error(error, host, tls_settings.material.identity.as_ref());
             if proxied {
                 error.during("through the proxy in HTTPS_PROXY or HTTP_PROXY")
@@ -303,7 +320,7 @@ fn request(call: &HttpCall) -> Result<Request, Error> {
     let mut url = call.url.clone();
     // These fail only for URLs without a host, which `check_hop` has refused.
     let _ = (url.set_username(""), url.set_password(None));
-    let mut request = Request::new(if call.is_head { Method::HEAD } else { Method::GET }, url);
+    let mut request = Request::new(call.method.clone(), url);
     *request.headers_mut() = call.headers.clone();
     request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     if let Some(authorization) = &call.authorization {
@@ -312,6 +329,11 @@ fn request(call: &HttpCall) -> Result<Request, Error> {
         })?;
         value.set_sensitive(true);
         request.headers_mut().insert(AUTHORIZATION, value);
+    }
+    if let Some(body) = &call.body {
+        // hyper leaves out the length of an empty body, which some registries refuse.
+        request.headers_mut().insert(CONTENT_LENGTH, body.len().into());
+        *request.body_mut() = Some(body.clone().into());
     }
     if let Some(form) = &call.form {
         *request.method_mut() = Method::POST;
@@ -324,6 +346,8 @@ fn request(call: &HttpCall) -> Result<Request, Error> {
 }
 
 const MAX_REDIRECTS: usize = 10;
+/// In bytes a second. An upload that is slower on average is given up.
+const MIN_UPLOAD_RATE: u64 = 16 << 10;
 
 #[cfg(test)]
 mod tests {

@@ -46,6 +46,10 @@ impl PullContext {
         }
     }
 
+    pub(crate) fn seed_stores(&self) -> Vec<Store> {
+        self.seeds.stores()
+    }
+
     /// Applies the denied digests and the admission check to an answer, since both may have changed
     /// after the module was cached.
     pub(crate) async fn recheck(&self, answer: Answer) -> Result<Answer, Error> {

@@ -7,6 +7,7 @@ mod pattern;
 mod policy;
 mod reference;
 mod source;
+mod tag_range;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub use self::{
     pattern::Pattern,
     policy::Policy,
     source::Source,
+    tag_range::TagRange,
 };
 pub(crate) use self::{reference::Reference, source::Location};
 
@@ -29,6 +31,8 @@ pub(crate) use self::{reference::Reference, source::Location};
 pub struct Request {
     /// Where the module comes from.
     pub source: Source,
+    /// If this is set, the highest tag in the range takes the place of the source's own tag.
+    pub semver: Option<TagRange>,
     /// When to ask the source. `None` is [`Source::default_policy`].
     pub policy: Option<Policy>,
     /// The digest that the index, the manifest or the module must have.
@@ -49,6 +53,7 @@ impl Request {
     pub fn new(source: Source) -> Self {
         Self {
             source,
+            semver: None,
             policy: None,
             pin: None,
             secret: None,
@@ -61,6 +66,18 @@ impl Request {
     /// The policy that applies: the one given, else the source's default.
     pub fn effective_policy(&self) -> Policy {
         self.policy.unwrap_or_else(|| self.source.default_policy())
+    }
+
+    /// The URL to show. Under a range it has no tag, since that is not known yet.
+    pub fn url(&self) -> String {
+        let repository = self.source.repository().filter(|_| self.semver.is_some());
+        repository.unwrap_or_else(|| self.source.to_string())
+    }
+
+    /// The request for one tag of the same repository. `None` unless the source is in a registry.
+    pub fn for_tag(&self, tag: &str) -> Option<Self> {
+        let source = format!("{}:{tag}", self.source.repository()?).parse().ok()?;
+        Some(Self { source, semver: None, ..self.clone() })
     }
 
     /// The store to use for this request, with or without leases.

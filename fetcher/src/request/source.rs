@@ -44,8 +44,18 @@ impl Source {
     /// The image with that digest in the same repository. `None` unless the source is in a
     /// registry.
     pub fn at(&self, digest: Digest) -> Option<Self> {
+        format!("{}@{digest}", self.repository()?).parse().ok()
+    }
+
+    /// The URL without its tag and digest. `None` unless the source is in a registry.
+    pub fn repository(&self) -> Option<String> {
         let Reference { registry, repository, .. } = self.reference()?;
-        Self::registry(&format!("{registry}/{repository}@{digest}")).ok()
+        Some(format!("oci://{registry}/{repository}"))
+    }
+
+    /// The tag that `url` has in the same repository as this source, if any.
+    pub fn tag_in<'a>(&self, url: &'a str) -> Option<&'a str> {
+        url.strip_prefix(&self.repository()?)?.strip_prefix(':').filter(|tag| !tag.contains('@'))
     }
 
     /// The name under which the cache stores this source.

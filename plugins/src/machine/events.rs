@@ -18,6 +18,8 @@ pub(crate) enum Event {
     Configured(Option<Arc<PluginSpec>>, Arc<[DigestPrefix]>),
     /// A control plane has sent this spec.
     Relayed(Box<(RelayOrigin, RelayedSpec)>),
+    /// Under `semver`, these are the tags below the one that the wanted attempt has tried.
+    TagsListed(Vec<String>),
     /// An attempt has ended.
     Finished(Role, Box<Result<Candidate, Failure>>),
     /// These Envoys are now subscribed.
@@ -64,10 +66,12 @@ pub(crate) enum Event {
     Tick,
 }
 
-/// Which of a plugin's two modules an attempt is for.
+/// Which of a plugin's modules an attempt is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     Wanted,
+    /// Under `semver`, a tag below the highest one.
+    LowerTag,
     Fallback,
 }
 
@@ -86,6 +90,8 @@ pub(crate) struct Attempt {
     pub(crate) reruns_trial: bool,
     /// The version that a new one would replace, and is compared with.
     pub(crate) current: Option<Version>,
+    /// Under `semver`, the tag of the version that runs.
+    pub(crate) running_tag: Option<String>,
 }
 
 /// A version that an attempt has pulled, and that fits the proxy.

@@ -56,7 +56,7 @@ impl Machine {
     pub(super) fn record_refused_pull(&mut self, module_spec: &ModuleSpec, failure: &Failure) {
         self.record(RefusedRelease {
             id: None,
-            url: module_spec.request.source.to_string(),
+            url: failure.url.clone().unwrap_or_else(|| module_spec.request.url()),
             digest: failure.subject,
             config_hash: module_spec.settings.hash(),
             verdict: None,

@@ -3,13 +3,14 @@
 //! The machine does no I/O. Its reconciler sends it events, and carries out what it decides.
 //! `publish_decision` decides whether a new version goes to Envoy.
 
-mod canary_rule;
+mod attempts;
 mod denial;
 mod events;
 mod fail_strategy;
-mod harm;
 mod history;
+mod lower_tags;
 mod nack;
+mod offers;
 mod publish_decision;
 mod releases;
 mod rollback;
@@ -17,11 +18,9 @@ mod rollout;
 mod schedule;
 mod values;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc};
 
 use larder_cache::{Digest, DigestPrefix};
-use larder_fetcher::{Code, Policy};
-use larder_preflight::{PluginTests, Verdict};
 use tokio::time::Instant;
 
 pub(crate) use self::{
@@ -29,10 +28,15 @@ pub(crate) use self::{
     releases::releases,
     values::ValuesTrial,
 };
-use self::{harm::Crashes, rollout::RolloutState, schedule::Schedule, values::ValuesState};
+use self::{
+    lower_tags::LowerTags,
+    rollout::{Crashes, RolloutState},
+    schedule::Schedule,
+    values::ValuesState,
+};
 use crate::model::{
-    Failure, Period, PluginSpec, Proxy, PublishReason, Readings, RelayOrigin, RelayedSpec,
-    ReplaceRule, Rollout, SavedState, State, TrialMode, Version,
+    Failure, Period, PluginSpec, Proxy, Readings, RelayOrigin, RelayedSpec, Rollout, SavedState,
+    State, Version,
 };
 
 /// The state machine of one plugin.
@@ -44,6 +48,7 @@ pub(crate) struct Machine {
     proxies: Vec<Proxy>,
     wanted_schedule: Schedule,
     fallback_schedule: Schedule,
+    lower_tags: LowerTags,
     /// The wanted version, if it was pulled but is not published because of its trial, a rollback
     /// or a NACK. `larder promote` publishes it.
     held_back: Option<Version>,
@@ -88,6 +93,7 @@ impl Machine {
             proxies: Vec::new(),
             wanted_schedule: Schedule::due_at(now),
             fallback_schedule: Schedule::due_at(now),
+            lower_tags: LowerTags::default(),
             held_back: None,
             is_wanted_refused: false,
             epoch: 0,
@@ -133,6 +139,7 @@ impl Machine {
                 self.values.version = self.values.version.and(before);
             }
             Event::Relayed(both) => self.on_relayed_spec(both.0, both.1, now),
+            Event::TagsListed(tags) => self.on_tags_listed(tags),
             Event::Finished(role, result) => self.on_attempt_finished(role, *result, now),
             Event::Proxies(proxies) => self.on_proxies(proxies, now),
             Event::Acked(accepted) => {
@@ -197,34 +204,6 @@ impl Machine {
         self.record_change(before);
     }
 
-    /// Returns the next attempt that is due, and marks it as running.
-    pub(crate) fn begin_due_attempt(&mut self, now: Instant) -> Option<Attempt> {
-        let spec = self.spec.clone()?;
-        let (role, schedule, module_spec) = if self.wanted_schedule.begin(now) {
-            (Role::Wanted, &mut self.wanted_schedule, &spec.wanted)
-        } else if self.needs_fallback() && self.fallback_schedule.begin(now) {
-            (Role::Fallback, &mut self.fallback_schedule, spec.fallback.as_ref()?)
-        } else {
-            return None;
-        };
-        let mut module_spec = module_spec.clone();
-        if schedule.asks_source && module_spec.policy() == Policy::IfNotPresent {
-            module_spec.request.policy = Some(Policy::Always);
-        }
-        module_spec.request.version.take_if(|_| schedule.asks_source);
-        Some(Attempt {
-            role,
-            module_spec,
-            trial: spec.trial,
-            tests: if role == Role::Wanted { spec.tests.clone() } else { PluginTests::default() },
-            saved_versions: self.saved_state.versions.iter().map(Version::id).collect(),
-            fetches_signatures: schedule.asks_source,
-            reruns_trial: std::mem::take(&mut schedule.reruns_trial),
-            // A canary has yet to prove itself, so its successor is compared with the baseline.
-            current: self.canary().map(|(_, baseline, _)| baseline).or(self.current()).cloned(),
-        })
-    }
-
     /// When to send [`Event::Tick`] and call [`Self::begin_due_attempt`].
     pub(crate) fn next_wake(&self) -> Option<Instant> {
         let fallback = self.fallback_schedule.due().filter(|_| self.needs_fallback());
@@ -239,10 +218,6 @@ impl Machine {
         times.into_iter().flatten().min()
     }
 
-    pub(crate) fn next_attempt_at(&self) -> Option<Instant> {
-        self.wanted_schedule.due().filter(|_| self.spec.is_some())
-    }
-
     pub(crate) fn state(&self) -> State {
         let has_problem = self.saved_state.last_error.is_some() || self.values.problem.is_some();
         match self.saved_state.published() {
@@ -255,57 +230,6 @@ impl Machine {
             None if self.is_pending => State::Pending,
             None => State::Failed,
         }
-    }
-
-    /// Says when the published version may replace another one that an Envoy runs.
-    pub(crate) fn replace_rule(&self) -> ReplaceRule {
-        let (saved_state, mode) = (&self.saved_state, self.spec.as_ref().map(|it| it.trial));
-        let reason = match saved_state.published().map(|version| (version, Some(version.id()))) {
-            _ if saved_state.scope.is_disabled => PublishReason::Disabled,
-            Some((version, id)) if id == saved_state.latest().map(Version::id) => {
-                match version.verdict {
-                    _ if version.record.is_promoted || id == saved_state.rollback_target => {
-                        PublishReason::Chosen
-                    }
-                    _ if version.is_fallback => PublishReason::Substitute,
-                    Some(Verdict::Inconclusive) | None if mode == Some(TrialMode::Enforce) => {
-                        PublishReason::Inconclusive
-                    }
-                    _ => PublishReason::Wanted,
-                }
-            }
-            _ => PublishReason::Substitute,
-        };
-        let refused = || saved_state.refused.iter();
-        ReplaceRule {
-            denied: self.denied.clone(),
-            untrusted: refused().filter(|it| it.is_untrusted).filter_map(|it| it.id).collect(),
-            known: (saved_state.versions.iter().map(Version::id))
-                .chain(refused().filter_map(|release| release.id))
-                .chain(saved_state.accepted.map(|accepted| accepted.id))
-                .collect(),
-            reason,
-        }
-    }
-
-    /// Records that an attempt was waiting in a queue until that time, which does not count towards
-    /// its timeout.
-    pub(crate) fn note_queued(&mut self, until: Instant) {
-        if let Some((overdue_at, spec)) = self.overdue_at.as_mut().zip(self.spec.as_ref()) {
-            *overdue_at = (until + spec.first_attempt_timeout).max(*overdue_at);
-        }
-    }
-
-    /// Whether the wanted module has had one attempt, and the fallback too if it is needed.
-    pub(crate) fn has_tried_all(&self) -> bool {
-        self.spec.is_none()
-            || self.wanted_schedule.has_ended
-                && (self.fallback_schedule.has_ended || !self.needs_fallback())
-    }
-
-    /// Whether the first attempt at this spec has ended or timed out.
-    pub(crate) fn is_first_attempt_over(&self) -> bool {
-        self.overdue_at.is_none()
     }
 
     /// The last error, followed by the fallback's error if the fallback is needed and has failed
@@ -413,41 +337,6 @@ impl Machine {
         versions.for_each(|version| version.path.clone_from(&path));
     }
 
-    fn retry_failing_attempts(&mut self, now: Instant) {
-        let schedules = [&mut self.wanted_schedule, &mut self.fallback_schedule].into_iter();
-        schedules.filter(|it| it.may_be_failing()).for_each(|it| it.retry_now(now));
-    }
-
-    /// Cancels the attempts under way, and makes new ones due at once.
-    fn restart_attempts(&mut self, now: Instant) {
-        (self.wanted_schedule, self.fallback_schedule) =
-            (Schedule::due_at(now), Schedule::due_at(now));
-        (self.warning, self.fallback_failure, self.held_back) = (None, None, None);
-        self.epoch += 1;
-    }
-
-    /// Applies the timeouts that have passed, and the effects of attempts that have ended.
-    fn advance(&mut self, now: Instant) {
-        if self.has_tried_all() {
-            (self.overdue_at, self.grace_until, self.is_pending) = (None, None, false);
-        }
-        if self.overdue_at.take_if(|at| *at <= now).is_some() {
-            let had_no_error = self.saved_state.last_error.is_none();
-            if !self.wanted_schedule.has_ended {
-                let timeout =
-                    self.spec.as_ref().map(|it| it.first_attempt_timeout).unwrap_or_default();
-                let detail = format!("the first attempt has taken over {timeout:?}, and goes on");
-                self.saved_state.last_error = Some(Failure::new(Code::Unavailable, detail));
-            }
-            self.is_pending &= had_no_error && self.needs_fallback();
-            self.overdue_at = self.is_pending.then_some(now + FALLBACK_TIMEOUT);
-        }
-        self.is_pending &=
-            !self.fallback_schedule.has_ended && self.saved_state.published().is_none();
-        self.grace_until.take_if(|until| *until <= now);
-        self.drop_denied_versions();
-    }
-
     /// The version that is published, or will be once a denied one has gone.
     fn good_version(&self) -> Option<&Version> {
         let mut versions = self.saved_state.versions.iter();
@@ -459,19 +348,7 @@ impl Machine {
         let mut versions = self.saved_state.versions.iter();
         versions.find(|it| !it.record.is_rolled_back && it.denial(&self.denied).is_none())
     }
-
-    /// Whether a fallback is declared, the wanted module has failed, and no earlier version but a
-    /// fallback can run.
-    fn needs_fallback(&self) -> bool {
-        self.spec.as_ref().is_some_and(|spec| spec.fallback.is_some())
-            && self.saved_state.last_error.is_some()
-            && self.good_version().is_none_or(|version| version.is_fallback)
-    }
 }
-
-/// How long a plugin stays pending for its fallback after the first attempt has timed out. Envoy
-/// waits 60 s in all.
-const FALLBACK_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[cfg(test)]
 mod tests;

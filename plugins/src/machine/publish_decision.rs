@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{Candidate, Machine, Role, TrialProblem};
 use crate::model::{Failure, SavedState, TrialMode, Version};
 
-enum Decision {
+pub(super) enum Decision {
     /// Publish the version. The failure is a problem that does not block it.
     Publish(Version, Option<Failure>),
     /// Keep the version out until the operator promotes it.
@@ -15,6 +15,17 @@ enum Decision {
     /// Keep the version out, because the operator has rolled it back.
     RolledBack(Version, Failure),
     Fail(Failure),
+}
+
+impl Decision {
+    /// Whether the release itself is at fault, so that another one may do better.
+    pub(super) fn is_refusal(&self) -> bool {
+        match self {
+            Self::HoldBack(_, failure) => failure.is_refusal(),
+            Self::Fail(failure) => failure.is_refusal() || failure.has_code(Code::NotFound),
+            Self::Publish(..) | Self::RolledBack(..) => false,
+        }
+    }
 }
 
 impl Machine {
@@ -27,10 +38,6 @@ impl Machine {
         now: Instant,
     ) {
         let Some(spec) = self.spec.clone() else { return };
-        let module_spec = match role {
-            Role::Wanted => Some(&spec.wanted),
-            Role::Fallback => spec.fallback.as_ref(),
-        };
         let source_error =
             result.as_ref().ok().and_then(|candidate| candidate.source_error.clone());
         let lacks_trial = result.as_ref().is_ok_and(|candidate| {
@@ -41,40 +48,50 @@ impl Machine {
             Err(failure) => Decision::Fail(failure),
         };
 
-        let (is_done, asks_source) = match &decision {
-            Decision::Publish(..) => (!lacks_trial, false),
+        match &decision {
+            Decision::HoldBack(version, failure) if !lacks_trial => {
+                self.record_refused(version, failure);
+            }
+            Decision::Fail(failure) if failure.is_refusal() => {
+                self.record_refused_pull(spec.module_spec(role == Role::Fallback), failure);
+            }
+            _ => {}
+        }
+        let is_confirmed = !lacks_trial && source_error.is_none();
+        match role {
+            Role::Wanted => {
+                self.schedule_next(role, &decision, is_confirmed, now);
+                self.on_highest_tag_decided(&decision);
+                self.apply_wanted(decision, source_error);
+            }
+            Role::LowerTag => self.on_lower_tag_decided(decision, now),
+            Role::Fallback => {
+                self.schedule_next(role, &decision, is_confirmed, now);
+                self.apply_fallback(decision);
+            }
+        }
+    }
+
+    /// `is_confirmed` is false if the source did not answer, or the trial could not be run.
+    fn schedule_next(&mut self, role: Role, decision: &Decision, is_confirmed: bool, now: Instant) {
+        let Some(spec) = &self.spec else { return };
+        let (is_done, asks_source) = match decision {
+            Decision::Publish(..) => (true, false),
             // A rollback is no failure, so the source is not asked more often while a version runs.
             Decision::RolledBack(..) => (self.saved_state.published().is_some(), true),
             Decision::HoldBack(_, failure) | Decision::Fail(failure) => {
                 (false, failure.is_module_fault)
             }
         };
-        let schedule = if role == Role::Wanted {
-            &mut self.wanted_schedule
-        } else {
-            &mut self.fallback_schedule
-        };
-        if is_done && source_error.is_none() {
-            let polls =
-                module_spec.is_some_and(|module_spec| module_spec.policy() == Policy::Always);
+        let is_fallback = role == Role::Fallback;
+        let schedule =
+            if is_fallback { &mut self.fallback_schedule } else { &mut self.wanted_schedule };
+        if is_done && is_confirmed {
+            let polls = spec.module_spec(is_fallback).policy() == Policy::Always;
             schedule.succeed(now, polls.then_some(spec.refresh_interval), self.random.f64());
         } else {
             schedule.asks_source |= asks_source;
             schedule.fail(now, self.random.f64());
-        }
-
-        match (&decision, module_spec) {
-            (Decision::HoldBack(version, failure), _) if !lacks_trial => {
-                self.record_refused(version, failure);
-            }
-            (Decision::Fail(failure), Some(module_spec)) if failure.is_refusal() => {
-                self.record_refused_pull(module_spec, failure);
-            }
-            _ => {}
-        }
-        match role {
-            Role::Wanted => self.apply_wanted(decision, source_error),
-            Role::Fallback => self.apply_fallback(decision),
         }
     }
 
@@ -105,7 +122,7 @@ impl Machine {
         }
 
         // A fallback only ever replaces another fallback, which is no longer declared.
-        let current = self.current().filter(|it| role == Role::Wanted && it.id() != version.id());
+        let current = self.current().filter(|it| role != Role::Fallback && it.id() != version.id());
         let module = version.module;
         let (failure, blocks) = match trial_problem.filter(|_| !version.record.is_promoted) {
             Some(TrialProblem::Failed(report)) => {
@@ -118,6 +135,15 @@ impl Machine {
                 let detail = format!(
                     "{module} is held back until `larder promote`, since the running version passes \
                      the trial and this one is inconclusive at {report}"
+                );
+                (Some(Failure::held_back(detail)).filter(|_| mode == TrialMode::Enforce), true)
+            }
+            Some(TrialProblem::Inconclusive(report))
+                if role == Role::Wanted && self.may_find_passing_tag() =>
+            {
+                let detail = format!(
+                    "{module} is held back in favour of a lower tag that passes the trial, since \
+                     it is inconclusive at {report}"
                 );
                 (Some(Failure::held_back(detail)).filter(|_| mode == TrialMode::Enforce), true)
             }

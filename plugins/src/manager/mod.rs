@@ -2,6 +2,7 @@
 
 mod apply;
 mod connected_envoy;
+mod gate;
 mod readiness;
 mod relayed;
 mod reports;
@@ -24,6 +25,7 @@ use tokio::{
 
 pub use self::{
     connected_envoy::ConnectedEnvoy,
+    gate::GateEntry,
     relayed::{AttemptOutcome, DeclaredNames, PluginHandle},
     reports::ReportingEnvoy,
     subscription::Subscription,

@@ -32,7 +32,7 @@ impl Readiness {
         options: &Options,
     ) {
         // Only an Envoy that gets nothing but declared plugins over gRPC is sure to send an ACK.
-        let expects_ack = options.serves_grpc && !options.writes_files() && !options.is_relay;
+        let expects_ack = options.awaits_ack() && !options.is_relay;
         let is_serving =
             self.is_ready(all) && (!expects_ack || all.values().any(|status| status.has_served));
         let mut added_later = self.added_later.lock();

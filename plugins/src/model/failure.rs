@@ -17,6 +17,9 @@ pub struct Failure {
     /// The module or the image that a pull refused, if the pull got as far as its digest.
     #[serde(skip)]
     pub(crate) subject: Option<Digest>,
+    /// The URL of that pull. Under `semver`, only this says which tag it was.
+    #[serde(skip)]
+    pub(crate) url: Option<String>,
 }
 
 impl Failure {
@@ -27,13 +30,19 @@ impl Failure {
             code,
             IncompatibleModule | InvalidModule | NoModule | TooLarge | UntrustedModule
         );
-        Self { code: code.to_string(), detail, is_module_fault, subject: None }
+        Self { code: code.to_string(), detail, is_module_fault, subject: None, url: None }
     }
 
     /// `what` is the module's digest, or names its settings if the module stayed.
     pub(crate) fn rolled_back(what: &str) -> Self {
         let detail = format!("rolled back from {what}; `larder promote` runs that again");
-        Self { code: "rolled_back".into(), detail, is_module_fault: false, subject: None }
+        Self {
+            code: "rolled_back".into(),
+            detail,
+            is_module_fault: false,
+            subject: None,
+            url: None,
+        }
     }
 
     /// `why` says what `what` did.
@@ -45,13 +54,19 @@ impl Failure {
     }
 
     pub(crate) fn held_back(detail: String) -> Self {
-        Self { code: "held_back".into(), detail, is_module_fault: true, subject: None }
+        Self { code: "held_back".into(), detail, is_module_fault: true, subject: None, url: None }
     }
 
     /// A value of `pluginConfigFrom` cannot be read or used.
     pub(crate) fn bad_values(problem: &str) -> Self {
         let detail = format!("pluginConfigFrom: {problem}");
-        Self { code: "config_unavailable".into(), detail, is_module_fault: false, subject: None }
+        Self {
+            code: "config_unavailable".into(),
+            detail,
+            is_module_fault: false,
+            subject: None,
+            url: None,
+        }
     }
 
     pub(crate) fn has_code(&self, code: Code) -> bool {

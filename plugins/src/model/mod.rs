@@ -15,6 +15,7 @@ pub use self::{
     failure::Failure,
     observation::{Counts, Observation, VersionTag},
     published::delivery::{Delivery, FileContents, ModuleCode},
+    published::gate_offer::{GateModule, GateOffer},
     published::proxy::{Loaded, Node, ProxyRuns, ProxyStatus},
     published::publication::{Canary, EncodedFilter, Publication, Routing},
     published::version_label::VersionLabel,

@@ -8,8 +8,8 @@ use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CanaryStatus, FailStrategy, FilterKind, Harm, Period, ProxyRuns, ProxyStatus, Release,
-    RolloutStatus,
+    CanaryStatus, FailStrategy, FilterKind, GateOffer, Harm, Period, ProxyRuns, ProxyStatus,
+    Release, RolloutStatus,
 };
 use crate::text::signed_by;
 
@@ -20,6 +20,8 @@ use crate::text::signed_by;
 pub struct Status {
     pub name: String,
     pub url: String,
+    #[serde(default)]
+    pub semver: Option<String>,
     pub state: State,
     /// This and the next three are modules' digests, in bare hex.
     pub sha256: Option<String>,
@@ -75,6 +77,8 @@ pub struct Status {
     pub href: Option<String>,
     pub manifest_digest: Option<Digest>,
     pub index_digest: Option<Digest>,
+    #[serde(default)]
+    pub gate_digest: Option<Digest>,
     pub last_check: Option<String>,
     pub next_attempt: Option<String>,
     /// Newest first.
@@ -83,6 +87,8 @@ pub struct Status {
     pub config_error: Option<String>,
     #[serde(skip)]
     pub releases: Arc<[Release]>,
+    #[serde(skip)]
+    pub(crate) gate_offer: Arc<GateOffer>,
     #[serde(skip)]
     pub(crate) secret: Option<String>,
     #[serde(skip)]
@@ -145,7 +151,8 @@ impl Status {
         });
         let proxies = self.proxies.iter().map(ProxyStatus::to_string);
         let rollout = self.rollout.as_ref().map(RolloutStatus::to_string);
-        let about_version = [published, signed_by(&self.signed_by), rollout];
+        let gate = self.gate_digest.map(|digest| format!("the gate serves the image {digest}"));
+        let about_version = [published, signed_by(&self.signed_by), rollout, gate];
         about_version.into_iter().flatten().chain(proxies).collect()
     }
 

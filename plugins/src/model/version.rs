@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use larder_cache::{Digest, DigestPrefix};
-use larder_fetcher::Code;
+use larder_fetcher::{Code, ModuleImage};
 use larder_preflight::Verdict;
 use serde::{Deserialize, Serialize};
 
@@ -91,11 +91,15 @@ impl Version {
         self.index.into_iter().chain(self.manifest).collect()
     }
 
-    /// Whether the prefix matches the digest of the module, the manifest, the index or the
-    /// settings.
+    /// Whether the prefix matches the digest of the module, of an image of it, or of the settings.
     pub(crate) fn is_named_by(&self, prefix: &DigestPrefix) -> bool {
-        let others = [self.module, self.settings.hash()];
+        let others = [self.module, self.settings.hash(), self.gate_image()];
         self.subjects().iter().chain(&others).any(|digest| prefix.matches(digest))
+    }
+
+    /// The digest that a proxy which pulls from the gate knows this version by.
+    fn gate_image(&self) -> Digest {
+        ModuleImage::new(self.module, self.size).digest
     }
 
     pub(crate) fn to_ref(&self) -> VersionRef {
@@ -105,7 +109,7 @@ impl Version {
     /// Why `denyDigests` or a signature rule forbids this version, if one does.
     pub(crate) fn denial(&self, denied: &[DigestPrefix]) -> Option<Denial> {
         let is_denied = |digest: &Digest| denied.iter().any(|listed| listed.matches(digest));
-        match self.subjects().into_iter().chain([self.module]).find(is_denied) {
+        match self.subjects().into_iter().chain([self.module, self.gate_image()]).find(is_denied) {
             Some(digest) => {
                 let detail =
                     format!("checking denyDigests: {digest} is listed; use another release");

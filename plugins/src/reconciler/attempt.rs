@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use larder_fetcher::Outcome;
+use larder_fetcher::{Outcome, Policy};
 use larder_preflight::{Report, Runner, Verdict, find_regression};
 use parking_lot::Mutex;
 use tokio::{
@@ -30,6 +30,19 @@ use crate::{
     supervisor::propagate_panic,
     text::first_line,
 };
+
+pub(super) struct AttemptResult {
+    pub(super) role: Role,
+    pub(super) result: Result<(Candidate, Outcome), Failure>,
+    /// Under `semver`, the tags below the one that was tried, highest first.
+    pub(super) lower_tags: Vec<String>,
+}
+
+impl AttemptResult {
+    pub(super) fn failed(role: Role, failure: Failure) -> Self {
+        Self { role, result: Err(failure), lower_tags: Vec::new() }
+    }
+}
 
 /// Runs the attempts of one plugin.
 #[derive(Clone)]
@@ -56,9 +69,41 @@ impl AttemptRunner {
         *self.last_queued.lock()
     }
 
-    /// Pulls the module and runs its trial, and notes meanwhile when either waits in a queue.
-    pub(super) async fn run(self, mut attempt: Attempt) -> Result<(Candidate, Outcome), Failure> {
+    /// Pulls the module and runs its trial. Under `semver`, the module is that of the highest tag.
+    pub(super) async fn run(self, mut attempt: Attempt) -> AttemptResult {
         attempt.module_spec.request.takes_lease = false;
+        let (role, request) = (attempt.role, &mut attempt.module_spec.request);
+        let (mut lower_tags, mut list_error) = (Vec::new(), None);
+        if request.semver.is_some() {
+            match Box::pin(self.context.fetcher.tags_in_range(request)).await {
+                Ok(listed) => (lower_tags, list_error) = (listed.tags, listed.failure),
+                Err(error) => return AttemptResult::failed(role, error.into()),
+            }
+            // The cache may have a higher tag that the registry has withdrawn since.
+            if let Some(tag) = attempt.running_tag.take().filter(|_| list_error.is_some()) {
+                lower_tags = vec![tag];
+            }
+            *request = request.for_tag(&lower_tags.remove(0)).unwrap_or_else(|| request.clone());
+        }
+        if list_error.is_some() {
+            // The registry has just failed, so it is not asked to confirm a cached tag.
+            request.policy = Some(Policy::IfNotPresent);
+        }
+        let url = Some(request.source.to_string());
+        let mut result = self.run_for_one_url(attempt).await;
+        match &mut result {
+            Ok((candidate, outcome)) if list_error.is_some() => {
+                (candidate.source_error, *outcome) =
+                    (list_error.map(|it| it.to_string()), Outcome::Stale);
+            }
+            Ok(_) => {}
+            Err(failure) => failure.url = url.filter(|_| failure.is_refusal()),
+        }
+        AttemptResult { role, result, lower_tags }
+    }
+
+    /// Notes when the pull or the trial waits in a queue.
+    async fn run_for_one_url(&self, attempt: Attempt) -> Result<(Candidate, Outcome), Failure> {
         let (request, awaits_trial) =
             (attempt.module_spec.request.clone(), Arc::new(AtomicBool::new(false)));
         let watch_queues = async {
@@ -171,7 +216,7 @@ impl AttemptRunner {
 
         let Some(current) = &attempt.current else { return };
         let is_compared = !current.is_fallback
-            && attempt.role == Role::Wanted
+            && attempt.role != Role::Fallback
             && !attempt.saved_versions.contains(&version.id());
         match report.verdict {
             // The current version's saved verdict may come from another build or other limits, or

@@ -23,7 +23,7 @@ use futures_util::{
     future::{BoxFuture, select},
 };
 use larder_cache::{Digest, DigestPrefix};
-use larder_fetcher::{Code, Outcome};
+use larder_fetcher::Code;
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
@@ -32,7 +32,7 @@ use tokio::{
 };
 
 use self::{
-    attempt::AttemptRunner,
+    attempt::{AttemptResult, AttemptRunner},
     commands::{Message, Reply},
     publisher::{PublishInput, PublishResult, Publisher},
     repair::{REPAIR_INTERVAL, check_loadable},
@@ -47,7 +47,7 @@ pub(crate) use self::{
 };
 pub use self::{filter_file::filter_file_path, redact::Redactor, trials::trial_plugin};
 use crate::{
-    machine::{Candidate, Event, Machine, Role},
+    machine::{Event, Machine, Role},
     model::{Failure, PluginSpec, Readings, SavedState, State},
     supervisor::propagate_panic,
     text::error_text,
@@ -80,8 +80,6 @@ pub(crate) struct Reconciler {
     /// When to forget a removed plugin that no proxy uses.
     forget_at: Option<Instant>,
 }
-
-type AttemptResult = (Role, Result<(Candidate, Outcome), Failure>);
 
 impl Reconciler {
     pub(crate) fn new(
@@ -169,8 +167,9 @@ impl Reconciler {
     /// closes.
     async fn run(&mut self, inbox: &mut mpsc::UnboundedReceiver<Message>) -> Option<()> {
         let (mut running, mut epoch) = (JoinSet::<AttemptResult>::new(), self.machine.epoch());
-        // A refresh is answered by an attempt that begins after it.
-        let (mut refreshes, mut begun_refreshes) = (Vec::new(), Vec::new());
+        // A refresh is answered by an attempt that begins after it, and by the lower tags that follow.
+        let (mut refreshes, mut begun_refreshes, mut ended_refreshes) =
+            (Vec::new(), Vec::new(), Vec::new());
         let mut relayed_specs = Vec::new();
         let mut conditions = self.next_change_of_conditions();
         let (mut repairing, mut signature_fetches) = (JoinSet::new(), JoinSet::new());
@@ -179,7 +178,7 @@ impl Reconciler {
             self.value_reader.follow(&self.machine);
             if epoch != self.machine.epoch() {
                 (running, epoch) = (JoinSet::new(), self.machine.epoch());
-                self.ended_attempts.extend([Role::Wanted, Role::Fallback]);
+                self.ended_attempts.extend([Role::Wanted, Role::LowerTag, Role::Fallback]);
                 refreshes.append(&mut begun_refreshes);
                 conditions = self.next_change_of_conditions();
             }
@@ -190,9 +189,12 @@ impl Reconciler {
                 }
                 // One release that makes an attempt panic must not end the other plugins.
                 let task = AssertUnwindSafe(self.attempts.clone().run(attempt)).catch_unwind();
-                let on_panic =
-                    |_| Err(Failure::new(Code::Unavailable, "the attempt was cut short".into()));
-                running.spawn(task.map(move |result| (role, result.unwrap_or_else(on_panic))));
+                let on_panic = move |_| {
+                    let failure =
+                        Failure::new(Code::Unavailable, "the attempt was cut short".into());
+                    AttemptResult::failed(role, failure)
+                };
+                running.spawn(task.map(move |result| result.unwrap_or_else(on_panic)));
             }
 
             if let Some(trial) = self.machine.begin_due_values_trial(Instant::now()) {
@@ -224,10 +226,11 @@ impl Reconciler {
                     replies.push(reply);
                     event
                 }
-                Some(Ok((role, result))) = running.join_next() => {
+                Some(Ok(AttemptResult { role, result, lower_tags })) = running.join_next() => {
                     if role == Role::Wanted {
                         self.recorder.record_check(result.as_ref().ok().map(|(_, outcome)| *outcome));
-                        answered.append(&mut begun_refreshes);
+                        self.machine.handle(Event::TagsListed(lower_tags), Instant::now());
+                        ended_refreshes.append(&mut begun_refreshes);
                     }
                     self.ended_attempts.push(role);
                     Event::Finished(role, Box::new(result.map(|(candidate, _)| candidate)))
@@ -270,6 +273,9 @@ impl Reconciler {
                 }
             };
             self.handle(event).await;
+            if !self.machine.is_trying_lower_tags() {
+                answered.append(&mut ended_refreshes);
+            }
             if self.machine.is_first_attempt_over() {
                 answered.append(&mut relayed_specs);
             }

@@ -89,6 +89,9 @@ fn running_versions(config: &Config) -> anyhow::Result<Requests> {
     let (plugins, degraded) = (&config.dynamic.plugins, degraded_versions(&config.state_dir)?);
     let running = plugins.iter().map(|plugin| {
         let (name, mut request) = (&plugin.name, plugin.wanted.request.clone());
+        let running_tag = degraded.get(name).and_then(|(url, _)| request.source.tag_in(url));
+        let in_range = running_tag.filter(|tag| request.semver.as_ref().is_some_and(|it| it.contains(tag)));
+        request = in_range.and_then(|tag| request.for_tag(tag)).unwrap_or(request);
         match degraded.get(name) {
             Some((url, digest)) if *url == request.source.to_string() && request.pin.is_none() => {
                 print_to_stderr(format_args!(
@@ -124,8 +127,9 @@ async fn write(
     let mut added = HashSet::new();
     for module in requests {
         let result = async {
-            let module = module?;
+            let mut module = module?;
             let fetcher = fetchers.for_module(&module);
+            module.resolve(fetcher).await?;
             add(&mut export, fetcher, &module, &mut added)
                 .await
                 .map_err(|error| module.problem(&error))

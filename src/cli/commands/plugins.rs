@@ -54,6 +54,9 @@ pub(in crate::cli) async fn status(
     if let Some(upstream) = overview.describe_upstream() {
         output.print_summary(upstream)?;
     }
+    if let Some(gate) = &overview.gate {
+        output.print_summary(gate)?;
+    }
     if let Some(undeclared) = overview.describe_undeclared() {
         output.print_notice(undeclared)?;
     }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use serde::Serialize;
 
-use crate::{cli::output::Output, config::Config, error::UsageError};
+use crate::{cli::output::Output, config::Config, error::UsageError, format::count};
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
@@ -35,7 +35,7 @@ enum Details {
 pub(in crate::cli) fn run(args: &Args, loaded: anyhow::Result<Config>) -> anyhow::Result<ExitCode> {
     let path = args.config.as_ref().ok_or(UsageError("name the file with --config".into()))?;
     let file = path.display().to_string();
-    match loaded.and_then(require_listener_for_relay) {
+    match loaded.and_then(|config| Ok(config.check_for_serving().map(|()| config)?)) {
         Ok(Config { dynamic, .. }) => {
             let plugins = dynamic.plugins.len();
             let tests = dynamic.plugins.iter().map(|plugin| plugin.tests.len()).sum();
@@ -53,17 +53,4 @@ pub(in crate::cli) fn run(args: &Args, loaded: anyhow::Result<Config>) -> anyhow
             Err(error)
         }
     }
-}
-
-/// Other commands accept such a file, but `serve` does not start with it.
-fn require_listener_for_relay(config: Config) -> anyhow::Result<Config> {
-    if config.envoy.upstream.is_some() && config.envoy.xds_listen.is_none() {
-        let problem = "envoy.upstream needs envoy.xdsListen, for Envoy to connect to";
-        return Err(UsageError(problem.into()).into());
-    }
-    Ok(config)
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -4,7 +4,7 @@ use std::{io, process::ExitCode, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use larder_cache::Module;
-use larder_fetcher::{Answer, Error, Fetcher, Plan, Source};
+use larder_fetcher::{Answer, Error, Fetcher, Plan};
 use serde::Serialize;
 
 use super::warm_plugins::DeclaredPlugins;
@@ -72,11 +72,14 @@ pub(in crate::cli) fn prepare(
         }
         // Results keep the order of the arguments, and the fetcher queues the pulls by host.
         let warm_one = async |module: Result<ModuleRequest, Problem>| {
-            let module = module?;
+            let mut module = module?;
+            if !args.dry_run {
+                module.resolve(fetchers.for_module(&module)).await?;
+            }
             // The future is boxed, so that its memory is freed while its result waits for earlier
             // ones.
             match Box::pin(warm(fetchers.for_module(&module), &args, &module)).await {
-                Ok(done) => Ok((module.request.source, done)),
+                Ok(done) => Ok((module.request, done)),
                 Err(error) => Err(module.problem(&error)),
             }
         };
@@ -85,10 +88,12 @@ pub(in crate::cli) fn prepare(
         while let Some(result) = results.next().await {
             succeeded &= result.is_ok();
             progress.suspend(|| match &result {
-                Ok((source, WarmResult::Fetched(answer))) => {
-                    args.output.print_answer(answer.outcome.as_str(), source, answer)
+                Ok((request, WarmResult::Fetched(answer))) => {
+                    args.output.print_answer(answer.outcome.as_str(), &request.source, answer)
                 }
-                Ok((source, WarmResult::Planned(plan))) => print_plan(args.output, source, plan),
+                Ok((request, WarmResult::Planned(plan))) => {
+                    print_plan(args.output, &request.url(), plan)
+                }
                 Err(problem) => args.output.print_problem(problem),
             })?;
         }
@@ -117,7 +122,7 @@ async fn warm(fetcher: &Fetcher, args: &Args, module: &ModuleRequest) -> Result<
     Ok(WarmResult::Fetched(answer))
 }
 
-fn print_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {
+fn print_plan(output: Output, url: &str, plan: &Plan) -> io::Result<()> {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct Line {
@@ -132,7 +137,7 @@ fn print_plan(output: Output, source: &Source, plan: &Plan) -> io::Result<()> {
         _ => ("pull", "would pull", None),
     };
     output.print_result(
-        &Line { url: source.to_string(), dry_run: true, action, sha256 },
-        format_args!("{label} {source}"),
+        &Line { url: url.into(), dry_run: true, action, sha256 },
+        format_args!("{label} {url}"),
     )
 }

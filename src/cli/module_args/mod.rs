@@ -13,7 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use larder_fetcher::{ControlPlane, Error, Policy, Request, Source};
+use larder_fetcher::{ControlPlane, Error, Fetcher, Policy, Request, Source};
 
 pub(super) use self::{
     fetchers::{Fetchers, higress_target},
@@ -63,11 +63,19 @@ impl ModuleRequest {
         self.plane() == Some(ControlPlane::Higress)
     }
 
+    /// Replaces a `semver` range by its highest tag.
+    pub(super) async fn resolve(&mut self, fetcher: &Fetcher) -> Result<(), Problem> {
+        let resolved =
+            fetcher.resolve(&self.request).await.map_err(|error| self.problem(&error))?;
+        self.request = resolved.into_owned();
+        Ok(())
+    }
+
     /// Turns `error` into a problem that names the URL and the resource to correct.
     pub(super) fn problem(&self, error: &Error) -> Problem {
         let location = self.resource.as_ref().map(|resource| format!("{}: ", resource.location));
         let detail = format_args!("{}{error}", location.as_deref().unwrap_or_default());
-        Problem::new(error.code(), detail).with_url(&self.request.source)
+        Problem::new(error.code(), detail).with_url(self.request.url())
     }
 }
 
@@ -144,8 +152,14 @@ pub(super) fn deduplicate(
             unique.push(module);
             continue;
         };
-        let Request { source, pin, secret, .. } = &new.request;
-        match indexes.entry((source.name().key(), *pin, secret.clone(), new.is_for_higress())) {
+        let Request { source, semver, pin, secret, .. } = &new.request;
+        match indexes.entry((
+            source.name().key(),
+            semver.clone(),
+            *pin,
+            secret.clone(),
+            new.is_for_higress(),
+        )) {
             Entry::Vacant(index) => {
                 index.insert(unique.len());
                 unique.push(Ok(new));

@@ -9,6 +9,7 @@ use larder_credentials::{DockerConfig, Kubernetes, Sources};
 use larder_fetcher::{Mirror, RegistryOptions};
 use serde::Deserialize;
 
+use super::certificate::require_secrets;
 use crate::{
     config::{
         flags::Flags,
@@ -148,9 +149,7 @@ fn contradiction(entry: &RegistryOptions, secrets: &Sources) -> Option<&'static 
         Some("tlsSecret stands in for caFile, certFile and keyFile, so set it or them")
     } else if entry.mirrors_only && entry.mirrors.is_empty() {
         Some("mirrorsOnly is set, and no mirror is listed")
-    } else if names_secret && secrets.dir.is_none() && secrets.kubernetes.is_none() {
-        Some("it names a Secret, so set credentials.secretsDir or credentials.kubernetes")
     } else {
-        None
+        require_secrets(secrets).err().filter(|_| names_secret)
     }
 }

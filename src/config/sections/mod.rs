@@ -1,7 +1,9 @@
 //! The keys of the configuration file. Each section has a module that validates it.
 
+pub(super) mod certificate;
 pub(super) mod credentials;
 pub(super) mod envoy;
+pub(super) mod gate;
 mod plugin_config_from;
 pub(super) mod plugins;
 pub(super) mod preflight;
@@ -19,6 +21,7 @@ use serde::Deserialize;
 use self::{
     credentials::{CredentialsSection, RegistrySection},
     envoy::EnvoySection,
+    gate::GateSection,
     plugins::PluginSection,
     preflight::TrialLimitsSection,
     signatures::RuleSection,
@@ -65,5 +68,6 @@ pub(super) struct ConfigFile {
     pub(super) registries: Option<BTreeMap<String, Option<RegistrySection>>>,
     pub(super) signatures: Option<Vec<RuleSection>>,
     pub(super) envoy: Option<EnvoySection>,
+    pub(super) gate: Option<GateSection>,
     pub(super) plugins: Option<Vec<PluginSection>>,
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use larder_cache::Digest;
-use larder_fetcher::{Policy, Request, Source};
+use larder_fetcher::{Policy, Request, Source, TagRange};
 use larder_plugins::{
     FailStrategy, FilterKind, FilterSlot, ModuleSpec, PluginSpec, Scope, Settings, TrialMode,
     text::keyword,
@@ -18,6 +18,7 @@ use serde::Deserialize;
 
 use super::{
     envoy::EnvoyConfig,
+    gate,
     plugin_config_from::{self, ValueSourceSection},
     rollout::RolloutSection,
     scope::{self, MatchSection},
@@ -39,6 +40,7 @@ pub(in crate::config) struct PluginSection {
     name: Parsed<PluginName>,
     /// This is not a `Parsed<Source>`, whose error would quote any password in the URL.
     url: String,
+    semver: Scalar<TagRange>,
     sha256: Scalar<Digest>,
     image_pull_policy: Option<Parsed<PullPolicy>>,
     image_pull_secret: Scalar<String>,
@@ -91,6 +93,7 @@ pub(in crate::config) fn specs(
     base_dir: &Path,
     tests_files: &TestsFiles,
     envoy: &EnvoyConfig,
+    has_gate: bool,
 ) -> Result<Vec<Arc<PluginSpec>>, UsageError> {
     if sections.len() > MAX_PLUGINS {
         return Err(UsageError(format!("plugins: there are more than the limit of {MAX_PLUGINS}")));
@@ -103,7 +106,12 @@ pub(in crate::config) fn specs(
         if !names.insert(name.to_ascii_lowercase()) {
             return Err(invalid("this name is used twice".into()));
         }
-        section.resolve(base_dir, tests_files, envoy).map(Arc::new).map_err(invalid)
+        let mut plugin =
+            section.resolve(base_dir, tests_files, envoy, has_gate).map_err(invalid)?;
+        if has_gate {
+            gate::adapt_plugin(&mut plugin).map_err(invalid)?;
+        }
+        Ok(Arc::new(plugin))
     };
     sections.into_iter().map(resolve).collect()
 }
@@ -114,6 +122,7 @@ impl PluginSection {
         base_dir: &Path,
         tests_files: &TestsFiles,
         envoy: &EnvoyConfig,
+        has_gate: bool,
     ) -> Result<PluginSpec, String> {
         let vm = self.vm_config.unwrap_or_default();
         let mut settings = Settings {
@@ -161,7 +170,8 @@ impl PluginSection {
         if !scope.rules.is_empty() && settings.slot.kind == FilterKind::Network {
             return Err("match looks at HTTP requests, which a NETWORK plugin does not get".into());
         }
-        let rollout = self.rollout.unwrap_or_default().resolve(settings.slot.kind, envoy)?;
+        let rollout =
+            self.rollout.unwrap_or_default().resolve(settings.slot.kind, envoy, has_gate)?;
         let (policy, secret) = (
             self.image_pull_policy.and_then(|Parsed(policy)| policy.0),
             value_of(self.image_pull_secret),
@@ -200,6 +210,9 @@ impl PluginSection {
         };
         let mut request = request("url", &self.url, self.sha256, policy)?;
         let refresh_interval = value_of(self.refresh_interval).map(|duration| duration.0);
+        if let Some(range) = value_of(self.semver) {
+            apply_semver(&mut request, &self.url, range)?;
+        }
         if refresh_interval.is_some() {
             apply_refresh_policy(&mut request)?;
         }
@@ -216,6 +229,24 @@ impl PluginSection {
             keep_versions: value_of(self.keep_versions)
                 .map_or(PluginSpec::KEEP_VERSIONS, |count| count.0),
         })
+    }
+}
+
+/// `url` is the text that `request` was parsed from, since parsing adds the tag `latest`.
+fn apply_semver(request: &mut Request, url: &str, range: TagRange) -> Result<(), &'static str> {
+    let has_tag = url.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
+    if has_tag || request.source.repository().is_none() {
+        Err("semver chooses the tag, so url must be an oci:// URL with no tag or digest")
+    } else if request.pin.is_some() {
+        Err("semver follows new releases, which sha256 would refuse; remove one of the two keys")
+    } else if request.policy == Some(Policy::IfNotPresent) {
+        Err(
+            "semver follows new releases, which IfNotPresent never looks for; remove imagePullPolicy",
+        )
+    } else {
+        request.semver = Some(range);
+        request.policy.get_or_insert(Policy::Always);
+        Ok(())
     }
 }
 

@@ -30,16 +30,17 @@ impl RolloutSection {
         self,
         kind: FilterKind,
         envoy: &EnvoyConfig,
+        has_gate: bool,
     ) -> Result<RolloutSpec, String> {
         let step = |it: StepSection| Step { percent: it.percent.0.0, duration: it.r#for.0.0 };
         let steps: Vec<_> = self.steps.into_iter().flatten().map(step).collect();
-        let reads_only_files = envoy.dir.is_some() && envoy.xds_listen.is_none();
+        let gets_no_reports = (envoy.dir.is_some() || has_gate) && envoy.xds_listen.is_none();
         let problem = match steps.len() {
             0 => None,
             _ if kind == FilterKind::Network => {
                 Some("Envoy can split only HTTP requests, so a NETWORK plugin has none")
             }
-            _ if reads_only_files => Some("a canary needs Envoy's reports, so set envoy.xdsListen"),
+            _ if gets_no_reports => Some("a canary needs Envoy's reports, so set envoy.xdsListen"),
             count if count > MAX_STEPS => Some("there are more than the limit of 20"),
             _ if !steps.is_sorted_by_key(|step| step.percent) => {
                 Some("no step may have a lower percent than the one before it")

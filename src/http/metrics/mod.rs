@@ -9,9 +9,8 @@ use std::{
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
-use larder_credentials::Secrets;
 use larder_envoy::Conversion;
-use larder_fetcher::{Code, Event, Expiry, Fetcher, Outcome};
+use larder_fetcher::{Code, Event, Expiry, Outcome};
 use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text,
@@ -25,7 +24,7 @@ use prometheus_client::{
 };
 
 use self::plugins::PluginMetrics;
-use super::api_types::Overview;
+use super::{AppState, gate};
 
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 
@@ -36,6 +35,8 @@ pub(crate) struct Metrics {
     pulls: Counters,
     mirror_failures: Counter,
     conversions: Counters,
+    gate_requests: Counters,
+    gate_up: Gauge,
     streams: Gauge<u64, AtomicU64>,
     upstream_up: Gauge,
     pull_duration: Histogram,
@@ -75,6 +76,13 @@ impl Metrics {
                 "relay_conversions",
                 "ECDS resources from the control plane",
                 Family::default(),
+            ),
+            gate_requests: add(r, "gate_requests", "Requests to the gate", Family::default()),
+            gate_up: add(
+                r,
+                "gate_up",
+                "0 while the gate lacks its login or certificate",
+                Gauge::default(),
             ),
             streams: add(r, "relay_streams", "Streams to the control plane", Gauge::default()),
             upstream_up: add(
@@ -122,7 +130,7 @@ impl Metrics {
             expiries: add(
                 r,
                 "certificate_expiry_timestamp_seconds",
-                "When a registry's CA or client certificate expires",
+                "When a configured certificate expires",
                 Family::default(),
             ),
             registry: Mutex::new(registry),
@@ -134,6 +142,9 @@ impl Metrics {
         for result in ["pulled", "revalidated"].into_iter().chain(PULL_ERRORS.map(Code::as_str)) {
             drop(metrics.pulls.get_or_create(&[("result", result)]));
         }
+        for result in gate::RESULTS {
+            drop(metrics.gate_requests.get_or_create(&[("result", result)]));
+        }
         for conversion in Conversion::ALL {
             drop(metrics.conversions.get_or_create(&[("result", conversion.as_str())]));
         }
@@ -142,6 +153,10 @@ impl Metrics {
 
     pub(crate) fn on_conversion(&self, conversion: Conversion) {
         self.conversions.get_or_create(&[("result", conversion.as_str())]).inc();
+    }
+
+    pub(super) fn on_gate_request(&self, result: &'static str) {
+        self.gate_requests.get_or_create(&[("result", result)]).inc();
     }
 
     pub(crate) fn on_ready(&self, elapsed: Duration) {
@@ -174,12 +189,8 @@ impl Metrics {
 
     /// Updates the gauges and encodes all metrics. The cache is measured on disk, since other
     /// processes change it too. This blocks.
-    pub(crate) fn render(
-        &self,
-        fetcher: &Fetcher,
-        secrets: &Secrets,
-        overview: &Overview,
-    ) -> Result<String, fmt::Error> {
+    pub(crate) fn render(&self, state: &AppState) -> Result<String, fmt::Error> {
+        let (AppState { fetcher, secrets, .. }, overview) = (state, state.overview());
         let (registry, store) = (self.registry.lock(), fetcher.store());
         self.watch_up.set(secrets.is_watch_up().unwrap_or(true).into());
         self.config_ok.set(overview.config_error.is_none().into());
@@ -187,7 +198,15 @@ impl Metrics {
         self.streams.set(upstream.map_or(0, |upstream| upstream.streams as u64));
         self.upstream_up.set(upstream.is_none_or(|upstream| upstream.error.is_none()).into());
         self.expiries.clear();
-        for Expiry { registry, kind, at, .. } in fetcher.expiries() {
+        self.gate_up.set(overview.gate.as_ref().is_none_or(|gate| gate.error.is_none()).into());
+        let of_registries = fetcher
+            .expiries()
+            .into_iter()
+            .map(|Expiry { registry, kind, at, .. }| (registry, kind, at));
+        let of_gate = state.gate.as_ref().and_then(|gate| gate.certificate.as_ref()?.expiry());
+        for (registry, kind, at) in
+            of_registries.chain(of_gate.map(|at| ("gate".into(), "server", at)))
+        {
             let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
             self.expiries
                 .get_or_create(&[("registry", registry), ("kind", kind.into())])

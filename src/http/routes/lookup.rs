@@ -11,10 +11,11 @@ use axum::{
 use larder_cache::Digest;
 use larder_fetcher::{Answer, Code, Source};
 
-use super::{module_bytes, query};
+use super::query;
 use crate::http::{
     AppState,
     api_types::{Lookup, Problem},
+    module_bytes,
 };
 
 /// `/v1/lookup` describes the module at a URL.
@@ -33,7 +34,13 @@ pub(super) async fn module_by_url(
     headers: HeaderMap,
 ) -> Result<Response, Problem> {
     let (_, answer) = fetch(&state, query.as_deref()).await?;
-    module_bytes::respond(state.fetcher.store(), &answer.module, &headers, "no-cache").await
+    module_bytes::respond(
+        state.fetcher.store(),
+        (answer.module.digest, answer.module.size),
+        &headers,
+        "no-cache",
+    )
+    .await
 }
 
 /// `/v1/modules/{digest}` sends the bytes of a cached module.
@@ -46,8 +53,13 @@ pub(super) async fn module_by_digest(
         Problem::new(Code::InvalidRequest, "a module is named as sha256: and 64 hex digits")
     })?;
     let module = state.fetcher.module(digest).await?;
-    module_bytes::respond(state.fetcher.store(), &module, &headers, "max-age=31536000, immutable")
-        .await
+    module_bytes::respond(
+        state.fetcher.store(),
+        (digest, module.size),
+        &headers,
+        "max-age=31536000, immutable",
+    )
+    .await
 }
 
 /// Fetches the module that the query names, and counts and logs the outcome.

@@ -2,16 +2,12 @@
 
 mod cross_site;
 mod lookup;
-mod module_bytes;
 mod module_list;
 mod plugins;
 mod query;
 mod status_page;
 
-use std::{
-    fmt::Display,
-    sync::{Arc, atomic::Ordering},
-};
+use std::sync::{Arc, atomic::Ordering};
 
 use axum::{
     Json, Router,
@@ -23,7 +19,7 @@ use axum::{
 };
 use larder_fetcher::Code;
 
-use crate::http::{AppState, api_types::Problem};
+use crate::http::{AppState, api_types::Problem, blocking::run_blocking};
 
 pub(crate) fn api(state: Arc<AppState>) -> Router {
     let routes = Router::new()
@@ -65,6 +61,12 @@ async fn readiness(State(state): State<Arc<AppState>>) -> Result<&'static str, P
             "a declared plugin is pending, or fails closed and has failed; see `larder status`";
         return Err(Problem::new(Code::Unavailable, detail));
     }
+    if let Some(problem) = state.gate.as_ref().and_then(|gate| gate.problem()) {
+        return Err(Problem::new(
+            Code::Unavailable,
+            format_args!("the gate cannot serve: {problem}"),
+        ));
+    }
     Ok("ready\n")
 }
 
@@ -74,7 +76,7 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Result<Response, Problem
     let lock = SCRAPE.lock().await;
     let text = run_blocking(move || {
         let _lock = lock;
-        state.metrics.render(&state.fetcher, &state.secrets, &state.overview())
+        state.metrics.render(&state)
     })
     .await?;
     Ok((
@@ -82,19 +84,6 @@ async fn metrics(State(state): State<Arc<AppState>>) -> Result<Response, Problem
         text,
     )
         .into_response())
-}
-
-/// Runs `work`, which reads the cache, on a blocking thread.
-async fn run_blocking<T: Send + 'static, E: Display + Send + 'static>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T, Problem> {
-    let failed = |error: &dyn Display| {
-        Problem::new(Code::Unavailable, format_args!("reading the cache: {error}"))
-    };
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| failed(&error))?
-        .map_err(|error| failed(&error))
 }
 
 impl IntoResponse for Problem {

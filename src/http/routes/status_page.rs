@@ -79,6 +79,9 @@ fn notices(overview: &Overview) -> Markup {
         @if let Some((upstream, description)) = overview.upstream.as_ref().zip(overview.describe_upstream()) {
             div.text.notice[upstream.error.is_some()] { "It is " (description) }
         }
+        @if let Some(gate) = &overview.gate {
+            div.text.notice[gate.error.is_some()] { (gate) }
+        }
         @if let Some(undeclared) = overview.describe_undeclared() {
             div.text.notice { (undeclared) }
         }

@@ -9,6 +9,7 @@ use serde_json::Number;
 
 use crate::{
     error::{Code, Error, printable},
+    module_image::MODULE_LAYER_TYPE,
     unpack::{LayerRole, is_html},
 };
 
@@ -246,10 +247,7 @@ impl Descriptor {
     }
 }
 
-const MODULE_TYPES: [&str; 3] = [
-    "application/wasm",
-    "application/vnd.module.wasm.content.layer.v1+wasm",
-    oci_client::manifest::WASM_LAYER_MEDIA_TYPE,
-];
+const MODULE_TYPES: [&str; 3] =
+    ["application/wasm", MODULE_LAYER_TYPE, oci_client::manifest::WASM_LAYER_MEDIA_TYPE];
 /// Docker allows 127 layers.
 const MAX_LAYERS: usize = 256;

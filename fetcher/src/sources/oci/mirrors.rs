@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use url::Url;
 
-use super::RegistrySession;
+use super::{RegistrySession, session::Access};
 use crate::{
     error::{Code, Error},
     net::RetryBudget,
@@ -26,6 +26,11 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
+    /// The registry itself, when no mirror is asked.
+    pub(super) fn origin(reference: &Reference) -> Self {
+        Self { reference: reference.clone(), origin: None, is_last_resort: true }
+    }
+
     pub(super) fn retries(&self) -> RetryBudget {
         if self.is_last_resort { RetryBudget::default() } else { RetryBudget::short() }
     }
@@ -92,8 +97,10 @@ pub(crate) async fn try_endpoints<'a, T, Work: Future<Output = Result<T, Error>>
     let mut failures = Vec::new();
     for endpoint in &endpoints {
         let started = Instant::now();
-        let error = match async { work(RegistrySession::open(pull, endpoint.clone()).await?).await }
-            .await
+        let error = match async {
+            work(RegistrySession::open(pull, endpoint.clone(), Access::Pull).await?).await
+        }
+        .await
         {
             // The listed errors concern the module or the cache, so another server would not help.
             Err(error)
@@ -125,7 +132,7 @@ pub(crate) async fn try_endpoints<'a, T, Work: Future<Output = Result<T, Error>>
 }
 
 fn endpoints(options: &Options, reference: &Reference) -> Vec<Endpoint> {
-    let origin = Endpoint { reference: reference.clone(), origin: None, is_last_resort: false };
+    let origin = Endpoint { is_last_resort: false, ..Endpoint::origin(reference) };
     let Some((_, entry)) = origin.base(options).ok().and_then(|base| options.registry(&base))
     else {
         return vec![origin];

@@ -1,21 +1,28 @@
 //! `oci://` sources: from a reference to its manifest, and from there to the module.
 
-mod challenge;
-mod logins;
+mod auth;
 mod manifest;
 mod manifest_cache;
 mod manifest_results;
 mod mirrors;
+mod pages;
+mod push;
 mod referrers;
 mod registry;
 mod repository;
 mod session;
 mod signatures;
-mod token;
-mod token_cache;
+mod tags;
 
 use larder_cache::{Digest, Provenance, Store};
 
+use self::{
+    auth::token_cache::TokenCache,
+    manifest_cache::{LastGet, ManifestCache, is_recent},
+    manifest_results::ManifestResults,
+    mirrors::MirrorCooldown,
+    signatures::fetch_signatures,
+};
 pub(crate) use self::{
     manifest::{Blob, Descriptor, Manifest, RawManifest},
     mirrors::try_endpoints,
@@ -24,13 +31,6 @@ pub(crate) use self::{
     repository::{Repository, pull_image},
     session::RegistrySession,
     signatures::{fetch_all_signatures, try_repositories},
-};
-use self::{
-    manifest_cache::{LastGet, ManifestCache, is_recent},
-    manifest_results::ManifestResults,
-    mirrors::MirrorCooldown,
-    signatures::fetch_signatures,
-    token_cache::TokenCache,
 };
 use super::SourcePull;
 use crate::{

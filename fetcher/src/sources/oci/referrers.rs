@@ -1,18 +1,15 @@
 //! Finds an image's signatures in a registry: at cosign's `.sig` tag, through the referrers API, or
 //! in the index that registries without that API hold under a tag.
 
-use std::collections::HashSet;
-
 use larder_cache::Digest;
-use reqwest::header::LINK;
 use serde::Deserialize;
 
 use super::{
-    MAX_MANIFEST, RegistrySession, manifest::not_a_manifest, signatures::concerns_one_document,
+    MAX_MANIFEST, RegistrySession, manifest::not_a_manifest, pages::Pages,
+    signatures::concerns_one_document,
 };
 use crate::{
     error::{Code, Error, RetryHint},
-    net::HttpReply,
     verify::{Attachment, AttachmentKind, MAX_SIGNATURE_BYTES},
 };
 
@@ -108,10 +105,11 @@ impl RegistrySession<'_> {
         subject: Digest,
         referrers: &mut Vec<ReferrerEntry>,
     ) -> Result<(), Error> {
-        let (mut query, mut followed, mut size) = (String::new(), HashSet::new(), 0);
-        for page in 1..=MAX_PAGES {
+        let mut pages = Pages::default();
+        loop {
+            let page = pages.number();
             let step = |error: Error| error.during(format_args!("page {page} of the referrers"));
-            let path = format!("referrers/{subject}{query}");
+            let path = format!("referrers/{subject}{}", pages.query);
             let (reply, body) = match self.document(&path, MAX_MANIFEST).await {
                 Err(error) if page == 1 && may_lack_the_api(&error) => return Ok(()),
                 answer => answer.map_err(step)?,
@@ -121,49 +119,16 @@ impl RegistrySession<'_> {
                 None if page == 1 => return Ok(()),
                 None => return Err(step(not_a_manifest(&body, "it is no list of referrers"))),
             }
-            let Some(link) = next_link(&reply) else { return Ok(()) };
-            // Only the query is taken, so that no link can lead the login elsewhere.
-            let next = link.find('?').map(|start| &link[start..]);
-            let Some(next) = next.filter(|next| followed.insert(Digest::of(next))) else {
-                let detail =
-                    "its link to the next page has no query, or leads back to an earlier page";
-                return Err(step(Error::new(Code::Unavailable, detail)));
-            };
-            query = next.to_owned();
-            size += body.len();
-            if size > MAX_LISTING {
-                break;
+            if !pages.advance(&reply, &body).map_err(step)? {
+                return Ok(());
             }
         }
-        let detail = format!(
-            "the list of the referrers of {subject} is longer than the limit of {MAX_PAGES} pages or {} MiB",
-            MAX_LISTING >> 20
-        );
-        Err(Error::new(Code::TooLarge, detail).with_note("remove some"))
     }
 }
 
 /// Registries that lack the referrers API say so with all kinds of statuses.
 fn may_lack_the_api(error: &Error) -> bool {
     !matches!(error.retry_hint, RetryHint::RetryAfter(_)) && error.code() != Code::TooLarge
-}
-
-fn next_link(reply: &HttpReply) -> Option<&str> {
-    let headers = reply.headers().get_all(LINK).into_iter();
-    headers.filter_map(|header| header.to_str().ok()).find_map(next_target)
-}
-
-/// The target of the link with `rel="next"`, or of one that names no relation.
-fn next_target(header: &str) -> Option<&str> {
-    header.split('<').skip(1).find_map(|link| {
-        let (target, parameters) = link.split_once('>')?;
-        let mut parameters = parameters.split([';', ',']).filter_map(|it| it.split_once('='));
-        let relations = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("rel"));
-        let is_next = relations.is_none_or(|(_, relations)| {
-            relations.split(['"', ' ']).any(|relation| relation.eq_ignore_ascii_case("next"))
-        });
-        is_next.then_some(target)
-    })
 }
 
 fn parse_listing(json: &[u8]) -> Option<Vec<Attachment>> {
@@ -182,26 +147,3 @@ fn add_candidates(entries: Vec<Attachment>, referrers: &mut Vec<ReferrerEntry>) 
 
 /// Without the referrers API, each attestation of an image takes a request to rule out.
 const MAX_REFERRERS: usize = 1000;
-/// At ten referrers to a page, an image that is scanned daily gets there in 27 years.
-const MAX_PAGES: usize = 1000;
-const MAX_LISTING: usize = 64 << 20;
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_next_link_is_found_among_others() {
-        for (header, expected) in [
-            (r#"</v2/a?n=2>; rel="next""#, Some("/v2/a?n=2")),
-            ("<?a,b;c>;REL=Next", Some("?a,b;c")),
-            (r#"<?1>; rel="prev", <?3>; title="x"; rel="last next""#, Some("?3")),
-            ("<?2>", Some("?2")),
-            (r#"<?1>; rel="first", <?2>; rel=prev"#, None),
-            ("<?2", None),
-            ("", None),
-        ] {
-            assert_eq!(next_target(header), expected, "{header}");
-        }
-    }
-}

@@ -3,18 +3,23 @@
 use std::time::Duration;
 
 use larder_credentials::Credential;
-use reqwest::header::{HeaderMap, WWW_AUTHENTICATE};
+use reqwest::{
+    Method,
+    header::{HeaderMap, WWW_AUTHENTICATE},
+};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 use url::Url;
 
 use super::{
-    challenge::{self, Challenge},
-    logins::{Logins, NamedLogin, secrets},
+    auth::{
+        challenge::{self, Challenge},
+        logins::{Logins, NamedLogin, secrets},
+        token,
+        token_cache::{Auth, AuthKey, AuthMethod},
+    },
     mirrors::Endpoint,
-    token,
-    token_cache::{Auth, AuthKey, AuthMethod},
 };
 use crate::{
     error::{Code, Error, RetryHint},
@@ -22,10 +27,18 @@ use crate::{
     sources::SourcePull,
 };
 
+/// What a session's token must allow.
+#[derive(Clone, Copy, Hash)]
+pub(super) enum Access {
+    Pull,
+    Push,
+}
+
 pub(crate) struct RegistrySession<'a> {
     pub(super) pull: &'a SourcePull<'a>,
     pub(super) endpoint: Endpoint,
     pub(super) base: Url,
+    access: Access,
     logins: Logins,
     auth_key: AuthKey,
     /// Used until the registry refuses it, even past its stated lifetime.
@@ -39,18 +52,24 @@ pub(crate) struct RegistrySession<'a> {
 }
 
 impl<'a> RegistrySession<'a> {
-    pub(super) async fn open(pull: &'a SourcePull<'a>, endpoint: Endpoint) -> Result<Self, Error> {
+    pub(super) async fn open(
+        pull: &'a SourcePull<'a>,
+        endpoint: Endpoint,
+        access: Access,
+    ) -> Result<Self, Error> {
         let (context, secret) = (pull.context, pull.request.secret.as_deref());
         let base = endpoint.base(&context.options).map_err(invalid_url)?;
         let configured =
             context.options.registry(&base).and_then(|(_, entry)| entry.pull_secret.as_deref());
         let logins = Logins::find(pull, &endpoint, configured).await?;
         let trust = context.transport.registry_tls.of(&base).await?;
-        let auth_key = pull.state.oci.token_cache.key(&base, secret, (&logins, &trust.material));
+        let auth_key =
+            pull.state.oci.token_cache.key(&base, secret, (&logins, &trust.material, access));
         Ok(Self {
             pull,
             endpoint,
             base,
+            access,
             logins,
             auth_key,
             auth: None,
@@ -62,8 +81,12 @@ impl<'a> RegistrySession<'a> {
 
     /// Makes one GET of a path below the repository. A failing status is an error.
     pub(super) async fn get(&mut self, path: &str, headers: HeaderMap) -> Result<HttpReply, Error> {
-        let call = self.call(path, headers)?;
-        match self.authenticated(&call).await {
+        self.request(&self.call(path, headers)?).await
+    }
+
+    /// Makes one request to the registry. A failing status is an error.
+    pub(super) async fn request(&mut self, call: &HttpCall) -> Result<HttpReply, Error> {
+        match self.authenticated(call).await {
             // Only now is it clear that the pull needs a Secret, and so has to wait for it.
             Err(error) if self.logins.incomplete && self.out_of_logins => {
                 self.pull
@@ -73,8 +96,8 @@ impl<'a> RegistrySession<'a> {
                     .await_defaults()
                     .await
                     .map_err(|pending| Error::from(pending).with_note(error))?;
-                *self = Self::open(self.pull, self.endpoint.clone()).await?;
-                self.authenticated(&call).await
+                *self = Self::open(self.pull, self.endpoint.clone(), self.access).await?;
+                self.authenticated(call).await
             }
             other => other,
         }
@@ -86,13 +109,13 @@ impl<'a> RegistrySession<'a> {
         path: &str,
         headers: HeaderMap,
     ) -> Result<HttpReply, Error> {
-        let call = HttpCall { is_head: true, ..self.call(path, headers)? };
+        let call = HttpCall { method: Method::HEAD, ..self.call(path, headers)? };
         let result = self.authenticated(&call).await;
         self.out_of_logins = false;
         result
     }
 
-    fn call(&self, path: &str, headers: HeaderMap) -> Result<HttpCall, Error> {
+    pub(super) fn call(&self, path: &str, headers: HeaderMap) -> Result<HttpCall, Error> {
         let mut url = self.base.join(path).map_err(invalid_url)?;
         if let Some(origin) = &self.endpoint.origin {
             // containerd sends this too, for mirrors that serve several registries.
@@ -172,7 +195,7 @@ impl<'a> RegistrySession<'a> {
         }
         for challenge in &mut challenges {
             if let Challenge::Bearer(service) = challenge {
-                service.add_pull_scope(&self.endpoint.reference.repository, asks_root);
+                service.add_scope(&self.scope(), asks_root);
             }
         }
         refusal.drain().await;
@@ -259,7 +282,7 @@ impl<'a> RegistrySession<'a> {
         {
             // The repository may have another name there, so a scope that it gives is left as it is.
             if service.scopes().next().is_none() {
-                service.add_pull_scope(&self.endpoint.reference.repository, true);
+                service.add_scope(&self.scope(), true);
             }
             let (challenger, challenge) = (reply.sender, Challenge::Bearer(service));
             let (url, previous_hop) = (challenger.url.clone(), Some(challenger.clone()));
@@ -277,9 +300,17 @@ impl<'a> RegistrySession<'a> {
 
     async fn send_once(&self, mut call: HttpCall, auth: Option<&Auth>) -> Result<HttpReply, Error> {
         call.authorization = auth.map(|auth| auth.authorization.clone());
-        let limit = if call.is_head { HEAD_TIMEOUT } else { Duration::MAX };
+        let limit = if call.is_head() { HEAD_TIMEOUT } else { Duration::MAX };
         let reply = timeout(limit, self.pull.context.transport.send(call)).await;
         reply.map_err(|_| Error::temporary("the registry does not answer HEAD"))?
+    }
+
+    fn scope(&self) -> String {
+        let actions = match self.access {
+            Access::Pull => "pull",
+            Access::Push => "pull,push",
+        };
+        format!("repository:{}:{actions}", self.endpoint.reference.repository)
     }
 
     fn set_auth(&mut self, auth: Option<Auth>) {

@@ -53,6 +53,11 @@ impl PluginSpec {
     /// The default of `keep_versions`.
     pub const KEEP_VERSIONS: usize = 5;
 
+    /// The fallback if that is asked for and declared, and otherwise the wanted module.
+    pub fn module_spec(&self, is_fallback: bool) -> &ModuleSpec {
+        self.fallback.as_ref().filter(|_| is_fallback).unwrap_or(&self.wanted)
+    }
+
     /// The fallback, if there is one, and then the wanted module.
     pub(crate) fn module_specs(&self) -> impl Iterator<Item = &ModuleSpec> {
         self.fallback.iter().chain([&self.wanted])

@@ -86,8 +86,8 @@ impl StatusRecorder {
 
         self.was_loaded |= status.proxies.iter().any(|proxy| proxy.sha256.is_some());
         self.was_usable |= status.is_usable();
-        // An Envoy that reads files sends no ACK, so there a usable plugin is taken to have run.
-        let awaits_ack = self.context.options.serves_grpc && !self.context.options.writes_files();
+        // Where no ACK is sure to come, a usable plugin is taken to have run.
+        let awaits_ack = self.context.options.awaits_ack();
         let has_no_ack = status.proxies.is_empty() && !awaits_ack;
         status.has_served = self.was_loaded || self.was_usable && has_no_ack;
         status.progress = progress(machine, &status, awaits_ack);
@@ -109,7 +109,7 @@ impl StatusRecorder {
             State::Failed if !proxies.is_empty() && all_keep_theirs => State::Degraded,
             state => state,
         };
-        let declared = machine.spec().map(|it| it.wanted.request.source.to_string());
+        let declared = machine.spec().map(|it| it.wanted.request.url());
         // While an edited URL is being tried, the state `ready` refers to the old URL, so that one
         // is shown.
         let url = running.filter(|_| state == State::Ready).map(|it| it.url.clone()).or(declared);
@@ -119,9 +119,14 @@ impl StatusRecorder {
         let declared_here = machine.spec().filter(|_| saved_state.relayed.is_none());
         let settings = running.map(|it| &it.settings);
         let settings = settings.or(machine.spec().map(|it| &it.wanted.settings));
+        let (gate_offer, has_gate) =
+            (machine.gate_offer(), self.context.options.has_gate && declared_here.is_some());
         Status {
             name: self.name.clone(),
             url: url.or_else(|| Some(running?.url.clone())).unwrap_or_default(),
+            semver: machine
+                .spec()
+                .and_then(|it| Some(it.wanted.request.semver.as_ref()?.to_string())),
             state,
             sha256: running.map(|version| version.module.hex()),
             previous: saved_state.previous().map(|version| version.module.hex()),
@@ -155,6 +160,8 @@ impl StatusRecorder {
             href: running.map(|version| href(&version.module)),
             manifest_digest: running.and_then(|version| version.manifest),
             index_digest: running.and_then(|version| version.index),
+            gate_digest: gate_offer.current.filter(|_| has_gate).map(|module| module.image),
+            gate_offer: Arc::new(gate_offer),
             last_check: self.last_check.map(|(at, _)| timestamp(at)),
             next_attempt: due.map(|due| timestamp(SystemTime::now() + due)),
             history: Vec::new(),

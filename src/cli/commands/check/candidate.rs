@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use larder_fetcher::{ControlPlane, Request};
-use larder_plugins::{ModuleSpec, PluginSpec};
+use larder_plugins::PluginSpec;
 use serde::Serialize;
 
 use crate::cli::module_args::{Resource, ResourceSettings};
@@ -24,7 +24,7 @@ pub(super) enum Origin {
 
 impl Candidate {
     pub(super) fn new(request: Request, origin: Origin) -> Self {
-        Self { name: request.source.to_string(), request, origin }
+        Self { name: request.url(), request, origin }
     }
 
     /// The control plane that will load the module, if it is not larder.
@@ -48,11 +48,6 @@ impl Candidate {
         };
         Some(Label { plugin, fallback: self.is_fallback(), resource })
     }
-}
-
-/// The module and the settings of a declared plugin, or of its fallback.
-pub(super) fn declared_module(plugin: &PluginSpec, is_fallback: bool) -> &ModuleSpec {
-    plugin.fallback.as_ref().filter(|_| is_fallback).unwrap_or(&plugin.wanted)
 }
 
 /// Names a candidate's plugin in the output.

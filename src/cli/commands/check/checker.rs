@@ -1,6 +1,6 @@
 //! Checks one candidate: works out its settings, fetches its module, and runs preflight.
 
-use larder_cache::Module;
+use larder_cache::{Module, Store};
 use larder_envoy::EnvoyDelivery;
 use larder_fetcher::{Code, ControlPlane, Request, SignatureCheck};
 use larder_plugins::{PluginSpec, Redactor, Settings, trial_plugin};
@@ -8,7 +8,7 @@ use larder_preflight::{Interface, Plugin, PluginTests, Report, Runner, Stage, Ta
 
 use super::{
     Args, advice,
-    candidate::{Candidate, Origin, declared_module},
+    candidate::{Candidate, Origin},
     comparison::Comparison,
     fetch::CheckFetcher,
     outcome::{Checked, Findings, Outcome},
@@ -61,8 +61,8 @@ impl Checker {
         Ok(Self { overrides, tests, names_a_module, fetcher, older, preflight })
     }
 
-    pub(super) async fn check(&self, candidate: Candidate) -> Outcome {
-        match self.examine(&candidate).await {
+    pub(super) async fn check(&self, mut candidate: Candidate) -> Outcome {
+        match self.examine(&mut candidate).await {
             Ok(findings) => Outcome::Checked(Box::new(Checked { candidate, findings })),
             Err(problem) => {
                 let problem = problem.with_url(&candidate.name);
@@ -71,8 +71,17 @@ impl Checker {
         }
     }
 
+    /// The cache that holds the local files which have been checked.
+    pub(super) fn scratch_store(&self) -> Store {
+        self.fetcher.scratch.store().clone()
+    }
+
     /// The error says why no verdict could be reached.
-    async fn examine(&self, candidate: &Candidate) -> Result<Findings, Problem> {
+    async fn examine(&self, candidate: &mut Candidate) -> Result<Findings, Problem> {
+        if candidate.request.semver.is_some() {
+            candidate.request = self.fetcher.resolve(&candidate.request).await?;
+            candidate.name = candidate.request.url();
+        }
         let plugin = self.plugin_for(candidate).await?;
         if self.preflight.is_none() && (!plugin.tests.is_empty() || self.older.is_some()) {
             let detail = "--against and tests need a trial, which `host: none` turns off";
@@ -129,7 +138,7 @@ impl Checker {
         spec: &PluginSpec,
         is_fallback: bool,
     ) -> Result<Plugin, Problem> {
-        let mut settings = declared_module(spec, is_fallback).settings.clone();
+        let mut settings = spec.module_spec(is_fallback).settings.clone();
         if self.overrides.replaces_configuration() {
             // The values would be discarded, so a machine that lacks the Secrets can still check.
             settings =

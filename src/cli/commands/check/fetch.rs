@@ -16,7 +16,7 @@ pub(super) struct CheckFetcher {
     pub(super) checks_signatures: bool,
     /// The fetcher for the real cache, which is only read. It is `None` if the user names a file.
     cached: Option<Fetcher>,
-    scratch: Fetcher,
+    pub(super) scratch: Fetcher,
     is_offline: bool,
     pub(super) secrets: Secrets,
     watch_secrets: Once,
@@ -94,6 +94,13 @@ impl CheckFetcher {
         let answer = answer
             .map_err(|error| miss.filter(|miss| miss.code() == error.code()).unwrap_or(error))?;
         Ok((answer.module, answer.signature_check))
+    }
+
+    /// Returns the request for the highest tag within the range of `request`.
+    pub(super) async fn resolve(&self, request: &Request) -> Result<Request, Error> {
+        self.watch_secrets();
+        let fetcher = self.cached.as_ref().unwrap_or(&self.scratch);
+        Ok(fetcher.resolve(request).await?.into_owned())
     }
 
     /// The first call starts the watch, so a check that needs no Secret never asks the API server.

@@ -1,4 +1,5 @@
 //! `larder check` finds out whether a module will run in the proxy, and whether it does its job.
+//! `larder push` publishes a module after the same check.
 
 mod advice;
 mod candidate;
@@ -9,11 +10,10 @@ mod junit;
 mod outcome;
 mod plugin_args;
 mod print;
+pub(in crate::cli) mod push;
 mod selection;
 
 use std::{path::PathBuf, process::ExitCode};
-
-use larder_preflight::Verdict;
 
 use self::{
     checker::Checker, junit::JunitFile, outcome::Outcome, plugin_args::PluginArgs,
@@ -27,7 +27,7 @@ use crate::{
     config::Config,
 };
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(in crate::cli) struct Args {
     /// A file, or a URL as `warm` takes it [default: the declared plugins and their fallbacks]
     #[arg(value_name = "URL|PATH")]
@@ -113,9 +113,5 @@ async fn check_all(
     if are_several {
         print::summary(args.output, &outcomes)?;
     }
-    Ok(exit_code(outcomes.iter().all(|outcome| match outcome.verdict() {
-        Some(Verdict::Pass) => true,
-        Some(Verdict::Inconclusive) => !args.strict,
-        Some(Verdict::Fail) | None => false,
-    })))
+    Ok(exit_code(outcomes.iter().all(|outcome| outcome.is_success(args.strict))))
 }

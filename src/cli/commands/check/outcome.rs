@@ -15,6 +15,14 @@ pub(super) enum Outcome {
 }
 
 impl Outcome {
+    pub(super) fn is_success(&self, is_strict: bool) -> bool {
+        match self.verdict() {
+            Some(Verdict::Pass) => true,
+            Some(Verdict::Inconclusive) => !is_strict,
+            Some(Verdict::Fail) | None => false,
+        }
+    }
+
     pub(super) fn verdict(&self) -> Option<Verdict> {
         match self {
             Self::Checked(checked) => Some(checked.verdict()),

@@ -7,7 +7,7 @@ use larder_preflight::{Kind, Plugin};
 
 use crate::error::UsageError;
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args, Clone, Default)]
 pub(super) struct PluginArgs {
     /// The plugin's configuration, passed as it is [default: the declared one, else empty]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

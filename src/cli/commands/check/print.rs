@@ -63,7 +63,7 @@ fn print_problem(output: Output, label: Option<Label<'_>>, problem: &Problem) ->
     }
 }
 
-fn json(checked: &Checked) -> impl Serialize {
+pub(super) fn json(checked: &Checked) -> impl Serialize {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct Line<'a> {

@@ -12,7 +12,7 @@ use url::Url;
 
 use super::{
     Args,
-    candidate::{Candidate, Origin, declared_module},
+    candidate::{Candidate, Origin},
 };
 use crate::{
     cli::{
@@ -74,7 +74,9 @@ fn from_config(args: &Args, config: &Config) -> anyhow::Result<Vec<Candidate>> {
     let mut candidates: Vec<_> = selected.iter().flat_map(|plugin| candidates_of(plugin)).collect();
     if let Some(text) = &args.module {
         let (name, source) = parse(text.trim())?;
-        candidates.retain(|candidate| candidate.request.source.name().key() == source.name().key());
+        candidates.retain(|Candidate { request, .. }| {
+            request.semver.is_none() && request.source.name().key() == source.name().key()
+        });
         if candidates.is_empty() {
             candidates.push(undeclared(source, &name, &selected, args));
         }
@@ -104,7 +106,7 @@ fn candidates_of(plugin: &Arc<PluginSpec>) -> impl Iterator<Item = Candidate> {
 }
 
 fn declared(plugin: &Arc<PluginSpec>, is_fallback: bool) -> Candidate {
-    let request = declared_module(plugin, is_fallback).request.clone();
+    let request = plugin.module_spec(is_fallback).request.clone();
     Candidate::new(request, Origin::Declared { plugin: plugin.clone(), is_fallback })
 }
 
@@ -180,6 +182,7 @@ fn replace_module(candidate: &mut Candidate, name: &str, source: Source) {
         // The plugin's `sha256` belongs to the module that is replaced.
         (candidate.request.source, candidate.request.pin) = (source, None);
     }
+    candidate.request.semver = None;
 }
 
 fn no_such_plugin<'a>(name: &str, all: impl Iterator<Item = &'a str>) -> UsageError {
@@ -207,7 +210,7 @@ fn parse(text: &str) -> anyhow::Result<(String, Source)> {
 
 /// Text without a scheme may be a path or an OCI reference, so this goes by its form and by whether
 /// the file exists.
-fn is_path(text: &str) -> bool {
+pub(super) fn is_path(text: &str) -> bool {
     let has_suffix = |suffix| text.to_ascii_lowercase().ends_with(suffix);
     !text.contains("://")
         && (text.starts_with(['.', '/', '~'])

@@ -1,8 +1,10 @@
-//! Pulls what real registry clients and signers have pushed.
+//! Exchanges images with real registry clients and signers.
 
 mod buildah;
 mod cosign;
 mod crane;
+mod gate;
 mod oras;
+mod push;
 
 use super::*;

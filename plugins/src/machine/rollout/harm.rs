@@ -11,7 +11,7 @@ use crate::model::{Counts, FailStrategy, Harm, Observation, Proxy, Version, Vers
 
 /// The crashes that Envoy has reported since the sidecar started.
 #[derive(Default)]
-pub(super) struct Crashes {
+pub(in crate::machine) struct Crashes {
     /// One crash may be reported as a failed request, as a restart, or as both.
     failed: u64,
     restarted: u64,
@@ -36,7 +36,11 @@ impl Machine {
         self.crashes.reloads
     }
 
-    pub(super) fn on_observations(&mut self, observations: Vec<Observation>, now: Instant) {
+    pub(in crate::machine) fn on_observations(
+        &mut self,
+        observations: Vec<Observation>,
+        now: Instant,
+    ) {
         let fails_open = self.saved_state.slot.fail_strategy == FailStrategy::Open;
         for observation in observations {
             match observation {
@@ -80,7 +84,7 @@ impl Machine {
     }
 
     /// An Envoy has ended after it had stopped responding, which began no later than `hung_by`.
-    pub(super) fn on_hang(&mut self, hung_by: Instant, now: Instant) {
+    pub(in crate::machine) fn on_hang(&mut self, hung_by: Instant, now: Instant) {
         if self.rollout_period().is_some_and(|period| period.includes(hung_by)) {
             // The watchdog takes its time, in which the watch may have ended.
             let ended = self.ended_rollout.take().map(|(rollout, _)| rollout);
@@ -114,7 +118,7 @@ impl Machine {
 
     /// Call this before `proxies` takes the place of the known ones, so that a late report about the
     /// version before is not held against the one that Envoy has now.
-    pub(super) fn note_switch(&mut self, proxies: &[Proxy], now: Instant) {
+    pub(in crate::machine) fn note_switch(&mut self, proxies: &[Proxy], now: Instant) {
         let ids = |proxies: &[Proxy]| -> BTreeSet<_> {
             proxies.iter().filter_map(|proxy| Some(proxy.loaded.label()?.id)).collect()
         };

@@ -17,13 +17,17 @@ use tokio::{
 };
 
 /// Owns the tasks of a listener's connections, and aborts them when dropped.
-#[derive(Default)]
 pub(super) struct ConnectionLimiter {
+    limit: usize,
     tasks: JoinSet<()>,
     connections: HashMap<Id, (AbortHandle, Activity)>,
 }
 
 impl ConnectionLimiter {
+    pub(super) fn new(limit: usize) -> Self {
+        Self { limit, tasks: JoinSet::new(), connections: HashMap::new() }
+    }
+
     pub(super) fn spawn(
         &mut self,
         activity: Activity,
@@ -36,7 +40,7 @@ impl ConnectionLimiter {
     /// Waits until another connection may be opened. At the limit, this closes the connection that
     /// has been idle longest.
     pub(super) async fn make_room(&mut self) {
-        while self.count() >= MAX_CONNECTIONS {
+        while self.count() >= self.limit {
             let idle_times =
                 self.connections.iter().map(|(id, (_, activity))| (activity.idle_time(), *id));
             match idle_times
@@ -67,22 +71,35 @@ impl ConnectionLimiter {
     }
 }
 
-/// The time since which a connection has been idle, or `None` while its request is being handled. A
-/// client that has sent only part of a request still counts as idle.
+/// How long a connection has been idle. A client that has sent only part of a request still counts
+/// as idle.
 #[derive(Clone)]
-pub(super) struct Activity(Arc<Mutex<Option<Instant>>>);
+pub(super) struct Activity(Arc<Mutex<ActivityState>>);
+
+struct ActivityState {
+    idle_since: Instant,
+    is_handling_request: bool,
+    /// Whether the last request lacked a valid login. Such requests do not count as activity, or a
+    /// stranger could keep every connection for itself.
+    was_unauthorized: bool,
+}
 
 impl Activity {
     pub(super) fn new() -> Self {
-        Self(Arc::new(Mutex::new(Some(Instant::now()))))
+        let idle_since = Instant::now();
+        let state =
+            ActivityState { idle_since, is_handling_request: false, was_unauthorized: true };
+        Self(Arc::new(Mutex::new(state)))
     }
 
     pub(super) fn begin_request(&self) {
-        *self.0.lock() = None;
+        self.0.lock().is_handling_request = true;
     }
 
-    pub(super) fn end_request(&self) {
-        *self.0.lock() = Some(Instant::now());
+    pub(super) fn end_request(&self, was_unauthorized: bool) {
+        let mut state = self.0.lock();
+        (state.is_handling_request, state.was_unauthorized) = (false, was_unauthorized);
+        state.note_progress();
     }
 
     pub(super) fn track<S>(&self, stream: S) -> TrackedStream<S> {
@@ -90,12 +107,21 @@ impl Activity {
     }
 
     fn idle_time(&self) -> Duration {
-        self.0.lock().map_or(Duration::ZERO, |since| since.elapsed())
+        let state = self.0.lock();
+        if state.is_handling_request { Duration::ZERO } else { state.idle_since.elapsed() }
     }
 
     fn on_write(&self, written: &Poll<io::Result<usize>>) {
-        if let (Poll::Ready(_), Some(since)) = (written, &mut *self.0.lock()) {
-            *since = Instant::now();
+        if written.is_ready() {
+            self.0.lock().note_progress();
+        }
+    }
+}
+
+impl ActivityState {
+    fn note_progress(&mut self) {
+        if !self.was_unauthorized {
+            self.idle_since = Instant::now();
         }
     }
 }
@@ -148,12 +174,6 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for TrackedStream<S> {
     }
 }
 
-const MAX_CONNECTIONS: usize = 512;
-/// How many lookups may wait for a pull that another one started. Together with the refreshes and
-/// the 128 lookups that may start a pull, this leaves 64 connections that no slow source can tie
-/// up.
-pub(super) const MAX_JOINED_LOOKUPS: u16 = 256;
-pub(super) const MAX_REFRESHES: usize = 64;
 /// A new client gets this long to send its request, so that clients in a burst do not push each
 /// other out.
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
@@ -177,27 +197,34 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_client_that_waits_for_an_answer_or_reads_one_never_times_out() {
-        let mut limiter = ConnectionLimiter::default();
-        let clients = [(); 3].map(|()| connect(&mut limiter));
+    async fn only_a_client_that_is_idle_or_lacks_a_login_times_out() {
+        let mut limiter = ConnectionLimiter::new(8);
+        let clients = [(); 4].map(|()| connect(&mut limiter));
         clients[0].begin_request();
+        clients[1].end_request(false);
         sleep(IDLE_TIMEOUT / 2).await;
         clients[1].track(tokio::io::sink()).write_all(b"more").await.unwrap();
+        clients[3].begin_request();
+        clients[3].end_request(true);
+        clients[3].track(tokio::io::sink()).write_all(b"401").await.unwrap();
         sleep(IDLE_TIMEOUT / 2).await;
         limiter.close_idle();
         sleep(GRACE_PERIOD).await;
-        assert_eq!(clients.map(|client| is_open(&mut limiter, &client)), [true, true, false]);
+        assert_eq!(
+            clients.map(|client| is_open(&mut limiter, &client)),
+            [true, true, false, false]
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_the_connection_that_has_been_idle_longest_is_closed_to_make_room() {
-        let mut limiter = ConnectionLimiter::default();
-        let clients: Vec<_> = (0..MAX_CONNECTIONS).map(|_| connect(&mut limiter)).collect();
+        let mut limiter = ConnectionLimiter::new(8);
+        let clients: Vec<_> = (0..8).map(|_| connect(&mut limiter)).collect();
         clients.iter().for_each(Activity::begin_request);
         assert!(timeout(IDLE_TIMEOUT, limiter.make_room()).await.is_err());
-        clients[7].end_request();
+        clients[7].end_request(false);
         assert!(timeout(GRACE_PERIOD / 2, limiter.make_room()).await.is_err());
-        clients[3].end_request();
+        clients[3].end_request(false);
         sleep(GRACE_PERIOD).await;
         limiter.make_room().await;
         assert_eq!([7, 3].map(|index| is_open(&mut limiter, &clients[index])), [false, true]);

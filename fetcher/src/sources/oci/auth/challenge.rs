@@ -1,37 +1,36 @@
 //! Parses `WWW-Authenticate` as leniently as Docker's tools do: whatever does not parse is skipped.
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Challenge {
+pub(crate) enum Challenge {
     Bearer(TokenService),
     Basic,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(super) struct TokenService {
-    pub(super) realm: String,
-    pub(super) service: Option<String>,
-    pub(super) scope: Option<String>,
+pub(crate) struct TokenService {
+    pub(crate) realm: String,
+    pub(crate) service: Option<String>,
+    pub(crate) scope: Option<String>,
 }
 
 impl TokenService {
-    pub(super) fn scopes(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn scopes(&self) -> impl Iterator<Item = &str> {
         self.scope.iter().flat_map(|scope| scope.split_whitespace())
     }
 
-    /// Adds the scope for pulling `repository`, since a challenge may name only a placeholder.
+    /// Adds the scope that the session needs, since a challenge may name only a placeholder.
     /// Some services read only the first scope, so the caller says where it goes.
-    pub(super) fn add_pull_scope(&mut self, repository: &str, is_first: bool) {
-        let own = format!("repository:{repository}:pull");
+    pub(crate) fn add_scope(&mut self, own: &str, is_first: bool) {
         let mut scopes: Vec<_> = self.scopes().collect();
-        if !scopes.contains(&own.as_str()) {
-            scopes.insert(if is_first { 0 } else { scopes.len() }, &own);
+        if !scopes.contains(&own) {
+            scopes.insert(if is_first { 0 } else { scopes.len() }, own);
         }
         self.scope = Some(scopes.join(" "));
     }
 }
 
 /// Returns at most one challenge of each kind, Bearer first.
-pub(super) fn parse<'a>(headers: impl Iterator<Item = &'a str>) -> Vec<Challenge> {
+pub(crate) fn parse<'a>(headers: impl Iterator<Item = &'a str>) -> Vec<Challenge> {
     let (mut bearer, mut basic) = (TokenService::default(), false);
     for mut rest in headers {
         let mut in_bearer = false;

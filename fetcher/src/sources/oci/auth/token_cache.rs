@@ -14,7 +14,7 @@ use url::Url;
 use super::{challenge::Challenge, logins::NamedLogin};
 use crate::net::PreviousHop;
 
-pub(super) struct TokenCache {
+pub(crate) struct TokenCache {
     known: Mutex<LruCache<Scope, (u64, Auth)>>,
     hasher: RandomState,
 }
@@ -22,7 +22,7 @@ pub(super) struct TokenCache {
 /// A repository, and the Secret that the request named.
 type Scope = (Url, Option<String>);
 
-pub(super) struct AuthKey {
+pub(crate) struct AuthKey {
     scope: Scope,
     /// A hash of the logins and the TLS material, so that a change to either drops the entry.
     fingerprint: u64,
@@ -30,18 +30,18 @@ pub(super) struct AuthKey {
 
 /// An `Authorization` header, with a bearer token or a Basic login.
 #[derive(Clone)]
-pub(super) struct Auth {
-    pub(super) authorization: SecretString,
-    pub(super) expires: Option<Instant>,
-    pub(super) method: AuthMethod,
+pub(crate) struct Auth {
+    pub(crate) authorization: SecretString,
+    pub(crate) expires: Option<Instant>,
+    pub(crate) method: AuthMethod,
 }
 
 /// How an [`Auth`] was obtained, so that it can be renewed without another challenge.
 #[derive(Clone)]
-pub(super) struct AuthMethod {
-    pub(super) challenger: PreviousHop,
-    pub(super) challenge: Challenge,
-    pub(super) login: NamedLogin,
+pub(crate) struct AuthMethod {
+    pub(crate) challenger: PreviousHop,
+    pub(crate) challenge: Challenge,
+    pub(crate) login: NamedLogin,
 }
 
 impl Default for TokenCache {
@@ -51,7 +51,7 @@ impl Default for TokenCache {
 }
 
 impl TokenCache {
-    pub(super) fn key(
+    pub(crate) fn key(
         &self,
         repository: &Url,
         secret: Option<&str>,
@@ -63,7 +63,7 @@ impl TokenCache {
         }
     }
 
-    pub(super) fn get(&self, key: &AuthKey) -> Option<Auth> {
+    pub(crate) fn get(&self, key: &AuthKey) -> Option<Auth> {
         let mut known = self.known.lock();
         let (fingerprint, auth) = known.get(&key.scope)?;
         if *fingerprint == key.fingerprint
@@ -75,7 +75,7 @@ impl TokenCache {
         None
     }
 
-    pub(super) fn set(&self, key: &AuthKey, auth: Option<Auth>) {
+    pub(crate) fn set(&self, key: &AuthKey, auth: Option<Auth>) {
         let mut known = self.known.lock();
         match auth {
             Some(auth) => known.put(key.scope.clone(), (key.fingerprint, auth)),

@@ -10,23 +10,23 @@ use larder_credentials::{Credential, Helper, Keyring, Login, Provider, Secret};
 use secrecy::ExposeSecret;
 use tokio::time::Instant;
 
-use super::mirrors::Endpoint;
 use crate::{
     blocking::blocking,
     error::{Error, printable},
     pull::{Pull, describe_unmatched, named_secret},
     request::{Options, Reference},
+    sources::oci::mirrors::Endpoint,
 };
 
 #[derive(Clone, Default)]
-pub(super) struct Logins {
+pub(crate) struct Logins {
     queue: VecDeque<Candidate>,
     /// Why there are no further logins. These are added to the error if all logins fail.
-    pub(super) notes: Vec<String>,
+    pub(crate) notes: Vec<String>,
     /// Whether a Secret that is not synced yet might add more.
-    pub(super) incomplete: bool,
+    pub(crate) incomplete: bool,
     /// Whether a credential helper or provider has failed, or a docker config could not be read.
-    pub(super) lookup_failed: bool,
+    pub(crate) lookup_failed: bool,
     /// When the candidates that were skipped or refused get another try. A later login that works,
     /// even the anonymous one, is cached only until then.
     retry_at: Option<Instant>,
@@ -43,23 +43,23 @@ enum Candidate {
 }
 
 #[derive(Clone)]
-pub(super) struct NamedLogin {
+pub(crate) struct NamedLogin {
     /// A description for messages, which holds no secret.
-    pub(super) name: String,
-    pub(super) credential: Option<Credential>,
+    pub(crate) name: String,
+    pub(crate) credential: Option<Credential>,
     /// After this, the search for a login starts again from the first candidate.
-    pub(super) valid_until: Option<Instant>,
+    pub(crate) valid_until: Option<Instant>,
 }
 
 impl NamedLogin {
-    pub(super) fn anonymous() -> Self {
+    pub(crate) fn anonymous() -> Self {
         Self { name: "no login".into(), credential: None, valid_until: None }
     }
 }
 
 impl Logins {
     /// Collects the logins for `endpoint`. `configured` is the endpoint's `pullSecret`.
-    pub(super) async fn find(
+    pub(in crate::sources::oci) async fn find(
         pull: &Pull<'_>,
         endpoint: &Endpoint,
         configured: Option<&str>,
@@ -106,7 +106,7 @@ impl Logins {
         Ok(logins.with_anonymous())
     }
 
-    pub(super) fn might_have_any(&self) -> bool {
+    pub(crate) fn might_have_any(&self) -> bool {
         self.incomplete
             || self.queue.iter().any(|candidate| {
                 !matches!(candidate, Candidate::Ready(NamedLogin { credential: None, .. }))
@@ -114,7 +114,7 @@ impl Logins {
     }
 
     /// The next login to try. A further call means that the registry refused this one.
-    pub(super) async fn next(
+    pub(crate) async fn next(
         &mut self,
         options: &Options,
         reference: &Reference,
@@ -245,7 +245,7 @@ fn usable(
 }
 
 /// The secret parts of a credential, with the password or token first.
-pub(super) fn secrets(credential: &Credential) -> Vec<&str> {
+pub(crate) fn secrets(credential: &Credential) -> Vec<&str> {
     match credential {
         Credential::Password { username, password } => {
             vec![password.expose_secret(), username.expose_secret()]

@@ -1,10 +1,14 @@
 //! Moves a new version through its rollout: the steps of its canary, and then the watch.
 
+mod canary_rule;
+mod harm;
+
 use std::time::{Duration, SystemTime};
 
 use larder_cache::Digest;
 use tokio::time::Instant;
 
+pub(super) use self::harm::Crashes;
 use super::Machine;
 use crate::{
     model::{
@@ -16,16 +20,16 @@ use crate::{
 /// What is known of the rollout under way besides its saved part. After a restart, a step therefore
 /// begins again.
 #[derive(Default)]
-pub(super) struct RolloutState {
+pub(in crate::machine) struct RolloutState {
     /// The new version's id and its share of requests, which the next three fields are about.
     step: Option<(Digest, u8)>,
     /// How much of the step or the watch had passed at that moment.
     elapsed: Option<(Duration, Instant)>,
     /// The sampled requests of the new version, and those of the baseline.
-    pub(super) counts: [Counts; 2],
-    pub(super) has_unsplit_requests: bool,
+    pub(in crate::machine) counts: [Counts; 2],
+    pub(in crate::machine) has_unsplit_requests: bool,
     /// When an Envoy was first seen to run the new version.
-    pub(super) running_since: Option<Instant>,
+    pub(in crate::machine) running_since: Option<Instant>,
 }
 
 impl Machine {
@@ -86,7 +90,7 @@ impl Machine {
     ///
     /// A version that has run before needs no rollout. But one that was rolled back gets another if
     /// it returns by itself, as it does after `refresh --force`.
-    pub(super) fn begin_rollout(&mut self, version: &mut Version, is_chosen: bool) {
+    pub(in crate::machine) fn begin_rollout(&mut self, version: &mut Version, is_chosen: bool) {
         let saved = self.saved_state.version(version.id());
         let is_trusted = saved.is_some_and(|it| is_chosen || !it.record.is_rolled_back);
         let is_new = !is_trusted && !version.is_fallback;
@@ -122,7 +126,7 @@ impl Machine {
     }
 
     /// Gives the new version all traffic. Its watch follows.
-    pub(super) fn finish_canary(&mut self) {
+    pub(in crate::machine) fn finish_canary(&mut self) {
         if let Some(Rollout { phase: phase @ Phase::Canary { .. }, .. }) =
             &mut self.saved_state.rollout
         {
@@ -132,7 +136,7 @@ impl Machine {
 
     /// Brings the rollout up to date with the versions, the Envoys and the time. Call this after
     /// every event.
-    pub(super) fn sync_rollout(&mut self, now: Instant) {
+    pub(in crate::machine) fn sync_rollout(&mut self, now: Instant) {
         let saved = &self.saved_state;
         let is_latest =
             saved.rollout.as_ref().map(|it| it.version) == saved.latest().map(Version::id);
@@ -169,7 +173,7 @@ impl Machine {
     }
 
     /// When the step or the watch ends, if it has begun.
-    pub(super) fn phase_ends_at(&self) -> Option<Instant> {
+    pub(in crate::machine) fn phase_ends_at(&self) -> Option<Instant> {
         let (spec, (elapsed, at)) = (&self.spec.as_ref()?.rollout, self.rollout.elapsed?);
         let duration = match self.saved_state.rollout.as_ref()?.phase {
             Phase::Canary { step, .. } => spec.steps.get(step)?.duration,
@@ -179,7 +183,7 @@ impl Machine {
     }
 
     /// Whether an Envoy has loaded the version with this id.
-    pub(super) fn is_loaded(&self, id: Digest) -> bool {
+    pub(in crate::machine) fn is_loaded(&self, id: Digest) -> bool {
         self.proxies.iter().any(|it| it.loaded.label().is_some_and(|label| label.id.matches(&id)))
     }
 

@@ -13,13 +13,13 @@ use crate::{
     net::{HttpCall, PreviousHop, Transport, basic_auth},
 };
 
-pub(super) struct BearerToken {
-    pub(super) authorization: SecretString,
-    pub(super) lifetime: Duration,
+pub(crate) struct BearerToken {
+    pub(crate) authorization: SecretString,
+    pub(crate) lifetime: Duration,
 }
 
 /// `challenger` is the registry that named the service.
-pub(super) async fn request(
+pub(crate) async fn request(
     transport: &Transport,
     challenger: &PreviousHop,
     service: &TokenService,
@@ -105,7 +105,7 @@ fn parse(body: &[u8]) -> Option<BearerToken> {
     })
 }
 
-pub(super) fn bearer(token: &str) -> SecretString {
+pub(crate) fn bearer(token: &str) -> SecretString {
     format!("Bearer {token}").into()
 }
 

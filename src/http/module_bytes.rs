@@ -8,19 +8,22 @@ use axum::{
     response::{AppendHeaders, IntoResponse, Response},
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
-use larder_cache::{Digest, Module, Store};
+use larder_cache::{Digest, Store};
 use larder_fetcher::Code;
 
-use super::run_blocking;
-use crate::http::api_types::Problem;
+use super::{
+    api_types::Problem,
+    module_chunks::{CHUNK_SIZE, read_chunk},
+};
 
+/// `digest` and `size` are those of a module in `store`.
 pub(super) async fn respond(
     store: &Store,
-    module: &Module,
+    (digest, size): (Digest, u64),
     request_headers: &HeaderMap,
     cache_control: &str,
 ) -> Result<Response, Problem> {
-    let etag = format!("\"{}\"", module.digest);
+    let etag = format!("\"{digest}\"");
     let headers = [
         (header::ETAG, etag.as_str()),
         (header::CACHE_CONTROL, cache_control),
@@ -34,7 +37,6 @@ pub(super) async fn respond(
     {
         return Ok((StatusCode::NOT_MODIFIED, headers).into_response());
     }
-    let size = module.size;
     let range = request_header(header::RANGE)
         .filter(|_| request_header(header::IF_RANGE).is_none_or(|tag| tag == etag));
     let (status, span, content_range) = match range.and_then(|range| single_range(range, size)) {
@@ -58,26 +60,27 @@ pub(super) async fn respond(
     let length = (span.end - span.start).to_string();
     let content =
         [(header::CONTENT_TYPE, "application/wasm"), (header::CONTENT_LENGTH, length.as_str())];
-    let body = body(store.clone(), module.digest, span).await?;
+    let body = body(store.clone(), digest, span).await?;
     Ok((status, headers, content, AppendHeaders(content_range), body).into_response())
 }
 
 /// Streams `span` of a module, and only bytes that match the module's digest. Each chunk is read
 /// on its own, so a client that stalls keeps no file open.
 async fn body(store: Store, digest: Digest, span: Range<u64>) -> Result<Body, Problem> {
-    let end = span.end;
-    let chunk = move |start: u64| read(store.clone(), digest, start..end.min(start + CHUNK_SIZE));
+    let Range { start, end } = span;
+    let part = move |offset: u64| {
+        let store = store.clone();
+        async move {
+            let chunk = read_chunk(store, digest, offset).await?;
+            let within = |at: u64| (at.saturating_sub(offset) as usize).min(chunk.len());
+            Ok::<_, Problem>(chunk.slice(within(start)..within(end)))
+        }
+    };
+    let first_offset = start - start % CHUNK_SIZE;
     // The first chunk is read before the headers go out, so that a failure gets an error status.
-    let first = chunk(span.start).await?;
-    let rest = stream::iter(span.step_by(CHUNK_SIZE as usize).skip(1)).then(chunk);
+    let first = part(first_offset).await?;
+    let rest = stream::iter((first_offset..end).step_by(CHUNK_SIZE as usize).skip(1)).then(part);
     Ok(Body::from_stream(stream::iter([Ok(first)]).chain(rest).map_err(|problem| problem.detail)))
-}
-
-async fn read(store: Store, digest: Digest, span: Range<u64>) -> Result<Vec<u8>, Problem> {
-    let bytes = run_blocking(move || store.read(&digest, span)).await?;
-    bytes.ok_or_else(|| {
-        Problem::new(Code::Unavailable, "reading the cache: the module has just gone; try again")
-    })
 }
 
 /// Parses a `Range` header. Returns `None` for several ranges or a malformed one, which HTTP lets a
@@ -92,8 +95,6 @@ fn single_range(header: &str, size: u64) -> Option<Range<u64>> {
         }
     }
 }
-
-const CHUNK_SIZE: u64 = 64 << 10;
 
 #[cfg(test)]
 mod tests {

@@ -1,5 +1,9 @@
 //! Accepts connections on TCP or a Unix socket, and drains them at the end.
 
+mod certificate;
+mod connection_limiter;
+mod connections;
+
 use std::{
     fs, io,
     net::TcpListener,
@@ -8,23 +12,10 @@ use std::{
         net::{UnixListener, UnixStream},
     },
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::Context;
 use axum::Router;
-use futures_util::{FutureExt, future::Either};
-use hyper::{
-    Request,
-    body::Incoming,
-    server::conn::{http1, http2},
-    service::{Service, service_fn},
-};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    server::graceful::GracefulShutdown,
-    service::TowerToHyperService,
-};
 use larder_plugins::{Supervisor, propagate_panic};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -32,7 +23,9 @@ use tokio::{
     task::JoinHandle,
 };
 
-use super::connection_limiter::{Activity, ConnectionLimiter};
+use self::connections::accept_all;
+pub(super) use self::connections::{MAX_JOINED_LOOKUPS, MAX_REFRESHES};
+pub(crate) use self::{certificate::Certificate, connections::Protocol};
 use crate::config::Address;
 
 pub(crate) struct Listener {
@@ -100,14 +93,6 @@ impl Listener {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Protocol {
-    /// The API and the probes use HTTP/1.
-    Http1,
-    /// xDS uses gRPC over HTTP/2.
-    Grpc,
-}
-
 /// A running listener. It stops accepting connections when dropped.
 pub(crate) struct Server {
     stop: oneshot::Sender<()>,
@@ -122,66 +107,9 @@ impl Server {
     }
 }
 
-async fn accept_all(
-    mut listener: impl Accept,
-    router: Router,
-    protocol: Protocol,
-    mut stopped: oneshot::Receiver<()>,
-) {
-    let (connections, mut limiter) = (GracefulShutdown::new(), ConnectionLimiter::default());
-    let mut http = http1::Builder::new();
-    http.header_read_timeout(None).max_buf_size(MAX_BUFFER);
-    let mut grpc = http2::Builder::new(TokioExecutor::new());
-    grpc.max_concurrent_streams(MAX_STREAMS).initial_connection_window_size(CONNECTION_WINDOW);
-    let mut maintenance = tokio::time::interval(Duration::from_secs(5));
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            _ = maintenance.tick() => {
-                limiter.close_idle();
-                listener.restore().await;
-                continue;
-            }
-            _ = &mut stopped => break,
-        };
-        let Ok(stream) =
-            accepted.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
-        else {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        limiter.make_room().await;
-        let activity = Activity::new();
-        let io = TokioIo::new(activity.track(stream));
-        let (router, request_activity) =
-            (TowerToHyperService::new(router.clone()), activity.clone());
-        let service = service_fn(move |request: Request<Incoming>| {
-            let activity = request_activity.clone();
-            activity.begin_request();
-            router.call(request).inspect(move |_| {
-                // An xDS stream may rightly be silent for days, so it never counts as idle.
-                if protocol != Protocol::Grpc {
-                    activity.end_request()
-                }
-            })
-        });
-        let connection = match protocol {
-            Protocol::Http1 => Either::Left(connections.watch(http.serve_connection(io, service))),
-            Protocol::Grpc => Either::Right(connections.watch(grpc.serve_connection(io, service))),
-        };
-        limiter.spawn(activity, async move {
-            if let Err(error) = connection.await {
-                tracing::trace!(%error, "a connection ended early");
-            }
-        });
-    }
-    drop(listener);
-    connections.shutdown().await;
-}
-
 /// A TCP listener or a Unix socket listener.
 trait Accept: Send + Sync + 'static {
-    type Stream: AsyncRead + AsyncWrite + Unpin + Send;
+    type Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static;
 
     fn accept(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
 
@@ -247,12 +175,6 @@ fn remove_stale_socket(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-const BACKLOG: i32 = 1024;
+const BACKLOG: i32 = 4096;
 /// Linux would let the send buffer grow to 4 MiB for each client that does not read.
 const SEND_BUFFER: usize = 192 << 10;
-/// Envoy opens one HTTP/2 stream for each plugin.
-const MAX_STREAMS: u32 = 4096;
-/// This is far above one stream's window, so that a stuck stream holds up no other.
-const CONNECTION_WINDOW: u32 = 64 << 20;
-/// This bounds a request's headers, and the bytes that are queued for a slow reader.
-const MAX_BUFFER: usize = 64 << 10;

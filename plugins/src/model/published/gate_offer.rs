@@ -1,0 +1,30 @@
+//! What the gate serves under a plugin's name.
+
+use larder_cache::Digest;
+use larder_fetcher::ModuleImage;
+
+/// The modules of a plugin that may be pulled.
+#[derive(Clone, Default, PartialEq)]
+pub struct GateOffer {
+    /// What the tag `current` names. It is `None` if no version may run.
+    pub current: Option<GateModule>,
+    /// What may be pulled by digest, newest first. This includes `current`.
+    pub saved: Vec<GateModule>,
+}
+
+/// A cached module.
+#[derive(Clone, Copy, PartialEq)]
+pub struct GateModule {
+    /// The module's digest.
+    pub digest: Digest,
+    /// Its size in bytes.
+    pub size: u64,
+    /// The digest of the manifest of its [`ModuleImage`].
+    pub image: Digest,
+}
+
+impl GateModule {
+    pub(crate) fn new(digest: Digest, size: u64) -> Self {
+        Self { digest, size, image: ModuleImage::new(digest, size).digest }
+    }
+}

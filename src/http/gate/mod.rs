@@ -1,0 +1,189 @@
+//! The gate: a read-only OCI registry that serves each declared plugin's published version.
+//!
+//! It faces a network. So it has a router of its own, no request makes it fetch anything, and all
+//! that it learns of a plugin is a `GateEntry`.
+
+mod login;
+mod refusal;
+mod route;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Json, Router,
+    extract::{Request, State},
+    http::{HeaderMap, HeaderName, HeaderValue, Method, header, request::Parts},
+    response::{IntoResponse, Response},
+};
+use larder_cache::{Digest, Store};
+use larder_credentials::Secrets;
+use larder_fetcher::ModuleImage;
+use larder_plugins::{GateEntry, GateModule, Supervisor};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use self::{
+    login::GateLogin,
+    refusal::Refusal,
+    route::{Content, Route, TAG},
+};
+use super::{AppState, Certificate, api_types::GateStatus, module_bytes};
+use crate::config::{Address, GateConfig};
+
+/// The values of the metric's label `result`.
+pub(super) const RESULTS: [&str; 8] =
+    ["manifest", "blob", "file", "other", "unauthorized", "not_found", "no_release", "invalid"];
+
+pub(crate) struct Gate {
+    address: Address,
+    /// `None` lets anyone pull.
+    login: Option<Arc<GateLogin>>,
+    pub(crate) certificate: Option<Arc<Certificate>>,
+}
+
+impl Gate {
+    /// `address` is the one that the listener is bound to. This blocks.
+    pub(crate) fn new(
+        config: GateConfig,
+        address: Address,
+        secrets: &Secrets,
+    ) -> Result<Self, larder_credentials::Error> {
+        let certificate =
+            config.certificate.map(|it| Certificate::open(it, secrets)).transpose()?;
+        let login = config.login_secret.map(|name| Arc::new(GateLogin::new(name, secrets.clone())));
+        Ok(Self { address, login, certificate })
+    }
+
+    /// Starts the tasks that reload the login and the certificate.
+    pub(crate) fn follow_credentials(&self, tasks: &Supervisor) {
+        if let Some(login) = self.login.clone() {
+            tasks.spawn("follows the gate's login", login.follow());
+        }
+        if let Some(certificate) = self.certificate.clone() {
+            tasks.spawn("follows the gate's certificate", certificate.follow());
+        }
+    }
+
+    /// Why the gate can serve nobody.
+    pub(super) fn problem(&self) -> Option<String> {
+        let of_login = self.login.as_ref().and_then(|login| login.problem());
+        of_login.or_else(|| self.certificate.as_ref()?.problem())
+    }
+
+    pub(super) fn status(&self) -> GateStatus {
+        GateStatus { listen: self.address.to_string(), error: self.problem() }
+    }
+
+    fn check_login(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        self.login.as_ref().map_or(Ok(()), |login| login.check(headers))
+    }
+}
+
+pub(crate) fn router(gate: Arc<Gate>, state: Arc<AppState>) -> Router {
+    Router::new().fallback(handle).with_state((gate, state))
+}
+
+async fn handle(
+    State((gate, state)): State<(Arc<Gate>, Arc<AppState>)>,
+    request: Request,
+) -> Response {
+    let (result, mut response) = match answer(&gate, &state, &request.into_parts().0).await {
+        Ok(answer) => answer,
+        Err(refusal) => (refusal.result(), refusal.into_response()),
+    };
+    state.metrics.on_gate_request(result);
+    response.headers_mut().insert(API_VERSION.clone(), HeaderValue::from_static("registry/2.0"));
+    response
+}
+
+/// Returns the response, and its label for the metric.
+async fn answer(
+    gate: &Gate,
+    state: &AppState,
+    request: &Parts,
+) -> Result<(&'static str, Response), Refusal> {
+    gate.check_login(&request.headers)?;
+    if ![Method::GET, Method::HEAD].contains(&request.method) {
+        return Err(Refusal::ReadOnly);
+    }
+    let Route::Plugin(name, content) = Route::parse(request.uri.path())? else {
+        return Ok(("other", Json(json!({})).into_response()));
+    };
+    let entry =
+        settled_entry(|| state.plugins.gate_entry(name)).await.ok_or(Refusal::UnknownName)?;
+    serve(state.fetcher.store(), name, &entry, content, request).await
+}
+
+/// Istio and Envoy Gateway never try again. So a pull that comes during a plugin's first attempt
+/// waits for it, though for less than their own timeout.
+async fn settled_entry(look_up: impl Fn() -> Option<GateEntry>) -> Option<GateEntry> {
+    let deadline = Instant::now() + MAX_WAIT;
+    loop {
+        match look_up() {
+            Some(entry) if entry.is_pending && Instant::now() < deadline => {
+                sleep(POLL_INTERVAL).await
+            }
+            settled => return settled,
+        }
+    }
+}
+
+async fn serve(
+    store: &Store,
+    name: &str,
+    entry: &GateEntry,
+    content: Content,
+    request: &Parts,
+) -> Result<(&'static str, Response), Refusal> {
+    let current = || entry.offer.current.ok_or_else(|| Refusal::no_release(entry));
+    let mut saved = entry.offer.saved.iter().copied();
+    let send = async |module: GateModule| {
+        let module = (module.digest, module.size);
+        // No shared cache may keep a module that is denied later, or that needs a login.
+        let response = module_bytes::respond(store, module, &request.headers, "private, no-cache");
+        response.await.map(|it| with_digest(module.0, it)).map_err(|problem| {
+            tracing::warn!(plugin = name, error = problem.detail, "the gate cannot read a module");
+            Refusal::Unreadable
+        })
+    };
+    Ok(match content {
+        Content::CurrentManifest => ("manifest", manifest(current()?)),
+        Content::Manifest(digest) => (
+            "manifest",
+            manifest(saved.find(|it| it.image == digest).ok_or(Refusal::UnknownManifest)?),
+        ),
+        Content::Blob(digest) if digest == Digest::of(ModuleImage::CONFIG) => {
+            let headers = [(header::CONTENT_TYPE, "application/octet-stream")];
+            ("other", with_digest(digest, (headers, ModuleImage::CONFIG)))
+        }
+        Content::Blob(digest) => {
+            ("blob", send(saved.find(|it| it.digest == digest).ok_or(Refusal::UnknownBlob)?).await?)
+        }
+        Content::File => ("file", send(current()?).await?),
+        Content::Tags => {
+            let is_listed =
+                entry.offer.current.is_some() && route::page_has_tag(request.uri.query());
+            let tags = Vec::from_iter(is_listed.then_some(TAG));
+            ("other", Json(json!({"name": name, "tags": tags})).into_response())
+        }
+    })
+}
+
+fn manifest(module: GateModule) -> Response {
+    let ModuleImage { manifest, digest, .. } = ModuleImage::new(module.digest, module.size);
+    let headers = [
+        (header::CONTENT_TYPE, ModuleImage::MEDIA_TYPE),
+        (header::CACHE_CONTROL, "private, no-cache"),
+    ];
+    with_digest(digest, (headers, manifest))
+}
+
+fn with_digest(digest: Digest, response: impl IntoResponse) -> Response {
+    ([(CONTENT_DIGEST.clone(), digest.to_string())], response).into_response()
+}
+
+static API_VERSION: HeaderName = HeaderName::from_static("docker-distribution-api-version");
+static CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
+/// Istio gives a whole pull 30 seconds.
+const MAX_WAIT: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
