@@ -1,7 +1,8 @@
 #![doc = include_str!("../README.md")]
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-// `secrets` and `provider` import from `docker` and `tls`, which import from no other folder.
+// `secrets` and `provider` import from `api_server`, `docker` and `tls`, which import from no other folder.
+pub mod api_server;
 mod docker;
 mod error;
 mod file;

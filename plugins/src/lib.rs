@@ -24,5 +24,5 @@ pub use model::{
 };
 pub use options::{Options, PreflightOptions};
 pub use reconciler::{Redactor, filter_file_path, trial_plugin};
-pub use storage::{StateDirBusy, degraded_versions};
+pub use storage::{RunningVersion, StateDirBusy, running_versions};
 pub use supervisor::{Supervisor, propagate_panic};

@@ -21,6 +21,9 @@ pub struct Options {
     pub registry_secrets: Vec<String>,
     /// `None` turns the interface check and the trial off.
     pub preflight: Option<PreflightOptions>,
+    /// Runs the trials under `preflight`. All runners of a process should be clones of one, so that
+    /// they share its bound on memory.
+    pub runner: Option<Runner>,
 }
 
 impl Options {

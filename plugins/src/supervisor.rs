@@ -10,7 +10,10 @@ use tokio::{sync::watch, task::JoinHandle};
 /// Starts background tasks, and remembers the name of the first one that panics. Clones share their
 /// tasks.
 #[derive(Clone, Default)]
-pub struct Supervisor(watch::Sender<Option<String>>);
+pub struct Supervisor {
+    first_panic: watch::Sender<Option<String>>,
+    is_stopped: watch::Sender<bool>,
+}
 
 impl Supervisor {
     /// Runs `task` on the current runtime. `job` completes "the task that …".
@@ -19,12 +22,28 @@ impl Supervisor {
         job: impl Into<String>,
         task: impl Future + Send + 'static,
     ) -> JoinHandle<()> {
-        let (job, first_panic) = (job.into(), self.0.clone());
-        tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |ending| {
-            if ending.is_err() {
-                first_panic.send_modify(|first| *first = first.take().or(Some(job)));
+        let (job, Self { first_panic, is_stopped }) = (job.into(), self.clone());
+        // The task is boxed, since the future below would hold it twice.
+        let task = Box::pin(AssertUnwindSafe(task).catch_unwind());
+        tokio::spawn(async move {
+            let mut is_stopped = is_stopped.subscribe();
+            tokio::select! {
+                ending = task => if ending.is_err() {
+                    first_panic.send_modify(|first| *first = first.take().or(Some(job)));
+                },
+                Ok(_) = is_stopped.wait_for(|is_stopped| *is_stopped) => {}
             }
-        }))
+        })
+    }
+
+    /// A supervisor whose tasks can be stopped on their own. Their panics count as this one's.
+    pub fn group(&self) -> Self {
+        Self { first_panic: self.first_panic.clone(), is_stopped: watch::Sender::default() }
+    }
+
+    /// Cancels the tasks of this supervisor and its clones.
+    pub fn stop(&self) {
+        self.is_stopped.send_replace(true);
     }
 
     /// Runs `work` until it ends, or until a task panics.
@@ -32,7 +51,7 @@ impl Supervisor {
         &self,
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<T> {
-        let mut panics = self.0.subscribe();
+        let mut panics = self.first_panic.subscribe();
         let panicked = async { panics.wait_for(Option::is_some).await.ok()?.clone() };
         tokio::select! {
             biased;

@@ -1,14 +1,20 @@
-//! Builds the store, the fetcher and the plugin manager from the configuration. All of this blocks.
+//! Builds the store, the fetcher, the plugin manager and the controller from the configuration. All
+//! of this blocks.
 
 use std::{io, sync::Arc};
 
 use larder_cache::Store;
+use larder_controller::Controller;
 use larder_credentials::{Provider, Secrets};
 use larder_envoy::EnvoyDelivery;
 use larder_fetcher::{Fetcher, Observer, Options};
-use larder_plugins::{Plugins, Supervisor};
+use larder_plugins::{Plugins, PreflightOptions, Supervisor};
+use larder_preflight::Runner;
 
-use crate::{config::Config, error::UsageError};
+use crate::{
+    config::{Config, ControllerConfig, parse_untrusted},
+    error::UsageError,
+};
 
 pub(crate) fn store(config: &Config) -> Result<Store, larder_cache::Error> {
     Store::open(&config.cache_dir, config.limits)
@@ -55,13 +61,19 @@ pub(crate) fn fetcher_options(config: &Config) -> Result<Options, UsageError> {
     Ok(options)
 }
 
+/// Returns `None` under `host: none`.
+pub(crate) fn runner(config: &Config) -> io::Result<Option<Runner>> {
+    config.preflight.as_ref().map(PreflightOptions::runner).transpose()
+}
+
 pub(crate) fn plugins(
     config: &Config,
     fetcher: Fetcher,
     secrets: Secrets,
     delivery: EnvoyDelivery,
+    runner: Option<Runner>,
     supervisor: Supervisor,
-) -> io::Result<Plugins> {
+) -> Plugins {
     let registries = config.fetcher_options.registries.values();
     let options = larder_plugins::Options {
         state_dir: config.state_dir.clone(),
@@ -74,6 +86,33 @@ pub(crate) fn plugins(
             .flatten()
             .collect(),
         preflight: config.preflight.clone(),
+        runner,
     };
     Plugins::new(options, fetcher, secrets, Arc::new(delivery), supervisor)
+}
+
+/// Returns `None` unless the configuration has the key `controller`.
+pub(crate) fn controller(
+    config: &Config,
+    secrets: &Secrets,
+    observer: Observer,
+    runner: Option<Runner>,
+    supervisor: Supervisor,
+) -> Option<Controller> {
+    let ControllerConfig { namespaces, lease_name, .. } = config.controller.as_ref()?;
+    // Of the Secrets, a tenant's pull uses only the authorities in a registry's `tlsSecret`.
+    let mut fetcher = config.fetcher_options.clone();
+    (fetcher.secrets, fetcher.observer) = (secrets.clone(), Some(observer));
+    let options = larder_controller::Options {
+        namespaces: namespaces.clone(),
+        lease_name: lease_name.clone(),
+        dir: config.cache_dir.join("tenants"),
+        limits: config.limits,
+        fetcher,
+        preflight: config.preflight.clone(),
+        runner,
+        has_gate: config.gate.is_some(),
+        parse_tests: parse_untrusted,
+    };
+    Some(Controller::new(options, supervisor))
 }

@@ -74,6 +74,9 @@ async fn reload(
     let text = text.map_err(anyhow::Error::msg)?;
     let (dynamic, restart_needed) = spawn_blocking(move || loader.reparse(&text)).await??;
     state.plugins.apply(&dynamic).await?;
+    if let Some(controller) = &state.controller {
+        controller.restrict(&dynamic).await?;
+    }
     Ok(restart_needed)
 }
 

@@ -7,23 +7,21 @@ use std::{
 };
 
 use anyhow::Context;
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use larder_cache::Store;
+use larder_controller::Controller;
 use larder_credentials::Secrets;
 use larder_envoy::{EnvoyDelivery, Relay};
+use larder_fetcher::Observer;
 use larder_plugins::text::error_text;
 use larder_plugins::{Supervisor, propagate_panic};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::{build, reload, systemd};
+use super::{build, listeners::Listeners, reload, systemd};
 use crate::{
-    config::{Config, GateConfig},
+    config::Config,
     error::UsageError,
-    http::{
-        AppState, Certificate, Listener, Metrics, Protocol,
-        gate::{self, Gate},
-        routes,
-    },
+    http::{AppState, Metrics, Roles, Server, gate::Gate, webhook::Webhook},
 };
 
 /// Does the part of start-up that blocks, and returns the future that runs the sidecar.
@@ -32,10 +30,10 @@ pub(crate) fn prepare(
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>>> {
     let started = Instant::now();
     config.check_for_serving()?;
-    let metrics = Arc::new(Metrics::new());
-    let observer = metrics.clone();
-    let (fetcher, secrets) =
-        build::fetcher(&config, Arc::new(move |_, event| observer.on_fetch_event(event)))?;
+    let metrics = Arc::new(Metrics::new(config.controller.is_some()));
+    let observed = metrics.clone();
+    let observer: Observer = Arc::new(move |_, event| observed.on_fetch_event(event));
+    let (fetcher, secrets) = build::fetcher(&config, observer.clone())?;
     std::fs::create_dir_all(&config.cache_dir)
         .with_context(|| format!("cannot create cacheDir {}", config.cache_dir.display()))?;
     // This is not fatal, since cached modules must be served even while a Secret is broken.
@@ -43,26 +41,24 @@ pub(crate) fn prepare(
         tracing::warn!(%error, "a docker config cannot be used");
     }
     let relay = relay(&config, metrics.clone())?;
-    let api = Listener::bind(&config.listen)?;
-    let probes = config.probe_listen.as_ref().map(Listener::bind).transpose()?;
-    let xds = config.envoy.xds_listen.as_ref().map(Listener::bind).transpose()?;
-    let gate = config.gate.clone().map(|gate| open_gate(gate, &secrets)).transpose()?;
+    let listeners = Listeners::bind(&config)?;
     let (supervisor, delivery) = (Supervisor::default(), EnvoyDelivery::default());
+    let runner = build::runner(&config)?;
+    let controller =
+        build::controller(&config, &secrets, observer, runner.clone(), supervisor.clone())
+            .map(Arc::new);
+    let gate = gate(&config, &listeners, &secrets)?;
+    let webhook = webhook(&config, controller.clone(), &secrets)?;
     let plugins = build::plugins(
         &config,
         fetcher.clone(),
         secrets.clone(),
         delivery.clone(),
+        runner,
         supervisor.clone(),
-    )?;
-    let state = Arc::new(AppState::new(
-        fetcher,
-        secrets,
-        plugins,
-        relay,
-        gate.as_ref().map(|(gate, _)| gate.clone()),
-        metrics,
-    ));
+    );
+    let roles = Roles { relay, gate, controller, webhook };
+    let state = Arc::new(AppState::new(fetcher, secrets, plugins, roles, metrics));
     let is_reloadable = config.loader.is_reloadable();
 
     let tasks = supervisor.clone();
@@ -76,37 +72,10 @@ pub(crate) fn prepare(
         state.plugins.apply(&config.dynamic).await?;
         tasks.spawn("times the start", record_startup_time(state.clone(), started));
 
-        let [probe_listen, xds_listen] =
-            [&probes, &xds].map(|listener| listener.as_ref().map(Listener::address));
-        let listen = api.address();
-        let api = api.serve(routes::api(state.clone()), Protocol::Http1, &tasks)?;
-        let gate_listen = gate.as_ref().map(|(_, listener)| listener.address());
-        let gate = gate
-            .map(|(gate, listener)| {
-                gate.follow_credentials(&tasks);
-                let tls = gate.certificate.as_ref().map(Certificate::server_config).transpose()?;
-                anyhow::Ok(listener.serve(
-                    gate::router(gate, state.clone()),
-                    Protocol::Remote(tls),
-                    &tasks,
-                )?)
-            })
-            .transpose()?;
-        // The probe and xDS listeners are not drained. They answer until the process ends.
-        let _probes = probes
-            .map(|listener| listener.serve(routes::probes(state.clone()), Protocol::Http1, &tasks))
-            .transpose()?;
-        let _xds = xds
-            .map(|listener| {
-                let router = larder_envoy::router(
-                    state.plugins.clone(),
-                    &delivery,
-                    state.relay.clone(),
-                    &tasks,
-                );
-                listener.serve(router, Protocol::Grpc, &tasks)
-            })
-            .transpose()?;
+        if let Some(controller) = &state.controller {
+            controller.restrict(&config.dynamic).await?;
+            controller.start();
+        }
         tasks.spawn(
             "tells systemd of the start",
             systemd::notify_when_started(state.plugins.clone()),
@@ -118,21 +87,15 @@ pub(crate) fn prepare(
                 reload::watch(state.clone(), Arc::new(config.loader), hangup),
             );
         }
-        tracing::info!(
-            %listen,
-            probe_listen = probe_listen.map(tracing::field::display),
-            xds_listen = xds_listen.map(tracing::field::display),
-            gate_listen = gate_listen.map(tracing::field::display),
-            cache_dir = &*config.cache_dir.to_string_lossy(),
-            version = crate::VERSION,
-            "serving"
-        );
+        let servers =
+            listeners.serve(&state, &delivery, &tasks, &config.cache_dir.to_string_lossy())?;
 
         stop.requested().await;
         state.is_stopping.store(true, Ordering::Relaxed);
         tracing::info!("finishing what is in flight");
         let drained = async {
-            join_all([api].into_iter().chain(gate).map(|server| server.drain())).await;
+            let resigned = OptionFuture::from(state.controller.as_ref().map(|it| it.resign()));
+            tokio::join!(resigned, join_all(servers.drained.into_iter().map(Server::drain)));
             state.fetcher.wait_for_downloads().await;
         };
         tokio::select! {
@@ -145,10 +108,26 @@ pub(crate) fn prepare(
     Ok(async move { supervisor.unless_panicked(serve).await })
 }
 
-fn open_gate(config: GateConfig, secrets: &Secrets) -> anyhow::Result<(Arc<Gate>, Listener)> {
-    let listener = Listener::bind(&config.listen)?;
-    let gate = Gate::new(config, listener.address(), secrets);
-    Ok((Arc::new(gate.map_err(|error| UsageError(format!("gate: {error}")))?), listener))
+fn gate(
+    config: &Config,
+    listeners: &Listeners,
+    secrets: &Secrets,
+) -> Result<Option<Arc<Gate>>, UsageError> {
+    let parts = config.gate.clone().zip(listeners.gate.as_ref());
+    let gate = parts
+        .map(|(config, listener)| Gate::new(config, listener.address(), secrets).map(Arc::new));
+    gate.transpose().map_err(|error| UsageError(format!("gate: {error}")))
+}
+
+fn webhook(
+    config: &Config,
+    controller: Option<Arc<Controller>>,
+    secrets: &Secrets,
+) -> Result<Option<Arc<Webhook>>, UsageError> {
+    let parts = config.controller.as_ref().and_then(|it| it.webhook.clone()).zip(controller);
+    let webhook =
+        parts.map(|(config, controller)| Webhook::new(config, controller, secrets).map(Arc::new));
+    webhook.transpose().map_err(|error| UsageError(format!("controller.webhook: {error}")))
 }
 
 /// Builds the relay to the control plane, if `envoy.upstream` is set.

@@ -23,7 +23,7 @@ use self::{
         warm,
     },
     output::Output,
-    runtime::{block_on, unless_interrupted},
+    runtime::{block_on, block_on_for_tenants, unless_interrupted},
 };
 use crate::{
     app::{build, serve},
@@ -245,7 +245,11 @@ impl Cli {
         let store = || anyhow::Ok(build::store(&configure(None)?)?);
         let address = |args: &plugins::Args| args.listen.sidecar_address(&self.flags);
         match self.command {
-            Command::Serve(flags) => block_on(serve::prepare(configure(Some(flags))?)?),
+            Command::Serve(flags) => {
+                let config = configure(Some(flags))?;
+                let run = if config.controller.is_some() { block_on_for_tenants } else { block_on };
+                run(serve::prepare(config)?)
+            }
             Command::Warm(args) => unless_interrupted(warm::prepare(args, &configure(None)?)?),
             Command::Check(args) => unless_interrupted(check::prepare(*args, &configure(None)?)?),
             Command::Push(args) => {

@@ -26,10 +26,25 @@ pub(super) fn unless_interrupted(
 pub(super) fn block_on(
     work: impl Future<Output = anyhow::Result<ExitCode>>,
 ) -> anyhow::Result<ExitCode> {
+    block_on_with(MAX_BLOCKING_THREADS, work)
+}
+
+/// For the controller, in which each namespace may keep three more threads with stalled downloads.
+/// Threads start only when they are needed.
+pub(super) fn block_on_for_tenants(
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    block_on_with(8 * MAX_BLOCKING_THREADS, work)
+}
+
+fn block_on_with(
+    blocking_threads: usize,
+    work: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
     const SIGXFSZ: i32 = 25;
     let runtime = Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .max_blocking_threads(blocking_threads)
         .build()?;
     let result = runtime.block_on(async {
         // With SIGXFSZ caught, passing a file size limit fails the write and does not kill the

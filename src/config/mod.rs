@@ -25,10 +25,14 @@ use tracing::level_filters::LevelFilter;
 pub(crate) use self::{
     flags::{Flags, ListenFlag, ServeFlags},
     loader::Loader,
-    sections::{certificate::CertificateSource, gate::GateConfig, plugins::PullPolicy},
+    sections::{
+        certificate::CertificateSource,
+        controller::{ControllerConfig, WebhookConfig},
+        gate::GateConfig,
+    },
     tests_files::read_tests,
     values::{Address, NonZeroDuration},
-    yaml::YamlLimits,
+    yaml::{YamlLimits, parse_untrusted},
 };
 use self::{
     paths::resolve_path,
@@ -61,6 +65,7 @@ pub(crate) struct Config {
     pub(crate) log_format: logging::Format,
     pub(crate) envoy: EnvoyConfig,
     pub(crate) gate: Option<GateConfig>,
+    pub(crate) controller: Option<ControllerConfig>,
     /// The settings that a reload can change: plugins, denied digests and signature rules.
     pub(crate) dynamic: DynamicConfig,
     pub(crate) loader: Loader,
@@ -120,6 +125,8 @@ impl Config {
             .ok_or_else(|| UsageError("this user has no cache directory; set cacheDir".into()))?;
         let envoy = file.envoy.unwrap_or_default().resolve(flags, base_dir)?;
         let gate = file.gate.unwrap_or_default().resolve(base_dir, &credentials.secrets)?;
+        let controller =
+            file.controller.map(|it| it.resolve(base_dir, &credentials.secrets)).transpose()?;
         let dynamic = DynamicConfig {
             plugins: plugins::specs(
                 file.plugins.unwrap_or_default(),
@@ -161,6 +168,7 @@ impl Config {
             log_format: flag_or_file(flags.log_format, file.log_format).unwrap_or_default(),
             envoy,
             gate,
+            controller,
             dynamic,
             loader,
         })

@@ -203,11 +203,8 @@ impl FromStr for ObjectName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (name, is_word) = (text.trim(), |c: char| c.is_ascii_lowercase() || c.is_ascii_digit());
-        let valid = name.len() <= 253
-            && name.starts_with(is_word)
-            && name.chars().all(|c| is_word(c) || c == '-' || c == '.');
-        valid
+        let name = text.trim();
+        larder_controller::resource::is_object_name(name)
             .then(|| Self(name.to_owned()))
             .ok_or("a Kubernetes name is lower-case letters, digits, `-` and `.`")
     }

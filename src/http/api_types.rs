@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use axum::http::StatusCode;
 use larder_cache::{Digest, Entry, Listing, Module};
+use larder_controller::ControllerStatus;
 use larder_envoy::UpstreamStatus;
 use larder_fetcher::{Answer, Code, Error, Fetcher, Source};
 use larder_plugins::{
@@ -152,6 +153,8 @@ pub(crate) struct Overview {
     pub(crate) upstream: Option<UpstreamStatus>,
     #[serde(default)]
     pub(crate) gate: Option<GateStatus>,
+    #[serde(default)]
+    pub(crate) controller: Option<ControllerStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -179,6 +182,15 @@ impl Overview {
     pub(crate) fn describe_undeclared(&self) -> Option<String> {
         let names = comma_list(&self.undeclared)?;
         Some(format!("Envoy asks for plugins that are not declared: {names}"))
+    }
+
+    pub(crate) fn describe_controller(&self) -> Option<String> {
+        let ControllerStatus { leader, resources, .. } = self.controller.as_ref()?;
+        let role = match leader {
+            true => "this replica is the leader",
+            false => "this replica is not the leader, so it asks no tag for a new release",
+        };
+        Some(format!("the controller watches {}; {role}", count(resources.len(), "plugin")))
     }
 
     pub(crate) fn describe_upstream(&self) -> Option<String> {

@@ -1,4 +1,5 @@
-//! The HTTP side of the sidecar: its listeners, the API, the gate and the metrics.
+//! The HTTP side of the sidecar: its listeners, the API, the gate, the webhook and the
+//! metrics.
 
 pub(crate) mod api_types;
 mod blocking;
@@ -9,9 +10,10 @@ mod module_bytes;
 mod module_chunks;
 pub(crate) mod routes;
 mod state;
+pub(crate) mod webhook;
 
 pub(crate) use self::{
-    listener::{Certificate, Listener, Protocol},
+    listener::{Certificate, Listener, Protocol, Server},
     metrics::Metrics,
-    state::{AppState, ReloadStatus},
+    state::{AppState, ReloadStatus, Roles},
 };

@@ -60,18 +60,18 @@ pub(super) async fn respond(
     let length = (span.end - span.start).to_string();
     let content =
         [(header::CONTENT_TYPE, "application/wasm"), (header::CONTENT_LENGTH, length.as_str())];
-    let body = body(store.clone(), digest, span).await?;
+    let body = body(store.clone(), (digest, size), span).await?;
     Ok((status, headers, content, AppendHeaders(content_range), body).into_response())
 }
 
 /// Streams `span` of a module, and only bytes that match the module's digest. Each chunk is read
 /// on its own, so a client that stalls keeps no file open.
-async fn body(store: Store, digest: Digest, span: Range<u64>) -> Result<Body, Problem> {
+async fn body(store: Store, module: (Digest, u64), span: Range<u64>) -> Result<Body, Problem> {
     let Range { start, end } = span;
     let part = move |offset: u64| {
         let store = store.clone();
         async move {
-            let chunk = read_chunk(store, digest, offset).await?;
+            let chunk = read_chunk(store, module, offset).await?;
             let within = |at: u64| (at.saturating_sub(offset) as usize).min(chunk.len());
             Ok::<_, Problem>(chunk.slice(within(start)..within(end)))
         }

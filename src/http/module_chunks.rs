@@ -21,12 +21,16 @@ pub(super) const CHUNK_SIZE: u64 = 256 << 10;
 /// Returns the chunk at `offset`, which is a multiple of [`CHUNK_SIZE`].
 pub(super) async fn read_chunk(
     store: Store,
-    module: Digest,
+    (module, size): (Digest, u64),
     offset: u64,
 ) -> Result<Bytes, Problem> {
+    let span = offset..size.min(offset + CHUNK_SIZE);
     let chunk = Chunk::at((module, offset));
     let read = async move || {
-        let bytes = run_blocking(move || store.read(&module, offset..offset + CHUNK_SIZE)).await?;
+        // The allocator keeps freed memory for each thread. So the buffer comes from this one, and not from
+        // whichever blocking thread reads.
+        let buffer = Vec::with_capacity((span.end - span.start) as usize);
+        let bytes = run_blocking(move || store.read_into(&module, span, buffer)).await?;
         bytes.ok_or_else(|| {
             Problem::new(
                 Code::Unavailable,

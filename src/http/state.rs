@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
+use larder_controller::Controller;
 use larder_credentials::Secrets;
 use larder_envoy::Relay;
 use larder_fetcher::Fetcher;
@@ -14,6 +15,7 @@ use super::{
     gate::Gate,
     listener::{MAX_JOINED_LOOKUPS, MAX_REFRESHES},
     metrics::Metrics,
+    webhook::Webhook,
 };
 
 pub(crate) struct AppState {
@@ -22,12 +24,22 @@ pub(crate) struct AppState {
     pub(crate) plugins: Arc<Plugins>,
     pub(crate) relay: Option<Arc<Relay>>,
     pub(crate) gate: Option<Arc<Gate>>,
+    pub(crate) controller: Option<Arc<Controller>>,
+    pub(crate) webhook: Option<Arc<Webhook>>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) reload_status: Mutex<ReloadStatus>,
     /// Set when shutdown begins, which makes `/readyz` fail.
     pub(crate) is_stopping: AtomicBool,
     /// Each refresh request takes a permit while it waits for the plugin's source.
     pub(super) refresh_permits: Semaphore,
+}
+
+/// What the process does besides being a sidecar.
+pub(crate) struct Roles {
+    pub(crate) relay: Option<Arc<Relay>>,
+    pub(crate) gate: Option<Arc<Gate>>,
+    pub(crate) controller: Option<Arc<Controller>>,
+    pub(crate) webhook: Option<Arc<Webhook>>,
 }
 
 /// The result of the latest reload of the configuration file.
@@ -43,8 +55,7 @@ impl AppState {
         fetcher: Fetcher,
         secrets: Secrets,
         plugins: Plugins,
-        relay: Option<Arc<Relay>>,
-        gate: Option<Arc<Gate>>,
+        Roles { relay, gate, controller, webhook }: Roles,
         metrics: Arc<Metrics>,
     ) -> Self {
         Self {
@@ -53,6 +64,8 @@ impl AppState {
             plugins: Arc::new(plugins),
             relay,
             gate,
+            controller,
+            webhook,
             metrics,
             reload_status: Mutex::default(),
             is_stopping: AtomicBool::new(false),
@@ -60,14 +73,30 @@ impl AppState {
         }
     }
 
+    /// The answer of `/readyz`, apart from a shutdown.
+    pub(super) fn unready_reason(&self) -> Option<String> {
+        if !self.plugins.is_ready() {
+            Some(
+                "a declared plugin is pending, or fails closed and has failed; see `larder status`"
+                    .into(),
+            )
+        } else if let Some(problem) = self.gate.as_ref().and_then(|gate| gate.problem()) {
+            Some(format!("the gate cannot serve: {problem}"))
+        } else if self.controller.as_ref().is_some_and(|controller| !controller.is_ready()) {
+            Some("the controller has yet to list the resources, or to pull their releases; see `larder status`".into())
+        } else {
+            None
+        }
+    }
+
     pub(super) fn overview(&self) -> Overview {
         let reload = self.reload_status.lock().clone();
         let (mut plugins, removed) = self.plugins.statuses();
         plugins.iter_mut().for_each(|status| status.config_error.clone_from(&reload.error));
-        let gate = self.gate.as_ref().map(|gate| gate.status());
         Overview {
-            ready: self.plugins.is_ready() && gate.as_ref().is_none_or(|it| it.error.is_none()),
-            gate,
+            ready: self.unready_reason().is_none(),
+            gate: self.gate.as_ref().map(|gate| gate.status()),
+            controller: self.controller.as_ref().map(|controller| controller.status()),
             config_error: reload.error,
             restart_needed: reload.restart_needed,
             plugins,

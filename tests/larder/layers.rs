@@ -7,8 +7,9 @@ use std::{
 
 /// Each crate's top-level modules, highest first, and then the basic items of its root that all may
 /// use. A module may import only what comes after it.
-const LAYERS: [(&str, &str); 7] = [
+const LAYERS: [(&str, &str); 8] = [
     ("src", "cli app http config error format logging VERSION"),
+    ("controller/src", "controller admission reconcile tenant cluster resource options"),
     ("envoy/src", "router delivery reports relay xds setup filter proto"),
     ("plugins/src", "manager reconciler storage machine model options supervisor text"),
     (
@@ -19,7 +20,7 @@ const LAYERS: [(&str, &str); 7] = [
         "cache/src",
         "write gc store disk validate digest_prefix error digest DigestPrefix Error Digest Hasher",
     ),
-    ("credentials/src", "secrets provider docker tls program file task error Error"),
+    ("credentials/src", "secrets provider api_server docker tls program file task error Error"),
     ("preflight/src", "sandbox trial interface types"),
 ];
 const MAX_FILES_IN_FOLDER: usize = 16;

@@ -35,6 +35,10 @@ fn a_module_that_fails_its_check_or_its_tests_causes_no_request() {
     assert_eq!(refused.stderr_contains(&["FAIL  no token is refused"]).stdout, "");
     let line = &home.run(&format!("push --json bad.wasm {url}")).exits(1).objects()[0];
     assert_eq!((&line["manifestDigest"], text(&line["check"], "verdict")), (&Value::Null, "fail"));
+    plugins::declare(&home, &[plugins::auth(&url, "testsFile: tests.yaml")], "");
+    home.run(&format!("push -c larder.yaml good.wasm {url}"))
+        .exits(1)
+        .stderr_contains(&["FAIL  no token"]);
     home.run(&format!("push --offline good.wasm {url}")).exits(1).stderr_contains(&["offline"]);
     assert_eq!(server.count(""), 0);
 }

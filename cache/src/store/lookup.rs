@@ -86,12 +86,22 @@ impl Store {
     /// Checks and leases a module as [`module`](Self::module) does, and returns its bytes within
     /// `range`. The bytes are correct even if the file is damaged during the call.
     pub fn read(&self, digest: &Digest, range: Range<u64>) -> Result<Option<Vec<u8>>, Error> {
+        self.read_into(digest, range, Vec::new())
+    }
+
+    /// Like [`read`](Self::read), but uses the capacity of `bytes`.
+    pub fn read_into(
+        &self,
+        digest: &Digest,
+        range: Range<u64>,
+        mut bytes: Vec<u8>,
+    ) -> Result<Option<Vec<u8>>, Error> {
         // If the file changes during the first read, another process may have put a good one there.
         for _ in 0..2 {
             let Some(Module { path, size, .. }) = self.module(digest)? else { break };
             let intact = self.metadata_cache.module_state(digest).read().intact;
             let Some(file) = File::open(&path).if_present("open", &path)? else { continue };
-            let mut bytes = vec![0; range.end.min(size).saturating_sub(range.start) as usize];
+            bytes.resize(range.end.min(size).saturating_sub(range.start) as usize, 0);
             let read = file.read_exact_at(&mut bytes, range.start);
             if intact == Some(FileStat::from(&file.metadata().context("examine", &path)?)) {
                 return read.context("read", &path).map(|()| Some(bytes));

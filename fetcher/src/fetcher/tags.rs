@@ -22,15 +22,20 @@ pub struct TagsInRange {
 
 impl Fetcher {
     /// Lists the tags within the request's range. The cached tags stand in for the registry's while
-    /// that fails, and if the pull policy forbids asking it.
-    pub async fn tags_in_range(&self, request: &Request) -> Result<TagsInRange, Error> {
+    /// that fails, and if the pull policy forbids asking it. A mirror that lacks the tag `in_use` may
+    /// only be lagging, so the registry is asked then.
+    pub async fn tags_in_range(
+        &self,
+        request: &Request,
+        in_use: Option<&str>,
+    ) -> Result<TagsInRange, Error> {
         let Some((range, reference)) = request.semver.as_ref().zip(request.source.reference())
         else {
             return Err(Error::new(Code::InvalidRequest, "semver needs a range and an oci:// URL"));
         };
         self.context.check_request(request)?;
         let failure = match self.context.may_ask(request) {
-            true => match self.list_tags(request, reference, range).await {
+            true => match self.list_tags(request, reference, range, in_use).await {
                 Ok(tags) => return Ok(TagsInRange { tags, failure: None }),
                 Err(error) if error.retry_hint == RetryHint::GiveUp => return Err(error),
                 Err(error) if !self.context.options.stale_if_error => return Err(error),
@@ -57,7 +62,7 @@ impl Fetcher {
         if request.semver.is_none() {
             return Ok(Cow::Borrowed(request));
         }
-        let listed = Box::pin(self.tags_in_range(request)).await?;
+        let listed = Box::pin(self.tags_in_range(request, None)).await?;
         let highest = listed.tags.iter().find_map(|tag| request.for_tag(tag));
         highest.map(Cow::Owned).ok_or_else(|| Error::new(Code::NotFound, "no tag is in the range"))
     }
@@ -67,17 +72,10 @@ impl Fetcher {
         request: &Request,
         reference: &Reference,
         range: &TagRange,
+        in_use: Option<&str>,
     ) -> Result<Vec<String>, Error> {
         let pull = self.unshared_pull(request);
-        // An empty list is an error here, so that a mirror which lags is passed over.
-        let list = |session| async move {
-            let tags = RegistrySession::tags_in(session, range).await?;
-            let none = || {
-                Error::new(Code::NotFound, format!("none is within {range}"))
-                    .with_note("a tag counts only if it has three numbers, such as 1.2.0 or v1.2.0")
-            };
-            Some(tags).filter(|tags| !tags.is_empty()).ok_or_else(none)
-        };
+        let list = |session| RegistrySession::tags_in(session, range, in_use);
         let listed = pull.with_pull_permit(|| try_endpoints(&pull, reference, list)).await;
         listed.map_err(|error| error.during("listing the tags"))
     }

@@ -5,7 +5,6 @@ use std::{
     sync::Arc,
 };
 
-use ipnet::IpNet;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 use super::dns;
@@ -14,19 +13,40 @@ use crate::{
     request::Options,
 };
 
-/// `loopback` is false if a remote server named the address, as in a redirect.
-pub(super) fn check(address: IpAddr, loopback: bool, denied: &[IpNet]) -> Result<(), Error> {
-    let plain = embedded_ipv4(address);
+/// `local_allowed` is false if a remote server named the address, as in a redirect, or if someone
+/// who is not trusted did.
+pub(super) fn check(address: IpAddr, local_allowed: bool, options: &Options) -> Result<(), Error> {
+    let (plain, denied) = (embedded_ipv4(address), &options.deny_networks);
     let reason = if denied.iter().any(|net| net.contains(&address) || net.contains(&plain)) {
         "it is in denyNetworks"
     } else if is_link_local_or_metadata(plain) {
         "it is a link-local or cloud metadata address"
-    } else if !loopback && is_loopback(plain) {
-        "a server elsewhere may not point at this machine's loopback"
-    } else {
+    } else if local_allowed || !is_local(plain, options) {
         return Ok(());
+    } else if options.untrusted_urls {
+        "it is an internal address, and its host is not listed under `registries`"
+    } else {
+        "a server elsewhere may not point at this machine's loopback"
     };
     Err(Error::new(Code::ForbiddenSource, format!("refusing to connect to {address}: {reason}")))
+}
+
+/// Whether the address is one that outsiders must not aim a pull at: this machine's, and under
+/// [`Options::untrusted_urls`] any that is not on the internet.
+pub(super) fn is_local(address: IpAddr, options: &Options) -> bool {
+    let is_internal = match embedded_ipv4(address) {
+        // Besides the private ranges, clusters use those for carriers, benchmarks and future use.
+        IpAddr::V4(v4) => {
+            v4.is_private()
+                || matches!(
+                    v4.octets(),
+                    [100, 64..=127, ..] | [198, 18 | 19, ..] | [192, 0, 0, _] | [224..=255, ..]
+                )
+        }
+        // Only 2000::/3 is on the internet. Within it, 6to4 leads to any IPv4 address.
+        IpAddr::V6(v6) => !matches!(v6.segments()[0], 0x2000..=0x2001 | 0x2003..=0x3fff),
+    };
+    is_loopback(address) || is_internal && options.untrusted_urls
 }
 
 /// Connecting to an unspecified address reaches this machine too.
@@ -72,17 +92,17 @@ fn embedded_ipv4(address: IpAddr) -> IpAddr {
 /// were checked, so a name cannot be rebound in between.
 pub(super) struct AddressGuard {
     pub(super) options: Arc<Options>,
-    pub(super) loopback: bool,
+    pub(super) local_allowed: bool,
 }
 
 impl Resolve for AddressGuard {
     fn resolve(&self, name: Name) -> Resolving {
-        let (options, loopback) = (self.options.clone(), self.loopback);
+        let (options, local_allowed) = (self.options.clone(), self.local_allowed);
         Box::pin(async move {
             let mut addresses = dns::resolve(name).await?;
             let mut refusal = None;
             addresses.retain(|address| {
-                check(address.ip(), loopback, &options.deny_networks)
+                check(address.ip(), local_allowed, &options)
                     .map_err(|error| refusal = Some(error))
                     .is_ok()
             });
@@ -100,7 +120,9 @@ mod tests {
 
     #[test]
     fn an_address_is_allowed_depending_on_who_named_it() {
-        let denied = ["10.1.0.0/16".parse().unwrap(), "2001:db8:1::/48".parse().unwrap()];
+        let deny_networks =
+            vec!["10.1.0.0/16".parse().unwrap(), "2001:db8:1::/48".parse().unwrap()];
+        let options = Options { deny_networks, ..Options::default() };
         let never = "169.254.169.254 ::ffff:169.254.169.254 64:ff9b::a9fe:a9fe fe80::1 100.100.100.200 \
             168.63.129.16 192.0.0.192 fd00:ec2::254 fd20:ce::254 10.1.2.3 ::ffff:10.1.2.3 2001:db8:1::5";
         let only_named = "127.0.0.1 127.9.9.9 0.0.0.0 ::1 :: ::ffff:127.0.0.1";
@@ -110,8 +132,25 @@ mod tests {
         {
             for address in addresses.split_whitespace() {
                 let allowed = [true, false]
-                    .map(|loopback| check(address.parse().unwrap(), loopback, &denied).is_ok());
+                    .map(|loopback| check(address.parse().unwrap(), loopback, &options).is_ok());
                 assert_eq!(allowed, expected, "{address}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_untrusted_url_reaches_only_the_internet() {
+        let options = Options { untrusted_urls: true, ..Options::default() };
+        let internal = "127.0.0.1 0.0.0.0 10.96.0.1 172.31.0.1 192.168.1.1 100.64.0.1 198.18.0.1 240.0.0.1 \
+            224.0.0.1 ::1 fd00::1 fec0::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::1";
+        for (addresses, expected) in [(internal, false), ("192.0.2.7 172.32.0.1 2001:db8::5", true)]
+        {
+            for address in addresses.split_whitespace() {
+                assert_eq!(
+                    check(address.parse().unwrap(), false, &options).is_ok(),
+                    expected,
+                    "{address}"
+                );
             }
         }
     }

@@ -19,7 +19,7 @@ use crate::{
 /// been allowed to open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Route {
-    Direct { loopback: bool },
+    Direct { local_allowed: bool },
     Proxied,
 }
 
@@ -73,8 +73,8 @@ fn build(options: Arc<Options>, (material, route, is_upload): &PoolKey) -> Resul
     // A server is rightly silent while it takes an upload.
     let builder = if *is_upload { builder } else { builder.read_timeout(options.silence_timeout) };
     let builder = match *route {
-        Route::Direct { loopback } => {
-            builder.no_proxy().dns_resolver(AddressGuard { options, loopback })
+        Route::Direct { local_allowed } => {
+            builder.no_proxy().dns_resolver(AddressGuard { options, local_allowed })
         }
         Route::Proxied => builder.dns_resolver(ProxyResolver),
     };

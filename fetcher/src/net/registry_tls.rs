@@ -98,7 +98,10 @@ impl RegistryTls {
         let secret = source.as_ref().and_then(Subscription::value);
         let material = TlsMaterial {
             authorities: secret.and_then(|secret| secret.authorities()).cloned(),
-            identity: secret.and_then(|secret| secret.identity()).cloned(),
+            identity: secret
+                .and_then(|secret| secret.identity())
+                .filter(|_| !self.options.untrusted_urls)
+                .cloned(),
             insecure: entry.insecure_skip_verify,
         };
         Ok(TlsSettings { material, sources: source.into_iter().collect() })

@@ -85,9 +85,9 @@ impl HttpCall {
 #[derive(Clone)]
 pub(crate) struct PreviousHop {
     pub(crate) url: Url,
-    /// Whether the request to this server was allowed to reach a loopback address.
-    loopback_allowed: bool,
-    on_loopback: bool,
+    /// Whether the request to this server was allowed to reach a local address.
+    local_allowed: bool,
+    is_local: bool,
     tls_settings: TlsSettings,
 }
 
@@ -181,12 +181,11 @@ impl Transport {
         left_origin: bool,
     ) -> Result<HttpReply, Error> {
         let url = &call.url;
-        let loopback_allowed = check_hop(url, call.previous_hop.as_ref(), &self.options)?;
-        let is_local = literal_address(url).is_some_and(address_guard::is_loopback);
-        let proxy = self.proxies.proxy_for(url).filter(|_| !is_local);
+        let local_allowed = check_hop(url, call.previous_hop.as_ref(), &self.options)?;
+        let is_loopback = literal_address(url).is_some_and(address_guard::is_loopback);
+        let proxy = self.proxies.proxy_for(url).filter(|_| !is_loopback);
         let proxied = proxy.is_some();
-        let route =
-            if proxied { Route::Proxied } else { Route::Direct { loopback: loopback_allowed } };
+        let route = if proxied { Route::Proxied } else { Route::Direct { local_allowed } };
 
         let uses_tls = url.scheme() == "https"
             || proxy.is_some_and(|proxy| proxy.uri().scheme_str() == Some("https"));
@@ -211,9 +210,11 @@ impl Transport {
             }
         })?;
         tracing::trace!(host, status = response.status().as_u16(), "answered");
-        let on_loopback = !proxied
-            && response.remote_addr().is_some_and(|peer| address_guard::is_loopback(peer.ip()));
-        let sender = PreviousHop { url: url.clone(), loopback_allowed, on_loopback, tls_settings };
+        let is_local = !proxied
+            && response
+                .remote_addr()
+                .is_some_and(|peer| address_guard::is_local(peer.ip(), &self.options));
+        let sender = PreviousHop { url: url.clone(), local_allowed, is_local, tls_settings };
         Ok(HttpReply {
             response,
             sender,
@@ -283,7 +284,8 @@ fn outage_error(result: &Result<HttpReply, Error>) -> Option<Error> {
     }
 }
 
-/// Makes the checks that need no name resolution. Returns whether the hop may reach loopback.
+/// Makes the checks that need no name resolution. Returns whether the hop may reach a local
+/// address.
 fn check_hop(
     url: &Url,
     previous_hop: Option<&PreviousHop>,
@@ -292,19 +294,19 @@ fn check_hop(
     let refuse = |reason: &str| {
         Err(Error::new(Code::ForbiddenSource, format!("refusing to follow {reason}")))
     };
-    let loopback_allowed = match previous_hop {
+    let local_allowed = match previous_hop {
         _ if !matches!(url.scheme(), "http" | "https") => return refuse("a link that is not HTTP"),
         Some(from) if from.url.scheme() == "https" && url.scheme() == "http" => {
             return refuse("a link from https to http; correct the server's external URL");
         }
-        Some(from) if from.url.origin() == url.origin() => from.loopback_allowed,
-        Some(from) => from.on_loopback,
-        None => true,
+        Some(from) if from.url.origin() == url.origin() => from.local_allowed,
+        Some(from) => from.is_local,
+        None => !options.untrusted_urls || options.registry(url).is_some(),
     };
     if let Some(address) = literal_address(url) {
-        address_guard::check(address, loopback_allowed, &options.deny_networks)?;
+        address_guard::check(address, local_allowed, options)?;
     }
-    Ok(loopback_allowed)
+    Ok(local_allowed)
 }
 
 fn literal_address(url: &Url) -> Option<IpAddr> {
@@ -355,10 +357,10 @@ mod tests {
 
     #[test]
     fn a_hop_is_allowed_depending_on_the_previous_one() {
-        let from = |url: &str, on_loopback| PreviousHop {
+        let from = |url: &str, is_local| PreviousHop {
             url: url.parse().unwrap(),
-            loopback_allowed: true,
-            on_loopback,
+            local_allowed: true,
+            is_local,
             tls_settings: TlsSettings::default(),
         };
         let (remote, local) =

@@ -27,19 +27,18 @@ pub(crate) struct ConcurrencyLimits {
     lookup_downloads: HostLimit,
 }
 
-impl Default for ConcurrencyLimits {
-    fn default() -> Self {
+impl ConcurrencyLimits {
+    /// `is_small` is for one of many fetchers in a process, which must leave threads for the others.
+    pub(crate) fn new(is_small: bool) -> Self {
         Self {
             // Each pull holds a few file descriptors, of which a process often has 1,024.
-            pulls: HostLimit::new(20, 128),
-            downloads: HostLimit::new(6, 16),
+            pulls: if is_small { HostLimit::new(4, 8) } else { HostLimit::new(20, 128) },
+            downloads: if is_small { HostLimit::new(2, 3) } else { HostLimit::new(6, 16) },
             lookup_pulls: HostLimit::new(16, 96),
             lookup_downloads: HostLimit::new(5, 12),
         }
     }
-}
 
-impl ConcurrencyLimits {
     pub(crate) async fn downloads_ended(&self) {
         drop(self.downloads.all.permits.acquire_many(self.downloads.total.into()).await);
     }

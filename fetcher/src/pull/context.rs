@@ -38,7 +38,7 @@ impl PullContext {
             signature_policy: Arc::new(SignaturePolicy::new(store.clone(), seeds.stores())),
             transport: Transport::new(options.clone()),
             backoff: SourceBackoff::default(),
-            concurrency: ConcurrencyLimits::default(),
+            concurrency: ConcurrencyLimits::new(options.untrusted_urls),
             oversized: OversizedModules::default(),
             store,
             options,
@@ -67,6 +67,9 @@ impl PullContext {
             let detail =
                 format!("the version or the secret's name is longer than {MAX_PARAMETER} bytes");
             return Err(Error::new(Code::InvalidRequest, detail));
+        }
+        if self.options.untrusted_urls && request.source.is_file() {
+            return Err(Error::new(Code::ForbiddenSource, "a file:// URL may not be named here"));
         }
         if !Pattern::allow(&self.options.allow_sources, &request.source) {
             let detail =

@@ -16,6 +16,7 @@ pub(crate) async fn named_secret(pull: &Pull<'_>, name: &str) -> Result<Arc<Secr
         Request { secret: Some(own), secret_contents: Some(contents), .. } if own == name => {
             contents.clone()
         }
+        _ if pull.context.options.untrusted_urls => Arc::default(),
         _ => pull.context.options.secrets.get(name).await?,
     };
     let problem = match secret.keyring() {

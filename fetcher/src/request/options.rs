@@ -45,6 +45,11 @@ pub struct Options {
     pub admission: Option<Admission>,
     /// Read-only caches, from which a module is copied if the store lacks it.
     pub seed_dirs: Vec<PathBuf>,
+    /// Whether requests come from someone who must not act as this process. The fetcher then reads
+    /// no file, connects to an internal address only for a host in `registries`, sends no client
+    /// certificate and no login but that of [`Request::secret_contents`](super::Request), and runs
+    /// few pulls at once.
+    pub untrusted_urls: bool,
 }
 
 impl Default for Options {
@@ -63,6 +68,7 @@ impl Default for Options {
             observer: None,
             admission: None,
             seed_dirs: Vec::new(),
+            untrusted_urls: false,
         }
     }
 }

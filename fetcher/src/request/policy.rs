@@ -16,11 +16,19 @@ pub enum Policy {
     Never,
 }
 
+impl Policy {
+    /// Parses an `imagePullPolicy`. It is `None` if it is blank or Istio's `UNSPECIFIED_POLICY`.
+    pub fn parse_field(text: &str) -> Result<Option<Self>, Error> {
+        let is_given = !["", "unspecifiedpolicy"].contains(&&*keyword(text));
+        is_given.then(|| text.parse()).transpose()
+    }
+}
+
 impl FromStr for Policy {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().replace(['-', '_'], "").to_ascii_lowercase().as_str() {
+        match keyword(text).as_str() {
             "always" => Ok(Self::Always),
             "ifnotpresent" => Ok(Self::IfNotPresent),
             "never" => Ok(Self::Never),
@@ -33,6 +41,10 @@ impl FromStr for Policy {
             )),
         }
     }
+}
+
+fn keyword(text: &str) -> String {
+    text.trim().replace(['-', '_'], "").to_ascii_lowercase()
 }
 
 #[cfg(test)]

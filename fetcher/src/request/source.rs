@@ -53,6 +53,12 @@ impl Source {
         Some(format!("oci://{registry}/{repository}"))
     }
 
+    /// Whether `url` names a repository with no tag or digest. Parsing it would add `latest`.
+    pub fn is_bare_repository(url: &str) -> bool {
+        let has_tag = url.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
+        !has_tag && url.parse().is_ok_and(|source: Self| source.reference().is_some())
+    }
+
     /// The tag that `url` has in the same repository as this source, if any.
     pub fn tag_in<'a>(&self, url: &'a str) -> Option<&'a str> {
         url.strip_prefix(&self.repository()?)?.strip_prefix(':').filter(|tag| !tag.contains('@'))
@@ -87,7 +93,7 @@ impl Source {
     }
 
     /// The `host[:port]`, which is empty for a file.
-    pub(crate) fn host(&self) -> &str {
+    pub fn host(&self) -> &str {
         match &self.location {
             Location::Registry(reference) => &reference.registry,
             Location::Http(url) => &url[Position::BeforeHost..Position::AfterPort],

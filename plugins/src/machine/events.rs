@@ -16,9 +16,11 @@ pub(crate) enum Event {
     /// The configuration file has been read. These are the plugin's spec, if it is declared, and
     /// `denyDigests`.
     Configured(Option<Arc<PluginSpec>>, Arc<[DigestPrefix]>),
+    /// `denyDigests` has changed, and the spec has not.
+    Denied(Arc<[DigestPrefix]>),
     /// A control plane has sent this spec.
     Relayed(Box<(RelayOrigin, RelayedSpec)>),
-    /// Under `semver`, these are the tags below the one that the wanted attempt has tried.
+    /// Under `semver`, these are the tags that the wanted attempt has found, highest first.
     TagsListed(Vec<String>),
     /// An attempt has ended.
     Finished(Role, Box<Result<Candidate, Failure>>),

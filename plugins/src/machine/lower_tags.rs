@@ -20,14 +20,16 @@ pub(super) struct LowerTags {
     is_attempt_running: bool,
     /// Whether a search has ended since the attempts were last restarted.
     has_searched: bool,
-    /// Whether the highest release is held back only in the hope of a lower one that passes.
-    defers_inconclusive: bool,
+    /// How many inconclusive releases were passed over in the hope of a lower one that passes.
+    deferred: usize,
+    /// Whether the first search is being made again, now without passing those over.
+    is_repeated: bool,
 }
 
 impl LowerTags {
     /// Whether the first search is under way. Later ones only repeat it.
     pub(super) fn is_first_search(&self) -> bool {
-        self.is_searching && !self.has_searched
+        self.is_searching && (!self.has_searched || self.is_repeated)
     }
 }
 
@@ -43,33 +45,28 @@ impl Machine {
         range.contains(tag).then_some(tag)
     }
 
-    /// Takes the tags below the highest one, just before the attempt at that one ends.
+    /// Takes the tags in the range, highest first, just before the attempt at the highest one ends.
     pub(super) fn on_tags_listed(&mut self, tags: Vec<String>) {
-        let floor = self.running_tag();
-        let tags =
-            tags.into_iter().filter(|it| floor.is_none_or(|floor| !TagRange::is_lower(it, floor)));
-        self.lower_tags.untried = tags.take(MAX_TRIED).collect();
+        // A tag that was deleted is withdrawn, so it is no reason to stay.
+        let floor = self.running_tag().filter(|running| tags.iter().any(|tag| tag == running));
+        let lower = tags
+            .into_iter()
+            .skip(1)
+            .filter(|it| floor.is_none_or(|floor| !TagRange::is_lower(it, floor)));
+        self.lower_tags.untried = lower.take(MAX_TRIED).collect();
     }
 
     /// Whether an inconclusive release should wait for a lower one that passes, although nothing
     /// runs yet. A pod that already ran that lower one would hold the release back too.
     pub(super) fn may_find_passing_tag(&self) -> bool {
-        let LowerTags { untried, has_searched, is_searching, .. } = &self.lower_tags;
-        self.current().is_none() && !untried.is_empty() && !has_searched && !is_searching
+        let LowerTags { untried, has_searched, deferred, .. } = &self.lower_tags;
+        self.current().is_none() && !has_searched && (!untried.is_empty() || *deferred > 0)
     }
 
     /// Begins the search if the highest release may not run. After a rollback there is none, since
     /// the operator has chosen a version.
     pub(super) fn on_highest_tag_decided(&mut self, decision: &Decision) {
-        let search = &mut self.lower_tags;
-        search.is_searching = decision.is_refusal() && !search.untried.is_empty();
-        search.defers_inconclusive = matches!(
-            decision,
-            Decision::HoldBack(version, _) if version.verdict == Some(Verdict::Inconclusive)
-        );
-        if !search.is_searching {
-            search.untried.clear();
-        }
+        self.continue_search(decision);
     }
 
     /// Returns the request for the next tag, and marks its attempt as running.
@@ -85,26 +82,36 @@ impl Machine {
 
     /// Publishes a lower release that is good. The plugin's error goes on naming the highest one.
     pub(super) fn on_lower_tag_decided(&mut self, decision: Decision, now: Instant) {
-        let awaits_pass = self.lower_tags.defers_inconclusive && self.current().is_none();
-        let search = &mut self.lower_tags;
-        search.is_attempt_running = false;
-        search.is_searching = decision.is_refusal() && !search.untried.is_empty();
-        search.has_searched |= !search.is_searching;
-        match decision {
-            Decision::Publish(version, _)
-                if !awaits_pass || version.verdict == Some(Verdict::Pass) =>
-            {
-                self.publish_version(version, "wanted");
-            }
-            // No lower release is known to be better, so the highest one runs after all.
-            _ if awaits_pass && !search.is_searching => {
-                self.wanted_schedule.retry_now(now);
-                self.wanted_schedule.has_ended = false;
-            }
-            _ => {}
+        self.lower_tags.is_attempt_running = false;
+        self.continue_search(&decision);
+        let LowerTags { is_searching, has_searched, deferred, is_repeated, .. } =
+            &mut self.lower_tags;
+        let has_ended_in_vain = !*is_searching && std::mem::take(deferred) > 0;
+        *has_searched |= !*is_searching;
+        *is_repeated &= *is_searching;
+        if let Decision::Publish(version, _) = decision {
+            self.publish_version(version, "wanted");
+        } else if has_ended_in_vain {
+            // No release is known to be better, so the next search takes the highest inconclusive one.
+            *is_repeated = true;
+            self.wanted_schedule.retry_now(now);
+            self.wanted_schedule.has_ended = false;
         }
+    }
+
+    fn continue_search(&mut self, decision: &Decision) {
+        let is_deferred = self.may_find_passing_tag()
+            && matches!(decision, Decision::HoldBack(version, _) if version.verdict == Some(Verdict::Inconclusive));
+        let search = &mut self.lower_tags;
+        search.deferred += usize::from(is_deferred);
+        if !decision.is_refusal() || search.deferred > MAX_DEFERRED {
+            search.untried.clear();
+        }
+        search.is_searching = !search.untried.is_empty();
     }
 }
 
 /// Each costs a download and a trial.
 const MAX_TRIED: usize = 20;
+/// Some plugins are inconclusive in every release, and must not start slowly for that.
+const MAX_DEFERRED: usize = 4;

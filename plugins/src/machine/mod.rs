@@ -138,6 +138,7 @@ impl Machine {
                 before = self.saved_state.published().map(Version::id);
                 self.values.version = self.values.version.and(before);
             }
+            Event::Denied(denied) => self.configure(self.spec.clone(), denied, now),
             Event::Relayed(both) => self.on_relayed_spec(both.0, both.1, now),
             Event::TagsListed(tags) => self.on_tags_listed(tags),
             Event::Finished(role, result) => self.on_attempt_finished(role, *result, now),

@@ -5,7 +5,7 @@ use larder_preflight::Verdict;
 use tokio::time::Instant;
 
 use super::{Candidate, Machine, Role, TrialProblem};
-use crate::model::{Failure, SavedState, TrialMode, Version};
+use crate::model::{Failure, SavedState, TrialMode, Version, tag_of};
 
 pub(super) enum Decision {
     /// Publish the version. The failure is a problem that does not block it.
@@ -123,7 +123,9 @@ impl Machine {
 
         // A fallback only ever replaces another fallback, which is no longer declared.
         let current = self.current().filter(|it| role != Role::Fallback && it.id() != version.id());
-        let module = version.module;
+        let has_range = self.spec.as_ref().is_some_and(|it| it.wanted.request.semver.is_some());
+        let tag = tag_of(&version.url).filter(|_| has_range).map(|tag| format!(" (tag {tag})"));
+        let module = format!("{}{}", version.module, tag.unwrap_or_default());
         let (failure, blocks) = match trial_problem.filter(|_| !version.record.is_promoted) {
             Some(TrialProblem::Failed(report)) => {
                 let detail = format!("{module} failed its trial at {report}");
@@ -139,7 +141,7 @@ impl Machine {
                 (Some(Failure::held_back(detail)).filter(|_| mode == TrialMode::Enforce), true)
             }
             Some(TrialProblem::Inconclusive(report))
-                if role == Role::Wanted && self.may_find_passing_tag() =>
+                if role != Role::Fallback && self.may_find_passing_tag() =>
             {
                 let detail = format!(
                     "{module} is held back in favour of a lower tag that passes the trial, since \

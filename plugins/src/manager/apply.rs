@@ -27,7 +27,7 @@ impl Plugins {
             let names = config.plugins.iter().map(|plugin| &plugin.name);
             self.readiness.on_edit(&self.startup.statuses.borrow(), names, options);
         }
-        if is_first && config.plugins.is_empty() && !options.delivers() {
+        if is_first && config.plugins.is_empty() && !options.delivers() && !options.has_gate {
             self.startup.fetcher.deny(&config.denied);
             return Ok(());
         }

@@ -3,15 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::Plugins;
-use crate::model::{GateOffer, State, Status};
+use crate::model::{GateOffer, Status};
 
 /// What the gate knows of one plugin. It holds nothing of the plugin's settings or messages.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct GateEntry {
     /// The modules that may be pulled.
     pub offer: Arc<GateOffer>,
-    /// Whether the first attempt is still under way.
+    /// Whether nothing may be pulled, and attempts at a first version or at a replacement are under way.
     pub is_pending: bool,
+    /// Whether the first attempts at the present declaration have ended.
+    pub has_tried_all: bool,
     /// The code of the plugin's error, if it has one.
     pub code: Option<String>,
 }
@@ -24,7 +26,8 @@ impl Plugins {
         let status = find_declared(&all, name)?;
         Some(GateEntry {
             offer: status.gate_offer.clone(),
-            is_pending: status.state == State::Pending,
+            is_pending: status.gate_offer.current.is_none() && !status.has_tried_all,
+            has_tried_all: status.has_tried_all,
             code: status.code.clone(),
         })
     }

@@ -3,6 +3,7 @@
 mod apply;
 mod connected_envoy;
 mod gate;
+mod one_by_one;
 mod readiness;
 mod relayed;
 mod reports;
@@ -10,7 +11,6 @@ mod startup;
 mod subscription;
 
 use std::{
-    io,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
@@ -34,7 +34,7 @@ use self::{readiness::Readiness, startup::Startup};
 use crate::{
     machine::Event,
     model::{Delivery, Node, Publication, State, Status},
-    options::{Options, PreflightOptions},
+    options::Options,
     reconciler::{Command, ReconcileContext},
     supervisor::Supervisor,
     text::printable,
@@ -60,9 +60,8 @@ impl Plugins {
         secrets: Secrets,
         delivery: Arc<dyn Delivery>,
         supervisor: Supervisor,
-    ) -> io::Result<Self> {
+    ) -> Self {
         let startup = Startup {
-            runner: options.preflight.as_ref().map(PreflightOptions::runner).transpose()?,
             options: Arc::new(options),
             fetcher,
             secrets,
@@ -71,12 +70,12 @@ impl Plugins {
             statuses: watch::Sender::default(),
             supervisor,
         };
-        Ok(Self {
+        Self {
             startup,
             context: OnceCell::new(),
             readiness: Readiness::default(),
             is_configured: AtomicBool::new(false),
-        })
+        }
     }
 
     /// Envoy has accepted this publication of the plugin `name`.

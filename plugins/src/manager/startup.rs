@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use larder_credentials::Secrets;
 use larder_fetcher::{Code, Fetcher};
-use larder_preflight::Runner;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
@@ -22,7 +21,6 @@ pub(super) struct Startup {
     pub(super) options: Arc<Options>,
     pub(super) fetcher: Fetcher,
     pub(super) secrets: Secrets,
-    pub(super) runner: Option<Runner>,
     pub(super) delivery: Arc<dyn Delivery>,
     pub(super) table: Arc<Mutex<PluginTable>>,
     pub(super) statuses: watch::Sender<BTreeMap<String, Status>>,
@@ -49,7 +47,7 @@ impl Startup {
         }
         let envoy_dir = self.options.envoy_dir.clone();
         let context = ReconcileContext {
-            runner: self.runner.map(|runner| runner.storing_in(state_dir.trials())),
+            runner: self.options.runner.clone().map(|runner| runner.storing_in(state_dir.trials())),
             envoy_versions: Mutex::default(),
             state_dir,
             store: self.fetcher.store().without_leases(),

@@ -93,8 +93,9 @@ pub struct Status {
     pub(crate) secret: Option<String>,
     #[serde(skip)]
     pub is_declared: bool,
+    /// Whether the first attempts at the present declaration have ended.
     #[serde(skip)]
-    pub(crate) has_tried_all: bool,
+    pub has_tried_all: bool,
     /// Whether Envoy has refused the wanted version.
     #[serde(skip)]
     pub(crate) is_nacked: bool,

@@ -34,13 +34,13 @@ use crate::{
 pub(super) struct AttemptResult {
     pub(super) role: Role,
     pub(super) result: Result<(Candidate, Outcome), Failure>,
-    /// Under `semver`, the tags below the one that was tried, highest first.
-    pub(super) lower_tags: Vec<String>,
+    /// Under `semver`, the tags in the range, highest first.
+    pub(super) tags: Vec<String>,
 }
 
 impl AttemptResult {
     pub(super) fn failed(role: Role, failure: Failure) -> Self {
-        Self { role, result: Err(failure), lower_tags: Vec::new() }
+        Self { role, result: Err(failure), tags: Vec::new() }
     }
 }
 
@@ -73,17 +73,21 @@ impl AttemptRunner {
     pub(super) async fn run(self, mut attempt: Attempt) -> AttemptResult {
         attempt.module_spec.request.takes_lease = false;
         let (role, request) = (attempt.role, &mut attempt.module_spec.request);
-        let (mut lower_tags, mut list_error) = (Vec::new(), None);
+        let (mut tags, mut list_error) = (Vec::new(), None);
         if request.semver.is_some() {
-            match Box::pin(self.context.fetcher.tags_in_range(request)).await {
-                Ok(listed) => (lower_tags, list_error) = (listed.tags, listed.failure),
+            match Box::pin(
+                self.context.fetcher.tags_in_range(request, attempt.running_tag.as_deref()),
+            )
+            .await
+            {
+                Ok(listed) => (tags, list_error) = (listed.tags, listed.failure),
                 Err(error) => return AttemptResult::failed(role, error.into()),
             }
             // The cache may have a higher tag that the registry has withdrawn since.
             if let Some(tag) = attempt.running_tag.take().filter(|_| list_error.is_some()) {
-                lower_tags = vec![tag];
+                tags = vec![tag];
             }
-            *request = request.for_tag(&lower_tags.remove(0)).unwrap_or_else(|| request.clone());
+            *request = request.for_tag(&tags[0]).unwrap_or_else(|| request.clone());
         }
         if list_error.is_some() {
             // The registry has just failed, so it is not asked to confirm a cached tag.
@@ -97,9 +101,16 @@ impl AttemptRunner {
                     (list_error.map(|it| it.to_string()), Outcome::Stale);
             }
             Ok(_) => {}
-            Err(failure) => failure.url = url.filter(|_| failure.is_refusal()),
+            Err(failure) => {
+                if let Some(tag) = tags.first() {
+                    failure.detail = format!("the tag {tag}: {}", failure.detail);
+                }
+            }
         }
-        AttemptResult { role, result, lower_tags }
+        if let Err(failure) = &mut result {
+            failure.url = url.filter(|_| failure.is_refusal());
+        }
+        AttemptResult { role, result, tags }
     }
 
     /// Notes when the pull or the trial waits in a queue.
@@ -128,7 +139,11 @@ impl AttemptRunner {
         attempt: Attempt,
         awaits_trial: Arc<AtomicBool>,
     ) -> Result<(Candidate, Outcome), Failure> {
-        let answer = self.context.fetcher.fetch(&attempt.module_spec.request).await?;
+        let (fetcher, request) = (&self.context.fetcher, &attempt.module_spec.request);
+        let answer = match attempt.module_spec.plane {
+            Some(plane) => Box::pin(fetcher.fetch_for(plane, request)).await?.1,
+            None => fetcher.fetch(request).await?,
+        };
         let (publisher, role, module) =
             (self.publisher.clone(), attempt.role, answer.module.digest);
         propagate_panic(

@@ -226,10 +226,10 @@ impl Reconciler {
                     replies.push(reply);
                     event
                 }
-                Some(Ok(AttemptResult { role, result, lower_tags })) = running.join_next() => {
+                Some(Ok(AttemptResult { role, result, tags })) = running.join_next() => {
                     if role == Role::Wanted {
                         self.recorder.record_check(result.as_ref().ok().map(|(_, outcome)| *outcome));
-                        self.machine.handle(Event::TagsListed(lower_tags), Instant::now());
+                        self.machine.handle(Event::TagsListed(tags), Instant::now());
                         ended_refreshes.append(&mut begun_refreshes);
                     }
                     self.ended_attempts.push(role);

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use larder_fetcher::{Error, Fetcher, Request, SignatureCheck};
 use tokio::{
     sync::{Semaphore, watch},
@@ -104,7 +104,9 @@ pub(crate) async fn fetch_signatures(
     };
     let subjects = version.subjects();
     let answer =
-        timeout(FETCH_TIMEOUT, context.fetcher.fetch_signatures(request, &subjects)).await.ok()?;
+        timeout(FETCH_TIMEOUT, context.fetcher.fetch_signatures(request, &subjects).boxed())
+            .await
+            .ok()?;
     answers.send_replace(());
     answer.ok()
 }

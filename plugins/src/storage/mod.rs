@@ -5,5 +5,5 @@ pub(crate) mod json_file;
 mod migration;
 mod state_dir;
 
-pub use self::state_dir::{StateDirBusy, degraded_versions};
+pub use self::state_dir::{RunningVersion, StateDirBusy, running_versions};
 pub(crate) use self::{directory::Directory, state_dir::StateDir};

@@ -136,14 +136,25 @@ impl StateDir {
     }
 }
 
-/// Returns the URL and the digest of the running version of each degraded plugin that runs no
-/// fallback. It reads `state_dir` without its lock, which is safe because files are replaced whole.
-pub fn degraded_versions(state_dir: &Path) -> anyhow::Result<BTreeMap<String, (String, Digest)>> {
+/// The version that a plugin runs, according to its saved state.
+pub struct RunningVersion {
+    /// The URL that it came from.
+    pub url: String,
+    /// The digest of its index, or else of its manifest, or else of its module.
+    pub digest: Digest,
+    /// Whether the plugin has an error.
+    pub is_degraded: bool,
+}
+
+/// Returns the running version of each plugin that runs no fallback. It reads `state_dir` without
+/// its lock, which is safe because files are replaced whole.
+pub fn running_versions(state_dir: &Path) -> anyhow::Result<BTreeMap<String, RunningVersion>> {
     let running = |(name, _, saved_state): (String, PathBuf, Option<SavedState>)| {
-        let saved_state = saved_state.filter(|it| it.last_error.is_some())?;
+        let saved_state = saved_state?;
         let version = saved_state.latest().filter(|it| !it.is_fallback)?;
         let digest = version.index.or(version.manifest).unwrap_or(version.module);
-        Some((name, (version.url.clone(), digest)))
+        let is_degraded = saved_state.last_error.is_some();
+        Some((name, RunningVersion { url: version.url.clone(), digest, is_degraded }))
     };
     Ok(read_all(&state_dir.join("v1"))?.into_iter().filter_map(running).collect())
 }

@@ -58,6 +58,8 @@ pub struct Runner {
     dir: Option<PathBuf>,
     reads_stored: bool,
     queue: Arc<OnceCell<Arc<Queue>>>,
+    /// Bounds how many of this runner's trials are in `queue` at once.
+    share: Option<Arc<Semaphore>>,
     lookups: Arc<Semaphore>,
     digests: Arc<ModuleDigests>,
     is_queued: Arc<AtomicBool>,
@@ -73,6 +75,7 @@ impl Runner {
             dir: None,
             reads_stored: true,
             queue: Arc::default(),
+            share: None,
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
             digests: Arc::default(),
             is_queued: Arc::default(),
@@ -88,6 +91,12 @@ impl Runner {
     /// A runner for another proxy, which shares this one's bound and stored verdicts.
     pub fn with_target(self, target: Target) -> Self {
         Self { target, ..self }
+    }
+
+    /// A runner that takes turns with the others that come from this one, however many trials each
+    /// is given. Its own clones share its turns.
+    pub fn with_own_share(self) -> Self {
+        Self { share: Some(Arc::new(Semaphore::new(SHARE))), ..self }
     }
 
     /// A runner that runs each trial even if its verdict is stored, and stores the new verdict.
@@ -174,6 +183,10 @@ impl Runner {
             Queue::new(count_permits(spare_memory().await, self.limits.memory, cores))
         });
         let (queue, mut queued, mut usage) = (queue.await, Some(queued), CpuUsage::default());
+        let _turn = match &self.share {
+            Some(share) => Some(share.acquire().await),
+            None => None,
+        };
         let mut has_compiled = false;
         loop {
             let permit = queue.join(usage.longest_run).await.map_err(io::Error::other)?;
@@ -222,6 +235,7 @@ async fn spare_memory() -> u64 {
 
 /// Without this bound, 1,000 plugins that start together would each take a blocking thread.
 const MAX_LOOKUPS: usize = 4;
+const SHARE: usize = 2;
 
 #[cfg(test)]
 mod tests;

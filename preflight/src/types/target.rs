@@ -20,6 +20,11 @@ pub struct Target {
 }
 
 impl Target {
+    /// This target with Higress as its host.
+    pub fn for_higress(self) -> Self {
+        Self { host: Host::Higress, envoy_version: None, ..self }
+    }
+
     pub(crate) fn is_envoy(&self) -> bool {
         matches!(self.host, Host::Envoy | Host::Higress)
     }

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::Context;
 use larder_fetcher::{Code, Error, Export, Exported, Fetcher, Request, Source};
-use larder_plugins::{degraded_versions, text::short_digest};
+use larder_plugins::{running_versions, text::short_digest};
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
@@ -60,7 +60,7 @@ pub(in crate::cli) fn prepare(
     }
     let mut requests = args.modules.requests(config)?;
     if args.modules.uses_declared_plugins() {
-        requests = running_versions(config)?;
+        requests = requests_as_running(config)?;
     }
 
     let progress = Arc::new(Progress::default());
@@ -85,14 +85,15 @@ pub(in crate::cli) fn prepare(
 
 /// Returns requests for the declared plugins as they run, and for their fallbacks. A degraded
 /// plugin is requested by digest, since its tag may name a release that the sidecar has refused.
-fn running_versions(config: &Config) -> anyhow::Result<Requests> {
-    let (plugins, degraded) = (&config.dynamic.plugins, degraded_versions(&config.state_dir)?);
+/// Under `semver`, the running tag is requested for the same reason.
+fn requests_as_running(config: &Config) -> anyhow::Result<Requests> {
+    let (plugins, versions) = (&config.dynamic.plugins, running_versions(&config.state_dir)?);
     let running = plugins.iter().map(|plugin| {
         let (name, mut request) = (&plugin.name, plugin.wanted.request.clone());
-        let running_tag = degraded.get(name).and_then(|(url, _)| request.source.tag_in(url));
+        let running_tag = versions.get(name).and_then(|it| request.source.tag_in(&it.url));
         let in_range = running_tag.filter(|tag| request.semver.as_ref().is_some_and(|it| it.contains(tag)));
         request = in_range.and_then(|tag| request.for_tag(tag)).unwrap_or(request);
-        match degraded.get(name) {
+        match versions.get(name).filter(|it| it.is_degraded).map(|it| (&it.url, &it.digest)) {
             Some((url, digest)) if *url == request.source.to_string() && request.pin.is_none() => {
                 print_to_stderr(format_args!(
                     "note: {name} is degraded, so this exports what it runs: {digest}"

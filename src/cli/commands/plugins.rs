@@ -5,6 +5,7 @@ use std::{io, process::ExitCode, time::Duration};
 use axum::http::Method;
 use futures_util::future::OptionFuture;
 use larder_cache::DigestPrefix;
+use larder_controller::ResourceStatus;
 use larder_plugins::{CanaryStatus, Counts, Release, State, Status, text::short_digest};
 use serde_json::Value;
 
@@ -48,8 +49,16 @@ pub(in crate::cli) async fn status(
     };
     let plugins: Vec<_> = overview.all_plugins().collect();
     print_table(output, &plugins)?;
-    if plugins.is_empty() {
+    if plugins.is_empty() && overview.controller.is_none() {
         output.print_summary("no plugin is declared or relayed")?;
+    }
+    let resources = overview.controller.as_ref().map_or(&[][..], |it| &it.resources);
+    print_resources(output, resources)?;
+    if let Some(controller) = overview.describe_controller() {
+        output.print_summary(controller)?;
+    }
+    for problem in overview.controller.iter().flat_map(|it| &it.problems) {
+        output.print_notice(problem)?;
     }
     if let Some(upstream) = overview.describe_upstream() {
         output.print_summary(upstream)?;
@@ -72,7 +81,13 @@ pub(in crate::cli) async fn status(
     if let Some(Err(problem)) = &waited {
         print_to_stderr(format_args!("error: {problem}"));
     }
-    let has_no_failure = || plugins.iter().all(|plugin| plugin.state != State::Failed);
+    let has_no_failure = || {
+        plugins
+            .iter()
+            .map(|it| it.state)
+            .chain(resources.iter().map(|it| it.state))
+            .all(|state| state != State::Failed)
+    };
     Ok(exit_code(waited.map_or_else(has_no_failure, |waited| waited.is_ok())))
 }
 
@@ -201,6 +216,24 @@ fn print_table(output: Output, plugins: &[&Status]) -> io::Result<()> {
         output.print_result(plugin, lines.join("\n").replace('\n', "\n    "))?;
     }
     Ok(())
+}
+
+fn print_resources(output: Output, resources: &[ResourceStatus]) -> io::Result<()> {
+    let width = resources.iter().map(|it| it.resource.len()).fold("RESOURCE".len(), usize::max);
+    let row = |[name, state, digest, message]: [&str; 4]| {
+        format!("{name:width$}  {state:8}  {digest:12}  {message}").trim_end().to_owned()
+    };
+    if !resources.is_empty() {
+        output.print_summary(row(["RESOURCE", "STATE", "SHA256", "FINDING"]))?;
+    }
+    resources.iter().try_for_each(|it| {
+        let (digest, message) =
+            (it.sha256.as_deref().map_or("-", short_digest), it.message.as_deref());
+        output.print_result(
+            it,
+            row([&it.resource, &it.state.to_string(), digest, message.unwrap_or_default()]),
+        )
+    })
 }
 
 /// The counts of a canary and of its baseline, as a small table.

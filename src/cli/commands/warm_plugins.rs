@@ -25,8 +25,14 @@ pub(super) struct DeclaredPlugins {
 impl DeclaredPlugins {
     pub(super) fn new(config: &Config, fetcher: Fetcher, secrets: Secrets) -> io::Result<Self> {
         let supervisor = Supervisor::default();
-        let plugins =
-            build::plugins(config, fetcher, secrets, EnvoyDelivery::default(), supervisor.clone())?;
+        let plugins = build::plugins(
+            config,
+            fetcher,
+            secrets,
+            EnvoyDelivery::default(),
+            build::runner(config)?,
+            supervisor.clone(),
+        );
         Ok(Self { plugins, dynamic: config.dynamic.clone(), supervisor })
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use larder_credentials::Secrets;
 use larder_fetcher::{Admission, Fetcher, Observer};
-use larder_preflight::{Host, Target};
+use larder_preflight::Target;
 
 use super::{ModuleRequest, Requests};
 use crate::{app::build, config::Config};
@@ -30,7 +30,7 @@ impl Fetchers {
         {
             let mut options = build::fetcher_options(config)?;
             (options.secrets, options.observer) = (secrets.clone(), Some(observer));
-            options.admission = Some(higress_admission(higress_target(preflight.target.clone())));
+            options.admission = Some(higress_admission(preflight.target.clone().for_higress()));
             higress =
                 Some(build::with_rules(config, Fetcher::new(default.store().clone(), options))?);
         }
@@ -40,12 +40,6 @@ impl Fetchers {
     pub(in crate::cli) fn for_module(&self, module: &ModuleRequest) -> &Fetcher {
         self.higress.as_ref().filter(|_| module.is_for_higress()).unwrap_or(&self.default)
     }
-}
-
-/// Returns the configured target with Higress as its host.
-pub(in crate::cli) fn higress_target(mut target: Target) -> Target {
-    (target.host, target.envoy_version) = (Host::Higress, None);
-    target
 }
 
 fn higress_admission(target: Target) -> Admission {

@@ -132,4 +132,4 @@ fn add_requests(text: &str, file: &str, requests: &mut Requests) -> Result<(), S
 
 const MAX_FILE_SIZE: u64 = 64 << 20;
 /// A whole cluster's resources may come as one list.
-const LIMITS: YamlLimits = YamlLimits { values: 4_000_000, depth: 128 };
+const LIMITS: YamlLimits = YamlLimits { values: 4_000_000, depth: 128, text_mib: 64 };

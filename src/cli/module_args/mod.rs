@@ -3,10 +3,8 @@
 
 mod document;
 mod fetchers;
-mod fields;
 mod files;
 mod resources;
-mod settings;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -15,12 +13,7 @@ use std::{
 
 use larder_fetcher::{ControlPlane, Error, Fetcher, Policy, Request, Source};
 
-pub(super) use self::{
-    fetchers::{Fetchers, higress_target},
-    files::read_files,
-    resources::Resource,
-    settings::ResourceSettings,
-};
+pub(super) use self::{fetchers::Fetchers, files::read_files, resources::Resource};
 use super::pull_args::PullArgs;
 use crate::{config::Config, error::UsageError, http::api_types::Problem};
 
@@ -56,7 +49,7 @@ impl From<Request> for ModuleRequest {
 
 impl ModuleRequest {
     pub(super) fn plane(&self) -> Option<ControlPlane> {
-        self.resource.as_ref().map(|resource| resource.plane)
+        self.resource.as_ref().map(|resource| resource.entry.plane)
     }
 
     fn is_for_higress(&self) -> bool {

@@ -74,8 +74,8 @@ pub(super) fn adapt_plugin(plugin: &mut PluginSpec) -> Result<(), String> {
     plugin.keep_versions = plugin.keep_versions.max(2);
     let url = format!("oci://gate.example/{}", plugin.name.to_ascii_lowercase());
     url.parse::<Source>().map(drop).map_err(|_| {
-        "the gate serves it as a repository, whose name ends in a letter or digit and has no two \
-         of `.`, `_` and `-` side by side"
+        "the gate serves it as a repository, so its name must end in a letter or digit, and have \
+         only `.`, `_`, `__` or dashes between words"
             .into()
     })
 }

@@ -1,6 +1,7 @@
 //! The keys of the configuration file. Each section has a module that validates it.
 
 pub(super) mod certificate;
+pub(super) mod controller;
 pub(super) mod credentials;
 pub(super) mod envoy;
 pub(super) mod gate;
@@ -19,6 +20,7 @@ use larder_preflight::{EnvoyVersion, ImportName};
 use serde::Deserialize;
 
 use self::{
+    controller::ControllerSection,
     credentials::{CredentialsSection, RegistrySection},
     envoy::EnvoySection,
     gate::GateSection,
@@ -69,5 +71,7 @@ pub(super) struct ConfigFile {
     pub(super) signatures: Option<Vec<RuleSection>>,
     pub(super) envoy: Option<EnvoySection>,
     pub(super) gate: Option<GateSection>,
+    #[serde(default, deserialize_with = "ControllerSection::present")]
+    pub(super) controller: Option<ControllerSection>,
     pub(super) plugins: Option<Vec<PluginSection>>,
 }

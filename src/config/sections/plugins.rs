@@ -201,6 +201,7 @@ impl PluginSection {
                         policy.filter(|policy| *policy == Policy::Never),
                     )?,
                     settings: own.into(),
+                    plane: None,
                 })
             }
             Some(FallbackSection { sha256: Some(Parsed(MaybeBlank(Some(_)))), .. }) => {
@@ -210,15 +211,20 @@ impl PluginSection {
         };
         let mut request = request("url", &self.url, self.sha256, policy)?;
         let refresh_interval = value_of(self.refresh_interval).map(|duration| duration.0);
-        if let Some(range) = value_of(self.semver) {
-            apply_semver(&mut request, &self.url, range)?;
+        match self.semver {
+            Some(Parsed(MaybeBlank(Some(range)))) => apply_semver(&mut request, &self.url, range)?,
+            // YAML reads `semver: >1` as empty text, and the plugin must not follow `latest` for that.
+            Some(_) if Source::is_bare_repository(&self.url) => {
+                return Err("semver is empty; put the range in quotes".into());
+            }
+            _ => {}
         }
         if refresh_interval.is_some() {
             apply_refresh_policy(&mut request)?;
         }
         Ok(PluginSpec {
             name: self.name.0.0,
-            wanted: ModuleSpec { request, settings: settings.into() },
+            wanted: ModuleSpec::new(request, settings),
             fallback,
             refresh_interval: refresh_interval.unwrap_or(PluginSpec::REFRESH_INTERVAL),
             first_attempt_timeout: PluginSpec::FIRST_ATTEMPT_TIMEOUT,
@@ -234,8 +240,7 @@ impl PluginSection {
 
 /// `url` is the text that `request` was parsed from, since parsing adds the tag `latest`.
 fn apply_semver(request: &mut Request, url: &str, range: TagRange) -> Result<(), &'static str> {
-    let has_tag = url.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
-    if has_tag || request.source.repository().is_none() {
+    if !Source::is_bare_repository(url) {
         Err("semver chooses the tag, so url must be an oci:// URL with no tag or digest")
     } else if request.pin.is_some() {
         Err("semver follows new releases, which sha256 would refuse; remove one of the two keys")
@@ -311,14 +316,13 @@ impl FromStr for PluginName {
 }
 
 /// The value of `imagePullPolicy`, which is `None` if it is blank or Istio's `UNSPECIFIED_POLICY`.
-pub(crate) struct PullPolicy(pub(crate) Option<Policy>);
+struct PullPolicy(Option<Policy>);
 
 impl FromStr for PullPolicy {
     type Err = larder_fetcher::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_given = !["", "unspecifiedpolicy"].contains(&keyword(text).as_str());
-        Ok(Self(is_given.then(|| text.parse()).transpose()?))
+        Policy::parse_field(text).map(Self)
     }
 }
 

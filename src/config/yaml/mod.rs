@@ -16,19 +16,36 @@ pub(super) use self::plugin_config::{Json, PluginConfig};
 /// Parses a configuration file. An empty file gives the default. No error quotes a plugin's
 /// settings.
 pub(super) fn parse<T: DeserializeOwned + Default + Send>(text: &str) -> Result<T, String> {
+    parse_within(text, CONFIG_LIMITS)
+}
+
+/// Like [`parse`], with limits low enough that a tenant's document cannot use up the memory.
+pub(crate) fn parse_untrusted<T: DeserializeOwned + Default + Send>(
+    text: &str,
+) -> Result<T, String> {
+    parse_within(text, YamlLimits { values: 50_000, depth: 16, text_mib: 4 })
+}
+
+fn parse_within<T: DeserializeOwned + Default + Send>(
+    text: &str,
+    limits: YamlLimits,
+) -> Result<T, String> {
     // The deepest document that is allowed can need more stack than the caller's thread has.
     thread::scope(|scope| {
         let parser = thread::Builder::new().stack_size(16 << 20);
-        let parser = parser.spawn_scoped(scope, || parse_on_own_thread(text));
+        let parser = parser.spawn_scoped(scope, || parse_on_own_thread(text, limits));
         let parser = parser.map_err(|error| format!("cannot start the parser: {error}"))?;
         parser.join().unwrap_or_else(|_| Err("the parser crashed".into()))
     })
 }
 
-fn parse_on_own_thread<T: DeserializeOwned + Default>(text: &str) -> Result<T, String> {
+fn parse_on_own_thread<T: DeserializeOwned + Default>(
+    text: &str,
+    limits: YamlLimits,
+) -> Result<T, String> {
     // The parser's offsets do not count a byte-order mark.
     let text = text.trim_start_matches('\u{feff}');
-    let mut options = CONFIG_LIMITS.options();
+    let mut options = limits.options();
     // `!secret name` or `!include file` would otherwise be read as if the tag were not there.
     options.reject_unsupported_tags = true;
     // `PluginConfig` decides from the spelling whether an infinity or a NaN is text or a number.
@@ -37,7 +54,7 @@ fn parse_on_own_thread<T: DeserializeOwned + Default>(text: &str) -> Result<T, S
     let is_json = serde_json::from_str::<IgnoredAny>(text).is_ok();
     DOCUMENT.set(Some(Rc::new(Document { text: text.into(), is_json })));
     let parsed = serde_saphyr::from_str_with_options::<Option<T>>(text, options);
-    parsed.map(Option::unwrap_or_default).map_err(|error| CONFIG_LIMITS.explain(&error))
+    parsed.map(Option::unwrap_or_default).map_err(|error| limits.explain(&error))
 }
 
 /// Limits on one YAML document with its aliases expanded. An anchor may be used any number of
@@ -48,6 +65,8 @@ pub(crate) struct YamlLimits {
     pub(crate) values: usize,
     /// How deep lists and mappings may be nested.
     pub(crate) depth: usize,
+    /// The most text that a document may have in total, in MiB.
+    pub(crate) text_mib: usize,
 }
 
 impl YamlLimits {
@@ -59,8 +78,8 @@ impl YamlLimits {
             budget: serde_saphyr::budget! {
                 max_nodes: self.values,
                 max_depth: self.depth,
-                max_total_scalar_bytes: MAX_TEXT_MIB << 20,
-                max_recorded_anchor_bytes: MAX_TEXT_MIB << 20,
+                max_total_scalar_bytes: self.text_mib << 20,
+                max_recorded_anchor_bytes: self.text_mib << 20,
                 max_recorded_anchor_events: MAX_ANCHORED_VALUES,
                 // The limits above already bound the following counts.
                 max_events: usize::MAX,
@@ -89,7 +108,7 @@ impl YamlLimits {
             Error::Budget {
                 breach: BudgetBreach::ScalarBytes { .. } | BudgetBreach::RecordedAnchorBytes { .. },
                 ..
-            } => expanded(format!("{MAX_TEXT_MIB} MiB of text")),
+            } => expanded(format!("{} MiB of text", self.text_mib)),
             Error::Budget { breach: BudgetBreach::RecordedAnchorEvents { .. }, .. } => {
                 expanded(format!("{MAX_ANCHORED_VALUES} values inside anchors"))
             }
@@ -149,8 +168,7 @@ thread_local! {
     static DOCUMENT: RefCell<Option<Rc<Document>>> = const { RefCell::new(None) };
 }
 
-const CONFIG_LIMITS: YamlLimits = YamlLimits { values: 2_000_000, depth: 64 };
-const MAX_TEXT_MIB: usize = 64;
+const CONFIG_LIMITS: YamlLimits = YamlLimits { values: 2_000_000, depth: 64, text_mib: 64 };
 /// The parser keeps anchored values in memory until the document ends.
 const MAX_ANCHORED_VALUES: usize = 500_000;
 const EXPECTED_MAPPING: &str =
@@ -181,7 +199,7 @@ mod tests {
 
         assert!(refusal(&format!("{}x", "- ".repeat(65))).contains("limit of 64 levels"));
 
-        let limits = YamlLimits { values: 100, depth: 4 };
+        let limits = YamlLimits { values: 100, depth: 4, text_mib: 64 };
         let wide = format!("- &a [1, 2, 3]\n{}", "- *a\n".repeat(25));
         let error = serde_saphyr::from_str_with_options::<IgnoredAny>(&wide, limits.options());
         assert!(limits.explain(&error.unwrap_err()).contains("limit of 100 values"));

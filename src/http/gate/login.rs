@@ -22,12 +22,7 @@ impl GateLogin {
     }
 
     pub(super) fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
-        let accepted = self.accepted.read();
-        let accepted = accepted.as_ref().map_err(|_| Refusal::NoLogin)?;
-        offered_login(headers)
-            .filter(|it| accepted.contains(it))
-            .map(drop)
-            .ok_or(Refusal::Unauthorized)
+        require_one_of(self.accepted.read().as_ref().map_err(|_| Refusal::NoLogin)?, headers)
     }
 
     pub(super) fn problem(&self) -> Option<String> {
@@ -69,8 +64,10 @@ impl GateLogin {
     }
 }
 
-pub(super) fn offered_login(headers: &HeaderMap) -> Option<LoginHash> {
-    LoginHash::of_header(headers.get(header::AUTHORIZATION)?.as_bytes())
+pub(super) fn require_one_of(accepted: &[LoginHash], headers: &HeaderMap) -> Result<(), Refusal> {
+    let offered =
+        headers.get(header::AUTHORIZATION).and_then(|it| LoginHash::of_header(it.as_bytes()));
+    offered.filter(|it| accepted.contains(it)).map(drop).ok_or(Refusal::Unauthorized)
 }
 
 /// Drops what `echo` or an editor adds to a file, and nobody means as part of a password.

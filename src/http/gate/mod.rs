@@ -1,4 +1,5 @@
-//! The gate: a read-only OCI registry that serves each declared plugin's published version.
+//! The gate: a read-only OCI registry that serves the published version of each declared plugin,
+//! and of each resource that follows a tag.
 //!
 //! It faces a network. So it has a router of its own, no request makes it fetch anything, and all
 //! that it learns of a plugin is a `GateEntry`.
@@ -12,18 +13,19 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Json, Router,
     extract::{Request, State},
-    http::{HeaderMap, HeaderName, HeaderValue, Method, header, request::Parts},
+    http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header, request::Parts},
     response::{IntoResponse, Response},
 };
 use larder_cache::{Digest, Store};
-use larder_credentials::Secrets;
+use larder_controller::GateResource;
+use larder_credentials::{LoginHash, Secrets};
 use larder_fetcher::ModuleImage;
 use larder_plugins::{GateEntry, GateModule, Supervisor};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use self::{
-    login::GateLogin,
+    login::{GateLogin, require_one_of},
     refusal::Refusal,
     route::{Content, Route, TAG},
 };
@@ -54,13 +56,9 @@ impl Gate {
         Ok(Self { address, login, certificate })
     }
 
-    /// Starts the tasks that reload the login and the certificate.
-    pub(crate) fn follow_credentials(&self, tasks: &Supervisor) {
+    pub(crate) fn follow_login(&self, tasks: &Supervisor) {
         if let Some(login) = self.login.clone() {
             tasks.spawn("follows the gate's login", login.follow());
-        }
-        if let Some(certificate) = self.certificate.clone() {
-            tasks.spawn("follows the gate's certificate", certificate.follow());
         }
     }
 
@@ -74,8 +72,17 @@ impl Gate {
         GateStatus { listen: self.address.to_string(), error: self.problem() }
     }
 
-    fn check_login(&self, headers: &HeaderMap) -> Result<(), Refusal> {
-        self.login.as_ref().map_or(Ok(()), |login| login.check(headers))
+    /// A resource's own `logins` take the place of the gate's, which every tenant may know.
+    fn check_login(
+        &self,
+        headers: &HeaderMap,
+        logins: Option<&[LoginHash]>,
+    ) -> Result<(), Refusal> {
+        match (logins, &self.login) {
+            (Some(logins), _) => require_one_of(logins, headers),
+            (None, Some(login)) => login.check(headers),
+            (None, None) => Ok(()),
+        }
     }
 }
 
@@ -102,25 +109,50 @@ async fn answer(
     state: &AppState,
     request: &Parts,
 ) -> Result<(&'static str, Response), Refusal> {
-    gate.check_login(&request.headers)?;
+    let route = Route::parse(request.uri.path());
+    let name = match route {
+        Ok(Route::Plugin(name, _)) => name,
+        _ => "",
+    };
+    // The login is checked before anything is said about the name, and again after any wait.
+    let look_up = || {
+        let found = find(state, name);
+        gate.check_login(&request.headers, found.as_ref().and_then(|it| it.logins.as_deref()))
+            .map(|()| found)
+    };
+    let found = settled(look_up).await?;
     if ![Method::GET, Method::HEAD].contains(&request.method) {
         return Err(Refusal::ReadOnly);
     }
-    let Route::Plugin(name, content) = Route::parse(request.uri.path())? else {
-        return Ok(("other", Json(json!({})).into_response()));
-    };
-    let entry =
-        settled_entry(|| state.plugins.gate_entry(name)).await.ok_or(Refusal::UnknownName)?;
-    serve(state.fetcher.store(), name, &entry, content, request).await
+    match route? {
+        Route::Base => Ok(("other", Json(json!({})).into_response())),
+        Route::Plugin(_, content) => {
+            let GateResource { store, entry, .. } = found.ok_or(Refusal::UnknownName)?;
+            serve(&store, name, &entry, content, request).await
+        }
+    }
+}
+
+/// A declared plugin's name has no slash, and a resource's is `namespace/name`.
+fn find(state: &AppState, name: &str) -> Option<GateResource> {
+    match name.contains('/') {
+        true => state.controller.as_ref()?.gate_resource(name),
+        false => {
+            let (entry, store) = (state.plugins.gate_entry(name)?, state.fetcher.store().clone());
+            Some(GateResource { entry, store, logins: None })
+        }
+    }
 }
 
 /// Istio and Envoy Gateway never try again. So a pull that comes during a plugin's first attempt
 /// waits for it, though for less than their own timeout.
-async fn settled_entry(look_up: impl Fn() -> Option<GateEntry>) -> Option<GateEntry> {
+async fn settled(
+    look_up: impl Fn() -> Result<Option<GateResource>, Refusal>,
+) -> Result<Option<GateResource>, Refusal> {
     let deadline = Instant::now() + MAX_WAIT;
     loop {
         match look_up() {
-            Some(entry) if entry.is_pending && Instant::now() < deadline => {
+            Ok(Some(found)) if found.entry.is_pending && Instant::now() < deadline => {
                 sleep(POLL_INTERVAL).await
             }
             settled => return settled,
@@ -141,10 +173,14 @@ async fn serve(
         let module = (module.digest, module.size);
         // No shared cache may keep a module that is denied later, or that needs a login.
         let response = module_bytes::respond(store, module, &request.headers, "private, no-cache");
-        response.await.map(|it| with_digest(module.0, it)).map_err(|problem| {
+        let response = response.await.map_err(|problem| {
             tracing::warn!(plugin = name, error = problem.detail, "the gate cannot read a module");
             Refusal::Unreadable
-        })
+        })?;
+        match response.status() {
+            StatusCode::RANGE_NOT_SATISFIABLE => Err(Refusal::BadRange(module.1)),
+            _ => Ok(with_digest(module.0, response)),
+        }
     };
     Ok(match content {
         Content::CurrentManifest => ("manifest", manifest(current()?)),

@@ -24,12 +24,14 @@ pub(super) enum Refusal {
     /// There is no release for now, for this reason.
     NoReleaseYet(&'static str),
     Unreadable,
+    /// The range lies outside of a module of this size.
+    BadRange(u64),
 }
 
 impl Refusal {
     pub(super) fn no_release(entry: &GateEntry) -> Self {
         match entry.code.as_deref().filter(|_| !entry.is_pending) {
-            None => Self::NoReleaseYet("its first release is still being checked"),
+            None => Self::NoReleaseYet("its release is still being checked"),
             Some("unavailable") => Self::NoReleaseYet("its source cannot be reached"),
             Some("not_cached" | "cache_full" | "disk_error") => {
                 Self::NoReleaseYet("the gate's cache lacks its module")
@@ -54,7 +56,7 @@ impl Refusal {
     pub(super) fn result(&self) -> &'static str {
         match self {
             Self::Unauthorized | Self::NoLogin => "unauthorized",
-            Self::ReadOnly | Self::UnknownRoute => "invalid",
+            Self::ReadOnly | Self::UnknownRoute | Self::BadRange(_) => "invalid",
             Self::UnknownName | Self::UnknownManifest | Self::UnknownBlob => "not_found",
             Self::NoGoodRelease(_) | Self::NoReleaseYet(_) | Self::Unreadable => "no_release",
         }
@@ -72,7 +74,11 @@ impl IntoResponse for Refusal {
             Self::UnknownRoute => {
                 (404, "UNSUPPORTED", "the gate serves /v2/NAME/ and /modules/NAME.wasm")
             }
-            Self::UnknownName => (404, "NAME_UNKNOWN", "no plugin of that name is declared"),
+            Self::UnknownName => (
+                404,
+                "NAME_UNKNOWN",
+                "no plugin of that name is declared, and no resource of that name follows a tag",
+            ),
             Self::UnknownManifest => (
                 404,
                 "MANIFEST_UNKNOWN",
@@ -81,6 +87,7 @@ impl IntoResponse for Refusal {
             Self::UnknownBlob => {
                 (404, "BLOB_UNKNOWN", "no saved version that may run has this blob")
             }
+            Self::BadRange(_) => (416, "SIZE_INVALID", "the range lies outside of the module"),
             Self::NoGoodRelease(why) => (404, "MANIFEST_UNKNOWN", why),
             Self::NoReleaseYet(why) => (503, "UNAVAILABLE", why),
             Self::Unreadable => {
@@ -95,9 +102,10 @@ impl IntoResponse for Refusal {
             }
             _ => message.to_owned(),
         };
-        let header = match status {
-            401 => Some((header::WWW_AUTHENTICATE, CHALLENGE)),
-            405 => Some((header::ALLOW, "GET, HEAD")),
+        let header = match self {
+            Self::Unauthorized => Some((header::WWW_AUTHENTICATE, CHALLENGE.to_owned())),
+            Self::ReadOnly => Some((header::ALLOW, "GET, HEAD".into())),
+            Self::BadRange(size) => Some((header::CONTENT_RANGE, format!("bytes */{size}"))),
             _ => None,
         };
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);

@@ -1,6 +1,7 @@
-//! The Prometheus metrics. Each label comes from a fixed set or from the configured plugins and
-//! registries, never from an API request, which keeps the number of series bounded.
+//! The Prometheus metrics. Each label comes from a fixed set or from the configured plugins,
+//! resources and registries, never from an API request, which keeps the number of series bounded.
 
+mod controller;
 mod plugins;
 
 use std::{
@@ -23,7 +24,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use self::plugins::PluginMetrics;
+use self::{controller::ControllerMetrics, plugins::PluginMetrics};
 use super::{AppState, gate};
 
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
@@ -49,13 +50,14 @@ pub(crate) struct Metrics {
     /// When the earliest pull began, if any has. The outer option is `None` once start-up is over.
     first_pull: Mutex<Option<Option<Instant>>>,
     plugins: PluginMetrics,
+    controller: Option<ControllerMetrics>,
     watch_up: Gauge,
     config_ok: Gauge,
     expiries: Family<[(&'static str, String); 2], Gauge<u64, AtomicU64>>,
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(has_controller: bool) -> Self {
         let mut registry = Registry::with_prefix("larder");
         let r = &mut registry;
         let build = [("version", env!("CARGO_PKG_VERSION")), ("commit", env!("BUILD_COMMIT"))];
@@ -115,6 +117,7 @@ impl Metrics {
             ),
             first_pull: Mutex::new(Some(None)),
             plugins: PluginMetrics::new(r),
+            controller: has_controller.then(|| ControllerMetrics::new(r)),
             watch_up: add(
                 r,
                 "secret_watch_up",
@@ -157,6 +160,12 @@ impl Metrics {
 
     pub(super) fn on_gate_request(&self, result: &'static str) {
         self.gate_requests.get_or_create(&[("result", result)]).inc();
+    }
+
+    pub(super) fn on_review(&self, result: &'static str) {
+        self.controller
+            .iter()
+            .for_each(|it| _ = it.reviews.get_or_create(&[("result", result)]).inc());
     }
 
     pub(crate) fn on_ready(&self, elapsed: Duration) {
@@ -204,15 +213,21 @@ impl Metrics {
             .into_iter()
             .map(|Expiry { registry, kind, at, .. }| (registry, kind, at));
         let of_gate = state.gate.as_ref().and_then(|gate| gate.certificate.as_ref()?.expiry());
-        for (registry, kind, at) in
-            of_registries.chain(of_gate.map(|at| ("gate".into(), "server", at)))
-        {
+        let of_webhook = state.webhook.as_ref().and_then(|webhook| webhook.certificate.expiry());
+        let of_listeners = [("gate", of_gate), ("webhook", of_webhook)]
+            .into_iter()
+            .filter_map(|(name, at)| Some((name.into(), "server", at?)));
+        for (registry, kind, at) in of_registries.chain(of_listeners) {
             let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
             self.expiries
                 .get_or_create(&[("registry", registry), ("kind", kind.into())])
                 .set(seconds);
         }
         self.plugins.update(overview.all_plugins());
+        if let Some((metrics, status)) = self.controller.as_ref().zip(overview.controller.as_ref())
+        {
+            metrics.update(status);
+        }
         match store.usage() {
             Ok(usage) => {
                 self.cache_bytes.set(usage.bytes);

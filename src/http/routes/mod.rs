@@ -56,18 +56,9 @@ async fn readiness(State(state): State<Arc<AppState>>) -> Result<&'static str, P
     if state.is_stopping.load(Ordering::Relaxed) {
         return Err(Problem::new(Code::Unavailable, "the sidecar is shutting down"));
     }
-    if !state.plugins.is_ready() {
-        let detail =
-            "a declared plugin is pending, or fails closed and has failed; see `larder status`";
-        return Err(Problem::new(Code::Unavailable, detail));
-    }
-    if let Some(problem) = state.gate.as_ref().and_then(|gate| gate.problem()) {
-        return Err(Problem::new(
-            Code::Unavailable,
-            format_args!("the gate cannot serve: {problem}"),
-        ));
-    }
-    Ok("ready\n")
+    state
+        .unready_reason()
+        .map_or(Ok("ready\n"), |reason| Err(Problem::new(Code::Unavailable, reason)))
 }
 
 async fn metrics(State(state): State<Arc<AppState>>) -> Result<Response, Problem> {

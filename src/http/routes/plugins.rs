@@ -9,7 +9,7 @@ use axum::{
     routing::{get, post},
 };
 use larder_fetcher::Code;
-use larder_plugins::{Release, Status};
+use larder_plugins::{Plugins, Release, Status};
 
 use crate::http::{AppState, api_types::Problem};
 
@@ -44,11 +44,11 @@ async fn refresh(
         "force" | "force=true" => true,
         _ => return Err(Problem::new(Code::InvalidRequest, "the only parameter is force=true")),
     };
-    let plugin = status_of(&state, &name)?;
+    let (plugins, key) = find(&state, &name)?;
     let _permit = state.refresh_permits.try_acquire().map_err(|_| {
         Problem::new(Code::Unavailable, "too many refreshes are waiting; try again later")
     })?;
-    state.plugins.refresh(&plugin.name, force).await;
+    plugins.refresh(&key, force).await;
     status_of(&state, &name)
 }
 
@@ -65,7 +65,7 @@ async fn roll_back(
         [(name, digest)] if name == "to" => Some(digest.parse().map_err(|error| invalid(&error))?),
         _ => return Err(invalid(&"the only parameter is to=DIGEST")),
     };
-    state.plugins.roll_back(&status_of(&state, &name)?.name, to).await.map_err(conflict)?;
+    state.plugins.roll_back(&own_plugin(&state, &name, "hold")?, to).await.map_err(conflict)?;
     status_of(&state, &name)
 }
 
@@ -73,7 +73,7 @@ async fn promote(
     State(state): State<Arc<AppState>>,
     name: PluginName,
 ) -> Result<Json<Status>, Problem> {
-    state.plugins.promote(&status_of(&state, &name)?.name).await.map_err(conflict)?;
+    state.plugins.promote(&own_plugin(&state, &name, "promote")?).await.map_err(conflict)?;
     status_of(&state, &name)
 }
 
@@ -88,14 +88,32 @@ fn conflict(detail: String) -> Problem {
     Problem::with_status(StatusCode::CONFLICT, Code::InvalidRequest, detail)
 }
 
+/// Returns the plugins that have the named one, and its name among them. For a resource, those are
+/// its namespace's.
+fn find(state: &AppState, name: &PluginName) -> Result<(Arc<Plugins>, String), Problem> {
+    let Path(name) = name.as_ref().map_err(|_| unknown())?;
+    let own = state.plugins.status(name).map(|_| (state.plugins.clone(), name.clone()));
+    own.or_else(|| state.controller.as_ref()?.find_plugin(name)).ok_or_else(unknown)
+}
+
+/// All replicas must agree on a resource's version, so only its `annotation` can change that.
+fn own_plugin(state: &AppState, name: &PluginName, annotation: &str) -> Result<String, Problem> {
+    match find(state, name)? {
+        (plugins, name) if Arc::ptr_eq(&plugins, &state.plugins) => Ok(name),
+        _ => Err(conflict(format!(
+            "this is a resource, so set its annotation wasm-larder/{annotation} to the module's digest"
+        ))),
+    }
+}
+
 fn status_of(state: &AppState, name: &PluginName) -> Result<Json<Status>, Problem> {
-    let status = name.as_ref().ok().and_then(|Path(name)| state.plugins.status(name));
-    let mut status = status.ok_or_else(|| {
-        Problem::new(
-            Code::NotFound,
-            "no plugin of that name is declared; `larder status` lists them",
-        )
-    })?;
+    let (plugins, key) = find(state, name)?;
+    let mut status = plugins.status(&key).ok_or_else(unknown)?;
+    status.name = name.as_ref().map_or(key, |Path(name)| name.clone());
     status.config_error.clone_from(&state.reload_status.lock().error);
     Ok(Json(status))
+}
+
+fn unknown() -> Problem {
+    Problem::new(Code::NotFound, "no plugin of that name is declared; `larder status` lists them")
 }

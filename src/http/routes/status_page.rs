@@ -61,6 +61,7 @@ fn render(state: &AppState, listings: Listings) -> Markup {
                 }
                 (notices(&overview))
                 (plugins(&overview.all_plugins().collect::<Vec<_>>()))
+                (resources(&overview))
                 (cache(&state.fetcher, listings))
                 (secrets(state))
             }
@@ -125,6 +126,29 @@ fn plugins(plugins: &[&Status]) -> Markup {
                 table {
                     @for entry in &plugin.history {
                         tr { td.tight.faint { (entry.at) } td.text { (entry.what) } }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn resources(overview: &Overview) -> Markup {
+    let Some(controller) = &overview.controller else { return html! {} };
+    html! {
+        h2 { "Resources" }
+        p.faint { (overview.describe_controller().unwrap_or_default()) }
+        @for problem in &controller.problems { div.text.notice { (problem) } }
+        table #resources {
+            tr { @for title in ["Resource", "State", "Module", "Source and finding"] { th { (title) } } }
+            @for it in &controller.resources {
+                tr {
+                    td.text { (it.resource) @if it.follows { div.faint { "through the gate" } } }
+                    td { span class={ "state " (it.state) } { (it.state) } }
+                    td { code title=[&it.sha256] { (it.sha256.as_deref().map_or("-", short_digest)) } }
+                    td {
+                        @if let Some(url) = &it.url { div.text.faint { (url) } }
+                        @if let Some(message) = &it.message { div.text { (message) } }
                     }
                 }
             }

@@ -67,15 +67,17 @@ fn a_pull_that_straddles_a_release_completes_unless_that_version_is_denied() {
 }
 
 #[test]
-fn the_last_version_is_refused_as_soon_as_it_is_denied_though_the_registry_hangs() {
+fn once_the_last_version_is_denied_a_pull_waits_for_its_replacement() {
     let (home, registry, sidecar) = serving(&plugin("one"), "");
     let url = registry.push("auth:stable", &plugin("two"));
-    let _held = registry.hold_downloads();
+    let download = registry.hold_downloads();
     let denied = format!("{OPEN_GATE}\ndenyDigests: ['{}']", sha256(plugin("one")));
     declare(&home, &[auth(&url, "")], &denied);
     plugins::await_status(&sidecar, "auth", |status| status["code"] == "untrusted_module");
-    let refusal = error_of(&client::get(sidecar.gate(), "/modules/auth.wasm"));
-    assert!(refusal.contains("is denied"), "{refusal}");
+    let answers = client::send_concurrently(sidecar.gate(), "GET", "/modules/auth.wasm", 1);
+    assert!(answers.recv_timeout(std::time::Duration::from_millis(200)).is_err());
+    download.open();
+    assert_eq!(answers.recv().unwrap().body, plugin("two"));
 }
 
 #[test]

@@ -34,6 +34,8 @@ fn the_highest_tag_in_the_range_runs_whatever_page_it_is_on() {
     let status = post(&sidecar, "refresh");
     assert_runs(&status, "ready", "1.10.0");
     assert!(text(&status, "warning").contains("listing the tags"), "{status}");
+    let exported = home.run("export -c larder.yaml -o all.tar --json").exits(0);
+    assert_eq!(exported.column("sha256"), [sha256(plugin("1.10.0"))]);
 
     registry.stop_tampering();
     declare_range(&home, &registry, "^1.2.0-0", "");
@@ -62,6 +64,51 @@ fn a_new_pod_starts_on_the_highest_good_release() {
         let status = &home.run("warm -c larder.yaml --json --allow-degraded").exits(0).objects()[0];
         assert_eq!(status["fallback"], fallback_runs, "{status:#}");
     }
+}
+
+#[test]
+fn a_new_pod_takes_an_inconclusive_release_only_if_no_lower_one_passes() {
+    let (home, registry) = Home::with_registry(Auth::None);
+    registry.push("auth:1.0.0", &plugin("1.0.0"));
+    for tag in ["1.1.0", "1.2.0"] {
+        let name = larder_testkit::wasm::section(0, format!("\x05{tag}").as_bytes());
+        registry.push(&format!("auth:{tag}"), &[inconclusive(), name].concat());
+    }
+    registry.push("auth:1.3.0", &broken());
+    for (range, state, tag) in [
+        ("<1.3", "degraded", "1.0.0"),
+        ("*", "degraded", "1.0.0"),
+        ("1.1 - 1.2", "ready", "1.2.0"),
+        (">=1.1", "degraded", "1.2.0"),
+    ] {
+        let _ = fs::remove_dir_all(home.cache());
+        declare_range(&home, &registry, range, "");
+        assert_runs(
+            &home.run("warm -c larder.yaml --json --allow-degraded").exits(0).objects()[0],
+            state,
+            tag,
+        );
+    }
+}
+
+#[test]
+fn the_registry_withdraws_a_tag_by_deleting_it_and_a_mirror_that_lags_does_not() {
+    let (origin, mirror) = (Registry::start(Auth::None), Registry::start(Auth::None));
+    let home = Home::new(&format!("{},{}", origin.host(), mirror.host()));
+    origin.push("auth:1.0.0", &plugin("1.0.0"));
+    origin.push("auth:1.1.0", &plugin("1.1.0"));
+    let mirrors =
+        format!("registries: {{'{}': {{mirrors: ['{}']}}}}", origin.host(), mirror.host());
+    declare(&home, &[auth(&origin.oci("auth"), "semver: ^1")], &mirrors);
+    let sidecar = home.serve(CONFIG);
+    await_state(&sidecar, "auth", "ready", Some(&plugin("1.1.0")));
+
+    mirror.push("auth:1.0.0", &plugin("1.0.0"));
+    assert_runs(&post(&sidecar, "refresh"), "ready", "1.1.0");
+    origin.push("auth:1.2.0", &broken());
+    origin.delete_tag("auth:1.1.0");
+    let status = post(&sidecar, "refresh");
+    assert_runs(&status, "degraded", "1.0.0");
 }
 
 #[test]
@@ -130,6 +177,7 @@ fn mistakes_are_named() {
         ("registry.example:5000/auth:v1", "semver: ^1", "no tag or digest"),
         ("https://plugins.example/auth", "semver: ^1", "oci://"),
         ("registry.example/auth", "semver: newest", "reads like ^1.2"),
+        ("registry.example/auth", "semver: ''", "in quotes"),
         ("registry.example/auth", &pinned, "sha256"),
         ("registry.example/auth", "semver: ^1, imagePullPolicy: IfNotPresent", "IfNotPresent"),
     ] {

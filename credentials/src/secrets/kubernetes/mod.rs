@@ -1,7 +1,5 @@
 //! Watches Secrets on the API server with kube's `watcher`.
 
-mod client;
-mod error;
 mod slim_secret;
 
 use std::{
@@ -9,7 +7,6 @@ use std::{
     convert::Infallible,
     pin::pin,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use futures_util::{
@@ -20,13 +17,11 @@ use kube::{
     Api, ResourceExt,
     runtime::watcher::{self, Event, watcher},
 };
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
-};
+use tokio::{sync::watch, time::Instant};
 
-use self::{error::WatchError, slim_secret::SlimSecret};
+use self::slim_secret::SlimSecret;
 use super::known::{KnownSecrets, WatchHealth, parse_update};
+use crate::api_server::{self, ApiError, Backoff};
 
 /// What to watch on the API server.
 #[derive(Debug, Clone, Default)]
@@ -62,7 +57,7 @@ impl Watcher {
     /// kube's own recovery is not enough. It keeps the client, whose credentials may be what
     /// failed, and it retries a resource version that the API server refused with HTTP 410.
     pub(super) async fn run(self) -> Infallible {
-        let mut backoff = MIN_BACKOFF;
+        let mut backoff = Backoff::default();
         loop {
             let watching_since = Arc::new(OnceLock::new());
             let (mut known, kept_count) = (self.known.subscribe(), self.known.borrow().kept_count);
@@ -71,20 +66,15 @@ impl Watcher {
             let new_key = pin!(known.wait_for(|known| known.kept_count > kept_count).map(drop));
             let Either::Left((result, _)) = select(watch, new_key).await else { continue };
             match result {
-                Ok(()) | Err(WatchError::Expired) => {
+                Ok(()) | Err(ApiError::Expired) => {
                     tracing::debug!("the watch on Secrets has expired")
                 }
-                Err(WatchError::Forbidden) => {
+                Err(ApiError::Forbidden) => {
                     self.set_health(WatchHealth::Forbidden(self.forbidden_message()))
                 }
-                Err(WatchError::Other(cause)) => self.set_health(WatchHealth::Failing(cause)),
+                Err(error) => self.set_health(WatchHealth::Failing(error.message().into())),
             }
-            // Only a lasting watch resets the back-off, since lists may work while watches fail.
-            if watching_since.get().is_some_and(|since| since.elapsed() > MAX_BACKOFF) {
-                backoff = MIN_BACKOFF;
-            }
-            sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            backoff = (backoff * 2).min(MAX_BACKOFF);
+            backoff.pause(watching_since.get().copied()).await;
         }
     }
 
@@ -93,13 +83,13 @@ impl Watcher {
         &self,
         watching_since: Arc<OnceLock<Instant>>,
         kept_count: usize,
-    ) -> Result<(), WatchError> {
+    ) -> Result<(), ApiError> {
         let this = self.clone();
         let on_watch_accepted = move || {
             watching_since.get_or_init(Instant::now);
             this.set_health(WatchHealth::Up);
         };
-        let client = client::connect(self.config.namespace.clone(), on_watch_accepted).await?;
+        let client = api_server::connect(self.config.namespace.clone(), on_watch_accepted).await?;
         self.known.send_modify(|known| known.namespace = client.default_namespace().to_owned());
 
         let mut events =
@@ -212,8 +202,6 @@ impl Watcher {
     }
 }
 
-const MIN_BACKOFF: Duration = Duration::from_millis(500);
-const MAX_BACKOFF: Duration = Duration::from_secs(10);
 /// Helm releases and service account tokens are large or many, and never hold a registry's login.
 const WITHOUT_BULKY_TYPES: &str =
     "type!=helm.sh/release.v1,type!=kubernetes.io/service-account-token";

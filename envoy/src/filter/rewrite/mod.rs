@@ -92,7 +92,7 @@ pub(crate) fn read(resource: &[u8], trial: TrialMode) -> Result<(String, Rewrite
                 Settings { slot, template: Some(template), ..Settings::default() }.into();
             let spec = fetch_request(remote, &filter.variables).map(|request| PluginSpec {
                 name: name.clone(),
-                wanted: ModuleSpec { request, settings },
+                wanted: ModuleSpec { request, settings, plane: None },
                 fallback: None,
                 refresh_interval: PluginSpec::REFRESH_INTERVAL,
                 tests: Default::default(),

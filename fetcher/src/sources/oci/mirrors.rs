@@ -22,7 +22,7 @@ pub(super) struct Endpoint {
     pub(super) origin: Option<String>,
     /// Whether this endpoint gets the full retry budget. That is the registry, or under
     /// `mirrorsOnly` the last mirror.
-    is_last_resort: bool,
+    pub(super) is_last_resort: bool,
 }
 
 impl Endpoint {

@@ -18,7 +18,11 @@ struct TagList {
 impl RegistrySession<'_> {
     /// Returns the tags within `range`, from the highest down. A page that fails is an error, since
     /// it may hold the highest tag.
-    pub(crate) async fn tags_in(mut self, range: &TagRange) -> Result<Vec<String>, Error> {
+    pub(crate) async fn tags_in(
+        mut self,
+        range: &TagRange,
+        in_use: Option<&str>,
+    ) -> Result<Vec<String>, Error> {
         let (mut pages, mut tags) = (Pages::default(), Vec::new());
         loop {
             let (reply, body) =
@@ -33,8 +37,19 @@ impl RegistrySession<'_> {
                 return Err(Error::new(Code::TooLarge, detail).with_note("narrow it"));
             }
             if !pages.advance(&reply, &body)? {
-                return Ok(range.select(tags));
+                break;
             }
+        }
+        // These are errors, so that the next mirror or the registry is asked.
+        let may_lag =
+            |tag: &&str| !self.endpoint.is_last_resort && !tags.iter().any(|it| it == tag);
+        if let Some(tag) = in_use.filter(may_lag) {
+            Err(Error::new(Code::NotFound, format!("it lacks the tag {tag}, which is in use")))
+        } else if tags.is_empty() {
+            Err(Error::new(Code::NotFound, format!("none is within {range}"))
+                .with_note("a tag counts only if it has three numbers, such as 1.2.0 or v1.2.0"))
+        } else {
+            Ok(range.select(tags))
         }
     }
 }

@@ -26,6 +26,7 @@ fn declare(tag: &str, fallback: bool) -> Option<Arc<PluginSpec>> {
     let module_spec = |tag: &str| ModuleSpec {
         request: Request::new(format!("registry.example/auth:{tag}").parse().unwrap()),
         settings: Settings::default().into(),
+        plane: None,
     };
     Some(Arc::new(PluginSpec {
         name: "auth".into(),

@@ -3,10 +3,10 @@
 use std::{str::FromStr, sync::Arc, time::Duration};
 
 use larder_cache::DigestPrefix;
-use larder_fetcher::{Policy, Request, SignatureRule};
+use larder_fetcher::{ControlPlane, Policy, Request, SignatureRule};
 use larder_preflight::PluginTests;
 
-use crate::model::{Failure, FilterSlot, RolloutSpec, Scope, SharedSettings};
+use crate::model::{Failure, FilterSlot, RolloutSpec, Scope, Settings, SharedSettings};
 use crate::text::keyword;
 
 /// The part of the configuration that changes without a restart.
@@ -18,6 +18,13 @@ pub struct DynamicConfig {
     pub denied: Arc<[DigestPrefix]>,
     /// Who must have signed which modules.
     pub rules: Arc<[SignatureRule]>,
+}
+
+impl DynamicConfig {
+    /// The denied digests and the signature rules alone.
+    pub fn without_plugins(&self) -> Self {
+        Self { plugins: Vec::new(), denied: self.denied.clone(), rules: self.rules.clone() }
+    }
 }
 
 /// One plugin, as the configuration file or a control plane describes it.
@@ -53,6 +60,22 @@ impl PluginSpec {
     /// The default of `keep_versions`.
     pub const KEEP_VERSIONS: usize = 5;
 
+    /// A plugin with the default of every other setting, and no rollout.
+    pub fn new(name: String, wanted: ModuleSpec) -> Self {
+        Self {
+            name,
+            wanted,
+            fallback: None,
+            refresh_interval: Self::REFRESH_INTERVAL,
+            first_attempt_timeout: Self::FIRST_ATTEMPT_TIMEOUT,
+            trial: TrialMode::default(),
+            tests: PluginTests::default(),
+            keep_versions: Self::KEEP_VERSIONS,
+            scope: Scope::default(),
+            rollout: RolloutSpec::default(),
+        }
+    }
+
     /// The fallback if that is asked for and declared, and otherwise the wanted module.
     pub fn module_spec(&self, is_fallback: bool) -> &ModuleSpec {
         self.fallback.as_ref().filter(|_| is_fallback).unwrap_or(&self.wanted)
@@ -78,9 +101,16 @@ pub struct ModuleSpec {
     pub request: Request,
     /// What Envoy gets besides the module.
     pub settings: SharedSettings,
+    /// If another system will pull the module, it must be one that this system takes.
+    pub plane: Option<ControlPlane>,
 }
 
 impl ModuleSpec {
+    /// A module that larder itself hands to the proxy.
+    pub fn new(request: Request, settings: Settings) -> Self {
+        Self { request, settings: settings.into(), plane: None }
+    }
+
     pub(crate) fn policy(&self) -> Policy {
         self.request.effective_policy()
     }

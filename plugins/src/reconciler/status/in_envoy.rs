@@ -6,6 +6,7 @@ use crate::{
     model::{
         Loaded, Phase, Progress, Proxy, ProxyRuns, ProxyStatus, State, Status, Version, tag_of,
     },
+    options::Options,
     text::short_digest,
 };
 
@@ -67,11 +68,13 @@ pub(super) fn notice(
     machine: &Machine,
     published: &PublishResult,
     proxies: &[ProxyStatus],
-    serves_grpc: bool,
+    options: &Options,
 ) -> Option<String> {
     let (saved_state, routing) = (machine.saved_state(), &published.publication.routing);
-    let disabled = (saved_state.scope.is_disabled)
-        .then(|| "turned off by `enabled: false`, so every request passes without it".to_owned());
+    let disabled = (saved_state.scope.is_disabled).then(|| {
+        "turned off by `enabled: false`, so every request passes without it".to_owned()
+            + if options.has_gate { ", but not in a proxy that pulls it from the gate" } else { "" }
+    });
     let removal = machine.is_removed().then(|| match published.has_file {
         true => "no longer declared, but served until you delete its file in envoy.dir".into(),
         false => "no longer declared, but served while an Envoy is subscribed".to_owned(),
@@ -100,7 +103,7 @@ pub(super) fn notice(
     let notices = [
         disabled,
         removal,
-        usage(machine, published, proxies, serves_grpc),
+        usage(machine, published, proxies, options.serves_grpc && !options.has_gate),
         crash,
         scope,
         canary.map(Into::into),

@@ -135,7 +135,7 @@ impl StatusRecorder {
             error,
             code: failure.map(|failure| failure.code),
             warning: machine.warning().map(|cause| format!("the source is failing: {cause}")),
-            notice: notice(machine, published, &proxies, self.context.options.serves_grpc),
+            notice: notice(machine, published, &proxies, &self.context.options),
             proxies,
             progress: Progress::UnderWay,
             rollout: machine.rollout_status(Instant::now()),

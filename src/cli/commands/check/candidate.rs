@@ -2,11 +2,12 @@
 
 use std::{fmt, sync::Arc};
 
+use larder_controller::resource::ResourceSettings;
 use larder_fetcher::{ControlPlane, Request};
 use larder_plugins::PluginSpec;
 use serde::Serialize;
 
-use crate::cli::module_args::{Resource, ResourceSettings};
+use crate::cli::module_args::Resource;
 
 pub(super) struct Candidate {
     /// The path or URL by which the module is shown.
@@ -30,7 +31,7 @@ impl Candidate {
     /// The control plane that will load the module, if it is not larder.
     pub(super) fn plane(&self) -> Option<ControlPlane> {
         match &self.origin {
-            Origin::Resource(resource, _) => Some(resource.plane),
+            Origin::Resource(resource, _) => Some(resource.entry.plane),
             _ => None,
         }
     }

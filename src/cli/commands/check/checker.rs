@@ -15,7 +15,6 @@ use super::{
     plugin_args::Overrides,
 };
 use crate::{
-    cli::module_args::higress_target,
     config::{Config, read_tests},
     http::api_types::Problem,
 };
@@ -210,7 +209,7 @@ impl Checker {
             return Ok((None, Report::new(Verdict::Pass, Stage::Validate, reason)));
         };
         if plane == Some(ControlPlane::Higress) {
-            target = higress_target(target);
+            target = target.for_higress();
         }
         let (path, owned_target) = (module.path.clone(), target.clone());
         let interface = tokio::task::spawn_blocking(move || owned_target.check(&path)).await??;

@@ -27,7 +27,7 @@ pub(in crate::cli) struct Args {
     #[arg(long, value_name = "FILE")]
     tests: Option<PathBuf>,
 
-    /// Check it with the settings and tests of this plugin of --config
+    /// Check it with the settings and tests of this plugin of --config [default: the one that follows URL]
     #[arg(long, value_name = "NAME")]
     plugin: Option<String>,
 
@@ -42,6 +42,10 @@ pub(in crate::cli) struct Args {
     #[arg(long)]
     strict: bool,
 
+    /// Run the trial even if its verdict is stored, and store none
+    #[arg(long)]
+    fresh: bool,
+
     /// Use only the credentials of this Secret
     #[arg(long, value_name = "NAME")]
     secret: Option<String>,
@@ -55,7 +59,7 @@ pub(in crate::cli) fn prepare(
     args: Args,
     config: &Config,
 ) -> anyhow::Result<impl Future<Output = anyhow::Result<ExitCode>> + use<>> {
-    let Args { file, url, tests, plugin, against, settings, strict, secret, output } = args;
+    let Args { file, url, tests, plugin, against, settings, strict, fresh, secret, output } = args;
     if !selection::is_path(file.trim()) {
         let problem = format!(
             "{:?} is no file; the module comes first, and then the URL",
@@ -66,8 +70,17 @@ pub(in crate::cli) fn prepare(
     let mut target = Request::new(parse_target(&url)?);
     target.secret = secret.filter(|name| !name.is_empty());
 
-    let check =
-        super::Args { module: Some(file), plugin, tests, against, settings, ..Default::default() };
+    let plugin =
+        plugin.map_or_else(|| plugin_following(&target.source, config), |name| Ok(Some(name)))?;
+    let check = super::Args {
+        module: Some(file),
+        plugin,
+        tests,
+        against,
+        settings,
+        fresh,
+        ..Default::default()
+    };
     let mut selection = selection::select(&check, config)?;
     let checker = Checker::new(&check, config, true, selection::older_module(&check, &selection)?)?;
     let candidate = selection.swap_remove(0).map_err(|problem| UsageError(problem.detail))?;
@@ -130,6 +143,23 @@ struct Line<'a, Check> {
     /// `None` if nothing was pushed.
     manifest_digest: Option<Digest>,
     check: Check,
+}
+
+/// The declared plugin that would get this release, whose settings and tests then apply.
+fn plugin_following(target: &Source, config: &Config) -> Result<Option<String>, UsageError> {
+    let url = target.to_string();
+    let follows = |request: &Request| match (&request.semver, request.source.tag_in(&url)) {
+        (Some(range), Some(tag)) => range.contains(tag),
+        _ => request.semver.is_none() && request.source == *target,
+    };
+    let plugins = config.dynamic.plugins.iter().filter(|plugin| follows(&plugin.wanted.request));
+    match &plugins.map(|plugin| plugin.name.clone()).collect::<Vec<_>>()[..] {
+        names @ [_, _, ..] => Err(UsageError(format!(
+            "several plugins follow {url}; choose one with --plugin: {}",
+            names.join(", ")
+        ))),
+        names => Ok(names.first().cloned()),
+    }
 }
 
 fn parse_target(url: &str) -> Result<Source, UsageError> {

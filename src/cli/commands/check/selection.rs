@@ -169,7 +169,7 @@ fn from_resource(module: ModuleRequest) -> Result<Option<Candidate>, Problem> {
     };
     let location = &resource.location;
     let invalid = |detail| Problem::new(Code::InvalidRequest, detail).with_url(location);
-    let Some(settings) = resource.settings().map_err(invalid)? else {
+    let Some(settings) = resource.entry.settings().map_err(invalid)? else {
         print_to_stderr(format_args!("note: {location}: skipped, since it is disabled"));
         return Ok(None);
     };

@@ -66,6 +66,12 @@ impl Logins {
     ) -> Result<Self, Error> {
         let (options, requested) = (&pull.context.options, pull.request.secret.as_deref());
         let (mut logins, reference) = (Self::default(), &endpoint.reference);
+        if options.untrusted_urls {
+            if let Some((name, secret)) = requested.zip(pull.request.secret_contents.as_ref()) {
+                logins.add_secret(name, secret, reference);
+            }
+            return Ok(logins.with_anonymous());
+        }
         // A request's Secret is meant for the image's own repository. A mirror or a signature
         // repository that the Secret does not cover uses its own logins.
         let is_other_repository =

@@ -4,24 +4,51 @@ use std::{error::Error, iter};
 
 use kube::runtime::watcher;
 
-/// Why listing or watching Secrets failed.
+/// Why a request to the API server failed.
 ///
 /// `Display` leaves out the details on purpose. kube searches the text of an error for an early end
 /// of the response, and would then resume the watch with no back-off.
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("cannot watch Secrets")]
-pub(super) enum WatchError {
+#[error("a request to the API server failed")]
+#[non_exhaustive]
+pub enum ApiError {
+    /// RBAC does not allow the request.
     Forbidden,
+    /// There is no such object, or no such kind.
+    NotFound,
+    /// The object exists already, or has changed since it was read.
+    Conflict,
     /// The resource version is too old to watch from.
     Expired,
     /// Any other failure, with the message for the user.
     Other(String),
 }
 
-impl WatchError {
+impl ApiError {
+    /// The message for the user.
+    pub fn message(&self) -> &str {
+        match self {
+            Self::Forbidden => "the API server forbids it (403)",
+            Self::NotFound => "the API server answered 404",
+            Self::Conflict => "the API server answered 409",
+            Self::Expired => "the API server answered 410",
+            Self::Other(message) => message,
+        }
+    }
+
+    /// The client in `client.rs` reports every failed request as an `ApiError`, which kube wraps.
+    /// Any other error comes from parsing a response.
+    fn from_wrapped(error: &dyn Error) -> Self {
+        let from_client = causes(error).find_map(|cause| cause.downcast_ref::<Self>()).cloned();
+        from_client
+            .unwrap_or_else(|| Self::Other("the API server's answer cannot be parsed".into()))
+    }
+
     pub(super) fn from_status(status: u16) -> Self {
         match status {
             403 => Self::Forbidden,
+            404 => Self::NotFound,
+            409 => Self::Conflict,
             410 => Self::Expired,
             401 => {
                 Self::Other("the API server does not accept our token or certificate (401)".into())
@@ -42,15 +69,18 @@ impl WatchError {
     }
 }
 
-impl From<watcher::Error> for WatchError {
+impl From<watcher::Error> for ApiError {
     fn from(error: watcher::Error) -> Self {
         if let watcher::Error::WatchError(status) = &error {
             return Self::from_status(if status.code == 0 { 500 } else { status.code });
         }
-        // The client in `client.rs` reports every failed request as a `WatchError`, which kube
-        // wraps. Any other error comes from parsing a response.
-        let from_client = causes(&error).find_map(|cause| cause.downcast_ref::<Self>()).cloned();
-        from_client.unwrap_or_else(|| Self::Other("the API server's answer is not a Secret".into()))
+        Self::from_wrapped(&error)
+    }
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        Self::from_wrapped(&error)
     }
 }
 

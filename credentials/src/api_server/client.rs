@@ -17,15 +17,15 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::error::WatchError;
+use super::error::ApiError;
 use crate::task;
 
-/// Returns a client whose default namespace is the one to watch. The client calls
+/// Returns a client whose default namespace is `namespace`, or else that of its configuration. It calls
 /// `on_watch_accepted` each time that the API server accepts a watch.
-pub(super) async fn connect(
+pub async fn connect(
     namespace: Option<String>,
     on_watch_accepted: impl Fn() + Clone + Send + 'static,
-) -> Result<Client, WatchError> {
+) -> Result<Client, ApiError> {
     // kube reads files and runs exec plugins without yielding.
     let client = task::blocking(|| Handle::current().block_on(client_from_environment())).await?;
     let namespace = namespace.unwrap_or_else(|| client.default_namespace().trim().to_owned());
@@ -41,16 +41,16 @@ pub(super) async fn connect(
         async move {
             let Some(watch_at) = watch_at else {
                 let page = read_page(send(&client, request).await?).await?;
-                return Ok::<_, WatchError>(Response::new(Either::Left(page)));
+                return Ok::<_, ApiError>(Response::new(Either::Left(page)));
             };
             sleep_until(watch_at).await;
             let events = BodyStream::new(send(&client, request).await?);
             on_watch_accepted();
             let mut line_length = 0;
             let events = events.map(move |frame| {
-                let frame = frame.map_err(WatchError::from_transport)?;
+                let frame = frame.map_err(ApiError::from_transport)?;
                 check_event_size(&mut line_length, frame.data_ref().map_or(&[], |data| data))?;
-                Ok::<_, WatchError>(frame)
+                Ok::<_, ApiError>(frame)
             });
             Ok(Response::new(Either::Right(StreamBody::new(events))))
         }
@@ -59,49 +59,49 @@ pub(super) async fn connect(
 }
 
 /// Uses `KUBECONFIG` or `~/.kube/config`, or else the pod's service account.
-async fn client_from_environment() -> Result<Client, WatchError> {
+async fn client_from_environment() -> Result<Client, ApiError> {
     // kube's own errors can quote the kubeconfig or the output of an exec plugin.
     const NO_CONFIG: &str =
         "there is neither a usable kubeconfig nor a mounted service account token";
     const NO_CLIENT: &str = "the kubeconfig's token, certificates, proxy or exec plugin cannot be used; try it with kubectl";
-    let mut config = Config::infer().await.map_err(|_| WatchError::Other(NO_CONFIG.into()))?;
+    let mut config = Config::infer().await.map_err(|_| ApiError::Other(NO_CONFIG.into()))?;
     // The caller backs off and retries, so kube must not retry as well.
     config.default_retry = false;
     // kube panics on a token with a line break. The user may correct the token before the retry.
     let client = catch_unwind(AssertUnwindSafe(|| Client::try_from(config).ok()));
-    client.ok().flatten().ok_or_else(|| WatchError::Other(NO_CLIENT.into()))
+    client.ok().flatten().ok_or_else(|| ApiError::Other(NO_CLIENT.into()))
 }
 
 /// Returns the body of a successful response. The body of any other response is never read.
-async fn send(client: &Client, request: Request<Body>) -> Result<Body, WatchError> {
-    let response = with_timeout(client.send(request)).await?.map_err(WatchError::from_transport)?;
+async fn send(client: &Client, request: Request<Body>) -> Result<Body, ApiError> {
+    let response = with_timeout(client.send(request)).await?.map_err(ApiError::from_transport)?;
     match response.status() {
         status if status.is_success() => Ok(response.into_body()),
-        status => Err(WatchError::from_status(status.as_u16())),
+        status => Err(ApiError::from_status(status.as_u16())),
     }
 }
 
-async fn read_page(body: Body) -> Result<Body, WatchError> {
+async fn read_page(body: Body) -> Result<Body, ApiError> {
     match with_timeout(Limited::new(body, MAX_PAGE_BYTES).collect()).await? {
         Ok(page) => Ok(page.to_bytes().into()),
-        Err(error) => Err(WatchError::Other(format!("reading a list of Secrets: {error}"))),
+        Err(error) => Err(ApiError::Other(format!("reading the answer: {error}"))),
     }
 }
 
 /// Each event is one line. `line_length` counts the bytes that came after the last line break.
-fn check_event_size(line_length: &mut usize, received: &[u8]) -> Result<(), WatchError> {
+fn check_event_size(line_length: &mut usize, received: &[u8]) -> Result<(), ApiError> {
     *line_length = match received.iter().rposition(|byte| *byte == b'\n') {
         Some(line_break) => received.len() - line_break - 1,
         None => *line_length + received.len(),
     };
     if *line_length > MAX_EVENT_BYTES {
-        return Err(WatchError::Other("the API server sent an oversized event".into()));
+        return Err(ApiError::Other("the API server sent an oversized event".into()));
     }
     Ok(())
 }
 
-async fn with_timeout<T>(future: impl Future<Output = T>) -> Result<T, WatchError> {
-    let timed_out = |_| WatchError::Other("the API server does not answer".into());
+async fn with_timeout<T>(future: impl Future<Output = T>) -> Result<T, ApiError> {
+    let timed_out = |_| ApiError::Other("the API server does not answer".into());
     timeout(REQUEST_TIMEOUT, future).await.map_err(timed_out)
 }
 

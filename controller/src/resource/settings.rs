@@ -6,10 +6,12 @@ use serde_json::{Map, Value};
 
 use super::fields::{boolean, exact_text, field, get, list, mapping};
 
-pub(in crate::cli) struct ResourceSettings {
-    pub(in crate::cli) plugin: Plugin,
+/// What a plugin is given by its system.
+pub struct ResourceSettings {
+    /// The settings for a trial.
+    pub plugin: Plugin,
     /// The variables that the plugin gets from the proxy's environment.
-    pub(in crate::cli) host_variables: Vec<String>,
+    pub host_variables: Vec<String>,
 }
 
 /// `wasm` is the part of the resource that describes one plugin. Returns `None` if the resource

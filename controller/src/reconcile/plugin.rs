@@ -1,0 +1,289 @@
+//! Keeps one plugin of a resource declared in its tenant, and makes the leader's writes for it.
+
+use std::sync::Arc;
+
+use kube::runtime::reflector::ObjectRef;
+use larder_cache::Digest;
+use larder_credentials::api_server::ApiError;
+use larder_plugins::{PluginSpec, Status, text::short_digest};
+
+use super::{
+    Context, Finding, GateRoute, PluginInputs, Retry,
+    finding::Reason,
+    follow::{Follower, Wanted},
+};
+use crate::{
+    resource::{Following, Kind, Plugin, Resource},
+    tenant::Tenant,
+};
+
+#[derive(Clone)]
+pub(crate) struct TrackedPlugin {
+    /// The plugin's name in its tenant.
+    pub(crate) name: String,
+    pub(crate) tenant: Arc<Tenant>,
+    /// It is `None` while the first attempt is under way.
+    pub(crate) finding: Option<Finding>,
+    pub(crate) route: Option<GateRoute>,
+    spec: Option<Arc<PluginSpec>>,
+    /// Keeping these spares reading them again.
+    inputs: PluginInputs,
+    follower: Follower,
+    /// The id of the last Event about the plugin, and the generation of the resource at that time.
+    reported: Option<(Digest, i64)>,
+    /// The resource version that was last annotated. The watch has yet to show the result.
+    annotated_version: Option<String>,
+    /// The module that a policy's targets were last annotated with.
+    annotated_targets: Option<Digest>,
+}
+
+impl TrackedPlugin {
+    /// A resource that is created again, or loses its Secret, gets another name, and so starts with
+    /// no saved version.
+    pub(super) fn name_for(resource: &Resource, index: usize) -> String {
+        let Plugin { secret, following, entry, .. } = &resource.plugins[index];
+        let place = if following.is_some() { "gate".into() } else { format!("{index} {entry:?}") };
+        let id = Digest::of(format!("{} {place} {}", resource.uid, secret.is_some()));
+        let start: String = resource.name.chars().take(100).collect();
+        format!("{}.{start}.{}", resource.namespace, short_digest(&id.hex()))
+    }
+
+    pub(super) fn new(name: String, tenant: Arc<Tenant>, owner: &ObjectRef<Resource>) -> Self {
+        tenant.delivery.owners.lock().insert(name.clone(), owner.clone());
+        let (
+            finding,
+            route,
+            spec,
+            inputs,
+            follower,
+            reported,
+            annotated_version,
+            annotated_targets,
+        ) = Default::default();
+        Self {
+            name,
+            tenant,
+            finding,
+            route,
+            spec,
+            inputs,
+            follower,
+            reported,
+            annotated_version,
+            annotated_targets,
+        }
+    }
+
+    pub(super) fn forget(&self) {
+        self.tenant.delivery.owners.lock().remove(&self.name);
+        self.tenant.plugins.forget(&self.name);
+    }
+
+    pub(crate) fn status(&self) -> Option<Status> {
+        self.spec.as_ref().and_then(|_| self.tenant.plugins.status(&self.name))
+    }
+
+    /// Tells the tenant what is wanted, and takes note of what has come of that so far.
+    pub(super) async fn declare(
+        &mut self,
+        context: &Context,
+        resource: &Resource,
+        plugin: &Plugin,
+        inputs: PluginInputs,
+    ) {
+        (self.inputs, self.route) = (inputs, None);
+        let (spec, obstacle) = match &plugin.following {
+            None => split(self.inputs.spec_for_own_url(&self.name, resource.kind, plugin)),
+            Some(following) => match context.refusal_to_follow(resource) {
+                Some(refusal) => (None, Some(refusal)),
+                None => self.follow(context, resource, plugin, following),
+            },
+        };
+        let spec = spec.map(Arc::new);
+        if spec != self.spec {
+            match &spec {
+                Some(spec) => self.tenant.plugins.declare(spec.clone()).await,
+                None => self.tenant.plugins.forget(&self.name),
+            }
+            self.spec = spec;
+        }
+        let mistake = plugin.mistake.as_ref().map(Finding::invalid);
+        self.finding = mistake.or(obstacle).or_else(|| self.judge(context, resource, plugin));
+    }
+
+    /// Writes the record and the Events, if this replica is the leader.
+    pub(super) async fn write(
+        &mut self,
+        context: &Context,
+        resource: &Resource,
+        plugin: &Plugin,
+    ) -> Result<(), Retry> {
+        if !context.election.is_leader() {
+            (self.reported, self.annotated_targets) = (None, None);
+            return Ok(());
+        }
+        if self.annotated_version.as_ref() == Some(&resource.resource_version) {
+            return Ok(());
+        }
+        if let Some((following, status)) = plugin.following.as_ref().zip(self.status())
+            && self.record(context, resource, plugin, following, &status).await?
+        {
+            // What is found was found under the old record.
+            return Ok(());
+        }
+        self.report(context, resource, plugin).await
+    }
+
+    /// Returns the spec for a plugin that follows a tag, and what keeps it from following.
+    fn follow(
+        &mut self,
+        context: &Context,
+        resource: &Resource,
+        plugin: &Plugin,
+        following: &Following,
+    ) -> (Option<PluginSpec>, Option<Finding>) {
+        let Following { tag, record } = following;
+        let for_tag = match (&plugin.mistake, tag) {
+            (Some(problem), _) | (None, Err(problem)) => Err(Finding::invalid(problem)),
+            (None, Ok(tag)) => self.inputs.spec_for_tag(&self.name, plugin, tag, &context.options),
+        };
+        if self.spec.as_ref().is_some_and(|spec| spec.wanted.settings != plugin.settings) {
+            self.follower.start_over();
+        }
+        let tag = tag.as_ref().ok().filter(|_| for_tag.is_ok());
+        self.follower.advance(record, tag, self.status().as_ref(), context.election.is_leader());
+        self.route = Some(GateRoute {
+            logins: self.inputs.gate_logins(resource, plugin),
+            declared_for: record.served().map(|release| release.module),
+        });
+        match &self.follower.wanted {
+            Wanted::Nothing | Wanted::Tag => split(for_tag),
+            Wanted::Release(release) => {
+                let (spec, problem) =
+                    split(self.inputs.spec_for_release(&self.name, plugin, release));
+                (spec, for_tag.err().or(problem))
+            }
+        }
+    }
+
+    fn judge(&self, context: &Context, resource: &Resource, plugin: &Plugin) -> Option<Finding> {
+        let status = self.status().filter(|status| status.has_tried_all)?;
+        let finding = Finding::of_status(&status);
+        let Some(following) = &plugin.following else { return Some(finding) };
+        let (gate_name, served) = (resource.gate_name(), following.record.served());
+        let is_served = served.is_some_and(|it| status.sha256 == Some(it.module.hex()));
+        Some(match (served, &self.follower.wanted) {
+            (Some(served), Wanted::Tag) if status.error.is_some() && is_served => {
+                finding.while_serving(&served.module.hex(), status.held.as_deref())
+            }
+            _ if status.error.is_some() && finding.reason != Reason::PluginReady => finding,
+            _ if !is_served => return None,
+            // The leader is only on its way to the tag.
+            (_, Wanted::Release(_))
+                if context.election.is_leader()
+                    && following.tag.as_ref().is_ok_and(|tag| tag.hold.is_none()) =>
+            {
+                return None;
+            }
+            _ => match self.obstacle_at_gate(plugin, &gate_name) {
+                Some(obstacle) => Finding::new(Reason::PluginRefused, obstacle),
+                None => Finding::new(
+                    Reason::PluginReady,
+                    format_args!("the gate serves it as {gate_name}:current"),
+                ),
+            },
+        })
+    }
+
+    fn obstacle_at_gate(&self, plugin: &Plugin, gate_name: &str) -> Option<String> {
+        let logins = self.route.as_ref().and_then(|route| route.logins.as_deref());
+        plugin.obstacle_to_following(gate_name).or_else(|| plugin.missing_gate_login(logins))
+    }
+
+    /// Returns whether the record is about to change.
+    async fn record(
+        &mut self,
+        context: &Context,
+        resource: &Resource,
+        plugin: &Plugin,
+        following: &Following,
+        status: &Status,
+    ) -> Result<bool, Retry> {
+        let (record, served) = (&following.record, following.record.served().map(|it| it.module));
+        let held = status.held.as_ref().and_then(|held| held.parse().ok());
+        let promoted = following.tag.as_ref().ok().and_then(|tag| tag.promote);
+        if held.zip(promoted).is_some_and(|(held, promoted)| promoted.matches(&held))
+            && self.tenant.plugins.promote(&self.name).await.is_ok()
+        {
+            return Ok(true);
+        }
+        if let Some(release) =
+            self.follower.release_to_record(record, status, plugin.secret.is_some())
+        {
+            match context.cluster.annotate(resource, record.annotations_for(&release)).await {
+                // The watch is about to show why, and the resource is then reconciled again.
+                Err(ApiError::Conflict | ApiError::NotFound) => return Ok(true),
+                other => other?,
+            }
+            self.annotated_version = Some(resource.resource_version.clone());
+            if served != Some(release.module) {
+                let (module, previous) = (release.module.hex(), served.map(|it| it.hex()));
+                tracing::info!(
+                    resource = resource.gate_name(),
+                    sha256 = module,
+                    previous,
+                    url = release.url,
+                    "promoted"
+                );
+                let message =
+                    format!("the gate now serves {} from {}", short_digest(&module), release.url);
+                let event = Finding::new(Reason::ReleasePromoted, message)
+                    .to_event(plugin.entry.as_deref());
+                let id = Digest::of(format!("{} {}", self.name, resource.resource_version));
+                context.cluster.create_event(resource, id, &event).await?;
+            }
+            return Ok(true);
+        }
+        // This follows the record, since Envoy Gateway pulls only for a policy that has changed.
+        if let Some(module) = served.filter(|_| {
+            resource.kind == Kind::EnvoyExtensionPolicy && served != self.annotated_targets
+        }) {
+            context.cluster.annotate_targets(resource, module).await?;
+            self.annotated_targets = served;
+        }
+        Ok(false)
+    }
+
+    /// Creates an Event if the finding is news.
+    async fn report(
+        &mut self,
+        context: &Context,
+        resource: &Resource,
+        plugin: &Plugin,
+    ) -> Result<(), Retry> {
+        let Some(finding) = &self.finding else { return Ok(()) };
+        // The words for one outage differ from one attempt to the next.
+        let words = if finding.is_outage { "" } else { &finding.message };
+        let id = Digest::of(format!(
+            "{} {} {:?} {words}",
+            self.name, resource.generation, finding.reason
+        ));
+        let has_verdict =
+            self.reported.is_some_and(|(_, generation)| generation == resource.generation);
+        if self.reported.is_some_and(|(last, _)| last == id) || finding.is_outage && has_verdict {
+            return Ok(());
+        }
+        let event = finding.to_event(plugin.entry.as_deref());
+        // If this replica has seen the change itself, an Event of that name is about an earlier one.
+        if !context.cluster.create_event(resource, id, &event).await? && self.reported.is_some() {
+            let again = Digest::of(format!("{id} {}", fastrand::u64(..)));
+            context.cluster.create_event(resource, again, &event).await?;
+        }
+        self.reported = Some((id, resource.generation));
+        Ok(())
+    }
+}
+
+fn split(result: Result<PluginSpec, Finding>) -> (Option<PluginSpec>, Option<Finding>) {
+    result.map_or_else(|finding| (None, Some(finding)), |spec| (Some(spec), None))
+}

@@ -1,0 +1,16 @@
+//! Reads the resources in which Istio, Envoy Gateway and Higress name Wasm plugins.
+
+mod annotations;
+mod entry;
+mod fields;
+mod kind;
+mod record;
+mod settings;
+mod watched;
+
+pub(crate) use self::{
+    annotations::{Following, Hold, PROMOTE, Tag},
+    record::{Record, RecordedRelease},
+    watched::{Plugin, Resource},
+};
+pub use self::{entry::Entry, kind::Kind, settings::ResourceSettings, watched::is_object_name};

@@ -1,0 +1,86 @@
+//! The annotations in which the controller records what the gate serves. All replicas read them.
+//!
+//! Whoever may edit the resource may also forge them. So they say only what to pull, and that pull
+//! uses the resource's own login and its namespace's own cache.
+
+use std::collections::BTreeMap;
+
+use larder_cache::{Digest, DigestPrefix};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::annotations::text_of;
+
+/// istiod pushes for a change of annotations only if a key contains `istio.io`.
+pub(super) const SERVED: &str = "wasm-larder/istio.io-release";
+pub(super) const RELEASES: &str = "wasm-larder/releases";
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Record {
+    /// The releases that have been served, newest first.
+    releases: Vec<RecordedRelease>,
+    /// The position of the one that is served now.
+    served: usize,
+    /// Whether both annotations are as the controller would write them.
+    is_whole: bool,
+}
+
+/// Later versions of the controller read this, so fields are only ever added.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct RecordedRelease {
+    pub(crate) module: Digest,
+    /// Where to pull it. For an image, this has the digest, since the tag moves on.
+    pub(crate) url: String,
+    /// Whether a Secret was used to pull it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) private: bool,
+}
+
+impl Record {
+    /// Without a login, private releases are left out. Removing a resource's Secret must not open
+    /// them to everyone.
+    pub(super) fn parse(annotations: &BTreeMap<String, String>, has_login: bool) -> Self {
+        let listed =
+            text_of(annotations, RELEASES).and_then(|text| serde_json::from_str(text).ok());
+        let mut releases: Vec<RecordedRelease> = listed.unwrap_or_default();
+        releases.retain(|release| has_login || !release.private);
+        releases.truncate(Self::MAX_RELEASES);
+        let module = text_of(annotations, SERVED).and_then(|text| text.parse().ok());
+        let served = releases.iter().position(|release| Some(release.module) == module);
+        Self { releases, served: served.unwrap_or(0), is_whole: served.is_some() }
+    }
+
+    pub(crate) const MAX_RELEASES: usize = 5;
+
+    pub(crate) fn served(&self) -> Option<&RecordedRelease> {
+        self.served_and_older().first()
+    }
+
+    /// Newer releases are left out, because they were rolled back.
+    pub(crate) fn served_and_older(&self) -> &[RecordedRelease] {
+        self.releases.get(self.served..).unwrap_or_default()
+    }
+
+    pub(crate) fn find(&self, module: impl Into<DigestPrefix>) -> Option<&RecordedRelease> {
+        let prefix = module.into();
+        self.releases.iter().find(|release| prefix.matches(&release.module))
+    }
+
+    /// Whether the annotations already say exactly this.
+    pub(crate) fn serves(&self, release: &RecordedRelease) -> bool {
+        self.is_whole && self.served() == Some(release)
+    }
+
+    /// The annotations that make the gate serve `release`. A release that is gone back to keeps its
+    /// place, so that the newer ones can still be chosen.
+    pub(crate) fn annotations_for(&self, release: &RecordedRelease) -> Value {
+        let mut releases = self.releases.clone();
+        match releases.iter_mut().find(|known| known.module == release.module) {
+            Some(known) => known.clone_from(release),
+            None => releases.insert(0, release.clone()),
+        }
+        releases.truncate(Self::MAX_RELEASES);
+        json!({SERVED: release.module, RELEASES: json!(releases).to_string()})
+    }
+}
