@@ -23,7 +23,7 @@ const BUILD_COMMANDS: [&str; 3] = ["cargo install ", "rustup target add ", "carg
 const PORTS: [&str; 4] = ["5000", "7870", "7872", "10000"];
 
 #[test]
-#[ignore = "needs Distribution, oras, Envoy, curl and the example plugin: run scripts/test"]
+#[ignore = "needs Distribution, Envoy, curl and the example plugin: run scripts/test"]
 fn each_command_prints_what_the_page_shows() {
     let mut ports = BTreeSet::new();
     while ports.len() < PORTS.len() {
@@ -116,7 +116,8 @@ fn steps(page: &str) -> Vec<Step> {
 /// Removes what differs between runs: spacing, times, sizes and version numbers.
 ///
 /// Each digest becomes its position in `digests`, which lists them in the order in which they first
-/// appeared. So a comparison still shows whether a later step names the right module.
+/// appeared. So a comparison still shows whether a later step names the right module. A `…` on the
+/// page must therefore not hide the first appearance of a digest.
 fn normalise(output: &str, digests: &mut Vec<String>) -> String {
     let is_number = |word: &str| word.parse::<u64>().is_ok();
     let mut words = Vec::new();
