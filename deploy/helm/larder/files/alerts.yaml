@@ -5,11 +5,11 @@ groups:
   - name: wasm-larder
     rules:
       - alert: LarderPluginFailed
-        # The node cache's DaemonSet serves no traffic, so it is left out. Its label depends on
-        # whether it is scraped through a PodMonitor or through annotations.
+        # The node cache's DaemonSet serves no traffic, and the gate has an alert of its own. Their
+        # label depends on whether they are scraped through a PodMonitor or through annotations.
         expr: >-
           sum by (namespace, job, name)
-          (larder_plugin_state{state="failed", container!="larder-node", app_kubernetes_io_component!="node-cache"}) > 0
+          (larder_plugin_state{state="failed", container!~"larder-node|larder-gate", app_kubernetes_io_component!~"node-cache|gate"}) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -49,7 +49,8 @@ groups:
         # When pods are scraped through annotations, all Helm releases share one job.
         expr: >-
           count by (namespace, job, app_kubernetes_io_instance, name)
-          (count by (namespace, job, app_kubernetes_io_instance, name, sha256) (larder_plugin_info)) > 1
+          (count by (namespace, job, app_kubernetes_io_instance, name, sha256)
+          (larder_plugin_info{container!="larder-gate", app_kubernetes_io_component!="gate"})) > 1
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -109,4 +110,38 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} sidecar(s) do not answer. Envoy keeps its plugins, but would not get them after a restart."
+          summary: "{{ $value }} sidecar(s) or gate replica(s) do not answer. Envoy keeps its plugins, but may not get them after a restart."
+
+      - alert: LarderGateCannotServe
+        expr: count by (namespace, job) (larder_gate_up == 0)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} gate replica(s) lack their login or their certificate, and serve nobody."
+
+      - alert: LarderGatePluginFailed
+        expr: >-
+          sum by (namespace, job, name)
+          (larder_plugin_state{state="failed", container="larder-gate"}
+          or larder_plugin_state{state="failed", app_kubernetes_io_component="gate"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} gate replica(s) have no version of {{ $labels.name }} to serve."
+
+      - alert: LarderGatePullsFail
+        # One is enough, because Istio and Envoy Gateway do not try again.
+        expr: count by (namespace, job) (increase(larder_gate_requests_total{result="no_release"}[10m]) > 0)
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} gate replica(s) had no release for a pull in the last ten minutes."
+
+      - alert: LarderGateReplicasDiffer
+        expr: >-
+          count by (namespace, job, app_kubernetes_io_instance, name)
+          (count by (namespace, job, app_kubernetes_io_instance, name, sha256)
+          (larder_plugin_info{container="larder-gate"} or larder_plugin_info{app_kubernetes_io_component="gate"})) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gate's replicas serve {{ $value }} different modules as {{ $labels.name }}."

@@ -175,7 +175,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: gateway}
             exp_annotations:
-              summary: "1 sidecar(s) do not answer. Envoy keeps its plugins, but would not get them after a restart."
+              summary: "1 sidecar(s) or gate replica(s) do not answer. Envoy keeps its plugins, but may not get them after a restart."
 
   - interval: 1m
     input_series:
@@ -199,3 +199,64 @@ tests:
             exp_annotations:
               summary: "auth has crashed in Envoy at 1 sidecar(s) in the last ten minutes."
       - {alertname: LarderPluginCrashing, eval_time: 15m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_gate_up{job="gate", instance="a"}', values: 0x5}
+      - {series: 'larder_gate_up{job="gate", instance="b"}', values: 0 1x4}
+    alert_rule_test:
+      - {alertname: LarderGateCannotServe, eval_time: 1m}
+      - alertname: LarderGateCannotServe
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gate}
+            exp_annotations:
+              summary: "1 gate replica(s) lack their login or their certificate, and serve nobody."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_plugin_state{job="gate", instance="a", name="auth", state="failed", container="larder-gate"}', values: 1x5}
+      - {series: 'larder_plugin_state{job="gate", instance="b", name="auth", state="failed", app_kubernetes_io_component="gate"}', values: 1x5}
+      - {series: 'larder_plugin_state{job="gate", instance="a", name="limit", state="failed", container="larder-gate"}', values: 0x5}
+      - {series: 'larder_plugin_state{job="gate", instance="c", name="other", state="failed", container="larder-node"}', values: 1x5}
+    alert_rule_test:
+      - {alertname: LarderGatePluginFailed, eval_time: 0m}
+      - {alertname: LarderPluginFailed, eval_time: 3m}
+      - alertname: LarderGatePluginFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gate, name: auth}
+            exp_annotations:
+              summary: "2 gate replica(s) have no version of auth to serve."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_gate_requests_total{job="gate", instance="a", result="no_release"}', values: 0 0 1x20}
+      - {series: 'larder_gate_requests_total{job="gate", instance="b", result="no_release"}', values: 7x22}
+      - {series: 'larder_gate_requests_total{job="gate", instance="b", result="unauthorized"}', values: 0+5x22}
+    alert_rule_test:
+      - {alertname: LarderGatePullsFail, eval_time: 1m}
+      - alertname: LarderGatePullsFail
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gate}
+            exp_annotations:
+              summary: "1 gate replica(s) had no release for a pull in the last ten minutes."
+      - {alertname: LarderGatePullsFail, eval_time: 15m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_plugin_info{job="gate", instance="a", name="auth", sha256="aa", container="larder-gate"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gate", instance="b", name="auth", sha256="bb", app_kubernetes_io_component="gate"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gate", instance="a", name="limit", sha256="cc", container="larder-gate"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gate", instance="b", name="limit", sha256="cc", app_kubernetes_io_component="gate"}', values: 1x35}
+      - {series: 'larder_plugin_info{job="gate", instance="c", name="limit", sha256="dd", container="larder"}', values: 1x35}
+    alert_rule_test:
+      - {alertname: LarderGateReplicasDiffer, eval_time: 14m}
+      - {alertname: LarderVersionsDiffer, eval_time: 31m}
+      - alertname: LarderGateReplicasDiffer
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gate, name: auth}
+            exp_annotations:
+              summary: "The gate's replicas serve 2 different modules as auth."

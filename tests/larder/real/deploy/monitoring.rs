@@ -54,7 +54,10 @@ fn every_panel_has_data_and_every_series_that_a_query_names_exists() {
     // Some series exist only during a canary.
     registry.push("a:latest", &plugin("b"));
 
-    let targets = json!([{"targets": [sidecar.probe_address], "labels": {"namespace": "team"}}]);
+    // Some alerts know a gate by the labels of its target.
+    let of_gate = json!({"container": "larder-gate", "app_kubernetes_io_component": "gate"});
+    let targets = [json!({"namespace": "team"}), of_gate]
+        .map(|labels| json!({"targets": [sidecar.probe_address], "labels": labels}));
     let job = json!({"job_name": "gateway", "scrape_interval": "250ms", "static_configs": targets});
     home.write("prometheus.yml", json!({"scrape_configs": [job]}).to_string());
     let address = format!("127.0.0.1:{}", free_port());
