@@ -37,7 +37,7 @@ serviceAccount:
   name: "" # the Deployment's name
   annotations: {}
 
-# For probes and metrics. Use "::" in a cluster without IPv4.
+# For probes, metrics and the gate. Use "::" in a cluster without IPv4.
 bindAddress: 0.0.0.0
 probePort: 7871
 
@@ -76,7 +76,7 @@ nodeCache:
     limits: {memory: 192Mi}
 
 envoy:
-  # With false, the chart creates no Deployment, and only offers templates for a chart of your own.
+  # With false, the chart creates no Deployment of Envoy. Use that for a gate, or for a chart of your own.
   enabled: true
   image:
     repository: envoyproxy/envoy
@@ -124,6 +124,53 @@ tolerations: []
 affinity: {}
 topologySpreadConstraints: []
 priorityClassName: ""
+
+# A registry in the cluster that serves the releases of config.plugins which passed their checks.
+# Its pods share `image`, `config`, `files`, `secrets`, `nodeCache`, `env`, `volumes`, `volumeMounts`,
+# `initContainers`, `imagePullSecrets` and both security contexts with the sidecar.
+gate:
+  enabled: false
+  # One of these two is required.
+  loginSecret: "" # a Secret with username, password and optionally previousPassword
+  anonymous: false
+  # A Secret with tls.crt and tls.key. The chart mounts both Secrets in the gate's pods alone,
+  # unless `secrets` lists them.
+  tlsSecret: ""
+  port: 7880
+  replicas: 2 # null leaves it to an autoscaler
+  # How long a replica keeps serving once it is being deleted, while the Service drops it.
+  drainSeconds: 5
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 384Mi}
+  service:
+    name: "" # the gate's Deployment's name
+    type: ClusterIP
+    port: 7880
+    externalTrafficPolicy: ""
+    annotations: {}
+  # Each list of sources is a NetworkPolicy's `from`, where [] means any address.
+  networkPolicy:
+    enabled: true
+    from: [{namespaceSelector: {}}] # who may pull: by default, every pod of the cluster
+    metricsFrom: [{namespaceSelector: {}}]
+    egress: [] # a NetworkPolicy's `egress` rules; with none, all is allowed
+  podDisruptionBudget: true
+  serviceAccount:
+    create: true
+    name: "" # the gate's Deployment's name
+    annotations: {}
+  # These two are added to the values of the same name above.
+  podLabels:
+    # A proxy in this pod would need its plugins from the gate that it stands in front of.
+    sidecar.istio.io/inject: "false"
+  podAnnotations: {}
+  # These three default to the values of the same name above.
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  affinity: {}
+  topologySpreadConstraints: [] # by default, over nodes and zones where that is possible
 
 monitoring:
   annotations: true # prometheus.io/scrape and related annotations

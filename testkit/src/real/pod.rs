@@ -226,4 +226,4 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
 
-const PORTS: [u16; 6] = [7870, 7871, 7872, 9901, 10000, 10001];
+const PORTS: [u16; 7] = [7870, 7871, 7872, 7880, 9901, 10000, 10001];

@@ -1,4 +1,4 @@
-{{/* What the sidecar, the init container and the DaemonSet have in common. */}}
+{{/* What the sidecar, the init container, the DaemonSet and the gate have in common. */}}
 {{- define "larder.baseConfig" -}}
 {{- $config := deepCopy .Values.config -}}
 {{- $credentials := $config.credentials | default dict -}}
@@ -11,9 +11,14 @@
 {{- with $credentials }}{{ $_ := set $config "credentials" . }}{{ end -}}
 {{- $_ := set $config "cacheDir" "/var/cache/larder" -}}
 {{- $_ := set $config "stateDir" "/var/lib/larder/state" -}}
-{{- $host := ternary (printf "[%s]" .Values.bindAddress) .Values.bindAddress (contains ":" .Values.bindAddress) -}}
-{{- $_ := set $config "probeListen" (printf "%s:%d" $host (int .Values.probePort)) -}}
+{{- $_ := set $config "probeListen" (include "larder.listenAddress" (list . .Values.probePort)) -}}
 {{- toYaml $config -}}
+{{- end -}}
+
+{{/* Takes (list CHART PORT). */}}
+{{- define "larder.listenAddress" -}}
+{{- $host := (first .).Values.bindAddress -}}
+{{- printf "%s:%d" (ternary (printf "[%s]" $host) $host (contains ":" $host)) (int (last .)) -}}
 {{- end -}}
 
 {{- define "larder.config" -}}
@@ -36,11 +41,11 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
 {{- $config := omit (include "larder.baseConfig" . | fromYaml) "envoy" -}}
 {{- $plugins := list -}}
 {{- range $config.plugins -}}
-  {{- $plugin := set (pick . "name" "url" "sha256" "imagePullPolicy" "imagePullSecret" "refreshInterval") "trial" "off" -}}
+  {{- $plugin := set (pick . "name" "url" "semver" "sha256" "imagePullPolicy" "imagePullSecret" "refreshInterval") "trial" "off" -}}
   {{- $plugins = append $plugins $plugin -}}
   {{- if (.fallback).url -}}
     {{- $name := dict "name" (print .name ".fallback") -}}
-    {{- $plugins = append $plugins (merge $name (pick .fallback "url" "sha256") (omit $plugin "sha256" "imagePullPolicy")) -}}
+    {{- $plugins = append $plugins (merge $name (pick .fallback "url" "sha256") (omit $plugin "semver" "sha256" "imagePullPolicy")) -}}
   {{- end -}}
 {{- end -}}
 {{- toYaml (set $config "plugins" $plugins) -}}
@@ -48,9 +53,15 @@ A fallback is a plugin of its own there, since it would otherwise be pulled only
 
 {{/* A hash of the settings that a running pod cannot reload. A change of it replaces the pods. */}}
 {{- define "larder.checksum" -}}
-{{- $config := include "larder.config" . | fromYaml -}}
-{{- $files := .Values.files | default dict -}}
-{{- if eq .Values.mode "sidecar" -}}
+{{- include "larder.checksumOf" (list . (include "larder.config" .)) -}}
+{{- end -}}
+
+{{/* Takes (list CHART LARDER.YAML). */}}
+{{- define "larder.checksumOf" -}}
+{{- $ := first . -}}
+{{- $config := last . | fromYaml -}}
+{{- $files := $.Values.files | default dict -}}
+{{- if eq $.Values.mode "sidecar" -}}
   {{- $config = omit $config "plugins" "denyDigests" "signatures" -}}
   {{- $files = pick $files (($config.credentials).providerConfig | default "" | base) -}}
 {{- end -}}

@@ -70,7 +70,18 @@ checksum/larder: {{ include "larder.checksum" . | quote }}
 {{- if eq .Values.mode "sidecar" }}{{ include "larder.scrapeAnnotations" . }}{{ end }}
 {{- end -}}
 
-{{/* The rest is shared with the DaemonSet, and is not for other charts. */}}
+{{/* The rest is shared with the DaemonSet and the gate, and is not for other charts. */}}
+
+{{- define "larder.serviceAccount" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- $metadata := include "larder.metadata" (list . "") | fromYaml }}
+  {{- set $metadata "name" (include "larder.serviceAccountName" .) | toYaml | nindent 2 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- end -}}
 
 {{- define "larder.scrapeAnnotations" -}}
 {{- if (.Values.monitoring).annotations }}

@@ -9,7 +9,7 @@ spec:
     matchLabels:
       {{- include "larder.podLabels" . | nindent 6 }}
   podMetricsEndpoints:
-    {{- if or (eq .Values.mode "sidecar") (.Values.nodeCache).enabled }}
+    {{- if or (eq .Values.mode "sidecar") (.Values.nodeCache).enabled (.Values.gate).enabled }}
     - {port: larder-metrics, path: /metrics}
     {{- end }}
     - {port: envoy-status, path: /stats/prometheus}

@@ -1,16 +1,15 @@
 {{- if .Values.serviceAccount.create }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- $metadata := include "larder.metadata" (list . "") | fromYaml }}
-  {{- set $metadata "name" (include "larder.serviceAccountName" .) | toYaml | nindent 2 }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations: {{ toJson . }}
-  {{- end }}
+{{ include "larder.serviceAccount" . }}
 {{- end }}
 {{- with (.Values.secrets).watched }}
-{{- if eq (include "larder.serviceAccountName" $) "default" }}
-{{- fail "secrets.watched would open these Secrets to every pod with the default service account; set serviceAccount.name" }}
+{{- $accounts := dict "serviceAccount" (include "larder.serviceAccountName" $) }}
+{{- if ($.Values.gate).enabled }}
+{{- $_ := set $accounts "gate.serviceAccount" (include "larder.gateServiceAccountName" $) }}
+{{- end }}
+{{- range $key, $account := $accounts }}
+{{- if eq $account "default" }}
+{{- fail (printf "secrets.watched would open these Secrets to every pod with the default service account; set %s.name" $key) }}
+{{- end }}
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -32,7 +31,9 @@ roleRef:
   kind: Role
   name: {{ include "larder.fullname" $ | quote }}
 subjects:
+  {{- range values $accounts | sortAlpha | uniq }}
   - kind: ServiceAccount
-    name: {{ include "larder.serviceAccountName" $ | quote }}
+    name: {{ quote . }}
     namespace: {{ $.Release.Namespace | quote }}
+  {{- end }}
 {{- end }}

@@ -11,10 +11,6 @@ fn declaring(url: &str, more: &str) -> String {
     format!("config: {{plugins: [{{name: auth, url: '{url}', {more}}}]}}\n")
 }
 
-fn has_token(pod: &Pod, container: &str) -> bool {
-    pod.container(container)["volumeMounts"].to_string().contains("serviceaccount")
-}
-
 #[test]
 #[ignore = "needs Helm, kube-apiserver, bubblewrap and Envoy: run scripts/test"]
 fn the_defaults_give_a_restricted_pod_with_no_access_to_the_cluster() {
@@ -211,13 +207,19 @@ fn the_pod_monitor_finds_both_containers_and_rules_and_dashboard_arrive_whole() 
     assert_eq!(dashboard.trim(), read("deploy/helm/larder/files/dashboard.json").trim());
 
     let (pod, monitor) = (cluster.start_pod(DEPLOYMENT), cluster.get("podmonitor/larder"));
-    let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap().iter();
-    let selector: Vec<_> =
-        selector.map(|(label, value)| format!("{label}={}", value.as_str().unwrap())).collect();
-    assert_eq!(items(&cluster.get(&format!("pods -l {}", selector.join(",")))["items"]).len(), 1);
+    assert_eq!(cluster.count_pods(&monitor["spec"]["selector"]["matchLabels"]), 1);
     let scrape =
         |endpoint: &Value| pod.get(endpoint["port"].clone(), text(endpoint, "path")).text();
     let scraped: String =
         items(&monitor["spec"]["podMetricsEndpoints"]).iter().map(scrape).collect();
     assert!(scraped.contains("larder_cache_bytes") && scraped.contains("envoy_server_live"));
+
+    let values = "monitoring: {podMonitor: true}\ngate: {enabled: true, anonymous: true}\n";
+    cluster.install(&(declaring("file:///missing.wasm", "") + values), "--set mode=init");
+    let mut gate = cluster.create_pod("deployment/larder-gate");
+    gate.launch("larder-gate");
+    let monitor = &cluster.get("podmonitor/larder")["spec"];
+    assert_eq!(cluster.count_pods(&monitor["selector"]["matchLabels"]), 2);
+    let port = monitor["podMetricsEndpoints"][0]["port"].clone();
+    assert!(gate.get(port, "/metrics").text().contains("larder_gate_up 1"));
 }

@@ -2,6 +2,7 @@
 
 mod chart;
 mod examples;
+mod gate;
 mod image;
 mod monitoring;
 mod packages;
@@ -82,6 +83,15 @@ impl Cluster {
             .unwrap()
     }
 
+    /// Counts the pods that these labels select.
+    #[track_caller]
+    fn count_pods(&self, labels: &Value) -> usize {
+        let labels = labels.as_object().unwrap().iter();
+        let labels: Vec<_> =
+            labels.map(|(label, value)| format!("{label}={}", value.as_str().unwrap())).collect();
+        items(&self.get(&format!("pods -l {}", labels.join(",")))["items"]).len()
+    }
+
     #[track_caller]
     fn create_pod(&self, workload: &str) -> Pod<'_> {
         Pod::create(&self.node, &self.get(workload)).unwrap()
@@ -101,6 +111,10 @@ fn running_label(pod: &Pod) -> String {
     let reply = pod.get("http", "/");
     assert_eq!(reply.status, 200, "{}", reply.text());
     reply.header("x-plugin").unwrap_or("none").to_owned()
+}
+
+fn has_token(pod: &Pod, container: &str) -> bool {
+    pod.container(container)["volumeMounts"].to_string().contains("serviceaccount")
 }
 
 fn start_outage(registry: &Registry) {

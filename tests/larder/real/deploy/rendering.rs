@@ -55,7 +55,7 @@ fn the_charts_envoy_configuration_is_what_envoy_config_prints() {
 fn an_empty_section_turns_its_feature_off() {
     let rendered = |values| template(&Home::new(""), values).exits(0).stdout;
     assert_eq!(
-        rendered("secrets:\r\nnodeCache:\r\nmonitoring:\r\nfiles:\r\n"),
+        rendered("secrets:\r\nnodeCache:\r\nmonitoring:\r\ngate:\r\nfiles:\r\n"),
         rendered("monitoring: {annotations: false}")
     );
 }
@@ -100,6 +100,20 @@ fn mistakes_are_refused_before_they_reach_a_pod() {
         ("{secrets: {watched: [pull]}, serviceAccount: {create: false}}", "serviceAccount.name"),
         ("files: {larder.yaml: ''}", "larder.yaml"),
         ("mode: init", "config.plugins"),
+        ("config: {gate: {anonymous: true}}", "gate"),
+        ("gate: {enabled: true}", "set gate.loginSecret"),
+        ("gate: {enabled: true, anonymous: true, loginSecret: login}", "not both"),
+        ("gate: {enabled: true, loginSecret: ../login}", "loginSecret"),
+        ("gate: {enabled: true, anonymous: true, port: 7871}", "must all differ"),
+        ("gate: {enabled: true, anonymous: true, service: {name: larder}}", "Envoy's Service"),
+        (
+            "{gate: {enabled: true, anonymous: true}, config: {plugins: [{name: a., url: a}]}}",
+            "as a repository",
+        ),
+        (
+            "{gate: {enabled: true, anonymous: true, serviceAccount: {create: false}}, secrets: {watched: [a]}}",
+            "gate.serviceAccount.name",
+        ),
     ] {
         template(&home, values).exits(1).stderr_contains(&[words]);
     }
@@ -116,18 +130,12 @@ fn the_schema_has_every_key_of_the_configuration_that_the_chart_does_not_set() {
                 .for_each(|it| keys(it, found));
         }
     }
-    let mut in_schema: Vec<_> = [
-        "cachedir",
-        "statedir",
-        "probelisten",
-        "secretsdir",
-        "kubernetes",
-        "namespace",
-        "secrets",
-        "dir",
-    ]
-    .map(String::from)
-    .into();
+    let set_by_the_chart = [
+        "cachedir statedir probelisten secretsdir kubernetes namespace secrets dir",
+        "gate listen loginsecret anonymous tlssecret certfile keyfile",
+    ];
+    let mut in_schema: Vec<_> =
+        set_by_the_chart.iter().flat_map(|keys| keys.split(' ')).map(String::from).collect();
     keys(
         &yaml(&read("deploy/helm/larder/values.schema.json"))["properties"]["config"],
         &mut in_schema,
