@@ -154,6 +154,7 @@ gate:
     enabled: true
     from: [{namespaceSelector: {}}] # who may pull: by default, every pod of the cluster
     metricsFrom: [{namespaceSelector: {}}]
+    webhookFrom: [] # the API server, which is usually not a pod
     egress: [] # a NetworkPolicy's `egress` rules; with none, all is allowed
   podDisruptionBudget: true
   serviceAccount:
@@ -171,6 +172,22 @@ gate:
   priorityClassName: ""
   affinity: {}
   topologySpreadConstraints: [] # by default, over nodes and zones where that is possible
+
+# Checks the plugins of Istio's, Envoy Gateway's and Higress's resources. It runs in the gate's pods.
+controller:
+  enabled: false
+  # It can read every Secret in these. The default is the release's namespace, and ["*"] means all.
+  namespaces: []
+  webhook:
+    enabled: true
+    port: 7843
+    # Helm makes a certificate and a token, and keeps them across upgrades. `helm template` and
+    # Argo CD make new ones each time, so with those, set these three.
+    tlsSecret: "" # tls.crt and tls.key, for <the Deployment's name>-webhook.<namespace>.svc
+    caBundle: "" # the certificate of its authority, as PEM
+    token: "" # at least 16 lower-case letters and digits, by which the webhook knows the API server
+    # For the ValidatingWebhookConfiguration. cert-manager.io/inject-ca-from can replace caBundle.
+    annotations: {}
 
 monitoring:
   annotations: true # prometheus.io/scrape and related annotations

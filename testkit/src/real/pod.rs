@@ -4,7 +4,7 @@
 use std::{
     collections::HashMap,
     env, fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, ExitStatus},
 };
 
@@ -110,6 +110,16 @@ impl<'a> Pod<'a> {
         let info: Value = serde_json::from_slice(&fs::read(self.dir.join(name)).unwrap()).unwrap();
         signal(info["child-pid"].as_u64().unwrap() as u32, how);
         self.running.remove(name).unwrap().wait()
+    }
+
+    /// Reads a file from one of the container's volumes.
+    #[track_caller]
+    pub fn read(&self, name: &str, path: &str) -> String {
+        let file = items(&self.container(name)["volumeMounts"]).iter().find_map(|mount| {
+            let inner = Path::new(path).strip_prefix(text(&mount["mountPath"])).ok()?;
+            Some(self.volumes[text(&mount["name"])].join(inner))
+        });
+        fs::read_to_string(file.unwrap()).unwrap()
     }
 
     pub fn process(&mut self, name: &str) -> &mut Process {
@@ -226,4 +236,4 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
 
-const PORTS: [u16; 7] = [7870, 7871, 7872, 7880, 9901, 10000, 10001];
+const PORTS: [u16; 8] = [7843, 7870, 7871, 7872, 7880, 9901, 10000, 10001];

@@ -42,6 +42,9 @@ also make the gate's.
   {{- with get $gate $key }}{{ $_ := set $section $key . }}{{ end -}}
 {{- end -}}
 {{- $_ := set $config "gate" $section -}}
+{{- if (.Values.controller).enabled -}}
+  {{- $_ := set $config "controller" (include "larder.controllerConfig" . | fromYaml) -}}
+{{- end -}}
 {{- toYaml $config -}}
 {{- end -}}
 
@@ -53,8 +56,9 @@ also make the gate's.
 {{- if and $gate.loginSecret $gate.anonymous }}{{ fail "set gate.loginSecret or gate.anonymous, not both" }}{{ end -}}
 {{- $api := regexFind ":[0-9]+$" (.Values.config.listen | default ":7870") | trimPrefix ":" -}}
 {{- $ports := list (int $gate.port) (int .Values.probePort) (int $api) -}}
+{{- if include "larder.hasWebhook" . }}{{ $ports = append $ports (int .Values.controller.webhook.port) }}{{ end -}}
 {{- if ne (len $ports) (len (uniq $ports)) -}}
-  {{- fail "gate.port, probePort and config.listen must all differ" -}}
+  {{- fail "gate.port, controller.webhook.port, probePort and config.listen must all differ" -}}
 {{- end -}}
 {{- if and .Values.envoy.enabled (eq (include "larder.gateServiceName" .) (include "larder.fullname" .)) -}}
   {{- fail "gate.service.name is the name of Envoy's Service, so choose another or set envoy.enabled to false" -}}

@@ -119,7 +119,7 @@ livenessProbe:
 {{- range $index, $name := (.Values.secrets).mounted }}
 - {name: larder-secret-{{ $index }}, mountPath: {{ print "/var/run/larder-secrets/" $name | quote }}, readOnly: true}
 {{- end }}
-{{- if (.Values.secrets).watched }}
+{{- if or (.Values.secrets).watched .runsController }}
 - {name: larder-token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
 {{- end }}
 {{- with .Values.volumeMounts }}{{ toYaml . | nindent 0 }}{{ end }}
@@ -133,7 +133,7 @@ livenessProbe:
   secret: {secretName: {{ quote $name }}, optional: true}
 {{- end }}
 {{- /* Unlike the automatic mount, this keeps the token from the other containers. */}}
-{{- if (.Values.secrets).watched }}
+{{- if or (.Values.secrets).watched .runsController }}
 - name: larder-token
   projected:
     sources:

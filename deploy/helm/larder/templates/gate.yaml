@@ -4,7 +4,8 @@
 {{- $name := print (include "larder.fullname" .) "-gate" }}
 {{- $selector := include "larder.gateSelector" . | fromYaml }}
 {{- $values := set (include "larder.gateValues" . | fromYaml) "config" .Values.config }}
-{{- $view := dict "Chart" .Chart "Release" .Release "Values" $values }}
+{{- $view := dict "Chart" .Chart "Release" .Release "Values" $values "runsController" (.Values.controller).enabled }}
+{{- $hasWebhook := include "larder.hasWebhook" . }}
 {{- $config := include "larder.gateConfig" $view }}
 {{- if $gate.serviceAccount.create }}
 {{ include "larder.serviceAccount" $view }}
@@ -65,6 +66,9 @@ spec:
           args: [serve]
           {{- $probes := include "larder.probes" . | fromYaml }}
           {{- $ports := append $probes.ports (dict "name" "gate" "containerPort" (int $gate.port)) }}
+          {{- if $hasWebhook }}
+          {{- $ports = append $ports (dict "name" "webhook" "containerPort" (int .Values.controller.webhook.port)) }}
+          {{- end }}
           {{- set $probes "ports" $ports | toYaml | nindent 10 }}
           {{- if $gate.drainSeconds }}
           lifecycle:
@@ -78,6 +82,10 @@ spec:
             {{- if (.Values.nodeCache).enabled }}
             - {name: larder-node, mountPath: /var/cache/larder-node, readOnly: true}
             {{- end }}
+            {{- if $hasWebhook }}
+            - {name: larder-webhook, mountPath: /var/run/larder-webhook, readOnly: true}
+            - {name: larder-webhook-tls, mountPath: /var/run/larder-webhook-tls, readOnly: true}
+            {{- end }}
       volumes:
         - name: larder-config
           configMap: {name: {{ quote $name }}}
@@ -85,6 +93,13 @@ spec:
         {{- if (.Values.nodeCache).enabled }}
         - name: larder-node
           {{- include "larder.nodeDirectory" . | nindent 10 }}
+        {{- end }}
+        {{- if $hasWebhook }}
+        {{- $secret := print (include "larder.fullname" .) "-webhook" }}
+        - name: larder-webhook
+          secret: {secretName: {{ quote $secret }}}
+        - name: larder-webhook-tls
+          secret: {secretName: {{ .Values.controller.webhook.tlsSecret | default $secret | quote }}}
         {{- end }}
         {{- include "larder.ownVolumes" $view | nindent 8 }}
 ---
@@ -134,6 +149,10 @@ spec:
       from: {{ toJson ($policy.from | default list) }}
     - ports: [{port: {{ int .Values.probePort }}}]
       from: {{ toJson ($policy.metricsFrom | default list) }}
+    {{- if $hasWebhook }}
+    - ports: [{port: {{ int .Values.controller.webhook.port }}}]
+      from: {{ toJson ($policy.webhookFrom | default list) }}
+    {{- end }}
   {{- with $policy.egress }}
   egress: {{ toJson . }}
   {{- end }}

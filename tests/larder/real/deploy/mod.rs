@@ -1,6 +1,7 @@
 //! Applies the files under `deploy/` to a real API server, and runs the pods that it has stored.
 
 mod chart;
+mod controller;
 mod examples;
 mod gate;
 mod image;

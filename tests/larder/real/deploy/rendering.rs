@@ -4,7 +4,7 @@ use larder_testkit::real::{CONNECTION_MANAGER_KEYS, TOP_LEVEL_KEYS};
 
 use super::*;
 
-fn template(home: &Home, values: &str) -> CommandOutput {
+pub(super) fn template(home: &Home, values: &str) -> CommandOutput {
     home.write("values.yaml", values);
     let arguments = ["template", "larder", CHART, "-n", "team", "-f", "values.yaml"];
     home.command("helm").args(arguments).output().unwrap().into()
@@ -55,7 +55,7 @@ fn the_charts_envoy_configuration_is_what_envoy_config_prints() {
 fn an_empty_section_turns_its_feature_off() {
     let rendered = |values| template(&Home::new(""), values).exits(0).stdout;
     assert_eq!(
-        rendered("secrets:\r\nnodeCache:\r\nmonitoring:\r\ngate:\r\nfiles:\r\n"),
+        rendered("secrets:\r\nnodeCache:\r\nmonitoring:\r\ngate:\r\ncontroller:\r\nfiles:\r\n"),
         rendered("monitoring: {annotations: false}")
     );
 }
@@ -116,6 +116,31 @@ fn mistakes_are_refused_before_they_reach_a_pod() {
         ),
     ] {
         template(&home, values).exits(1).stderr_contains(&[words]);
+    }
+}
+
+#[test]
+#[ignore = "needs Helm: run scripts/test"]
+fn mistakes_in_the_controllers_values_are_refused() {
+    let home = Home::new("");
+    template(&home, "controller: {enabled: true}").exits(1).stderr_contains(&["gate.enabled"]);
+    for (gate, controller, words) in [
+        ("", "namespaces: ['*', team]", "list no other"),
+        ("", "namespaces: [Team]", "namespaces"),
+        ("serviceAccount: {create: false}", "", "no other pod uses"),
+        ("serviceAccount: {create: false, name: larder}", "", "no other pod uses"),
+        ("", "webhook: {port: 7880}", "must all differ"),
+        ("", "webhook: {token: short}", "token"),
+        ("", "webhook: {token: 0123456789ABCDEF}", "token"),
+        ("", "webhook: {tlsSecret: tls}", "needs controller.webhook.caBundle"),
+        ("", "webhook: {tlsSecret: tls, caBundle: LS0tLS1CRUdJTg==}", "BEGIN CERTIFICATE"),
+        ("", "webhook: {caBundle: -----BEGIN CERTIFICATE-----}", "needs controller.webhook.tls"),
+        ("", "webhook: {tlsSecret: larder-webhook, annotations: {a: b}}", "another name"),
+    ] {
+        let values = format!(
+            "gate: {{enabled: true, anonymous: true, {gate}}}\ncontroller: {{enabled: true, {controller}}}"
+        );
+        template(&home, &values).exits(1).stderr_contains(&[words]);
     }
 }
 
