@@ -145,3 +145,50 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The gate's replicas serve {{ $value }} different modules as {{ $labels.name }}."
+
+      - alert: LarderControllerHasNoLeader
+        # A larder that runs no controller has no leader either, but it also has no resources.
+        expr: >-
+          max by (namespace, job, app_kubernetes_io_instance) (larder_controller_leader) == 0
+          and count by (namespace, job, app_kubernetes_io_instance) (larder_resource_state)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No replica of the controller leads, so no release is promoted and no Event is written."
+
+      - alert: LarderControllerWatchDown
+        expr: count by (namespace, job) (larder_controller_watch_up == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replica(s) of the controller cannot watch the cluster, and miss changes of resources."
+
+      - alert: LarderControllerWritesFail
+        expr: count by (namespace, job) (rate(larder_controller_write_errors_total[10m]) > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} replica(s) of the controller cannot write to the cluster, so proxies may miss releases."
+
+      - alert: LarderResourceFailed
+        expr: count by (namespace, job, resource) (larder_resource_state{state="failed"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.resource }} has no module that passes, at {{ $value }} replica(s) of the controller."
+
+      - alert: LarderResourceDegraded
+        # One replica is enough, because only the leader knows that a release is held back.
+        expr: count by (namespace, job, resource) (larder_resource_state{state=~"pending|degraded"} == 1)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.resource }} does not have the release that it asks for."
+
+      - alert: LarderWebhookKeepsObjecting
+        # Whoever runs kubectl sees the answer. A tool that keeps applying may show it to nobody.
+        expr: sum by (namespace, job, result) (rate(larder_webhook_reviews_total{result!="admitted"}[15m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The webhook's reviews have kept ending in {{ $labels.result }} for 30 minutes."

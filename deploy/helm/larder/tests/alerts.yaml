@@ -260,3 +260,79 @@ tests:
           - exp_labels: {severity: warning, job: gate, name: auth}
             exp_annotations:
               summary: "The gate's replicas serve 2 different modules as auth."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_controller_leader{job="gate", instance="a"}', values: 0x10}
+      - {series: 'larder_resource_state{job="gate", instance="a", resource="WasmPlugin/team/auth", state="ready"}', values: 1x10}
+      - {series: 'larder_controller_leader{job="led", instance="b"}', values: 0x10}
+      - {series: 'larder_controller_leader{job="led", instance="c"}', values: 0 0 1x8}
+      - {series: 'larder_resource_state{job="led", instance="b", resource="WasmPlugin/team/auth", state="ready"}', values: 1x10}
+      - {series: 'larder_controller_leader{job="sidecars", instance="d"}', values: 0x10}
+      - {series: 'larder_controller_watch_up{job="gate", instance="a"}', values: 0x10}
+      - {series: 'larder_controller_watch_up{job="gate", instance="b"}', values: 0 0 1x8}
+    alert_rule_test:
+      - {alertname: LarderControllerHasNoLeader, eval_time: 4m}
+      - alertname: LarderControllerHasNoLeader
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gate}
+            exp_annotations:
+              summary: "No replica of the controller leads, so no release is promoted and no Event is written."
+      - {alertname: LarderControllerWatchDown, eval_time: 4m}
+      - alertname: LarderControllerWatchDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gate}
+            exp_annotations:
+              summary: "1 replica(s) of the controller cannot watch the cluster, and miss changes of resources."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_controller_write_errors_total{job="gate", instance="a"}', values: 0+1x20}
+      - {series: 'larder_controller_write_errors_total{job="gate", instance="b"}', values: 0 3x20}
+    alert_rule_test:
+      - {alertname: LarderControllerWritesFail, eval_time: 15m}
+      - alertname: LarderControllerWritesFail
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gate}
+            exp_annotations:
+              summary: "1 replica(s) of the controller cannot write to the cluster, so proxies may miss releases."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_resource_state{job="gate", instance="a", resource="WasmPlugin/team/auth", state="failed"}', values: 1x20}
+      - {series: 'larder_resource_state{job="gate", instance="b", resource="WasmPlugin/team/auth", state="failed"}', values: 1x20}
+      - {series: 'larder_resource_state{job="gate", instance="a", resource="WasmPlugin/team/limit", state="degraded"}', values: 1x20}
+      - {series: 'larder_resource_state{job="gate", instance="b", resource="WasmPlugin/team/limit", state="ready"}', values: 1x20}
+      - {series: 'larder_resource_state{job="gate", instance="a", resource="WasmPlugin/team/other", state="pending"}', values: 1 1 stale}
+    alert_rule_test:
+      - {alertname: LarderResourceFailed, eval_time: 4m}
+      - alertname: LarderResourceFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gate, resource: WasmPlugin/team/auth}
+            exp_annotations:
+              summary: "WasmPlugin/team/auth has no module that passes, at 2 replica(s) of the controller."
+      - {alertname: LarderResourceDegraded, eval_time: 14m}
+      - alertname: LarderResourceDegraded
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gate, resource: WasmPlugin/team/limit}
+            exp_annotations:
+              summary: "WasmPlugin/team/limit does not have the release that it asks for."
+
+  - interval: 1m
+    input_series:
+      - {series: 'larder_webhook_reviews_total{job="gate", instance="a", result="refused"}', values: 0+1x35}
+      - {series: 'larder_webhook_reviews_total{job="gate", instance="a", result="warned"}', values: 0 2x35}
+      - {series: 'larder_webhook_reviews_total{job="gate", instance="a", result="admitted"}', values: 0+1x35}
+    alert_rule_test:
+      - {alertname: LarderWebhookKeepsObjecting, eval_time: 30m}
+      - alertname: LarderWebhookKeepsObjecting
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gate, result: refused}
+            exp_annotations:
+              summary: "The webhook's reviews have kept ending in refused for 30 minutes."
