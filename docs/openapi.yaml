@@ -460,7 +460,7 @@ components:
 
     Status:
       type: object
-      required: [ready, configError, restartNeeded, plugins, removed, undeclared, upstream, gate]
+      required: [ready, configError, restartNeeded, plugins, removed, undeclared, upstream, gate, controller]
       properties:
         ready: {type: boolean}
         configError: {type: [string, "null"], description: Why the configuration file was not reloaded.}
@@ -481,3 +481,24 @@ components:
           properties:
             listen: {type: string}
             error: {type: [string, "null"], description: Why the gate can serve nobody.}
+        controller:
+          type: [object, "null"]
+          required: [leader, problems, writeErrors, resources]
+          properties:
+            leader: {type: boolean, description: Whether this replica follows tags and writes.}
+            problems: {type: array, items: {type: string}, description: Why watches on the API server are failing.}
+            writeErrors: {type: integer}
+            resources:
+              type: array
+              description: One for each plugin of each resource.
+              items:
+                type: object
+                required: [resource, url, follows, state, sha256, reason, message]
+                properties:
+                  resource: {type: string, description: "The kind, the namespace, the name and any entry, with slashes between them."}
+                  url: {type: [string, "null"], description: "The tag that is followed, or else the URL that the mesh pulls."}
+                  follows: {type: boolean}
+                  state: {enum: [pending, ready, degraded, failed]}
+                  sha256: {type: [string, "null"], description: "The module that the gate serves, or else the one that was checked."}
+                  reason: {enum: [PluginReady, PluginRefused, PluginUnchecked, ReleaseHeldBack, null]}
+                  message: {type: [string, "null"]}

@@ -105,6 +105,7 @@ pub struct Sidecar {
     pub address: String,
     pub probe_address: Option<String>,
     pub gate_address: Option<String>,
+    pub webhook_address: Option<String>,
 }
 
 impl Sidecar {
@@ -122,6 +123,7 @@ impl Sidecar {
             address: field("listen").unwrap(),
             probe_address: field("probe_listen"),
             gate_address: field("gate_listen"),
+            webhook_address: field("webhook_listen"),
         }
     }
 

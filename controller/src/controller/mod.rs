@@ -73,7 +73,9 @@ impl Controller {
     /// Puts the denied digests and the signature rules of `config` in force for all resources. Call
     /// this before [`Self::start`], and after each reload.
     pub async fn restrict(&self, config: &DynamicConfig) -> anyhow::Result<()> {
-        self.context.tenants.restrict(config).await
+        self.context.tenants.restrict(config).await?;
+        self.context.resources.trigger(|resource| resource.following().is_some());
+        Ok(())
     }
 
     /// Starts the controller's tasks.

@@ -25,12 +25,21 @@ pub(super) struct Follower {
     baseline: Option<Digest>,
     /// The recorded modules that cannot be pulled, each with whether it is denied.
     unusable: Vec<(Digest, bool)>,
+    /// The version of the rules under which those were denied.
+    rules_version: u64,
 }
 
 impl Follower {
     /// Call this when the plugin's settings or its login have changed.
     pub(super) fn start_over(&mut self) {
         *self = Self::default();
+    }
+
+    /// A release that was denied gets another chance when the rules have been reloaded.
+    pub(super) fn note_rules(&mut self, version: u64) {
+        if std::mem::replace(&mut self.rules_version, version) != version {
+            self.unusable.retain(|(_, is_denied)| !is_denied);
+        }
     }
 
     /// Learns from the status of what was last wanted, and chooses what is wanted now. `tag` is
@@ -60,11 +69,11 @@ impl Follower {
         let is_usable =
             |it: &&RecordedRelease| self.unusable.iter().all(|(module, _)| *module != it.module);
         let newest_usable = record.served_and_older().iter().find(is_usable);
+        // A hold on a denied release moves to an older one. It still keeps the tag from being followed.
+        let stays_on_record = held.is_some() || self.baseline != Some(served.module);
         self.wanted = match (held.filter(|it| !self.is_denied(it.module)), newest_usable) {
             (Some(held), _) => Wanted::Release(held.clone()),
-            (None, Some(release)) if self.baseline != Some(served.module) || tag.is_none() => {
-                Wanted::Release(release.clone())
-            }
+            (None, Some(release)) if stays_on_record => Wanted::Release(release.clone()),
             _ if tag.is_none() => Wanted::Release(served.clone()),
             _ => Wanted::Tag,
         };
@@ -131,7 +140,8 @@ impl Follower {
                 }
             }
             Wanted::Tag if published(status) == served => {
-                (self.baseline, self.unusable) = (served, Vec::new());
+                self.baseline = served;
+                self.unusable.retain(|(module, is_denied)| *is_denied && Some(*module) != served);
             }
             Wanted::Tag | Wanted::Nothing => {}
         }

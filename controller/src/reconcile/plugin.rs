@@ -150,6 +150,7 @@ impl TrackedPlugin {
         if self.spec.as_ref().is_some_and(|spec| spec.wanted.settings != plugin.settings) {
             self.follower.start_over();
         }
+        self.follower.note_rules(context.tenants.rules_version());
         let tag = tag.as_ref().ok().filter(|_| for_tag.is_ok());
         self.follower.advance(record, tag, self.status().as_ref(), context.election.is_leader());
         self.route = Some(GateRoute {

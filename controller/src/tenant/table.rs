@@ -1,6 +1,14 @@
 //! Opens a tenant when it is first needed, and removes it with its files once it is not.
 
-use std::{collections::BTreeMap, fs, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::ensure;
 use larder_plugins::{DynamicConfig, Supervisor, propagate_panic, text::error_text};
@@ -18,6 +26,7 @@ pub(crate) struct Tenants {
     triggers: Triggers,
     supervisor: Supervisor,
     state: Mutex<State>,
+    rules_version: AtomicU64,
 }
 
 #[derive(Default)]
@@ -30,7 +39,7 @@ struct State {
 
 impl Tenants {
     pub(crate) fn new(options: Arc<Options>, triggers: Triggers, supervisor: Supervisor) -> Self {
-        Self { options, triggers, supervisor, state: Mutex::default() }
+        Self { options, triggers, supervisor, state: Mutex::default(), rules_version: 0.into() }
     }
 
     pub(crate) async fn of(&self, resource: &Resource) -> Result<Arc<Tenant>, String> {
@@ -68,7 +77,13 @@ impl Tenants {
         for (tenant, _) in state.open.values() {
             tenant.plugins.restrict(config).await?;
         }
+        self.rules_version.fetch_add(1, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Counts the calls of [`Self::restrict`].
+    pub(crate) fn rules_version(&self) -> u64 {
+        self.rules_version.load(Ordering::Relaxed)
     }
 
     /// Sweeps each cache, and removes the tenants that nothing uses. The next team to get a

@@ -15,6 +15,13 @@ use crate::{
 };
 
 const ADMIN_TOKEN: &str = "admin-token";
+/// Logs each request of a service account once.
+const AUDIT_POLICY: &str = "\
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules: [{level: Metadata, userGroups: ['system:serviceaccounts']}]
+";
 const SECRETS: &str = "/api/v1/namespaces/team/secrets";
 const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/team";
 
@@ -37,6 +44,7 @@ impl ApiServer {
             ("tls.crt", server.pem()),
             ("tls.key", server.key.serialize_pem()),
             ("tls.pub", server.key.public_key_pem()),
+            ("audit.yaml", AUDIT_POLICY.into()),
             ("tokens.csv", format!("{ADMIN_TOKEN},admin,1,system:masters\n")),
         ] {
             fs::write(dir.path().join(name), text).unwrap();
@@ -69,6 +77,7 @@ impl ApiServer {
             "--etcd-servers {} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {} \
              --endpoint-reconciler-type none --authorization-mode RBAC --token-auth-file tokens.csv \
              --tls-cert-file tls.crt --tls-private-key-file tls.key --service-account-issuer https://127.0.0.1 \
+             --audit-policy-file audit.yaml --audit-log-path audit.log \
              --service-account-key-file tls.pub --service-account-signing-key-file tls.key",
             self.etcd_url, self.port
         );
@@ -128,6 +137,17 @@ impl ApiServer {
         self.create(&format!("{RBAC}/rolebindings"), binding);
     }
 
+    /// The verb and the resource of each request that service accounts have made, such as
+    /// `get secrets`. Discovery has no resource.
+    pub fn requests(&self) -> Vec<String> {
+        let log = fs::read_to_string(self.dir.path().join("audit.log")).unwrap_or_default();
+        let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        events
+            .map(|it| format!("{} {}", text(&it["verb"]), text(&it["objectRef"]["resource"])))
+            .collect()
+    }
+
     /// Creates or replaces a Secret.
     #[track_caller]
     pub fn apply(&self, name: &str, keys: &Keys) {
@@ -150,10 +170,11 @@ impl ApiServer {
 
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Response {
         let body = body.to_string();
+        let format = if method == "PATCH" { "merge-patch+json" } else { "json" };
         // HTTP/1.0, so that the answer is not chunked.
         let request = format!(
             "{method} {path} HTTP/1.0\r\nauthorization: Bearer {ADMIN_TOKEN}\r\n\
-             content-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
+             content-type: application/{format}\r\ncontent-length: {}\r\n\r\n{body}",
             body.len()
         );
         client::send_over_tls(self.port, &self.authority, &request).unwrap()

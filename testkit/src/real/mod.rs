@@ -3,6 +3,7 @@
 mod distribution;
 mod envoy;
 mod kubernetes;
+mod mesh;
 mod node;
 mod plugin_run;
 mod pod;
@@ -13,6 +14,7 @@ pub(crate) use self::envoy::http;
 pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
 pub use envoy::{CONNECTION_MANAGER_KEYS, Envoy, TOP_LEVEL_KEYS};
 pub use kubernetes::ApiServer;
+pub use mesh::{GATEWAY, HIGRESS, ISTIO, POLICY, ResourceKind, TRAFFIC_EXTENSION};
 pub use node::Node;
 pub use plugin_run::PluginRun;
 pub use pod::Pod;

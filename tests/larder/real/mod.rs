@@ -5,6 +5,7 @@
 
 mod campaign;
 mod chromium;
+mod controller;
 mod deploy;
 mod envoy;
 mod kubernetes;

@@ -209,3 +209,37 @@ fn a_rendering_without_the_cluster_works_and_repeats_with_ones_own_certificate()
     let rendered = rendering::template(&cluster.home, &values).exits(0).stdout;
     assert!(rendered.contains(&injected.to_string()) && !rendered.contains("caBundle"));
 }
+
+#[test]
+#[ignore = "needs Helm, kube-apiserver and bubblewrap: run scripts/test"]
+fn the_installed_controller_follows_a_tag_with_the_charts_rights() {
+    let cluster = Cluster::start();
+    let (api, registry) = (&cluster.node.api, cluster.registry(Auth::Basic));
+    api.install(larder_testkit::real::ISTIO);
+    api.apply("pull", &pull_keys(&registry.host(), PASSWORD));
+    // The API server could not reach the webhook's Service here.
+    let mut values = yaml(&values(json!({"webhook": {"enabled": false}})));
+    values["config"] = json!({"registries": {registry.host(): {}}});
+    cluster.install(&values.to_string(), "");
+    let pod = cluster.start_pod(GATE);
+
+    let annotations = json!({"wasm-larder/source": registry.oci("team/auth:v1")});
+    let url = format!("oci://{}/team/auth:current", registry.host());
+    let spec = json!({"url": url, "imagePullPolicy": "Always", "imagePullSecret": "pull"});
+    assert_eq!(api.submit(larder_testkit::real::ISTIO, "team/auth", annotations, spec).status, 201);
+    eventually("kubectl shows the Events", || {
+        let described = cluster.run("kubectl describe wasmplugin auth").exits(0).stdout;
+        (described.contains("ReleasePromoted") && described.contains("PluginReady")).then_some(())
+    });
+    let login = [("authorization", &*larder_testkit::basic(PASSWORD))];
+    assert_eq!(
+        crate::gate::pull(&pod.address(&json!(7880)), "team/auth", "current", &login).ok(),
+        Some(plugin("v1"))
+    );
+    eventually("every watch is allowed", || {
+        pod.get("larder-metrics", "/metrics")
+            .text()
+            .contains("larder_controller_watch_up 1")
+            .then_some(())
+    });
+}

@@ -4,7 +4,7 @@ use larder_testkit::{
     certs::Identity,
     client, eventually, items,
     process::{Process, run},
-    real::free_port,
+    real::{ISTIO, free_port},
     wasm::plugin,
 };
 use serde_json::json;
@@ -40,14 +40,21 @@ fn each_alert_and_error_code_has_a_runbook_entry() {
 }
 
 #[test]
-#[ignore = "needs Prometheus: run scripts/test"]
+#[ignore = "needs Prometheus and kube-apiserver: run scripts/test"]
 fn every_panel_has_data_and_every_series_that_a_query_names_exists() {
-    let (home, registry) = Home::with_registry(Auth::None);
+    let cluster = crate::real::controller::Cluster::start(Auth::None, &[ISTIO]);
+    let (home, registry) = (cluster.home("", ""), &cluster.registry);
+    // These are `failed` and `degraded`.
+    let url = registry.oci("missing:v1");
+    for (name, spec) in
+        [("team/a", json!({"url": url})), ("team/b", json!({"url": url, "imagePullSecret": "a"}))]
+    {
+        cluster.create(ISTIO, name, json!({}), spec);
+    }
     home.write("ca.crt", Identity::authority().pem());
     let keys = "refreshInterval: 1s, rollout: {steps: [{percent: 5, for: 1h}]}";
     let declared = auth(&registry.push("a:latest", &plugin("a")), keys);
-    let more =
-        "registries: {registry.example: {caFile: ca.crt}}\nenvoy: {xdsListen: 'unix:xds.sock'}";
+    let more = "registries: {registry.example: {caFile: ca.crt}}\nenvoy: {xdsListen: 'unix:xds.sock'}\ncontroller:";
     declare(&home, &[declared], more);
     let sidecar = home.serve("-c larder.yaml --probe-listen 127.0.0.1:0");
     await_state(&sidecar, "auth", "ready", Some(&plugin("a")));

@@ -39,6 +39,7 @@ fn each_package_has_its_licence_and_front_page() {
     for name in [
         "wasm-larder",
         "larder-cache",
+        "larder-controller",
         "larder-credentials",
         "larder-envoy",
         "larder-fetcher",

@@ -157,6 +157,7 @@ fn the_schema_has_every_key_of_the_configuration_that_the_chart_does_not_set() {
     }
     let set_by_the_chart = [
         "cachedir statedir probelisten secretsdir kubernetes namespace secrets dir",
+        "controller namespaces leasename webhook listen certfile keyfile tokenfile tlssecret",
         "gate listen loginsecret anonymous tlssecret certfile keyfile",
     ];
     let mut in_schema: Vec<_> =
