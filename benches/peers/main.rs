@@ -1,5 +1,6 @@
 //! The benchmarks behind the manual's performance figures. Run them with `scripts/bench`.
 
+mod controller;
 mod fleet;
 mod gate;
 mod large_cache;
@@ -43,6 +44,7 @@ fn main() {
         ("streams", streams::run),
         ("secrets", secrets::run),
         ("gate", gate::run),
+        ("controller", controller::run),
         ("fleet", fleet::run),
     ];
     let names = parts.map(|(name, _)| name);
