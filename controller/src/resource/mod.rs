@@ -14,3 +14,6 @@ pub(crate) use self::{
     watched::{Plugin, Resource},
 };
 pub use self::{entry::Entry, kind::Kind, settings::ResourceSettings, watched::is_object_name};
+
+#[cfg(test)]
+mod tests;

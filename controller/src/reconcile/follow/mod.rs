@@ -143,6 +143,15 @@ impl Follower {
                 self.baseline = served;
                 self.unusable.retain(|(module, is_denied)| *is_denied && Some(*module) != served);
             }
+            // This replica may never have pulled the older releases, so it must go back to the record.
+            Wanted::Tag if status.state != State::Ready => {
+                if let Some(served) =
+                    served.filter(|it| is_refused(status, *it) && !self.is_denied(*it))
+                {
+                    self.unusable.push((served, true));
+                    self.baseline = None;
+                }
+            }
             Wanted::Tag | Wanted::Nothing => {}
         }
     }
@@ -164,3 +173,6 @@ fn is_refused(status: &Status, module: Digest) -> bool {
         .filter(|it| it.state == ReleaseState::Refused && it.published_at.is_some());
     refused.any(|release| release.sha256 == Some(module.hex()))
 }
+
+#[cfg(test)]
+mod tests;
