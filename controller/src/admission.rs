@@ -120,13 +120,19 @@ async fn check_plugin(
         let is_new = earlier.iter().all(|old| mistake_of(old) != Some(mistake));
         return Vec::from_iter(is_new.then(|| Finding::invalid(mistake)));
     }
-    if earlier.iter().any(|old| is_same_plugin(old, plugin)) {
+    let same = earlier.iter().find(|old| is_same_plugin(old, plugin));
+    if same.is_some_and(|old| plugin.following.is_none() || old.request == plugin.request) {
         return Vec::new();
     }
     let inputs = match PluginInputs::read(&context.inputs, resource, plugin, true).await {
         Ok(inputs) => inputs,
         Err(error) => return vec![Finding::unchecked(error.message())],
     };
+    if same.is_some() {
+        // Another pull policy or Secret may keep the mesh from getting new releases.
+        let findings = gate_findings(context, resource, plugin, &inputs).into_iter();
+        return findings.map(|finding| Finding { is_definite: false, ..finding }).collect();
+    }
     let name = format!("review.{:032x}", fastrand::u128(..));
     let (specs, mut findings) = match &plugin.following {
         None => (vec![inputs.spec_for_own_url(&name, resource.kind, plugin)], Vec::new()),
@@ -199,9 +205,10 @@ fn gate_findings(
         let is_typo = is_meant_for_gate && !plugin.pulls_from_gate(&gate_name);
         Finding { is_definite: is_typo, ..Finding::invalid(obstacle) }
     });
-    let login = || plugin.missing_gate_login(inputs.gate_logins(resource, plugin).as_deref());
-    let login = || login().map(|problem| Finding::new(Reason::PluginRefused, problem));
-    context.refusal_to_follow(resource).or(obstacle).or_else(login).into_iter().collect()
+    let logins = inputs.gate_logins(resource, plugin);
+    let login = plugin.missing_gate_login(logins.as_deref(), context.options.gate_needs_login);
+    let login = login.map(|problem| Finding::new(Reason::PluginRefused, problem));
+    context.refusal_to_follow(resource).or(obstacle).or(login).into_iter().collect()
 }
 
 /// Runs the pipeline once, on a plugin that exists only for this.

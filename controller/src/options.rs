@@ -24,6 +24,8 @@ pub struct Options {
     pub runner: Option<Runner>,
     /// Whether this process has a gate, without which no resource can follow a tag.
     pub has_gate: bool,
+    /// Whether that gate refuses a pull that has no login.
+    pub gate_needs_login: bool,
     /// Parses a tests file. It may block.
     pub parse_tests: fn(&str) -> Result<PluginTests, String>,
 }

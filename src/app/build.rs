@@ -112,6 +112,7 @@ pub(crate) fn controller(
         preflight: config.preflight.clone(),
         runner,
         has_gate: config.gate.is_some(),
+        gate_needs_login: config.gate.as_ref().is_some_and(|gate| gate.login_secret.is_some()),
         parse_tests: parse_untrusted,
     };
     Some(Controller::new(options, supervisor))

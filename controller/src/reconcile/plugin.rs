@@ -186,7 +186,7 @@ impl TrackedPlugin {
             {
                 return None;
             }
-            _ => match self.obstacle_at_gate(plugin, &gate_name) {
+            _ => match self.obstacle_at_gate(context, plugin, &gate_name) {
                 Some(obstacle) => Finding::new(Reason::PluginRefused, obstacle),
                 None => Finding::new(
                     Reason::PluginReady,
@@ -196,9 +196,16 @@ impl TrackedPlugin {
         })
     }
 
-    fn obstacle_at_gate(&self, plugin: &Plugin, gate_name: &str) -> Option<String> {
+    fn obstacle_at_gate(
+        &self,
+        context: &Context,
+        plugin: &Plugin,
+        gate_name: &str,
+    ) -> Option<String> {
         let logins = self.route.as_ref().and_then(|route| route.logins.as_deref());
-        plugin.obstacle_to_following(gate_name).or_else(|| plugin.missing_gate_login(logins))
+        plugin
+            .obstacle_to_following(gate_name)
+            .or_else(|| plugin.missing_gate_login(logins, context.options.gate_needs_login))
     }
 
     /// Returns whether the record is about to change.

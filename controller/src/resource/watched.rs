@@ -184,14 +184,26 @@ impl Plugin {
         }
     }
 
-    /// `logins` are those that the plugin's Secret has for the gate, if it names a Secret.
-    pub(crate) fn missing_gate_login(&self, logins: Option<&[LoginHash]>) -> Option<String> {
-        let (request, secret) = (self.request.as_ref().ok()?, self.secret.as_ref()?);
+    /// Why the gate would refuse the mesh's pull. `logins` are those that the plugin's Secret has for
+    /// the gate, if it names a Secret.
+    pub(crate) fn missing_gate_login(
+        &self,
+        logins: Option<&[LoginHash]>,
+        gate_needs_login: bool,
+    ) -> Option<String> {
+        let host = self.request.as_ref().ok()?.source.host();
+        let Some(secret) = &self.secret else {
+            return gate_needs_login.then(|| {
+                format!(
+                    "the gate needs a login, and the plugin names no pull Secret; \
+                     name one that has a login for {host}, with a password of your own choice"
+                )
+            });
+        };
         logins?.is_empty().then(|| {
             format!(
-                "the gate serves a plugin that names a Secret only to that Secret's login for {}; \
-                 add one to the Secret {secret:?}, with a password of your own choice",
-                request.source.host()
+                "the gate serves a plugin that names a Secret only to that Secret's login for {host}; \
+                 add one to the Secret {secret:?}, with a password of your own choice"
             )
         })
     }

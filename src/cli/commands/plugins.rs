@@ -81,14 +81,9 @@ pub(in crate::cli) async fn status(
     if let Some(Err(problem)) = &waited {
         print_to_stderr(format_args!("error: {problem}"));
     }
-    let has_no_failure = || {
-        plugins
-            .iter()
-            .map(|it| it.state)
-            .chain(resources.iter().map(|it| it.state))
-            .all(|state| state != State::Failed)
-    };
-    Ok(exit_code(waited.map_or_else(has_no_failure, |waited| waited.is_ok())))
+    let has_no_failure = plugins.iter().all(|it| it.state != State::Failed);
+    let are_plugins_well = waited.map_or(has_no_failure, |waited| waited.is_ok());
+    Ok(exit_code(are_plugins_well && resources.iter().all(|it| it.state != State::Failed)))
 }
 
 /// Exits with 1 unless the plugin is ready afterwards.

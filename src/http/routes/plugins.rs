@@ -101,7 +101,8 @@ fn own_plugin(state: &AppState, name: &PluginName, annotation: &str) -> Result<S
     match find(state, name)? {
         (plugins, name) if Arc::ptr_eq(&plugins, &state.plugins) => Ok(name),
         _ => Err(conflict(format!(
-            "this is a resource, so set its annotation wasm-larder/{annotation} to the module's digest"
+            "this is a resource; if it follows a tag, set its annotation wasm-larder/{annotation} to the \
+             module's digest, and otherwise edit its url"
         ))),
     }
 }

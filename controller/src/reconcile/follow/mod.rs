@@ -5,6 +5,7 @@
 //! that has just started.
 
 use larder_cache::Digest;
+use larder_fetcher::Source;
 use larder_plugins::{ReleaseState, State, Status};
 
 use super::Finding;
@@ -127,11 +128,7 @@ impl Follower {
             }
             Wanted::Release(release) => {
                 // A source that was edited must be followed even if the old one never answers again.
-                let is_old_source = tag.is_some_and(|tag| {
-                    !release
-                        .url
-                        .starts_with(&tag.source.repository().unwrap_or(tag.source.to_string()))
-                });
+                let is_old_source = tag.is_some_and(|tag| !is_from(release, &tag.source));
                 if (Finding::of_status(status).is_definite || is_old_source)
                     && self.unusable.iter().all(|(it, _)| *it != release.module)
                 {
@@ -158,6 +155,16 @@ impl Follower {
 
     fn is_denied(&self, module: Digest) -> bool {
         self.unusable.contains(&(module, true))
+    }
+}
+
+/// Whether the release is in the source's repository, or at its URL on a web server.
+fn is_from(release: &RecordedRelease, source: &Source) -> bool {
+    match source.repository() {
+        Some(repository) => {
+            release.url.parse::<Source>().is_ok_and(|it| it.repository() == Some(repository))
+        }
+        None => release.url == source.to_string(),
     }
 }
 

@@ -154,3 +154,11 @@ fn the_record_settles_on_the_right_release_after_any_series_of_events() {
         }
     }
 }
+
+#[test]
+fn a_source_whose_name_starts_like_another_is_still_another() {
+    let url = format!("oci://registry.example/auth2:stable@{}", Digest::of("image"));
+    let release = RecordedRelease { module: Digest::of("module"), url, private: false };
+    let sources = [SOURCE, "oci://registry.example/auth2:next", "https://registry.example/auth2"];
+    assert_eq!(sources.map(|url| is_from(&release, &url.parse().unwrap())), [false, true, false]);
+}

@@ -145,3 +145,21 @@ fn a_policy_of_envoy_gateway_has_its_targets_annotated_and_the_older_resource_ke
     cluster.api.send("DELETE", &POLICY.path("team/auth"), &json!({}));
     replica.await_current("team/auth", &plugin("late"));
 }
+
+#[test]
+#[ignore = "needs kube-apiserver and etcd: run scripts/test"]
+fn a_resource_that_the_mesh_could_not_pull_for_lack_of_a_login_is_not_called_ready() {
+    let cluster = Cluster::start(Auth::None, &[ISTIO]);
+    let home = cluster.home("", "");
+    secrets::mount(
+        &home.path("secrets/login"),
+        &[("username", "a".into()), ("password", "b".into())],
+    );
+    let gate =
+        "gate: {listen: '127.0.0.1:0', loginSecret: login}\ncredentials: {secretsDir: secrets}";
+    crate::gate::declare(&home, &[], &format!("{gate}\ncontroller: {{}}"));
+    let replica = Replica::start(home);
+    cluster.follow("team/auth", &cluster.registry.push("auth:stable", &plugin("one")), json!({}));
+    cluster.await_event("team/auth", "PluginRefused", "names no pull Secret");
+    assert_eq!(replica.current("team/auth"), Err(401));
+}

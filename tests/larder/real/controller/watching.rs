@@ -49,6 +49,7 @@ fn each_kind_is_checked_by_its_own_rules_and_configuration_once_it_is_installed(
         json!({"spec": {"url": bad, "pluginConfig": {"key": "hunter22"}}}),
     );
     cluster.await_event("team/good", "PluginRefused", "failed its trial");
+    replica.run("status --wait=1s").exits(1);
     let status = replica.run("status").exits(1).stdout;
     assert!(
         status.lines().any(|it| it.starts_with("WasmPlugin/team/good ") && it.contains(" failed ")),

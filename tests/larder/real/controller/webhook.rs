@@ -206,6 +206,11 @@ fn only_what_an_edit_changes_is_checked_and_a_slow_pull_is_answered_in_time() {
         ),
         (annotate("wasm-larder/hold", "true"), "admitted", ""),
         (json!({"spec": {"pluginName": "main"}}), "admitted", ""),
+        (
+            json!({"spec": {"imagePullPolicy": "IfNotPresent"}}),
+            "warned",
+            "never pull a new release",
+        ),
         (json!({"spec": {"pluginConfig": {"a": 1}}}), "refused", "failed its trial"),
         (annotate("wasm-larder/hold", "0123456789ab"), "refused", "has not served"),
         (annotate("wasm-larder/source", &registry.oci("auth:typo")), "refused", "404"),
