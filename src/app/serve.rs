@@ -75,6 +75,8 @@ pub(crate) fn prepare(
         if let Some(controller) = &state.controller {
             controller.restrict(&config.dynamic).await?;
             controller.start();
+            let task = await_reachable_gate(state.clone(), controller.clone());
+            tasks.spawn("waits until the gate can be reached", task);
         }
         tasks.spawn(
             "tells systemd of the start",
@@ -156,6 +158,17 @@ async fn record_startup_time(state: Arc<AppState>, started: Instant) {
     state.metrics.on_ready(started.elapsed());
 }
 
+/// A Service sends pulls to a pod only some time after the pod has become ready.
+async fn await_reachable_gate(state: Arc<AppState>, controller: Arc<Controller>) {
+    while state.unready_reason().is_some() {
+        tokio::time::sleep(READINESS_INTERVAL).await;
+    }
+    if state.gate.as_ref().is_some_and(|gate| !gate.is_local()) {
+        tokio::time::sleep(SERVICE_DELAY).await;
+    }
+    controller.on_gate_reachable();
+}
+
 async fn sweep_periodically(store: Store) {
     let mut was_read_only = false;
     loop {
@@ -176,3 +189,6 @@ async fn sweep_periodically(store: Store) {
 }
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+const READINESS_INTERVAL: Duration = Duration::from_millis(100);
+/// The kubelet probes every ten seconds, and the nodes then have to learn of the endpoint.
+const SERVICE_DELAY: Duration = Duration::from_secs(20);

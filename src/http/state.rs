@@ -74,7 +74,7 @@ impl AppState {
     }
 
     /// The answer of `/readyz`, apart from a shutdown.
-    pub(super) fn unready_reason(&self) -> Option<String> {
+    pub(crate) fn unready_reason(&self) -> Option<String> {
         if !self.plugins.is_ready() {
             Some(
                 "a declared plugin is pending, or fails closed and has failed; see `larder status`"

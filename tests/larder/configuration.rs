@@ -124,6 +124,26 @@ fn an_unknown_key_gets_a_hint_only_if_a_known_key_is_similar_or_equivalent() {
 }
 
 #[test]
+fn a_mistake_in_the_controllers_section_is_named() {
+    let home = Home::new("");
+    for (section, words) in [
+        ("namespaces: [Team]", r#"controller.namespaces: "Team""#),
+        ("namespaces: ['a/b']", "controller.namespaces"),
+        ("namespace: team", "the nearest known key is `namespaces`"),
+        ("webhook: {listen: ':7843'}", "set tlsSecret, or certFile and keyFile"),
+        ("webhook: {certFile: a, keyFile: b}", "needs `listen`"),
+        ("webhook: {listen: ':7843', certFile: a}", "both certFile and keyFile"),
+    ] {
+        home.write("larder.yaml", format!("controller: {{{section}}}"));
+        home.run("validate -c larder.yaml").exits(2).stderr_contains(&[words]);
+    }
+    for section in ["", "{namespaces: , webhook: }", "{namespaces: [' team ', '*'], webhook: {}}"] {
+        home.write("larder.yaml", format!("controller: {section}"));
+        home.run("validate -c larder.yaml").exits(0);
+    }
+}
+
+#[test]
 fn text_settings_keep_their_spelling() {
     let home = Home::new("");
     let url = format!("file://{}", home.write("plugin.wasm", plugin("a")).display());

@@ -79,14 +79,14 @@ impl Cluster {
     pub(crate) async fn annotate_targets(
         &self,
         policy: &Resource,
-        module: Digest,
+        value: &str,
     ) -> Result<(), ApiError> {
         // The part of a key after the slash has at most 63 characters.
         let name = match policy.name.len() {
             ..=63 => policy.name.clone(),
             _ => short_digest(&Digest::of(&policy.name).hex()).into(),
         };
-        let metadata = json!({"annotations": {format!("release.wasm-larder/{name}"): module}});
+        let metadata = json!({"annotations": {format!("release.wasm-larder/{name}"): value}});
         let lists = policy.targets.as_array().into_iter().flatten();
         let targets =
             lists.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));

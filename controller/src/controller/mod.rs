@@ -58,6 +58,7 @@ impl Controller {
             election: Election::new(cluster.clone(), options.lease_name.clone()),
             tenants: Tenants::new(options.clone(), triggers, supervisor.clone()),
             tracked: Mutex::default(),
+            is_gate_reachable: AtomicBool::new(false),
             options,
             cluster,
         };
@@ -102,6 +103,12 @@ impl Controller {
     /// It then stays ready, whatever happens to the cluster.
     pub fn is_ready(&self) -> bool {
         self.is_ready.load(Ordering::Relaxed)
+    }
+
+    /// Call this once a mesh can pull from this replica's gate. Until then, no release is recorded.
+    pub fn on_gate_reachable(&self) {
+        self.context.is_gate_reachable.store(true, Ordering::Relaxed);
+        self.context.resources.trigger(|resource| resource.following().is_some());
     }
 
     /// Decides a review within `time_limit`.

@@ -1,10 +1,17 @@
 //! What all reconciliations share, and what they leave for the gate and the status.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use kube::runtime::reflector::ObjectRef;
 use larder_cache::Digest;
 use larder_credentials::LoginHash;
+use larder_plugins::GateModule;
 use parking_lot::Mutex;
 
 use super::{Finding, plugin::TrackedPlugin};
@@ -23,6 +30,7 @@ pub(crate) struct Context {
     pub(crate) election: Election,
     pub(crate) tenants: Tenants,
     pub(crate) tracked: Mutex<HashMap<ObjectRef<Resource>, Tracked>>,
+    pub(crate) is_gate_reachable: AtomicBool,
 }
 
 /// A resource as it was last reconciled.
@@ -39,6 +47,8 @@ pub(crate) struct GateRoute {
     pub(crate) logins: Option<Arc<[LoginHash]>>,
     /// The module that the record named when the plugin was last declared.
     pub(crate) declared_for: Option<Digest>,
+    /// A marked copy of that module, if there has been a swap to it.
+    pub(crate) copy: Option<GateModule>,
 }
 
 impl Context {
@@ -48,6 +58,12 @@ impl Context {
             .map(|kind| self.resources.reader.get(&Resource::reference(kind, namespace, name)));
         let following = namesakes.into_iter().flatten().filter(|it| it.following().is_some());
         following.min_by_key(|resource| (resource.created_at, resource.kind))
+    }
+
+    /// A mesh whose pull fails refuses traffic and never tries again, so it is made to pull only when
+    /// it can reach the gate.
+    pub(super) fn may_make_the_mesh_pull(&self) -> bool {
+        self.is_gate_reachable.load(Ordering::Relaxed)
     }
 
     /// Why the gate cannot serve this resource at all.

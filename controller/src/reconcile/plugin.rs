@@ -6,14 +6,16 @@ use kube::runtime::reflector::ObjectRef;
 use larder_cache::Digest;
 use larder_credentials::api_server::ApiError;
 use larder_plugins::{PluginSpec, Status, text::short_digest};
+use serde_json::Value;
 
 use super::{
     Context, Finding, GateRoute, PluginInputs, Retry,
     finding::Reason,
     follow::{Follower, Wanted},
+    swap::{self, TargetAnnotation},
 };
 use crate::{
-    resource::{Following, Kind, Plugin, Resource},
+    resource::{Following, Kind, Plugin, RecordedRelease, Resource},
     tenant::Tenant,
 };
 
@@ -33,8 +35,7 @@ pub(crate) struct TrackedPlugin {
     reported: Option<(Digest, i64)>,
     /// The resource version that was last annotated. The watch has yet to show the result.
     annotated_version: Option<String>,
-    /// The module that a policy's targets were last annotated with.
-    annotated_targets: Option<Digest>,
+    target_annotation: TargetAnnotation,
 }
 
 impl TrackedPlugin {
@@ -50,27 +51,17 @@ impl TrackedPlugin {
 
     pub(super) fn new(name: String, tenant: Arc<Tenant>, owner: &ObjectRef<Resource>) -> Self {
         tenant.delivery.owners.lock().insert(name.clone(), owner.clone());
-        let (
-            finding,
-            route,
-            spec,
-            inputs,
-            follower,
-            reported,
-            annotated_version,
-            annotated_targets,
-        ) = Default::default();
         Self {
             name,
             tenant,
-            finding,
-            route,
-            spec,
-            inputs,
-            follower,
-            reported,
-            annotated_version,
-            annotated_targets,
+            finding: None,
+            route: None,
+            spec: None,
+            inputs: PluginInputs::default(),
+            follower: Follower::default(),
+            reported: None,
+            annotated_version: None,
+            target_annotation: TargetAnnotation::default(),
         }
     }
 
@@ -91,7 +82,8 @@ impl TrackedPlugin {
         plugin: &Plugin,
         inputs: PluginInputs,
     ) {
-        (self.inputs, self.route) = (inputs, None);
+        self.inputs = inputs;
+        let earlier_route = self.route.take();
         let (spec, obstacle) = match &plugin.following {
             None => split(self.inputs.spec_for_own_url(&self.name, resource.kind, plugin)),
             Some(following) => match context.refusal_to_follow(resource) {
@@ -107,6 +99,16 @@ impl TrackedPlugin {
             }
             self.spec = spec;
         }
+        if let Some((route, following)) = self.route.as_mut().zip(plugin.following.as_ref()) {
+            // The copy outlasts the swap, so that a pull which has begun can end.
+            let earlier = earlier_route.filter(|it| it.declared_for == route.declared_for);
+            route.copy = earlier.and_then(|it| it.copy);
+            if let (None, Some(_), Some(module)) =
+                (route.copy, following.record.swap, route.declared_for)
+            {
+                route.copy = swap::add_copy(&self.tenant.store, module).await;
+            }
+        }
         let mistake = plugin.mistake.as_ref().map(Finding::invalid);
         self.finding = mistake.or(obstacle).or_else(|| self.judge(context, resource, plugin));
     }
@@ -119,7 +121,7 @@ impl TrackedPlugin {
         plugin: &Plugin,
     ) -> Result<(), Retry> {
         if !context.election.is_leader() {
-            (self.reported, self.annotated_targets) = (None, None);
+            (self.reported, self.target_annotation) = Default::default();
             return Ok(());
         }
         if self.annotated_version.as_ref() == Some(&resource.resource_version) {
@@ -156,6 +158,7 @@ impl TrackedPlugin {
         self.route = Some(GateRoute {
             logins: self.inputs.gate_logins(resource, plugin),
             declared_for: record.served().map(|release| release.module),
+            copy: None,
         });
         match &self.follower.wanted {
             Wanted::Nothing | Wanted::Tag => split(for_tag),
@@ -225,41 +228,60 @@ impl TrackedPlugin {
         {
             return Ok(true);
         }
-        if let Some(release) =
-            self.follower.release_to_record(record, status, plugin.secret.is_some())
-        {
-            match context.cluster.annotate(resource, record.annotations_for(&release)).await {
-                // The watch is about to show why, and the resource is then reconciled again.
-                Err(ApiError::Conflict | ApiError::NotFound) => return Ok(true),
-                other => other?,
-            }
-            self.annotated_version = Some(resource.resource_version.clone());
-            if served != Some(release.module) {
-                let (module, previous) = (release.module.hex(), served.map(|it| it.hex()));
-                tracing::info!(
-                    resource = resource.gate_name(),
-                    sha256 = module,
-                    previous,
-                    url = release.url,
-                    "promoted"
-                );
-                let message =
-                    format!("the gate now serves {} from {}", short_digest(&module), release.url);
-                let event = Finding::new(Reason::ReleasePromoted, message)
-                    .to_event(plugin.entry.as_deref());
-                let id = Digest::of(format!("{} {}", self.name, resource.resource_version));
-                context.cluster.create_event(resource, id, &event).await?;
+        let release = self.follower.release_to_record(record, status, plugin.secret.is_some());
+        if !context.may_make_the_mesh_pull() {
+            return Ok(release.is_some());
+        }
+        if let Some(release) = release {
+            let annotations = record.annotations_for(&release, resource.kind);
+            if self.annotate(context, resource, annotations).await?
+                && served != Some(release.module)
+            {
+                self.announce(context, resource, plugin, &release, served).await?;
             }
             return Ok(true);
         }
-        // This follows the record, since Envoy Gateway pulls only for a policy that has changed.
-        if let Some(module) = served.filter(|_| {
-            resource.kind == Kind::EnvoyExtensionPolicy && served != self.annotated_targets
-        }) {
-            context.cluster.annotate_targets(resource, module).await?;
-            self.annotated_targets = served;
+        if resource.kind == Kind::EnvoyExtensionPolicy {
+            self.target_annotation.update(&context.cluster, resource, record).await?;
+            if let Some(annotations) = self.target_annotation.next_step(record) {
+                self.annotate(context, resource, annotations).await?;
+            }
         }
         Ok(false)
+    }
+
+    /// Returns false if the resource has changed meanwhile. The watch is then about to show that.
+    async fn annotate(
+        &mut self,
+        context: &Context,
+        resource: &Resource,
+        annotations: Value,
+    ) -> Result<bool, Retry> {
+        match context.cluster.annotate(resource, annotations).await {
+            Err(ApiError::Conflict | ApiError::NotFound) => return Ok(false),
+            other => other?,
+        }
+        self.annotated_version = Some(resource.resource_version.clone());
+        Ok(true)
+    }
+
+    async fn announce(
+        &self,
+        context: &Context,
+        resource: &Resource,
+        plugin: &Plugin,
+        release: &RecordedRelease,
+        previous: Option<Digest>,
+    ) -> Result<(), Retry> {
+        let (sha256, previous, url) =
+            (release.module.hex(), previous.map(|it| it.hex()), &release.url);
+        tracing::info!(resource = resource.gate_name(), sha256, previous, url, "promoted");
+        let message = format!("the gate now serves {} from {url}", short_digest(&sha256));
+        let event =
+            Finding::new(Reason::ReleasePromoted, message).to_event(plugin.entry.as_deref());
+        let id = Digest::of(format!("{} {}", self.name, resource.resource_version));
+        context.cluster.create_event(resource, id, &event).await?;
+        Ok(())
     }
 
     /// Creates an Event if the finding is news.

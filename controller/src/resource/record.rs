@@ -9,11 +9,12 @@ use larder_cache::{Digest, DigestPrefix};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::annotations::text_of;
+use super::{Kind, annotations::text_of};
 
 /// istiod pushes for a change of annotations only if a key contains `istio.io`.
 pub(super) const SERVED: &str = "wasm-larder/istio.io-release";
 pub(super) const RELEASES: &str = "wasm-larder/releases";
+pub(super) const SWAP: &str = "wasm-larder/swap";
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Record {
@@ -23,6 +24,21 @@ pub(crate) struct Record {
     served: usize,
     /// Whether both annotations are as the controller would write them.
     is_whole: bool,
+    /// This is set while the Envoys of Envoy Gateway are being moved to the served release.
+    pub(crate) swap: Option<SwapStep>,
+}
+
+/// What the gate serves during a step. After the last one, it serves the release again.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SwapStep {
+    Release,
+    Copy,
+}
+
+impl SwapStep {
+    pub(crate) fn annotations_for_next(self) -> Value {
+        json!({SWAP: (self == Self::Release).then_some("copy")})
+    }
 }
 
 /// Later versions of the controller read this, so fields are only ever added.
@@ -48,7 +64,10 @@ impl Record {
         releases.truncate(Self::MAX_RELEASES);
         let module = text_of(annotations, SERVED).and_then(|text| text.parse().ok());
         let served = releases.iter().position(|release| Some(release.module) == module);
-        Self { releases, served: served.unwrap_or(0), is_whole: served.is_some() }
+        let swap = text_of(annotations, SWAP)
+            .filter(|_| !releases.is_empty())
+            .map(|step| if step == "copy" { SwapStep::Copy } else { SwapStep::Release });
+        Self { releases, served: served.unwrap_or(0), is_whole: served.is_some(), swap }
     }
 
     pub(crate) const MAX_RELEASES: usize = 5;
@@ -74,13 +93,19 @@ impl Record {
 
     /// The annotations that make the gate serve `release`. A release that is gone back to keeps its
     /// place, so that the newer ones can still be chosen.
-    pub(crate) fn annotations_for(&self, release: &RecordedRelease) -> Value {
+    pub(crate) fn annotations_for(&self, release: &RecordedRelease, kind: Kind) -> Value {
         let mut releases = self.releases.clone();
         match releases.iter_mut().find(|known| known.module == release.module) {
             Some(known) => known.clone_from(release),
             None => releases.insert(0, release.clone()),
         }
         releases.truncate(Self::MAX_RELEASES);
-        json!({SERVED: release.module, RELEASES: json!(releases).to_string()})
+        let mut annotations =
+            json!({SERVED: release.module, RELEASES: json!(releases).to_string()});
+        let replaces_another = self.served().is_some_and(|it| it.module != release.module);
+        if kind == Kind::EnvoyExtensionPolicy && replaces_another {
+            annotations[SWAP] = "release".into();
+        }
+        annotations
     }
 }

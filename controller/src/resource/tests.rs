@@ -66,7 +66,10 @@ fn the_record_keeps_five_releases_and_a_rollback_keeps_the_newer_ones() {
     };
     let serve = |record: Record, number| {
         Record::parse(
-            &serde_json::from_value(record.annotations_for(&release(number))).unwrap(),
+            &serde_json::from_value(
+                record.annotations_for(&release(number), Kind::IstioWasmPlugin),
+            )
+            .unwrap(),
             false,
         )
     };

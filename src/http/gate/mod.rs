@@ -62,6 +62,11 @@ impl Gate {
         }
     }
 
+    /// Whether only this host can connect.
+    pub(crate) fn is_local(&self) -> bool {
+        !matches!(self.address, Address::Tcp(address) if !address.ip().is_loopback())
+    }
+
     /// Why the gate can serve nobody.
     pub(super) fn problem(&self) -> Option<String> {
         let of_login = self.login.as_ref().and_then(|login| login.problem());

@@ -80,7 +80,7 @@ impl Model {
             let status = self.status.as_ref();
             match status.and_then(|it| self.follower.release_to_record(&record, it, false)) {
                 Some(release) => {
-                    let annotations = record.annotations_for(&release);
+                    let annotations = record.annotations_for(&release, Kind::IstioWasmPlugin);
                     self.annotations.extend(annotations.as_object().unwrap().clone());
                     writes += 1;
                 }

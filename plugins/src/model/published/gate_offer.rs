@@ -24,7 +24,8 @@ pub struct GateModule {
 }
 
 impl GateModule {
-    pub(crate) fn new(digest: Digest, size: u64) -> Self {
+    /// Describes the module with this digest and size.
+    pub fn new(digest: Digest, size: u64) -> Self {
         Self { digest, size, image: ModuleImage::new(digest, size).digest }
     }
 }

@@ -1,5 +1,6 @@
 //! Tests the controller against a real API server, with the rights that its manual names.
 
+mod envoy_gateway;
 mod following;
 mod replicas;
 mod tenants;

@@ -88,3 +88,31 @@ fn nothing_that_is_served_changes_while_the_cluster_or_the_registry_is_away() {
             .then_some(())
     });
 }
+
+#[test]
+#[ignore = "needs kube-apiserver and etcd: run scripts/test"]
+fn a_leader_that_is_not_ready_does_not_make_the_mesh_pull() {
+    let cluster = Cluster::start(Auth::None, &[ISTIO]);
+    let (registry, home) = (&cluster.registry, cluster.home("", ""));
+    let missing = format!("name: own, url: '{}'", registry.oci("own:v1"));
+    crate::gate::declare(
+        &home,
+        &[missing],
+        &format!("{}\ncontroller: {{}}", crate::gate::OPEN_GATE),
+    );
+    let replica = Replica { sidecar: home.serve("-c larder.yaml"), home };
+    replica.await_leader();
+    cluster.follow("team/auth", &registry.push("auth:stable", &plugin("one")), json!({}));
+    eventually("the release has passed", || {
+        (replica.run("refresh team/auth").status == 0).then_some(())
+    });
+    // The queue has got past that resource by the time that a later one has its Event.
+    let url = registry.push_for_istio("later:v1", &plugin("later"));
+    cluster.create(ISTIO, "team/later", json!({}), json!({"url": url}));
+    cluster.await_event("team/later", "PluginReady", "");
+    assert_eq!(cluster.get(ISTIO, "team/auth")["metadata"]["annotations"][SERVED], Value::Null);
+
+    registry.push("own:v1", &plugin("own"));
+    replica.run("refresh own").exits(0);
+    cluster.await_record("team/auth", &plugin("one"));
+}

@@ -178,7 +178,7 @@ fn the_schema_has_every_key_of_the_configuration_that_the_chart_does_not_set() {
                     let name = renamed.take().or(field.split(' ').next_back()).unwrap();
                     in_source.push(name.trim_start_matches("r#").replace('_', ""));
                 } else {
-                    renamed = line.split('"').nth(1);
+                    renamed = line.split("rename = \"").nth(1).and_then(|it| it.split('"').next());
                 }
             }
         }

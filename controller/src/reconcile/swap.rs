@@ -1,0 +1,76 @@
+//! Makes the Envoys of Envoy Gateway swap their module for a new release.
+//!
+//! Envoy Gateway has Envoy download each module. Envoy chooses a VM before it downloads, so it keeps
+//! the running module, and takes the new one only when it is named again and is found in Envoy's cache.
+//! Without an edit of a spec, only another digest makes Envoy Gateway update Envoy. So the gate serves
+//! the release, then a marked copy of it, and then the release again.
+
+use std::time::Duration;
+
+use kube::runtime::controller::Action;
+use larder_cache::{Digest, Error, Name, Provenance, Store};
+use larder_credentials::api_server::ApiError;
+use larder_plugins::{GateModule, propagate_panic};
+use serde_json::Value;
+use tokio::{task::spawn_blocking, time::Instant};
+
+use crate::{
+    cluster::Cluster,
+    resource::{Record, Resource, SwapStep},
+};
+
+/// What the leader last wrote on a policy's targets, and when.
+#[derive(Clone, Default)]
+pub(super) struct TargetAnnotation(Option<(String, Instant)>);
+
+impl TargetAnnotation {
+    /// Makes Envoy Gateway pull what the record says. This comes after the record, since Envoy
+    /// Gateway pulls only for a policy that has changed.
+    pub(super) async fn update(
+        &mut self,
+        cluster: &Cluster,
+        policy: &Resource,
+        record: &Record,
+    ) -> Result<(), ApiError> {
+        let Some(served) = record.served() else { return Ok(()) };
+        let suffix = if record.swap == Some(SwapStep::Copy) { " copy" } else { "" };
+        let value = format!("{}{suffix}", served.module);
+        if self.0.as_ref().is_none_or(|(written, _)| *written != value) {
+            cluster.annotate_targets(policy, &value).await?;
+            self.0 = Some((value, Instant::now()));
+        }
+        Ok(())
+    }
+
+    /// The annotations that begin the next step, once Envoy has had time for the present one.
+    pub(super) fn next_step(&self, record: &Record) -> Option<Value> {
+        let (step, (_, written_at)) = record.swap.zip(self.0.as_ref())?;
+        (written_at.elapsed() >= STEP_TIME).then(|| step.annotations_for_next())
+    }
+}
+
+/// When to reconcile a resource again if nothing changes.
+pub(super) fn next_action(resource: &Resource) -> Action {
+    match resource.following().and_then(|following| following.record.swap) {
+        Some(_) => Action::requeue(Duration::from_secs(1)),
+        None => Action::await_change(),
+    }
+}
+
+/// Adds a marked copy of a module to its cache. Every replica makes the same bytes. Returns `None`
+/// if the module has yet to be pulled.
+pub(super) async fn add_copy(store: &Store, module: Digest) -> Option<GateModule> {
+    let store = store.clone();
+    let add = move || -> Result<_, Error> {
+        let Some(original) = store.module(&module)? else { return Ok(None) };
+        let staged = store.stage(&store.read_with_mark(&original, &module)?[..])?;
+        let name = Name::new(&format!("a copy of {module}"));
+        let copy = store.commit(staged, &name, Provenance::default())?;
+        Ok(Some(GateModule::new(copy.digest, copy.size)))
+    };
+    let added = propagate_panic(spawn_blocking(add).await)?;
+    added.inspect_err(|error| tracing::warn!(%error, %module, "cannot copy a module")).ok()?
+}
+
+/// In this time, Envoy Gateway has to pull a module and each Envoy has to download it.
+const STEP_TIME: Duration = Duration::from_secs(15);
