@@ -8,7 +8,7 @@ use larder_fetcher::Code;
 use larder_plugins::{GateEntry, GateOffer};
 
 use super::Controller;
-use crate::resource::{RecordedRelease, SwapStep};
+use crate::resource::{RecordedRelease, SwitchoverStep};
 
 /// A resource that is served through the gate.
 pub struct GateResource {
@@ -55,7 +55,7 @@ impl Controller {
         let saved = entry.offer.saved.iter().filter(|it| record.find(it.digest).is_some());
         // The copy may be pulled only as long as its original may.
         let copy = route.copy.filter(|_| is_declared && record.served().and_then(pulled).is_some());
-        let current = copy.filter(|_| record.swap == Some(SwapStep::Copy)).or(current);
+        let current = copy.filter(|_| record.switchover == Some(SwitchoverStep::Copy)).or(current);
         entry.offer = Arc::new(GateOffer { current, saved: saved.copied().chain(copy).collect() });
         entry.is_pending = is_pending;
         Some(GateResource {

@@ -47,7 +47,7 @@ pub(crate) struct GateRoute {
     pub(crate) logins: Option<Arc<[LoginHash]>>,
     /// The module that the record named when the plugin was last declared.
     pub(crate) declared_for: Option<Digest>,
-    /// A marked copy of that module, if there has been a swap to it.
+    /// A marked copy of that module, if there has been a switchover to it.
     pub(crate) copy: Option<GateModule>,
 }
 

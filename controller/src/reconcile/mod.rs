@@ -7,7 +7,7 @@ mod finding;
 mod follow;
 mod plugin;
 mod specs;
-mod swap;
+mod switchover;
 
 use std::{sync::Arc, time::Duration};
 
@@ -74,7 +74,7 @@ pub(crate) async fn reconcile(
         result = result.and(tracked.write(&context, &resource, plugin).await);
     }
     context.track(&resource, &plugins);
-    result.map(|()| swap::next_action(&resource))
+    result.map(|()| switchover::next_action(&resource))
 }
 
 pub(crate) fn retry_later(resource: Arc<Resource>, error: &Retry, _: Arc<Context>) -> Action {

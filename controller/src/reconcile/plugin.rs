@@ -12,7 +12,7 @@ use super::{
     Context, Finding, GateRoute, PluginInputs, Retry,
     finding::Reason,
     follow::{Follower, Wanted},
-    swap::{self, TargetAnnotation},
+    switchover::{self, TargetAnnotation},
 };
 use crate::{
     resource::{Following, Kind, Plugin, RecordedRelease, Resource},
@@ -100,13 +100,13 @@ impl TrackedPlugin {
             self.spec = spec;
         }
         if let Some((route, following)) = self.route.as_mut().zip(plugin.following.as_ref()) {
-            // The copy outlasts the swap, so that a pull which has begun can end.
+            // The copy outlasts the switchover, so that a pull which has begun can end.
             let earlier = earlier_route.filter(|it| it.declared_for == route.declared_for);
             route.copy = earlier.and_then(|it| it.copy);
             if let (None, Some(_), Some(module)) =
-                (route.copy, following.record.swap, route.declared_for)
+                (route.copy, following.record.switchover, route.declared_for)
             {
-                route.copy = swap::add_copy(&self.tenant.store, module).await;
+                route.copy = switchover::add_copy(&self.tenant.store, module).await;
             }
         }
         let mistake = plugin.mistake.as_ref().map(Finding::invalid);

@@ -92,7 +92,7 @@ impl Tag {
         {
             let known = record::RELEASES;
             return Err(format!(
-                "{HOLD}: the gate has not served {digest}; take a module from {known}"
+                "{HOLD}: {digest} is no recorded module; take a `module` from {known}"
             ));
         }
         Ok(Self {
@@ -111,7 +111,7 @@ impl Tag {
 pub(super) fn find_mistake(annotations: &BTreeMap<String, String>) -> Option<String> {
     let own = [SOURCE, SEMVER, REFRESH_INTERVAL, TESTS, HOLD, PROMOTE];
     let is_known = |key: &str| {
-        own.contains(&key) || [record::SERVED, record::RELEASES, record::SWAP].contains(&key)
+        own.contains(&key) || [record::SERVED, record::RELEASES, record::SWITCHOVER].contains(&key)
     };
     if let Some(key) = annotations.keys().find(|key| key.starts_with(PREFIX) && !is_known(key)) {
         return Some(format!(

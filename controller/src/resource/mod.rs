@@ -10,7 +10,7 @@ mod watched;
 
 pub(crate) use self::{
     annotations::{Following, Hold, PROMOTE, Tag},
-    record::{Record, RecordedRelease, SwapStep},
+    record::{Record, RecordedRelease, SwitchoverStep},
     watched::{Plugin, Resource},
 };
 pub use self::{entry::Entry, kind::Kind, settings::ResourceSettings, watched::is_object_name};

@@ -14,7 +14,7 @@ use super::{Kind, annotations::text_of};
 /// istiod pushes for a change of annotations only if a key contains `istio.io`.
 pub(super) const SERVED: &str = "wasm-larder/istio.io-release";
 pub(super) const RELEASES: &str = "wasm-larder/releases";
-pub(super) const SWAP: &str = "wasm-larder/swap";
+pub(super) const SWITCHOVER: &str = "wasm-larder/switchover";
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Record {
@@ -25,19 +25,19 @@ pub(crate) struct Record {
     /// Whether both annotations are as the controller would write them.
     is_whole: bool,
     /// This is set while the Envoys of Envoy Gateway are being moved to the served release.
-    pub(crate) swap: Option<SwapStep>,
+    pub(crate) switchover: Option<SwitchoverStep>,
 }
 
 /// What the gate serves during a step. After the last one, it serves the release again.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum SwapStep {
+pub(crate) enum SwitchoverStep {
     Release,
     Copy,
 }
 
-impl SwapStep {
+impl SwitchoverStep {
     pub(crate) fn annotations_for_next(self) -> Value {
-        json!({SWAP: (self == Self::Release).then_some("copy")})
+        json!({SWITCHOVER: (self == Self::Release).then_some("copy")})
     }
 }
 
@@ -64,10 +64,11 @@ impl Record {
         releases.truncate(Self::MAX_RELEASES);
         let module = text_of(annotations, SERVED).and_then(|text| text.parse().ok());
         let served = releases.iter().position(|release| Some(release.module) == module);
-        let swap = text_of(annotations, SWAP)
-            .filter(|_| !releases.is_empty())
-            .map(|step| if step == "copy" { SwapStep::Copy } else { SwapStep::Release });
-        Self { releases, served: served.unwrap_or(0), is_whole: served.is_some(), swap }
+        let switchover =
+            text_of(annotations, SWITCHOVER).filter(|_| !releases.is_empty()).map(|step| {
+                if step == "copy" { SwitchoverStep::Copy } else { SwitchoverStep::Release }
+            });
+        Self { releases, served: served.unwrap_or(0), is_whole: served.is_some(), switchover }
     }
 
     pub(crate) const MAX_RELEASES: usize = 5;
@@ -104,7 +105,7 @@ impl Record {
             json!({SERVED: release.module, RELEASES: json!(releases).to_string()});
         let replaces_another = self.served().is_some_and(|it| it.module != release.module);
         if kind == Kind::EnvoyExtensionPolicy && replaces_another {
-            annotations[SWAP] = "release".into();
+            annotations[SWITCHOVER] = "release".into();
         }
         annotations
     }

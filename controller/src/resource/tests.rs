@@ -47,7 +47,7 @@ fn a_mistake_in_an_annotation_is_named() {
         ("refresh-interval", "300", "reads like 30s"),
         ("refresh-interval", "10ms", "from 1s"),
         ("hold", "yes", "wasm-larder/hold: "),
-        ("hold", "0123456789ab", "the gate has not served"),
+        ("hold", "0123456789ab", "is no recorded module"),
         ("promote", "latest", "wasm-larder/promote: "),
     ] {
         let problem = tag_with(key, value).err().unwrap_or_default();

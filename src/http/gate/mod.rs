@@ -22,7 +22,10 @@ use larder_credentials::{LoginHash, Secrets};
 use larder_fetcher::ModuleImage;
 use larder_plugins::{GateEntry, GateModule, Supervisor};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
 
 use self::{
     login::{GateLogin, require_one_of},
@@ -41,6 +44,8 @@ pub(crate) struct Gate {
     /// `None` lets anyone pull.
     login: Option<Arc<GateLogin>>,
     pub(crate) certificate: Option<Arc<Certificate>>,
+    /// Bounds the pulls that wait before their login is accepted.
+    early_pulls: Semaphore,
 }
 
 impl Gate {
@@ -53,7 +58,7 @@ impl Gate {
         let certificate =
             config.certificate.map(|it| Certificate::open(it, secrets)).transpose()?;
         let login = config.login_secret.map(|name| Arc::new(GateLogin::new(name, secrets.clone())));
-        Ok(Self { address, login, certificate })
+        Ok(Self { address, login, certificate, early_pulls: Semaphore::new(MAX_EARLY_PULLS) })
     }
 
     pub(crate) fn follow_login(&self, tasks: &Supervisor) {
@@ -75,6 +80,16 @@ impl Gate {
 
     pub(super) fn status(&self) -> GateStatus {
         GateStatus { listen: self.address.to_string(), error: self.problem() }
+    }
+
+    /// A mesh may see a new resource or Secret before this replica does, and pulls at once. An unknown
+    /// name and a wrong login wait alike, so the time does not tell which names exist.
+    async fn await_resource(&self, may_pull: impl Fn() -> bool) {
+        let Ok(_permit) = self.early_pulls.try_acquire() else { return };
+        let deadline = Instant::now() + MAX_WATCH_LAG;
+        while !may_pull() && Instant::now() < deadline {
+            sleep(POLL_INTERVAL).await;
+        }
     }
 
     /// A resource's own `logins` take the place of the gate's, which every tenant may know.
@@ -125,6 +140,9 @@ async fn answer(
         gate.check_login(&request.headers, found.as_ref().and_then(|it| it.logins.as_deref()))
             .map(|()| found)
     };
+    if name.contains('/') && state.controller.is_some() {
+        gate.await_resource(|| matches!(look_up(), Ok(Some(_)))).await;
+    }
     let found = settled(look_up).await?;
     if ![Method::GET, Method::HEAD].contains(&request.method) {
         return Err(Refusal::ReadOnly);
@@ -228,3 +246,5 @@ static CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-dige
 /// Istio gives a whole pull 30 seconds.
 const MAX_WAIT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_WATCH_LAG: Duration = Duration::from_secs(2);
+const MAX_EARLY_PULLS: usize = 256;

@@ -81,5 +81,5 @@ fn an_envoy_that_downloads_its_modules_comes_to_run_a_new_release() {
     assert_eq!((release, again), (&plugin("two"), &plugin("two")));
     assert!(copy.starts_with(release) && copy.len() > release.len());
     let annotations = cluster.get(POLICY, "team/auth")["metadata"]["annotations"].take();
-    assert_eq!(annotations["wasm-larder/swap"], Value::Null);
+    assert_eq!(annotations["wasm-larder/switchover"], Value::Null);
 }

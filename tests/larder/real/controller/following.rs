@@ -77,7 +77,7 @@ fn annotations_roll_back_hold_and_promote_and_a_denial_overrides_them() {
     replica.run("refresh team/auth");
     assert_eq!(replica.current("team/auth"), Ok(one.clone()));
     cluster.annotate("team/auth", "wasm-larder/hold", short(&three));
-    cluster.await_event("team/auth", "PluginRefused", "the gate has not served");
+    cluster.await_event("team/auth", "PluginRefused", "is no recorded module");
     assert_eq!(replica.current("team/auth"), Ok(one.clone()));
     cluster.annotate("team/auth", "wasm-larder/hold", Value::Null);
     cluster.await_record("team/auth", &three);
@@ -162,4 +162,23 @@ fn a_resource_that_the_mesh_could_not_pull_for_lack_of_a_login_is_not_called_rea
     cluster.follow("team/auth", &cluster.registry.push("auth:stable", &plugin("one")), json!({}));
     cluster.await_event("team/auth", "PluginRefused", "names no pull Secret");
     assert_eq!(replica.current("team/auth"), Err(401));
+}
+
+#[test]
+#[ignore = "needs kube-apiserver and etcd: run scripts/test"]
+fn a_pull_that_comes_before_the_watch_shows_the_resource_gets_its_first_release() {
+    use std::io::{Read, Write};
+
+    let cluster = Cluster::start(Auth::None, &[ISTIO]);
+    let (source, replica) =
+        (cluster.registry.push("auth:stable", &plugin("one")), cluster.replica());
+    replica.await_leader();
+    // The API server delays the first resource of a new kind by two seconds.
+    cluster.follow("team/first", &source, json!({}));
+    let mut mesh = std::net::TcpStream::connect(replica.sidecar.gate()).unwrap();
+    mesh.write_all(b"GET /modules/team/auth.wasm HTTP/1.0\r\n\r\n").unwrap();
+    cluster.follow("team/auth", &source, json!({}));
+    let mut response = Vec::new();
+    mesh.read_to_end(&mut response).unwrap();
+    assert!(response.ends_with(&plugin("one")), "{}", String::from_utf8_lossy(&response));
 }

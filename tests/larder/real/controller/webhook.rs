@@ -212,7 +212,7 @@ fn only_what_an_edit_changes_is_checked_and_a_slow_pull_is_answered_in_time() {
             "never pull a new release",
         ),
         (json!({"spec": {"pluginConfig": {"a": 1}}}), "refused", "failed its trial"),
-        (annotate("wasm-larder/hold", "0123456789ab"), "refused", "has not served"),
+        (annotate("wasm-larder/hold", "0123456789ab"), "refused", "is no recorded module"),
         (annotate("wasm-larder/source", &registry.oci("auth:typo")), "refused", "404"),
     ] {
         assert_verdict(guarded.edit(patch), start, words);

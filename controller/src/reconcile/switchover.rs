@@ -1,4 +1,4 @@
-//! Makes the Envoys of Envoy Gateway swap their module for a new release.
+//! Makes the Envoys of Envoy Gateway switch to a new release.
 //!
 //! Envoy Gateway has Envoy download each module. Envoy chooses a VM before it downloads, so it keeps
 //! the running module, and takes the new one only when it is named again and is found in Envoy's cache.
@@ -16,7 +16,7 @@ use tokio::{task::spawn_blocking, time::Instant};
 
 use crate::{
     cluster::Cluster,
-    resource::{Record, Resource, SwapStep},
+    resource::{Record, Resource, SwitchoverStep},
 };
 
 /// What the leader last wrote on a policy's targets, and when.
@@ -33,7 +33,7 @@ impl TargetAnnotation {
         record: &Record,
     ) -> Result<(), ApiError> {
         let Some(served) = record.served() else { return Ok(()) };
-        let suffix = if record.swap == Some(SwapStep::Copy) { " copy" } else { "" };
+        let suffix = if record.switchover == Some(SwitchoverStep::Copy) { " copy" } else { "" };
         let value = format!("{}{suffix}", served.module);
         if self.0.as_ref().is_none_or(|(written, _)| *written != value) {
             cluster.annotate_targets(policy, &value).await?;
@@ -44,14 +44,14 @@ impl TargetAnnotation {
 
     /// The annotations that begin the next step, once Envoy has had time for the present one.
     pub(super) fn next_step(&self, record: &Record) -> Option<Value> {
-        let (step, (_, written_at)) = record.swap.zip(self.0.as_ref())?;
+        let (step, (_, written_at)) = record.switchover.zip(self.0.as_ref())?;
         (written_at.elapsed() >= STEP_TIME).then(|| step.annotations_for_next())
     }
 }
 
 /// When to reconcile a resource again if nothing changes.
 pub(super) fn next_action(resource: &Resource) -> Action {
-    match resource.following().and_then(|following| following.record.swap) {
+    match resource.following().and_then(|following| following.record.switchover) {
         Some(_) => Action::requeue(Duration::from_secs(1)),
         None => Action::await_change(),
     }
