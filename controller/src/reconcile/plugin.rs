@@ -232,7 +232,8 @@ impl TrackedPlugin {
         if !context.may_make_the_mesh_pull() {
             return Ok(release.is_some());
         }
-        if let Some(release) = release {
+        let offer = self.tenant.plugins.gate_entry(&self.name).unwrap_or_default().offer;
+        if let Some(release) = release.filter(|it| !switchover::delays(record, it.module, &offer)) {
             let annotations = record.annotations_for(&release, resource.kind);
             if self.annotate(context, resource, annotations).await?
                 && served != Some(release.module)

@@ -4,19 +4,22 @@
 //! the running module, and takes the new one only when it is named again and is found in Envoy's cache.
 //! Without an edit of a spec, only another digest makes Envoy Gateway update Envoy. So the gate serves
 //! the release, then a marked copy of it, and then the release again.
+//!
+//! The VM that Envoy kept lives until its listener has drained. A download in that time would bring
+//! its module back, so the next release waits.
 
 use std::time::Duration;
 
 use kube::runtime::controller::Action;
 use larder_cache::{Digest, Error, Name, Provenance, Store};
 use larder_credentials::api_server::ApiError;
-use larder_plugins::{GateModule, propagate_panic};
+use larder_plugins::{GateModule, GateOffer, propagate_panic};
 use serde_json::Value;
 use tokio::{task::spawn_blocking, time::Instant};
 
 use crate::{
     cluster::Cluster,
-    resource::{Record, Resource, SwitchoverStep},
+    resource::{Record, RecordedRelease, Resource, SwitchoverStep},
 };
 
 /// What the leader last wrote on a policy's targets, and when.
@@ -24,8 +27,8 @@ use crate::{
 pub(super) struct TargetAnnotation(Option<(String, Instant)>);
 
 impl TargetAnnotation {
-    /// Makes Envoy Gateway pull what the record says. This comes after the record, since Envoy
-    /// Gateway pulls only for a policy that has changed.
+    /// Makes Envoy Gateway pull what the record says. This comes after the record, which is what the
+    /// gate serves by.
     pub(super) async fn update(
         &mut self,
         cluster: &Cluster,
@@ -45,8 +48,19 @@ impl TargetAnnotation {
     /// The annotations that begin the next step, once Envoy has had time for the present one.
     pub(super) fn next_step(&self, record: &Record) -> Option<Value> {
         let (step, (_, written_at)) = record.switchover.zip(self.0.as_ref())?;
-        (written_at.elapsed() >= STEP_TIME).then(|| step.annotations_for_next())
+        let time = if step == SwitchoverStep::Drain { DRAIN_TIME } else { STEP_TIME };
+        (written_at.elapsed() >= time).then(|| step.annotations_for_next())
     }
+}
+
+/// Whether a release has to wait for the present switchover. A rollback does not, and nor does the
+/// replacement of a release that the gate can no longer serve.
+pub(super) fn delays(record: &Record, module: Digest, offer: &GateOffer) -> bool {
+    let is_offered =
+        |served: &RecordedRelease| offer.saved.iter().any(|it| it.digest == served.module);
+    record.switchover.is_some()
+        && record.find(module).is_none()
+        && record.served().is_some_and(is_offered)
 }
 
 /// When to reconcile a resource again if nothing changes.
@@ -74,3 +88,5 @@ pub(super) async fn add_copy(store: &Store, module: Digest) -> Option<GateModule
 
 /// In this time, Envoy Gateway has to pull a module and each Envoy has to download it.
 const STEP_TIME: Duration = Duration::from_secs(15);
+/// By default, Envoy Gateway has Envoy drain for 60 seconds.
+const DRAIN_TIME: Duration = Duration::from_secs(75);

@@ -28,16 +28,33 @@ pub(crate) struct Record {
     pub(crate) switchover: Option<SwitchoverStep>,
 }
 
-/// What the gate serves during a step. After the last one, it serves the release again.
+/// The steps, in their order.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SwitchoverStep {
+    /// The gate serves the release.
     Release,
+    /// It serves a marked copy.
     Copy,
+    /// It serves the release again, and Envoy drains the listeners of the earlier steps.
+    Drain,
 }
 
 impl SwitchoverStep {
     pub(crate) fn annotations_for_next(self) -> Value {
-        json!({SWITCHOVER: (self == Self::Release).then_some("copy")})
+        let next = match self {
+            Self::Release => Some("copy"),
+            Self::Copy => Some("drain"),
+            Self::Drain => None,
+        };
+        json!({SWITCHOVER: next})
+    }
+
+    fn parse(text: &str) -> Self {
+        match text {
+            "copy" => Self::Copy,
+            "drain" => Self::Drain,
+            _ => Self::Release,
+        }
     }
 }
 
@@ -64,10 +81,9 @@ impl Record {
         releases.truncate(Self::MAX_RELEASES);
         let module = text_of(annotations, SERVED).and_then(|text| text.parse().ok());
         let served = releases.iter().position(|release| Some(release.module) == module);
-        let switchover =
-            text_of(annotations, SWITCHOVER).filter(|_| !releases.is_empty()).map(|step| {
-                if step == "copy" { SwitchoverStep::Copy } else { SwitchoverStep::Release }
-            });
+        let switchover = text_of(annotations, SWITCHOVER)
+            .filter(|_| !releases.is_empty())
+            .map(SwitchoverStep::parse);
         Self { releases, served: served.unwrap_or(0), is_whole: served.is_some(), switchover }
     }
 

@@ -80,6 +80,23 @@ fn an_envoy_that_downloads_its_modules_comes_to_run_a_new_release() {
     let [_, release, copy, again] = &plane.pulled[..] else { panic!("{}", plane.pulled.len()) };
     assert_eq!((release, again), (&plugin("two"), &plugin("two")));
     assert!(copy.starts_with(release) && copy.len() > release.len());
-    let annotations = cluster.get(POLICY, "team/auth")["metadata"]["annotations"].take();
-    assert_eq!(annotations["wasm-larder/switchover"], Value::Null);
+
+    // A download while Envoy drains would bring the first release back, so only a rollback may come.
+    let annotation =
+        |key: &str| cluster.get(POLICY, "team/auth")["metadata"]["annotations"][key].take();
+    let annotate = |annotations: Value| {
+        cluster.patch(POLICY, "team/auth", json!({"metadata": {"annotations": annotations}}))
+    };
+    assert_eq!(annotation("wasm-larder/switchover"), "drain");
+    registry.push("auth:stable", &plugin("three"));
+    leader.run("refresh team/auth").exits(0);
+    annotate(json!({"wasm-larder/hold": digest(plugin("one"))}));
+    eventually("the rollback is recorded", || {
+        (annotation(SERVED) == digest(plugin("one"))).then_some(())
+    });
+    assert!(!annotation("wasm-larder/releases").to_string().contains(&sha256(plugin("three"))));
+    annotate(json!({"wasm-larder/hold": null, "wasm-larder/switchover": null}));
+    eventually("the release is recorded", || {
+        (annotation(SERVED) == digest(plugin("three"))).then_some(())
+    });
 }
