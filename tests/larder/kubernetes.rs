@@ -172,7 +172,7 @@ fn a_failed_watch_is_reported_without_its_body_and_followed_by_a_new_list() {
         (Response::new(410, "hunter2"), "the watch on Secrets has expired"),
         (Response::new(503, "hunter2"), "answered 503"),
         (line(json!({"type": "ERROR", "object": status})), "answered 500"),
-        (line(json!({"type": "ADDED", "object": {"data": "hunter2"}})), "is not a Secret"),
+        (line(json!({"type": "ADDED", "object": {"data": "hunter2"}})), "cannot be parsed"),
         (Response::new(200, "hunter2".repeat(1 << 20)), "an oversized event"),
         (Response::new(200, "hunter2").delivered(Delivery::CutAfter(3)), "cannot reach"),
     ] {

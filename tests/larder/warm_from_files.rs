@@ -72,7 +72,7 @@ fn an_image_that_the_resources_proxy_cannot_read_is_refused_even_if_cached() {
             "incompatible_module: all.json: WasmPlugin auth: Istio would refuse it",
             "WasmPlugin limit: Higress would refuse it",
             "Envoy Gateway would refuse it",
-            "crane append",
+            "larder push FILE URL",
         ]);
     }
 }
