@@ -53,8 +53,9 @@ impl Listeners {
                 .map(|it| it.as_ref().map(|it| tracing::field::display(it.address())));
         let listen = api.address();
         let remote = |certificate: Option<&Arc<Certificate>>| {
-            certificate
-                .inspect(|it| drop(tasks.spawn("follows a certificate", Arc::clone(it).follow())));
+            if let Some(certificate) = certificate {
+                tasks.spawn("follows a certificate", certificate.clone().follow());
+            }
             certificate.map(Certificate::server_config).transpose().map(Protocol::Remote)
         };
 

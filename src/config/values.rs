@@ -91,6 +91,14 @@ impl FromStr for Address {
 }
 
 impl Address {
+    /// Whether only this host can connect.
+    pub(crate) fn is_local(&self) -> bool {
+        match self {
+            Self::Tcp(address) => address.ip().is_loopback(),
+            Self::Unix(_) => true,
+        }
+    }
+
     /// Resolves the path of a Unix socket against the directory of the configuration file.
     pub(super) fn relative_to(self, base_dir: &Path) -> Self {
         match self {
@@ -118,7 +126,7 @@ impl FromStr for LocalAddress {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.parse()? {
-            Address::Tcp(address) if !address.ip().is_loopback() => Err(
+            address if !Address::is_local(&address) => Err(
                 "it must be a loopback address or unix:PATH, since whoever reaches it can use this \
                  sidecar's credentials or read its plugins' settings; use probeListen for probes and metrics",
             ),

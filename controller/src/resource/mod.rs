@@ -13,7 +13,12 @@ pub(crate) use self::{
     record::{Record, RecordedRelease, SwitchoverStep},
     watched::{Plugin, Resource},
 };
-pub use self::{entry::Entry, kind::Kind, settings::ResourceSettings, watched::is_object_name};
+pub use self::{
+    entry::Entry,
+    kind::Kind,
+    settings::ResourceSettings,
+    watched::{is_namespace_name, is_object_name},
+};
 
 #[cfg(test)]
 mod tests;

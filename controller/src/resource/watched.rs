@@ -237,6 +237,11 @@ pub fn is_object_name(text: &str) -> bool {
         && text.chars().all(|c| is_word(c) || "-.".contains(c))
 }
 
+/// Whether the text could name a namespace, which unlike other objects has no dot.
+pub fn is_namespace_name(text: &str) -> bool {
+    is_object_name(text) && !text.contains('.')
+}
+
 impl kube::Resource for Resource {
     type DynamicType = ();
     type Scope = NamespaceResourceScope;

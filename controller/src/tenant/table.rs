@@ -18,7 +18,7 @@ use super::{Tenant, TenantKey};
 use crate::{
     cluster::Triggers,
     options::Options,
-    resource::{Resource, is_object_name},
+    resource::{Resource, is_namespace_name},
 };
 
 pub(crate) struct Tenants {
@@ -50,10 +50,7 @@ impl Tenants {
                 *used_at = Instant::now();
                 return Ok(tenant.clone());
             }
-            ensure!(
-                is_object_name(&key.namespace) && !key.namespace.contains('.'),
-                "that is no namespace"
-            );
+            ensure!(is_namespace_name(&key.namespace), "that is no namespace");
             let (dir, tasks) = (self.options.dir.join(key.dir_name()), self.supervisor.group());
             let tenant = Tenant::open(
                 &key,

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use larder_controller::{Namespaces, resource::is_object_name};
+use larder_controller::{Namespaces, resource::is_namespace_name};
 use larder_credentials::Sources;
 use serde::Deserialize;
 
@@ -65,8 +65,7 @@ impl ControllerSection {
             self.namespaces.iter().flatten().map(|it| it.trim().into()).collect();
         names.sort();
         names.dedup();
-        let is_wrong =
-            |name: &&String| *name != "*" && (!is_object_name(name) || name.contains('.'));
+        let is_wrong = |name: &&String| *name != "*" && !is_namespace_name(name);
         if let Some(name) = names.iter().find(is_wrong) {
             return Err(UsageError(format!(
                 "controller.namespaces: {name:?} is neither \"*\" nor lower-case letters, digits and `-`"

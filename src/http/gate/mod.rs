@@ -69,7 +69,7 @@ impl Gate {
 
     /// Whether only this host can connect.
     pub(crate) fn is_local(&self) -> bool {
-        !matches!(self.address, Address::Tcp(address) if !address.ip().is_loopback())
+        self.address.is_local()
     }
 
     /// Why the gate can serve nobody.

@@ -31,7 +31,7 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    /// Call this when the plugin's settings or its login have changed.
+    /// Call this when the plugin's settings have changed.
     pub(super) fn start_over(&mut self) {
         *self = Self::default();
     }
