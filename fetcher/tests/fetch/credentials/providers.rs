@@ -1,6 +1,9 @@
 //! Logins from the kubelet's credential provider programs.
 
-use std::time::Duration;
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use larder_credentials::Provider;
@@ -13,6 +16,10 @@ use serde_json::{Value, json};
 use crate::*;
 
 const API_VERSION: &str = "credentialprovider.kubelet.k8s.io/v1";
+/// A busy machine must not make a provider time out, so only [`time_out`] lets this pass.
+const TIMEOUT_SECONDS: u64 = 100;
+/// A provider's shell script that never ends, and leaves the id of its child.
+const HANG: &str = r#"{ sleep 600 & echo $! >"$0.id"; mv "$0.id" "$0.child"; wait; }"#;
 
 /// An environment with an empty docker config, and one credential provider for the repositories
 /// under `team`. `body` turns the registry's host into the provider's shell script. Also returns
@@ -23,7 +30,7 @@ fn env_with_provider(body: impl FnOnce(&str) -> String) -> (TestEnv, PathBuf) {
 
 fn env_with_auth_and_provider(auth: Auth, body: impl FnOnce(&str) -> String) -> (TestEnv, PathBuf) {
     let mut env = TestEnv::with(Registry::start(auth), |options| {
-        options.silence_timeout = Duration::from_secs(2)
+        options.silence_timeout = Duration::from_secs(TIMEOUT_SECONDS)
     });
     let (host, program) = (env.registry.host(), env.dir.path().join("bin/cloud"));
     env.write("config.json", "{}");
@@ -92,22 +99,17 @@ async fn an_error_names_the_failing_provider_and_never_quotes_its_output() {
         ("echo $SECRET; echo $SECRET >&2; exit 3".to_owned(), "exit status: 3"),
         ("echo \"\\\"$SECRET\\\"\"".into(), "did not print the JSON"),
         ("exec yes $SECRET".into(), "more than 1 MiB"),
-        ("exec sleep 600".into(), "timed out"),
+        (HANG.into(), "timed out"),
         (login_script("elsewhere.example", "Image", None), "has no login"),
         (
             login_script("elsewhere.example", "Image", None).replace("/v1", "/v2"),
             "CredentialProviderResponse",
         ),
     ] {
-        let (env, _) = env_with_provider(|_| body);
-        let message = env
-            .assert_fails(
-                &env.registry.oci("team/a:v1"),
-                defaults,
-                Code::AccessDenied,
-                &["the provider cloud", words],
-            )
-            .await;
+        let (env, program) = env_with_provider(|_| body);
+        let (url, words) = (env.registry.oci("team/a:v1"), ["the provider cloud", words]);
+        let pull = env.assert_fails(&url, defaults, Code::AccessDenied, &words);
+        let message = time_out(&program, pull).await;
         assert!(!message.contains("horse"), "{message}");
     }
 }
@@ -138,25 +140,18 @@ fn a_mistake_in_the_configuration_is_named() {
 
 #[tokio::test]
 async fn a_provider_that_hangs_on_one_image_fails_no_other_and_is_killed_with_its_children() {
-    let hang =
-        r#"tail -n 1 "$0.calls" | grep -q slow && { sleep 600 & echo $! >"$0.child"; wait; }"#;
+    let hang = format!(r#"tail -n 1 "$0.calls" | grep -q slow && {HANG}"#);
     let (env, program) =
         env_with_provider(|host| format!("{hang}\n{}", login_script(host, "Image", None)));
     let [slow, quick] =
         ["slow", "quick"].map(|name| env.registry.push(&format!("team/{name}:v1"), &plugin(name)));
     let second = async {
-        while !program.with_extension("child").exists() {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-        env.assert_pulled(&quick, &plugin("quick")).await
+        await_hang(&program).await;
+        env.assert_pulled(&quick, &plugin("quick")).await;
+        advance_clock(TIMEOUT_SECONDS).await;
     };
-    assert!(
-        tokio::join!(env.fetch(&slow, defaults), second)
-            .0
-            .unwrap_err()
-            .to_string()
-            .contains("timed out")
-    );
+    let (first, ()) = tokio::join!(env.fetch(&slow, defaults), second);
+    assert!(first.unwrap_err().to_string().contains("timed out"));
 
     let child = fs::read_to_string(program.with_extension("child")).unwrap();
     let is_gone =
@@ -181,6 +176,22 @@ async fn logs_in(env: &TestEnv, url: &str) -> bool {
     env.registry.take_requests().iter().any(|it| it.header("authorization") == Some(&password))
 }
 
+async fn await_hang(program: &Path) {
+    while !program.with_extension("child").exists() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// Runs `pull`. If its provider hangs, that provider's time runs out at once.
+async fn time_out<T>(program: &Path, pull: impl Future<Output = T>) -> T {
+    let mut pull = std::pin::pin!(pull);
+    tokio::select! {
+        result = &mut pull => return result,
+        () = await_hang(program) => advance_clock(TIMEOUT_SECONDS).await,
+    }
+    pull.await
+}
+
 async fn advance_clock(seconds: u64) {
     tokio::time::pause();
     tokio::time::advance(Duration::from_secs(seconds)).await;
@@ -193,20 +204,22 @@ async fn an_anonymous_token_is_replaced_once_the_provider_works_again() {
     type Case<'a> = (&'a dyn Fn(&str) -> String, u64);
     let cases: [Case<'_>; 4] = [
         (&|_| "exit 1".into(), 1),
-        (&|_| "exec sleep 600".into(), 301),
+        (&|_| HANG.into(), 301),
         (&|_| good("elsewhere.example"), 301),
         (&|host| good(host).replace("$SECRET", "expired"), 301),
     ];
     for (trouble, seconds) in cases {
         let (env, program) = env_with_auth_and_provider(Auth::AnonymousBearer, trouble);
         let url = env.registry.push("team/a:v1", &plugin("v1"));
-        assert!(!logs_in(&env, &url).await);
+        let began = Instant::now();
+        assert!(!time_out(&program, logs_in(&env, &url)).await);
         if seconds > 1 {
             assert!(!logs_in(&env, &url).await);
             assert_eq!(calls(&program).len(), 1);
         }
         script(&program, &good(&env.registry.host()));
-        advance_clock(seconds).await;
+        // On a busy machine even `exit 1` may be a slow failure, which is retried later.
+        advance_clock(if began.elapsed() < Duration::from_secs(2) { seconds } else { 301 }).await;
         assert!(logs_in(&env, &url).await, "{}", trouble("host"));
     }
 }
