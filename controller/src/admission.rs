@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use kube::core::DynamicObject;
 use larder_fetcher::Policy;
-use larder_plugins::{PluginSpec, TrialMode};
+use larder_plugins::{PluginSpec, TrialMode, propagate_panic};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout, timeout_at};
@@ -229,7 +229,7 @@ async fn run_check(context: &Context, resource: &Resource, mut spec: PluginSpec)
         tenant.plugins.forget(&name);
         status.ok().flatten()
     });
-    match check.await.ok().flatten() {
+    match propagate_panic(check.await).flatten() {
         // A lower tag of the range can run.
         Some(status) if has_range && status.sha256.is_some() => {
             Finding { is_definite: false, ..Finding::of_status(&status) }

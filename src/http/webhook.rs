@@ -84,7 +84,8 @@ async fn validate(
         let body = to_bytes(body, MAX_BODY)
             .await
             .map_err(|_| invalid("the body is cut short, or over 7 MiB"))?;
-        serde_json::from_slice(&body).map_err(|_| invalid("the body is no AdmissionReview"))
+        let parsed = tokio::task::spawn_blocking(move || serde_json::from_slice(&body).ok()).await;
+        parsed.ok().flatten().ok_or_else(|| invalid("the body is no AdmissionReview"))
     };
     let review =
         timeout(time_limit, read).await.map_err(|_| invalid("the body came too slowly"))??;

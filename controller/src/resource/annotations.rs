@@ -31,14 +31,14 @@ pub(crate) struct Tag {
     pub(crate) refresh_interval: Duration,
     /// The name of a ConfigMap.
     pub(crate) tests: Option<String>,
-    pub(crate) hold: Option<Hold>,
+    pub(crate) stay_on: Option<StayOn>,
     /// The module to serve even though it is held back.
     pub(crate) promote: Option<DigestPrefix>,
 }
 
 /// Stops following the tag.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Hold {
+pub(crate) enum StayOn {
     /// Stay on the release that is served.
     Served,
     /// Serve this recorded release.
@@ -82,12 +82,12 @@ impl Tag {
                 "{TESTS} is the name of a ConfigMap in the resource's own namespace"
             ));
         }
-        let hold = match text_of(annotations, HOLD).map(str::to_ascii_lowercase).as_deref() {
+        let stay_on = match text_of(annotations, HOLD).map(str::to_ascii_lowercase).as_deref() {
             None | Some("false") => None,
-            Some("true") => Some(Hold::Served),
-            Some(_) => parse(annotations, HOLD)?.map(Hold::Release),
+            Some("true") => Some(StayOn::Served),
+            Some(_) => parse(annotations, HOLD)?.map(StayOn::Release),
         };
-        if let Some(Hold::Release(digest)) = hold
+        if let Some(StayOn::Release(digest)) = stay_on
             && record.find(digest).is_none()
         {
             let known = record::RELEASES;
@@ -100,7 +100,7 @@ impl Tag {
             semver,
             refresh_interval: refresh_interval(annotations)?,
             tests,
-            hold,
+            stay_on,
             promote: parse(annotations, PROMOTE)?,
         })
     }

@@ -9,7 +9,7 @@ mod settings;
 mod watched;
 
 pub(crate) use self::{
-    annotations::{Following, Hold, PROMOTE, Tag},
+    annotations::{Following, PROMOTE, StayOn, Tag},
     record::{Record, RecordedRelease, SwitchoverStep},
     watched::{Plugin, Resource},
 };

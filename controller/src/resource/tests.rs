@@ -30,8 +30,8 @@ fn tag_with(key: &str, value: &str) -> Result<Tag, String> {
 fn annotations_may_have_stray_spaces_any_letter_case_or_no_value() {
     let interval = |text| tag_with("refresh-interval", text).unwrap().refresh_interval;
     assert_eq!(["5m", " 5M\r\n", "300 s", ""].map(interval), [Duration::from_secs(300); 4]);
-    assert!(tag_with("hold", " True\n").unwrap().hold == Some(Hold::Served));
-    assert!(["False", " "].iter().all(|text| tag_with("hold", text).unwrap().hold.is_none()));
+    assert!(tag_with("hold", " True\n").unwrap().stay_on == Some(StayOn::Served));
+    assert!(["False", " "].iter().all(|text| tag_with("hold", text).unwrap().stay_on.is_none()));
     assert_eq!(tag_with("source", &format!(" {SOURCE}\n")).unwrap().source.to_string(), SOURCE);
     assert!(annotated(&[("source", " ")]).following().is_none());
 }
@@ -92,7 +92,7 @@ fn a_released_record_is_read_and_its_private_releases_need_a_secret() {
 }
 
 #[test]
-fn any_resource_is_read_without_a_panic() {
+fn fuzz_any_resource_is_read_without_a_panic() {
     let keys = "url sha256 imagePullPolicy imagePullSecret pluginConfig pluginName vmConfig env name value \
                 valueFrom type wasm code image http pullSecretRef namespace config rootID hostKeys matchRules \
                 defaultConfig defaultConfigDisable ingress targetRefs";
@@ -131,8 +131,9 @@ fn any_resource_is_read_without_a_panic() {
         "releases",
         "istio.io-release",
     ];
-    let (mut random, mut pulls) = (fastrand::Rng::with_seed(19), 0);
-    for kind in Kind::ALL.repeat(1000) {
+    let mut pulls = 0;
+    for mut random in larder_testkit::fuzz::cases(4000) {
+        let kind = random.pick(&Kind::ALL);
         let annotations = (0..3)
             .map(|_| {
                 (

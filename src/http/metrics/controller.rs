@@ -52,7 +52,7 @@ impl ControllerMetrics {
         self.write_errors.inc_by(status.write_errors.saturating_sub(self.write_errors.get()));
         self.states.clear();
         for it in &status.resources {
-            // A tenant chooses an entry's name, and the encoder escapes nothing.
+            // A tenant chooses an entry's name, which must stay plain text in a dashboard or an alert.
             let resource = it
                 .resource
                 .replace(|c: char| !c.is_ascii_alphanumeric() && !"/._-".contains(c), "_");

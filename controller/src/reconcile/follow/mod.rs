@@ -9,7 +9,7 @@ use larder_fetcher::Source;
 use larder_plugins::{ReleaseState, State, Status};
 
 use super::Finding;
-use crate::resource::{Hold, Record, RecordedRelease, Tag};
+use crate::resource::{Record, RecordedRelease, StayOn, Tag};
 
 #[derive(Clone, Default, PartialEq)]
 pub(super) enum Wanted {
@@ -23,7 +23,7 @@ pub(super) enum Wanted {
 pub(super) struct Follower {
     pub(super) wanted: Wanted,
     /// The served module, once the pipeline has published it with the present settings.
-    baseline: Option<Digest>,
+    published: Option<Digest>,
     /// The recorded modules that cannot be pulled, each with whether it is denied.
     unusable: Vec<(Digest, bool)>,
     /// The version of the rules under which those were denied.
@@ -62,18 +62,18 @@ impl Follower {
             self.unusable.clear();
             return self.wanted = Wanted::Release(served.clone());
         }
-        let held = match tag.map_or(Some(Hold::Served), |tag| tag.hold) {
-            Some(Hold::Release(digest)) => record.find(digest),
-            Some(Hold::Served) => Some(served),
+        let chosen = match tag.map_or(Some(StayOn::Served), |tag| tag.stay_on) {
+            Some(StayOn::Release(digest)) => record.find(digest),
+            Some(StayOn::Served) => Some(served),
             None => None,
         };
         let is_usable =
             |it: &&RecordedRelease| self.unusable.iter().all(|(module, _)| *module != it.module);
         let newest_usable = record.served_and_older().iter().find(is_usable);
         // A hold on a denied release moves to an older one. It still keeps the tag from being followed.
-        let stays_on_record = held.is_some() || self.baseline != Some(served.module);
-        self.wanted = match (held.filter(|it| !self.is_denied(it.module)), newest_usable) {
-            (Some(held), _) => Wanted::Release(held.clone()),
+        let stays_on_record = chosen.is_some() || self.published != Some(served.module);
+        self.wanted = match (chosen.filter(|it| !self.is_denied(it.module)), newest_usable) {
+            (Some(chosen), _) => Wanted::Release(chosen.clone()),
             (None, Some(release)) if stays_on_record => Wanted::Release(release.clone()),
             _ if tag.is_none() => Wanted::Release(served.clone()),
             _ => Wanted::Tag,
@@ -97,7 +97,7 @@ impl Follower {
             (Wanted::Release(wanted), _) => {
                 let stands_in = !is_served_denied
                     && self.unusable.iter().any(|(it, _)| Some(*it) == served)
-                    && self.baseline == served;
+                    && self.published == served;
                 Some(wanted.clone()).filter(|it| it.module == module && !stands_in)?
             }
             (Wanted::Tag, Some(known)) if status.state != State::Ready => {
@@ -124,7 +124,7 @@ impl Follower {
             {
                 let is_first_usable = Some(release.module) == served
                     || self.unusable.iter().any(|(it, _)| Some(*it) == served);
-                self.baseline = served.filter(|_| is_first_usable);
+                self.published = served.filter(|_| is_first_usable);
             }
             Wanted::Release(release) => {
                 // A source that was edited must be followed even if the old one never answers again.
@@ -137,7 +137,7 @@ impl Follower {
                 }
             }
             Wanted::Tag if published(status) == served => {
-                self.baseline = served;
+                self.published = served;
                 self.unusable.retain(|(module, is_denied)| *is_denied && Some(*module) != served);
             }
             // This replica may never have pulled the older releases, so it must go back to the record.
@@ -146,7 +146,7 @@ impl Follower {
                     served.filter(|it| is_refused(status, *it) && !self.is_denied(*it))
                 {
                     self.unusable.push((served, true));
-                    self.baseline = None;
+                    self.published = None;
                 }
             }
             Wanted::Tag | Wanted::Nothing => {}

@@ -141,10 +141,10 @@ fn the_record_settles_on_the_right_release_after_any_series_of_events() {
             let is_good = |it: &Digest| !model.bad.contains(it) && !model.denied.contains(it);
             let (Following { tag, record }, served) = (model.following(), model.served());
             assert!(served.is_none_or(|it| !model.bad.contains(&it)), "{history}");
-            let expected = match tag.map(|tag| tag.hold) {
+            let expected = match tag.map(|tag| tag.stay_on) {
                 Ok(None) => model.tag,
-                Ok(Some(Hold::Release(digest))) => record.find(digest).map(|it| it.module),
-                Ok(Some(Hold::Served)) | Err(_) => before.served().map(|it| it.module),
+                Ok(Some(StayOn::Release(digest))) => record.find(digest).map(|it| it.module),
+                Ok(Some(StayOn::Served)) | Err(_) => before.served().map(|it| it.module),
             };
             if let Some(expected) = expected.filter(is_good) {
                 assert_eq!(served, Some(expected), "{history}");
