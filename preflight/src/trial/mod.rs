@@ -70,7 +70,7 @@ pub(crate) fn run(
     // after a failed test too: the running version may fail the tests of the release that is
     // compared with it.
     if !result.hit_limit {
-        result.report.behaviour = cases::rounds::run(&simulator, kind, first_fuel);
+        cases::run_series(&simulator, kind, first_fuel, &mut result.report);
     }
     result
 }

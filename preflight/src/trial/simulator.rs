@@ -1,6 +1,6 @@
 //! Runs a plugin once, in Envoy's order: start, configure, traffic.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use wasmtime::Module;
 
@@ -81,6 +81,12 @@ impl Simulator<'_> {
             self.request,
             HostState { clock, random, ..HostState::new(self.request) },
         )
+    }
+
+    /// Such a VM, ready for traffic. `date` counts from 1970.
+    pub(super) fn repeatable_worker(&self, date: Duration) -> Result<Vm, Abort> {
+        let mut vm = self.repeatable_vm(SystemTime::UNIX_EPOCH + date);
+        self.set_up_worker(&mut vm).map(|()| vm)
     }
 
     /// Sets up one more VM of a plugin whose start and configuration have passed already.

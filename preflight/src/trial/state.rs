@@ -1,7 +1,7 @@
 //! The state of the simulated proxy: what all VMs share, each VM's own state, and its stream.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
     time::Duration,
 };
 
@@ -115,6 +115,10 @@ pub(super) struct VmState {
     /// How often the plugin has called the host or paused, which shows that its own code runs.
     pub(super) activity_count: u64,
     pub(super) has_read_root_id: bool,
+    /// The first few headers that the plugin has looked for in a request that lacked them.
+    pub(super) missed_headers: BTreeSet<String>,
+    /// Each KiB of its memory in which the plugin's allocator has begun a block for the host.
+    pub(super) allocated_places: HashSet<u32>,
     pub(super) stream: Option<Stream>,
     /// The id of the latest stream.
     pub(super) last_context: u32,

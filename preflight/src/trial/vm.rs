@@ -1,6 +1,6 @@
 //! One instance of a plugin, and the calls into it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, HashSet, VecDeque};
 
 use wasmtime::{Extern, ExternType, Instance, Memory, Module, Ref, Store, Table, Val, format_err};
 
@@ -46,6 +46,8 @@ impl Vm {
             awaited_answers: 0,
             activity_count: 0,
             has_read_root_id: false,
+            missed_headers: BTreeSet::new(),
+            allocated_places: HashSet::new(),
             stream: None,
             last_context: ROOT,
             serves_stream: false,

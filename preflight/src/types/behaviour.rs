@@ -1,5 +1,5 @@
-//! What a plugin did with the built-in exchanges. It holds numbers and the trial's own words, and
-//! no text from the plugin.
+//! What a plugin did with a series of exchanges. It holds numbers, the trial's own words and the
+//! names of tests, and no text from the plugin or its configuration.
 
 use std::fmt;
 
@@ -12,6 +12,26 @@ pub(crate) struct Behaviour {
     pub(crate) sent: u32,
     /// `None` if the run ended too early to tell.
     pub(crate) memory: Option<MemoryTrend>,
+}
+
+/// The series with the paths and a key from the plugin's configuration.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Configured {
+    /// A digest. Another configuration leads to other exchanges under the same names.
+    pub(crate) configuration: String,
+    pub(crate) key_search: KeySearch,
+    pub(crate) behaviour: Behaviour,
+}
+
+/// Whether a text of the configuration gets a request through that the plugin refuses without it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum KeySearch {
+    Found,
+    /// The plugin refused every text.
+    NotFound,
+    /// The plugin needs no key, or the search was cut short.
+    Undecided,
 }
 
 /// All runs of one exchange.
@@ -94,8 +114,9 @@ impl Behaviour {
         self.exchanges.iter().filter_map(|record| Some((record, record.failure.as_ref()?)))
     }
 
-    pub(crate) fn summary(&self) -> Option<ExchangeSummary> {
-        let problem = match (self.failures().next(), self.memory) {
+    /// The first trap, hang, spin, leak or wrong `content-length`.
+    pub(crate) fn problem(&self) -> Option<String> {
+        match (self.failures().next(), self.memory) {
             (Some((record, failure)), _) => Some(format!("on {} it {failure}", record.name)),
             (_, Some(MemoryTrend::Leaking(bytes))) => {
                 Some(format!("it leaks about {} with each request", bytesize::ByteSize(bytes)))
@@ -103,13 +124,7 @@ impl Behaviour {
             _ => self.exchanges.iter().find(|record| record.has_wrong_length).map(|record| {
                 format!("on {} it changed a body's size but not its content-length", record.name)
             }),
-        };
-        let tried = self.exchanges.iter().filter(|record| record.runs > 0).count();
-        (!self.is_empty()).then_some(ExchangeSummary {
-            tried,
-            total: self.exchanges.len(),
-            problem,
-        })
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Compares what two versions did with the built-in exchanges.
+//! Compares what two versions did with each series of exchanges.
 //!
 //! Holding back a good release is worse than missing a bad one, so every rule needs clear evidence
 //! from both versions. No report is a regression against itself.
@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 
 use super::{
     Report,
-    behaviour::{Behaviour, ExchangeRecord, FailureKind, MemoryTrend},
+    behaviour::{Behaviour, ExchangeRecord, FailureKind, KeySearch, MemoryTrend},
 };
 
 /// How a candidate does worse than the running version. It prints as one line, which names the
@@ -32,11 +32,23 @@ pub fn find_regression(
     candidate: &Report,
     compares_answers: bool,
 ) -> Option<Regression> {
-    let versions = Versions { running: &running.behaviour, candidate: &candidate.behaviour };
-    (versions.new_failure())
-        .or_else(|| compares_answers.then(|| versions.flipped_answers()).flatten())
-        .or_else(|| versions.new_leak())
-        .or_else(|| versions.higher_cost())
+    let versions = |running, candidate| Versions { running, candidate };
+    let configured = (running.configured.as_ref().zip(candidate.configured.as_ref()))
+        .filter(|(old, new)| old.configuration == new.configuration);
+    let mut series = vec![
+        versions(&running.behaviour, &candidate.behaviour),
+        versions(&running.behaviour_in_tests, &candidate.behaviour_in_tests),
+    ];
+    series.extend(configured.map(|(old, new)| versions(&old.behaviour, &new.behaviour)));
+    let lost_key = || {
+        let searches = configured.map(|(old, new)| (old.key_search, new.key_search));
+        (searches == Some((KeySearch::Found, KeySearch::NotFound)))
+            .then(|| Regression(LOST_KEY.into()))
+    };
+    (series.iter().find_map(Versions::new_failure))
+        .or_else(|| compares_answers.then(|| series[0].flipped_answers().or_else(lost_key))?)
+        .or_else(|| series.iter().find_map(Versions::new_leak))
+        .or_else(|| series.iter().find_map(Versions::higher_cost))
 }
 
 struct Versions<'a> {
@@ -159,6 +171,8 @@ fn count(number: u64) -> String {
     }
 }
 
+const LOST_KEY: &str = "this release refused every text of its configuration as a key, where the \
+    version before it took one";
 const MIN_FLIPS: usize = 3;
 const LEAK_FACTOR: u64 = 4;
 const COST_FACTOR: u64 = 10;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::behaviour::{Behaviour, ExchangeSummary};
+use super::behaviour::{Behaviour, Configured, ExchangeSummary};
 
 /// What preflight found. It prints the reason, then the log and the backtrace, and its text is
 /// safe for a terminal. The log may repeat the plugin's configuration.
@@ -24,9 +24,13 @@ pub struct Report {
     /// The result of each declared test. Empty if the trial did not get that far.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tests: Vec<TestResult>,
-    /// What [`find_regression`](crate::find_regression) compares.
+    /// [`find_regression`](crate::find_regression) compares this and the next two.
     #[serde(default, skip_serializing_if = "Behaviour::is_empty")]
     pub(crate) behaviour: Behaviour,
+    #[serde(default, skip_serializing_if = "Behaviour::is_empty")]
+    pub(crate) behaviour_in_tests: Behaviour,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) configured: Option<Box<Configured>>,
     /// Whether this is the stored result of an earlier trial.
     #[serde(skip)]
     pub stored: bool,
@@ -48,6 +52,8 @@ impl Report {
             backtrace,
             tests: Vec::new(),
             behaviour: Behaviour::default(),
+            behaviour_in_tests: Behaviour::default(),
+            configured: None,
             stored: false,
             could_not_run: false,
         }
@@ -62,7 +68,14 @@ impl Report {
     /// What came of the built-in exchanges, if the trial got that far. They change no verdict, but
     /// [`find_regression`](crate::find_regression) compares them.
     pub fn exchanges(&self) -> Option<ExchangeSummary> {
-        self.behaviour.summary()
+        let records = &self.behaviour.exchanges;
+        let configured = self.configured.iter().map(|it| &it.behaviour);
+        let mut series = [&self.behaviour, &self.behaviour_in_tests].into_iter().chain(configured);
+        (!records.is_empty()).then(|| ExchangeSummary {
+            tried: records.iter().filter(|record| record.runs > 0).count(),
+            total: records.len(),
+            problem: series.find_map(Behaviour::problem),
+        })
     }
 }
 

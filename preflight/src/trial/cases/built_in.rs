@@ -1,65 +1,34 @@
-//! The ordinary exchanges that every plugin gets. A repeat of one is the same in every byte, so
-//! that a cache of paths, tokens or clients stays small.
+//! The ordinary exchanges that every plugin gets.
 
+use super::case::{Case, Traffic};
 use crate::{
     trial::{
         message::{Message, pairs},
         traffic::{
-            Answer, Connection, Exchange, Side,
+            Connection, Exchange, Side,
             sample::{request, response},
         },
     },
     types::{Kind, plugin_tests::CallFailure},
 };
 
-pub(super) struct BuiltIn {
-    /// It follows the word "on" in a reason.
-    pub(super) name: &'static str,
-    pub(super) traffic: Traffic,
-    /// The answer to each of the plugin's outbound calls.
-    pub(super) answer: Answer,
-}
-
-pub(super) enum Traffic {
-    Ticks,
-    Http(Exchange),
-    Network(Connection),
-}
-
-impl BuiltIn {
-    fn new(name: &'static str, traffic: Traffic) -> Self {
-        Self { name, traffic, answer: Ok(json(Message::response(200))) }
-    }
-
-    fn answering(self, answer: Answer) -> Self {
-        Self { answer, ..self }
-    }
-
-    pub(super) fn payload(&self) -> u64 {
-        let size: usize = match &self.traffic {
-            Traffic::Ticks => 0,
-            Traffic::Http(Exchange { request, response, .. }) => {
-                response.iter().chain([request]).flat_map(|it| &it.chunks).map(Vec::len).sum()
-            }
-            Traffic::Network(connection) => connection.data.iter().map(|it| it.1.len()).sum(),
-        };
-        size as u64
-    }
-}
-
 /// The timer comes first, since a plugin may need a tick to get ready.
-pub(super) fn exchanges(kind: Kind) -> Vec<BuiltIn> {
+pub(super) fn exchanges(kind: Kind) -> Vec<Case> {
     let traffic = match kind {
         Kind::Http => requests(),
         Kind::Network => connections(),
         Kind::Service => Vec::new(),
     };
-    [BuiltIn::new("the ticks of its timer", Traffic::Ticks)].into_iter().chain(traffic).collect()
+    [ticks()].into_iter().chain(traffic).collect()
 }
 
-fn requests() -> Vec<BuiltIn> {
-    let exchange = |name, request, response, is_http1| {
-        BuiltIn::new(name, Traffic::Http(Exchange { request, response, is_http1 }))
+pub(super) fn ticks() -> Case {
+    case("the ticks of its timer", Traffic::Ticks)
+}
+
+pub(super) fn requests() -> Vec<Case> {
+    let exchange = |name: &str, request, response, is_http1| {
+        case(name, Traffic::Http(Exchange { request, response, is_http1 }))
     };
     let http1 = |name, request, response| exchange(name, request, Some(response), true);
     let http2 = |name, request, response| exchange(name, request, Some(response), false);
@@ -144,11 +113,15 @@ fn requests() -> Vec<BuiltIn> {
     ]
 }
 
-fn connections() -> Vec<BuiltIn> {
+fn case(name: &str, traffic: Traffic) -> Case {
+    Case::new(name, traffic).answering(Ok(json(Message::response(200))))
+}
+
+fn connections() -> Vec<Case> {
     use Side::{Client, Upstream};
-    let connection = |name, data: &[(Side, &[u8])], client_leaves| {
+    let connection = |name: &str, data: &[(Side, &[u8])], client_leaves| {
         let data = data.iter().map(|&(side, bytes)| (side, bytes.into())).collect();
-        BuiltIn::new(name, Traffic::Network(Connection { data, client_leaves }))
+        case(name, Traffic::Network(Connection { data, client_leaves }))
     };
     let talk = |name, data: &[(Side, &[u8])]| connection(name, data, false);
     let ping: [(Side, &[u8]); 2] = [(Client, b"PING\r\n"), (Upstream, b"+PONG\r\n")];

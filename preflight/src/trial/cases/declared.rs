@@ -7,19 +7,23 @@ use std::{
 
 use serde_json::Value;
 
-use super::expectations::{compare, mismatch, quoted};
+use super::{
+    case::{Case, Traffic},
+    expectations::{compare, mismatch, quoted},
+};
 use crate::{
     trial::{
         abort::{Abort, Fault},
         message::{Message, Pairs},
         simulator::Simulator,
         state::OutboundCall,
-        traffic::{Answer, Exchange},
+        traffic::{Answer, Exchange, sample::request_id},
         vm::Vm,
     },
     types::{
         Kind, Mismatch, TestResult,
         plugin_tests::{Call, CallFailure, Chunks, Headers, Property, Test},
+        printable,
     },
 };
 
@@ -123,13 +127,7 @@ impl Script<'_> {
             let actual = format!("a call to {}", quoted(&call.cluster));
             self.mismatches.push(mismatch(&format!("call {}", self.used), &expected, &actual));
         }
-        match next.filter(|_| is_expected) {
-            None => Err(CallFailure::Unreachable),
-            Some(Call { error: Some(failure), .. }) => Err(*failure),
-            Some(Call { status, headers, body, trailers, .. }) => {
-                Ok(response(*status, headers, body, trailers))
-            }
-        }
+        next.filter(|_| is_expected).map_or(Err(CallFailure::Unreachable), answer)
     }
 
     /// The calls that were not expected, and the first expected one that was not made.
@@ -138,6 +136,19 @@ impl Script<'_> {
         let unused = self.answers.get(self.used).map(|it| mismatch(&what, &wanted(it), "no call"));
         (self.mismatches, unused.into_iter().collect())
     }
+}
+
+/// The test's exchange, without its expectations.
+pub(super) fn case(test: &Test) -> Case {
+    let name = format!("the request of the test \"{}\"", printable(&test.name, 200));
+    let mut case = Case::new(&name, Traffic::Http(exchange(test, 0)));
+    case.answers = test.calls.iter().map(answer).collect();
+    add_properties(&mut case.properties, "", &test.properties);
+    case
+}
+
+fn answer(Call { error, status, headers, body, trailers, .. }: &Call) -> Answer {
+    error.map_or_else(|| Ok(response(*status, headers, body, trailers)), Err)
 }
 
 fn wanted(call: &Call) -> String {
@@ -155,7 +166,7 @@ fn exchange(Test { request, upstream, .. }: &Test, index: usize) -> Exchange {
         (":method", &method),
         (":scheme", "http"),
         ("x-forwarded-proto", "http"),
-        ("x-request-id", &format!("00000000-0000-4000-8000-{index:012}")),
+        ("x-request-id", &request_id(index as u64)),
     ]);
     let mut response =
         response(upstream.status, &upstream.headers, &upstream.body, &upstream.trailers);

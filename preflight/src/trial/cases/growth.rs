@@ -3,6 +3,9 @@
 //! A Wasm memory never shrinks, and it grows in steps. A garbage collector lets it double before it
 //! frees anything, and a bounded cache grows until it is full. Both end, so the repeats go on for as
 //! long as the memory grows, and only growth far beyond the plugin's own size is a leak.
+//!
+//! A small leak first fills the room that is free, for hundreds of exchanges. Meanwhile it shows in
+//! the plugin's allocator, which keeps handing out new addresses. So the repeats go on then too.
 
 use crate::types::behaviour::MemoryTrend;
 
@@ -14,11 +17,22 @@ pub(super) struct Growth {
     /// How many of the exchanges made the memory grow, and which one did so last.
     steps: u64,
     last_step: u64,
+    /// In how many places the allocator has put a block, and after which exchange that last rose.
+    places: usize,
+    last_new_place: u64,
 }
 
 impl Growth {
     pub(super) fn new(size: u64) -> Self {
-        Self { baseline: size, size, exchanges: 0, steps: 0, last_step: 0 }
+        Self {
+            baseline: size,
+            size,
+            exchanges: 0,
+            steps: 0,
+            last_step: 0,
+            places: 0,
+            last_new_place: 0,
+        }
     }
 
     /// Takes the size after one more exchange, and returns by how much that is a new high.
@@ -31,13 +45,24 @@ impl Growth {
         step
     }
 
+    pub(super) fn note_places(&mut self, places: usize) {
+        if places > self.places {
+            (self.places, self.last_new_place) = (places, self.exchanges);
+        }
+    }
+
     pub(super) fn bytes(&self) -> u64 {
         self.size - self.baseline
     }
 
     /// Whether more exchanges would tell nothing new.
     pub(super) fn is_settled(&self) -> bool {
-        self.is_steady() || self.exceeds(CERTAIN_LEAK) || self.exchanges >= MAX_EXCHANGES
+        // Until a garbage collector first runs, every address is new. So this wait has a limit.
+        let patience = (self.last_new_place + QUIET_EXCHANGES).min(self.last_step + MAX_PATIENCE);
+        let is_allocator_steady = self.exchanges >= patience;
+        self.is_steady() && is_allocator_steady
+            || self.exceeds(CERTAIN_LEAK)
+            || self.exchanges >= MAX_EXCHANGES
     }
 
     pub(super) fn trend(&self) -> MemoryTrend {
@@ -59,7 +84,7 @@ impl Growth {
     }
 
     /// A list that doubles its room grows ever more rarely, so the wait is relative too.
-    fn is_steady(&self) -> bool {
+    pub(super) fn is_steady(&self) -> bool {
         self.exchanges >= self.last_step * 5 / 2 + QUIET_EXCHANGES
     }
 
@@ -73,7 +98,9 @@ impl Growth {
 }
 
 const QUIET_EXCHANGES: u64 = 400;
-const MAX_EXCHANGES: u64 = 50_000;
+/// In so many exchanges, a leak of 32 bytes fills a page.
+const MAX_PATIENCE: u64 = 2048;
+const MAX_EXCHANGES: u64 = 500_000;
 const MIN_STEPS: u64 = 5;
 const LEAK: u64 = 16 << 20;
 const CERTAIN_LEAK: u64 = 64 << 20;

@@ -1,9 +1,38 @@
-//! What follows the first request: the built-in exchanges, and a plugin's declared tests.
+//! What follows the first request: a plugin's declared tests, and the series of exchanges by which
+//! two versions are compared.
 
 mod built_in;
+mod case;
+mod configured;
 pub(super) mod declared;
 mod expectations;
 mod growth;
-pub(super) mod rounds;
+mod rounds;
 #[cfg(test)]
 mod tests;
+
+use std::time::SystemTime;
+
+use super::simulator::Simulator;
+use crate::types::{Kind, Report};
+
+/// Records what the plugin does with each series. `first_fuel` is what its first request used.
+pub(super) fn run_series(
+    simulator: &Simulator<'_>,
+    kind: Kind,
+    first_fuel: u64,
+    report: &mut Report,
+) {
+    report.behaviour = rounds::run(simulator, built_in::exchanges(kind), rounds::DATE, first_fuel);
+    if kind != Kind::Http {
+        return;
+    }
+    let tests = &simulator.request.plugin.tests;
+    if !tests.is_empty() {
+        let cases = [built_in::ticks()].into_iter().chain(tests.iter().map(declared::case));
+        // Their tokens are valid today.
+        let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        report.behaviour_in_tests = rounds::run(simulator, cases.collect(), date, first_fuel);
+    }
+    report.configured = configured::run(simulator, first_fuel).map(Box::new);
+}

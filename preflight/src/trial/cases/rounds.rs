@@ -1,11 +1,14 @@
-//! Sends the built-in exchanges through a plugin, round after round, and records what it does.
+//! Sends a series of exchanges through a plugin, round after round, and records what it does.
+//!
+//! A repeat of an exchange differs only in its request id, as it would in Envoy. So a cache of paths,
+//! tokens or clients stays small.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use wasmtime::Trap;
 
 use super::{
-    built_in::{self, BuiltIn, Traffic},
+    case::{Case, Traffic},
     growth::Growth,
 };
 use crate::{
@@ -13,43 +16,44 @@ use crate::{
         abort::{Abort, Fault, is_out_of_memory},
         cpu_time,
         simulator::Simulator,
-        traffic::{Ending, Transcript, pause},
+        traffic::{Ending, Transcript, pause, sample::request_id},
         vm::Vm,
     },
-    types::{
-        Kind,
-        behaviour::{Behaviour, ExchangeRecord, Failure, FailureKind},
-    },
+    types::behaviour::{Behaviour, ExchangeRecord, Failure, FailureKind},
 };
 
-/// `first_fuel` is what the trial's first request used.
-pub(crate) fn run(simulator: &Simulator<'_>, kind: Kind, first_fuel: u64) -> Behaviour {
-    let exchanges = built_in::exchanges(kind);
-    let record = |exchange: &BuiltIn| ExchangeRecord {
-        name: exchange.name.into(),
+/// The plugin's clock starts at `date`, counted from 1970. `first_fuel` is what the trial's first
+/// request used.
+pub(super) fn run(
+    simulator: &Simulator<'_>,
+    exchanges: Vec<Case>,
+    date: Duration,
+    first_fuel: u64,
+) -> Behaviour {
+    let record = |exchange: &Case| ExchangeRecord {
+        name: exchange.name.clone(),
         payload: exchange.payload(),
         ..ExchangeRecord::default()
     };
-    let mut rounds = Rounds {
-        simulator,
-        behaviour: Behaviour {
-            exchanges: exchanges.iter().map(record).collect(),
-            ..Behaviour::default()
-        },
-        exchanges: &exchanges,
-        first_fuel,
-        used_fuel: 0,
-    };
+    let behaviour =
+        Behaviour { exchanges: exchanges.iter().map(record).collect(), ..Behaviour::default() };
+    let mut rounds = Rounds { simulator, exchanges, behaviour, date, first_fuel, used_fuel: 0 };
     if let Some(mut vm) = rounds.first_round() {
         rounds.repeat(&mut vm);
     }
     rounds.behaviour
 }
 
+/// The exchanges must not make a healthy plugin run out of time.
+pub(super) fn has_time(simulator: &Simulator<'_>) -> bool {
+    cpu_time::of_thread() < simulator.request.timeout / 2
+}
+
 struct Rounds<'a> {
     simulator: &'a Simulator<'a>,
-    exchanges: &'a [BuiltIn],
+    exchanges: Vec<Case>,
     behaviour: Behaviour,
+    date: Duration,
     first_fuel: u64,
     used_fuel: u64,
 }
@@ -60,7 +64,8 @@ impl Rounds<'_> {
         let (mut vm, mut restarts) = (self.start()?, 0);
         let mut growth = Growth::new(vm.size());
         for index in (0..self.exchanges.len()).flat_map(|index| [index; 2]) {
-            if self.used_fuel > FIRST_ROUND_FUEL + 2 * self.first_fuel || !self.has_time() {
+            if self.used_fuel > FIRST_ROUND_FUEL + 2 * self.first_fuel || !has_time(self.simulator)
+            {
                 return None;
             }
             match self.send(&mut vm, index) {
@@ -87,19 +92,30 @@ impl Rounds<'_> {
     fn repeat(&mut self, vm: &mut Vm) {
         let (mut growth, began, unanswerable) =
             (Growth::new(vm.size()), self.used_fuel, vm.state().unanswerable);
-        let mut indexes = (0..self.exchanges.len()).cycle();
+        // Large bodies would use up the fuel that a small leak needs in order to show.
+        let is_large: Vec<_> =
+            self.exchanges.iter().map(|it| it.payload() > LARGE_PAYLOAD).collect();
+        let round = |number: usize| {
+            let has_large = number.is_multiple_of(EXCHANGES_PER_LARGE.div_ceil(is_large.len()));
+            is_large.iter().enumerate().filter(move |(_, is_large)| has_large || !**is_large)
+        };
+        let mut indexes = (0..).flat_map(round).map(|(index, _)| index);
         let trend = loop {
             let Some(index) = indexes.next() else { return };
-            // A plugin that grows earns more fuel, so that a leak can be confirmed.
-            let budget = (REPEAT_FUEL + growth.bytes() * FUEL_PER_GROWN_BYTE).min(MAX_REPEAT_FUEL);
+            // A plugin that is growing earns more fuel, so that a leak can be confirmed.
+            let earned = if growth.is_steady() { 0 } else { growth.bytes() * FUEL_PER_GROWN_BYTE };
+            let budget = (REPEAT_FUEL + earned).min(MAX_REPEAT_FUEL);
             if growth.is_settled() || self.used_fuel - began > budget {
                 break Some(growth.trend());
             }
-            if !self.has_time() {
+            if !has_time(self.simulator) {
                 return;
             }
             match self.send(vm, index) {
-                Ok(()) => self.behaviour.exchanges[index].growth += growth.note(vm.size()),
+                Ok(()) => {
+                    self.behaviour.exchanges[index].growth += growth.note(vm.size());
+                    growth.note_places(vm.state().allocated_places.len());
+                }
                 Err(abort) if is_out_of_memory(&abort.error) => break growth.trend_at_the_limit(),
                 Err(_) => return,
             }
@@ -109,22 +125,16 @@ impl Rounds<'_> {
     }
 
     fn start(&mut self) -> Option<Vm> {
-        let mut vm =
-            self.has_time().then(|| self.simulator.repeatable_vm(SystemTime::UNIX_EPOCH + DATE))?;
-        self.simulator.set_up_worker(&mut vm).ok()?;
+        let vm =
+            has_time(self.simulator).then(|| self.simulator.repeatable_worker(self.date))?.ok()?;
         // The first start is free, since every plugin must have it.
         self.used_fuel += if self.behaviour.sent > 0 { vm.used_fuel() } else { 0 };
         Some(vm)
     }
 
-    /// The built-in exchanges must not make a healthy plugin run out of time.
-    fn has_time(&self) -> bool {
-        cpu_time::of_thread() < self.simulator.request.timeout / 2
-    }
-
     /// Runs one exchange, unless it has failed before, and adds the result to its record.
     fn send(&mut self, vm: &mut Vm, index: usize) -> Result<(), Abort> {
-        let (exchange, record) = (&self.exchanges[index], &mut self.behaviour.exchanges[index]);
+        let (exchange, record) = (&mut self.exchanges[index], &mut self.behaviour.exchanges[index]);
         if record.failure.is_some() {
             return Ok(());
         }
@@ -132,6 +142,7 @@ impl Rounds<'_> {
         // A garbage collection, or work that is done only once, is no spin.
         vm.limit_fuel(SPIN_FUEL + 2 * self.first_fuel + GC_FUEL_PER_BYTE * vm.size());
         vm.state().host.clock.skip(INTERVAL);
+        exchange.set_header("x-request-id", &request_id(self.behaviour.sent.into()));
         let result = deliver(vm, exchange);
         self.used_fuel += vm.used_fuel() - fuel;
 
@@ -162,8 +173,10 @@ impl Rounds<'_> {
     }
 }
 
-fn deliver(vm: &mut Vm, exchange: &BuiltIn) -> Result<Option<Transcript>, Abort> {
-    let answerer = &mut |_: &_| exchange.answer.clone();
+fn deliver(vm: &mut Vm, exchange: &Case) -> Result<Option<Transcript>, Abort> {
+    vm.state().host.properties.clone_from(&exchange.properties);
+    let mut numbers = 0..;
+    let answerer = &mut |_: &_| exchange.answer(numbers.next().unwrap_or_default());
     let transcript = match &exchange.traffic {
         Traffic::Ticks => {
             for _ in 0..TICKS {
@@ -214,14 +227,16 @@ fn failure_kind(abort: &Abort) -> Option<FailureKind> {
 }
 
 /// Noon on 1 January 2026. It is fixed, so that a stored report can be compared with a new one.
-const DATE: Duration = Duration::from_secs(1_767_268_800);
+pub(super) const DATE: Duration = Duration::from_secs(1_767_268_800);
 /// The time between two exchanges, in which rate limits recover and cached entries age.
-const INTERVAL: Duration = Duration::from_secs(10);
+pub(super) const INTERVAL: Duration = Duration::from_secs(10);
 const TICKS: usize = 3;
+const LARGE_PAYLOAD: u64 = 16 << 10;
+const EXCHANGES_PER_LARGE: usize = 300;
 const MAX_RESTARTS: usize = 8;
 const SPIN_FUEL: u64 = 500_000_000;
 const GC_FUEL_PER_BYTE: u64 = 20;
 const FIRST_ROUND_FUEL: u64 = 1_000_000_000;
-const REPEAT_FUEL: u64 = 100_000_000;
-const FUEL_PER_GROWN_BYTE: u64 = 100;
-const MAX_REPEAT_FUEL: u64 = 3_000_000_000;
+const REPEAT_FUEL: u64 = 150_000_000;
+const FUEL_PER_GROWN_BYTE: u64 = 2000;
+const MAX_REPEAT_FUEL: u64 = 20_000_000_000;

@@ -14,6 +14,11 @@ pub(super) fn get(call: &mut HostCall<'_>) -> CallResult {
         None if is_logging => None,
         None => return Err(CallError::BAD_ARGUMENT),
     };
+    let is_missed = value.is_none() && call.arg_u32(0) == 0 && name.len() <= MAX_MISSED_NAME;
+    let missed = &mut call.state().missed_headers;
+    if is_missed && missed.len() < MAX_MISSED_HEADERS {
+        missed.extend(String::from_utf8(name));
+    }
     let absent = (call.state().abi == Abi::V0_1_0).then(Vec::new);
     call.return_bytes(3, &value.or(absent).ok_or(CallError::NOT_FOUND)?)
 }
@@ -106,3 +111,5 @@ fn is_trailers(index: usize) -> bool {
 /// Maps 4 and 5 hold the answer to a gRPC call, which a trial never delivers.
 const CALL_HEADERS: usize = 6;
 const CALL_TRAILERS: usize = 7;
+const MAX_MISSED_HEADERS: usize = 8;
+const MAX_MISSED_NAME: usize = 100;

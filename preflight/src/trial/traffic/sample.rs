@@ -63,8 +63,13 @@ pub(crate) fn request(method: &str, path: &str) -> Message {
         ("accept", "*/*"),
         ("x-forwarded-for", "192.0.2.1"),
         ("x-forwarded-proto", "http"),
-        ("x-request-id", "00000000-0000-4000-8000-000000000000"),
+        ("x-request-id", &request_id(0)),
     ])
+}
+
+/// Envoy gives each request a UUID of its own.
+pub(crate) fn request_id(number: u64) -> String {
+    format!("00000000-0000-4000-8000-{number:012}")
 }
 
 pub(crate) fn response(status: u32) -> Message {

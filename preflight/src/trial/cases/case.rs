@@ -1,0 +1,58 @@
+//! One exchange of a series, with the world around it.
+
+use std::collections::HashMap;
+
+use crate::{
+    trial::traffic::{Answer, Connection, Exchange},
+    types::plugin_tests::CallFailure,
+};
+
+pub(super) struct Case {
+    /// It follows the word "on" in a reason.
+    pub(super) name: String,
+    pub(super) traffic: Traffic,
+    /// The answers to the plugin's outbound calls. The last one also answers all further calls.
+    pub(super) answers: Vec<Answer>,
+    /// Envoy's attributes, where they are not the made-up ones.
+    pub(super) properties: HashMap<String, Option<Vec<u8>>>,
+}
+
+pub(super) enum Traffic {
+    Ticks,
+    Http(Exchange),
+    Network(Connection),
+}
+
+impl Case {
+    pub(super) fn new(name: &str, traffic: Traffic) -> Self {
+        Self { name: name.into(), traffic, answers: Vec::new(), properties: HashMap::new() }
+    }
+
+    pub(super) fn answering(self, answer: Answer) -> Self {
+        Self { answers: vec![answer], ..self }
+    }
+
+    /// The answer to the call with this number, counted from zero.
+    pub(super) fn answer(&self, number: usize) -> Answer {
+        let answer = self.answers.get(number).or(self.answers.last());
+        answer.cloned().unwrap_or(Err(CallFailure::Unreachable))
+    }
+
+    /// Sets a header of the request, if there is a request.
+    pub(super) fn set_header(&mut self, name: &str, value: &str) {
+        if let Traffic::Http(Exchange { request, .. }) = &mut self.traffic {
+            *request = std::mem::take(request).with(name, value);
+        }
+    }
+
+    pub(super) fn payload(&self) -> u64 {
+        let size: usize = match &self.traffic {
+            Traffic::Ticks => 0,
+            Traffic::Http(Exchange { request, response, .. }) => {
+                response.iter().chain([request]).flat_map(|it| &it.chunks).map(Vec::len).sum()
+            }
+            Traffic::Network(connection) => connection.data.iter().map(|it| it.1.len()).sum(),
+        };
+        size as u64
+    }
+}
