@@ -37,4 +37,4 @@ pub use request::{
     Admission, Answer, Event, Mirror, Observer, Options, Outcome, Pattern, Plan, Policy,
     RegistryOptions, Request, SignatureCheck, Source, TagRange,
 };
-pub use verify::{DenyList, KeylessSigner, SignatureRepository, SignatureRule};
+pub use verify::{KeylessSigner, SignatureRepository, SignatureRule};

@@ -16,7 +16,7 @@ pub use manager::{
 };
 pub use model::{
     Canary, CanaryStatus, Counts, Delivery, DynamicConfig, EncodedFilter, FailStrategy, Failure,
-    FileContents, FilterKind, FilterSlot, GateModule, GateOffer, Harm, HistoryEntry, Loaded,
+    FileContents, FilterKind, FilterSlot, GateModule, GateOffer, Hang, Harm, HistoryEntry, Loaded,
     MatchRule, ModuleCode, ModuleSpec, Node, Observation, PluginSpec, Progress, ProxyRuns,
     ProxyStatus, Publication, RelayedSpec, Release, ReleaseState, RolloutSpec, RolloutStatus,
     Routing, Scope, Settings, SharedSettings, State, Status, Step, Template, TemplateSettings,

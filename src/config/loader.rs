@@ -118,3 +118,49 @@ impl<'de> Visitor<'de> for StartupSettings {
 }
 
 const RELOADABLE_KEYS: [&str; 3] = ["plugins", "denyDigests", "signatures"];
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+    use larder_testkit::fuzz;
+
+    use super::*;
+
+    const FILE: &str = r#"cacheDir: cache
+envoy: {xdsListen: "unix:xds.sock"}
+envoyVersion: "1.36"
+credentials: {secretsDir: secrets}
+gate: {listen: ":7880", loginSecret: login}
+denyDigests: [0123456789ab]
+plugins:
+  - name: auth
+    url: oci://registry.example/auth
+    semver: ">=1.2, <2"
+    pluginConfig: {limit: 10}
+    pluginConfigFrom: [{secret: keys, key: jwks, targetPath: a.b}]
+    match: [{hosts: ["*.example.com"], methods: [GET]}]
+    rollout: {watch: 10m, steps: [{percent: 5, for: 2m}]}
+    tests:
+      - name: a token passes
+        request: {path: /api, headers: {authorization: good}, body: [a, b]}
+        calls: [{cluster: authz, error: timeout}]
+        properties: {source.port: 1}
+        expect: {status: 200, body: {matches: "^v[0-9]+"}}
+"#;
+
+    #[test]
+    fn fuzz_a_damaged_file_is_read_or_refused_with_a_reason() {
+        let command = Flags::augment_args(Command::new("larder"));
+        let matches = command.get_matches_from(["larder", "--config", "/dev/null"]);
+        let flags = Flags::from_arg_matches(&matches).unwrap();
+        let loader = Loader::open(&flags, ServeFlags::default()).unwrap();
+        assert_eq!(loader.reparse(FILE).map(|it| it.0.plugins.len()).map_err(|it| it.0), Ok(1));
+        let words =
+            ["0", "-1", "99999999999999999999", "null", "[]", "{}", "*", "é", "\n", "&a ", "h"];
+        for mut case in fuzz::cases(1500) {
+            if let Err(UsageError(reason)) = loader.reparse(&case.mutate_text(FILE, &words)) {
+                assert!((10..4000).contains(&reason.len()), "{reason}");
+            }
+        }
+    }
+}

@@ -29,11 +29,6 @@ impl Store {
             .is_none_or(|at| lease::distance_from_now(at) >= RENEW_AFTER)
     }
 
-    /// What the hold of `owner` lists, required or spare.
-    pub fn held_by(&self, owner: &Digest) -> Result<Vec<Digest>, Error> {
-        Ok(self.read_hold(owner)?.into_iter().map(|(digest, _)| digest).collect())
-    }
-
     pub(crate) fn read_hold(&self, owner: &Digest) -> Result<Vec<(Digest, HoldKind)>, Error> {
         let path = self.paths.holds.path(owner);
         let lines = fs::read(&path).if_present("read", &path)?.unwrap_or_default();

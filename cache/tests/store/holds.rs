@@ -79,7 +79,10 @@ fn an_unchanged_hold_is_renewed_without_being_rewritten() {
         fs::metadata(&path).map(|file| (file.ino(), file.modified().unwrap())).unwrap()
     };
     let first = hold();
-    assert_eq!((hold(), fixture.store.held_by(&owner).unwrap()), (first, vec![a, b]));
+    assert_eq!(
+        (hold(), fs::read_to_string(&path).unwrap().lines().last()),
+        (first, Some(&*format!("spare {}", b.hex())))
+    );
     File::open(&path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(7200)).unwrap();
     assert!(fixture.store.hold_needs_renewal(&owner));
     assert_eq!((hold().0, fixture.store.hold_needs_renewal(&owner)), (first.0, false));

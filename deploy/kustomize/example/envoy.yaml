@@ -29,7 +29,7 @@ static_resources:
                 path_with_escaped_slashes_action: UNESCAPE_AND_REDIRECT
                 strip_any_host_port: true
                 strip_trailing_host_dot: true
-                # The sidecar is told of crashes, and gets a sample of other requests while it asks for one.
+                # The sidecar is told of crashes and of long requests, and gets a sample of other requests while it asks for one.
                 access_log:
                   - name: larder
                     filter:
@@ -39,6 +39,7 @@ static_resources:
                               runtime_key: larder.sampled_per_million
                               percent_sampled: {numerator: 0, denominator: MILLION}
                               use_independent_randomness: true
+                          - duration_filter: {comparison: {op: GE, value: {default_value: 9000, runtime_key: larder.stuck_after}}}
                           - and_filter:
                               filters:
                                 - grpc_status_filter: {statuses: [UNAVAILABLE]}

@@ -79,7 +79,7 @@ impl Closing {
 }
 
 /// Gives Envoy time to subscribe to its filters. Any response resets Envoy's back-off, so this also
-/// prevents a storm of connections when Envoy rejects the same response on every stream.
+/// limits the rate of new connections when Envoy rejects the same response on every stream.
 const MIN_STREAM_DURATION: Duration = Duration::from_secs(1);
 /// Later replacements are left to the next stream, because Envoy's other resources wait for it.
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(3);

@@ -18,7 +18,7 @@ use super::{Findings, Reports};
 use crate::{
     filter::composite::{Action, RANDOM_KEY},
     proto::{fields, messages::Any},
-    setup::{ACTIONS_KEY, CRASH_DETAILS, REPLY_OWNER_KEY},
+    setup::{ACTIONS_KEY, CRASH_DETAILS, REPLY_OWNER_KEY, STUCK_AFTER},
     xds::grpc::undecodable,
 };
 
@@ -74,6 +74,9 @@ fn read(
             }
             continue;
         }
+        if common.was_stuck(&response) {
+            findings.stuck.add(common.began(now));
+        }
         for (plugin, action) in actions {
             match action {
                 Action::Skipped(tag) => findings.add_once(plugin, Observation::Skipped(tag), now),
@@ -121,14 +124,24 @@ struct Entry {
 struct Common {
     #[prost(message, tag = "5")]
     start: Option<prost_types::Timestamp>,
+    #[prost(message, tag = "6")]
+    request_done: Option<prost_types::Duration>,
     #[prost(message, tag = "7")]
     sent_upstream: Option<prost_types::Duration>,
+    #[prost(message, tag = "8")]
+    all_sent_upstream: Option<prost_types::Duration>,
+    #[prost(message, tag = "9")]
+    upstream_began: Option<prost_types::Duration>,
     #[prost(message, tag = "10")]
     upstream_done: Option<prost_types::Duration>,
+    #[prost(message, tag = "11")]
+    sent_to_client: Option<prost_types::Duration>,
     #[prost(btree_map = "string, message", tag = "21")]
     filter_state: BTreeMap<String, Any>,
     #[prost(message, tag = "23")]
     done: Option<prost_types::Duration>,
+    #[prost(uint32, tag = "24")]
+    upstream_attempts: u32,
 }
 
 impl Common {
@@ -136,6 +149,24 @@ impl Common {
     fn began(&self, now: Instant) -> Instant {
         let age = self.start.and_then(|start| SystemTime::try_from(start).ok()?.elapsed().ok());
         age.and_then(|age| now.checked_sub(age)).unwrap_or(now)
+    }
+
+    /// Whether a filter kept the request, or its response, until the client or Envoy gave up. A client
+    /// that sends or reads slowly does not count, and nor does a slow upstream.
+    fn was_stuck(&self, response: &Response) -> bool {
+        let [request_done, upstream_began, done] =
+            [self.request_done, self.upstream_began, self.done]
+                .map(|time| time.and_then(|time| Duration::try_from(time).ok()));
+        let is_body_kept = self.sent_upstream.is_some() && self.all_sent_upstream.is_none();
+        let awaits_upstream =
+            self.upstream_attempts > 0 && upstream_began.is_none() && !is_body_kept;
+        let is_unanswered =
+            self.sent_to_client.is_none() || response.details == b"stream_idle_timeout";
+        let waited = request_done.zip(done).map(|(request_done, done)| {
+            done.saturating_sub(request_done.max(upstream_began.unwrap_or_default()))
+        });
+        let is_streaming = self.upstream_began.is_some() && self.sent_to_client.is_some();
+        is_unanswered && !awaits_upstream && !is_streaming && waited >= Some(STUCK_AFTER)
     }
 
     /// The time before the request went to the upstream, and after the upstream's answer.
@@ -180,14 +211,52 @@ mod tests {
         let [sent_upstream, upstream_done, done] =
             [40, 5040, 5070].map(|it| Duration::from_millis(it).try_into().ok());
         let common = Common {
-            start: None,
             sent_upstream,
             upstream_done,
             done,
             filter_state: filter_state.into(),
+            ..Common::default()
         };
         let response = Response { status: Some(status), details: details.into() };
         Entry { common: Some(common), response: Some(response) }.encode_to_vec()
+    }
+
+    #[test]
+    fn a_request_is_stuck_only_if_it_waits_for_a_filter() {
+        // The seconds until: the request has come, its start and its end have gone to the upstream, the
+        // upstream's answer has begun, and the client's has.
+        let was_stuck = |times: [Option<u64>; 5], upstream_attempts, details: &str| {
+            let time = |seconds| Duration::from_secs(seconds).try_into().ok();
+            let [request_done, sent_upstream, all_sent_upstream, upstream_began, sent_to_client] =
+                times.map(|seconds| time(seconds?));
+            let common = Common {
+                request_done,
+                sent_upstream,
+                all_sent_upstream,
+                upstream_began,
+                sent_to_client,
+                done: time(20),
+                upstream_attempts,
+                ..Common::default()
+            };
+            common.was_stuck(&Response { status: None, details: details.into() })
+        };
+        let (early, late, idle) = (Some(1), Some(19), "stream_idle_timeout");
+        for (what, times, attempts, details, expected) in [
+            ("paused headers", [early, None, None, None, None], 0, "", true),
+            ("the same, until Envoy gives up", [early, None, None, None, late], 0, idle, true),
+            ("a paused body", [early, early, None, None, None], 1, "", true),
+            ("a paused response", [early, early, early, early, None], 1, "", true),
+            ("a late refusal", [early, None, None, None, late], 0, "", false),
+            ("an unfinished upload", [None, early, None, None, None], 1, "", false),
+            ("a slow upload", [late, None, None, None, None], 0, "", false),
+            ("no connection to the upstream", [early, None, None, None, None], 1, "", false),
+            ("a silent upstream", [early, early, early, None, late], 1, idle, false),
+            ("a slow upstream", [early, early, early, late, None], 1, "", false),
+            ("an idle stream", [early, early, early, early, early], 1, idle, false),
+        ] {
+            assert_eq!(was_stuck(times, attempts, details), expected, "{what}");
+        }
     }
 
     #[test]

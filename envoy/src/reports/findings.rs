@@ -9,8 +9,11 @@ use std::{collections::BTreeMap, time::Duration};
 use larder_plugins::{Counts, Observation, VersionTag};
 use tokio::time::Instant;
 
+use super::stuck_requests::StuckRequests;
+
 #[derive(Default)]
 pub(super) struct Findings {
+    pub(super) stuck: StuckRequests,
     /// Samples and skips, by plugin. They are passed on together, at `samples_due`.
     samples: BTreeMap<String, Vec<Observation>>,
     samples_due: Option<Instant>,

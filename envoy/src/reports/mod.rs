@@ -1,17 +1,19 @@
 //! Takes Envoy's access logs and statistics, and tells the plugins what they show.
 //!
 //! `access_log` and `statistics` read the two kinds of stream. `findings` collects what they find,
-//! and works out which plugin has crashed. `sampling` tells Envoy how many requests to log.
+//! and works out which plugin has crashed. `stuck_requests` finds when requests began to hang.
+//! `sampling` tells Envoy how many requests to log.
 
 mod access_log;
 mod findings;
 mod sampling;
 mod statistics;
+mod stuck_requests;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::future::OptionFuture;
-use larder_plugins::Plugins;
+use larder_plugins::{Hang, Plugins};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -40,6 +42,10 @@ impl Reports {
             let due = self.findings.lock().take_due(Instant::now());
             for (plugin, observations) in due {
                 self.plugins.on_observations(&plugin, observations);
+            }
+            let onset = self.findings.lock().stuck.take_onset();
+            if onset.is_some_and(|onset| self.plugins.on_hang(Hang::Requests, onset)) {
+                self.findings.lock().stuck.explain(Instant::now());
             }
             let next = self.findings.lock().next_due();
             tokio::select! {

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use larder_plugins::{ReportingEnvoy, text::printable};
+use larder_plugins::{Hang, ReportingEnvoy, text::printable};
 use prost::{DecodeError, Message};
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
@@ -116,7 +116,8 @@ impl Drop for OpenStream<'_> {
         let mut streams = self.reports.streams.lock();
         let ended = streams.remove(&self.number);
         if let Some(hung_by) = ended.and_then(|it| it.hung_by(streams.values(), Instant::now())) {
-            self.reports.plugins.on_hang(hung_by);
+            tracing::warn!("an Envoy has ended after it had stopped responding");
+            self.reports.plugins.on_hang(Hang::Worker, hung_by);
         }
     }
 }

@@ -70,3 +70,6 @@ pub(crate) const REPLY_OWNER_KEY: &str =
 pub(crate) const ACTIONS_KEY: &str = "envoy.extensions.filters.http.composite.matched_actions";
 /// The response code details of a request that failed because a plugin had crashed.
 pub(crate) const CRASH_DETAILS: &str = "wasm_fail_stream";
+/// A request that a filter has kept for so long is stuck. This is above the usual timeouts of a plugin's
+/// outbound calls, and below the ten seconds after which many clients give up.
+pub(crate) const STUCK_AFTER: std::time::Duration = std::time::Duration::from_secs(9);

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{
     ACTIONS_KEY, COMPOSITE_HEADER, CRASH_DETAILS, ConfigSource, REPLY_OWNER_KEY, RUNTIME_LAYER,
-    SAMPLE_KEY, XdsAddress, indent, under,
+    SAMPLE_KEY, STUCK_AFTER, XdsAddress, indent, under,
 };
 use crate::filter::{
     composite::{self, RANDOM_KEY},
@@ -101,8 +101,9 @@ fn random_value() -> String {
 
 /// The status filter comes first because it is cheap. It takes HTTP's 503 as gRPC's `UNAVAILABLE`.
 fn access_log() -> String {
+    let stuck_after = STUCK_AFTER.as_millis();
     format!(
-        r#"# The sidecar is told of crashes, and gets a sample of other requests while it asks for one.
+        r#"# The sidecar is told of crashes and of long requests, and gets a sample of other requests while it asks for one.
 access_log:
   - name: larder
     filter:
@@ -112,6 +113,7 @@ access_log:
               runtime_key: {SAMPLE_KEY}
               percent_sampled: {{numerator: 0, denominator: MILLION}}
               use_independent_randomness: true
+          - duration_filter: {{comparison: {{op: GE, value: {{default_value: {stuck_after}, runtime_key: larder.stuck_after}}}}}}
           - and_filter:
               filters:
                 - grpc_status_filter: {{statuses: [UNAVAILABLE]}}

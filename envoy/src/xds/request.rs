@@ -111,3 +111,31 @@ struct SemanticVersion {
     #[prost(uint32, tag = "3")]
     patch: u32,
 }
+
+#[cfg(test)]
+mod tests {
+    use larder_testkit::{fuzz, xds::Proto};
+
+    use super::*;
+
+    #[test]
+    fn fuzz_a_damaged_request_causes_no_panic_and_no_control_character_in_a_node_id() {
+        for variant in [Variant::Sotw, Variant::Delta] {
+            let tags = variant.request_tags();
+            let node = Proto::of(1, "envoy").and(8, Proto::of(1, Proto::default().number(1, 1)));
+            let request = Proto::of(tags.node as usize, node)
+                .and(NAMES as usize, "auth")
+                .and(tags.nonce as usize, "7")
+                .and(tags.error_detail as usize, Proto::of(2, "refused"));
+            assert_eq!(DiscoveryRequest::decode(variant, &request.0).unwrap().names, ["auth"]);
+            assert_eq!(decode_node(variant, &request.0).unwrap().version, Some([1, 0, 0]));
+            for mut case in fuzz::cases(2000) {
+                let damaged = case.mutate(&request.0, &["\n", "\x1b"]);
+                let names = DiscoveryRequest::decode(variant, &damaged).map(|it| it.names.len());
+                assert!(names.unwrap_or(0) <= damaged.len());
+                let id = decode_node(variant, &damaged).map(|node| node.id).unwrap_or_default();
+                assert!(!id.contains(char::is_control), "{id:?}");
+            }
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! The methods that set and query the checks: denied digests, admission and signature rules.
 
-use larder_cache::{Digest, Module};
+use larder_cache::{Digest, DigestPrefix, Module};
 
 use super::Fetcher;
 use crate::{
@@ -8,13 +8,13 @@ use crate::{
     error::{Code, Error},
     request::{Admission, Request, SignatureCheck, Source},
     sources::oci::fetch_all_signatures,
-    verify::{DenyList, SignatureRule, SignatureSet},
+    verify::{SignatureRule, SignatureSet},
 };
 
 impl Fetcher {
     /// Replaces the list of denied digests. An index, manifest or module on the list is refused.
-    pub fn deny(&self, digests: &(impl DenyList + ?Sized)) {
-        self.context.denied.replace(digests.prefixes());
+    pub fn deny(&self, digests: &[DigestPrefix]) {
+        self.context.denied.replace(digests.to_vec());
         self.sources.bad_downloads.clear();
     }
 
@@ -54,7 +54,7 @@ impl Fetcher {
         self.context.signature_policy.verify_cached(source, digests)
     }
 
-    /// Like [`signature_check`](Self::verify_signatures), but first asks the registry and its mirrors for more
+    /// Like [`verify_signatures`](Self::verify_signatures), but first asks the registry and its mirrors for more
     /// signatures, if the pull policy allows. If that fails and the cached signatures do not
     /// suffice, the registry's error is returned.
     pub async fn fetch_signatures(

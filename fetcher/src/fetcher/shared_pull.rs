@@ -42,7 +42,7 @@ impl Tables {
 impl Fetcher {
     /// Joins the running pull for `request`, or starts one as a task of its own.
     ///
-    /// A lookup needs a waiter's permit only to join. So a crowd that waits for one pull does not
+    /// A lookup needs a waiter's permit only to join. So many that wait for one pull do not
     /// keep other pulls from starting.
     pub(super) fn join_pull(&self, request: &Request) -> Result<SharedPull, Error> {
         let (mut tables, is_lookup) = (self.shared_pulls.0.lock(), self.is_for_lookups());

@@ -1,6 +1,6 @@
 //! File locks that keep tasks and processes which share a cache from doing the same work at once.
 //!
-//! The holder gives two signs of life. It touches ("beats") the lock whenever its download makes
+//! The holder shows in two ways that it is alive. It touches ("beats") the lock whenever its download makes
 //! progress, and a second lock, the heartbeat, every second. So a waiting process can tell a slow
 //! holder from one that is stopped.
 

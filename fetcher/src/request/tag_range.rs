@@ -207,11 +207,11 @@ mod tests {
     }
 
     #[test]
-    fn any_range_selects_a_prerelease_only_if_it_names_one() {
+    fn fuzz_any_range_selects_a_prerelease_only_if_it_names_one() {
         let pieces =
             ["^", "~", ">", "<", "=", "!", " ", ",", "||", " - ", "0", "1", "2", ".", "x", "é"];
-        let (mut random, mut parsed) = (fastrand::Rng::with_seed(18), 0);
-        for _ in 0..20_000 {
+        let mut parsed = 0;
+        for mut random in larder_testkit::fuzz::cases(20_000) {
             let text: String =
                 (0..random.usize(1..8)).map(|_| random.choice(pieces).unwrap()).collect();
             if text.parse::<TagRange>().is_ok() {

@@ -1,6 +1,6 @@
 //! The `denyDigests` list: indexes, manifests and modules that are never served.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use larder_cache::{Digest, DigestPrefix, Entry, Store};
 use parking_lot::RwLock;
@@ -10,38 +10,6 @@ use crate::{
     error::{Code, Error},
     request::{Answer, Source},
 };
-
-/// What [`Fetcher::deny`](crate::Fetcher::deny) takes: a slice, a `Vec` or an `Arc` of [`Digest`]s or
-/// of [`DigestPrefix`]es, or an array of digests.
-pub trait DenyList {
-    /// Every entry, with a whole digest as its own prefix.
-    fn prefixes(&self) -> Vec<DigestPrefix>;
-}
-
-impl<D: Copy + Into<DigestPrefix>> DenyList for [D] {
-    fn prefixes(&self) -> Vec<DigestPrefix> {
-        self.iter().copied().map(Into::into).collect()
-    }
-}
-
-impl<D: Copy + Into<DigestPrefix>> DenyList for Vec<D> {
-    fn prefixes(&self) -> Vec<DigestPrefix> {
-        self[..].prefixes()
-    }
-}
-
-impl<D: Copy + Into<DigestPrefix>> DenyList for Arc<[D]> {
-    fn prefixes(&self) -> Vec<DigestPrefix> {
-        self[..].prefixes()
-    }
-}
-
-/// Only for whole digests, so that `&[]` and `&[text.parse()?]` need no type annotation.
-impl<const N: usize> DenyList for [Digest; N] {
-    fn prefixes(&self) -> Vec<DigestPrefix> {
-        self[..].prefixes()
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct DeniedDigests(RwLock<List>);
@@ -165,7 +133,7 @@ mod tests {
         ] {
             assert_eq!(denied.check([Some(digest(start))]).is_err(), is_denied, "{start}");
         }
-        denied.replace([digest("c")].prefixes());
+        denied.replace([digest("c")].map(DigestPrefix::from).to_vec());
         assert!(denied.check([Some(digest("c"))]).is_err());
         assert!(
             denied.check([Some(digest("aaaaaaaaaaaa")), Some(digest("c000000000001"))]).is_ok()

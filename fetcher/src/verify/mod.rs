@@ -5,6 +5,7 @@ mod admission;
 mod deny_list;
 mod signatures;
 
+pub use self::signatures::{KeylessSigner, SignatureRepository, SignatureRule};
 pub(crate) use self::{
     admission::AdmissionCache,
     deny_list::DeniedDigests,
@@ -12,8 +13,4 @@ pub(crate) use self::{
         Attachment, AttachmentKind, MAX_SIGNATURE_BYTES, SignaturePolicy, SignatureSet,
         index_digest, signed_digest, subjects,
     },
-};
-pub use self::{
-    deny_list::DenyList,
-    signatures::{KeylessSigner, SignatureRepository, SignatureRule},
 };

@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::ValuesTrial;
 use crate::model::{
-    Failure, ModuleSpec, Node, Observation, PluginSpec, Proxy, Readings, RelayOrigin, RelayedSpec,
-    SignatureStatus, TrialMode, Version, VersionRef,
+    Failure, Hang, ModuleSpec, Node, Observation, PluginSpec, Proxy, Readings, RelayOrigin,
+    RelayedSpec, SignatureStatus, TrialMode, Version, VersionRef,
 };
 
 pub(crate) enum Event {
@@ -62,8 +62,8 @@ pub(crate) enum Event {
     ValuesNacked(Option<Digest>),
     /// This is what Envoy has reported.
     Observed(Vec<Observation>),
-    /// An Envoy has ended after it had stopped responding, which began no later than this.
-    Hung(Instant),
+    /// Envoy has had a hang, which began no later than this.
+    Hung(Hang, Instant),
     /// Time has passed.
     Tick,
 }

@@ -38,7 +38,7 @@ impl SavedState {
             .chain(&mut self.rollback_target);
         ids.for_each(|id| *id = new_ids.get(id).copied().unwrap_or(*id));
 
-        // Larder's first release saved an edit of the fail strategy as a separate version, so two
+        // State from 0.1.0 has an edit of the fail strategy as a separate version, so two
         // saved versions may now have the same id.
         let mut seen = HashSet::new();
         self.versions.retain(|version| seen.insert(version.id()));

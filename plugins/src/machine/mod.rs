@@ -162,6 +162,10 @@ impl Machine {
             Event::Refresh(force) => {
                 if force {
                     self.saved_state.rejections.clear();
+                    // A release that was promoted and then rolled back has to pass its trial.
+                    for Version { record, .. } in &mut self.saved_state.versions {
+                        record.is_promoted &= !record.is_rolled_back;
+                    }
                     self.retry_values();
                     self.restart_attempts(now);
                 }
@@ -196,7 +200,7 @@ impl Machine {
             Event::ValuesTried(both) => self.on_values_tried(both.0, both.1, now),
             Event::ValuesNacked(revision) => self.on_values_nack(revision),
             Event::Observed(observations) => self.on_observations(observations, now),
-            Event::Hung(hung_by) => self.on_hang(hung_by, now),
+            Event::Hung(hang, hung_by) => self.on_hang(hang, hung_by, now),
             Event::Tick => {}
         }
         self.advance(now);

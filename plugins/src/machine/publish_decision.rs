@@ -234,6 +234,7 @@ impl Machine {
         saved.map(|saved| saved_state.versions.remove(saved));
         version.record.is_rolled_back = false;
         saved_state.refused.retain(|release| release.id != Some(id));
+        saved_state.versions.reserve_exact(1);
         saved_state.versions.insert(position.unwrap_or(0), version);
         self.drop_denied_versions();
         self.drop_old_versions();

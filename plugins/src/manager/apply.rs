@@ -87,13 +87,6 @@ impl Plugins {
                 bail!("plugin {name}: {error}");
             }
         }
-        if is_first && errors.iter().all(Option::is_none) {
-            // Larder's first release kept all plugins' modules from eviction with one shared hold.
-            // Each plugin now has its own, so release the shared one. If this fails, it expires by
-            // itself.
-            let (store, owner) = (context.store.clone(), context.state_dir.owner);
-            let _ = spawn_blocking(move || store.hold(&owner, &[], &[])).await;
-        }
         for (inbox, _, reconciler) in reconcilers {
             reconciler.spawn(inbox);
         }

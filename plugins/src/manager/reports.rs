@@ -6,7 +6,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Plugins;
-use crate::{machine::Event, model::Observation, reconciler::PluginTable};
+use crate::{
+    machine::Event,
+    model::{FilterKind, Hang, Observation, Status},
+    reconciler::PluginTable,
+};
 
 impl Plugins {
     /// Envoy has reported this about the plugin `name`.
@@ -14,21 +18,26 @@ impl Plugins {
         drop(self.startup.table.lock().notify(name, Event::Observed(observations)));
     }
 
-    /// An Envoy has ended after it had stopped responding, which began no later than `hung_by`.
+    /// Envoy has had a hang, which began no later than `hung_by`. Returns whether a plugin is blamed.
     ///
-    /// Nothing says which plugin hung it, so the blame goes to the last one that had changed by then.
-    /// If that was wrong, the next hang rolls back the one before it.
-    pub fn on_hang(&self, hung_by: Instant) {
+    /// The blame goes to the last plugin that had changed by then. If that was wrong, the next hang
+    /// rolls back the one before it.
+    pub fn on_hang(&self, hang: Hang, hung_by: Instant) -> bool {
         let suspect = {
             let statuses = self.startup.statuses.borrow();
-            let periods = statuses.iter().filter_map(|(name, it)| Some((it.rollout_period?, name)));
+            let could_cause = |it: &&Status| hang == Hang::Worker || it.kind == FilterKind::Http;
+            let candidates = statuses.values().filter(could_cause);
+            let periods = candidates.filter_map(|it| Some((it.rollout_period?, it)));
             let suspects = periods.filter(|(period, _)| period.includes(hung_by));
-            suspects.max_by_key(|(period, _)| period.since).map(|(_, name)| name.clone())
+            let latest = suspects.max_by_key(|(period, _)| period.since).map(|(_, it)| it);
+            // Stuck requests count as slow ones in a canary's comparison, which is better evidence.
+            latest
+                .filter(|it| hang == Hang::Worker || it.canary().is_none())
+                .map(|it| it.name.clone())
         };
-        tracing::warn!(plugin = suspect, "an Envoy has ended after it had stopped responding");
-        if let Some(name) = suspect {
-            drop(self.startup.table.lock().notify(&name, Event::Hung(hung_by)));
-        }
+        let Some(name) = suspect else { return false };
+        drop(self.startup.table.lock().notify(&name, Event::Hung(hang, hung_by)));
+        true
     }
 
     /// Records that the Envoy with this node id sends reports, until the result is dropped.

@@ -1,5 +1,5 @@
 //! The types that describe a plugin: what is wanted, what is saved, what is published and what
-//! users see. Nothing here does I/O.
+//! users see.
 
 mod failure;
 mod observation;
@@ -13,7 +13,7 @@ mod wanted;
 
 pub use self::{
     failure::Failure,
-    observation::{Counts, Observation, VersionTag},
+    observation::{Counts, Hang, Observation, VersionTag},
     published::delivery::{Delivery, FileContents, ModuleCode},
     published::gate_offer::{GateModule, GateOffer},
     published::proxy::{Loaded, Node, ProxyRuns, ProxyStatus},

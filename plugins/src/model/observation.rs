@@ -24,6 +24,15 @@ pub enum Observation {
     Skipped(VersionTag),
 }
 
+/// What has stopped making progress in Envoy. Nothing in its reports says which plugin is the cause.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Hang {
+    /// A worker, until the watchdog ended Envoy.
+    Worker,
+    /// Requests that a filter had paused, until their clients or Envoy gave up.
+    Requests,
+}
+
 /// Names a version inside a filter, so that the access log can say which version a request got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct VersionTag {

@@ -75,7 +75,7 @@ impl Period {
 pub enum Harm {
     /// It crashed.
     Crash,
-    /// Envoy stopped responding while it ran, and then ended.
+    /// A worker of Envoy or some requests hung while it ran.
     Hang,
     /// As a canary, it did worse than the baseline.
     Canary,

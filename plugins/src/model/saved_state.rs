@@ -166,7 +166,7 @@ pub(crate) struct Rejection {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) harm: Option<Harm>,
     pub(crate) failure: Failure,
-    /// The version's module. State that Larder's first release saved lacks this until it is
+    /// The version's module. State from 0.1.0 lacks this until it is
     /// migrated.
     #[serde(default)]
     pub(crate) module: Option<Digest>,

@@ -70,7 +70,7 @@ impl AttemptRunner {
     }
 
     /// Pulls the module and runs its trial. Under `semver`, the module is that of the highest tag.
-    pub(super) async fn run(self, mut attempt: Attempt) -> AttemptResult {
+    pub(super) async fn run(self, mut attempt: Box<Attempt>) -> AttemptResult {
         attempt.module_spec.request.takes_lease = false;
         let (role, request) = (attempt.role, &mut attempt.module_spec.request);
         let (mut tags, mut list_error) = (Vec::new(), None);
@@ -114,7 +114,10 @@ impl AttemptRunner {
     }
 
     /// Notes when the pull or the trial waits in a queue.
-    async fn run_for_one_url(&self, attempt: Attempt) -> Result<(Candidate, Outcome), Failure> {
+    async fn run_for_one_url(
+        &self,
+        attempt: Box<Attempt>,
+    ) -> Result<(Candidate, Outcome), Failure> {
         let (request, awaits_trial) =
             (attempt.module_spec.request.clone(), Arc::new(AtomicBool::new(false)));
         let watch_queues = async {
@@ -126,7 +129,7 @@ impl AttemptRunner {
                 }
             }
         };
-        // The future is boxed, because it is large and a thousand of them may be waiting.
+        // A thousand attempts may be waiting, so each large step is boxed and takes room only while it runs.
         let work = Box::pin(self.fetch_and_run_trial(attempt, awaits_trial.clone()));
         tokio::select! {
             result = work => result,
@@ -136,13 +139,13 @@ impl AttemptRunner {
 
     async fn fetch_and_run_trial(
         &self,
-        attempt: Attempt,
+        attempt: Box<Attempt>,
         awaits_trial: Arc<AtomicBool>,
     ) -> Result<(Candidate, Outcome), Failure> {
         let (fetcher, request) = (&self.context.fetcher, &attempt.module_spec.request);
         let answer = match attempt.module_spec.plane {
             Some(plane) => Box::pin(fetcher.fetch_for(plane, request)).await?.1,
-            None => fetcher.fetch(request).await?,
+            None => Box::pin(fetcher.fetch(request)).await?,
         };
         let (publisher, role, module) =
             (self.publisher.clone(), attempt.role, answer.module.digest);
@@ -171,7 +174,7 @@ impl AttemptRunner {
                 || attempt.fetches_signatures && answer.outcome != Outcome::Pulled)
         {
             signature_check =
-                fetch_signatures(&self.context, &attempt.module_spec.request, &version)
+                Box::pin(fetch_signatures(&self.context, &attempt.module_spec.request, &version))
                     .await
                     .unwrap_or(signature_check);
         }
@@ -194,7 +197,7 @@ impl AttemptRunner {
             let values = self.values_for(&candidate.version).await?;
             self.trials.check_merge(&candidate.version, &values).await?;
             if let Some(runner) = &runner {
-                self.run_trial(runner, &mut candidate, &values, &attempt).await;
+                Box::pin(self.run_trial(runner, &mut candidate, &values, &attempt)).await;
             }
             if self.values_for(&candidate.version).await?.revision == values.revision {
                 return Ok((candidate, answer.outcome));

@@ -16,7 +16,8 @@ use crate::{
 };
 
 pub(crate) enum Message {
-    Command(Command, Reply),
+    /// An inbox allocates room for 32 messages at once, so the command is boxed.
+    Command(Box<Command>, Reply),
     /// Neither the configuration file nor a control plane wants this plugin any more.
     Forget,
 }

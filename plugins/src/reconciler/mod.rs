@@ -129,15 +129,17 @@ impl Reconciler {
 
     pub(crate) fn spawn(self, inbox: mpsc::UnboundedReceiver<Message>) {
         let job = format!("runs the plugin {:?}", self.name);
-        self.context.supervisor.clone().spawn(job, self.serve(inbox));
+        self.context.supervisor.clone().spawn(job, Box::new(self).serve(inbox));
     }
 
     /// Runs the plugin until it is forgotten, and starts afresh if it is wanted again by then.
-    async fn serve(mut self, mut inbox: mpsc::UnboundedReceiver<Message>) {
+    ///
+    /// A thousand of these futures may be alive, so whatever is large or rarely runs is boxed.
+    async fn serve(mut self: Box<Self>, mut inbox: mpsc::UnboundedReceiver<Message>) {
         while self.run(&mut inbox).await.is_some() {
             self.context.delivery.remove(&self.name);
             let (Self { name, context, publisher, .. }, relayed) =
-                (&self, self.machine.saved_state().relayed.clone());
+                (&*self, self.machine.saved_state().relayed.clone());
             let publisher = publisher.clone();
             if let Some(Err(error)) =
                 propagate_panic(spawn_blocking(move || publisher.lock().erase()).await)
@@ -153,7 +155,7 @@ impl Reconciler {
                 }
                 table.denied.clone()
             };
-            self = Self::new(
+            *self = Self::new(
                 name.clone(),
                 context.clone(),
                 SavedState { relayed, ..SavedState::default() },
@@ -188,7 +190,8 @@ impl Reconciler {
                     begun_refreshes.append(&mut refreshes);
                 }
                 // One release that makes an attempt panic must not end the other plugins.
-                let task = AssertUnwindSafe(self.attempts.clone().run(attempt)).catch_unwind();
+                let task =
+                    AssertUnwindSafe(self.attempts.clone().run(Box::new(attempt))).catch_unwind();
                 let on_panic = move |_| {
                     let failure =
                         Failure::new(Code::Unavailable, "the attempt was cut short".into());
@@ -210,7 +213,7 @@ impl Reconciler {
             let event = tokio::select! {
                 message = inbox.recv() => {
                     let Message::Command(command, reply) = message? else { return Some(()) };
-                    let event = match self.event_for(command).await {
+                    let event = match Box::pin(self.event_for(*command)).await {
                         Ok(event) => event,
                         Err(refusal) => {
                             let _ = reply.send(Err(refusal));

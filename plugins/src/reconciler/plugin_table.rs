@@ -68,7 +68,7 @@ impl PluginTable {
         command: Command,
     ) -> impl Future<Output = Result<(), String>> + use<> {
         let (reply, answer) = oneshot::channel();
-        self.send(name, Message::Command(command, reply));
+        self.send(name, Message::Command(Box::new(command), reply));
         async { answer.await.unwrap_or_else(|_| Err("the plugin has been forgotten".into())) }
     }
 

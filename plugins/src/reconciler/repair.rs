@@ -88,7 +88,7 @@ async fn pull_missing(
         }
         let may_pull = is_needed || is_cached || has_free_room(&context, version.size).await;
         let pulled = match request_for(&version, spec.as_ref()).filter(|_| may_pull) {
-            Some(request) => context.fetcher.fetch(&request).await.map_err(Failure::from),
+            Some(request) => Box::pin(context.fetcher.fetch(&request)).await.map_err(Failure::from),
             None => Err(module_missing(&version)),
         };
         match pulled {

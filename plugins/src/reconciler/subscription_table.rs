@@ -7,7 +7,8 @@ use crate::model::Proxy;
 /// The subscriptions of all streams, by plugin. A name is listed even if no plugin has it.
 #[derive(Default)]
 pub(crate) struct SubscriptionTable {
-    by_plugin: BTreeMap<String, BTreeMap<u64, Proxy>>,
+    /// A map takes room for eleven values at once, and most plugins have one proxy.
+    by_plugin: BTreeMap<String, BTreeMap<u64, Box<Proxy>>>,
     last_id: u64,
     /// How many streams of statistics there are from each node id.
     reporting_nodes: BTreeMap<String, usize>,
@@ -22,7 +23,7 @@ impl SubscriptionTable {
     }
 
     pub(crate) fn insert(&mut self, plugin: &str, id: u64, proxy: Proxy) {
-        self.by_plugin.entry(plugin.to_owned()).or_default().insert(id, proxy);
+        self.by_plugin.entry(plugin.to_owned()).or_default().insert(id, Box::new(proxy));
     }
 
     pub(crate) fn remove(&mut self, plugin: &str, id: u64) {
@@ -41,7 +42,7 @@ impl SubscriptionTable {
         self.mark_read(plugin);
         let proxies = self.by_plugin.get(plugin).into_iter().flat_map(BTreeMap::values);
         let sends_reports = |proxy: &Proxy| self.reporting_nodes.contains_key(&proxy.node.id);
-        proxies.map(|it| Proxy { sends_reports: sends_reports(it), ..it.clone() }).collect()
+        proxies.map(|it| Proxy { sends_reports: sends_reports(it), ..Proxy::clone(it) }).collect()
     }
 
     /// Counts a stream of statistics that has begun or ended. Returns the plugins that the node is

@@ -52,7 +52,7 @@ async fn plugin_with(
 pub(super) struct Trials {
     name: String,
     context: Arc<ReconcileContext>,
-    /// The latest reports. They are kept here because the trial runner does not store all on disk.
+    /// The latest reports that are no pass, since the trial runner does not store all of those on disk.
     reports: Arc<Mutex<VecDeque<(ReportKey, Report)>>>,
 }
 
@@ -118,7 +118,15 @@ impl Trials {
         if !is_cached(&self.context, version).await {
             return Err(GONE.into());
         }
-        redact(&mut report, &plugin);
+        if report.verdict == Verdict::Pass {
+            // It holds no text from the plugin.
+            return Ok(report);
+        }
+        let redacted = spawn_blocking(move || {
+            redact(&mut report, &plugin);
+            report
+        });
+        let report = propagate_panic(redacted.await).ok_or("the sidecar is stopping")?;
         if report.verdict == Verdict::Inconclusive {
             let (plugin, module, reason) = (&self.name, version.module, &report.reason);
             tracing::warn!(plugin, %module, reason, "the trial is inconclusive");

@@ -1,10 +1,10 @@
-//! Migrates a plugin's state from the format of Larder's first release.
+//! Migrates a plugin's state from the format of 0.1.0.
 
 use larder_cache::Digest;
 
 use crate::model::{Failure, SavedState};
 
-/// Fills in the module of each rejection that lacks one. The first release named a rejected module
+/// Fills in the module of each rejection that lacks one. State from 0.1.0 names a rejected module
 /// only in the message of the rejection. State that is up to date stays as it is.
 pub(super) fn migrate(saved_state: &mut SavedState) {
     let published = saved_state.versions.first().map(|version| version.module);

@@ -6,6 +6,7 @@ use axum::http::Method;
 use futures_util::future::OptionFuture;
 use larder_cache::DigestPrefix;
 use larder_controller::ResourceStatus;
+use larder_fetcher::Outcome;
 use larder_plugins::{CanaryStatus, Counts, Release, State, Status, text::short_digest};
 use serde_json::Value;
 
@@ -86,14 +87,17 @@ pub(in crate::cli) async fn status(
     Ok(exit_code(are_plugins_well && resources.iter().all(|it| it.state != State::Failed)))
 }
 
-/// Exits with 1 unless the plugin is ready afterwards.
+/// Exits with 1 unless the source has answered, and the plugin is ready afterwards.
 pub(in crate::cli) async fn refresh(
     address: Address,
     plugin: NamedPluginArgs,
     force: bool,
 ) -> anyhow::Result<ExitCode> {
     let action = if force { "refresh?force=true" } else { "refresh" };
-    post_action(&address, &plugin, action, |status| status.state == State::Ready).await
+    let is_current = |status: &Status| {
+        status.state == State::Ready && status.outcome.as_deref() != Some(Outcome::Stale.as_str())
+    };
+    post_action(&address, &plugin, action, is_current).await
 }
 
 pub(in crate::cli) async fn roll_back(

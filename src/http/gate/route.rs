@@ -80,7 +80,7 @@ mod tests {
     }
 
     #[test]
-    fn whatever_parses_names_a_part_of_the_path_below_one_of_the_two_prefixes() {
+    fn fuzz_whatever_parses_names_a_part_of_the_path_below_one_of_the_two_prefixes() {
         let pieces = [
             "/v2/",
             "/modules/",
@@ -93,8 +93,8 @@ mod tests {
             "current",
             "/tags/list",
         ];
-        let (mut random, mut parsed) = (fastrand::Rng::with_seed(18), 0);
-        for _ in 0..20_000 {
+        let mut parsed = 0;
+        for mut random in larder_testkit::fuzz::cases(20_000) {
             let path: String =
                 (0..random.usize(..6)).map(|_| random.choice(pieces).unwrap()).collect();
             if let Ok(Route::Plugin(name, _)) = Route::parse(&path) {

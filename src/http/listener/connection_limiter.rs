@@ -80,7 +80,7 @@ struct ActivityState {
     idle_since: Instant,
     is_handling_request: bool,
     /// Whether the last request lacked a valid login. Such requests do not count as activity, or a
-    /// stranger could keep every connection for itself.
+    /// client with no login could keep every connection for itself.
     was_unauthorized: bool,
 }
 

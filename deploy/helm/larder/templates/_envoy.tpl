@@ -31,6 +31,7 @@ access_log:
               runtime_key: larder.sampled_per_million
               percent_sampled: {numerator: 0, denominator: MILLION}
               use_independent_randomness: true
+          - duration_filter: {comparison: {op: GE, value: {default_value: 9000, runtime_key: larder.stuck_after}}}
           - and_filter:
               filters:
                 - grpc_status_filter: {statuses: [UNAVAILABLE]}

@@ -34,8 +34,9 @@ pub(crate) struct EcdsStream {
     snapshot: watch::Receiver<Snapshot>,
     /// `None` until the stream's first request.
     node: Option<(Arc<Node>, Option<ConnectedEnvoy>)>,
-    /// The filters that Envoy has subscribed to, by name.
-    filters: BTreeMap<String, FilterState>,
+    /// The filters that Envoy has subscribed to, by name. A map takes room for eleven values at once,
+    /// and most streams have one filter.
+    filters: BTreeMap<String, Box<FilterState>>,
     /// In state-of-the-world, the names of the last request. Every ACK lists them again.
     last_names: Vec<String>,
     queue: SendQueue,

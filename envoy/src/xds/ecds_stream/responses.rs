@@ -149,7 +149,7 @@ impl EcdsStream {
 
     /// The filters whose labels the stream's version string has to hold. There are none in delta,
     /// where each resource has a version string of its own.
-    fn labelled_filters(&self) -> impl Iterator<Item = (&String, &FilterState)> {
+    fn labelled_filters(&self) -> impl Iterator<Item = (&String, &Box<FilterState>)> {
         let filters = (self.variant == Variant::Sotw).then_some(&self.filters);
         filters.into_iter().flatten().filter(|(_, filter)| filter.loaded.label().is_some())
     }

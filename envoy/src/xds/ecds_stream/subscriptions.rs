@@ -58,7 +58,7 @@ impl EcdsStream {
                 let routing =
                     if self.takes_routing { RoutingSupport::Full } else { RoutingSupport::None };
                 let filter = FilterState { loaded, routing, ..FilterState::default() };
-                self.filters.insert(name.to_string(), filter);
+                self.filters.insert(name.to_string(), Box::new(filter));
                 added.push(name.to_string());
             } else if self.variant == Variant::Delta {
                 // Envoy gets each resource that it subscribes to, even one that it says it has.

@@ -7,7 +7,7 @@ use larder_cache::Digest;
 use tokio::time::Instant;
 
 use super::{Machine, canary_rule::find_harm};
-use crate::model::{Counts, FailStrategy, Harm, Observation, Proxy, Version, VersionTag};
+use crate::model::{Counts, FailStrategy, Hang, Harm, Observation, Proxy, Version, VersionTag};
 
 /// The crashes that Envoy has reported since the sidecar started.
 #[derive(Default)]
@@ -83,15 +83,18 @@ impl Machine {
         }
     }
 
-    /// An Envoy has ended after it had stopped responding, which began no later than `hung_by`.
-    pub(in crate::machine) fn on_hang(&mut self, hung_by: Instant, now: Instant) {
+    /// Envoy has had a hang, which began no later than `hung_by`.
+    pub(in crate::machine) fn on_hang(&mut self, hang: Hang, hung_by: Instant, now: Instant) {
         if self.rollout_period().is_some_and(|period| period.includes(hung_by)) {
-            // The watchdog takes its time, in which the watch may have ended.
+            // A hang takes its time to show, in which the watch may have ended.
             let ended = self.ended_rollout.take().map(|(rollout, _)| rollout);
             self.saved_state.rollout = self.saved_state.rollout.take().or(ended);
             self.mark_crashed(self.saved_state.latest().map(Version::id));
             if self.obstacle_to_rollback().is_none() {
-                let why = "Envoy stopped responding while it ran, and then ended";
+                let why = match hang {
+                    Hang::Worker => "Envoy stopped responding while it ran, and then ended",
+                    Hang::Requests => "requests got stuck in Envoy's filters while it ran",
+                };
                 self.roll_back_automatically(Harm::Hang, why, now);
             }
         }

@@ -92,6 +92,25 @@ fn only_a_forced_refresh_runs_a_trial_again_and_only_once() {
 }
 
 #[test]
+fn a_forced_refresh_forgets_the_promotion_of_a_release_that_was_rolled_back() {
+    let failed = || {
+        let trial_problem = Some(TrialProblem::Failed("tests".into()));
+        passed("2").map(|candidate| Candidate { trial_problem, ..candidate })
+    };
+    for (rolls_back, expected) in [(false, "ready 2"), (true, "degraded 1")] {
+        let mut fixture = Fixture::after(&["1"], false);
+        fixture.attempt(Role::Wanted, failed());
+        fixture.send(Event::Promote);
+        if rolls_back {
+            assert!(fixture.roll_back(None));
+        }
+        fixture.send(Event::Refresh(true));
+        fixture.attempt(Role::Wanted, failed());
+        assert!(fixture.summary().starts_with(expected), "{}", fixture.summary());
+    }
+}
+
+#[test]
 fn a_release_that_does_worse_is_held_back_until_it_is_promoted_and_runs_under_warn() {
     let regressed = || {
         let trial_problem = Some(TrialProblem::Regressed("it traps on a POST".into()));
