@@ -67,6 +67,10 @@ impl Connection {
         self.stream(service, "ExtensionConfigs", variant, &[])
     }
 
+    pub fn statistics(&self) -> Peer {
+        self.stream("envoy.service.metrics.v3.MetricsService", "Metrics", Variant::Sotw, &[])
+    }
+
     fn stream(&self, service: &str, noun: &str, variant: Variant, more: &[(&str, &str)]) -> Peer {
         let verb = if variant == Variant::Delta { "Delta" } else { "Stream" };
         let request = Request::post(format!("http://larder/{service}/{verb}{noun}"));

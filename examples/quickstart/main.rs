@@ -1,5 +1,7 @@
-//! Takes a declared plugin through an upgrade, a broken release, a rollback, a
-//! registry outage and a restart. With `envoy` on the PATH, real Envoy runs it.
+//! Takes a declared plugin through an upgrade, a release that is stopped, a release that is rolled back,
+//! and a registry outage. Its plugins are tiny, so that a debug build tries them quickly.
+
+mod proxy;
 
 use std::{
     env, fs,
@@ -10,11 +12,12 @@ use larder_testkit::{
     cases::{complete, on},
     eventually,
     process::{Sidecar, run},
-    real::Envoy,
     registry::{Auth, Registry},
     sha256,
-    wasm::plugin,
+    wasm::{Fault, guard},
 };
+
+use crate::proxy::Proxy;
 
 fn main() -> anyhow::Result<ExitCode> {
     // This example starts copies of itself, which act as the real `larder` and its trials.
@@ -34,8 +37,9 @@ fn main() -> anyhow::Result<ExitCode> {
         command
     };
 
+    let good = |label: &str| guard("hello", label, Fault::None);
     let registry = Registry::start(Auth::None);
-    let url = registry.push("demo/hello:latest", &plugin("v1"));
+    let url = registry.push("demo/hello:latest", &good("v1"));
     let config = format!(
         "cacheDir: cache
 listen: unix:api.sock
@@ -57,42 +61,42 @@ plugins:
         )))
     };
     let sidecar = serve();
-    let envoy = match Command::new("envoy").arg("--version").output() {
-        Ok(_) => {
-            Some(Envoy::start(&Envoy::around(&run(&mut larder("envoy-config --json")).parse()?)))
-        }
-        Err(_) => None,
-    };
+    let pasted = run(&mut larder("envoy-config --json")).parse()?;
+    let proxy = Proxy::start(&pasted, &format!("unix:{}/xds.sock", dir.path().display()));
 
-    let show = |sidecar: &Sidecar, state: &str, label: &str| {
+    let await_status = |sidecar: &Sidecar, state: &str, module: &[u8], field: &str| {
         eventually(state, || {
             let status = sidecar.get("/v1/plugins/hello").json();
-            (status["state"] == state && status["sha256"] == sha256(plugin(label))).then_some(())
+            (status["state"] == state && status[field] == sha256(module)).then_some(())
         });
+    };
+    let show = |sidecar: &Sidecar, state: &str, label: &str| {
+        await_status(sidecar, state, &good(label), "accepted");
         print!("$ larder status\n{}", run(&mut larder("status")));
-        if let Some(envoy) = &envoy {
-            eventually(label, || (envoy.get("/").header("x-plugin") == Some(label)).then_some(()));
-            println!("Envoy answers with `x-plugin: {label}`");
-        }
+        proxy.await_release(label);
     };
     show(&sidecar, "ready", "v1");
 
     println!("\n1. v2 is pushed to the same tag, and replaces v1");
-    registry.push("demo/hello:latest", &plugin("v2"));
+    registry.push("demo/hello:latest", &good("v2"));
     show(&sidecar, "ready", "v2");
 
-    println!("\n2. A release that crashes on every request is pushed, and v2 stays");
+    println!("\n2. v3 crashes on every request. Its trial stops it, so Envoy never gets it");
     registry.push("demo/hello:latest", &complete(&on("request_headers", "unreachable")));
     show(&sidecar, "degraded", "v2");
 
-    println!("\n3. `larder rollback hello` goes back to v1");
-    run(&mut larder("rollback hello"));
-    show(&sidecar, "degraded", "v1");
+    println!("\n3. v4 passes its trial and crashes in Envoy. It is rolled back without your help");
+    let fragile = guard("hello", "v4", Fault::TrapsOnRequest);
+    registry.push("demo/hello:latest", &fragile);
+    await_status(&sidecar, "ready", &fragile, "accepted");
+    proxy.await_release("v4");
+    proxy.crash()?;
+    show(&sidecar, "degraded", "v2");
 
-    println!("\n4. The registry goes down, and the sidecar restarts");
+    println!("\n4. The registry goes down, and the sidecar restarts. It still has v2");
     drop(registry);
     sidecar.stop();
-    show(&serve(), "degraded", "v1");
+    show(&serve(), "degraded", "v2");
     println!("\nTo do this with a plugin of your own, see docs/tutorial.md.");
     Ok(ExitCode::SUCCESS)
 }
