@@ -1,24 +1,9 @@
 //! The benchmarks behind the manual's performance figures. Run them with `scripts/bench`.
 
-mod controller;
-mod fleet;
-mod gate;
-mod large_cache;
-mod latency;
-mod memory;
-mod plugins;
-mod pulls;
-mod queues;
-mod relay;
-mod releases;
-mod rollouts;
-mod secrets;
-mod start;
-mod streams;
+mod cache;
+mod cluster;
+mod delivery;
 mod support;
-mod throughput;
-mod trial_queue;
-mod trials;
 
 use std::{env, fs, process::Command};
 
@@ -27,25 +12,26 @@ use tempfile::TempDir;
 fn main() {
     let chosen: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let parts: [(_, fn()); _] = [
-        ("pulls", pulls::run),
-        ("queues", queues::run),
-        ("outages", queues::run_outages),
-        ("throughput", throughput::run),
-        ("latency", latency::run),
-        ("start", start::run),
-        ("large-cache", large_cache::run),
-        ("memory", memory::run),
-        ("plugins", plugins::run),
-        ("trials", trials::run),
-        ("releases", releases::run),
-        ("rollouts", rollouts::run),
-        ("trial-queue", trial_queue::run),
-        ("relay", relay::run),
-        ("streams", streams::run),
-        ("secrets", secrets::run),
-        ("gate", gate::run),
-        ("controller", controller::run),
-        ("fleet", fleet::run),
+        ("pulls", cache::pulls::run),
+        ("queues", cache::queues::run),
+        ("outages", cache::queues::run_outages),
+        ("throughput", cache::throughput::run),
+        ("latency", cache::latency::run),
+        ("start", cache::start::run),
+        ("large-cache", cache::large_cache::run),
+        ("memory", cache::memory::run),
+        ("plugins", delivery::plugins::run),
+        ("trials", delivery::trials::run),
+        ("releases", delivery::releases::run),
+        ("rollouts", delivery::rollouts::run),
+        ("trial-queue", delivery::trial_queue::run),
+        ("relay", delivery::relay::run),
+        ("streams", delivery::streams::run),
+        ("envoys", delivery::envoys::run),
+        ("secrets", cluster::secrets::run),
+        ("gate", cluster::gate::run),
+        ("controller", cluster::controller::run),
+        ("fleet", cluster::fleet::run),
     ];
     let names = parts.map(|(name, _)| name);
     assert!(chosen.iter().all(|word| names.contains(&&**word)), "choose among {names:?}");
@@ -74,6 +60,12 @@ fn scratch_dir() -> TempDir {
 /// A field of the process's status, such as `VmRSS`, in megabytes.
 fn megabytes(process: u32, field: &str) -> Option<f64> {
     larder_testkit::process::memory(process, field).map(|bytes| bytes as f64 / 1e6)
+}
+
+/// The processor time that a process has used, in seconds.
+fn processor_time(process: u32) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
+    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
 }
 
 fn size(module: &[u8]) -> String {

@@ -14,8 +14,10 @@ use crate::{
 
 pub(crate) fn run() {
     let (large, registry) = (module("LARGE_MODULE"), BenchRegistry::new(Protection::TokensOverTls));
-    println!("| Module | Idle before | Peak while pulling and serving | Idle after |");
-    println!("|---|---|---|---|");
+    println!(
+        "| Module | Idle before | Peak while pulling and serving | Idle after | Of that, not from files |"
+    );
+    println!("|---|---|---|---|---|");
     for module in [&large, &scale::times(&large, 10)] {
         for packaging in [Packaging::Raw, Packaging::Image] {
             let (url, dir) = (registry.push(packaging, module), scratch_dir());
@@ -25,9 +27,9 @@ pub(crate) fn run() {
             let before = megabytes("VmRSS");
             assert_eq!(sidecar.get(&format!("/v1/module?url={url}")).status, 200);
             thread::sleep(Duration::from_secs(1));
-            let [peak, after] = ["VmHWM", "VmRSS"].map(megabytes);
+            let [peak, after, own] = ["VmHWM", "VmRSS", "RssAnon"].map(megabytes);
             let module = packaging.describe(module);
-            println!("| {module} | {before:.1} MB | {peak:.1} MB | {after:.1} MB |");
+            println!("| {module} | {before:.1} MB | {peak:.1} MB | {after:.1} MB | {own:.1} MB |");
         }
     }
 }

@@ -18,7 +18,7 @@ use larder_testkit::{
 };
 use tempfile::TempDir;
 
-use crate::{gate::start_gate, larder, megabytes, module, scratch_dir};
+use crate::{cluster::gate::start_gate, larder, megabytes, module, scratch_dir};
 
 const SIDECARS: usize = 100;
 /// How many processes share one cache directory.
@@ -171,23 +171,8 @@ impl Fleet {
     }
 
     fn print_idle_cost(&self) {
-        let busy = || -> f64 {
-            let tasks = self
-                .sidecars
-                .iter()
-                .map(|it| fs::read_to_string(format!("/proc/{}/stat", it.process.id())).unwrap());
-            // The user and the system time, in hundredths of a second.
-            tasks
-                .map(|stat| {
-                    stat.split(' ')
-                        .skip(13)
-                        .take(2)
-                        .map(|it| it.parse::<f64>().unwrap())
-                        .sum::<f64>()
-                        / 100.0
-                })
-                .sum()
-        };
+        let busy =
+            || self.sidecars.iter().map(|it| crate::processor_time(it.process.id())).sum::<f64>();
         let before = busy();
         thread::sleep(Duration::from_secs(INTERVAL));
         let millicores = (busy() - before) * 1e3 / INTERVAL as f64 / SIDECARS as f64;

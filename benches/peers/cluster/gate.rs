@@ -8,12 +8,12 @@ use larder_testkit::{
 };
 
 use crate::{
+    cache::throughput::wrk_figure,
     interleaved_medians, megabytes, module, scratch_dir, size,
     support::{
         nginx,
         registry::{BenchRegistry, Packaging},
     },
-    throughput::wrk_figure,
 };
 
 const ROUNDS: usize = 5;

@@ -17,7 +17,7 @@ use larder_testkit::{
 };
 use serde_json::{Value, json};
 
-use crate::{larder, percentile, scratch_dir, trials::plugins};
+use crate::{delivery::trials::plugins, larder, percentile, scratch_dir};
 
 const ROUNDS: usize = 9;
 
@@ -28,7 +28,9 @@ pub(crate) fn run() {
     println!("|---|---|---|---|---|---|");
     for (index, path) in plugins().iter().enumerate() {
         let tests = match index {
-            0 => serde_saphyr::from_str(include_str!("../../examples/plugin/tests.yaml")).unwrap(),
+            0 => {
+                serde_saphyr::from_str(include_str!("../../../examples/plugin/tests.yaml")).unwrap()
+            }
             _ => json!([]),
         };
         measure_releases(path, tests);

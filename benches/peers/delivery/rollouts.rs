@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    interleaved_medians, larder, percentile, scratch_dir, support::nginx, throughput::wrk,
+    cache::throughput::wrk, interleaved_medians, larder, percentile, scratch_dir, support::nginx,
 };
 
 pub(crate) fn run() {
