@@ -30,8 +30,11 @@ have() {
     wrk | strace) provide "$1" "your system's $1 package" from_debian ;;
     systemd-analyze) provide "$1" "your system's systemd package" false ;;
     shellcheck) provide "$1" "micromamba, or your system's shellcheck package" from_conda shellcheck=0.11.0 ;;
+    go) provide "$1" "micromamba, or Go 1.24 or later" from_conda go-nocgo=1.26.3 ;;
     example-plugin) rust_plugin examples/plugin plugin EXAMPLE_PLUGIN ;;
     test-plugin) rust_plugin testkit/plugin test_plugin TEST_PLUGIN ;;
+    # One that a trial stops, one that crashes in Envoy, one that hangs there, and a good one.
+    some-releases) build_releases rust 'rust/hang-by-not|an-ipv6-client|an-expired-token|good-cache-of-tokens' ;;
     installations)
       [ -e .git ] || lacking "The git repository" "the project with git clone" || return
       export INSTALLATIONS=$PWD/target/installations
@@ -115,6 +118,28 @@ rust_plugin() {
   RUSTC=$rustc cargo build --quiet --locked --release --target "$target" \
     --manifest-path "$1/Cargo.toml" --target-dir examples/plugin/target || exit 1
   export "$3=$PWD/examples/plugin/target/$target/release/$2.wasm"
+}
+
+# build_releases SDK PARTS: builds the baseline of testkit/releases/SDK, and the releases whose names
+# contain one of the parts between `|`. It exports their folder and the parts, for the test.
+build_releases() {
+  local sources=testkit/releases/$1 names name module
+  export RELEASES=$PWD/target/releases CAMPAIGN_RELEASES=$2
+  mkdir -p "$RELEASES/$1"
+  names=$(grep -rhoE '"(crash|hang|leak|slow|wrong|good)-[a-z0-9-]+"' "$sources" --include='*.rs' --include='*.go')
+  for name in baseline ${names//\"/}; do
+    module=$RELEASES/$1/$name.wasm
+    [[ $name == baseline || $1/$name =~ .*($2) ]] || continue
+    if [ -e "$module" ] && [ -z "$(find "$sources" -type f -newer "$module")" ]; then continue; fi
+    if [ "$1" = rust ]; then
+      RELEASE=$name rust_plugin "$sources" release BUILT_RELEASE || return
+      cp "$BUILT_RELEASE" "$module"
+    else
+      rm -f "$module"
+      GOOS=wasip1 GOARCH=wasm go build -C "$sources" -buildmode=c-shared \
+        -ldflags "-X main.release=$name" -o "$module" || exit 1
+    fi
+  done
 }
 
 # An installation that failed is not tried again in the same run.

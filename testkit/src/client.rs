@@ -1,7 +1,7 @@
 //! A blocking HTTP client that sends exactly what it is told to.
 
 use std::{
-    io::{self, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     net::TcpStream,
     os::unix::net::UnixStream,
     sync::mpsc,
@@ -93,16 +93,25 @@ impl Connection {
             headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let head = format!("GET {target} HTTP/1.1\r\nhost: localhost\r\n{more}\r\n");
         self.0.get_mut().write_all(head.as_bytes()).unwrap();
-        let ([_, status], headers) = read_head(&mut self.0).unwrap();
-        let mut response = Response { headers, ..Response::new(status.parse().unwrap(), "") };
-        let size = match response.status {
-            204 => 0,
-            _ => response.header("content-length").unwrap().parse().unwrap(),
-        };
-        response.body.resize(size, 0);
-        self.0.read_exact(&mut response.body).unwrap();
-        response
+        read_response(&mut self.0).unwrap()
     }
+}
+
+/// Reads one response from a connection that stays open.
+pub fn read_response(stream: &mut impl BufRead) -> io::Result<Response> {
+    let ([_, status], headers) = read_head(stream)?;
+    let mut response = Response { headers, ..Response::new(status.parse().unwrap(), "") };
+    if response.header("transfer-encoding") == Some("chunked") {
+        let mut chunks = Vec::new();
+        while stream.read_until(b'\n', &mut chunks)? > 0 && !chunks.ends_with(b"0\r\n\r\n") {}
+        response.body = join_chunks(&chunks).ok_or(io::ErrorKind::UnexpectedEof)?;
+    } else {
+        response
+            .body
+            .resize(response.header("content-length").map_or(0, |it| it.parse().unwrap()), 0);
+        stream.read_exact(&mut response.body)?;
+    }
+    Ok(response)
 }
 
 /// Whether the server would keep the connection after a GET of `/`, which must succeed.

@@ -310,7 +310,9 @@ pub type Headers = Vec<(String, String)>;
 
 /// The first two words of a request or a response, and its headers.
 pub(crate) fn read_head(stream: &mut impl BufRead) -> io::Result<([String; 2], Headers)> {
-    let mut lines = stream.lines();
+    let lines = stream.split(b'\n');
+    let mut lines =
+        lines.map(|line| line.map(|it| String::from_utf8_lossy(&it).trim_end().to_owned()));
     let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
     let mut words = first.split(' ').map(str::to_owned);
     let words = [(); 2].map(|()| words.next().unwrap_or_default());

@@ -55,7 +55,8 @@ pub enum Fault {
 }
 
 /// A plugin that answers 401 unless a request has `authorization`, and adds the response header
-/// `x-<name>: <label>`. It traps if its VM is configured twice.
+/// `x-<name>: <label>`. The first 8 bytes of a configuration go into `x-key`. It traps if its VM is
+/// configured twice.
 pub fn guard(name: &str, label: &str, fault: Fault) -> Vec<u8> {
     let has = |header: String| {
         format!("(i32.eqz {})", call(&format!("proxy_get_header_map_value 0 {header} 200 204")))
@@ -72,6 +73,7 @@ pub fn guard(name: &str, label: &str, fault: Fault) -> Vec<u8> {
     };
     let is_broken = "(global.get $is_broken)";
     let configure = "(if (global.get $is_configured) (then unreachable)) (global.set $is_configured (i32.const 1))".to_owned()
+        + &format!("(if (local.get 1) (then (drop {}) (i64.store (i32.const 56) (i64.load (i32.const 4096)))))", call("proxy_get_buffer_bytes 7 0 8 200 204"))
         + &only(Fault::TrapsInTimer, "(i32.const 1)", &format!("(drop {})", call("proxy_set_tick_period_milliseconds 20")));
     let request = [
         format!(
@@ -90,11 +92,15 @@ pub fn guard(name: &str, label: &str, fault: Fault) -> Vec<u8> {
     let add_header =
         format!("proxy_add_header_map_value 2 64 {} 128 {}", name.len() + 2, label.len());
     let response = only(Fault::TrapsOnResponse, is_broken, "unreachable")
-        + &format!("(drop {})", call(&add_header));
+        + &format!("(drop {})", call(&add_header))
+        + &format!(
+            "(if (i32.load (i32.const 56)) (then (drop {})))",
+            call("proxy_add_header_map_value 2 48 5 56 8")
+        );
     complete(&format!(
         r#"(global $is_configured (mut i32) (i32.const 0)) (global $is_broken (mut i32) (i32.const 0))
            (data (i32.const 0) "authorization") (data (i32.const 16) "x-break-{name}")
-           (data (i32.const 64) "x-{name}") (data (i32.const 128) "{label}") {} {} {} {}"#,
+           (data (i32.const 48) "x-key") (data (i32.const 64) "x-{name}") (data (i32.const 128) "{label}") {} {} {} {}"#,
         on("configure", &configure),
         on("request_headers", &request.concat()),
         on("response_headers", &response),

@@ -1,6 +1,7 @@
 //! Tests the gate, by the requests that Istio and Envoy Gateway make.
 
 mod access;
+mod fuzz;
 mod limits;
 mod releases;
 

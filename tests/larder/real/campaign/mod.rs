@@ -7,6 +7,8 @@ mod faults;
 mod kills;
 mod pulls;
 mod relay;
+mod releases;
+mod rollouts;
 mod slow_trials;
 mod soak;
 mod system;
@@ -28,7 +30,6 @@ fn only_good_modules_are_served_under_mixed_faults_and_kills() {
     if !disk::is_in_own_namespace() {
         return disk::rerun_in_own_namespace();
     }
-    let setting = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
     let seed = setting("CAMPAIGN_SEED").unwrap_or(1);
     let soak = setting("CAMPAIGN_MINUTES").map(|minutes| Duration::from_secs(60 * minutes));
     // A soak watches one process, so it kills only `warm`.
@@ -61,4 +62,12 @@ fn only_good_modules_are_served_under_mixed_faults_and_kills() {
     if soak.is_some() {
         gauges.assert_flat();
     }
+}
+
+fn measured_binary() -> String {
+    env::var("MEASURED_BINARY").unwrap_or(env!("CARGO_BIN_EXE_larder").into())
+}
+
+pub(super) fn setting(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|value| value.parse().expect(name))
 }

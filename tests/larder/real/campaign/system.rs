@@ -94,7 +94,7 @@ impl TestSystem {
     }
 
     pub(super) fn larder(&self, wrapper: &[String], arguments: &str) -> Command {
-        let binary = env::var("MEASURED_BINARY").unwrap_or(env!("CARGO_BIN_EXE_larder").into());
+        let binary = measured_binary();
         let mut words = wrapper.iter().chain([&binary]);
         let mut command = self.home.command(words.next().unwrap());
         command.args(words).args(arguments.split_whitespace()).args(["-c", "larder.yaml"]);

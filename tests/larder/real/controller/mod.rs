@@ -1,6 +1,7 @@
 //! Tests the controller against a real API server, with the rights that its manual names.
 
 mod envoy_gateway;
+mod failover;
 mod following;
 mod replicas;
 mod tenants;

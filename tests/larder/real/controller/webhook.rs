@@ -239,3 +239,37 @@ fn only_what_an_edit_changes_is_checked_and_a_slow_pull_is_answered_in_time() {
         json!({"spec": {"priority": 1, "imagePullPolicy": "Always"}}),
     );
 }
+
+#[test]
+#[ignore = "needs kube-apiserver and etcd: run scripts/test"]
+fn fuzz_a_damaged_review_is_answered_or_refused() {
+    let guarded = Guarded::start(10);
+    let address = guarded.replica.sidecar.webhook_address.as_ref().unwrap();
+    let port = address.rsplit_once(':').unwrap().1.parse().unwrap();
+    // The resource names no module, so that no damage can make the controller pull from elsewhere.
+    let object = json!({
+        "apiVersion": "extensions.istio.io/v1alpha1", "kind": "WasmPlugin",
+        "metadata": {"name": "auth", "namespace": "team", "annotations": {"wasm-larder/hold": "1"}},
+        "spec": {"pluginConfig": {"a": [1]}, "vmConfig": {"env": [{"name": "A"}]}},
+    });
+    let of_type = |key: &str, name| json!({"group": ISTIO.group, "version": "v1alpha1", key: name});
+    let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": {
+        "uid": "1", "name": "auth", "namespace": "team", "operation": "UPDATE", "userInfo": {},
+        "kind": of_type("kind", "WasmPlugin"), "resource": of_type("resource", "wasmplugins"),
+        "object": object, "oldObject": object,
+    }});
+    let mut answers = 0;
+    for mut case in larder_testkit::fuzz::cases(300) {
+        let body =
+            case.mutate_text(&review.to_string(), &["null", "[]", "CREATE", "/", "é", "\"\""]);
+        let length = body.len();
+        let request =
+            format!("POST /validate/{TOKEN} HTTP/1.0\r\ncontent-length: {length}\r\n\r\n{body}");
+        let response = client::send_over_tls(port, &guarded.authority, &request).unwrap();
+        if response.status != 400 {
+            assert!(response.json()["response"]["allowed"].is_boolean(), "{}", response.text());
+            answers += 1;
+        }
+    }
+    assert!(answers > 0 && !guarded.replica.sidecar.process.log().contains("panicked"));
+}
