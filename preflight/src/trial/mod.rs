@@ -1,6 +1,7 @@
 //! The trial: calls a plugin as Envoy would, and turns what happens into a verdict.
 
 mod abort;
+mod allocations;
 mod cases;
 mod clock;
 pub(crate) mod cpu_time;

@@ -1,7 +1,7 @@
 //! The state of the simulated proxy: what all VMs share, each VM's own state, and its stream.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     time::Duration,
 };
 
@@ -9,6 +9,7 @@ use wasmtime::{Memory, TypedFunc};
 
 use super::{
     TrialRequest,
+    allocations::Allocations,
     clock::Clock,
     log::TrialLog,
     memory_limiter::MemoryLimiter,
@@ -117,8 +118,7 @@ pub(super) struct VmState {
     pub(super) has_read_root_id: bool,
     /// The first few headers that the plugin has looked for in a request that lacked them.
     pub(super) missed_headers: BTreeSet<String>,
-    /// Each KiB of its memory in which the plugin's allocator has begun a block for the host.
-    pub(super) allocated_places: HashSet<u32>,
+    pub(super) allocations: Allocations,
     pub(super) stream: Option<Stream>,
     /// The id of the latest stream.
     pub(super) last_context: u32,

@@ -1,12 +1,13 @@
 //! One instance of a plugin, and the calls into it.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use wasmtime::{Extern, ExternType, Instance, Memory, Module, Ref, Store, Table, Val, format_err};
 
 use super::{
     TrialRequest,
     abort::Abort,
+    allocations::Allocations,
     host,
     memory_limiter::MemoryLimiter,
     state::{HostState, Phase, ROOT, VmState},
@@ -47,7 +48,7 @@ impl Vm {
             activity_count: 0,
             has_read_root_id: false,
             missed_headers: BTreeSet::new(),
-            allocated_places: HashSet::new(),
+            allocations: Allocations::default(),
             stream: None,
             last_context: ROOT,
             serves_stream: false,

@@ -5,7 +5,7 @@
 //! long as the memory grows, and only growth far beyond the plugin's own size is a leak.
 //!
 //! A small leak first fills the room that is free, for hundreds of exchanges. Meanwhile it shows in
-//! the plugin's allocator, which keeps handing out new addresses. So the repeats go on then too.
+//! an allocator that frees at once, which keeps handing out new addresses. So the repeats go on then too.
 
 use crate::types::behaviour::MemoryTrend;
 
@@ -57,7 +57,6 @@ impl Growth {
 
     /// Whether more exchanges would tell nothing new.
     pub(super) fn is_settled(&self) -> bool {
-        // Until a garbage collector first runs, every address is new. So this wait has a limit.
         let patience = (self.last_new_place + QUIET_EXCHANGES).min(self.last_step + MAX_PATIENCE);
         let is_allocator_steady = self.exchanges >= patience;
         self.is_steady() && is_allocator_steady
@@ -104,3 +103,27 @@ const MAX_EXCHANGES: u64 = 500_000;
 const MIN_STEPS: u64 = 5;
 const LEAK: u64 = 16 << 20;
 const CERTAIN_LEAK: u64 = 64 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The exchanges and the trend of a plugin whose allocator moves on by `step` bytes with each
+    /// exchange, and whose memory grows by `leak`.
+    fn watch(step: u64, leak: u64) -> (u64, MemoryTrend) {
+        let size = |exchanges: u64| (1 << 20) + ((exchanges * leak) >> 16 << 16);
+        let mut growth = Growth::new(size(0));
+        while !growth.is_settled() {
+            growth.note(size(growth.exchanges + 1));
+            growth.note_places((growth.exchanges * step / 1024) as usize);
+        }
+        (growth.exchanges, growth.trend())
+    }
+
+    #[test]
+    fn new_addresses_prolong_the_watch_until_a_small_leak_shows_but_not_for_ever() {
+        assert_eq!(watch(0, 0), (QUIET_EXCHANGES, MemoryTrend::Steady));
+        assert_eq!(watch(3000, 0), (MAX_PATIENCE, MemoryTrend::Steady));
+        assert_eq!(watch(40, 40).1, MemoryTrend::Leaking(39));
+    }
+}

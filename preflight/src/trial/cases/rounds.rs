@@ -92,9 +92,15 @@ impl Rounds<'_> {
     fn repeat(&mut self, vm: &mut Vm) {
         let (mut growth, began, unanswerable) =
             (Growth::new(vm.size()), self.used_fuel, vm.state().unanswerable);
-        // Large bodies would use up the fuel that a small leak needs in order to show.
-        let is_large: Vec<_> =
-            self.exchanges.iter().map(|it| it.payload() > LARGE_PAYLOAD).collect();
+        // A garbage collector's warm-up looks like a small leak, and takes seconds unless large bodies
+        // speed it up. So only other plugins are searched for small leaks, with fewer large bodies.
+        let seeks_small_leaks = vm.state().allocations.places().is_some();
+        let fuel_per_byte = if seeks_small_leaks { 2000 } else { 100 };
+        let is_large: Vec<_> = self
+            .exchanges
+            .iter()
+            .map(|it| seeks_small_leaks && it.payload() > LARGE_PAYLOAD)
+            .collect();
         let round = |number: usize| {
             let has_large = number.is_multiple_of(EXCHANGES_PER_LARGE.div_ceil(is_large.len()));
             is_large.iter().enumerate().filter(move |(_, is_large)| has_large || !**is_large)
@@ -103,18 +109,19 @@ impl Rounds<'_> {
         let trend = loop {
             let Some(index) = indexes.next() else { return };
             // A plugin that is growing earns more fuel, so that a leak can be confirmed.
-            let earned = if growth.is_steady() { 0 } else { growth.bytes() * FUEL_PER_GROWN_BYTE };
+            let earned = if growth.is_steady() { 0 } else { growth.bytes() * fuel_per_byte };
             let budget = (REPEAT_FUEL + earned).min(MAX_REPEAT_FUEL);
             if growth.is_settled() || self.used_fuel - began > budget {
                 break Some(growth.trend());
             }
-            if !has_time(self.simulator) {
+            // The first round of each further series needs some of the time.
+            if cpu_time::of_thread() > self.simulator.request.timeout * 2 / 5 {
                 return;
             }
             match self.send(vm, index) {
                 Ok(()) => {
                     self.behaviour.exchanges[index].growth += growth.note(vm.size());
-                    growth.note_places(vm.state().allocated_places.len());
+                    growth.note_places(vm.state().allocations.places().unwrap_or_default());
                 }
                 Err(abort) if is_out_of_memory(&abort.error) => break growth.trend_at_the_limit(),
                 Err(_) => return,
@@ -237,6 +244,5 @@ const MAX_RESTARTS: usize = 8;
 const SPIN_FUEL: u64 = 500_000_000;
 const GC_FUEL_PER_BYTE: u64 = 20;
 const FIRST_ROUND_FUEL: u64 = 1_000_000_000;
-const REPEAT_FUEL: u64 = 150_000_000;
-const FUEL_PER_GROWN_BYTE: u64 = 2000;
+const REPEAT_FUEL: u64 = 100_000_000;
 const MAX_REPEAT_FUEL: u64 = 20_000_000_000;

@@ -95,7 +95,7 @@ impl HostCall<'_> {
                 return Err(CallError::BadPointer);
             }
             self.write(address, bytes)?;
-            self.state().allocated_places.insert(address >> 10);
+            self.state().allocations.note(address);
         }
         self.write_output(index, address.to_le_bytes())?;
         self.write_output(index + 1, size.to_le_bytes())

@@ -1,4 +1,6 @@
 //! Tests the declared tests and the built-in exchanges with generated modules.
 
 mod declared;
+mod parts;
 mod regressions;
+mod series;

@@ -1,84 +1,10 @@
 //! Tests the comparison of two versions, with a module for each kind of regression and for each
 //! harmless change that resembles one.
 
-use larder_testkit::cases::{call, complete, on};
+use larder_testkit::cases::on;
 
-use crate::{
-    trial::tests::preflight_with_memory,
-    types::{Plugin, Report, Target, Verdict, find_regression},
-};
-
-/// Every plugin here has these texts, and counts its requests in `$n`.
-const PRELUDE: &str = r#"(data (i32.const 100) "authorization") (data (i32.const 120) "cookie")
-    (data (i32.const 200) "\03\00\00\00\07\00\00\00\03\00\00\00\05\00\00\00\01\00\00\00\0a\00\00\00\01\00\00\00:method\00GET\00:path\00/\00:authority\00a\00")
-    (global $n (mut i32) (i32.const 0)) (global $i (mut i32) (i32.const 0))
-    (global $stream (mut i32) (i32.const 0))"#;
-const COUNT: &str = "(global.set $n (i32.add (global.get $n) (i32.const 1)))";
-const PAUSE: &str = "(return (i32.const 1))";
-const GROW: &str = "(drop (memory.grow (i32.const 1)))";
-
-#[track_caller]
-fn trial(parts: &str) -> Report {
-    let module = complete(&format!("{PRELUDE} {parts}"));
-    let report = preflight_with_memory(&module, Target::default(), Plugin::default(), 256 << 20);
-    assert_eq!(report.verdict, Verdict::Pass, "{parts}: {report}");
-    // A comparison is usually made with a stored report.
-    serde_json::from_str(&serde_json::to_string(&report).unwrap()).unwrap()
-}
-
-fn request(body: &str) -> String {
-    on("request_headers", &format!("{COUNT} (global.set $stream (local.get 0)) {body}"))
-}
-
-fn run(text: &str) -> String {
-    format!("(drop {})", call(text))
-}
-
-fn when(condition: &str, then: &str) -> String {
-    format!("(if {condition} (then {then}))")
-}
-
-fn count_is(comparison: &str, number: u32) -> String {
-    format!("(i32.{comparison} (global.get $n) (i32.const {number}))")
-}
-
-fn every(number: u32) -> String {
-    format!("(i32.eqz (i32.rem_u (global.get $n) (i32.const {number})))")
-}
-
-fn lacks_token() -> String {
-    call("proxy_get_header_map_value 0 100 13 8 12")
-}
-
-fn has_cookie() -> String {
-    format!("(i32.eqz {})", call("proxy_get_header_map_value 0 120 6 8 12"))
-}
-
-fn refuse(status: u32) -> String {
-    run(&format!("proxy_send_local_response {status} 0 0 0 0 0 0 -1"))
-}
-
-fn work(turns: u32) -> String {
-    format!(
-        "(global.set $i (i32.const {turns})) (loop $again
-           (global.set $i (i32.sub (global.get $i) (i32.const 1))) (br_if $again (global.get $i)))"
-    )
-}
-
-/// Pauses each request for an outbound call, and runs `then` on the answer, in the stream's context.
-fn asks(then: &str) -> String {
-    let enter = "(drop (call $proxy_set_effective_context (global.get $stream)))";
-    request(&(run("proxy_http_call 100 4 200 61 0 0 0 0 900 8") + PAUSE))
-        + &on("http_call_response", &format!("{enter} {then}"))
-}
-
-fn resume() -> String {
-    run("proxy_continue_stream 0")
-}
-
-fn timer(milliseconds: u32) -> String {
-    on("configure", &run(&format!("proxy_set_tick_period_milliseconds {milliseconds}")))
-}
+use super::parts::*;
+use crate::types::find_regression;
 
 #[track_caller]
 fn assert_held(running: &str, candidates: &[(String, &str)]) {
@@ -177,6 +103,8 @@ fn a_pause_that_ends_or_that_the_trial_cannot_end_is_none() {
 fn a_leak_is_a_regression() {
     let new_key = "(i32.store (i32.const 16) (global.get $n))".to_owned()
         + &run("proxy_set_shared_data 16 4 0 60000 0");
+    let by_request_id = run("proxy_get_header_map_value 0 180 12 8 12")
+        + &run("proxy_set_shared_data 4096 36 0 60000 0");
     let leaks = "this release leaks about";
     assert_held(
         &request(""),
@@ -190,6 +118,7 @@ fn a_leak_is_a_regression() {
                 "most of all on a GET with cookies",
             ),
             (request(&new_key), leaks),
+            (request(&by_request_id), leaks),
         ],
     );
 }
