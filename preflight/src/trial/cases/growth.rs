@@ -99,7 +99,7 @@ impl Growth {
 const QUIET_EXCHANGES: u64 = 400;
 /// In so many exchanges, a leak of 32 bytes fills a page.
 const MAX_PATIENCE: u64 = 2048;
-const MAX_EXCHANGES: u64 = 500_000;
+const MAX_EXCHANGES: u64 = 250_000;
 const MIN_STEPS: u64 = 5;
 const LEAK: u64 = 16 << 20;
 const CERTAIN_LEAK: u64 = 64 << 20;
@@ -124,6 +124,6 @@ mod tests {
     fn new_addresses_prolong_the_watch_until_a_small_leak_shows_but_not_for_ever() {
         assert_eq!(watch(0, 0), (QUIET_EXCHANGES, MemoryTrend::Steady));
         assert_eq!(watch(3000, 0), (MAX_PATIENCE, MemoryTrend::Steady));
-        assert_eq!(watch(40, 40).1, MemoryTrend::Leaking(39));
+        assert_eq!(watch(100, 100).1, MemoryTrend::Leaking(99));
     }
 }
