@@ -34,7 +34,7 @@ have() {
     example-plugin) rust_plugin examples/plugin plugin EXAMPLE_PLUGIN ;;
     test-plugin) rust_plugin testkit/plugin test_plugin TEST_PLUGIN ;;
     # One that a trial stops, one that crashes in Envoy, one that hangs there, and a good one.
-    some-releases) build_releases rust 'rust/hang-by-not|an-ipv6-client|an-expired-token|good-cache-of-tokens' ;;
+    some-releases) build_releases rust 'rust/hang-by-not|not-utf8|an-expired-token|good-cache-of-tokens' ;;
     installations)
       [ -e .git ] || lacking "The git repository" "the project with git clone" || return
       export INSTALLATIONS=$PWD/target/installations

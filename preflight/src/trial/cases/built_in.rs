@@ -48,7 +48,9 @@ pub(super) fn requests() -> Vec<Case> {
     };
     let mut bare = request("GET", "/healthz");
     bare.headers.retain(|(name, _)| name != b"user-agent" && name != b"accept");
-    let browser = request("GET", "/account").with("cookie", "session=3f2a9c; theme=dark");
+    let browser = request("GET", "/account")
+        .with("cookie", "session=3f2a9c; theme=dark; consent")
+        .with("x-forwarded-for", "2001:db8::1, 192.0.2.1");
     let preflight = request("OPTIONS", "/api/items").with("origin", "https://app.example.com");
     let form = request("POST", "/login")
         .with_body("application/x-www-form-urlencoded", "user=alice&note=a+b%21");

@@ -85,7 +85,7 @@ struct Search<'a> {
     simulator: &'a Simulator<'a>,
     vm: Option<Vm>,
     used_fuel: u64,
-    /// No request has been left out, or has ended without an answer.
+    /// The plugin has refused every text so far.
     is_complete: bool,
 }
 
@@ -105,22 +105,35 @@ impl Search<'_> {
         let mut unanswered = None;
         for (name, form) in forms.chain(schemes.map(|scheme| ("authorization".into(), scheme))) {
             for value in texts.iter().map(|text| form(text)) {
-                let request = refused.clone().with(&name, value.clone());
-                let may_go_on = self.may_go_on();
-                let Some(is_forwarded) = self.is_forwarded(&request) else {
-                    unanswered = unanswered.or(may_go_on.then_some((name, value)));
-                    break;
-                };
-                // A plugin that goes by chance or by a limit forwards some requests without a key too.
-                let mut checks = [(&refused, false), (&request, true)].repeat(CHECKS).into_iter();
-                if is_forwarded && checks.all(|(it, wanted)| self.is_forwarded(it) == Some(wanted))
-                {
-                    return (KeySearch::Found, Some((name, value)));
+                if !self.may_go_on() {
+                    return (KeySearch::Undecided, unanswered);
                 }
-                self.is_complete &= !is_forwarded;
+                match self.opens(&refused, &refused.clone().with(&name, value.clone())) {
+                    Some(true) => return (KeySearch::Found, Some((name, value))),
+                    Some(false) => {}
+                    None => {
+                        unanswered.get_or_insert((name, value));
+                        break;
+                    }
+                }
             }
         }
         (if self.is_complete { KeySearch::NotFound } else { KeySearch::Undecided }, unanswered)
+    }
+
+    /// Whether `with_key` always gets through, and `refused` never. `None` if one had no answer.
+    fn opens(&mut self, refused: &Message, with_key: &Message) -> Option<bool> {
+        if !self.is_forwarded(with_key)? {
+            return Some(false);
+        }
+        // A plugin that goes by chance or by a limit forwards some requests without a key too.
+        self.is_complete = false;
+        for _ in 0..CHECKS {
+            if self.is_forwarded(refused)? || !self.is_forwarded(with_key)? {
+                return Some(false);
+            }
+        }
+        Some(true)
     }
 
     fn may_go_on(&self) -> bool {

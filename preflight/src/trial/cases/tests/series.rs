@@ -46,6 +46,13 @@ fn a_mistake_behind_a_key_or_a_path_of_the_configuration_is_a_regression() {
             guard(&key, &when(&begins("160 5", b"/adm"), PAUSE)),
             "(to path 2 of the configuration, with",
         ),
+        (
+            guard(
+                &key,
+                &(when("(global.get $i)", "unreachable") + "(global.set $i (i32.const 1))"),
+            ),
+            "trapped",
+        ),
         (guard(&key, GROW), "this release leaks"),
         (guard(&begins("140 9", b"OPEN"), ""), "refused every text of its configuration"),
     ] {
