@@ -13,7 +13,7 @@ const SOURCE: &str = "wasm-larder/source";
 const SEMVER: &str = "wasm-larder/semver";
 const REFRESH_INTERVAL: &str = "wasm-larder/refresh-interval";
 const TESTS: &str = "wasm-larder/tests";
-const HOLD: &str = "wasm-larder/hold";
+pub(crate) const HOLD: &str = "wasm-larder/hold";
 pub(crate) const PROMOTE: &str = "wasm-larder/promote";
 
 /// What a resource with the annotation `wasm-larder/source` asks for.

@@ -9,7 +9,7 @@ mod settings;
 mod watched;
 
 pub(crate) use self::{
-    annotations::{Following, PROMOTE, StayOn, Tag},
+    annotations::{Following, HOLD, PROMOTE, StayOn, Tag},
     record::{Record, RecordedRelease, SwitchoverStep},
     watched::{Plugin, Resource},
 };

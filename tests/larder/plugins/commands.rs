@@ -41,6 +41,8 @@ fn status_refresh_and_rollback_reach_the_sidecar_by_its_configuration() {
             [sha256(plugin(label))]
         );
     }
+    registry.tamper("/", |_, _, _| larder_testkit::registry::error(503, "UNAVAILABLE", "down"));
+    assert_eq!(home.run("refresh auth -c larder.yaml --json").exits(1).column("state"), ["ready"]);
     declare(&home, &plugins, "listen: unix:api.sock\nmistake: here");
     assert_eq!(home.run("status -c larder.yaml --json").exits(0).column("name"), ["auth", "limit"]);
 }

@@ -15,7 +15,7 @@ use super::{
     switchover::{self, TargetAnnotation},
 };
 use crate::{
-    resource::{Following, Plugin, Resource},
+    resource::{Following, HOLD, Plugin, Resource},
     tenant::Tenant,
 };
 
@@ -168,10 +168,13 @@ impl TrackedPlugin {
             }
             _ => match self.obstacle_at_gate(context, plugin, &gate_name) {
                 Some(obstacle) => Finding::new(Reason::PluginRefused, obstacle),
-                None => Finding::new(
-                    Reason::PluginReady,
-                    format_args!("the gate serves it as {gate_name}:current"),
-                ),
+                None => {
+                    let stays = following.tag.as_ref().is_ok_and(|tag| tag.stay_on.is_some());
+                    let note =
+                        if stays { format!(", and {HOLD} keeps it there") } else { String::new() };
+                    let message = format!("the gate serves it as {gate_name}:current{note}");
+                    Finding::new(Reason::PluginReady, message)
+                }
             },
         })
     }

@@ -157,11 +157,11 @@ fn a_hang_is_blamed_only_on_a_version_that_ran_when_it_began() {
     let hung_by = fixture.now;
     fixture.wait(5);
     fixture.release(version("fix"));
-    fixture.send(Event::Hung(crate::Hang::Worker, hung_by));
+    fixture.send(Event::Hung(crate::model::Hang::Worker, hung_by));
     assert_eq!(fixture.traffic(), "fix, or back to new");
 
     fixture.send(Event::Proxies(Vec::new()));
-    fixture.send(Event::Hung(crate::Hang::Worker, fixture.now));
+    fixture.send(Event::Hung(crate::model::Hang::Worker, fixture.now));
     assert_eq!((fixture.traffic(), fixture.machine.cause()), ("new".into(), "hang"));
 }
 
@@ -172,7 +172,7 @@ fn a_hang_that_began_in_the_watch_counts_though_envoy_ends_after_it() {
         let hung_by = fixture.now + Duration::from_secs(seconds_until_hang);
         fixture.wait(600);
         fixture.wait(40);
-        fixture.send(Event::Hung(crate::Hang::Worker, hung_by));
+        fixture.send(Event::Hung(crate::model::Hang::Worker, hung_by));
         assert_eq!(fixture.traffic(), expected);
     }
 }

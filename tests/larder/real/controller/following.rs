@@ -73,6 +73,7 @@ fn annotations_roll_back_hold_and_promote_and_a_denial_overrides_them() {
     replica.run("rollback team/auth").exits(1).stderr_contains(&["wasm-larder/hold"]);
     cluster.annotate("team/auth", "wasm-larder/hold", short(&one));
     cluster.await_record("team/auth", &one);
+    cluster.await_event("team/auth", "PluginReady", "wasm-larder/hold keeps it there");
     registry.push("auth:stable", &three);
     replica.run("refresh team/auth");
     assert_eq!(replica.current("team/auth"), Ok(one.clone()));
