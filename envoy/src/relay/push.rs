@@ -189,3 +189,44 @@ impl Resource {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use larder_testkit::{
+        fuzz,
+        xds::{
+            self, EXTENSIONS,
+            resources::{Wasm, rbac},
+        },
+    };
+
+    use super::*;
+
+    #[test]
+    fn fuzz_a_damaged_push_causes_no_panic_and_what_is_forwarded_decodes_alike() {
+        let filters = [Wasm::new("auth", "oci://registry.example/auth").resource(), rbac("local")];
+        for (variant, theirs) in [Variant::Sotw, Variant::Delta].into_iter().zip(xds::Variant::BOTH)
+        {
+            let decode = |bytes: Bytes| Push::decode(variant, bytes, TrialMode::Enforce);
+            let original = theirs.response(EXTENSIONS, "1", &filters).0;
+            assert_eq!(
+                decode(original.clone().into()).unwrap().resources.iter().flatten().count(),
+                2
+            );
+            for mut case in fuzz::cases(1000) {
+                let Ok(mut push) = decode(case.mutate(&original, &["auth"]).into()) else {
+                    continue;
+                };
+                let (resources, nonce) = (std::mem::take(&mut push.resources), push.nonce.clone());
+                let total = resources.len();
+                let is_local = |it: &Resource| matches!(it.kind, ResourceKind::Local);
+                let local: Vec<_> = resources.into_iter().flatten().filter(is_local).collect();
+                let count = local.len();
+                if let Some(forwarded) = push.encode_with(local, total) {
+                    let again = decode(forwarded).unwrap();
+                    assert_eq!((again.nonce, again.resources.len()), (nonce, count));
+                }
+            }
+        }
+    }
+}

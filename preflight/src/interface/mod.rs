@@ -155,3 +155,24 @@ const COMPONENT: &str = "this is a component, and proxies load only core modules
     with a proxy-wasm SDK for wasm32-wasip1 or wasm32-unknown-unknown, not wasip2";
 /// The longest list in a message. The ABI has fewer functions than this.
 const MAX_LISTED: usize = 200;
+
+#[cfg(test)]
+mod tests {
+    use larder_testkit::{fuzz, wasm::echoing};
+
+    use super::*;
+
+    #[test]
+    fn fuzz_a_damaged_module_is_checked_without_a_panic_or_a_control_character() {
+        let (file, module, mut fits) = (tempfile::NamedTempFile::new().unwrap(), echoing('1'), 0);
+        for mut case in fuzz::cases(500) {
+            std::fs::write(&file, case.mutate(&module, &["env", "memory", "\n", "\x1b"])).unwrap();
+            let Interface { problems, warnings, .. } =
+                Target::default().check(file.path()).unwrap();
+            fits += usize::from(problems.is_empty());
+            let text = [problems, warnings].concat().concat();
+            assert!(!text.contains(char::is_control), "{text:?}");
+        }
+        assert!(fits > 0, "{fits}");
+    }
+}
