@@ -5,7 +5,7 @@ use std::{process::Command, thread};
 use larder_testkit::{
     client, eventually,
     real::Envoy,
-    xds::{Connection, Peer, Proto, Subscriber, Variant},
+    xds::{Connection, Peer, Proto, Subscriber, Variant, resources::restart_report},
 };
 use serde_json::Value;
 
@@ -49,11 +49,7 @@ impl Proxy {
                 println!("A rare request crashes it, and gets {}", response.status);
             }
             Self::Simulated(statistics) => {
-                // This is the field `value` of a counter, which is a double.
-                let one = [&[9][..], &1_f64.to_le_bytes()].concat();
-                let restarts =
-                    Proto::of(1, "wasm.hello.vm_reload_success").and(4, Proto::of(3, one));
-                statistics.send(Proto::of(2, restarts));
+                statistics.send(restart_report("hello"));
                 println!("The simulated Envoy reports that it has crashed");
             }
         }

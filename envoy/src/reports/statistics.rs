@@ -22,9 +22,12 @@ impl Reports {
         // Only the first message names the node.
         let Some(mut message) = messages.message().await? else { return Ok(()) };
         let stream = OpenStream::new(&self, node_id(&message).map_err(undecodable)?);
+        // The first message counts what happened before this stream began. That may be the crashes of a
+        // version which the sidecar rolled back before it was restarted.
+        let mut is_first = true;
         loop {
             let (flush, now) = (Flush::decode(&message).map_err(undecodable)?, Instant::now());
-            for (plugin, count) in flush.restarts {
+            for (plugin, count) in flush.restarts.into_iter().filter(|_| !is_first) {
                 let is_declared = self.plugins.is_declared(plugin);
                 self.findings.lock().add_restarts(plugin, count, is_declared, now);
                 self.has_findings.notify_one();
@@ -33,7 +36,7 @@ impl Reports {
                 stream.on_flush(flush.requests, now);
             }
             match messages.message().await? {
-                Some(next) => message = next,
+                Some(next) => (message, is_first) = (next, false),
                 None => return Ok(()),
             }
         }

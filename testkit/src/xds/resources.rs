@@ -156,3 +156,10 @@ fn filter_type(name: &str) -> String {
 
 const V8: &str = "envoy.wasm.runtime.v8";
 const STRING: &str = "type.googleapis.com/google.protobuf.StringValue";
+
+/// A message of Envoy's statistics, which says that it has restarted a plugin after a crash.
+pub fn restart_report(plugin: &str) -> Proto {
+    // This is the field `value` of a counter, which is a double.
+    let one = [&[9][..], &1_f64.to_le_bytes()].concat();
+    Proto::of(2, Proto::of(1, format!("wasm.{plugin}.vm_reload_success")).and(4, Proto::of(3, one)))
+}

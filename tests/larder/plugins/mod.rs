@@ -7,6 +7,7 @@ mod limits;
 mod reconciling;
 mod release_tests;
 mod reloading;
+mod reports;
 mod semver;
 mod signatures;
 mod versions;

@@ -22,7 +22,7 @@ use larder_testkit::{
 use super::{disk::Disk, *};
 use crate::{
     gate::pull,
-    plugins::{auth, await_status, declare},
+    plugins::{auth, await_status, declare, post},
 };
 
 type Fault = (&'static str, fn(&mut System));
@@ -114,8 +114,13 @@ fn pull_from_gate(gate: &str, clients: &Mutex<Clients>) -> &'static str {
     else {
         return "pulls that met no gate";
     };
-    if response.status != 200 {
-        return "pulls refused";
+    match response.status {
+        200 => {}
+        401 => return "pulls with a login that the gate had not read yet",
+        503 if response.text().contains("its own login") => {
+            return "pulls that met a gate which was starting";
+        }
+        _ => panic!("{} {}", response.status, response.text()),
     }
     let is_good = |module: &Vec<u8>| module.starts_with(&response.body);
     assert!(clients.lock().unwrap().good.iter().any(is_good), "the gate served a bad release");
@@ -218,7 +223,8 @@ impl System {
     fn roll_out(&mut self, envoy: &Envoy, mistake: Mistake, faults: &[Fault]) {
         println!("{mistake:?}, while {:?}", faults.iter().map(|it| it.0).collect::<Vec<_>>());
         let digest = self.push(mistake);
-        client::send(&self.sidecar().address, "POST", "/v1/plugins/auth/refresh", &[]).unwrap();
+        let status = post(self.sidecar(), "refresh");
+        assert!(status["sha256"] == digest || text(&status, "error").contains(&digest), "{status}");
         for (_, inject) in faults {
             inject(self);
             thread::sleep(Duration::from_millis(self.random.u64(..150)));
