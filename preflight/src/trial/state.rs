@@ -182,6 +182,8 @@ pub(super) struct OutboundCall {
     pub(super) timeout: Duration,
     /// See [`VmState::serves_stream`].
     pub(super) is_for_stream: bool,
+    /// Whether the stream is paused when the call is answered.
+    pub(super) is_awaited: bool,
 }
 
 #[derive(Default)]

@@ -117,8 +117,9 @@ impl Script<'_> {
             next.cluster.as_ref().is_none_or(|cluster| cluster.0.trim().as_bytes() == call.cluster)
         };
         let is_expected = next.is_some_and(fits);
-        // A test need not know of calls that the plugin makes at its start or from its timer.
-        if !is_expected && !call.is_for_stream {
+        // A test need not know of calls that the plugin makes at its start or from its timer. Nor need
+        // it list a further call that the request does not wait for, such as one to an audit log.
+        if !is_expected && !call.is_for_stream || next.is_none() && !call.is_awaited {
             return Err(CallFailure::Unreachable);
         }
         self.used += 1;

@@ -19,7 +19,13 @@ pub(super) fn http(call: &mut HostCall<'_>) -> CallResult {
     begin(call)?;
     let state = call.state();
     let (token, is_for_stream) = (state.outbound_calls, state.serves_stream);
-    state.calls.push_back(OutboundCall { token, cluster, timeout, is_for_stream });
+    state.calls.push_back(OutboundCall {
+        token,
+        cluster,
+        timeout,
+        is_for_stream,
+        is_awaited: false,
+    });
     Ok(())
 }
 

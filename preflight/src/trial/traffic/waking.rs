@@ -77,6 +77,7 @@ impl Vm {
         wait: &mut Wait,
         answerer: &mut Answerer<'_>,
     ) -> Result<bool, Abort> {
+        self.state().calls.iter_mut().for_each(|call| call.is_awaited = call.is_for_stream);
         if self.answer_stream(wait, answerer)? {
             return Ok(true);
         }

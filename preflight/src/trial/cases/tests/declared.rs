@@ -125,3 +125,12 @@ fn a_network_filter_fails_tests_since_they_send_requests() {
     let report = run_tests(&on("new_connection", ""), "[{name: a, expect: {status: 200}}]");
     assert!(report.verdict == Verdict::Fail && report.reason.contains("NETWORK"), "{report}");
 }
+
+#[test]
+fn a_test_need_not_list_a_call_that_the_request_does_not_wait_for() {
+    use super::parts::{request, run, trial_of};
+    let tests = serde_saphyr::from_str("[{name: a user, expect: {status: 200}}]").unwrap();
+    let reports = request(&run("proxy_http_call 100 4 200 61 0 0 0 0 900 8"));
+    let report = trial_of(Plugin { tests, ..Plugin::default() }, &reports);
+    assert!(report.reason.starts_with("1 test passed"), "{report}");
+}
