@@ -81,7 +81,7 @@ fn an_unchanged_hold_is_renewed_without_being_rewritten() {
     let first = hold();
     assert_eq!(
         (hold(), fs::read_to_string(&path).unwrap().lines().last()),
-        (first, Some(&*format!("spare {}", b.hex())))
+        (first, Some(&*format!("spare {b}")))
     );
     File::open(&path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(7200)).unwrap();
     assert!(fixture.store.hold_needs_renewal(&owner));

@@ -24,6 +24,11 @@ fn two_hundred_plugins_start_on_a_cold_cache_with_no_failed_pull() {
     let (home, registry) = Home::with_registry(Auth::None);
     let names = declare_many(&home, &registry, 200);
     let sidecar = home.serve("--config larder.yaml");
+    // The trials come in any order, and on a busy machine one plugin may wait minutes for its turn.
+    let published = || sidecar.process.log().matches(r#""cause":"wanted""#).count();
+    for count in 1..=names.len() {
+        eventually("another plugin is published", || (published() >= count).then_some(()));
+    }
     for name in names {
         await_state(&sidecar, &name, "ready", Some(&plugin("v1")));
     }

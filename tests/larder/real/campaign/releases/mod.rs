@@ -58,7 +58,8 @@ fn bad_releases_go_and_good_ones_stay() {
     let (batches, outcomes) = (Mutex::new(batches), Mutex::new(BTreeMap::new()));
     let next_batch = || batches.lock().unwrap().next();
     thread::scope(|scope| {
-        for _ in 0..SITES {
+        // A few releases run beside other tests, and must leave the processor to those.
+        for _ in 0..SITES.min(releases.len().div_ceil(BATCH)) {
             scope.spawn(|| {
                 while let Some((settings, batch)) = next_batch() {
                     run_batch(settings, batch, |release, outcome| {

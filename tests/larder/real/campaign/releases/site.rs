@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use larder_testkit::{client, real::Envoy, server::Server, sha256};
+use larder_testkit::{client, items, real::Envoy, server::Server, sha256};
 use serde_json::json;
 
 use super::{traffic::Traffic, *};
@@ -43,7 +43,7 @@ impl Site {
         let sidecar =
             Sidecar::start(home.command(&measured_binary()).args(["serve", "-c", "larder.yaml"]));
         let baseline = sha256(baseline);
-        eventually("the baseline runs", || (status(&sidecar)["sha256"] == baseline).then_some(()));
+        assert_eq!(await_verdict(&sidecar, &baseline), "published");
         let envoy = Envoy::start_with_workers("envoy", &bootstrap, WORKERS);
         eventually("Envoy reports", || {
             (status(&sidecar)["proxies"][0]["reports"] == true).then_some(())
@@ -65,10 +65,7 @@ impl Site {
         let (digest, traffic) = (sha256(module), Traffic::start(self.envoy.address()));
         self.registry.push("guard:latest", module);
         client::send(&self.sidecar.address, "POST", "/v1/plugins/guard/refresh", &[]).unwrap();
-        let history = self.sidecar.get("/v1/plugins/guard/history").json();
-        let newest = history.as_array().unwrap().iter().find(|it| it["sha256"] == digest);
-        let was_published =
-            newest.is_some_and(|it| !["refused", "held"].contains(&text(it, "state")));
+        let was_published = !["refused", "held"].contains(&&*await_verdict(&self.sidecar, &digest));
         let fate = if was_published { self.watch(&digest, &traffic) } else { Fate::Stopped };
         let (requests, harmed) = traffic.stop();
         let reason = status(&self.sidecar)["error"]
@@ -107,6 +104,19 @@ impl Site {
                 }
             }
         }
+    }
+}
+
+/// Returns the release's state in the history. A trial has a low priority, and so may wait for minutes.
+fn await_verdict(sidecar: &Sidecar, digest: &str) -> String {
+    let deadline = Instant::now() + Duration::from_secs(600);
+    loop {
+        let history = sidecar.get("/v1/plugins/guard/history").json();
+        if let Some(release) = items(&history).iter().find(|it| it["sha256"] == digest) {
+            return text(release, "state").into();
+        }
+        assert!(Instant::now() < deadline, "{}", status(sidecar));
+        thread::sleep(Duration::from_millis(50));
     }
 }
 
