@@ -155,8 +155,7 @@ impl Common {
     /// that sends or reads slowly does not count, and nor does a slow upstream.
     fn was_stuck(&self, response: &Response) -> bool {
         let [request_done, upstream_began, done] =
-            [self.request_done, self.upstream_began, self.done]
-                .map(|time| time.and_then(|time| Duration::try_from(time).ok()));
+            [self.request_done, self.upstream_began, self.done].map(duration);
         let is_body_kept = self.sent_upstream.is_some() && self.all_sent_upstream.is_none();
         let awaits_upstream =
             self.upstream_attempts > 0 && upstream_began.is_none() && !is_body_kept;
@@ -171,11 +170,15 @@ impl Common {
 
     /// The time before the request went to the upstream, and after the upstream's answer.
     fn own_time(&self) -> Duration {
-        let [sent, answered, done] = [self.sent_upstream, self.upstream_done, self.done]
-            .map(|time| time.and_then(|time| Duration::try_from(time).ok()));
+        let [sent, answered, done] =
+            [self.sent_upstream, self.upstream_done, self.done].map(duration);
         let after = done.zip(answered).map(|(done, answered)| done.saturating_sub(answered));
         sent.or(done).unwrap_or_default().saturating_add(after.unwrap_or_default())
     }
+}
+
+fn duration(time: Option<prost_types::Duration>) -> Option<Duration> {
+    time?.try_into().ok()
 }
 
 #[derive(Message)]

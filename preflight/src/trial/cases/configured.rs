@@ -43,8 +43,12 @@ pub(crate) fn run(simulator: &Simulator<'_>, first_fuel: u64) -> Option<Configur
     for (suffix, path) in own_paths.into_iter().chain(places) {
         cases.extend(built_in::requests().into_iter().map(|mut case: Case| {
             case.name += &suffix;
-            path.inspect(|path| case.set_header(":path", path));
-            key.as_ref().inspect(|(name, value)| case.set_header(name, value));
+            if let Some(path) = path {
+                case.set_header(":path", path);
+            }
+            if let Some((name, value)) = &key {
+                case.set_header(name, value);
+            }
             case
         }));
     }
