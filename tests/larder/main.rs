@@ -64,6 +64,11 @@ impl Home {
         self.path(name)
     }
 
+    /// Writes atomically, for a file that a running program reads again.
+    fn replace(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::rename(self.write("draft", contents), self.path(name)).unwrap();
+    }
+
     /// `arguments` is split at spaces.
     fn larder(&self, arguments: &str) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_larder"));

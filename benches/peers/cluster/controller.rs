@@ -74,6 +74,10 @@ pub(crate) fn run() {
     report("the first start", started, &leader);
 
     let started = Instant::now();
+    thread::sleep(Duration::from_secs(95));
+    report("the second pulls, over 95 s", started, &leader);
+
+    let started = Instant::now();
     thread::sleep(Duration::from_secs(60));
     report("a minute with no change", started, &leader);
 

@@ -6,6 +6,7 @@ mod context;
 mod finding;
 mod follow;
 mod plugin;
+mod second_pull;
 mod specs;
 mod switchover;
 
@@ -69,12 +70,21 @@ pub(crate) async fn reconcile(
     // The gate and the status are brought up to date first, since the writes may fail or be slow.
     context.track(&resource, &plugins);
 
+    // This is read before the writes, so that a step which falls due during them is not missed.
+    let action = next_action(&resource);
     let mut result = Ok(());
     for (tracked, plugin) in plugins.iter_mut().zip(resource.plugins.iter()) {
         result = result.and(tracked.write(&context, &resource, plugin).await);
     }
     context.track(&resource, &plugins);
-    result.map(|()| switchover::next_action(&resource))
+    result.map(|()| action)
+}
+
+/// When to reconcile a resource again if nothing changes.
+fn next_action(resource: &Resource) -> Action {
+    let record = resource.following().map(|following| &following.record);
+    let time_left = record.and_then(|it| switchover::time_left(it).or(second_pull::time_left(it)));
+    time_left.map_or_else(Action::await_change, Action::requeue)
 }
 
 pub(crate) fn retry_later(resource: Arc<Resource>, error: &Retry, _: Arc<Context>) -> Action {

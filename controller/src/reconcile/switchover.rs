@@ -10,7 +10,6 @@
 
 use std::time::Duration;
 
-use kube::runtime::controller::Action;
 use larder_cache::{Digest, Error, Name, Provenance, Store};
 use larder_credentials::api_server::ApiError;
 use larder_plugins::{GateModule, GateOffer, propagate_panic};
@@ -22,9 +21,13 @@ use crate::{
     resource::{Record, RecordedRelease, Resource, SwitchoverStep},
 };
 
-/// What the leader last wrote on a policy's targets, and when.
+/// What the leader wants on a policy's targets.
 #[derive(Clone, Default)]
-pub(super) struct TargetAnnotation(Option<(String, Instant)>);
+pub(super) struct TargetAnnotation {
+    /// The value, and when the record first asked for it.
+    wanted: Option<(String, Instant)>,
+    written_at: Option<Instant>,
+}
 
 impl TargetAnnotation {
     /// Makes Envoy Gateway pull what the record says. This comes after the record, which is what the
@@ -38,16 +41,22 @@ impl TargetAnnotation {
         let Some(served) = record.served() else { return Ok(()) };
         let suffix = if record.switchover == Some(SwitchoverStep::Copy) { " copy" } else { "" };
         let value = format!("{}{suffix}", served.module);
-        if self.0.as_ref().is_none_or(|(written, _)| *written != value) {
-            cluster.annotate_targets(policy, &value).await?;
-            self.0 = Some((value, Instant::now()));
+        if self.wanted.take_if(|(earlier, _)| *earlier != value).is_some() {
+            self.written_at = None;
+        }
+        let (value, since) = self.wanted.get_or_insert((value, Instant::now()));
+        // Envoy Gateway pulls within milliseconds, and a replica that lags would serve the step before.
+        let is_early = record.switchover.is_some() && since.elapsed() < WATCH_LAG;
+        if self.written_at.is_none() && !is_early {
+            cluster.annotate_targets(policy, value).await?;
+            self.written_at = Some(Instant::now());
         }
         Ok(())
     }
 
     /// The annotations that begin the next step, once Envoy has had time for the present one.
     pub(super) fn next_step(&self, record: &Record) -> Option<Value> {
-        let (step, (_, written_at)) = record.switchover.zip(self.0.as_ref())?;
+        let (step, written_at) = record.switchover.zip(self.written_at)?;
         let time = if step == SwitchoverStep::Drain { DRAIN_TIME } else { STEP_TIME };
         (written_at.elapsed() >= time).then(|| step.annotations_for_next())
     }
@@ -63,12 +72,9 @@ pub(super) fn delays(record: &Record, module: Digest, offer: &GateOffer) -> bool
         && record.served().is_some_and(is_offered)
 }
 
-/// When to reconcile a resource again if nothing changes.
-pub(super) fn next_action(resource: &Resource) -> Action {
-    match resource.following().and_then(|following| following.record.switchover) {
-        Some(_) => Action::requeue(Duration::from_secs(1)),
-        None => Action::await_change(),
-    }
+/// How long to wait before asking for the next step again.
+pub(super) fn time_left(record: &Record) -> Option<Duration> {
+    record.switchover.map(|_| Duration::from_secs(1))
 }
 
 /// Adds a marked copy of a module to its cache. Every replica makes the same bytes. Returns `None`
@@ -87,6 +93,8 @@ pub(super) async fn add_copy(store: &Store, module: Digest) -> Option<GateModule
 }
 
 /// In this time, Envoy Gateway has to pull a module and each Envoy has to download it.
-const STEP_TIME: Duration = Duration::from_secs(15);
+const STEP_TIME: Duration = Duration::from_secs(14);
+/// In this time, every replica has to see a step.
+const WATCH_LAG: Duration = Duration::from_secs(1);
 /// By default, Envoy Gateway has Envoy drain for 60 seconds.
 const DRAIN_TIME: Duration = Duration::from_secs(75);

@@ -110,9 +110,8 @@ impl Tag {
 /// `wasm-larder/tests` must not let releases pass untested.
 pub(super) fn find_mistake(annotations: &BTreeMap<String, String>) -> Option<String> {
     let own = [SOURCE, SEMVER, REFRESH_INTERVAL, TESTS, HOLD, PROMOTE];
-    let is_known = |key: &str| {
-        own.contains(&key) || [record::SERVED, record::RELEASES, record::SWITCHOVER].contains(&key)
-    };
+    let written = [record::SERVED, record::RELEASES, record::SWITCHOVER, record::SECOND_PULL];
+    let is_known = |key: &str| own.contains(&key) || written.contains(&key);
     if let Some(key) = annotations.keys().find(|key| key.starts_with(PREFIX) && !is_known(key)) {
         return Some(format!(
             "there is no annotation {}; there are {}",

@@ -10,7 +10,7 @@ mod watched;
 
 pub(crate) use self::{
     annotations::{Following, HOLD, PROMOTE, StayOn, Tag},
-    record::{Record, RecordedRelease, SwitchoverStep},
+    record::{Record, RecordedRelease, SECOND_PULL, SwitchoverStep},
     watched::{Plugin, Resource},
 };
 pub use self::{

@@ -3,9 +3,13 @@
 //! Whoever may edit the resource may also forge them. So they say only what to pull, and that pull
 //! uses the resource's own login and its namespace's own cache.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use larder_cache::{Digest, DigestPrefix};
+use larder_plugins::text::timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -15,6 +19,7 @@ use super::{Kind, annotations::text_of};
 pub(super) const SERVED: &str = "wasm-larder/istio.io-release";
 pub(super) const RELEASES: &str = "wasm-larder/releases";
 pub(super) const SWITCHOVER: &str = "wasm-larder/switchover";
+pub(crate) const SECOND_PULL: &str = "wasm-larder/second-pull-at";
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Record {
@@ -26,6 +31,8 @@ pub(crate) struct Record {
     is_whole: bool,
     /// This is set while the Envoys of Envoy Gateway are being moved to the served release.
     pub(crate) switchover: Option<SwitchoverStep>,
+    /// When the leader makes Istio or Higress pull the served release once more.
+    pub(crate) second_pull_at: Option<SystemTime>,
 }
 
 /// The steps, in their order.
@@ -84,10 +91,15 @@ impl Record {
         let switchover = text_of(annotations, SWITCHOVER)
             .filter(|_| !releases.is_empty())
             .map(SwitchoverStep::parse);
-        Self { releases, served: served.unwrap_or(0), is_whole: served.is_some(), switchover }
+        let second_pull_at = text_of(annotations, SECOND_PULL)
+            .map(|text| humantime::parse_rfc3339(text).unwrap_or(UNIX_EPOCH));
+        let (is_whole, served) = (served.is_some(), served.unwrap_or(0));
+        Self { releases, served, is_whole, switchover, second_pull_at }
     }
 
     pub(crate) const MAX_RELEASES: usize = 5;
+    /// A replica notices a dead watch, and has a new one, within 75 seconds.
+    pub(crate) const SECOND_PULL_DELAY: Duration = Duration::from_secs(90);
 
     pub(crate) fn served(&self) -> Option<&RecordedRelease> {
         self.served_and_older().first()
@@ -119,9 +131,14 @@ impl Record {
         releases.truncate(Self::MAX_RELEASES);
         let mut annotations =
             json!({SERVED: release.module, RELEASES: json!(releases).to_string()});
-        let replaces_another = self.served().is_some_and(|it| it.module != release.module);
-        if kind == Kind::EnvoyExtensionPolicy && replaces_another {
-            annotations[SWITCHOVER] = "release".into();
+        let served = self.served().map(|it| it.module);
+        if served != Some(release.module) {
+            if kind != Kind::EnvoyExtensionPolicy {
+                annotations[SECOND_PULL] =
+                    timestamp(SystemTime::now() + Self::SECOND_PULL_DELAY).into();
+            } else if served.is_some() {
+                annotations[SWITCHOVER] = "release".into();
+            }
         }
         annotations
     }

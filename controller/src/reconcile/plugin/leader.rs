@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::TrackedPlugin;
 use crate::{
-    reconcile::{Context, Finding, Retry, finding::Reason, switchover},
+    reconcile::{Context, Finding, Retry, finding::Reason, second_pull, switchover},
     resource::{Following, Kind, Plugin, RecordedRelease, Resource},
 };
 
@@ -69,6 +69,14 @@ impl TrackedPlugin {
         if resource.kind == Kind::EnvoyExtensionPolicy {
             self.target_annotation.update(&context.cluster, resource, record).await?;
             if let Some(annotations) = self.target_annotation.next_step(record) {
+                self.annotate(context, resource, annotations).await?;
+            }
+        } else if let Some(annotations) = second_pull::due_annotations(record) {
+            // A pull that the gate refused would stop the traffic of proxies that have the release.
+            let has_release = offer.saved.iter().any(|it| Some(it.digest) == served);
+            if has_release
+                && self.obstacle_at_gate(context, plugin, &resource.gate_name()).is_none()
+            {
                 self.annotate(context, resource, annotations).await?;
             }
         }

@@ -33,15 +33,18 @@ impl<'a> ControlPlane<'a> {
         if std::mem::replace(&mut self.annotation, annotation.clone()) == annotation {
             return;
         }
-        let module = self.replica.current("team/auth").unwrap();
+        // Each step serves other bytes, and a busy machine can delay the replica's watch for long.
+        let module = eventually("the replica serves the step", || {
+            Some(self.replica.current("team/auth").unwrap())
+                .filter(|it| self.pulled.last() != Some(it))
+        });
         let example = read("examples/envoy-href.yaml").replace("v1/modules", "v2/team/auth/blobs");
         let mut example = yaml(&example.replace("MODULE_SHA256", &sha256(&module)));
         let listener = &mut example["static_resources"]["listeners"][0];
         listener["@type"] = "type.googleapis.com/envoy.config.listener.v3.Listener".into();
         listener["name"] = "edge".into();
         listener["address"] = json!({"pipe": {"path": self.envoy.socket()}});
-        let draft = self.replica.home.write("draft", json!({"resources": [listener]}).to_string());
-        fs::rename(draft, self.replica.home.path("listeners.json")).unwrap();
+        self.replica.home.replace("listeners.json", json!({"resources": [listener]}).to_string());
         self.pulled.push(module);
     }
 

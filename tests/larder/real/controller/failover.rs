@@ -1,7 +1,7 @@
 //! Replaces the leader again and again, while good and bad releases arrive. `scripts/campaign
 //! failovers` runs this for longer.
 
-use std::{thread, time::Duration};
+use std::thread;
 
 use larder_testkit::registry::error;
 

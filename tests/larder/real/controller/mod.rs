@@ -8,6 +8,8 @@ mod tenants;
 mod watching;
 mod webhook;
 
+use std::time::{Duration, Instant};
+
 use larder_testkit::{
     digest, eventually, items,
     real::{ApiServer, GATEWAY, HIGRESS, ISTIO, POLICY, ResourceKind, TRAFFIC_EXTENSION},
@@ -21,12 +23,14 @@ use super::*;
 use crate::{gate::pull, plugins::broken};
 
 const SERVED: &str = "wasm-larder/istio.io-release";
+const SECOND_PULL: &str = "wasm-larder/second-pull-at";
 /// The mesh's name for the gate. Nothing here connects to it.
 const GATE_HOST: &str = "larder.team.svc:7880";
 
 pub(super) struct Cluster {
     pub(super) api: ApiServer,
     pub(super) registry: Registry,
+    started_at: Instant,
 }
 
 pub(super) struct Replica {
@@ -41,7 +45,7 @@ impl Cluster {
         api.create("/api/v1/namespaces", json!({"metadata": {"name": "shop"}}));
         api.grant_controller();
         kinds.iter().for_each(|kind| api.install(*kind));
-        Self { api, registry: Registry::start(auth) }
+        Self { api, registry: Registry::start(auth), started_at: Instant::now() }
     }
 
     /// A home with a configuration in which the controller has these keys, followed by `more`.
@@ -136,6 +140,15 @@ impl Cluster {
             }
             newest.filter(|event| event.starts_with(reason) && event.contains(words))
         })
+    }
+
+    /// Each release takes one patch, and one more if the test lasts until its second pull.
+    #[track_caller]
+    fn assert_patches_for(&self, releases: usize) {
+        let patches = self.api.requests().iter().filter(|it| it.starts_with("patch")).count();
+        let is_late = self.started_at.elapsed() > Duration::from_secs(89);
+        let most = if is_late { 2 * releases } else { releases };
+        assert!((releases..=most).contains(&patches), "{patches} patches");
     }
 
     #[track_caller]

@@ -38,14 +38,14 @@ fn replicas_agree_and_a_new_leader_keeps_the_last_good_release_while_the_tag_is_
     registry.push_for_istio("auth:stable", &plugin("three"));
     third.run("refresh team/auth");
     cluster.await_record("team/auth", &plugin("three"));
-    assert_eq!(cluster.api.requests().iter().filter(|it| it.starts_with("patch")).count(), 3);
+    cluster.assert_patches_for(3);
 }
 
 #[test]
 #[ignore = "needs kube-apiserver and etcd: run scripts/test"]
 fn nothing_that_is_served_changes_while_the_cluster_or_the_registry_is_away() {
     let mut cluster = Cluster::start(Auth::None, &[ISTIO]);
-    let replica = cluster.replica();
+    let mut replica = cluster.replica();
     for name in ["team/auth", "team/gone"] {
         cluster.follow(name, &cluster.registry.push("auth:stable", &plugin("one")), json!({}));
         cluster.await_record(name, &plugin("one"));
@@ -82,6 +82,7 @@ fn nothing_that_is_served_changes_while_the_cluster_or_the_registry_is_away() {
     assert_eq!(cold.get("/readyz").status, 503);
 
     replica.sidecar.process.signal("KILL");
+    replica.sidecar.process.wait();
     let restarted = replica.home.serve("-c larder.yaml");
     eventually("a restart serves from its cache", || {
         (pull(restarted.gate(), "team/auth", "current", &[]).ok() == Some(plugin("two")))

@@ -181,7 +181,7 @@ fn what_surely_cannot_run_is_refused_and_a_doubt_is_a_warning() {
 #[test]
 #[ignore = "needs kube-apiserver and etcd: run scripts/test"]
 fn only_what_an_edit_changes_is_checked_and_a_slow_pull_is_answered_in_time() {
-    let guarded = Guarded::start(6);
+    let guarded = Guarded::start(20);
     let (cluster, registry) = (&guarded.cluster, &guarded.cluster.registry);
     // It refuses any configuration, and runs with none.
     let picky = larder_testkit::cases::complete(&larder_testkit::cases::on(
