@@ -146,9 +146,11 @@ struct Common {
 
 impl Common {
     /// Envoy runs on the same machine, so it has the same clock.
-    fn began(&self, now: Instant) -> Instant {
+    fn began(&self, received_at: Instant) -> Instant {
+        // The two clocks are read together, or a pause between them would make the request older.
         let age = self.start.and_then(|start| SystemTime::try_from(start).ok()?.elapsed().ok());
-        age.and_then(|age| now.checked_sub(age)).unwrap_or(now)
+        age.and_then(|age| Instant::now().checked_sub(age))
+            .map_or(received_at, |it| it.min(received_at))
     }
 
     /// Whether a filter kept the request, or its response, until the client or Envoy gave up. A client

@@ -20,6 +20,8 @@ pub(super) struct Findings {
     suspects: BTreeMap<String, Suspect>,
     /// The plugin that Envoy restarted last, and when that was reported.
     last_restart: Option<(String, Instant)>,
+    /// When statistics last arrived.
+    last_flush: Option<Instant>,
 }
 
 /// The evidence that a plugin has crashed.
@@ -85,8 +87,13 @@ impl Findings {
         }
     }
 
+    /// Call this after the restarts of that flush have been added.
+    pub(super) fn on_flush(&mut self, now: Instant) {
+        self.last_flush = Some(now);
+    }
+
     pub(super) fn next_due(&self) -> Option<Instant> {
-        self.suspects.values().map(Suspect::due).chain(self.samples_due).min()
+        self.suspects.values().map(|it| it.due(self.last_flush)).chain(self.samples_due).min()
     }
 
     pub(super) fn take_due(&mut self, now: Instant) -> BTreeMap<String, Vec<Observation>> {
@@ -94,7 +101,9 @@ impl Findings {
             Some(_) => std::mem::take(&mut self.samples),
             None => BTreeMap::new(),
         };
-        for (plugin, suspect) in self.suspects.extract_if(.., |_, suspect| suspect.due() <= now) {
+        for (plugin, suspect) in
+            self.suspects.extract_if(.., |_, it| it.due(self.last_flush) <= now)
+        {
             let is_explained = (self.last_restart.as_ref()).is_some_and(|(other, at)| {
                 *other != plugin && *at + WAIT_FOR_STATISTICS >= suspect.since
             });
@@ -121,8 +130,15 @@ impl Findings {
 }
 
 impl Suspect {
-    fn due(&self) -> Instant {
-        self.since + if self.restarts == 0 { WAIT_FOR_STATISTICS } else { WAIT_FOR_ACCESS_LOG }
+    fn due(&self, last_flush: Option<Instant>) -> Instant {
+        // Envoy's main thread sends the statistics, and none while it is busy, as with loading a module.
+        let is_flush_late = last_flush.is_some_and(|at| at < self.since + WAIT_FOR_STATISTICS / 2);
+        let wait = match self.restarts {
+            0 if is_flush_late => WAIT_FOR_LATE_STATISTICS,
+            0 => WAIT_FOR_STATISTICS,
+            _ => WAIT_FOR_ACCESS_LOG,
+        };
+        self.since + wait
     }
 }
 
@@ -135,6 +151,8 @@ fn push_new<T: PartialEq>(list: &mut Vec<T>, item: T) {
 /// Each is twice the interval at which Envoy sends that report.
 const WAIT_FOR_STATISTICS: Duration = Duration::from_secs(1);
 const WAIT_FOR_ACCESS_LOG: Duration = Duration::from_millis(200);
+/// A longer wait would keep a release that has crashed for too long.
+const WAIT_FOR_LATE_STATISTICS: Duration = Duration::from_secs(4);
 /// Each of Envoy's workers reports for itself, and this merges their samples.
 const SAMPLE_DELAY: Duration = Duration::from_millis(20);
 const MAX_VERSIONS: usize = 16;
@@ -144,8 +162,8 @@ mod tests {
     use super::*;
 
     /// Each report is a time in milliseconds, a plugin, and whether it is from the statistics.
-    /// Returns when each plugin is told of a crash.
-    fn blamed(reports: &[(u64, &str, bool)]) -> Vec<(u64, String)> {
+    /// `flushes` are the times of all statistics. Returns when each plugin is told of a crash.
+    fn blamed(reports: &[(u64, &str, bool)], flushes: &[u64]) -> Vec<(u64, String)> {
         let (mut findings, start, mut blamed) = (Findings::default(), Instant::now(), Vec::new());
         for time in (0..5000).step_by(100) {
             let now = start + Duration::from_millis(time);
@@ -154,6 +172,9 @@ mod tests {
                     true => findings.add_restarts(plugin, 1, plugin != "foreign", now),
                     false => findings.add_failure(plugin, None, now, now),
                 }
+            }
+            if flushes.contains(&time) {
+                findings.on_flush(now);
             }
             blamed.extend(findings.take_due(now).into_keys().map(|plugin| (time, plugin)));
         }
@@ -175,7 +196,16 @@ mod tests {
         ];
         for (reports, expected) in cases {
             let expected: Vec<_> = expected.iter().map(|&(at, it)| (at, it.to_owned())).collect();
-            assert_eq!(blamed(reports), expected, "{reports:?}");
+            assert_eq!(blamed(reports, &[]), expected, "{reports:?}");
         }
+    }
+
+    #[test]
+    fn late_statistics_are_awaited_so_that_a_good_plugin_is_not_blamed() {
+        let failure = (100, "a", false);
+        assert_eq!(blamed(&[failure], &[0, 500, 1000, 1500]), [(1100, "a".into())]);
+        assert_eq!(blamed(&[failure], &[0, 2500]), [(2500, "a".into())]);
+        assert_eq!(blamed(&[failure, (2500, "b", true)], &[0, 2500]), [(2700, "b".into())]);
+        assert_eq!(blamed(&[failure], &[0]), [(4100, "a".into())]);
     }
 }

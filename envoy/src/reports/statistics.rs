@@ -22,21 +22,20 @@ impl Reports {
         // Only the first message names the node.
         let Some(mut message) = messages.message().await? else { return Ok(()) };
         let stream = OpenStream::new(&self, node_id(&message).map_err(undecodable)?);
-        // The first message counts what happened before this stream began. That may be the crashes of a
-        // version which the sidecar rolled back before it was restarted.
-        let mut is_first = true;
         loop {
             let (flush, now) = (Flush::decode(&message).map_err(undecodable)?, Instant::now());
-            for (plugin, count) in flush.restarts.into_iter().filter(|_| !is_first) {
-                let is_declared = self.plugins.is_declared(plugin);
-                self.findings.lock().add_restarts(plugin, count, is_declared, now);
-                self.has_findings.notify_one();
+            // The first flush counts what happened before this stream began. That may be the crashes of
+            // a version which the sidecar rolled back before it was restarted.
+            if stream.on_flush(flush.requests, now) > 1 {
+                for (plugin, count) in flush.restarts {
+                    let is_declared = self.plugins.is_declared(plugin);
+                    self.findings.lock().add_restarts(plugin, count, is_declared, now);
+                }
             }
-            if let Some(stream) = self.streams.lock().get_mut(&stream.number) {
-                stream.on_flush(flush.requests, now);
-            }
+            self.findings.lock().on_flush(now);
+            self.has_findings.notify_one();
             match messages.message().await? {
-                Some(next) => (message, is_first) = (next, false),
+                Some(next) => message = next,
                 None => return Ok(()),
             }
         }
@@ -111,6 +110,14 @@ impl<'a> OpenStream<'a> {
         let number = streams.last_key_value().map_or(0, |(last, _)| last + 1);
         streams.insert(number, ReportingStream::new(node.clone(), Instant::now()));
         Self { reports, number, _envoy: reports.plugins.register_reporting_envoy(node) }
+    }
+
+    /// Returns how many flushes this stream has had.
+    fn on_flush(&self, requests: f64, now: Instant) -> u64 {
+        let mut streams = self.reports.streams.lock();
+        let Some(stream) = streams.get_mut(&self.number) else { return 0 };
+        stream.on_flush(requests, now);
+        stream.flushes
     }
 }
 

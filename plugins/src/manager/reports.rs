@@ -36,6 +36,7 @@ impl Plugins {
                 .map(|it| it.name.clone())
         };
         let Some(name) = suspect else { return false };
+        tracing::warn!(plugin = name, ?hang, "Envoy began to hang while a new release ran");
         drop(self.startup.table.lock().notify(&name, Event::Hung(hang, hung_by)));
         true
     }

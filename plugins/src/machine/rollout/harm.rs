@@ -22,7 +22,7 @@ pub(in crate::machine) struct Crashes {
     reloaded_at: Option<Instant>,
     /// When an Envoy last replaced one version by another.
     switched_at: Option<Instant>,
-    /// Until this time, restarts may still be those of a crashed version that has just been replaced.
+    /// Until this time, crashes may still be those of a crashed version that has just been replaced.
     ignored_until: Option<Instant>,
 }
 
@@ -54,8 +54,10 @@ impl Machine {
                 }
                 Observation::FailedUntagged(began) => {
                     self.crashes.failed += 1;
-                    // A request keeps the version with which it began.
-                    if self.crashes.switched_at.is_none_or(|at| at <= began) {
+                    // A request keeps the version with which it began, and Envoy sends its ACK before
+                    // a crashed worker has switched.
+                    let Crashes { switched_at, ignored_until, .. } = self.crashes;
+                    if switched_at.max(ignored_until).is_none_or(|at| at <= began) {
                         self.blame_loaded_version();
                     }
                 }

@@ -192,6 +192,20 @@ fn a_request_that_began_before_the_switch_is_not_held_against_the_new_version() 
 }
 
 #[test]
+fn a_crashed_worker_that_is_slow_to_switch_does_not_spoil_the_version_that_came_back() {
+    let mut fixture = Fixture::rolling_out(&[]);
+    fixture.observe(Observation::FailedUntagged(fixture.now));
+    assert_eq!(fixture.traffic(), "old");
+    fixture.load();
+    fixture.observe(Observation::FailedUntagged(fixture.now));
+
+    fixture.wait(9);
+    fixture.release(version("newer"));
+    fixture.observe(Observation::FailedUntagged(fixture.now));
+    assert_eq!(fixture.traffic(), "old");
+}
+
+#[test]
 fn a_canary_that_envoy_gives_no_requests_waits() {
     for sign in [Observation::Unsplit, sampled("old", 5, 600, 0)] {
         let mut fixture = Fixture::rolling_out(&[5]);

@@ -88,6 +88,8 @@ fn errors_restarts_and_a_crash_of_another_plugin_on_its_refusal_roll_nothing_bac
             thread::sleep(Duration::from_millis(30));
         }
         await_status(&site.sidecar, "first", |status| status["crashes"] != 0);
+        // The last crash needs a request on its worker, and then a flush of the statistics.
+        thread::sleep(Duration::from_millis(1500));
         site.is_upstream_failing.store(true, Ordering::Relaxed);
         for _ in 0..100 {
             client::send(&site.envoy.address(), "GET", "/", &[("content-length", "no")]).unwrap();
@@ -144,7 +146,14 @@ fn after_the_watch_a_crash_is_reloaded_and_reported_even_if_the_plugin_fails_ope
             let expected = if strategy == "FAIL_OPEN" { 200 } else { 503 };
             assert_eq!(site.get(&[USER, BREAK_AUTH]).status, expected);
             site.under_traffic(|| {
-                await_status(&site.sidecar, "auth", |it| it["crashes"].as_u64() >= Some(crashes));
+                await_status(&site.sidecar, "auth", |it| {
+                    let is_counted = it["crashes"].as_u64() >= Some(crashes);
+                    // The first reload may have replaced the VM that crashed second.
+                    if !is_counted && crashes == 2 && strategy == "FAIL_OPEN" {
+                        site.get(&[USER, BREAK_AUTH]);
+                    }
+                    is_counted
+                });
             });
         }
         site.await_release("auth", "2");
