@@ -7,6 +7,7 @@ mod configured;
 pub(super) mod declared;
 mod expectations;
 mod growth;
+mod key_search;
 mod rounds;
 #[cfg(test)]
 mod tests;
