@@ -7,6 +7,7 @@ pub mod certs;
 pub mod client;
 pub mod fuzz;
 pub mod large_cache;
+mod ports;
 pub mod process;
 pub mod real;
 pub mod registry;

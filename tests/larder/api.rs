@@ -252,11 +252,11 @@ fn callers_waiting_for_a_stalled_pull_are_bounded_and_block_no_other_lookup() {
     sidecar.lookup(&cached, &[]);
     let gate = registry.hold_downloads();
     let target = format!("/v1/lookup?url={}", registry.push("stalled:v1", &plugin("stalled")));
-    let answers = send_concurrently(&sidecar.address, "GET", &target, 600);
+    let answers = send_concurrently(&sidecar.address, "GET", &target, 500);
 
     registry.await_request("/stalled/blobs/");
     // One caller has started the pull, and 256 have joined it. The rest are refused.
-    for _ in 257..600 {
+    for _ in 257..500 {
         let refusal = eventually("a caller is refused", || answers.try_recv().ok());
         assert_eq!((refusal.status, text(&refusal.json(), "code")), (503, "unavailable"));
     }

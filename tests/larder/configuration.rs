@@ -176,7 +176,7 @@ fn a_reload_takes_many_aliases_and_names_only_what_needs_a_restart() {
     home.write("larder.yaml", "expiry: 1h\noffline: true");
     let sidecar = home.serve("-c larder.yaml");
     let denied = format!("denyDigests: [&a 12345678e999{}]", ", *a".repeat(200));
-    home.write("larder.yaml", format!("expiry: 2h\noffline: true\nhost:\n{denied}"));
+    home.replace("larder.yaml", format!("expiry: 2h\noffline: true\nhost:\n{denied}"));
     let status = eventually("the file is reloaded", || {
         Some(sidecar.get("/v1/status").json()).filter(|it| it["restartNeeded"][0].is_string())
     });
@@ -228,7 +228,7 @@ fn commands_find_the_sidecar_of_a_broken_file_and_no_other() {
         file("one").replace("unix:api.sock", "unix"),
         "<<<<<<< HEAD\n\t- \"".into(),
     ] {
-        fs::rename(home.write("draft", &broken), home.path("one/larder.yaml")).unwrap();
+        home.replace("one/larder.yaml", &broken);
         let mut status = home.larder("status --json -c ../one/larder.yaml");
         let ran = CommandOutput::from(status.current_dir(home.path("two")).output().unwrap());
         assert_eq!(ran.column("name"), ["one"], "{broken}: {ran:?}");

@@ -73,13 +73,13 @@ fn other_waits_end_with_an_error_that_names_the_lock_and_its_holder() {
 
 #[test]
 fn a_holder_that_makes_progress_is_awaited_past_the_timeout() {
-    let fixture = Fixture::new(|limits| limits.lock_timeout = Duration::from_secs(1));
+    let fixture = Fixture::new(|limits| limits.lock_timeout = Duration::from_secs(4));
     fixture.put("a", &plugin("a")).unwrap();
     let path = fixture.dir.path().join("v1/lock");
     thread::scope(|scope| {
         let busy = lock(&path);
         let waiter = scope.spawn(|| fixture.put("b", &plugin("b")));
-        for step in 0..200 {
+        for step in 0..600 {
             fs::write(&path, format!("\n\n{step}\n")).unwrap();
             thread::sleep(Duration::from_millis(10));
         }

@@ -88,7 +88,7 @@ impl Distribution {
             config["proxy"] = json!({"remoteurl": format!("http://{}", origin.host)});
         }
         write("config.yml", config.to_string());
-        let (process, line) = serve(&dir, "127.0.0.1:0");
+        let (process, line) = serve(&dir, &format!("127.0.0.1:{}", super::free_port()));
         let host = line
             .split("listening on ")
             .nth(1)

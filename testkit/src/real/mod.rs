@@ -11,6 +11,7 @@ mod test_run;
 mod token_service;
 
 pub(crate) use self::envoy::http;
+pub use crate::ports::free_port;
 pub use distribution::{Distribution, NEXT_PASSWORD, Protection};
 pub use envoy::{CONNECTION_MANAGER_KEYS, Envoy, TOP_LEVEL_KEYS};
 pub use kubernetes::ApiServer;
@@ -19,10 +20,3 @@ pub use node::Node;
 pub use plugin_run::PluginRun;
 pub use pod::Pod;
 pub use test_run::run_tests_in_envoy;
-
-/// A free port below the ephemeral range, so that no other test is given it during a restart.
-pub fn free_port() -> u16 {
-    std::iter::repeat_with(|| fastrand::u16(20_000..32_000))
-        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .unwrap()
-}

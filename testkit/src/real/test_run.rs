@@ -42,6 +42,10 @@ pub fn run_tests_in_envoy(module: &Path, configuration: &str, tests: &Value) -> 
     let run = |test: &Value| {
         *scene.lock() = Scene { test: test.clone(), ..Scene::default() };
         let response = send(&envoy, &test["request"]);
+        // Envoy may give up on a call before the upstream's thread has run.
+        if items(&test["calls"]).iter().any(|call| call["error"] == "timeout") {
+            eventually("the call", || (!scene.lock().called.is_empty()).then_some(()));
+        }
         if response.as_ref().is_some_and(|it| it.status() == "503" && it.body.is_empty())
             && scene.lock().test["expect"]["status"] != 503
         {

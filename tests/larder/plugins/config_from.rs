@@ -82,6 +82,7 @@ fn a_missing_or_bad_value_keeps_what_runs_and_no_value_is_saved_logged_or_shown(
     await_configuration(&home, VALUES[2]);
 
     shown += &(sidecar.process.log() + &sidecar.get("/v1/plugins/auth/history").text());
+    sidecar.stop();
     let saved = files(&home.cache());
     assert!(saved.iter().any(|file| file.ends_with("plugins/auth.json")));
     for file in saved {
@@ -128,7 +129,7 @@ fn a_rollback_is_refused_while_the_old_version_cannot_have_todays_value() {
     mount_key(&home, "!rotated");
     await_configuration(&home, "!rotated");
     assert!(text(&post(&sidecar, "rollback"), "detail").contains("with today's values"));
-    fs::remove_dir_all(home.path("secrets/keys")).unwrap();
+    fs::rename(home.path("secrets/keys"), home.path("old-keys")).unwrap();
     await_status(&sidecar, "auth", |status| status["code"] == "config_unavailable");
     assert!(text(&post(&sidecar, "rollback"), "detail").contains("is missing"));
     assert_eq!(published(&home), plugin("takes any configuration"));

@@ -25,8 +25,7 @@ use crate::*;
 pub(crate) fn declare(home: &Home, plugins: &[String], more: &str) {
     let plugins: String = plugins.iter().map(|fields| format!("  - {{{fields}}}\n")).collect();
     let envoy = if more.contains("envoy:") { "" } else { "envoy: {dir: envoy}\n" };
-    let draft = home.write("draft", format!("{envoy}plugins:\n{plugins}{more}\n"));
-    fs::rename(draft, home.path("larder.yaml")).unwrap();
+    home.replace("larder.yaml", format!("{envoy}plugins:\n{plugins}{more}\n"));
 }
 
 /// The fields of a plugin named `auth`.

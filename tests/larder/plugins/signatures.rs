@@ -24,7 +24,7 @@ fn a_new_rule_keeps_a_signed_plugin_and_removing_its_key_withdraws_it_everywhere
     eventually("a complaint", || {
         sidecar.get("/v1/status").json()["configError"].as_str().map(drop)
     });
-    home.write("cosign.pub", old.pem() + &new.pem());
+    home.replace("cosign.pub", old.pem() + &new.pem());
     let signer = eventually("a signer", || {
         sidecar.get("/v1/plugins/auth").json()["signedBy"][0].as_str().map(String::from)
     });
@@ -41,7 +41,7 @@ fn a_new_rule_keeps_a_signed_plugin_and_removing_its_key_withdraws_it_everywhere
     }
 
     drop(registry);
-    home.write("cosign.pub", old.pem());
+    home.replace("cosign.pub", old.pem());
     await_state(&sidecar, "auth", "degraded", Some(&plugin("one")));
     assert_eq!((published(&home), sidecar.get(&href).status), (plugin("one"), 422));
     assert!(home.run(&format!("list {CONFIG}")).stdout.contains("signed with another key"));
@@ -79,7 +79,7 @@ fn a_restart_with_a_new_rule_and_then_a_rotation_keep_the_plugin_that_runs() {
     home.write("cosign.pub", old.pem() + &new.pem());
     await_signers(2);
     drop(registry);
-    home.write("cosign.pub", new.pem());
+    home.replace("cosign.pub", new.pem());
     await_signers(1);
     assert_eq!(sidecar.process.log().matches(r#""published""#).count(), 1);
 }

@@ -80,12 +80,15 @@ fn a_rollback_and_a_denial_reach_envoy_while_the_control_plane_is_away() {
         // it.
         listener.use_tls(&Identity::authority().for_loopback());
         assert_eq!(reconnect(), [""; 0]);
+        // A stream may end before its subscription has been read, and Envoy then opens another.
+        let mut next_update =
+            || eventually("an update", || Some(reconnect()).filter(|it| !it.is_empty()));
         post(&sidecar, "rollback");
-        assert_eq!(reconnect(), ["auth"]);
+        assert_eq!(next_update(), ["auth"]);
 
         declare(&home, &[], &format!("{settings}denyDigests: ['{}']", sha256(plugin("two"))));
         await_status(&sidecar, "limit", |status| status["sha256"] == sha256(plugin("one")));
-        assert_eq!(reconnect(), ["limit"]);
+        assert_eq!(next_update(), ["limit"]);
         assert!(names.iter().all(|name| runs(&envoy, name, "one")));
     }
 }

@@ -177,9 +177,9 @@ async fn a_stalled_download_is_retried_and_a_slow_one_is_not() {
         options.silence_timeout = Duration::from_secs(1)
     });
     let module = padded("v1", 30_000);
-    env.registry.tamper("/blobs/", |seen, _, reply| match seen {
-        0 => reply.delivered(Delivery::HeldAfter(1000, Gate::default())),
-        _ => reply.delivered(Delivery::Paced(1000, Duration::from_millis(50))),
+    env.registry.tamper("/blobs/", |_, request, reply| match request.header("range") {
+        None => reply.delivered(Delivery::HeldAfter(1000, Gate::default())),
+        Some(_) => reply.delivered(Delivery::Paced(1000, Duration::from_millis(50))),
     });
     env.assert_pulled(&env.registry.push("auth:v1", &module), &module).await;
     assert_eq!(take_range_headers(&env)[0], "bytes=1000-");

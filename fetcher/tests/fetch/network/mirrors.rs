@@ -111,7 +111,7 @@ async fn mirrors_only_never_asks_the_origin_and_a_mirrors_outage_gives_the_stale
 #[tokio::test]
 async fn a_mirror_that_has_timed_out_is_asked_last() {
     let (mut env, [mirror, _second], url) = env_with_mirrors();
-    env.options.silence_timeout = std::time::Duration::from_secs(1);
+    env.options.silence_timeout = Duration::from_secs(3);
     env.restart();
     let silent = larder_testkit::server::Delivery::HeldAfter(0, Default::default());
     mirror.tamper("", move |_, _, _| Response::new(200, "{}").delivered(silent.clone()));

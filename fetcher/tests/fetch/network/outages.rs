@@ -52,7 +52,9 @@ async fn a_host_that_is_down_gets_few_requests_and_its_return_is_noticed() {
         let recovery = env.fetcher.next_recovery();
         env.registry.stop_tampering();
         recovery.await;
-        assert_eq!(fetch_all(&env, &urls).await, [Ok(Outcome::Pulled); 50]);
+        // Other pulls wait only a second for a probe, so the probe goes alone.
+        env.assert_pulled(&urls[0], &plugin("v1")).await;
+        assert_eq!(fetch_all(&env, &urls[1..]).await, [Ok(Outcome::Pulled); 49]);
     }))
     .await;
 }
@@ -70,8 +72,17 @@ async fn broken_repositories_do_not_block_healthy_ones_on_the_same_host() {
     join_all(["broken:vN", "brokenN:v1"].map(async |name| {
         let env = TestEnv::new();
         let (broken, healthy) = (push_many(&env, name, 10), push_many(&env, "healthyN:v1", 10));
-        env.registry.tamper("/broken", |_, _, _| Response::new(500, ""));
-        assert_eq!(fetch_all(&env, &broken).await, [Err(Code::Unavailable); 10]);
+        // A first request that came after the outage had begun would use up the probe for new paths.
+        let (release, held) = std::sync::mpsc::channel::<()>();
+        env.registry.tamper("/broken", move |_, _, _| {
+            let _ = held.recv();
+            Response::new(500, "")
+        });
+        let answer = async {
+            wait_until("all ten have asked", || env.registry.count("/broken") >= 10).await;
+            drop(release);
+        };
+        assert_eq!(tokio::join!(fetch_all(&env, &broken), answer).0, [Err(Code::Unavailable); 10]);
         assert_eq!(fetch_all(&env, &healthy).await, [Ok(Outcome::Pulled); 10], "{name}");
     }))
     .await;

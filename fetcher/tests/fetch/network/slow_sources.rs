@@ -10,8 +10,8 @@ use crate::*;
 
 const PAUSE: Duration = Duration::from_millis(100);
 
-fn env_with_short_timeout() -> TestEnv {
-    TestEnv::with(Registry::start(Auth::Bearer), |options| options.silence_timeout = 10 * PAUSE)
+fn env_with_timeout(timeout: Duration) -> TestEnv {
+    TestEnv::with(Registry::start(Auth::Bearer), |options| options.silence_timeout = timeout)
 }
 
 #[tokio::test]
@@ -24,7 +24,7 @@ async fn a_response_that_is_too_slow_fails_at_every_step_of_a_pull() {
         ("/blobs/", &head, "silent"),
     ];
     join_all(cases.map(async |(step, delivery, words)| {
-        let (env, delivery) = (env_with_short_timeout(), delivery.clone());
+        let (env, delivery) = (env_with_timeout(10 * PAUSE), delivery.clone());
         env.registry.tamper(step, move |_, _, reply| reply.delivered(delivery.clone()));
         let url = env.registry.push("auth:v1", &plugin("v1"));
         let error = env.fetch(&url, defaults).await.unwrap_err();
@@ -35,7 +35,7 @@ async fn a_response_that_is_too_slow_fails_at_every_step_of_a_pull() {
 
 #[tokio::test]
 async fn downloads_below_the_minimum_rate_give_way_and_one_above_it_finishes() {
-    let (env, module) = (env_with_short_timeout(), padded("v1", 30_000));
+    let (env, module) = (env_with_timeout(40 * PAUSE), padded("v1", 55_000));
     let served = module.clone();
     let web = Server::start(move |request| {
         let size = if request.path == "/slow.wasm" { 1100 } else { 1 };

@@ -50,7 +50,11 @@ fn a_pod_waits_for_its_plugin_follows_upgrades_and_survives_an_outage() {
         [("watch secret/pull", 0), ("watch secret/other", 1), ("list secrets", 1), ("list pods", 1)]
     {
         let account = "system:serviceaccount:team:larder";
-        cluster.run(&format!("kubectl auth can-i {what} --as {account}")).exits(answer);
+        // The API server takes a moment to put a new Role in force.
+        eventually(&format!("{what} gives {answer}"), || {
+            let asked = cluster.run(&format!("kubectl auth can-i {what} --as {account}"));
+            (asked.status == answer).then_some(())
+        });
     }
 
     let mut pod = cluster.create_pod(DEPLOYMENT);
@@ -160,7 +164,10 @@ fn a_daemon_set_lets_new_pods_start_in_an_outage_even_after_a_bad_release() {
         assert!(refusal.contains("hostPath"), "{refusal}");
     }
     cluster.enforce("privileged");
-    let daemon = cluster.start_pod("daemonset/larder-node");
+    let mut daemon = eventually("the level is in force", || {
+        Pod::create(&cluster.node, &cluster.get("daemonset/larder-node")).ok()
+    });
+    daemon.start();
 
     start_outage(&registry);
     let pod = cluster.start_pod(DEPLOYMENT);

@@ -29,7 +29,8 @@ fn a_lost_cache_leaves_envoy_alone_until_its_version_is_denied_or_back() {
         let config = bootstrap(&home, flags);
         let envoy = Envoy::start(&config);
         await_auth_plugin(&envoy, "1a");
-        let manifest = text(&sidecar.get("/v1/plugins/auth").json(), "manifestDigest").to_owned();
+        let status = await_status(&sidecar, "auth", |it| it["manifestDigest"].is_string());
+        let manifest = text(&status, "manifestDigest").to_owned();
 
         drop(sidecar);
         fs::remove_dir_all(home.cache()).unwrap();

@@ -113,8 +113,9 @@ fn an_envoy_that_rejects_the_composite_filter_gets_the_plugin_for_every_request(
     };
     let site = Site::start_edited("envoy", &[("auth", RULES)], without_type);
     site.await_release("auth", "1");
-    let status = site.status("auth");
-    assert!(status["state"] == "ready" && text(&status, "notice").contains("`match`"), "{status}");
+    let status =
+        await_status(&site.sidecar, "auth", |it| it["notice"].to_string().contains("`match`"));
+    assert_eq!(status["state"], "ready");
 }
 
 #[test]
