@@ -280,17 +280,17 @@ fn the_time_limit_counts_only_processor_time() {
     let home = home_with(&on(
         "configure",
         &format!(
-            "{} (loop $again {} (br_if $again (i64.lt_u (i64.sub (i64.load (i32.const 8)) (i64.load (i32.const 0))) (i64.const 2000000000))))
+            "{} (loop $again {} (br_if $again (i64.lt_u (i64.sub (i64.load (i32.const 8)) (i64.load (i32.const 0))) (i64.const 1000000000))))
              (return (i32.const 0))",
             read_clock(0),
             read_clock(8)
         ),
     ));
     let mut parent =
-        Process::spawn(&mut home.larder("check --json plugin.wasm --trial-timeout 4s"));
+        Process::spawn(&mut home.larder("check --json plugin.wasm --trial-timeout 5s"));
     let child = running_trial(&parent);
     signal(&child, "STOP");
-    std::thread::sleep(std::time::Duration::from_secs(5));
+    std::thread::sleep(std::time::Duration::from_secs(6));
     signal(&child, "CONT");
     assert_eq!(parent.wait().code(), Some(1));
     assert_eq!(yaml(&parent.log())["verdict"], "fail");

@@ -62,6 +62,33 @@ pub(crate) struct ExchangeRecord {
     pub(crate) growth: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) failure: Option<Failure>,
+    #[serde(skip_serializing_if = "Overlap::is_untried")]
+    pub(crate) overlap: Overlap,
+}
+
+/// What came of sending other requests while an exchange was under way.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Overlap {
+    #[default]
+    Untried,
+    KeptApart,
+    /// The exchange got a header or a body of the one with this name.
+    MixedUp {
+        with: String,
+    },
+}
+
+impl Overlap {
+    fn is_untried(&self) -> bool {
+        *self == Self::Untried
+    }
+
+    /// What the plugin did wrong, if anything.
+    pub(crate) fn mix_up(&self) -> Option<String> {
+        let Self::MixedUp { with } = self else { return None };
+        Some(format!("used a header or a body of {with}, which came at the same time"))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,15 +141,18 @@ impl Behaviour {
         self.exchanges.iter().filter_map(|record| Some((record, record.failure.as_ref()?)))
     }
 
-    /// The first trap, hang, spin, leak or wrong `content-length`.
+    /// The first trap, hang, spin, leak, mix-up or wrong `content-length`.
     pub(crate) fn problem(&self) -> Option<String> {
         match (self.failures().next(), self.memory) {
             (Some((record, failure)), _) => Some(format!("on {} it {failure}", record.name)),
             (_, Some(MemoryTrend::Leaking(bytes))) => {
                 Some(format!("it leaks about {} with each request", bytesize::ByteSize(bytes)))
             }
-            _ => self.exchanges.iter().find(|record| record.has_wrong_length).map(|record| {
-                format!("on {} it changed a body's size but not its content-length", record.name)
+            _ => self.exchanges.iter().find_map(|record| {
+                let wrong_length = "changed a body's size but not its content-length";
+                let problem = record.overlap.mix_up();
+                let problem = problem.or(record.has_wrong_length.then(|| wrong_length.into()))?;
+                Some(format!("on {} it {problem}", record.name))
             }),
         }
     }
@@ -136,7 +166,7 @@ pub struct ExchangeSummary {
     pub tried: usize,
     /// How many there are for this type of plugin.
     pub total: usize,
-    /// The first trap, hang, spin, leak or wrong `content-length`, if there was one.
+    /// The first trap, hang, spin, leak, mix-up or wrong `content-length`, if there was one.
     pub problem: Option<String>,
 }
 

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 
 use super::{
     Report,
-    behaviour::{Behaviour, ExchangeRecord, FailureKind, KeySearch, MemoryTrend},
+    behaviour::{Behaviour, ExchangeRecord, FailureKind, KeySearch, MemoryTrend, Overlap},
 };
 
 /// How a candidate does worse than the running version. It prints as one line, which names the
@@ -23,8 +23,8 @@ impl fmt::Display for Regression {
     }
 }
 
-/// Finds a trap, a hang, a spin, a leak or a far higher cost that only the candidate has. With
-/// `compares_answers`, which is for versions with the same settings and no tests, it also finds
+/// Finds a trap, a hang, a spin, a mix-up, a leak or a far higher cost that only the candidate has.
+/// With `compares_answers`, which is for versions with the same settings and no tests, it also finds
 /// answers that flip wholesale. Both reports come from [`Runner::trial`](crate::Runner::trial), and
 /// nothing is found unless both trials got through to traffic.
 pub fn find_regression(
@@ -46,6 +46,7 @@ pub fn find_regression(
             .then(|| Regression(LOST_KEY.into()))
     };
     (series.iter().find_map(Versions::new_failure))
+        .or_else(|| series.iter().find_map(Versions::new_mix_up))
         .or_else(|| compares_answers.then(|| series[0].flipped_answers().or_else(lost_key))?)
         .or_else(|| series.iter().find_map(Versions::new_leak))
         .or_else(|| series.iter().find_map(Versions::higher_cost))
@@ -80,6 +81,16 @@ impl Versions<'_> {
                 FailureKind::Spin => old.cost.is_none_or(|cost| cost < FAR_FROM_SPINNING),
             };
             (is_new && is_clear).then(|| regression(new, failure, answer(old)))
+        })
+    }
+
+    fn new_mix_up(&self) -> Option<Regression> {
+        if self.running.exchanges.iter().any(|old| old.overlap.mix_up().is_some()) {
+            return None;
+        }
+        self.pairs().find_map(|(old, new)| {
+            let mix_up = new.overlap.mix_up().filter(|_| old.overlap == Overlap::KeptApart)?;
+            Some(regression(new, mix_up, "kept requests apart".into()))
         })
     }
 

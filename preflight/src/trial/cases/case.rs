@@ -3,7 +3,11 @@
 use std::collections::HashMap;
 
 use crate::{
-    trial::traffic::{Answer, Connection, Exchange},
+    trial::{
+        abort::Abort,
+        traffic::{Answer, Connection, Exchange, Meanwhile, Transcript},
+        vm::Vm,
+    },
     types::plugin_tests::CallFailure,
 };
 
@@ -32,8 +36,33 @@ impl Case {
         Self { answers: vec![answer], ..self }
     }
 
+    /// Returns `None` for ticks. Only an HTTP exchange lets other traffic in.
+    pub(super) fn deliver(
+        &self,
+        vm: &mut Vm,
+        meanwhile: &mut Meanwhile<'_>,
+    ) -> Result<Option<Transcript>, Abort> {
+        vm.state().host.properties.clone_from(&self.properties);
+        let mut numbers = 0..;
+        let answerer = &mut |_: &_| self.answer(numbers.next().unwrap_or_default());
+        let transcript = match &self.traffic {
+            Traffic::Ticks => {
+                for _ in 0..TICKS {
+                    vm.catch_up(answerer)?;
+                    vm.tick()?;
+                }
+                None
+            }
+            Traffic::Http(exchange) => {
+                Some(vm.send_among_others(exchange, Some(answerer), meanwhile)?)
+            }
+            Traffic::Network(connection) => Some(vm.send_connection(connection, Some(answerer))?),
+        };
+        vm.catch_up(answerer).map(|()| transcript)
+    }
+
     /// The answer to the call with this number, counted from zero.
-    pub(super) fn answer(&self, number: usize) -> Answer {
+    fn answer(&self, number: usize) -> Answer {
         let answer = self.answers.get(number).or(self.answers.last());
         answer.cloned().unwrap_or(Err(CallFailure::Unreachable))
     }
@@ -56,3 +85,5 @@ impl Case {
         size as u64
     }
 }
+
+const TICKS: usize = 3;

@@ -8,6 +8,7 @@ pub(super) mod declared;
 mod expectations;
 mod growth;
 mod key_search;
+mod mix_ups;
 mod rounds;
 #[cfg(test)]
 mod tests;
@@ -28,12 +29,18 @@ pub(super) fn run_series(
     if kind != Kind::Http {
         return;
     }
-    let tests = &simulator.request.plugin.tests;
-    if !tests.is_empty() {
-        let cases = [built_in::ticks()].into_iter().chain(tests.iter().map(declared::case));
-        // Their tokens are valid today.
-        let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let tests = || simulator.request.plugin.tests.iter().map(declared::case);
+    // Their tokens are valid today.
+    let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    if !simulator.request.plugin.tests.is_empty() {
+        let cases = [built_in::ticks()].into_iter().chain(tests());
         report.behaviour_in_tests = rounds::run(simulator, cases.collect(), date, first_fuel);
     }
     report.configured = configured::run(simulator, first_fuel).map(Box::new);
+    let records_after_ticks = report.behaviour_in_tests.exchanges.iter_mut().skip(1);
+    for (record, overlap) in
+        records_after_ticks.zip(mix_ups::run(simulator, tests().collect(), date))
+    {
+        record.overlap = overlap;
+    }
 }

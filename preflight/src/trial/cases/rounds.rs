@@ -150,7 +150,7 @@ impl Rounds<'_> {
         vm.limit_fuel(SPIN_FUEL + 2 * self.first_fuel + GC_FUEL_PER_BYTE * vm.size());
         vm.state().host.clock.skip(INTERVAL);
         exchange.set_header("x-request-id", &request_id(self.behaviour.sent.into()));
-        let result = deliver(vm, exchange);
+        let result = exchange.deliver(vm, &mut |_| Ok(()));
         self.used_fuel += vm.used_fuel() - fuel;
 
         let after = (record.runs > 0).then_some(self.behaviour.sent);
@@ -178,24 +178,6 @@ impl Rounds<'_> {
         self.behaviour.sent += 1;
         result.map(drop)
     }
-}
-
-fn deliver(vm: &mut Vm, exchange: &Case) -> Result<Option<Transcript>, Abort> {
-    vm.state().host.properties.clone_from(&exchange.properties);
-    let mut numbers = 0..;
-    let answerer = &mut |_: &_| exchange.answer(numbers.next().unwrap_or_default());
-    let transcript = match &exchange.traffic {
-        Traffic::Ticks => {
-            for _ in 0..TICKS {
-                vm.catch_up(answerer)?;
-                vm.tick()?;
-            }
-            None
-        }
-        Traffic::Http(exchange) => Some(vm.send_exchange(exchange, Some(answerer))?),
-        Traffic::Network(connection) => Some(vm.send_connection(connection, Some(answerer))?),
-    };
-    vm.catch_up(answerer).map(|()| transcript)
 }
 
 fn note_finished(record: &mut ExchangeRecord, transcript: &Transcript) {
@@ -237,7 +219,6 @@ fn failure_kind(abort: &Abort) -> Option<FailureKind> {
 pub(super) const DATE: Duration = Duration::from_secs(1_767_268_800);
 /// The time between two exchanges, in which rate limits recover and cached entries age.
 pub(super) const INTERVAL: Duration = Duration::from_secs(10);
-const TICKS: usize = 3;
 const LARGE_PAYLOAD: u64 = 16 << 10;
 const EXCHANGES_PER_LARGE: usize = 300;
 const MAX_RESTARTS: usize = 8;

@@ -31,12 +31,24 @@ pub(crate) struct Transcript {
     pub(crate) cost: u64,
 }
 
+/// The traffic that a worker handles while a stream waits for a body, an answer or the upstream.
+pub(crate) type Meanwhile<'a> = dyn FnMut(&mut Vm) -> Result<(), Abort> + 'a;
+
 impl Vm {
     /// Without an `answerer`, a pause is not waited for, and the client goes away.
     pub(crate) fn send_exchange(
         &mut self,
         exchange: &Exchange,
         answerer: Option<&mut Answerer<'_>>,
+    ) -> Result<Transcript, Abort> {
+        self.send_among_others(exchange, answerer, &mut |_| Ok(()))
+    }
+
+    pub(crate) fn send_among_others(
+        &mut self,
+        exchange: &Exchange,
+        answerer: Option<&mut Answerer<'_>>,
+        meanwhile: &mut Meanwhile<'_>,
     ) -> Result<Transcript, Abort> {
         let (fuel, wait) = (self.used_fuel(), self.begin_wait());
         let id = self.open_stream()?;
@@ -51,7 +63,7 @@ impl Vm {
             awaits_answer: false,
         };
         run.lanes[REQUEST].begin(exchange.request.clone(), exchange.is_http1);
-        let ending = run.drive(answerer)?;
+        let ending = run.drive(answerer, meanwhile)?;
         let Run { lanes, wait, .. } = run;
         let [forwarded, response] = lanes.map(|lane| lane.output.filter(|_| lane.is_complete));
 
@@ -79,7 +91,11 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn drive(&mut self, mut answerer: Option<&mut Answerer<'_>>) -> Result<Ending, Abort> {
+    fn drive(
+        &mut self,
+        mut answerer: Option<&mut Answerer<'_>>,
+        meanwhile: &mut Meanwhile<'_>,
+    ) -> Result<Ending, Abort> {
         loop {
             self.apply_deferred_actions();
             if self.vm.stream().is_closed {
@@ -90,10 +106,15 @@ impl Run<'_> {
             }
             let lane = if self.lanes[RESPONSE].has_begun { RESPONSE } else { REQUEST };
             if let Some((part, is_last)) = self.lanes[lane].next_part() {
+                // A local reply arrives all at once.
+                if matches!(part, Part::Chunk(_)) && self.reply.is_none() {
+                    self.vm.set_stream_aside(meanwhile)?;
+                }
                 self.deliver(lane, part, is_last)?;
                 continue;
             }
             let Some(response) = &self.exchange.response else { return Ok(Ending::ClientLeft) };
+            self.vm.set_stream_aside(meanwhile)?;
             if lane == REQUEST && self.lanes[REQUEST].is_complete {
                 // Calls that the plugin does not wait for are answered sooner than the request.
                 if let Some(answerer) = &mut answerer

@@ -9,9 +9,11 @@ pub(super) mod pause;
 pub(super) mod sample;
 mod waking;
 
+use std::mem::take;
+
 pub(super) use self::{
     connection::{Connection, Side},
-    http::{Exchange, Transcript},
+    http::{Exchange, Meanwhile, Transcript},
     waking::{Answer, Answerer},
 };
 use super::{
@@ -43,6 +45,19 @@ impl Vm {
         state.stream = Some(Stream { id, ..Stream::default() });
         state.serves_stream = true;
         self.call("proxy_on_context_create", &[id, ROOT]).map(|_| id)
+    }
+
+    /// Runs other traffic, which neither sees the open stream nor answers its calls.
+    fn set_stream_aside(&mut self, meanwhile: &mut Meanwhile<'_>) -> Result<(), Abort> {
+        let state = self.state();
+        let (stream, serves_stream) = (state.stream.take(), state.serves_stream);
+        let (mut calls, properties) = (take(&mut state.calls), take(&mut state.host.properties));
+        meanwhile(self)?;
+        let state = self.state();
+        calls.append(&mut state.calls);
+        (state.stream, state.serves_stream) = (stream, serves_stream);
+        (state.calls, state.host.properties) = (calls, properties);
+        Ok(())
     }
 
     fn close_stream(&mut self, id: u32) -> Result<(), Abort> {

@@ -138,9 +138,7 @@ fn is_expected(release: &Release, settings: Settings, outcome: &Outcome) -> bool
 
 /// The releases that miss a goal, with the strictest settings under which they stay. The manual lists
 /// them too.
-const GET_THROUGH: &[(&str, Settings)] = &[
-    ("rust/leak-an-audit-line-for-each-valid-token", Settings::Default),
-    ("go/wrong-by-one-variable-for-all-requests", Settings::TestsAndCanary),
-];
+const GET_THROUGH: &[(&str, Settings)] =
+    &[("rust/leak-an-audit-line-for-each-valid-token", Settings::Default)];
 const SITES: usize = 3;
 const BATCH: usize = 8;

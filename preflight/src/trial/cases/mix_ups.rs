@@ -1,0 +1,130 @@
+//! Finds a plugin that mixes up concurrent requests, as one does that keeps the user in a global.
+//!
+//! Each request is sent while each other one is under way. A counter, a cache or a limit may rightly
+//! change a result then. So a mix-up is only a header or a body that the first request never has alone,
+//! that the second always has, and that the first gets whenever the two overlap.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    case::Case,
+    rounds::{self, INTERVAL},
+};
+use crate::{
+    trial::{
+        abort::Abort,
+        simulator::Simulator,
+        traffic::{Ending, Transcript, sample::request_id},
+        vm::Vm,
+    },
+    types::behaviour::Overlap,
+};
+
+/// Returns what came of overlapping each case. The plugin's clock starts at `date`.
+pub(super) fn run(simulator: &Simulator<'_>, mut cases: Vec<Case>, date: Duration) -> Vec<Overlap> {
+    let mut found = vec![Overlap::Untried; cases.len()];
+    cases.truncate(MAX_CASES);
+    for (number, case) in (0..).zip(&mut cases) {
+        case.set_header("x-request-id", &request_id(number));
+    }
+    if cases.len() > 1
+        && rounds::has_time(simulator)
+        && let Ok(mut vm) = simulator.repeatable_worker(date)
+    {
+        vm.limit_fuel(MAX_FUEL);
+        // A request cannot reach the one that it overlaps, as it can in Envoy, so a trap proves nothing.
+        let _ = Search { simulator, vm, cases: &cases }.try_all_pairs(&mut found);
+    }
+    found
+}
+
+/// The headers and the body that the upstream got, and those that the client got.
+type Fields = BTreeMap<(Receiver, Option<Vec<u8>>), Vec<u8>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Receiver {
+    Upstream,
+    Client,
+}
+
+struct Search<'a> {
+    simulator: &'a Simulator<'a>,
+    vm: Vm,
+    cases: &'a [Case],
+}
+
+impl Search<'_> {
+    /// Ends at the first mix-up.
+    fn try_all_pairs(&mut self, found: &mut [Overlap]) -> Result<(), Abort> {
+        let cases = self.cases;
+        let alone: Vec<_> = cases.iter().map(|it| self.send(it, None)).collect::<Result<_, _>>()?;
+        // Each request gets a turn before any gets a second, in case the fuel runs out.
+        let pairs = (1..cases.len()).flat_map(|distance| {
+            (0..cases.len()).map(move |first| (first, (first + distance) % cases.len()))
+        });
+        for (first, second) in pairs.take_while(|_| rounds::has_time(self.simulator)) {
+            let mut taken = self.send(&cases[first], Some(&cases[second]))?;
+            found[first] = Overlap::KeptApart;
+            taken.retain(|name, value| {
+                alone[second].get(name) == Some(value) && alone[first].get(name) != Some(value)
+            });
+            if self.recurs(&cases[first], &cases[second], taken)? {
+                found[first] = Overlap::MixedUp { with: cases[second].name.clone() };
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `first` gets one of the `taken` fields from `second` when they overlap, and only then.
+    fn recurs(&mut self, first: &Case, second: &Case, mut taken: Fields) -> Result<bool, Abort> {
+        // The rounds differ in length, so that no counter keeps in step with them.
+        for repeats in 1..=ROUNDS {
+            if taken.is_empty() {
+                break;
+            }
+            let mut keep = |fields: Fields, has_it| {
+                taken.retain(|name, value| (fields.get(name) == Some(value)) == has_it)
+            };
+            keep(self.send(second, None)?, true);
+            // No time passes, in which the plugin could forget what `second` has taught it.
+            for _ in 0..repeats {
+                keep(fields_of(first.deliver(&mut self.vm, &mut |_| Ok(()))?), false);
+            }
+            keep(self.send(first, Some(second))?, true);
+        }
+        Ok(!taken.is_empty())
+    }
+
+    /// Sends `other` at each of the first points at which `case` waits.
+    fn send(&mut self, case: &Case, other: Option<&Case>) -> Result<Fields, Abort> {
+        self.vm.state().host.clock.skip(INTERVAL);
+        let mut others = other.into_iter().cycle().take(MAX_WAITS);
+        let meanwhile = &mut |vm: &mut Vm| match others.next() {
+            Some(other) => other.deliver(vm, &mut |_| Ok(())).map(drop),
+            None => Ok(()),
+        };
+        case.deliver(&mut self.vm, meanwhile).map(fields_of)
+    }
+}
+
+fn fields_of(transcript: Option<Transcript>) -> Fields {
+    let is_finished = |it: &Transcript| matches!(it.ending, Ending::Passed | Ending::Replied(_));
+    let Some(Transcript { forwarded, response, .. }) = transcript.filter(is_finished) else {
+        return Fields::new();
+    };
+    let mut fields = Fields::new();
+    for (receiver, message) in [(Receiver::Upstream, forwarded), (Receiver::Client, response)] {
+        let Some(message) = message else { continue };
+        fields.insert((receiver, None), message.chunks.concat());
+        fields.extend(
+            message.headers.into_iter().map(|(name, value)| ((receiver, Some(name)), value)),
+        );
+    }
+    fields
+}
+
+const MAX_CASES: usize = 32;
+const MAX_WAITS: usize = 4;
+const ROUNDS: usize = 4;
+const MAX_FUEL: u64 = 1_000_000_000;
