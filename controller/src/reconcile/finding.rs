@@ -73,17 +73,12 @@ impl Finding {
                 Reason::PluginReady,
                 format_args!("{module} from {url} has passed its checks"),
             ),
-            Some("incompatible_module") if error.contains("failed its trial") => refused(
+            Some("incompatible_module") => refused(
                 "; mend the module or its configuration, and try that with `larder check -f`",
             ),
             Some(
-                "not_found"
-                | "checksum_mismatch"
-                | "no_module"
-                | "invalid_module"
-                | "incompatible_module"
-                | "untrusted_module"
-                | "invalid_request",
+                "not_found" | "checksum_mismatch" | "no_module" | "invalid_module"
+                | "untrusted_module" | "invalid_request",
             ) => refused(""),
             // The mesh may have a login or a limit that the controller lacks, and a regression may be
             // meant.

@@ -15,7 +15,7 @@ use super::{
     switchover::{self, TargetAnnotation},
 };
 use crate::{
-    resource::{Following, HOLD, Plugin, Resource},
+    resource::{Following, HOLD, PROMOTE, Plugin, RecordedRelease, Resource, Tag},
     tenant::Tenant,
 };
 
@@ -169,9 +169,8 @@ impl TrackedPlugin {
             _ => match self.obstacle_at_gate(context, plugin, &gate_name) {
                 Some(obstacle) => Finding::new(Reason::PluginRefused, obstacle),
                 None => {
-                    let stays = following.tag.as_ref().is_ok_and(|tag| tag.stay_on.is_some());
-                    let note =
-                        if stays { format!(", and {HOLD} keeps it there") } else { String::new() };
+                    let note = following.tag.as_ref().map(|tag| note_on_choice(tag, served));
+                    let note = note.unwrap_or_default();
                     let message = format!("the gate serves it as {gate_name}:current{note}");
                     Finding::new(Reason::PluginReady, message)
                 }
@@ -189,6 +188,17 @@ impl TrackedPlugin {
         plugin
             .obstacle_to_following(gate_name)
             .or_else(|| plugin.missing_gate_login(logins, context.options.gate_needs_login))
+    }
+}
+
+/// Says if an annotation, and not the checks, has chosen the served release.
+fn note_on_choice(tag: &Tag, served: Option<&RecordedRelease>) -> String {
+    if tag.stay_on.is_some() {
+        format!(", and {HOLD} keeps it there")
+    } else if tag.promote.zip(served).is_some_and(|(it, served)| it.matches(&served.module)) {
+        format!(", and {PROMOTE} lets it run whatever its trial shows")
+    } else {
+        String::new()
     }
 }
 

@@ -91,6 +91,7 @@ fn annotations_roll_back_hold_and_promote_and_a_denial_overrides_them() {
     cluster.await_event("team/auth", "ReleaseHeldBack", &remedy);
     cluster.annotate("team/auth", "wasm-larder/promote", short(&inconclusive()));
     cluster.await_record("team/auth", &inconclusive());
+    cluster.await_event("team/auth", "PluginReady", "wasm-larder/promote lets it run");
 
     let deny = |modules: &[&[u8]]| {
         let digests: Vec<_> = modules.iter().map(|it| short(it)).collect();
