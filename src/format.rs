@@ -28,6 +28,16 @@ pub(crate) fn relative_time(timestamp: Option<&str>) -> String {
     }
 }
 
+/// Like [`relative_time`], for something that is planned. One that is overdue is under way.
+pub(crate) fn due_time(timestamp: Option<&str>) -> String {
+    let time = timestamp.and_then(|text| humantime::parse_rfc3339(text).ok());
+    if time.is_some_and(|time| time <= SystemTime::now()) {
+        "now".to_owned()
+    } else {
+        relative_time(timestamp)
+    }
+}
+
 fn in_largest_unit(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..60 => format!("{seconds}s"),

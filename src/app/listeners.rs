@@ -64,7 +64,7 @@ impl Listeners {
         if let Some((listener, gate)) = gate.zip(state.gate.clone()) {
             gate.follow_login(tasks);
             let protocol = remote(gate.certificate.as_ref())?;
-            drained.push(listener.serve(gate::router(gate, state.clone()), protocol, tasks)?);
+            drained.push(listener.serve(gate::router(gate, state), protocol, tasks)?);
         }
         if let Some((listener, webhook)) = webhook.zip(state.webhook.clone()) {
             let protocol = remote(Some(&webhook.certificate))?;

@@ -17,7 +17,7 @@ use crate::{
         wait::wait_for_envoy,
     },
     config::{Address, ListenFlag},
-    format::relative_time,
+    format::{due_time, relative_time},
     http::api_types::Overview,
 };
 
@@ -206,7 +206,7 @@ fn print_table(output: Output, plugins: &[&Status]) -> io::Result<()> {
             &plugin.state.to_string(),
             plugin.sha256.as_deref().map_or("-", short_digest),
             &relative_time(plugin.last_check.as_deref()),
-            &relative_time(plugin.next_attempt.as_deref()),
+            &due_time(plugin.next_attempt.as_deref()),
             &plugin.remarks().collect::<Vec<_>>().join("\n"),
         ]);
         let lines =

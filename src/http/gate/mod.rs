@@ -17,10 +17,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use larder_cache::{Digest, Store};
-use larder_controller::GateResource;
+use larder_controller::{Controller, GateResource};
 use larder_credentials::{LoginHash, Secrets};
 use larder_fetcher::ModuleImage;
-use larder_plugins::{GateEntry, GateModule, Supervisor};
+use larder_plugins::{GateEntry, GateModule, Plugins, Supervisor};
 use serde_json::json;
 use tokio::{
     sync::Semaphore,
@@ -32,7 +32,7 @@ use self::{
     refusal::Refusal,
     route::{Content, Route, TAG},
 };
-use super::{AppState, Certificate, api_types::GateStatus, module_bytes};
+use super::{AppState, Certificate, api_types::GateStatus, metrics::Metrics, module_bytes};
 use crate::config::{Address, GateConfig};
 
 /// The values of the metric's label `result`.
@@ -106,15 +106,27 @@ impl Gate {
     }
 }
 
-pub(crate) fn router(gate: Arc<Gate>, state: Arc<AppState>) -> Router {
-    Router::new().fallback(handle).with_state((gate, state))
+/// All that the gate's requests can reach. It has no fetcher.
+struct GateState {
+    gate: Arc<Gate>,
+    plugins: Arc<Plugins>,
+    store: Store,
+    controller: Option<Arc<Controller>>,
+    metrics: Arc<Metrics>,
 }
 
-async fn handle(
-    State((gate, state)): State<(Arc<Gate>, Arc<AppState>)>,
-    request: Request,
-) -> Response {
-    let (result, mut response) = match answer(&gate, &state, &request.into_parts().0).await {
+pub(crate) fn router(gate: Arc<Gate>, app: &AppState) -> Router {
+    Router::new().fallback(handle).with_state(Arc::new(GateState {
+        gate,
+        plugins: app.plugins.clone(),
+        store: app.fetcher.store().clone(),
+        controller: app.controller.clone(),
+        metrics: app.metrics.clone(),
+    }))
+}
+
+async fn handle(State(state): State<Arc<GateState>>, request: Request) -> Response {
+    let (result, mut response) = match answer(&state, &request.into_parts().0).await {
         Ok(answer) => answer,
         Err(refusal) => (refusal.result(), refusal.into_response()),
     };
@@ -124,12 +136,8 @@ async fn handle(
 }
 
 /// Returns the response, and its label for the metric.
-async fn answer(
-    gate: &Gate,
-    state: &AppState,
-    request: &Parts,
-) -> Result<(&'static str, Response), Refusal> {
-    let route = Route::parse(request.uri.path());
+async fn answer(state: &GateState, request: &Parts) -> Result<(&'static str, Response), Refusal> {
+    let (gate, route) = (&state.gate, Route::parse(request.uri.path()));
     let name = match route {
         Ok(Route::Plugin(name, _)) => name,
         _ => "",
@@ -157,11 +165,11 @@ async fn answer(
 }
 
 /// A declared plugin's name has no slash, and a resource's is `namespace/name`.
-fn find(state: &AppState, name: &str) -> Option<GateResource> {
+fn find(state: &GateState, name: &str) -> Option<GateResource> {
     match name.contains('/') {
         true => state.controller.as_ref()?.gate_resource(name),
         false => {
-            let (entry, store) = (state.plugins.gate_entry(name)?, state.fetcher.store().clone());
+            let (entry, store) = (state.plugins.gate_entry(name)?, state.store.clone());
             Some(GateResource { entry, store, logins: None })
         }
     }

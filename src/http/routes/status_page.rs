@@ -17,7 +17,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{module_list::start_listing, run_blocking};
 use crate::{
-    format::{ago, count, relative_time, size},
+    format::{ago, count, due_time, relative_time, size},
     http::{
         AppState,
         api_types::{ListedSource, Overview, Problem},
@@ -110,7 +110,7 @@ fn plugins(plugins: &[&Status]) -> Markup {
                         td { (digest(&plugin.previous)) }
                         td { (digest(&plugin.accepted)) }
                         td.tight { (relative_time(plugin.last_check.as_deref())) }
-                        td.tight { (relative_time(plugin.next_attempt.as_deref())) }
+                        td.tight { (due_time(plugin.next_attempt.as_deref())) }
                         td {
                             @if plugin.published_url.as_ref() != Some(&plugin.url) { div.text.faint { (plugin.url) } }
                             @for detail in plugin.details() { div.text.faint { (detail) } }
