@@ -1,8 +1,9 @@
 //! Keyless signatures, which are verified against a Sigstore trust root.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use larder_fetcher::{KeylessSigner, Outcome::Hit};
 use larder_testkit::{
-    digest,
+    digest, fuzz,
     signing::{Key, SignatureFormat},
     sigstore::Sigstore,
     wasm::plugin,
@@ -128,4 +129,49 @@ async fn a_keyless_signature_that_cannot_be_verified_is_refused_with_the_reason(
     env.trust(&[&Key::ecdsa()]);
     let (url, _) = push(&env, |image| sigstore.sign(image, ISSUER, BUILDER, 5));
     env.assert_untrusted(&url, &["the rule has no trustRoot"]).await;
+}
+
+/// The JSON pointer of every text in `value`.
+fn pointers(value: &Value, path: &str) -> Vec<String> {
+    let below = |key: &dyn std::fmt::Display, inner| pointers(inner, &format!("{path}/{key}"));
+    match value {
+        Value::Object(map) => map.iter().flat_map(|(key, it)| below(key, it)).collect(),
+        Value::Array(list) => list.iter().enumerate().flat_map(|(at, it)| below(&at, it)).collect(),
+        Value::String(_) => vec![path.into()],
+        _ => Vec::new(),
+    }
+}
+
+#[tokio::test]
+async fn fuzz_a_damaged_bundle_passes_only_if_its_statement_and_its_signer_are_whole() {
+    let sigstore = Sigstore::default();
+    let env = env_with_trust_root(&sigstore.trust_root());
+    for mut case in fuzz::cases(150) {
+        let mut is_forged = false;
+        let (url, _) = push(&env, |image| {
+            let mut bundle = sigstore.sign(image, ISSUER, BUILDER, 5);
+            let pointer = case.pick(&pointers(&bundle, ""));
+            let field = bundle.pointer_mut(&pointer).unwrap();
+            let text = field.as_str().unwrap();
+            // Damage inside the base64 reaches the parsers of certificates, signatures and log entries.
+            let damaged = match STANDARD.decode(text) {
+                Ok(bytes) => STANDARD.encode(case.mutate(&bytes, &["\"", "0\x7f"])),
+                Err(_) => case.mutate_text(text, &["\n", "-1", "99999999999999999999"]),
+            };
+            is_forged = damaged != text
+                && (pointer.starts_with("/dsseEnvelope/payload") || pointer.ends_with("/sig"));
+            *field = damaged.into();
+            bundle
+        });
+        match env.fetch(&url, defaults).await {
+            Ok(pulled) => {
+                assert!(!is_forged);
+                assert_eq!(
+                    pulled.signature_check.signers,
+                    [format!("{BUILDER} (issuer {ISSUER})")]
+                );
+            }
+            Err(error) => assert_eq!(error.code(), Code::UntrustedModule, "{error}"),
+        }
+    }
 }
