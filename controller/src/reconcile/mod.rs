@@ -70,14 +70,12 @@ pub(crate) async fn reconcile(
     // The gate and the status are brought up to date first, since the writes may fail or be slow.
     context.track(&resource, &plugins);
 
-    // This is read before the writes, so that a step which falls due during them is not missed.
-    let action = next_action(&resource);
     let mut result = Ok(());
     for (tracked, plugin) in plugins.iter_mut().zip(resource.plugins.iter()) {
         result = result.and(tracked.write(&context, &resource, plugin).await);
     }
     context.track(&resource, &plugins);
-    result.map(|()| action)
+    result.map(|()| next_action(&resource))
 }
 
 /// When to reconcile a resource again if nothing changes.

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{Kind, annotations::text_of};
 
-/// istiod pushes for a change of annotations only if a key contains `istio.io`.
+/// istiod pushes for a change of any annotation only if some key contains `istio.io`.
 pub(super) const SERVED: &str = "wasm-larder/istio.io-release";
 pub(super) const RELEASES: &str = "wasm-larder/releases";
 pub(super) const SWITCHOVER: &str = "wasm-larder/switchover";

@@ -72,11 +72,10 @@ pub(crate) struct ExchangeRecord {
 pub(crate) enum Overlap {
     #[default]
     Untried,
-    KeptApart,
+    /// In each turn, the exchange is overlapped by one more of the others.
+    KeptApart { turns: usize },
     /// The exchange got a header or a body of the one with this name.
-    MixedUp {
-        with: String,
-    },
+    MixedUp { with: String, turn: usize },
 }
 
 impl Overlap {
@@ -86,7 +85,7 @@ impl Overlap {
 
     /// What the plugin did wrong, if anything.
     pub(crate) fn mix_up(&self) -> Option<String> {
-        let Self::MixedUp { with } = self else { return None };
+        let Self::MixedUp { with, .. } = self else { return None };
         Some(format!("used a header or a body of {with}, which came at the same time"))
     }
 }

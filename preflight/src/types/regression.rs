@@ -89,7 +89,14 @@ impl Versions<'_> {
             return None;
         }
         self.pairs().find_map(|(old, new)| {
-            let mix_up = new.overlap.mix_up().filter(|_| old.overlap == Overlap::KeptApart)?;
+            // The running version may have the same fault, in a pair that its trial did not reach.
+            let had_same_pair = match (&old.overlap, &new.overlap) {
+                (Overlap::KeptApart { turns }, Overlap::MixedUp { with, turn }) => {
+                    turns >= turn && self.running.exchanges.iter().any(|it| it.name == *with)
+                }
+                _ => false,
+            };
+            let mix_up = new.overlap.mix_up().filter(|_| had_same_pair)?;
             Some(regression(new, mix_up, "kept requests apart".into()))
         })
     }

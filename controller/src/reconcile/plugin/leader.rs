@@ -1,14 +1,16 @@
 //! What the leader writes about a plugin: its record in the resource's annotations, and its Events.
 
+use std::time::SystemTime;
+
 use larder_cache::Digest;
 use larder_credentials::api_server::ApiError;
 use larder_plugins::{Status, text::short_digest};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::TrackedPlugin;
 use crate::{
-    reconcile::{Context, Finding, Retry, finding::Reason, second_pull, switchover},
-    resource::{Following, Kind, Plugin, RecordedRelease, Resource},
+    reconcile::{Context, Finding, Retry, finding::Reason, switchover},
+    resource::{Following, Kind, Plugin, RecordedRelease, Resource, SECOND_PULL},
 };
 
 impl TrackedPlugin {
@@ -71,13 +73,11 @@ impl TrackedPlugin {
             if let Some(annotations) = self.target_annotation.next_step(record) {
                 self.annotate(context, resource, annotations).await?;
             }
-        } else if let Some(annotations) = second_pull::due_annotations(record) {
-            // A pull that the gate refused would stop the traffic of proxies that have the release.
-            let has_release = offer.saved.iter().any(|it| Some(it.digest) == served);
-            if has_release
-                && self.obstacle_at_gate(context, plugin, &resource.gate_name()).is_none()
-            {
-                self.annotate(context, resource, annotations).await?;
+        } else {
+            let can_serve = offer.saved.iter().any(|it| Some(it.digest) == served)
+                && self.obstacle_at_gate(context, plugin, &resource.gate_name()).is_none();
+            if self.second_pull.is_due(record.second_pull_at, can_serve, SystemTime::now()) {
+                self.annotate(context, resource, json!({SECOND_PULL: null})).await?;
             }
         }
         Ok(false)

@@ -12,6 +12,7 @@ use super::{
     Context, Finding, GateRoute, PluginInputs,
     finding::Reason,
     follow::{Follower, Wanted},
+    second_pull::SecondPull,
     switchover::{self, TargetAnnotation},
 };
 use crate::{
@@ -36,6 +37,7 @@ pub(crate) struct TrackedPlugin {
     /// The resource version that was last annotated. The watch has yet to show the result.
     annotated_version: Option<String>,
     target_annotation: TargetAnnotation,
+    second_pull: SecondPull,
 }
 
 impl TrackedPlugin {
@@ -62,6 +64,7 @@ impl TrackedPlugin {
             reported: None,
             annotated_version: None,
             target_annotation: TargetAnnotation::default(),
+            second_pull: SecondPull::default(),
         }
     }
 

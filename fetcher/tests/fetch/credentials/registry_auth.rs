@@ -166,20 +166,28 @@ async fn useless_token_replies_are_errors() {
 
 #[tokio::test]
 async fn fuzz_a_damaged_token_reply_gives_the_module_or_an_error_without_the_token() {
-    const SECRET: &str = "zq7zq7zq7";
+    const SECRET: &str = "zq7zq7";
     let words = ["-", "1e999", "99999999999999999999", "null", "\\u0000", "\"access_token\":"];
     let pulls = fuzz::cases(60).map(async |mut case| {
         let (env, url) = env_with_module(Auth::Bearer);
         let shape = json!({"token": "@", "expires_in": 300, "refresh_token": SECRET});
         let shape = case.mutate_text(&shape.to_string(), &words);
+        let (issue, issued) = std::sync::mpsc::channel();
         env.registry.tamper("/token", move |_, _, reply| {
-            Response::new(200, shape.replace('@', reply.json()["token"].as_str().unwrap()))
+            let token = reply.json()["token"].as_str().unwrap().to_owned();
+            let body = shape.replace('@', &token);
+            let _ = issue.send(token);
+            Response::new(200, body)
         });
         match env.fetch(&url, defaults).await {
             Ok(_) => {
                 drop(env.assert_outcome(&url, always, Outcome::Revalidated, &plugin("v1")).await)
             }
-            Err(error) => assert!(!format!("{error} {error:?}").contains("zq7"), "{error}"),
+            Err(error) => {
+                let (shown, mut secrets) =
+                    (format!("{error} {error:?}"), issued.try_iter().chain([SECRET.into()]));
+                assert!(secrets.all(|secret| !shown.contains(&secret)), "{shown}");
+            }
         }
     });
     futures_util::stream::iter(pulls).for_each_concurrent(20, |pull| pull).await;

@@ -160,6 +160,8 @@ async fn fuzz_a_damaged_bundle_passes_only_if_its_statement_and_its_signer_are_w
             };
             is_forged = damaged != text
                 && (pointer.starts_with("/dsseEnvelope/payload") || pointer.ends_with("/sig"));
+            // The keys are new in each run, so the seed alone does not repeat a failure.
+            println!("{pointer}: {text:?} became {damaged:?}");
             *field = damaged.into();
             bundle
         });

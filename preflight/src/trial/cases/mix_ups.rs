@@ -59,19 +59,18 @@ impl Search<'_> {
         let cases = self.cases;
         let alone: Vec<_> = cases.iter().map(|it| self.send(it, None)).collect::<Result<_, _>>()?;
         // Each request gets a turn before any gets a second, in case the fuel runs out.
-        let pairs = (1..cases.len()).flat_map(|distance| {
-            (0..cases.len()).map(move |first| (first, (first + distance) % cases.len()))
-        });
-        for (first, second) in pairs.take_while(|_| rounds::has_time(self.simulator)) {
+        let pairs = (1..cases.len()).flat_map(|turn| (0..cases.len()).map(move |it| (turn, it)));
+        for (turn, first) in pairs.take_while(|_| rounds::has_time(self.simulator)) {
+            let second = (first + turn) % cases.len();
             let mut taken = self.send(&cases[first], Some(&cases[second]))?;
-            found[first] = Overlap::KeptApart;
             taken.retain(|name, value| {
                 alone[second].get(name) == Some(value) && alone[first].get(name) != Some(value)
             });
             if self.recurs(&cases[first], &cases[second], taken)? {
-                found[first] = Overlap::MixedUp { with: cases[second].name.clone() };
+                found[first] = Overlap::MixedUp { with: cases[second].name.clone(), turn };
                 break;
             }
+            found[first] = Overlap::KeptApart { turns: turn };
         }
         Ok(())
     }
@@ -86,25 +85,44 @@ impl Search<'_> {
             let mut keep = |fields: Fields, has_it| {
                 taken.retain(|name, value| (fields.get(name) == Some(value)) == has_it)
             };
+            let began = self.vm.state().host.clock.elapsed() + INTERVAL;
             keep(self.send(second, None)?, true);
-            // No time passes, in which the plugin could forget what `second` has taught it.
+            let duration = self.vm.state().host.clock.elapsed().saturating_sub(began);
+            // The plugin may rightly learn from the requests before, as a circuit breaker does.
+            for _ in 1..MAX_WAITS {
+                second.deliver(&mut self.vm, &mut |_| Ok(()))?;
+            }
             for _ in 0..repeats {
                 keep(fields_of(first.deliver(&mut self.vm, &mut |_| Ok(()))?), false);
             }
+            // And it may report how long a request took, which an overlap changes.
+            let let_time_pass = |vm: &mut Vm| {
+                vm.state().host.clock.skip(duration);
+                Ok(())
+            };
+            keep(self.send_with(first, let_time_pass)?, false);
             keep(self.send(first, Some(second))?, true);
         }
         Ok(!taken.is_empty())
     }
 
-    /// Sends `other` at each of the first points at which `case` waits.
+    /// Sends `other` while `case` waits.
     fn send(&mut self, case: &Case, other: Option<&Case>) -> Result<Fields, Abort> {
+        self.send_with(case, |vm| {
+            other.map_or(Ok(()), |other| other.deliver(vm, &mut |_| Ok(())).map(drop))
+        })
+    }
+
+    /// Runs `meanwhile` at each of the first points at which `case` waits.
+    fn send_with(
+        &mut self,
+        case: &Case,
+        meanwhile: impl Fn(&mut Vm) -> Result<(), Abort>,
+    ) -> Result<Fields, Abort> {
         self.vm.state().host.clock.skip(INTERVAL);
-        let mut others = other.into_iter().cycle().take(MAX_WAITS);
-        let meanwhile = &mut |vm: &mut Vm| match others.next() {
-            Some(other) => other.deliver(vm, &mut |_| Ok(())).map(drop),
-            None => Ok(()),
-        };
-        case.deliver(&mut self.vm, meanwhile).map(fields_of)
+        let mut waits = 0..MAX_WAITS;
+        let at_first_waits = &mut |vm: &mut Vm| waits.next().map_or(Ok(()), |_| meanwhile(vm));
+        case.deliver(&mut self.vm, at_first_waits).map(fields_of)
     }
 }
 

@@ -93,10 +93,14 @@ fn an_envoy_that_downloads_its_modules_comes_to_run_a_new_release() {
     assert_eq!(annotation("wasm-larder/switchover"), "drain");
     registry.push("auth:stable", &plugin("three"));
     leader.run("refresh team/auth").exits(0);
+    let held_at = Instant::now();
     annotate(json!({"wasm-larder/hold": digest(plugin("one"))}));
-    eventually("the rollback is recorded", || {
-        (annotation(SERVED) == digest(plugin("one"))).then_some(())
+    eventually("Envoy Gateway is made to pull the rollback", || {
+        let target = &cluster.get(GATEWAY, "team/edge")["metadata"]["annotations"];
+        (target["release.wasm-larder/auth"] == digest(plugin("one"))).then_some(())
     });
+    assert!(held_at.elapsed() >= Duration::from_secs(1), "other replicas had no time to see it");
+    assert_eq!(annotation(SERVED), digest(plugin("one")));
     assert!(!annotation("wasm-larder/releases").to_string().contains(&sha256(plugin("three"))));
     annotate(json!({"wasm-larder/hold": null, "wasm-larder/switchover": null}));
     eventually("the release is recorded", || {

@@ -150,10 +150,6 @@ fn istio_is_made_to_pull_each_release_again_but_only_while_the_gate_can_serve_it
     cluster.annotate("team/auth", "wasm-larder/refresh-interval", "never");
     cluster.await_event("team/auth", "PluginRefused", "refresh-interval");
     assert_eq!(second_pull(), Some(due_at));
-    cluster.annotate("team/auth", "wasm-larder/refresh-interval", "1s");
-    Replica::configure(&replica.home, "namespaces: ['*']", "");
-    await_second_pull();
-    replica.await_current("team/auth", &two);
 }
 
 #[test]

@@ -91,8 +91,39 @@ fn counters_gauges_and_the_user_before_are_no_mix_up() {
         + &reports(&byte_at(GLOBAL))
         + &on("log", &format!("(i32.store8 {GLOBAL} {})", byte_at(OWN)));
     for parts in (2..=9).map(counter).chain([gauge, user_before]) {
-        let report = tested(&format!("(data {GLOBAL} \"-\") {parts}"));
-        let records = &report.behaviour_in_tests.exchanges[1..];
-        assert!(records.iter().all(|it| it.overlap == Overlap::KeptApart), "{parts}: {records:?}");
+        assert_kept_apart(&tested(&format!("(data {GLOBAL} \"-\") {parts}")));
     }
+}
+
+#[track_caller]
+fn assert_kept_apart(report: &Report) {
+    let records = &report.behaviour_in_tests.exchanges[1..];
+    let expected = Overlap::KeptApart { turns: records.len() - 1 };
+    assert!(records.iter().all(|it| it.overlap == expected), "{records:?}");
+}
+
+#[test]
+fn the_time_that_another_request_took_is_no_mix_up() {
+    let now = run("proxy_get_current_time_nanoseconds 1008") + "(i64.load (i32.const 1008))";
+    let start =
+        "(i32.add (i32.const 2000) (i32.shl (i32.and (local.get 0) (i32.const 63)) (i32.const 3)))";
+    let ask = run("proxy_http_call 100 4 200 61 0 0 0 0 900 8");
+    let tenths = format!(
+        "(i32.add (i32.const 48) (i32.wrap_i64 (i64.div_u (i64.sub {now} (i64.load {start})) (i64.const 100000000))))"
+    );
+    let has_token = format!("(i32.eqz {})", lacks_token());
+    let parts = request(&format!("(i64.store {start} {now}) {}", when(&has_token, &ask)))
+        + &on("response_headers", &add_header(RESPONSE, &tenths));
+    let tests = "
+- {name: public, expect: {status: 200}}
+- {name: slow, request: {headers: {authorization: b}}, calls: [{error: timeout}], expect: {status: 200}}";
+    let plugin = Plugin { tests: serde_saphyr::from_str(tests).unwrap(), ..Plugin::default() };
+    assert_kept_apart(&trial_of(plugin, &parts));
+}
+
+#[test]
+fn a_mix_up_in_a_pair_that_the_running_version_was_not_sent_is_no_regression() {
+    let [mut good, bad] = [OWN, GLOBAL].map(|place| tested(&names_the_user_in_the_response(place)));
+    good.behaviour_in_tests.exchanges[1].overlap = Overlap::KeptApart { turns: 0 };
+    assert_eq!(find_regression(&good, &bad, false), None);
 }
