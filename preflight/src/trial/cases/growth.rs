@@ -75,6 +75,12 @@ impl Growth {
         }
     }
 
+    /// The trend when time has run out. A leak that has shown by then counts, so that a slower machine
+    /// does not let it through.
+    pub(super) fn leak_so_far(&self) -> Option<MemoryTrend> {
+        Some(self.trend()).filter(|trend| matches!(trend, MemoryTrend::Leaking(_)))
+    }
+
     /// The trend of a plugin that used up the trial's memory, which a warm-up can do too.
     pub(super) fn trend_at_the_limit(&self) -> Option<MemoryTrend> {
         let is_with_each_request = self.steps * 2 > self.exchanges && self.steps >= MIN_STEPS;
@@ -125,5 +131,17 @@ mod tests {
         assert_eq!(watch(0, 0), (QUIET_EXCHANGES, MemoryTrend::Steady));
         assert_eq!(watch(3000, 0), (MAX_PATIENCE, MemoryTrend::Steady));
         assert_eq!(watch(100, 100).1, MemoryTrend::Leaking(99));
+    }
+
+    #[test]
+    fn a_watch_that_is_cut_short_reports_only_a_leak_that_has_shown() {
+        let cut_after = |exchanges: u64| {
+            let mut growth = Growth::new(1 << 20);
+            for number in 1..=exchanges {
+                growth.note((1 << 20) + number * 200);
+            }
+            growth.leak_so_far()
+        };
+        assert_eq!([80_000, 100_000].map(cut_after), [None, Some(MemoryTrend::Leaking(200))]);
     }
 }

@@ -116,7 +116,7 @@ impl Rounds<'_> {
             }
             // The first round of each further series needs some of the time.
             if cpu_time::of_thread() > self.simulator.request.timeout * 2 / 5 {
-                return;
+                break growth.leak_so_far();
             }
             match self.send(vm, index) {
                 Ok(()) => {
