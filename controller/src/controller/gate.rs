@@ -41,9 +41,7 @@ impl Controller {
             ..GateEntry::default()
         });
 
-        let pulled = |release: &RecordedRelease| {
-            entry.offer.saved.iter().find(|it| it.digest == release.module).copied()
-        };
+        let pulled = |release: &RecordedRelease| entry.offer.find(release.module);
         let is_declared = route.declared_for == record.served().map(|release| release.module);
         let is_pending = match record.served() {
             Some(served) => pulled(served).is_none() && !(is_declared && entry.has_tried_all),

@@ -65,8 +65,7 @@ impl TargetAnnotation {
 /// Whether a release has to wait for the present switchover. A rollback does not, and nor does the
 /// replacement of a release that the gate can no longer serve.
 pub(super) fn delays(record: &Record, module: Digest, offer: &GateOffer) -> bool {
-    let is_offered =
-        |served: &RecordedRelease| offer.saved.iter().any(|it| it.digest == served.module);
+    let is_offered = |served: &RecordedRelease| offer.find(served.module).is_some();
     record.switchover.is_some()
         && record.find(module).is_none()
         && record.served().is_some_and(is_offered)

@@ -224,7 +224,7 @@ async fn serve(
             ("other", with_digest(digest, (headers, ModuleImage::CONFIG)))
         }
         Content::Blob(digest) => {
-            ("blob", send(saved.find(|it| it.digest == digest).ok_or(Refusal::UnknownBlob)?).await?)
+            ("blob", send(entry.offer.find(digest).ok_or(Refusal::UnknownBlob)?).await?)
         }
         Content::File => ("file", send(current()?).await?),
         Content::Tags => {

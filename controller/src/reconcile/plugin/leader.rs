@@ -74,7 +74,7 @@ impl TrackedPlugin {
                 self.annotate(context, resource, annotations).await?;
             }
         } else {
-            let can_serve = offer.saved.iter().any(|it| Some(it.digest) == served)
+            let can_serve = served.is_some_and(|module| offer.find(module).is_some())
                 && self.obstacle_at_gate(context, plugin, &resource.gate_name()).is_none();
             if self.second_pull.is_due(record.second_pull_at, can_serve, SystemTime::now()) {
                 self.annotate(context, resource, json!({SECOND_PULL: null})).await?;

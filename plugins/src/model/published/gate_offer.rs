@@ -12,6 +12,13 @@ pub struct GateOffer {
     pub saved: Vec<GateModule>,
 }
 
+impl GateOffer {
+    /// The module with this digest, if it may be pulled.
+    pub fn find(&self, digest: Digest) -> Option<GateModule> {
+        self.saved.iter().find(|module| module.digest == digest).copied()
+    }
+}
+
 /// A cached module.
 #[derive(Clone, Copy, PartialEq)]
 pub struct GateModule {
