@@ -36,8 +36,13 @@ impl Case {
         Self { answers: vec![answer], ..self }
     }
 
-    /// Returns `None` for ticks. Only an HTTP exchange lets other traffic in.
-    pub(super) fn deliver(
+    /// Returns `None` for ticks.
+    pub(super) fn deliver(&self, vm: &mut Vm) -> Result<Option<Transcript>, Abort> {
+        self.deliver_among_others(vm, &mut |_| Ok(()))
+    }
+
+    /// Only an HTTP exchange lets other traffic in.
+    pub(super) fn deliver_among_others(
         &self,
         vm: &mut Vm,
         meanwhile: &mut Meanwhile<'_>,

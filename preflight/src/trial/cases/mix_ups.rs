@@ -90,10 +90,10 @@ impl Search<'_> {
             let duration = self.vm.state().host.clock.elapsed().saturating_sub(began);
             // The plugin may rightly learn from the requests before, as a circuit breaker does.
             for _ in 1..MAX_WAITS {
-                second.deliver(&mut self.vm, &mut |_| Ok(()))?;
+                second.deliver(&mut self.vm)?;
             }
             for _ in 0..repeats {
-                keep(fields_of(first.deliver(&mut self.vm, &mut |_| Ok(()))?), false);
+                keep(fields_of(first.deliver(&mut self.vm)?), false);
             }
             // And it may report how long a request took, which an overlap changes.
             let let_time_pass = |vm: &mut Vm| {
@@ -108,9 +108,7 @@ impl Search<'_> {
 
     /// Sends `other` while `case` waits.
     fn send(&mut self, case: &Case, other: Option<&Case>) -> Result<Fields, Abort> {
-        self.send_with(case, |vm| {
-            other.map_or(Ok(()), |other| other.deliver(vm, &mut |_| Ok(())).map(drop))
-        })
+        self.send_with(case, |vm| other.map_or(Ok(()), |other| other.deliver(vm).map(drop)))
     }
 
     /// Runs `meanwhile` at each of the first points at which `case` waits.
@@ -122,7 +120,7 @@ impl Search<'_> {
         self.vm.state().host.clock.skip(INTERVAL);
         let mut waits = 0..MAX_WAITS;
         let at_first_waits = &mut |vm: &mut Vm| waits.next().map_or(Ok(()), |_| meanwhile(vm));
-        case.deliver(&mut self.vm, at_first_waits).map(fields_of)
+        case.deliver_among_others(&mut self.vm, at_first_waits).map(fields_of)
     }
 }
 

@@ -150,7 +150,7 @@ impl Rounds<'_> {
         vm.limit_fuel(SPIN_FUEL + 2 * self.first_fuel + GC_FUEL_PER_BYTE * vm.size());
         vm.state().host.clock.skip(INTERVAL);
         exchange.set_header("x-request-id", &request_id(self.behaviour.sent.into()));
-        let result = exchange.deliver(vm, &mut |_| Ok(()));
+        let result = exchange.deliver(vm);
         self.used_fuel += vm.used_fuel() - fuel;
 
         let after = (record.runs > 0).then_some(self.behaviour.sent);
