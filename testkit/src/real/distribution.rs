@@ -88,15 +88,8 @@ impl Distribution {
             config["proxy"] = json!({"remoteurl": format!("http://{}", origin.host)});
         }
         write("config.yml", config.to_string());
-        let (process, line) = serve(&dir, &format!("127.0.0.1:{}", super::free_port()));
-        let host = line
-            .split("listening on ")
-            .nth(1)
-            .unwrap()
-            .split(['"', ','])
-            .next()
-            .unwrap()
-            .to_owned();
+        let host = format!("127.0.0.1:{}", super::free_port());
+        let process = serve(&dir, &host);
         write("config.json", docker_config(&host, PASSWORD));
         Self { host, authority, process, dir, _tokens: tokens }
     }
@@ -149,17 +142,17 @@ impl Distribution {
 
     /// Starts the registry again, with the same address and contents and an empty log.
     pub fn resume(&mut self) {
-        self.process = serve(&self.dir, &self.host).0;
+        self.process = serve(&self.dir, &self.host);
     }
 }
 
-/// Starts the registry. Also returns the line of its log that has the address.
-fn serve(dir: &TempDir, address: &str) -> (Process, String) {
+/// Starts the registry, and waits until it listens.
+fn serve(dir: &TempDir, address: &str) -> Process {
     // The registry would read any inherited `REGISTRY_*` variable as configuration.
     let mut command = Command::new("docker-registry");
     command.current_dir(dir).env_clear().env("PATH", env::var_os("PATH").unwrap());
     command.env("REGISTRY_HTTP_ADDR", address).args(["serve", "config.yml"]);
     let mut process = Process::spawn(&mut command);
-    let line = process.await_line("listening on ");
-    (process, line)
+    process.await_line("listening on ");
+    process
 }
