@@ -10,12 +10,18 @@ use serde_json::json;
 
 use crate::*;
 
-#[tokio::test]
-async fn referrers_are_followed_across_pages_and_only_likely_ones_are_read() {
+/// An environment that trusts the key with which `team/auth:v1` is signed, and that image's URL.
+fn env_with_signed_image(format: SignatureFormat) -> (TestEnv, String) {
     let (mut env, key) = (TestEnv::new(), Key::ecdsa());
     env.trust(&[&key]);
     let url = env.registry.push("team/auth:v1", &plugin("one"));
-    key.sign(&env.registry, "team/auth:v1", SignatureFormat::BundleByApi);
+    key.sign(&env.registry, "team/auth:v1", format);
+    (env, url)
+}
+
+#[tokio::test]
+async fn referrers_are_followed_across_pages_and_only_likely_ones_are_read() {
+    let (env, url) = env_with_signed_image(SignatureFormat::BundleByApi);
     env.registry.tamper("/referrers/", |_, request, last| {
         let report =
             |n: u32| json!({"digest": digest(n.to_string()), "artifactType": "text/plain"});
@@ -38,10 +44,7 @@ fn env_with_paged_referrers(
     pages: usize,
     last: impl Fn(Response) -> Response + Send + 'static,
 ) -> (TestEnv, String) {
-    let (mut env, key) = (TestEnv::new(), Key::ecdsa());
-    env.trust(&[&key]);
-    let url = env.registry.push("team/auth:v1", &plugin("one"));
-    key.sign(&env.registry, "team/auth:v1", SignatureFormat::BundleByApi);
+    let (env, url) = env_with_signed_image(SignatureFormat::BundleByApi);
     env.registry.tamper("/referrers/", move |_, request, listing| {
         match request.parameter("page").map_or(1, |page| page.parse().unwrap()) {
             page if page == pages => last(listing),
@@ -82,10 +85,7 @@ async fn a_list_of_referrers_that_breaks_off_is_not_taken_for_a_missing_signatur
 
 #[tokio::test]
 async fn a_signature_is_found_among_hundreds_of_other_referrers() {
-    let (mut env, key) = (TestEnv::new(), Key::ecdsa());
-    env.trust(&[&key]);
-    let url = env.registry.push("team/auth:v1", &plugin("one"));
-    key.sign(&env.registry, "team/auth:v1", SignatureFormat::BundleByTag);
+    let (env, url) = env_with_signed_image(SignatureFormat::BundleByTag);
     for day in 0..200 {
         env.registry.add_referrer(
             "team/auth:v1",
